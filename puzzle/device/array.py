@@ -1,0 +1,308 @@
+"""`GPUArray`, and the access to its memory that kernels need."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from puzzle.device.pool import Lease, MemoryPool, memoryPool
+from puzzle.errors import ArrayError
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+Shape = tuple[int, ...]
+
+SMALLEST_POOLED = 16 << 10  # Below this, malloc is quicker and faults no pages.
+NUMERIC_KINDS = "biuf"
+
+
+class Storage:
+    """What the views of one buffer share. `version` counts writes; once `exported`, some go uncounted."""
+
+    __slots__ = ("exported", "version")
+
+    def __init__(self) -> None:
+        self.version = 0
+        self.exported = False
+
+
+class GPUArray:
+    """An array on the current device. `GPUArray(shape, dtype)` leaves it uninitialised.
+
+    The shape is always the logical one, such as (N, C, H, W). Kernels may lay an array out in another
+    order; that shows in `strides` and nowhere else.
+    """
+
+    __slots__ = ("__weakref__", "_address", "_data", "_storage")
+    __array_priority__ = 100  # Makes NumPy's operators defer to ours.
+
+    def __init__(
+        self, shape: int | Iterable[int], dtype: DTypeLike = np.float32, allocator: MemoryPool | None = None
+    ) -> None:
+        dims = tuple(map(operator.index, shape)) if isinstance(shape, Iterable) else (operator.index(shape),)
+        if any(size < 0 for size in dims):
+            raise ArrayError(f"a shape has no negative sizes, got {dims}")
+        self._allocate(dims, numericType(np.dtype(dtype)), allocator or memoryPool)
+
+    def _allocate(self, shape: Shape, dtype: np.dtype, pool: MemoryPool) -> None:
+        nbytes = math.prod(shape) * dtype.itemsize
+        self._storage = Storage()
+        if nbytes < SMALLEST_POOLED or pool.limit == 0:
+            self._data: np.ndarray = np.empty(shape, dtype)
+            self._address: int | None = None
+        else:
+            lease = Lease(pool, nbytes)
+            self._data = lease.asArray(shape, dtype)
+            self._address = lease.address
+
+    @property
+    def shape(self) -> Shape:
+        return self._data.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._data.dtype
+
+    @property
+    def size(self) -> int:
+        return self._data.size
+
+    @property
+    def ndim(self) -> int:
+        return self._data.ndim
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes
+
+    @property
+    def strides(self) -> Shape:
+        return self._data.strides
+
+    @property
+    def version(self) -> int | None:
+        """A number that every write to this memory changes, through any view; None once `ptr` was read."""
+        return None if self._storage.exported else self._storage.version
+
+    @property
+    def ptr(self) -> int:
+        """The address of the first element, valid while the array lives."""
+        self._storage.exported = True
+        return addressOf(self)
+
+    def get(self) -> np.ndarray:
+        """Return a C-contiguous NumPy copy."""
+        return self._data.copy()
+
+    def set(self, source: GPUArray | ArrayLike) -> None:
+        """Copy in an array of the same shape, converting its values."""
+        values = valuesOf(source)
+        if values.shape != self.shape:
+            raise ArrayError(f"cannot set an array of shape {self.shape} from one of shape {values.shape}")
+        self[...] = values
+
+    def fill(self, value: float) -> Self:
+        writable(self).fill(value)
+        return self
+
+    def copy(self, allocator: MemoryPool | None = None) -> GPUArray:
+        """Return a C-contiguous copy."""
+        return to_gpu(self, allocator)
+
+    def astype(self, dtype: DTypeLike) -> GPUArray:
+        """Return a C-contiguous copy, converted by value."""
+        return upload(self._data, numericType(np.dtype(dtype)))
+
+    def reshape(self, *shape: Any) -> GPUArray:
+        """Return a view, in logical order; or a read-only copy where the layout allows no view."""
+        try:
+            reshaped = self._data.reshape(*shape)
+        except ValueError as error:
+            raise ArrayError(f"cannot reshape {self.shape}: {error}") from None
+        if self.size and not np.may_share_memory(reshaped, self._data):
+            reshaped.flags.writeable = False
+            return wrap(reshaped, Storage())
+        return wrap(reshaped, self._storage, self._address)
+
+    def ravel(self) -> GPUArray:
+        return self.reshape(-1)
+
+    def view(self, dtype: DTypeLike) -> GPUArray:
+        """Return the same bytes as another type."""
+        try:
+            return wrap(self._data.view(numericType(np.dtype(dtype))), self._storage)
+        except ValueError as error:
+            raise ArrayError(f"cannot view {self.dtype} as {np.dtype(dtype)}; copy() first: {error}") from None
+
+    def __getitem__(self, index: Any) -> GPUArray:
+        return wrap(self._data[basicIndex(index)], self._storage)
+
+    def __setitem__(self, index: Any, source: GPUArray | ArrayLike) -> None:
+        target, values = self[index], valuesOf(source)
+        if values.ndim and values.shape != target.shape:
+            raise ArrayError(f"cannot assign an array of shape {values.shape} to a part of shape {target.shape}")
+        if values.dtype.kind == "f" and self.dtype.kind != "f":
+            raise ArrayError(f"cannot put {values.dtype} values in a {self.dtype} array; convert them first")
+        writable(target)[...] = values
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __bool__(self) -> bool:
+        return bool(self._data)
+
+    def __float__(self) -> float:
+        return float(self._data.item())
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ArrayError("a GPUArray becomes a NumPy array only by copying")
+        return np.array(self._data, dtype=dtype, order="C")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return to_gpu, (self.get(),)
+
+    def __repr__(self) -> str:
+        return f"GPUArray({np.array2string(self._data, separator=', ', prefix='GPUArray(')}, dtype={self.dtype})"
+
+    def _operand(self, other: Operand) -> Any:
+        if isinstance(other, np.number):
+            return other.item()  # Like a Python number, it must not widen the array's type.
+        if isinstance(other, int | float):
+            return other
+        values = valuesOf(other)
+        if values.ndim and values.shape != self.shape:
+            raise ArrayError(f"arithmetic needs equal shapes, got {self.shape} and {values.shape}")
+        return values
+
+    def _result(self, values: Any) -> GPUArray:
+        return wrap(np.asarray(values), Storage())
+
+    def _update(self, operation: np.ufunc, other: Operand) -> Self:
+        operand = self._operand(other)
+        operation(self._data, operand, out=writable(self))
+        return self
+
+    def __neg__(self) -> GPUArray:
+        return self._result(-self._data)
+
+    def __add__(self, other: Operand) -> GPUArray:
+        return self._result(self._data + self._operand(other))
+
+    def __sub__(self, other: Operand) -> GPUArray:
+        return self._result(self._data - self._operand(other))
+
+    def __rsub__(self, other: Operand) -> GPUArray:
+        return self._result(self._operand(other) - self._data)
+
+    def __mul__(self, other: Operand) -> GPUArray:
+        return self._result(self._data * self._operand(other))
+
+    def __truediv__(self, other: Operand) -> GPUArray:
+        return self._result(self._data / self._operand(other))
+
+    def __rtruediv__(self, other: Operand) -> GPUArray:
+        return self._result(self._operand(other) / self._data)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __iadd__(self, other: Operand) -> Self:
+        return self._update(np.add, other)
+
+    def __isub__(self, other: Operand) -> Self:
+        return self._update(np.subtract, other)
+
+    def __imul__(self, other: Operand) -> Self:
+        return self._update(np.multiply, other)
+
+    def __itruediv__(self, other: Operand) -> Self:
+        return self._update(np.true_divide, other)
+
+
+Operand = GPUArray | np.ndarray | np.number | float
+
+
+def to_gpu(array: GPUArray | ArrayLike, allocator: MemoryPool | None = None) -> GPUArray:
+    """Copy an array to the device, keeping its type. The copy is C-contiguous and in native byte order."""
+    values = valuesOf(array)
+    return upload(values, numericType(values.dtype), allocator or memoryPool)
+
+
+def upload(values: np.ndarray, dtype: np.dtype, pool: MemoryPool = memoryPool) -> GPUArray:
+    array = allocate(values.shape, dtype, pool)
+    array._data[...] = values
+    return array
+
+
+def allocate(shape: Shape, dtype: np.dtype, pool: MemoryPool = memoryPool) -> GPUArray:
+    """The constructor without its checks."""
+    array = GPUArray.__new__(GPUArray)
+    array._allocate(shape, dtype, pool)
+    return array
+
+
+def wrap(data: np.ndarray, storage: Storage, address: int | None = None) -> GPUArray:
+    array = GPUArray.__new__(GPUArray)
+    array._data, array._storage, array._address = data, storage, address
+    return array
+
+
+def permuted(array: GPUArray, axes: Iterable[int]) -> GPUArray:
+    """A view with its axes in another order."""
+    return wrap(array._data.transpose(tuple(axes)), array._storage, array._address)
+
+
+def readable(array: GPUArray) -> np.ndarray:
+    """The device's own array, for a kernel that will not write to it."""
+    return array._data
+
+
+def writable(array: GPUArray) -> np.ndarray:
+    """The device's own array, for a kernel that is about to write to it."""
+    if not array._data.flags.writeable:
+        raise ArrayError(
+            "this array is a read-only copy, which reshape() or ravel() made because the original's layout "
+            "allows no view; write to the original, or copy() it before reshaping"
+        )
+    array._storage.version += 1
+    return array._data
+
+
+def addressOf(array: GPUArray) -> int:
+    if array._address is None:
+        array._address = array._data.ctypes.data
+    return array._address
+
+
+def overlap(first: GPUArray, second: GPUArray) -> bool:
+    return first._storage is second._storage and np.may_share_memory(first._data, second._data)
+
+
+def valuesOf(source: GPUArray | ArrayLike) -> np.ndarray:
+    """The values of a device array or of anything that NumPy reads as numbers, not to be written to."""
+    if isinstance(source, GPUArray):
+        return source._data
+    values = np.asarray(source)
+    numericType(values.dtype)
+    return values
+
+
+def numericType(dtype: np.dtype) -> np.dtype:
+    if dtype.kind not in NUMERIC_KINDS or dtype.itemsize > 8:
+        raise ArrayError(f"expected booleans, integers or floats of up to 64 bits, got {dtype}")
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def basicIndex(index: Any) -> tuple[Any, ...]:
+    """Refuses indices that would copy, and adds an ellipsis so that a single element is a view too."""
+    parts = index if isinstance(index, tuple) else (index,)
+    for part in parts:
+        if isinstance(part, bool) or not (part is None or part is ... or isinstance(part, int | slice | np.integer)):
+            raise ArrayError(f"a GPUArray is indexed by integers and slices, got {type(part).__name__}; use get()")
+    return parts if ... in parts else (*parts, ...)

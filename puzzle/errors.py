@@ -1,0 +1,44 @@
+"""The exceptions that the toolkit raises for bad input."""
+
+__all__ = [
+    "ArrayError",
+    "ContainerError",
+    "CostError",
+    "DatasetError",
+    "HandlerError",
+    "ModuleError",
+    "OptimizerError",
+    "PuzzleError",
+]
+
+
+class PuzzleError(ValueError):
+    """The base of every error below, and the error for a bad setting."""
+
+
+class ArrayError(PuzzleError):
+    """An array or a kernel was given the wrong shape, type or geometry."""
+
+
+class ModuleError(PuzzleError):
+    """A module was built or called wrongly."""
+
+
+class ContainerError(ModuleError):
+    """A container was put together wrongly, or a child raised something other than a `ModuleError`."""
+
+
+class CostError(PuzzleError):
+    """A prediction and its target do not fit the cost."""
+
+
+class OptimizerError(PuzzleError):
+    """An optimizer was configured or used wrongly."""
+
+
+class HandlerError(PuzzleError):
+    """Data cannot be cut into batches."""
+
+
+class DatasetError(PuzzleError):
+    """A data file is missing or damaged."""

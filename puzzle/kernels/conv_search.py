@@ -1,0 +1,58 @@
+"""Timing the convolution algorithms against each other."""
+
+import functools
+import time
+from collections.abc import Callable
+
+from puzzle.device.array import Shape, allocate
+from puzzle.kernels.conv import ConvAlgo, Convolution, conv2d, conv2dBackward
+from puzzle.kernels.dispatch import SINGLE, tunedPathIsOn, tunedVersion
+from puzzle.kernels.layout import emptyChannelsLast
+
+ROUNDS = 4
+HOPELESS = 1.6  # An algorithm this many times slower than the best is not timed again.
+
+
+def fastestAlgorithms(
+    shape: Shape, outMaps: int, conv: Convolution, memlimit: int | None = None
+) -> tuple[ConvAlgo | None, ConvAlgo | None]:
+    """The fastest float32 algorithms, forward and backward, among those with at most `memlimit` bytes of workspace.
+
+    If none fits, the one that needs least. None where there is nothing to choose from.
+    """
+    if len(conv.algorithms) == 1 or 0 in shape or not tunedPathIsOn():
+        return None, None
+    return _search(shape, outMaps, conv, memlimit)
+
+
+@functools.lru_cache(maxsize=256)
+def _search(shape: Shape, outMaps: int, conv: Convolution, memlimit: int | None) -> tuple[ConvAlgo, ConvAlgo]:
+    # The time does not depend on the values, so nothing is drawn from the user's random generators.
+    x = emptyChannelsLast(shape, SINGLE).fill(1)
+    dy = emptyChannelsLast(conv.outputShape(shape, outMaps), SINGLE).fill(1)
+    w = allocate((outMaps, shape[1] // conv.groups, *conv.window.size), SINGLE).fill(1)
+    dw = w.copy()
+
+    def affordable(backward: bool) -> list[ConvAlgo]:
+        measure = tunedVersion("conv", "workspaceBytes")
+        needs = {algo: measure(shape, outMaps, conv, algo, backward) for algo in conv.algorithms}
+        return [algo for algo in needs if memlimit is None or needs[algo] <= max(memlimit, min(needs.values()))]
+
+    return (
+        _race(affordable(False), lambda algo: conv2d(x, w, None, conv, algo)),
+        _race(affordable(True), lambda algo: conv2dBackward(x, w, dy, conv, algo, dw=dw)),
+    )
+
+
+def _race(entrants: list[ConvAlgo], run: Callable[[ConvAlgo], object]) -> ConvAlgo:
+    best = dict.fromkeys(entrants, float("inf"))
+    for lap in range(ROUNDS):
+        if len(entrants) == 1:
+            break
+        for algo in entrants:
+            start = time.perf_counter()
+            run(algo)
+            best[algo] = min(best[algo], time.perf_counter() - start)
+        if lap:  # The first lap pays for fresh pages.
+            entrants = [algo for algo in entrants if best[algo] < HOPELESS * min(best.values())]
+    return min(entrants, key=best.__getitem__)

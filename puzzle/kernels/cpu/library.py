@@ -1,0 +1,90 @@
+"""The native library: built on first use, and called through ctypes."""
+
+import ctypes
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, addressOf, allocate, writable
+from puzzle.device.pool import CACHE_LINE
+from puzzle.kernels.cpu.cache import loadLibrary
+from puzzle.kernels.cpu.compiler import SOURCE_FOLDER, Compiler, CompilerError, findCompiler
+
+INDEX, POINTER = ctypes.c_int64, ctypes.c_void_p
+BYTE = np.dtype(np.uint8)
+FLOAT = np.dtype(np.float32)
+
+WITH_WORKSPACE = (INDEX, [POINTER, POINTER])
+WITHOUT_WORKSPACE = (None, [POINTER])
+SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "matmul": WITH_WORKSPACE,
+    "directForward": WITH_WORKSPACE,
+    "directBackward": WITH_WORKSPACE,
+    "winogradForward": WITH_WORKSPACE,
+    "winogradBackward": WITH_WORKSPACE,
+    "poolForward": WITHOUT_WORKSPACE,
+    "poolBackward": WITHOUT_WORKSPACE,
+    "softmax": WITHOUT_WORKSPACE,
+    "softmaxBackward": WITHOUT_WORKSPACE,
+    "crossEntropy": WITHOUT_WORKSPACE,
+    "sumColumns": WITHOUT_WORKSPACE,
+    "scaleColumns": WITHOUT_WORKSPACE,
+    "transpose": (None, [POINTER, POINTER, INDEX, INDEX, INDEX, INDEX]),
+    "philox": (None, [POINTER, INDEX, ctypes.c_uint64, ctypes.c_uint64, INDEX]),
+    "runLoop": (None, [POINTER, POINTER, POINTER, INDEX, INDEX]),
+}
+
+
+@functools.cache
+def compiler() -> Compiler:
+    return findCompiler()
+
+
+@functools.cache
+def native() -> ctypes.CDLL:
+    sources = {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCE_FOLDER.glob("*.c"))}
+    library = loadLibrary(compiler(), sources)
+    for name, (result, arguments) in SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+@functools.cache
+def obstacle() -> str | None:
+    """Why the native library cannot be had, which is also said once as a warning; None if it can."""
+    try:
+        native()
+    except CompilerError as error:
+        warnings.warn(f"puzzle is using its slower portable kernels, because {error}", RuntimeWarning, stacklevel=1)
+        return str(error)
+    return None
+
+
+def structure(indices: str, pointers: str, floats: str = "") -> Any:
+    """The twin of a C struct that lists its Index fields, then its pointers, then its floats."""
+    groups = ((indices, INDEX), (pointers, POINTER), (floats, ctypes.c_float))
+    fields = [(name, kind) for names, kind in groups for name in names.split()]
+    return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
+
+
+def source(array: GPUArray | None) -> int | None:
+    """The pointer to an array that C will read."""
+    return None if array is None else addressOf(array)
+
+
+def target(array: GPUArray | None) -> int | None:
+    """The pointer to an array that C will write."""
+    if array is not None:
+        writable(array)
+    return source(array)
+
+
+def runWithWorkspace(kernel: Callable[[Any, int | None], int], arguments: ctypes.Structure) -> None:
+    pointer = ctypes.byref(arguments)
+    workspace = allocate((kernel(pointer, None) + CACHE_LINE - 1,), BYTE)
+    start = addressOf(workspace)
+    kernel(pointer, start + -start % CACHE_LINE)

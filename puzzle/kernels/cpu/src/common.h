@@ -1,0 +1,117 @@
+/* Vectors, integer helpers and scratch memory, for every kernel. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 36")
+
+/* Floats in a vector. Tests set it by hand to run another machine's geometry. */
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+#define CACHE_LINE 64
+#define LINE_FLOATS 16
+
+typedef int64_t Index;
+typedef float Vec __attribute__((vector_size(4 * LANES)));
+typedef float UnalignedVec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t IntVec __attribute__((vector_size(4 * LANES)));
+
+INLINE Index lesser(Index a, Index b) { return a < b ? a : b; }
+INLINE Index greater(Index a, Index b) { return a > b ? a : b; }
+INLINE Index clamp(Index x, Index low, Index high) { return greater(low, lesser(x, high)); }
+INLINE Index ceilDiv(Index a, Index b) { return (a + b - 1) / b; }
+INLINE Index roundUp(Index a, Index unit) { return ceilDiv(a, unit) * unit; }
+
+/* Where part `part` of `parts` nearly equal parts of `total` begins. */
+INLINE Index partStart(Index total, Index part, Index parts) { return total * part / parts; }
+
+/* The size of the fewest equal blocks, of about `most` at the most, that cover `total`. */
+INLINE Index evenBlock(Index total, Index most, Index unit)
+{
+    return roundUp(ceilDiv(total, ceilDiv(total, most)), unit);
+}
+
+/* An odd number of cache lines, so that successive rows fall in different cache sets. */
+INLINE Index staggered(Index floats) { return (ceilDiv(floats, LINE_FLOATS) | 1) * LINE_FLOATS; }
+
+INLINE Vec splat(float x) { return x - (Vec){0}; }
+INLINE IntVec splatInt(int32_t x) { return x + (IntVec){0}; }
+INLINE IntVec chooseInt(IntVec mask, IntVec yes, IntVec no) { return (mask & yes) | (~mask & no); }
+INLINE Vec choose(IntVec mask, Vec yes, Vec no) { return (Vec)chooseInt(mask, (IntVec)yes, (IntVec)no); }
+INLINE Vec keepWhere(IntVec mask, Vec x) { return (Vec)(mask & (IntVec)x); }
+
+/* NaN passes through, so that a diverged net shows. */
+INLINE Vec rectify(Vec x) { return keepWhere(~(x < 0.0f), x); }
+
+/* Whether x displaces the maximum so far: the first of equals stays, and NaN beats any number. */
+INLINE IntVec beats(Vec x, Vec best) { return ~(x <= best) & (best == best); }
+
+/* Reads `count` floats if that is less than a vector; the other lanes are zero. */
+INLINE Vec load(const float *from, Index count)
+{
+    if (count >= LANES)
+        return *(const UnalignedVec *)from;
+    Vec x = {0};
+    memcpy(&x, from, count * sizeof(float));
+    return x;
+}
+
+INLINE void store(float *to, Vec x, Index count)
+{
+    if (count >= LANES)
+        *(UnalignedVec *)to = x;
+    else
+        memcpy(to, &x, count * sizeof(float));
+}
+
+/* Runs the statement for each vector of [first, end), with `count` lanes from `index`. It is expanded once
+ * for whole vectors, where `count` is a constant that folds away, and once for the ragged end. */
+#define FOR_VECTORS(index, count, first, end, ...)              \
+    do {                                                        \
+        Index index = (first);                                  \
+        const Index index##End = (end);                         \
+        for (; index + LANES <= index##End; index += LANES) {   \
+            const Index count = LANES;                          \
+            __VA_ARGS__;                                        \
+        }                                                       \
+        if (index < index##End) {                               \
+            const Index count = index##End - index;             \
+            __VA_ARGS__;                                        \
+        }                                                       \
+    } while (0)
+
+/* momentum * old + scale * fresh. With momentum == 0 `old` may be NaN, which multiplying would keep. */
+INLINE float blend(float old, float fresh, float scale, float momentum)
+{
+    return momentum == 0.0f ? scale * fresh : momentum * old + scale * fresh;
+}
+
+/* Kernels allocate nothing. One that needs scratch memory takes a `workspace` aligned to a cache line
+ * and returns its size in bytes; given NULL, it returns that size and does no work. */
+typedef struct {
+    char *base;
+    Index used;
+} Arena;
+
+INLINE void *take(Arena *arena, Index bytes)
+{
+    Index start = arena->used;
+    arena->used += roundUp(bytes, CACHE_LINE);
+    return arena->base ? arena->base + start : NULL;
+}
+
+INLINE float *takeFloats(Arena *arena, Index count) { return take(arena, count * sizeof(float)); }
+INLINE Index *takeIndices(Arena *arena, Index count) { return take(arena, count * sizeof(Index)); }

@@ -1,0 +1,118 @@
+#include "direct.h"
+
+Index sliceCount(const Conv *conv, Index most)
+{
+    Index maps = groupOutMaps(conv);
+    return maps > most ? conv->groups * ceilDiv(maps, most) : ceilDiv(conv->groups, most / maps);
+}
+
+Slice sliceAt(const Conv *conv, Index most, Index index)
+{
+    Index maps = groupOutMaps(conv);
+    if (maps <= most) {
+        Index size = most / maps * maps;
+        return (Slice){index * size, lesser((index + 1) * size, conv->outMaps)};
+    }
+    Index perGroup = ceilDiv(maps, most), panels = ceilDiv(maps, PANEL), start = index / perGroup * maps;
+    return (Slice){start + partStart(panels, index % perGroup, perGroup) * PANEL,
+                   start + lesser(partStart(panels, index % perGroup + 1, perGroup) * PANEL, maps)};
+}
+
+Packed takePacked(const Conv *conv, Arena *arena, Index sets)
+{
+    Packed packed = {0};
+    if (isDepthwise(conv)) {
+        packed.width = roundUp(conv->outMaps, LINE_FLOATS);
+        packed.floats = tapsOf(conv) * packed.width;
+    } else {
+        packed.width = panelWidth(groupOutMaps(conv));
+        packed.panelFloats = staggered(windowSize(conv) * packed.width);
+        packed.groupFloats = ceilDiv(groupOutMaps(conv), PANEL) * packed.panelFloats;
+        packed.floats = conv->groups * packed.groupFloats;
+    }
+    packed.data = takeFloats(arena, sets * packed.floats);
+    return packed;
+}
+
+typedef struct {
+    const Conv *conv;
+    const Packed *packed;
+} Packing;
+
+static void packSlice(const void *job, Index index, Index worker)
+{
+    const Conv *conv = ((const Packing *)job)->conv;
+    const Packed *packed = ((const Packing *)job)->packed;
+    Index taps = tapsOf(conv), inMaps = groupInMaps(conv), width = packed->width;
+    Slice slice = sliceAt(conv, PANEL, index);
+
+    for (Index first = slice.first, end; first < slice.end; first = end) {
+        end = isDepthwise(conv) ? slice.end : groupEnd(conv, slice, first);
+        float *panel = packed->data + packedOffset(conv, packed, first);
+        const float *filters = conv->w + first * taps * inMaps;
+        for (Index in = 0; in < inMaps; in++)
+            for (Index tap = 0; tap < taps; tap++) {
+                float *row = panel + (tap * inMaps + in) * width;
+                for (Index lane = 0; lane < roundUp(end - first, LANES); lane++)
+                    row[lane] = lane < end - first ? filters[(lane * inMaps + in) * taps + tap] : 0.0f;
+            }
+    }
+}
+
+void packFilters(const Conv *conv, const Packed *packed)
+{
+    Index threads = usefulThreads(2.0 * packed->floats, conv->threads);
+    parallelFor(packSlice, &(Packing){conv, packed}, sliceCount(conv, PANEL), threads);
+}
+
+Index *takeWindow(const Conv *conv, Arena *arena)
+{
+    Index *window = takeIndices(arena, windowSize(conv)), inMaps = groupInMaps(conv);
+    for (Index tap = 0; window && tap < tapsOf(conv); tap++)
+        for (Index in = 0, offset = tapOffset(conv, tap); in < inMaps; in++)
+            window[tap * inMaps + in] = offset + in;
+    return window;
+}
+
+float *takePadded(const Conv *conv, Arena *arena)
+{
+    if (!conv->padH && !conv->padW)
+        return NULL;
+    return takeFloats(arena, conv->images * paddedH(conv) * paddedW(conv) * conv->inMaps);
+}
+
+typedef struct {
+    const Conv *conv;
+    float *padded;
+} Padding;
+
+static void padPart(const void *job, Index part, Index worker)
+{
+    const Conv *conv = ((const Padding *)job)->conv;
+    Index rows = conv->images * paddedH(conv), margin = conv->padW * conv->inMaps, inner = conv->inW * conv->inMaps;
+
+    for (Index i = partStart(rows, part, conv->threads); i < partStart(rows, part + 1, conv->threads); i++) {
+        float *to = ((const Padding *)job)->padded + i * (inner + 2 * margin);
+        Index image = i / paddedH(conv), row = i % paddedH(conv) - conv->padH;
+        memset(to, 0, margin * sizeof(float));
+        if (row >= 0 && row < conv->inH)
+            memcpy(to + margin, conv->x + (image * conv->inH + row) * inner, inner * sizeof(float));
+        else
+            memset(to + margin, 0, inner * sizeof(float));
+        memset(to + margin + inner, 0, margin * sizeof(float));
+    }
+}
+
+const float *padInput(const Conv *conv, float *room)
+{
+    if (!room)
+        return conv->x;
+    parallelFor(padPart, &(Padding){conv, room}, conv->threads, conv->threads);
+    return room;
+}
+
+EXPORT Index directBackward(const Conv *conv, char *workspace)
+{
+    Index forInput = conv->dx ? directInputGradient(conv, workspace) : 0;
+    return greater(forInput, conv->dw ? directFilterGradient(conv, workspace) : 0);
+}

@@ -1,0 +1,132 @@
+/* dw = windows of x, transposed, * dy. A task sums one slice of maps over one part of the pixels; the parts
+ * are then added in order. Large filters give enough slices for the threads, and so need a single part. */
+#include "direct.h"
+
+#define SLICE_FLOATS (48 * 1024)
+#define MOST_SLICE_MAPS 256
+
+typedef struct {
+    Conv conv;
+    const float *x;
+    Packed sums;
+    Index *window, *sumRows;
+    Index pixels, parts, sliceMaps, slices, blockRow, biasRow;
+    float *blocks, *biasSums;
+} Plan;
+
+static void addDepthwise(const Plan *plan, const Index *corners, Index pixels, Slice slice, const float *block,
+                         float *sums, bool accumulate)
+{
+    const Index blockRow = plan->blockRow;
+    FOR_VECTORS(map, count, slice.first, slice.end, {
+        for (Index tap = 0; tap < tapsOf(&plan->conv); tap++) {
+            const float *x = plan->x + plan->window[tap] + map, *dy = block + map - slice.first;
+            float *to = sums + tap * plan->sums.width + map;
+            Vec sum = accumulate ? load(to, LANES) : (Vec){0};
+            for (Index i = 0; i < pixels; i++)
+                sum += load(x + corners[i], count) * load(dy + i * blockRow, LANES);
+            store(to, sum, LANES);
+        }
+    });
+}
+
+static void addGroups(const Plan *plan, const Index *corners, Index pixels, Slice slice, const float *block,
+                      float *sums, bool accumulate)
+{
+    const Conv *conv = &plan->conv;
+    for (Index first = slice.first, end; first < slice.end; first = end) {
+        end = groupEnd(conv, slice, first);
+        multiply(&(Product){
+            .rows = windowSize(conv), .columns = roundUp(end - first, LANES), .depth = pixels,
+            .a = plan->x + first / groupOutMaps(conv) * groupInMaps(conv), .aRows = plan->window, .aDepth = corners,
+            .b = block + first - slice.first, .bRow = plan->blockRow, .bPanel = PANEL,
+            .c = sums + packedOffset(conv, &plan->sums, first), .cRows = plan->sumRows,
+            .cPanel = plan->sums.panelFloats, .accumulate = accumulate,
+        });
+    }
+}
+
+static void sumTask(const void *job, Index task, Index worker)
+{
+    const Plan *plan = job;
+    const Conv conv = plan->conv;
+    const Index part = task / plan->slices, blockRow = plan->blockRow;
+    Slice slice = sliceAt(&plan->conv, plan->sliceMaps, task % plan->slices);
+    Index start = partStart(plan->pixels, part, plan->parts), end = partStart(plan->pixels, part + 1, plan->parts);
+    float *block = plan->blocks + worker * BLOCK_PIXELS * blockRow;
+    Index maps = slice.end - slice.first, corners[BLOCK_PIXELS];
+    Vec biasSums[MOST_SLICE_MAPS / LANES] = {{0}};
+
+    Cursor at = cursorAt(start, conv.outH >> conv.pool << conv.pool, conv.outW >> conv.pool << conv.pool);
+    for (Index first = start; first < end; first += BLOCK_PIXELS) {
+        Index pixels = lesser(BLOCK_PIXELS, end - first);
+        for (Index i = 0; i < pixels; i++, advance(&at)) {
+            corners[i] = windowOffset(&conv, paddedH(&conv), at.image, at.row, at.column);
+            copyGradient(&conv, at.image, at.row, at.column, slice, block + i * blockRow);
+        }
+        for (Index map = 0; conv.dbias && map < maps; map += LANES) {
+            Vec sum = {0};
+            for (Index i = 0; i < pixels; i++)
+                sum += load(block + i * blockRow + map, LANES);
+            biasSums[map / LANES] += sum;
+        }
+        (isDepthwise(&conv) ? addDepthwise : addGroups)(plan, corners, pixels, slice, block,
+                                                        plan->sums.data + part * plan->sums.floats, first > start);
+    }
+    memcpy(plan->biasSums + part * plan->biasRow + slice.first, biasSums, maps * sizeof(float));
+}
+
+static void blendTask(const void *job, Index index, Index worker)
+{
+    const Plan *plan = job;
+    const Conv *conv = &plan->conv;
+    const Index taps = tapsOf(conv), inMaps = groupInMaps(conv), width = plan->sums.width;
+    const float scale = conv->scale, momentum = conv->momentum;
+    Slice slice = sliceAt(conv, PANEL, index);
+
+    for (Index first = slice.first, end; first < slice.end; first = end) {
+        end = isDepthwise(conv) ? slice.end : groupEnd(conv, slice, first);
+        float *panel = plan->sums.data + packedOffset(conv, &plan->sums, first);
+        for (Index part = 1; part < plan->parts; part++)
+            for (float *row = panel; row < panel + taps * inMaps * width; row += width)
+                for (Index lane = 0; lane < end - first; lane += LANES)
+                    store(row + lane, load(row + lane, LANES) + load(row + part * plan->sums.floats + lane, LANES),
+                          LANES);
+        for (Index in = 0; in < inMaps; in++)
+            for (Index map = first; map < end; map++) {
+                float *filter = conv->dw + (map * inMaps + in) * taps;
+                for (Index tap = 0; tap < taps; tap++)
+                    filter[tap] = blend(filter[tap], panel[(tap * inMaps + in) * width + map - first], scale, momentum);
+            }
+    }
+    if (index == 0)
+        blendBiasGradient(conv, plan->biasSums, plan->parts, plan->biasRow);
+}
+
+Index directFilterGradient(const Conv *conv, char *workspace)
+{
+    Plan plan = {.conv = *conv, .biasRow = staggered(conv->outMaps)};
+    Index threads = plan.conv.threads = directThreads(conv);
+    plan.pixels = conv->images * (conv->outH >> conv->pool << conv->pool) * (conv->outW >> conv->pool << conv->pool);
+    plan.sliceMaps = clamp(SLICE_FLOATS / windowSize(conv) / PANEL * PANEL, 64, MOST_SLICE_MAPS);
+    plan.slices = sliceCount(conv, plan.sliceMaps);
+    plan.parts = 1;
+    while (plan.parts * plan.slices % threads && plan.parts * plan.slices < 4 * threads && plan.parts < plan.pixels)
+        plan.parts++;
+    plan.blockRow = staggered(lesser(conv->outMaps, plan.sliceMaps) + (conv->groups > 1 ? LANES : 0));
+
+    Arena arena = {workspace, 0};
+    float *padded = takePadded(conv, &arena);
+    plan.sums = takePacked(conv, &arena, plan.parts);
+    plan.window = takeWindow(conv, &arena);
+    plan.sumRows = takeIndices(&arena, windowSize(conv));
+    plan.blocks = takeFloats(&arena, threads * BLOCK_PIXELS * plan.blockRow);
+    plan.biasSums = takeFloats(&arena, plan.parts * plan.biasRow);
+    if (workspace) {
+        fillMultiples(plan.sumRows, windowSize(conv), plan.sums.width);
+        plan.x = padInput(&plan.conv, padded);
+        parallelFor(sumTask, &plan, plan.parts * plan.slices, threads);
+        parallelFor(blendTask, &plan, sliceCount(conv, PANEL), usefulThreads(2.0 * plan.sums.floats, threads));
+    }
+    return arena.used;
+}

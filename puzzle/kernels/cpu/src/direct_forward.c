@@ -1,0 +1,111 @@
+/* y = windows of x * filters. A task computes a block of pixels by a slice of maps in scratch memory, then
+ * adds the bias, rectifies and pools on the way to y. */
+#include "direct.h"
+
+#define SLICE_MAPS 256
+#define BLOCK_FLOATS (12 * 1024)
+
+typedef struct {
+    Conv conv;
+    const float *x;
+    Packed filters;
+    Index *window, *blockRows;
+    /* A cell is one pixel of y: a pixel of the convolution or, with pooling, four. */
+    Index cells, blockCells, cellPixels, blockRow, slices;
+    float *blocks;
+} Plan;
+
+static void multiplyDepthwise(const Plan *plan, const Index *corners, Index pixels, Slice slice, float *block)
+{
+    const Index taps = tapsOf(&plan->conv), width = plan->filters.width, *window = plan->window;
+    for (Index i = 0; i < pixels; i++)
+        FOR_VECTORS(map, count, slice.first, slice.end, {
+            const float *x = plan->x + corners[i] + map, *w = plan->filters.data + map;
+            Vec sum = {0};
+            for (Index tap = 0; tap < taps; tap++)
+                sum += load(x + window[tap], count) * load(w + tap * width, LANES);
+            store(block + i * plan->blockRow + map - slice.first, sum, LANES);
+        });
+}
+
+static void multiplyGroups(const Plan *plan, const Index *corners, Index pixels, Slice slice, float *block)
+{
+    const Conv *conv = &plan->conv;
+    for (Index first = slice.first, end; first < slice.end; first = end) {
+        end = groupEnd(conv, slice, first);
+        /* Whole vectors are stored: the next group overwrites the excess, and rows have room for the last's. */
+        multiply(&(Product){
+            .rows = pixels, .columns = roundUp(end - first, LANES), .depth = windowSize(conv),
+            .a = plan->x + first / groupOutMaps(conv) * groupInMaps(conv), .aRows = corners, .aDepth = plan->window,
+            .b = plan->filters.data + packedOffset(conv, &plan->filters, first),
+            .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
+            .c = block + first - slice.first, .cRows = plan->blockRows, .cPanel = PANEL,
+        });
+    }
+}
+
+INLINE void finishVector(const Conv *conv, const float *sums, Index blockRow, Index cell, Index map, Index count)
+{
+    Vec bias = loadBias(conv, map, count), window[4] = {load(sums, LANES) + bias};
+    if (conv->pool) {
+        UNROLL for (int position = 1; position < 4; position++)
+            window[position] = load(sums + position * blockRow, LANES) + bias;
+        storePooled(conv, cell * conv->outMaps + map, window, count);
+    } else {
+        store(conv->y + cell * conv->outMaps + map, conv->relu ? rectify(window[0]) : window[0], count);
+    }
+}
+
+static void forwardTask(const void *job, Index task, Index worker)
+{
+    const Plan *plan = job;
+    const Conv conv = plan->conv;
+    Slice slice = sliceAt(&plan->conv, SLICE_MAPS, task % plan->slices);
+    Index firstCell = task / plan->slices * plan->blockCells, cells = lesser(plan->blockCells, plan->cells - firstCell);
+    const Index cellPixels = plan->cellPixels, blockRow = plan->blockRow;
+    float *block = plan->blocks + worker * plan->blockCells * cellPixels * blockRow;
+
+    Index corners[BLOCK_PIXELS], right = windowOffset(&conv, 0, 0, 0, 1), down = windowOffset(&conv, 0, 0, 1, 0);
+    Cursor at = cursorAt(firstCell, conv.outH >> conv.pool, conv.outW >> conv.pool);
+    for (Index *corner = corners; corner < corners + cells * cellPixels; corner += cellPixels, advance(&at)) {
+        corner[0] = windowOffset(&conv, paddedH(&conv), at.image, at.row << conv.pool, at.column << conv.pool);
+        if (conv.pool) {
+            corner[1] = corner[0] + right;
+            corner[2] = corner[0] + down;
+            corner[3] = corner[2] + right;
+        }
+    }
+
+    (isDepthwise(&conv) ? multiplyDepthwise : multiplyGroups)(plan, corners, cells * cellPixels, slice, block);
+
+    for (Index cell = firstCell; cell < firstCell + cells; cell++, block += cellPixels * blockRow)
+        FOR_VECTORS(map, count, slice.first, slice.end,
+            finishVector(&conv, block + map - slice.first, blockRow, cell, map, count));
+}
+
+EXPORT Index directForward(const Conv *conv, char *workspace)
+{
+    Plan plan = {.conv = *conv, .cellPixels = conv->pool ? 4 : 1, .slices = sliceCount(conv, SLICE_MAPS)};
+    Index threads = plan.conv.threads = directThreads(conv);
+    plan.cells = conv->images * (conv->outH >> conv->pool) * (conv->outW >> conv->pool);
+    plan.blockRow = staggered(lesser(conv->outMaps, SLICE_MAPS) + (conv->groups > 1 ? LANES : 0));
+
+    /* A short window wants a block that stays in the first-level cache; a long one, rows to reuse filters on. */
+    Index pixels = windowSize(conv) > 64 ? BLOCK_PIXELS : clamp(BLOCK_FLOATS / 2 / plan.blockRow, 24, BLOCK_PIXELS);
+    pixels = lesser(pixels, ceilDiv(plan.cells * plan.cellPixels * plan.slices, threads));
+    plan.blockCells = roundUp(pixels, 2 * STRIP) / plan.cellPixels;
+
+    Arena arena = {workspace, 0};
+    float *padded = takePadded(conv, &arena);
+    plan.filters = takePacked(conv, &arena, 1);
+    plan.window = takeWindow(conv, &arena);
+    plan.blockRows = takeIndices(&arena, BLOCK_PIXELS);
+    plan.blocks = takeFloats(&arena, threads * plan.blockCells * plan.cellPixels * plan.blockRow);
+    if (workspace) {
+        fillMultiples(plan.blockRows, BLOCK_PIXELS, plan.blockRow);
+        plan.x = padInput(&plan.conv, padded);
+        packFilters(&plan.conv, &plan.filters);
+        parallelFor(forwardTask, &plan, ceilDiv(plan.cells, plan.blockCells) * plan.slices, threads);
+    }
+    return arena.used;
+}

@@ -1,0 +1,164 @@
+/* Windows of dx += dy * filters, transposed: the adjoint of the forward pass, so that no work goes into the
+ * zeros that a stride or a border would put in dy.
+ *
+ * Windows overlap, so a task adds into a padded canvas of its own and copies out what it owns: a few whole
+ * images, or a band of rows of one, for which it also computes the windows that reach in from outside. */
+#include "direct.h"
+
+#define CANVAS_FLOATS (64 * 1024)
+#define BLOCK_FLOATS (24 * 1024)
+
+typedef struct {
+    Conv conv;
+    /* A run is the taps whose maps lie side by side in dx; each run of each group is one product. */
+    Index runTaps, runs, runLength;
+    Packed filters;
+    Index taskImages, bandRows, bands, canvasRows, canvasFloats, blockPixels, blockRow;
+    Index *blockRows, *maps, *runOffsets;
+    float *canvases, *blocks;
+} Plan;
+
+static Index spanH(const Conv *conv) { return (conv->sizeH - 1) * conv->dilationH + 1; }
+
+/* Panels of (groupOutMaps, runLength) for one run of one group. */
+static void packRun(const void *job, Index task, Index worker)
+{
+    const Plan *plan = job;
+    const Conv *conv = &plan->conv;
+    const Index outMaps = groupOutMaps(conv), inMaps = groupInMaps(conv), taps = tapsOf(conv);
+    const Index width = plan->filters.width, panelFloats = plan->filters.panelFloats;
+    float *panels = plan->filters.data + task * plan->filters.groupFloats;
+    const float *filters = conv->w + task / plan->runs * outMaps * inMaps * taps + task % plan->runs * plan->runTaps;
+
+    if (plan->runLength % LANES)
+        memset(panels, 0, plan->filters.groupFloats * sizeof(float));
+    for (Index out = 0; out < outMaps; out++)
+        for (Index tap = 0; tap < plan->runTaps; tap++)
+            for (Index in = 0; in < inMaps; in++) {
+                uint64_t column = tap * inMaps + in;
+                panels[column / PANEL * panelFloats + out * width + column % PANEL] =
+                    filters[(out * inMaps + in) * taps + tap];
+            }
+}
+
+static void addDepthwise(const Plan *plan, const Index *corners, Index pixels, const float *block, float *canvas)
+{
+    const Index maps = plan->conv.inMaps;
+    for (Index i = 0; i < pixels; i++)
+        for (Index tap = 0; tap < plan->runs; tap++) {
+            float *dx = canvas + corners[i] + plan->runOffsets[tap];
+            const float *dy = block + i * plan->blockRow, *w = plan->filters.data + tap * plan->filters.width;
+            FOR_VECTORS(map, count, 0, maps,
+                store(dx + map, load(dx + map, count) + load(dy + map, LANES) * load(w + map, LANES), count));
+        }
+}
+
+static void addGroups(const Plan *plan, const Index *corners, Index pixels, const float *block, float *canvas)
+{
+    const Conv *conv = &plan->conv;
+    for (Index group = 0; group < conv->groups; group++)
+        for (Index run = 0; run < plan->runs; run++)
+            multiply(&(Product){
+                .rows = pixels, .columns = plan->runLength, .depth = groupOutMaps(conv),
+                .a = block + group * groupOutMaps(conv), .aRows = plan->blockRows, .aDepth = plan->maps,
+                .b = plan->filters.data + (group * plan->runs + run) * plan->filters.groupFloats,
+                .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
+                .c = canvas + plan->runOffsets[run] + group * groupInMaps(conv), .cRows = corners, .cPanel = PANEL,
+                .accumulate = true,
+            });
+}
+
+static void inputGradientTask(const void *job, Index task, Index worker)
+{
+    const Plan *plan = job;
+    const Conv conv = plan->conv;
+    Index firstImage = task / plan->bands * plan->taskImages, images = lesser(plan->taskImages, conv.images - firstImage);
+    float *canvas = plan->canvases + worker * plan->canvasFloats;
+    float *block = plan->blocks + worker * plan->blockPixels * plan->blockRow;
+
+    /* The band is rows [top, bottom) of the padded image; output rows [firstRow, endRow) reach it. */
+    Index top = conv.padH + task % plan->bands * plan->bandRows;
+    Index bottom = lesser(top + plan->bandRows, conv.padH + conv.inH);
+    Index firstRow = ceilDiv(greater(0, top - spanH(&conv) + 1), conv.strideH);
+    Index endRow = lesser(ceilDiv(bottom, conv.strideH), conv.outH >> conv.pool << conv.pool);
+    Index canvasTop = lesser(top, firstRow * conv.strideH), rowFloats = paddedW(&conv) * conv.inMaps;
+    Index width = conv.outW >> conv.pool << conv.pool, total = images * greater(0, endRow - firstRow) * width;
+    memset(canvas, 0, images * plan->canvasRows * rowFloats * sizeof(float));
+
+    Cursor at = {.height = endRow - firstRow, .width = width};
+    for (Index first = 0; first < total; first += plan->blockPixels) {
+        Index pixels = lesser(plan->blockPixels, total - first), corners[BLOCK_PIXELS];
+        for (Index i = 0; i < pixels; i++, advance(&at)) {
+            Index row = firstRow + at.row;
+            corners[i] = windowOffset(&conv, plan->canvasRows, at.image, row, at.column) - canvasTop * rowFloats;
+            copyGradient(&conv, firstImage + at.image, row, at.column, (Slice){0, conv.outMaps},
+                         block + i * plan->blockRow);
+        }
+        (isDepthwise(&conv) ? addDepthwise : addGroups)(plan, corners, pixels, block, canvas);
+    }
+
+    for (Index image = 0; image < images; image++)
+        for (Index row = top; row < bottom; row++)
+            memcpy(conv.dx + ((firstImage + image) * conv.inH + row - conv.padH) * conv.inW * conv.inMaps,
+                   canvas + (image * plan->canvasRows + row - canvasTop) * rowFloats + conv.padW * conv.inMaps,
+                   conv.inW * conv.inMaps * sizeof(float));
+}
+
+static void chooseTasks(Plan *plan)
+{
+    const Conv *conv = &plan->conv;
+    Index rowFloats = paddedW(conv) * conv->inMaps, halo = spanH(conv) - 1, threads = conv->threads;
+
+    /* Bands repeat the work of their halo, so they are kept tall unless the threads need more of them. */
+    Index bands = ceilDiv(conv->inH, greater(CANVAS_FLOATS / rowFloats, 16 * halo + 1));
+    if (conv->images < 4 * threads)
+        while (conv->images * bands % threads && bands < conv->inH / (halo + 1))
+            bands++;
+    plan->bandRows = ceilDiv(conv->inH, bands);
+    plan->bands = ceilDiv(conv->inH, plan->bandRows);
+    plan->canvasRows = lesser(plan->bandRows + 2 * halo, paddedH(conv));
+
+    Index most = greater(1, BLOCK_PIXELS / (conv->outH * conv->outW));
+    plan->taskImages = evenBlock(ceilDiv(conv->images, threads), most, 1);
+    plan->canvasFloats = staggered(plan->taskImages * plan->canvasRows * rowFloats);
+    plan->blockRow = staggered(conv->outMaps);
+    plan->blockPixels = clamp(BLOCK_FLOATS / plan->blockRow / STRIP * STRIP, 16 * STRIP, BLOCK_PIXELS);
+}
+
+Index directInputGradient(const Conv *conv, char *workspace)
+{
+    Plan plan = {.conv = *conv, .runTaps = conv->groups == 1 && conv->dilationW == 1 ? conv->sizeW : 1};
+    Index threads = plan.conv.threads = directThreads(conv);
+    plan.runs = tapsOf(conv) / plan.runTaps;
+    plan.runLength = plan.runTaps * groupInMaps(conv);
+    chooseTasks(&plan);
+
+    Arena arena = {workspace, 0};
+    if (isDepthwise(conv)) {
+        plan.filters = takePacked(conv, &arena, 1);
+    } else {
+        plan.filters.width = panelWidth(plan.runLength);
+        plan.filters.panelFloats = staggered(groupOutMaps(conv) * plan.filters.width);
+        plan.filters.groupFloats = ceilDiv(plan.runLength, PANEL) * plan.filters.panelFloats;
+        plan.filters.floats = conv->groups * plan.runs * plan.filters.groupFloats;
+        plan.filters.data = takeFloats(&arena, plan.filters.floats);
+    }
+    plan.blockRows = takeIndices(&arena, plan.blockPixels);
+    plan.maps = takeIndices(&arena, groupOutMaps(conv));
+    plan.runOffsets = takeIndices(&arena, plan.runs);
+    plan.canvases = takeFloats(&arena, threads * plan.canvasFloats);
+    plan.blocks = takeFloats(&arena, threads * plan.blockPixels * plan.blockRow);
+    if (!workspace)
+        return arena.used;
+
+    fillMultiples(plan.blockRows, plan.blockPixels, plan.blockRow);
+    fillMultiples(plan.maps, groupOutMaps(conv), 1);
+    for (Index run = 0; run < plan.runs; run++)
+        plan.runOffsets[run] = tapOffset(conv, run * plan.runTaps);
+    if (isDepthwise(conv))
+        packFilters(&plan.conv, &plan.filters);
+    else
+        parallelFor(packRun, &plan, conv->groups * plan.runs, usefulThreads(2.0 * plan.filters.floats, threads));
+    parallelFor(inputGradientTask, &plan, ceilDiv(conv->images, plan.taskImages) * plan.bands, threads);
+    return arena.used;
+}

@@ -1,0 +1,73 @@
+/* exp, log and their kin for float, without branches or calls so that loops over them vectorise.
+ * Each is within a few units in the last place, and keeps infinities and NaN. */
+#pragma once
+
+#include "common.h"
+
+#define LN2_HIGH 0.693145751953125f /* Few enough bits that its multiples are exact. */
+#define LN2_LOW 1.42860682030941723e-6f
+
+INLINE uint32_t bitsOf(float x)
+{
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+INLINE float fromBits(uint32_t bits)
+{
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+/* exp(r) - 1 for |r| <= ln(2) / 2, by Taylor's series. */
+INLINE float expm1Near(float r)
+{
+    return r + r * r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040))))));
+}
+
+INLINE float floatExp(float x)
+{
+    const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves an integer in the low bits. */
+    x = x > 89.0f ? 89.0f : x;
+    x = x < -104.0f ? -104.0f : x;
+    float shifted = x * 1.44269504088896341f + rounder, n = shifted - rounder;
+    float mantissa = 1.0f + expm1Near(x - n * LN2_HIGH - n * LN2_LOW);
+
+    /* 2^n in two factors, since n may lie just outside the exponent's range. */
+    int32_t power = (int32_t)(bitsOf(shifted) - bitsOf(rounder)), half = power >> 1;
+    return mantissa * fromBits((uint32_t)(half + 127) << 23) * fromBits((uint32_t)(power - half + 127) << 23);
+}
+
+INLINE float floatExpm1(float x)
+{
+    float near = expm1Near(x), far = floatExp(x) - 1.0f;
+    return __builtin_fabsf(x) < 0.3465f ? near : far;
+}
+
+INLINE float floatTanh(float x)
+{
+    float t = floatExpm1(-2.0f * __builtin_fabsf(x));
+    return __builtin_copysignf(t / (t + 2.0f), x);
+}
+
+INLINE float floatLog(float x)
+{
+    /* x = m 2^n with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh((m - 1) / (m + 1)). */
+    int32_t power = (int32_t)(bitsOf(x) - bitsOf(0.70710678f)) >> 23;
+    float n = power, m = fromBits(bitsOf(x) - ((uint32_t)power << 23));
+    float s = (m - 1.0f) / (m + 1.0f), z = s * s;
+    float series = 2.0f * s + s * z * (2.f / 3 + z * (2.f / 5 + z * (2.f / 7 + z * (2.f / 9))));
+    float result = n * LN2_HIGH + (series + n * LN2_LOW);
+    result = x < __builtin_inff() ? result : x;
+    result = x == 0.0f ? -__builtin_inff() : result;
+    return x < 0.0f ? __builtin_nanf("") : result;
+}
+
+/* The last term restores what rounding took from 1 + x. */
+INLINE float floatLog1p(float x)
+{
+    float sum = 1.0f + x, lost = (x - (sum - 1.0f)) / sum;
+    return floatLog(sum) + (lost == lost ? lost : 0.0f);
+}

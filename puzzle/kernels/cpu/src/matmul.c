@@ -1,0 +1,160 @@
+/* The general matrix product: cuts C into blocks for the threads, and packs the operands for multiply(). */
+#include "product.h"
+#include "threads.h"
+#include "transpose.h"
+
+#define ROW_BLOCK 96
+#define FEW_ROWS 32
+#define PREFETCH_ROWS 4
+
+/* c = alpha * a b + beta * c + bias, then ReLU if asked.
+ *
+ * a: (rows, depth), b: (depth, columns), each row-major or, if flagged, stored as its transpose.
+ * c: (rows, columns), row-major, overlapping neither. bias: (columns,) or NULL. No size is zero. */
+typedef struct {
+    Index rows, columns, depth, aTransposed, bTransposed, relu, threads;
+    const float *a, *b, *bias;
+    float *c;
+    float alpha, beta;
+} Matmul;
+
+typedef struct {
+    Matmul m;
+    Index taskRows, taskColumns, depthBlock, packedARow, packedAFloats, packedBFloats;
+    Index *aRows, *aDepth, *cRows;
+    float *packedA, *packedB;
+} Plan;
+
+static void packB(const Matmul *m, float *packed, Index k0, Index depth, Index j0, Index columns)
+{
+    Index width = panelWidth(columns), panelFloats = depth * width + LINE_FLOATS;
+    Index panels = ceilDiv(columns, PANEL);
+    if (m->bTransposed) {
+        if (columns % LANES)
+            memset(packed + (panels - 1) * panelFloats, 0, panelFloats * sizeof(float));
+        for (Index j = 0; j < columns; j += PANEL)
+            transposeBlock(packed + j / PANEL * panelFloats, width, m->b + (j0 + j) * m->depth + k0, m->depth,
+                           lesser(PANEL, columns - j), depth);
+    } else {
+        for (Index k = 0; k < depth; k++) {
+            const float *row = m->b + (k0 + k) * m->columns + j0;
+            float *to = packed + k * width;
+            Index j = 0;
+            for (; j + PANEL <= columns; j += PANEL, to += panelFloats)
+                UNROLL for (int v = 0; v < PANEL; v += LANES) {
+                    __builtin_prefetch(row + PREFETCH_ROWS * m->columns + j + v);
+                    store(to + v, load(row + j + v, LANES), LANES);
+                }
+            for (Index v = 0; j + v < columns; v += LANES)
+                store(to + v, load(row + j + v, columns - j - v), LANES);
+        }
+    }
+}
+
+/* Read in place, a transposed A would put each step of the depth in the same cache set. */
+static void packTransposedA(const Plan *plan, float *packed, Index k0, Index depth, Index i0, Index rows)
+{
+    for (Index k = 0; k < depth; k++)
+        memcpy(packed + k * plan->packedARow, plan->m.a + (k0 + k) * plan->m.rows + i0, rows * sizeof(float));
+}
+
+static void scaleBlock(float *c, Index cRow, Index rows, Index columns, float factor)
+{
+    for (Index i = 0; i < rows; i++)
+        for (Index j = 0; j < columns; j++)
+            c[i * cRow + j] *= factor;
+}
+
+static void finishBlock(const Matmul *m, float *c, Index rows, Index j0, Index columns)
+{
+    for (Index i = 0; i < rows; i++, c += m->columns)
+        for (Index j = 0; j < columns; j += LANES) {
+            Vec x = load(c + j, columns - j);
+            if (m->bias)
+                x += load(m->bias + j0 + j, columns - j);
+            store(c + j, m->relu ? rectify(x) : x, columns - j);
+        }
+}
+
+static void multiplyTask(const void *job, Index task, Index worker)
+{
+    const Plan *plan = job;
+    const Matmul *m = &plan->m;
+    Index across = ceilDiv(m->columns, plan->taskColumns);
+    Index firstRow = task / across * plan->taskRows, endRow = lesser(firstRow + plan->taskRows, m->rows);
+    Index j0 = task % across * plan->taskColumns, columns = lesser(plan->taskColumns, m->columns - j0);
+    float *packedA = plan->packedA + worker * plan->packedAFloats;
+    float *packedB = plan->packedB + worker * plan->packedBFloats;
+
+    if (m->beta != 0.0f && m->beta != 1.0f)
+        scaleBlock(m->c + firstRow * m->columns + j0, m->columns, endRow - firstRow, columns, m->beta);
+
+    for (Index k0 = 0; k0 < m->depth; k0 += plan->depthBlock) {
+        Index depth = lesser(plan->depthBlock, m->depth - k0), width = panelWidth(columns);
+        Index panelFloats = depth * width + LINE_FLOATS;
+        packB(m, packedB, k0, depth, j0, columns);
+        if (m->alpha != 1.0f)
+            scaleBlock(packedB, panelFloats, ceilDiv(columns, PANEL), depth * width, m->alpha);
+
+        for (Index i0 = firstRow; i0 < endRow; i0 += ROW_BLOCK) {
+            Product product = {
+                .rows = lesser(ROW_BLOCK, endRow - i0), .columns = columns, .depth = depth,
+                .a = m->aTransposed ? packedA : m->a + i0 * m->depth + k0,
+                .aRows = plan->aRows, .aDepth = plan->aDepth,
+                .b = packedB, .bRow = width, .bPanel = panelFloats,
+                .c = m->c + i0 * m->columns + j0, .cRows = plan->cRows, .cPanel = PANEL,
+                .accumulate = k0 > 0 || m->beta != 0.0f,
+            };
+            if (m->aTransposed)
+                packTransposedA(plan, packedA, k0, depth, i0, product.rows);
+            multiply(&product);
+            if (k0 + depth == m->depth && (m->bias || m->relu))
+                finishBlock(m, product.c, product.rows, j0, columns);
+        }
+    }
+}
+
+static void chooseBlocks(Plan *plan)
+{
+    const Matmul *m = &plan->m;
+
+    /* With few rows the time goes to reading B, which is fastest in long runs of its memory. */
+    Index mostDepth = m->rows > FEW_ROWS ? DEPTH_BLOCK : m->bTransposed ? 4 * DEPTH_BLOCK : DEPTH_BLOCK / 4;
+    plan->depthBlock = evenBlock(m->depth, mostDepth, 1);
+
+    /* Threads share out the columns where they can, so that no block of B is packed twice. */
+    Index across = ceilDiv(m->columns, greater(PANEL, B_BLOCK_FLOATS / plan->depthBlock));
+    if (m->columns >= m->rows)
+        across = roundUp(across, m->threads);
+    plan->taskColumns = roundUp(ceilDiv(m->columns, across), PANEL);
+    across = ceilDiv(m->columns, plan->taskColumns);
+
+    bool balanced = across % m->threads == 0 || across >= 8 * m->threads;
+    Index down = balanced ? 1 : lesser(m->threads, ceilDiv(m->rows, 4 * STRIP));
+    plan->taskRows = roundUp(ceilDiv(m->rows, down), STRIP);
+}
+
+EXPORT Index matmul(const Matmul *m, char *workspace)
+{
+    Plan plan = {.m = *m, .packedARow = staggered(ROW_BLOCK)};
+    Index threads = usefulThreads((double)(m->rows + 8) * m->columns * m->depth / (2 * LANES), m->threads);
+    plan.m.threads = threads;
+    chooseBlocks(&plan);
+    plan.packedAFloats = m->aTransposed ? plan.depthBlock * plan.packedARow : 0;
+    plan.packedBFloats = ceilDiv(plan.taskColumns, PANEL) * (plan.depthBlock * PANEL + LINE_FLOATS);
+
+    Arena arena = {workspace, 0};
+    plan.aRows = takeIndices(&arena, ROW_BLOCK);
+    plan.cRows = takeIndices(&arena, ROW_BLOCK);
+    plan.aDepth = takeIndices(&arena, plan.depthBlock);
+    plan.packedA = takeFloats(&arena, threads * plan.packedAFloats);
+    plan.packedB = takeFloats(&arena, threads * plan.packedBFloats);
+    if (workspace) {
+        fillMultiples(plan.aRows, ROW_BLOCK, m->aTransposed ? 1 : m->depth);
+        fillMultiples(plan.aDepth, plan.depthBlock, m->aTransposed ? plan.packedARow : 1);
+        fillMultiples(plan.cRows, ROW_BLOCK, m->columns);
+        Index tasks = ceilDiv(m->rows, plan.taskRows) * ceilDiv(m->columns, plan.taskColumns);
+        parallelFor(multiplyTask, &plan, tasks, threads);
+    }
+    return arena.used;
+}

@@ -1,0 +1,119 @@
+/* Max and average pooling of channels-last images. */
+#include <math.h>
+
+#include "threads.h"
+
+/* in: (images, inH, inW, maps). out, mask: (images, outH, outW, maps). The padding is less than the size.
+ *
+ * Forward passes read `in` and write `out`; backward passes read the gradient in `out` and write `in`.
+ * mask holds row * inW + column of each window's first maximum. */
+typedef struct {
+    Index images, maps, inH, inW, outH, outW, sizeH, sizeW, strideH, strideW, padH, padW, includePad, threads;
+    float *in, *out;
+    int32_t *mask;
+} Pool;
+
+typedef struct {
+    Index top, bottom, left, right;
+} Window;
+
+INLINE Window windowAt(const Pool *p, Index row, Index column)
+{
+    Index top = row * p->strideH - p->padH, left = column * p->strideW - p->padW;
+    return (Window){greater(top, 0), lesser(top + p->sizeH, p->inH), greater(left, 0), lesser(left + p->sizeW, p->inW)};
+}
+
+INLINE float divisorOf(const Pool *p, Window w)
+{
+    return p->includePad ? p->sizeH * p->sizeW : (w.bottom - w.top) * (w.right - w.left);
+}
+
+INLINE void maxVector(const Pool *p, const float *image, Window w, Index offset, Index count)
+{
+    Vec best = splat(-INFINITY);
+    IntVec where = splatInt(w.top * p->inW + w.left);
+    for (Index row = w.top; row < w.bottom; row++)
+        for (Index pixel = row * p->inW + w.left; pixel < row * p->inW + w.right; pixel++) {
+            Vec x = load(image + pixel * p->maps, count);
+            IntVec better = beats(x, best);
+            best = choose(better, x, best);
+            where = chooseInt(better, splatInt(pixel), where);
+        }
+    store(p->out + offset, best, count);
+    memcpy(p->mask + offset, &where, count * sizeof(int32_t));
+}
+
+INLINE void averageVector(const Pool *p, const float *image, Window w, Index offset, Index count)
+{
+    Vec sum = {0};
+    for (Index row = w.top; row < w.bottom; row++)
+        for (Index pixel = row * p->inW + w.left; pixel < row * p->inW + w.right; pixel++)
+            sum += load(image + pixel * p->maps, count);
+    store(p->out + offset, sum / divisorOf(p, w), count);
+}
+
+static void forwardPart(const void *job, Index part, Index worker)
+{
+    const Pool p = *(const Pool *)job;
+    Index rows = p.images * p.outH;
+    for (Index i = partStart(rows, part, p.threads); i < partStart(rows, part + 1, p.threads); i++) {
+        const float *image = p.in + i / p.outH * p.inH * p.inW * p.maps;
+        for (Index column = 0, row = i % p.outH; column < p.outW; column++) {
+            Window w = windowAt(&p, row, column);
+            Index offset = (i * p.outW + column) * p.maps;
+            if (p.mask)
+                FOR_VECTORS(map, count, 0, p.maps, maxVector(&p, image + map, w, offset + map, count));
+            else
+                FOR_VECTORS(map, count, 0, p.maps, averageVector(&p, image + map, w, offset + map, count));
+        }
+    }
+}
+
+/* Comparing with the mask, rather than indexing by it, is safe whatever it holds. */
+INLINE void spreadVector(const Pool *p, float *image, Window w, Index offset, Index count)
+{
+    Vec gradient = load(p->out + offset, count);
+    IntVec where = {0};
+    if (p->mask)
+        memcpy(&where, p->mask + offset, count * sizeof(int32_t));
+    else
+        gradient /= divisorOf(p, w);
+    for (Index row = w.top; row < w.bottom; row++)
+        for (Index pixel = row * p->inW + w.left; pixel < row * p->inW + w.right; pixel++) {
+            Vec share = p->mask ? keepWhere(where == (int32_t)pixel, gradient) : gradient;
+            store(image + pixel * p->maps, load(image + pixel * p->maps, count) + share, count);
+        }
+}
+
+static void backwardImage(const void *job, Index index, Index worker)
+{
+    const Pool p = *(const Pool *)job;
+    Index rowFloats = p.inW * p.maps, cleared = 0;
+    float *image = p.in + index * p.inH * rowFloats;
+    for (Index row = 0; row < p.outH; row++) {
+        /* Rows are cleared just before they are needed, so that they are added to in cache. */
+        Index needed = row == p.outH - 1 ? p.inH : windowAt(&p, row, 0).bottom;
+        memset(image + cleared * rowFloats, 0, (needed - cleared) * rowFloats * sizeof(float));
+        cleared = needed;
+        for (Index column = 0; column < p.outW; column++) {
+            Window w = windowAt(&p, row, column);
+            Index offset = ((index * p.outH + row) * p.outW + column) * p.maps;
+            FOR_VECTORS(map, count, 0, p.maps, spreadVector(&p, image + map, w, offset + map, count));
+        }
+    }
+}
+
+static Index poolThreads(const Pool *p)
+{
+    return usefulThreads((double)p->images * p->outH * p->outW * p->maps * p->sizeH * p->sizeW / 2, p->threads);
+}
+
+/* The maximum if there is a mask, else the average. */
+EXPORT void poolForward(const Pool *pool)
+{
+    Pool p = *pool;
+    p.threads = poolThreads(pool);
+    parallelFor(forwardPart, &p, p.threads, p.threads);
+}
+
+EXPORT void poolBackward(const Pool *pool) { parallelFor(backwardImage, pool, pool->images, poolThreads(pool)); }

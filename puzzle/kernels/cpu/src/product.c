@@ -1,0 +1,114 @@
+#include "product.h"
+
+/* The last columns of a row of C, when they do not fill their vectors. */
+static __attribute__((noinline)) void storeRagged(float *restrict c, const float *restrict sums, Index columns,
+                                                  bool accumulate)
+{
+    for (Index j = 0; j < columns; j++)
+        c[j] = accumulate ? c[j] + sums[j] : sums[j];
+}
+
+/* The micro-kernel: `height` rows by `vectors` vectors of C, of which p->rows by `columns` are stored. */
+INLINE void multiplyTile(const Product *p, const float *const a[STRIP], const float *b, float *c, Index columns,
+                         const int height, const int vectors)
+{
+    Vec sums[STRIP][PANEL_VECTORS];
+    UNROLL for (int i = 0; i < height; i++)
+        UNROLL for (int j = 0; j < vectors; j++)
+            sums[i][j] = (Vec){0};
+
+    const Index bRow = p->bRow;
+    const Index *offset = p->aDepth, *end = offset + p->depth;
+    _Pragma("GCC unroll 4") do {
+        Index k = *offset;
+        Vec row[PANEL_VECTORS];
+        UNROLL for (int j = 0; j < vectors; j++)
+            row[j] = load(b + j * LANES, LANES);
+        UNROLL for (int i = 0; i < height; i++) {
+            Vec factor = splat(a[i][k]);
+            UNROLL for (int j = 0; j < vectors; j++)
+                sums[i][j] += factor * row[j];
+        }
+        b += bRow;
+    } while (++offset != end);
+
+    const Index rows = p->rows, *cRows = p->cRows;
+    const bool accumulate = p->accumulate;
+    if (columns == vectors * LANES) {
+        UNROLL for (int i = 0; i < height; i++) {
+            if (i == height - 1 && rows < height)
+                break;
+            float *to = c + cRows[i];
+            UNROLL for (int j = 0; j < vectors; j++)
+                store(to + j * LANES, accumulate ? sums[i][j] + load(to + j * LANES, LANES) : sums[i][j], LANES);
+        }
+    } else {
+        float spilled[STRIP][PANEL];
+        UNROLL for (int i = 0; i < height; i++)
+            UNROLL for (int j = 0; j < vectors; j++)
+                store(spilled[i] + j * LANES, sums[i][j], LANES);
+        for (Index i = 0; i < rows; i++)
+            storeRagged(c + cRows[i], spilled[i], columns, accumulate);
+    }
+}
+
+/* All columns of a product of `height` rows, or of one row fewer. */
+INLINE void multiplyStrip(const Product *p, const int height)
+{
+    const float *a[STRIP];
+    UNROLL for (int i = 0; i < height; i++)
+        a[i] = p->a + p->aRows[lesser(i, p->rows - 1)];
+
+    const float *b = p->b;
+    float *c = p->c;
+    for (Index left = p->columns; left > 0; left -= PANEL, b += p->bPanel, c += p->cPanel) {
+        if (left > PANEL - LANES)
+            multiplyTile(p, a, b, c, lesser(left, PANEL), height, PANEL_VECTORS);
+#if PANEL_VECTORS == 4
+        else if (left > 2 * LANES)
+            multiplyTile(p, a, b, c, left, height, 3);
+        else if (left > LANES)
+            multiplyTile(p, a, b, c, left, height, 2);
+#endif
+        else
+            multiplyTile(p, a, b, c, left, height, 1);
+    }
+}
+
+static __attribute__((noinline)) void multiplySixRows(const Product *p) { multiplyStrip(p, 6); }
+static __attribute__((noinline)) void multiplyFourRows(const Product *p) { multiplyStrip(p, 4); }
+static __attribute__((noinline)) void multiplyTwoRows(const Product *p) { multiplyStrip(p, 2); }
+
+static void multiplyBlock(Product block)
+{
+    for (Index left = block.rows; left > 0; left -= block.rows) {
+        /* Two rows are too few to hide the latency of a multiply-add, so eight go as four and four. */
+        block.rows = left == 7 || left == 8 ? 4 : lesser(left, STRIP);
+        if (block.rows > 4)
+            multiplySixRows(&block);
+        else if (block.rows > 2)
+            multiplyFourRows(&block);
+        else
+            multiplyTwoRows(&block);
+        block.aRows += block.rows;
+        block.cRows += block.rows;
+    }
+}
+
+void multiply(const Product *product)
+{
+    Index depthBlock = evenBlock(product->depth, DEPTH_BLOCK, 1);
+    Index columnBlock = evenBlock(product->columns, B_BLOCK_FLOATS / depthBlock, PANEL);
+
+    for (Index j = 0; j < product->columns; j += columnBlock)
+        for (Index k = 0; k < product->depth; k += depthBlock) {
+            Product block = *product;
+            block.columns = lesser(columnBlock, product->columns - j);
+            block.depth = lesser(depthBlock, product->depth - k);
+            block.aDepth += k;
+            block.b += j / PANEL * product->bPanel + k * product->bRow;
+            block.c += j / PANEL * product->cPanel;
+            block.accumulate |= k > 0;
+            multiplyBlock(block);
+        }
+}

@@ -1,0 +1,49 @@
+/* The one matrix product under Linear and every convolution. */
+#pragma once
+
+#include "common.h"
+
+/* The micro-kernel keeps STRIP x PANEL_VECTORS sums in registers: 24 of 32, or 12 of 16. */
+#define STRIP 6
+#if LANES == 16 || defined(__aarch64__)
+#define PANEL_VECTORS 4
+#else
+#define PANEL_VECTORS 2
+#endif
+#define PANEL (PANEL_VECTORS * LANES)
+
+/* Block sizes. A strip of A stays in the first-level cache, a block of B in the second. */
+#define DEPTH_BLOCK 256
+#define B_BLOCK_FLOATS (LANES == 16 ? 96 * 1024 : 32 * 1024)
+
+/* C = A B, or C += A B. A is (rows, depth), B is (depth, columns), and
+ *
+ *   A[i, k] = a[aRows[i] + aDepth[k]]
+ *   B[k, j] = b[j / PANEL * bPanel + k * bRow + j % PANEL]
+ *   C[i, j] = c[j / PANEL * cPanel + cRows[i] + j % PANEL]
+ *
+ * The offset tables let A be a transpose or the windows of an image, with no copy. Rows of B must be
+ * readable up to a whole vector. Rows of C may overlap when accumulating. depth > 0. */
+typedef struct {
+    Index rows, columns, depth;
+    const float *a;
+    const Index *aRows, *aDepth;
+    const float *b;
+    Index bRow, bPanel;
+    float *c;
+    const Index *cRows;
+    Index cPanel;
+    bool accumulate;
+} Product;
+
+/* Runs on the calling thread. */
+void multiply(const Product *product);
+
+/* The row length of a matrix stored as panels: narrow matrices are not padded to a whole one. */
+INLINE Index panelWidth(Index columns) { return lesser(PANEL, roundUp(columns, LANES)); }
+
+INLINE void fillMultiples(Index *table, Index count, Index step)
+{
+    for (Index i = 0; i < count; i++)
+        table[i] = i * step;
+}

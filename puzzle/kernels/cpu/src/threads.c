@@ -1,0 +1,162 @@
+/* The thread pool. Workers spin briefly between jobs, since kernels come microseconds apart, then sleep. */
+#include "threads.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+
+#define SPINS_BEFORE_YIELD 2000
+#define SPINS_BEFORE_SLEEP 4000
+
+/* A ticket holds the job's thread limit above its count of unclaimed tasks. With both in one word, a
+ * successful claim proves that the job is current, and the caller never waits for an idle worker. */
+#define LIMIT_SHIFT 48
+#define UNCLAIMED(ticket) ((Index)((ticket) & ((1ull << LIMIT_SHIFT) - 1)))
+
+static struct {
+    _Alignas(CACHE_LINE) _Atomic uint64_t ticket;
+    Task run;
+    const void *job;
+    Index tasks;
+    _Alignas(CACHE_LINE) _Atomic Index unfinished;
+    _Atomic int sleepers;
+    _Atomic bool busy;
+    Index workers;
+    pthread_mutex_t sleepLock;
+    pthread_cond_t wake;
+} pool;
+
+#if defined(__x86_64__)
+#define FLUSH_DENORMALS 0x8040u
+static uint64_t floatMode(void) { return __builtin_ia32_stmxcsr(); }
+static void setFloatMode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+static void relax(void) { __builtin_ia32_pause(); }
+#elif defined(__aarch64__)
+#define FLUSH_DENORMALS (1u << 24)
+static uint64_t floatMode(void)
+{
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+static void setFloatMode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+static void relax(void) { __asm__ volatile("isb"); }
+#else
+#define FLUSH_DENORMALS 0u
+static uint64_t floatMode(void) { return 0; }
+static void setFloatMode(uint64_t mode) { (void)mode; }
+static void relax(void) {}
+#endif
+
+/* Yielding lets a thread that we wait for have the core, when there are more threads than cores. */
+static void spin(Index spins)
+{
+    if (spins < SPINS_BEFORE_YIELD)
+        relax();
+    else
+        sched_yield();
+}
+
+static bool offersWork(uint64_t ticket, Index worker)
+{
+    return UNCLAIMED(ticket) > 0 && worker < (Index)(ticket >> LIMIT_SHIFT);
+}
+
+static bool runUnclaimed(Index worker)
+{
+    bool ran = false;
+    uint64_t ticket = atomic_load(&pool.ticket);
+    while (offersWork(ticket, worker)) {
+        if (!atomic_compare_exchange_weak(&pool.ticket, &ticket, ticket - 1))
+            continue;
+        pool.run(pool.job, pool.tasks - UNCLAIMED(ticket), worker);
+        atomic_fetch_sub(&pool.unfinished, 1);
+        ticket = atomic_load(&pool.ticket);
+        ran = true;
+    }
+    return ran;
+}
+
+static void *serve(void *argument)
+{
+    Index worker = (intptr_t)argument;
+    setFloatMode(floatMode() | FLUSH_DENORMALS);
+    for (;;) {
+        for (Index spins = 0; spins < SPINS_BEFORE_SLEEP; spins = runUnclaimed(worker) ? 0 : spins + 1)
+            spin(spins);
+
+        pthread_mutex_lock(&pool.sleepLock);
+        atomic_fetch_add(&pool.sleepers, 1);
+        if (!offersWork(atomic_load(&pool.ticket), worker))
+            pthread_cond_wait(&pool.wake, &pool.sleepLock);
+        atomic_fetch_sub(&pool.sleepers, 1);
+        pthread_mutex_unlock(&pool.sleepLock);
+    }
+    return NULL;
+}
+
+/* If the system refuses a thread, the others take its share. */
+static void startWorkers(Index wanted)
+{
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous); /* Ctrl-C must reach the interpreter's thread. */
+    pthread_t thread;
+    while (pool.workers < wanted && !pthread_create(&thread, NULL, serve, (void *)(intptr_t)(pool.workers + 1))) {
+        pthread_detach(thread);
+        pool.workers++;
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+/* A forked child inherits the pool's state but none of its threads. */
+static void emptyPool(void)
+{
+    memset(&pool, 0, sizeof pool);
+    pthread_mutex_init(&pool.sleepLock, NULL);
+    pthread_cond_init(&pool.wake, NULL);
+}
+
+__attribute__((constructor)) static void onLoad(void)
+{
+    emptyPool();
+    pthread_atfork(NULL, NULL, emptyPool);
+}
+
+static void runOnPool(Task run, const void *job, Index tasks, Index threads)
+{
+    if (pool.workers < threads - 1)
+        startWorkers(threads - 1);
+
+    pool.run = run;
+    pool.job = job;
+    pool.tasks = tasks;
+    atomic_store(&pool.unfinished, tasks);
+    atomic_store(&pool.ticket, (uint64_t)threads << LIMIT_SHIFT | (uint64_t)tasks);
+    if (atomic_load(&pool.sleepers) > 0) {
+        pthread_mutex_lock(&pool.sleepLock);
+        pthread_cond_broadcast(&pool.wake);
+        pthread_mutex_unlock(&pool.sleepLock);
+    }
+
+    runUnclaimed(0);
+    for (Index spins = 0; atomic_load(&pool.unfinished) > 0; spins++)
+        spin(spins);
+}
+
+void parallelFor(Task run, const void *job, Index tasks, Index threads)
+{
+    uint64_t mode = floatMode();
+    setFloatMode(mode | FLUSH_DENORMALS);
+
+    /* While one Python thread has the pool, another runs its tasks by itself, to the same result. */
+    if (tasks > 1 && threads > 1 && !atomic_exchange(&pool.busy, true)) {
+        runOnPool(run, job, tasks, lesser(threads, MAX_THREADS));
+        atomic_store(&pool.busy, false);
+    } else {
+        for (Index task = 0; task < tasks; task++)
+            run(job, task, 0);
+    }
+    setFloatMode(mode);
+}

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "common.h"
+
+#define MAX_THREADS 256
+
+typedef void (*Task)(const void *job, Index task, Index worker);
+
+/* Calls run(job, task, worker) for every task in [0, tasks), and returns when all are done.
+ *
+ * No two tasks run at once under one `worker`, which is below `threads` and may pick scratch memory.
+ * Which worker gets a task varies, so partial sums belong to tasks, never to workers.
+ * Tasks run with denormals flushed to zero; the caller's floating-point mode is put back. */
+void parallelFor(Task run, const void *job, Index tasks, Index threads);
+
+/* How many of `threads` repay their wake-up on work of about `cycles`. */
+INLINE Index usefulThreads(double cycles, Index threads)
+{
+    double repaid = cycles / 20000;
+    return repaid >= threads ? threads : greater(1, (Index)repaid);
+}

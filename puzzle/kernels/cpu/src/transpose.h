@@ -1,0 +1,7 @@
+#pragma once
+
+#include "common.h"
+
+/* to[j * toRow + i] = from[i * fromRow + j] for i < rows, j < columns. Runs on the calling thread. */
+void transposeBlock(float *restrict to, Index toRow, const float *restrict from, Index fromRow, Index rows,
+                    Index columns);

@@ -1,0 +1,272 @@
+/* Convolution by Winograd's F(4x4, 3x3), for 3x3 filters with stride 1, dilation 1 and one group.
+ *
+ * Forward, at each of the 36 points:  outputs = inputs * filters, a (tiles, inMaps) by (inMaps, outMaps) product.
+ * Backward is its adjoint, so one transform of dy serves both gradients:
+ *     filter gradient += inputs^T * outputs,    inputs = outputs * filters^T.
+ *
+ * Tiles go in blocks, under one of two schedules. Either each thread takes blocks of its own through all
+ * stages, which keeps a block in that core's cache and suits small filters; or, if `staged`, all threads
+ * share each stage of one large block, so that large filters are read seldom and need no sums per thread. */
+#include "winograd.h"
+
+#include "threads.h"
+
+#define PRIVATE_BLOCK_FLOATS (6 * 1024)
+#define STAGED_BLOCK_FLOATS (256 * 1024)
+
+/* The offsets that present some planes to multiply() as A or C. */
+typedef struct {
+    Index *rows, *channels;
+} Offsets;
+
+typedef struct {
+    Conv conv;
+    bool backward;
+    Index tiles, blockTiles, parts;
+    Planes inputs, outputs, filters, filterGradient; /* All but `filters`: one set for each worker or part. */
+    Offsets inputOffsets, outputOffsets, filterOffsets;
+    float *zeros, *sinks, *biasSums;
+    Tiles block; /* The staged schedule's current block. */
+} Plan;
+
+static Planes takePlanes(Arena *arena, Index rows, Index channels, Index sets)
+{
+    Planes planes = {.channels = channels, .width = panelWidth(channels)};
+    planes.panelFloats = staggered(rows * planes.width);
+    planes.pointFloats = staggered(ceilDiv(channels, PANEL) * planes.panelFloats);
+    planes.data = takeFloats(arena, sets * POINTS * planes.pointFloats);
+    return planes;
+}
+
+static Planes setOf(Planes planes, Index set)
+{
+    if (planes.data)
+        planes.data += set * POINTS * planes.pointFloats;
+    return planes;
+}
+
+static Offsets takeOffsets(Arena *arena, const Planes *planes, Index rows)
+{
+    Offsets offsets = {takeIndices(arena, rows), takeIndices(arena, planes->channels)};
+    if (arena->base) {
+        fillMultiples(offsets.rows, rows, planes->width);
+        for (Index channel = 0; channel < planes->channels; channel++)
+            offsets.channels[channel] = planeAt(planes, 0, channel) - planes->data;
+    }
+    return offsets;
+}
+
+/* c = a b at one point. The caller has filled in the product's rows, depth and offsets. */
+static void multiplyPlanes(Product product, Index point, const Planes *a, const Planes *b, const Planes *c)
+{
+    product.columns = roundUp(b->channels, LANES);
+    product.a = a->data + point * a->pointFloats;
+    product.b = b->data + point * b->pointFloats;
+    product.c = c->data + point * c->pointFloats;
+    product.bRow = b->width;
+    product.bPanel = b->panelFloats;
+    product.cPanel = c->panelFloats;
+    multiply(&product);
+}
+
+static void multiplyPoint(const Plan *plan, Index point, Index tiles, Index set, Index part, bool firstOfPart)
+{
+    Planes inputs = setOf(plan->inputs, set), outputs = setOf(plan->outputs, set);
+    const Offsets *in = &plan->inputOffsets, *out = &plan->outputOffsets;
+    if (!plan->backward) {
+        Product product = {.rows = tiles, .depth = inputs.channels, .aRows = in->rows, .aDepth = in->channels,
+                           .cRows = out->rows};
+        multiplyPlanes(product, point, &inputs, &plan->filters, &outputs);
+        return;
+    }
+    if (plan->conv.dw) {
+        Planes sums = setOf(plan->filterGradient, part);
+        Product product = {.rows = inputs.channels, .depth = tiles, .aRows = in->channels, .aDepth = in->rows,
+                           .cRows = plan->filterOffsets.rows, .accumulate = !firstOfPart};
+        multiplyPlanes(product, point, &inputs, &outputs, &sums);
+    }
+    if (plan->conv.dx) { /* The inputs are spent by now and still in cache, so their gradient takes their place. */
+        Product product = {.rows = tiles, .depth = outputs.channels, .aRows = out->rows, .aDepth = out->channels,
+                           .cRows = in->rows};
+        multiplyPlanes(product, point, &outputs, &plan->filters, &inputs);
+    }
+}
+
+static void gatherTiles(const Plan *plan, Tiles tiles, Index set, Index part)
+{
+    Planes inputs = setOf(plan->inputs, set), outputs = setOf(plan->outputs, set);
+    if (!plan->backward || plan->conv.dw)
+        gatherInput(&plan->conv, &inputs, tiles, plan->zeros);
+    if (plan->backward)
+        gatherOutputGradient(&plan->conv, &outputs, tiles, plan->biasSums + part * staggered(outputs.channels));
+}
+
+static float *sinkOf(const Plan *plan, Index worker) { return plan->sinks + worker * staggered(plan->conv.inMaps); }
+
+static void forwardBlock(const void *job, Index index, Index worker)
+{
+    const Plan *plan = job;
+    Index first = index * plan->blockTiles;
+    Tiles block = {first, first, lesser(first + plan->blockTiles, plan->tiles)};
+    Planes outputs = setOf(plan->outputs, worker);
+
+    gatherTiles(plan, block, worker, 0);
+    for (Index point = 0; point < POINTS; point++)
+        multiplyPoint(plan, point, block.end - first, worker, 0, false);
+    scatterOutput(&plan->conv, &outputs, block);
+}
+
+/* A part is a run of whole images, since the patches of one image overlap in dx. */
+static void backwardPart(const void *job, Index part, Index worker)
+{
+    const Plan *plan = job;
+    const Conv *conv = &plan->conv;
+    Index start = partStart(conv->images, part, plan->parts) * tilesPerImage(conv);
+    Index end = partStart(conv->images, part + 1, plan->parts) * tilesPerImage(conv);
+    Planes inputs = setOf(plan->inputs, worker);
+
+    for (Index first = start; first < end; first += plan->blockTiles) {
+        Tiles block = {first, first, lesser(first + plan->blockTiles, end)};
+        gatherTiles(plan, block, worker, part);
+        for (Index point = 0; point < POINTS; point++)
+            multiplyPoint(plan, point, block.end - first, worker, part, first == start);
+        if (conv->dx)
+            scatterInputGradient(conv, &inputs, block, 0, conv->inMaps, plan->zeros, sinkOf(plan, worker));
+    }
+}
+
+static Tiles shareOf(const Plan *plan, Index part)
+{
+    Index first = plan->block.first, count = plan->block.end - first;
+    return (Tiles){first, first + partStart(count, part, plan->parts), first + partStart(count, part + 1, plan->parts)};
+}
+
+static void gatherStage(const void *job, Index part, Index worker) { gatherTiles(job, shareOf(job, part), 0, part); }
+
+static void multiplyStage(const void *job, Index point, Index worker)
+{
+    const Plan *plan = job;
+    multiplyPoint(plan, point, plan->block.end - plan->block.first, 0, 0, plan->block.first == 0);
+}
+
+static void scatterOutputStage(const void *job, Index part, Index worker)
+{
+    const Plan *plan = job;
+    scatterOutput(&plan->conv, &plan->outputs, shareOf(plan, part));
+}
+
+static Index imagesInBlock(const Plan *plan)
+{
+    Index perImage = tilesPerImage(&plan->conv);
+    return ceilDiv(plan->block.end, perImage) - plan->block.first / perImage;
+}
+
+/* Threads cannot share the tiles of an image in dx, so with few images they share out its maps. */
+static Index mapSlices(const Plan *plan)
+{
+    Index slices = imagesInBlock(plan) >= 4 * plan->parts ? 1 : plan->parts;
+    return lesser(slices, ceilDiv(plan->conv.inMaps, PANEL));
+}
+
+static void scatterGradientStage(const void *job, Index task, Index worker)
+{
+    const Plan *plan = job;
+    const Conv *conv = &plan->conv;
+    Index slices = mapSlices(plan), panels = ceilDiv(conv->inMaps, PANEL), perImage = tilesPerImage(conv);
+    Index imageStart = (plan->block.first / perImage + task / slices) * perImage;
+    Tiles tiles = {plan->block.first, greater(imageStart, plan->block.first),
+                   lesser(imageStart + perImage, plan->block.end)};
+    Index firstMap = partStart(panels, task % slices, slices) * PANEL;
+    Index endMap = lesser(partStart(panels, task % slices + 1, slices) * PANEL, conv->inMaps);
+    scatterInputGradient(conv, &plan->inputs, tiles, firstMap, endMap, plan->zeros, sinkOf(plan, worker));
+}
+
+static void runStaged(Plan *plan)
+{
+    Index threads = plan->conv.threads;
+    for (Index first = 0; first < plan->tiles; first += plan->blockTiles) {
+        plan->block = (Tiles){first, first, lesser(first + plan->blockTiles, plan->tiles)};
+        parallelFor(gatherStage, plan, plan->parts, threads);
+        parallelFor(multiplyStage, plan, POINTS, threads);
+        if (!plan->backward)
+            parallelFor(scatterOutputStage, plan, plan->parts, threads);
+        else if (plan->conv.dx)
+            parallelFor(scatterGradientStage, plan, imagesInBlock(plan) * mapSlices(plan), threads);
+    }
+}
+
+static void gatherFiltersTask(const void *job, Index panel, Index worker)
+{
+    const Plan *plan = job;
+    gatherFilters(&plan->conv, &plan->filters, panel, plan->backward);
+}
+
+static Index filterGradientSets(const Plan *plan) { return plan->conv.staged ? 1 : plan->parts; }
+
+static void scatterFiltersTask(const void *job, Index panel, Index worker)
+{
+    const Plan *plan = job;
+    scatterFilterGradient(&plan->conv, &plan->filterGradient, panel, filterGradientSets(plan));
+    if (panel == 0)
+        blendBiasGradient(&plan->conv, plan->biasSums, plan->parts, staggered(plan->conv.outMaps));
+}
+
+static void makePlan(Plan *plan, Arena *arena)
+{
+    Conv *conv = &plan->conv;
+    Index inMaps = conv->inMaps, outMaps = conv->outMaps;
+    plan->tiles = conv->images * tilesPerImage(conv);
+    conv->threads = usefulThreads((double)plan->tiles * POINTS * (inMaps + 16) * (outMaps + 16) / (2 * LANES),
+                                  conv->threads);
+    plan->parts = conv->staged ? conv->threads : lesser(conv->threads, conv->images);
+    if (conv->staged) {
+        plan->blockTiles = evenBlock(plan->tiles, clamp(STAGED_BLOCK_FLOATS / (inMaps + outMaps), 96, 288), STRIP);
+    } else {
+        Index most = clamp(PRIVATE_BLOCK_FLOATS / (inMaps + outMaps), 48, 96);
+        plan->blockTiles = evenBlock(ceilDiv(plan->tiles, conv->threads), most, STRIP);
+    }
+
+    Index sets = conv->staged ? 1 : conv->threads;
+    plan->inputs = takePlanes(arena, plan->blockTiles, inMaps, sets);
+    plan->outputs = takePlanes(arena, plan->blockTiles, outMaps, sets);
+    plan->inputOffsets = takeOffsets(arena, &plan->inputs, plan->blockTiles);
+    plan->outputOffsets = takeOffsets(arena, &plan->outputs, plan->blockTiles);
+    if (!plan->backward)
+        plan->filters = takePlanes(arena, inMaps, outMaps, 1);
+    if (conv->dx)
+        plan->filters = takePlanes(arena, outMaps, inMaps, 1);
+    if (conv->dw) {
+        plan->filterGradient = takePlanes(arena, inMaps, outMaps, filterGradientSets(plan));
+        plan->filterOffsets = takeOffsets(arena, &plan->filterGradient, inMaps);
+    }
+
+    Index zeroed = arena->used;
+    plan->zeros = takeFloats(arena, inMaps);
+    plan->sinks = takeFloats(arena, conv->threads * staggered(inMaps));
+    plan->biasSums = takeFloats(arena, plan->parts * staggered(outMaps));
+    if (arena->base)
+        memset(plan->zeros, 0, arena->used - zeroed);
+}
+
+static Index convolve(const Conv *conv, char *workspace, bool backward)
+{
+    Plan plan = {.conv = *conv, .backward = backward};
+    Arena arena = {workspace, 0};
+    makePlan(&plan, &arena);
+    if (!workspace)
+        return arena.used;
+
+    Index threads = plan.conv.threads;
+    parallelFor(gatherFiltersTask, &plan, ceilDiv(plan.filters.channels, PANEL), threads);
+    if (conv->staged)
+        runStaged(&plan);
+    else if (backward)
+        parallelFor(backwardPart, &plan, plan.parts, threads);
+    else
+        parallelFor(forwardBlock, &plan, ceilDiv(plan.tiles, plan.blockTiles), threads);
+    parallelFor(scatterFiltersTask, &plan, ceilDiv(plan.filterGradient.channels, PANEL), threads);
+    return arena.used;
+}
+
+EXPORT Index winogradForward(const Conv *conv, char *workspace) { return convolve(conv, workspace, false); }
+EXPORT Index winogradBackward(const Conv *conv, char *workspace) { return convolve(conv, workspace, true); }

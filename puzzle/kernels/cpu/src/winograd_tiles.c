@@ -1,0 +1,247 @@
+/* A tile is transformed by columns, then by rows, one vector of maps at a time. */
+#include "transpose.h"
+#include "winograd.h"
+#include "winograd_transforms.h"
+
+#define TAPS 9
+
+typedef struct {
+    Index image, top, left;
+} Corner;
+
+static Corner cornerOf(const Conv *conv, Index tile)
+{
+    Index across = ceilDiv(conv->outW, TILE), perImage = tilesPerImage(conv);
+    return (Corner){tile / perImage, tile % perImage / across * TILE, tile % across * TILE};
+}
+
+/* The pixels of x or dx under a tile, with `outside` for those in the padding. */
+static void locatePatch(const Conv *conv, Corner corner, const float *images, const float *outside,
+                        const float *pixels[POINTS])
+{
+    for (int i = 0; i < PATCH; i++)
+        UNROLL for (int j = 0; j < PATCH; j++) {
+            Index row = corner.top - conv->padH + i, column = corner.left - conv->padW + j;
+            bool inside = (uint64_t)row < (uint64_t)conv->inH && (uint64_t)column < (uint64_t)conv->inW;
+            Index pixel = (corner.image * conv->inH + row) * conv->inW + column;
+            pixels[i * PATCH + j] = inside ? images + pixel * conv->inMaps : outside;
+        }
+}
+
+/* The offsets of a tile's pixels in y or dy; with pooling, of its 2x2 windows. */
+static void locateResults(const Conv *conv, Corner corner, Index offsets[TILE][TILE])
+{
+    for (int i = 0; i < TILE >> conv->pool; i++)
+        for (int j = 0; j < TILE >> conv->pool; j++)
+            offsets[i][j] = resultOffset(conv, corner.image, corner.top + (i << conv->pool),
+                                         corner.left + (j << conv->pool));
+}
+
+/* The second half of a transform into the planes. */
+INLINE void transformRowsToPoints(void (*transform)(Vec *), Vec half[PATCH][PATCH], int length, float *to,
+                                  Index pointFloats)
+{
+    for (int i = 0; i < PATCH; i++) {
+        Vec line[PATCH];
+        UNROLL for (int j = 0; j < length; j++)
+            line[j] = half[i][j];
+        transform(line);
+        UNROLL for (int j = 0; j < PATCH; j++, to += pointFloats)
+            store(to, line[j], LANES);
+    }
+}
+
+/* The first half of a transform out of the planes. */
+INLINE void transformColumnsOfPoints(void (*transform)(Vec *), const float *from, Index pointFloats, int length,
+                                     Vec half[PATCH][PATCH])
+{
+    for (int j = 0; j < PATCH; j++) {
+        Vec line[PATCH];
+        UNROLL for (int i = 0; i < PATCH; i++)
+            line[i] = load(from + (i * PATCH + j) * pointFloats, LANES);
+        transform(line);
+        UNROLL for (int i = 0; i < length; i++)
+            half[i][j] = line[i];
+    }
+}
+
+INLINE void gatherInputVector(const float *const pixels[POINTS], Index map, Index count, float *to,
+                              Index pointFloats)
+{
+    Vec half[PATCH][PATCH];
+    for (int j = 0; j < PATCH; j++) {
+        Vec line[PATCH];
+        UNROLL for (int i = 0; i < PATCH; i++)
+            line[i] = load(pixels[i * PATCH + j] + map, count);
+        transformInput(line);
+        UNROLL for (int i = 0; i < PATCH; i++)
+            half[i][j] = line[i];
+    }
+    transformRowsToPoints(transformInput, half, PATCH, to, pointFloats);
+}
+
+void gatherInput(const Conv *conv, const Planes *planes, Tiles tiles, const float *zeros)
+{
+    const Index maps = conv->inMaps, pointFloats = planes->pointFloats;
+    for (Index tile = tiles.first; tile < tiles.end; tile++) {
+        const float *pixels[POINTS];
+        locatePatch(conv, cornerOf(conv, tile), conv->x, zeros, pixels);
+        FOR_VECTORS(map, count, 0, maps,
+            gatherInputVector(pixels, map, count, planeAt(planes, tile - tiles.origin, map), pointFloats));
+    }
+}
+
+INLINE void scatterOutputVector(const Conv *conv, Index offsets[TILE][TILE], Index map, Index count,
+                                const float *from, Index pointFloats)
+{
+    Vec y[PATCH][PATCH], bias = loadBias(conv, map, count);
+    transformColumnsOfPoints(transformOutput, from, pointFloats, TILE, y);
+    for (int i = 0; i < TILE; i++) {
+        Vec line[PATCH];
+        UNROLL for (int j = 0; j < PATCH; j++)
+            line[j] = y[i][j];
+        transformOutput(line);
+        UNROLL for (int j = 0; j < TILE; j++) {
+            line[j] += bias;
+            if (conv->pool)
+                y[i][j] = line[j];
+            else if (offsets[i][j] >= 0)
+                store(conv->y + offsets[i][j] + map, conv->relu ? rectify(line[j]) : line[j], count);
+        }
+    }
+    for (int i = 0; conv->pool && i < 2; i++)
+        for (int j = 0; j < 2; j++) {
+            Vec window[4] = {y[2 * i][2 * j], y[2 * i][2 * j + 1], y[2 * i + 1][2 * j], y[2 * i + 1][2 * j + 1]};
+            if (offsets[i][j] >= 0)
+                storePooled(conv, offsets[i][j] + map, window, count);
+        }
+}
+
+void scatterOutput(const Conv *shared, const Planes *planes, Tiles tiles)
+{
+    const Conv conv = *shared; /* A local copy cannot alias the stores, so its fields stay in registers. */
+    const Index pointFloats = planes->pointFloats;
+    for (Index tile = tiles.first; tile < tiles.end; tile++) {
+        Index offsets[TILE][TILE];
+        locateResults(shared, cornerOf(shared, tile), offsets);
+        FOR_VECTORS(map, count, 0, conv.outMaps,
+            scatterOutputVector(&conv, offsets, map, count, planeAt(planes, tile - tiles.origin, map), pointFloats));
+    }
+}
+
+INLINE void gatherGradientVector(const Conv *conv, Index offsets[TILE][TILE], Index map, Index count, float *to,
+                                 Index pointFloats, float *biasSums)
+{
+    Vec half[PATCH][PATCH], sum = {0};
+    for (int j = 0; j < TILE; j++) {
+        Vec line[PATCH];
+        UNROLL for (int i = 0; i < TILE; i++) {
+            Index offset = conv->pool ? offsets[i / 2][j / 2] : offsets[i][j];
+            line[i] = offset < 0 ? (Vec){0} : loadGradient(conv, offset + map, i % 2 * 2 + j % 2, count);
+        }
+        sum += (line[0] + line[1]) + (line[2] + line[3]);
+        transformOutputAdjoint(line);
+        UNROLL for (int i = 0; i < PATCH; i++)
+            half[i][j] = line[i];
+    }
+    store(biasSums + map, load(biasSums + map, LANES) + sum, LANES);
+    transformRowsToPoints(transformOutputAdjoint, half, TILE, to, pointFloats);
+}
+
+void gatherOutputGradient(const Conv *shared, const Planes *planes, Tiles tiles, float *biasSums)
+{
+    const Conv conv = *shared;
+    const Index pointFloats = planes->pointFloats;
+    for (Index tile = tiles.first; tile < tiles.end; tile++) {
+        Index offsets[TILE][TILE];
+        locateResults(shared, cornerOf(shared, tile), offsets);
+        FOR_VECTORS(map, count, 0, conv.outMaps,
+            gatherGradientVector(&conv, offsets, map, count, planeAt(planes, tile - tiles.origin, map),
+                                 pointFloats, biasSums));
+    }
+}
+
+INLINE void scatterGradientVector(const float *const pixels[POINTS], const float *const earlier[POINTS], Index map,
+                                  Index count, const float *from, Index pointFloats)
+{
+    Vec half[PATCH][PATCH];
+    transformColumnsOfPoints(transformInputAdjoint, from, pointFloats, PATCH, half);
+    for (int i = 0; i < PATCH; i++) {
+        Vec line[PATCH];
+        UNROLL for (int j = 0; j < PATCH; j++)
+            line[j] = half[i][j];
+        transformInputAdjoint(line);
+        UNROLL for (int j = 0; j < PATCH; j++)
+            store((float *)pixels[i * PATCH + j] + map, line[j] + load(earlier[i * PATCH + j] + map, count), count);
+    }
+}
+
+void scatterInputGradient(const Conv *conv, const Planes *planes, Tiles tiles, Index firstMap, Index endMap,
+                          const float *zeros, float *sink)
+{
+    const Index pointFloats = planes->pointFloats, overlap = PATCH - TILE;
+    for (Index tile = tiles.first; tile < tiles.end; tile++) {
+        const float *pixels[POINTS], *earlier[POINTS];
+        Corner corner = cornerOf(conv, tile);
+        locatePatch(conv, corner, conv->dx, sink, pixels);
+        for (int i = 0; i < PATCH; i++)
+            UNROLL for (int j = 0; j < PATCH; j++) {
+                bool reached = (i < overlap && corner.top > 0) || (j < overlap && corner.left > 0);
+                earlier[i * PATCH + j] = reached ? pixels[i * PATCH + j] : zeros;
+            }
+        FOR_VECTORS(map, count, firstMap, endMap,
+            scatterGradientVector(pixels, earlier, map, count, planeAt(planes, tile - tiles.origin, map),
+                                  pointFloats));
+    }
+}
+
+void gatherFilters(const Conv *conv, const Planes *planes, Index panel, bool transposed)
+{
+    Index rows = transposed ? conv->outMaps : conv->inMaps;
+    Index rowStep = transposed ? conv->inMaps * TAPS : TAPS, laneStep = transposed ? TAPS : conv->inMaps * TAPS;
+    Index first = panel * PANEL, lanes = lesser(PANEL, planes->channels - first);
+    _Alignas(CACHE_LINE) float taps[TAPS][PANEL] = {{0}};
+
+    for (Index row = 0; row < rows; row++) {
+        transposeBlock(taps[0], PANEL, conv->w + first * laneStep + row * rowStep, laneStep, lanes, TAPS);
+        for (Index lane = 0; lane < lanes; lane += LANES) {
+            Vec half[PATCH][PATCH];
+            for (int j = 0; j < 3; j++) {
+                Vec line[PATCH];
+                UNROLL for (int i = 0; i < 3; i++)
+                    line[i] = load(taps[i * 3 + j] + lane, LANES);
+                transformFilter(line);
+                UNROLL for (int i = 0; i < PATCH; i++)
+                    half[i][j] = line[i];
+            }
+            transformRowsToPoints(transformFilter, half, 3, planeAt(planes, row, first + lane), planes->pointFloats);
+        }
+    }
+}
+
+void scatterFilterGradient(const Conv *conv, const Planes *planes, Index panel, Index parts)
+{
+    Index first = panel * PANEL, lanes = lesser(PANEL, planes->channels - first);
+    Index pointFloats = planes->pointFloats;
+    const float scale = conv->scale, momentum = conv->momentum;
+
+    for (Index row = 0; row < conv->inMaps; row++)
+        for (Index lane = 0; lane < lanes; lane += LANES) {
+            Vec taps[TAPS] = {{0}};
+            for (Index part = 0; part < parts; part++) {
+                Vec half[PATCH][PATCH];
+                const float *from = planeAt(planes, row, first + lane) + part * POINTS * pointFloats;
+                transformColumnsOfPoints(transformFilterAdjoint, from, pointFloats, 3, half);
+                UNROLL for (int i = 0; i < 3; i++) {
+                    transformFilterAdjoint(half[i]);
+                    UNROLL for (int j = 0; j < 3; j++)
+                        taps[i * 3 + j] += half[i][j];
+                }
+            }
+            for (Index i = 0; i < lesser(LANES, lanes - lane); i++) {
+                float *filter = conv->dw + ((first + lane + i) * conv->inMaps + row) * TAPS;
+                UNROLL for (int tap = 0; tap < TAPS; tap++)
+                    filter[tap] = blend(filter[tap], taps[tap][i], scale, momentum);
+            }
+        }
+}

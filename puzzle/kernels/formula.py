@@ -1,0 +1,213 @@
+"""Elementwise formulas: the functions they may call, and the tracing that turns one into a list of steps."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from puzzle.errors import ArrayError
+
+
+@dataclass(frozen=True)
+class Operation:
+    portable: Callable[..., Any]
+    c: str  # A template over its operands, which are plain names.
+    givesTruth: bool = False
+
+
+OPERATIONS = {
+    "add": Operation(np.add, "{0} + {1}"),
+    "subtract": Operation(np.subtract, "{0} - {1}"),
+    "multiply": Operation(np.multiply, "{0} * {1}"),
+    "divide": Operation(np.true_divide, "{0} / {1}"),
+    "negative": Operation(np.negative, "-{0}"),
+    "abs": Operation(np.abs, "__builtin_fabsf({0})"),
+    "sqrt": Operation(np.sqrt, "__builtin_sqrtf({0})"),
+    "exp": Operation(np.exp, "floatExp({0})"),
+    "expm1": Operation(np.expm1, "floatExpm1({0})"),
+    "log": Operation(np.log, "floatLog({0})"),
+    "log1p": Operation(np.log1p, "floatLog1p({0})"),
+    "tanh": Operation(np.tanh, "floatTanh({0})"),
+    "maximum": Operation(np.maximum, "({0} > {1}) | ({0} != {0}) ? {0} : {1}"),
+    "minimum": Operation(np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}"),
+    "where": Operation(np.where, "{0} ? {1} : {2}"),
+    "less": Operation(np.less, "{0} < {1}", givesTruth=True),
+    "lessEqual": Operation(np.less_equal, "{0} <= {1}", givesTruth=True),
+    "equal": Operation(np.equal, "{0} == {1}", givesTruth=True),
+    "notEqual": Operation(np.not_equal, "{0} != {1}", givesTruth=True),
+    "and": Operation(np.logical_and, "({0} != 0) & ({1} != 0)", givesTruth=True),
+    "or": Operation(np.logical_or, "({0} != 0) | ({1} != 0)", givesTruth=True),
+    "not": Operation(np.logical_not, "!{0}", givesTruth=True),
+}
+
+
+class Value:
+    """What a formula sees in place of a number while it is traced."""
+
+    __array_ufunc__ = None  # A NumPy scalar on the left then defers to our operators.
+
+    def __init__(self, operation: str, *operands: Value | float, literal: float = 0.0) -> None:
+        self.operation = operation
+        self.operands = [asValue(operand) for operand in operands]
+        self.literal = literal
+
+    def __bool__(self) -> bool:
+        raise ArrayError("a formula cannot branch on its arguments; use where(), and & | ~ for and, or, not")
+
+    def __add__(self, other: Value | float) -> Value:
+        return Value("add", self, other)
+
+    def __sub__(self, other: Value | float) -> Value:
+        return Value("subtract", self, other)
+
+    def __rsub__(self, other: float) -> Value:
+        return Value("subtract", other, self)
+
+    def __mul__(self, other: Value | float) -> Value:
+        return Value("multiply", self, other)
+
+    def __truediv__(self, other: Value | float) -> Value:
+        return Value("divide", self, other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return Value("divide", other, self)
+
+    def __pow__(self, exponent: int) -> Value:
+        if not isinstance(exponent, int):
+            raise ArrayError("a formula takes only whole, constant powers; write others with sqrt, or exp and log")
+        if exponent < 0:
+            return 1 / self**-exponent
+        if exponent < 2:
+            return self if exponent else asValue(1)
+        half = self ** (exponent // 2)
+        return half * half * self if exponent % 2 else half * half
+
+    def __neg__(self) -> Value:
+        return Value("negative", self)
+
+    def __abs__(self) -> Value:
+        return Value("abs", self)
+
+    def __lt__(self, other: Value | float) -> Value:
+        return Value("less", self, other)
+
+    def __le__(self, other: Value | float) -> Value:
+        return Value("lessEqual", self, other)
+
+    def __gt__(self, other: Value | float) -> Value:
+        return Value("less", other, self)
+
+    def __ge__(self, other: Value | float) -> Value:
+        return Value("lessEqual", other, self)
+
+    def __eq__(self, other: Value | float) -> Value:  # type: ignore[override]
+        return Value("equal", self, other)
+
+    def __ne__(self, other: Value | float) -> Value:  # type: ignore[override]
+        return Value("notEqual", self, other)
+
+    def __and__(self, other: Value) -> Value:
+        return Value("and", self, other)
+
+    def __or__(self, other: Value) -> Value:
+        return Value("or", self, other)
+
+    def __invert__(self) -> Value:
+        return Value("not", self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+    __hash__ = object.__hash__
+
+
+def asValue(operand: Value | float) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    if not isinstance(operand, int | float | np.integer | np.floating):
+        raise ArrayError(f"a formula works on its arguments and on numbers, got {type(operand).__name__}")
+    return Value("constant", literal=float(operand))
+
+
+def sqrt(x: Value | float) -> Value:
+    return Value("sqrt", x)
+
+
+def exp(x: Value | float) -> Value:
+    return Value("exp", x)
+
+
+def expm1(x: Value | float) -> Value:
+    return Value("expm1", x)
+
+
+def log(x: Value | float) -> Value:
+    return Value("log", x)
+
+
+def log1p(x: Value | float) -> Value:
+    return Value("log1p", x)
+
+
+def tanh(x: Value | float) -> Value:
+    return Value("tanh", x)
+
+
+def maximum(a: Value | float, b: Value | float) -> Value:
+    """The larger of the two, or NaN if either is."""
+    return Value("maximum", a, b)
+
+
+def minimum(a: Value | float, b: Value | float) -> Value:
+    """The smaller of the two, or NaN if either is."""
+    return Value("minimum", a, b)
+
+
+def where(condition: Value, yes: Value | float, no: Value | float) -> Value:
+    return Value("where", condition, yes, no)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operation, or a constant. Operands index the formula's arguments followed by its steps."""
+
+    operation: str
+    operands: tuple[int, ...]
+    literal: float
+
+
+@dataclass(frozen=True)
+class Trace:
+    arguments: int
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+    returnsTuple: bool
+
+
+def trace(formula: Callable[..., Any]) -> Trace:
+    arguments = [Value("argument") for _ in inspect.signature(formula).parameters]
+    returned = formula(*arguments)
+    results = [asValue(value) for value in (returned if isinstance(returned, tuple) else [returned])]
+
+    numbers = {id(value): number for number, value in enumerate(arguments)}
+    steps, pending = [], results[::-1]
+    while pending:  # Depth first without recursion, so that a formula may be of any length.
+        value = pending[-1]
+        if missing := [operand for operand in value.operands if id(operand) not in numbers]:
+            pending += missing
+            continue
+        if id(pending.pop()) not in numbers:
+            numbers[id(value)] = len(numbers)
+            steps.append(Step(value.operation, tuple(numbers[id(x)] for x in value.operands), value.literal))
+    return Trace(len(arguments), tuple(steps), tuple(numbers[id(x)] for x in results), isinstance(returned, tuple))
+
+
+def comparesIntegers(step: Step, types: list[np.dtype]) -> bool:
+    """Two integer arguments of one type are compared exactly; everything else is computed as floats."""
+    if not OPERATIONS[step.operation].givesTruth or max(step.operands) >= len(types):
+        return False
+    first, last = types[step.operands[0]], types[step.operands[-1]]
+    return first == last and first.kind in "iu"

@@ -1,0 +1,117 @@
+"""`elementwise`: a Python formula run as one fused loop."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, addressOf, overlap, readable, writable
+from puzzle.errors import ArrayError
+from puzzle.kernels.checks import expect
+from puzzle.kernels.dispatch import DOUBLE, SINGLE, tunedPathIsOn, tunedVersion
+from puzzle.kernels.formula import OPERATIONS, Trace, comparesIntegers, trace
+from puzzle.kernels.layout import emptyLike
+
+Argument = GPUArray | float | np.number
+
+
+class ElementwiseKernel:
+    """The callable that `elementwise` returns."""
+
+    def __init__(self, formula: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, formula)
+        self._formula = formula
+        self._name = getattr(formula, "__name__", "formula")
+        self._loops: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def _trace(self) -> Trace:
+        return trace(self._formula)
+
+    def __call__(self, *args: Argument, out: GPUArray | Sequence[GPUArray] | None = None) -> Any:
+        arrays = [arg for arg in args if isinstance(arg, GPUArray)]
+        dtype = self._check(args, arrays)
+        if out is None:
+            outs = [emptyLike(arrays[0], dtype) for _ in self._trace.results]
+        else:
+            outs = list(out) if isinstance(out, Sequence) else [out]
+            self._checkOutputs(outs, arrays[0])
+
+        tuned = dtype == SINGLE and arrays[0].size and all(x.dtype == SINGLE for x in outs) and tunedPathIsOn()
+        if not (tuned and (out is None or _alignedOrApart(outs, arrays)) and self._runTuned(args, outs)):
+            _runPortable(self._trace, args, outs, DOUBLE if dtype == DOUBLE else SINGLE)
+        return tuple(outs) if self._trace.returnsTuple else outs[0]
+
+    def _runTuned(self, args: Sequence[Argument], outs: list[GPUArray]) -> bool:
+        return bool(tunedVersion("fused", "runFused")(self._trace, self._loops, args, outs))
+
+    def _check(self, args: Sequence[Argument], arrays: list[GPUArray]) -> np.dtype:
+        """Returns the widest float type among the arrays."""
+        if len(args) != self._trace.arguments:
+            raise ArrayError(f"{self._name}: expected {self._trace.arguments} arguments, got {len(args)}")
+        for arg in args:
+            if not isinstance(arg, GPUArray | float | int | np.floating | np.integer):
+                raise ArrayError(f"{self._name}: expected GPUArrays and numbers, got {type(arg).__name__}")
+        if len({array.shape for array in arrays}) != 1:
+            raise ArrayError(f"{self._name}: expected arrays of one shape, got {[array.shape for array in arrays]}")
+        return max([array.dtype for array in arrays if array.dtype.kind == "f"], default=SINGLE)
+
+    def _checkOutputs(self, outs: list[GPUArray], like: GPUArray) -> None:
+        if len(outs) != len(self._trace.results):
+            raise ArrayError(f"{self._name}: expected {len(self._trace.results)} arrays in `out`, got {len(outs)}")
+        for array in outs:
+            isFloat = isinstance(array, GPUArray) and array.dtype.kind == "f"
+            expect(self._name, "out", array, like.shape, array.dtype if isFloat else SINGLE)
+            writable(array)
+
+
+def elementwise(formula: Callable[..., Any]) -> ElementwiseKernel:
+    """Turn a formula on numbers into a kernel on arrays.
+
+        @elementwise
+        def swish(x, beta):
+            return x / (1 + exp(-beta * x))
+
+        y = swish(x, 1.5)
+        swish(x, 1.5, out=x)
+
+    Arguments are arrays of one shape, or numbers; a new number compiles nothing. A formula may return a
+    tuple, and `out` is then a tuple too. Outputs may be inputs: all are read before any is written.
+    Arithmetic is in float32, or in float64 if an array is; a comparison gives 0 or 1.
+    """
+    return ElementwiseKernel(formula)
+
+
+def _alignedOrApart(outs: list[GPUArray], arrays: list[GPUArray]) -> bool:
+    """A fused loop may write over an input only element for element."""
+    return all(
+        (addressOf(array), array.strides, array.dtype) == (addressOf(out), out.strides, out.dtype)
+        for out in outs
+        for array in arrays
+        if array is not out and overlap(array, out)
+    )
+
+
+@np.errstate(all="ignore")
+def _runPortable(formula: Trace, args: Sequence[Argument], outs: list[GPUArray], real: np.dtype) -> None:
+    raw = [readable(arg) if isinstance(arg, GPUArray) else arg for arg in args]
+    types = [getattr(value, "dtype", real) for value in raw]
+    values: list[Any] = [x.astype(real, copy=False) if isinstance(x, np.ndarray) else real.type(x) for x in raw]
+    lastUse = {operand: index for index, step in enumerate(formula.steps) for operand in step.operands}
+
+    for index, step in enumerate(formula.steps):
+        if step.operation == "constant":
+            values.append(real.type(step.literal))
+            continue
+        operands = raw if comparesIntegers(step, types) else values
+        result = OPERATIONS[step.operation].portable(*(operands[operand] for operand in step.operands))
+        values.append(result.astype(real, copy=False))
+        for operand in step.operands:
+            if lastUse[operand] == index and operand not in formula.results:
+                values[operand] = None
+
+    # A result that is a bare argument could be overwritten by an earlier one.
+    results = [values[number].copy() if number < len(args) else values[number] for number in formula.results]
+    for out, result in zip(outs, results, strict=True):
+        writable(out)[...] = result

@@ -1,0 +1,67 @@
+"""Memory order. Convolutions work channels-last: axis 1 of the logical shape is the innermost in memory."""
+
+import functools
+import math
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, Shape, allocate, permuted, readable, writable
+from puzzle.kernels.dispatch import SINGLE, tunable
+
+
+@functools.cache
+def _toLast(ndim: int) -> Shape:
+    return (0, *range(2, ndim), 1)
+
+
+@functools.cache
+def _fromLast(ndim: int) -> Shape:
+    return (0, ndim - 1, *range(1, ndim - 1))
+
+
+def isContiguous(array: GPUArray) -> bool:
+    return readable(array).flags.c_contiguous
+
+
+def isChannelsLast(array: GPUArray) -> bool:
+    return array.ndim >= 2 and readable(array).transpose(_toLast(array.ndim)).flags.c_contiguous
+
+
+def emptyChannelsLast(shape: Shape, dtype: np.dtype) -> GPUArray:
+    return permuted(allocate((shape[0], *shape[2:], shape[1]), dtype), _fromLast(len(shape)))
+
+
+def emptyLike(array: GPUArray, dtype: np.dtype) -> GPUArray:
+    """A new array that is channels-last if `array` is, else C-contiguous."""
+    if isContiguous(array) or not isChannelsLast(array):
+        return allocate(array.shape, dtype)
+    return emptyChannelsLast(array.shape, dtype)
+
+
+def contiguous(array: GPUArray) -> GPUArray:
+    """The array itself if it is C-contiguous, else a copy that is."""
+    if isContiguous(array):
+        return array
+    if array.dtype != SINGLE or not isChannelsLast(array):
+        return array.copy()
+    out = allocate(array.shape, array.dtype)
+    transposeMatrices(out, array, array.shape[0], math.prod(array.shape[2:]), array.shape[1])
+    return out
+
+
+def channelsLast(array: GPUArray) -> GPUArray:
+    """The array itself if it is channels-last, else a copy that is."""
+    if isChannelsLast(array):
+        return array
+    out = emptyChannelsLast(array.shape, array.dtype)
+    if array.dtype == SINGLE and isContiguous(array):
+        transposeMatrices(out, array, array.shape[0], array.shape[1], math.prod(array.shape[2:]))
+    else:
+        writable(out)[...] = readable(array)
+    return out
+
+
+@tunable
+def transposeMatrices(out: GPUArray, array: GPUArray, matrices: int, rows: int, columns: int) -> None:
+    """Copy between two layouts that hold (matrices, rows, columns) and (matrices, columns, rows)."""
+    writable(out)[...] = readable(array)

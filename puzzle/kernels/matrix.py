@@ -1,0 +1,77 @@
+"""The matrix product, and sums down columns."""
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, allocate, readable, writable
+from puzzle.errors import ArrayError
+from puzzle.kernels.blend import blendInto
+from puzzle.kernels.checks import expect, expectOutput, floatType
+from puzzle.kernels.dispatch import tunable
+
+
+def matmul(
+    a: GPUArray,
+    b: GPUArray,
+    out: GPUArray | None = None,
+    *,
+    transposeA: bool = False,
+    transposeB: bool = False,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    bias: GPUArray | None = None,
+    relu: bool = False,
+) -> GPUArray:
+    """out = alpha * a @ b + beta * out + bias, then ReLU if asked. `bias` has one value for each column."""
+    dtype = floatType("matmul", a, 2)
+    floatType("matmul", b, 2)
+    rows, depth = a.shape[::-1] if transposeA else a.shape
+    columns = b.shape[0 if transposeB else 1]
+    expect("matmul", "b", b, (columns, depth) if transposeB else (depth, columns), dtype)
+    if bias is not None:
+        expect("matmul", "bias", bias, (columns,), dtype)
+
+    if out is None:
+        if beta:
+            raise ArrayError(f"matmul: beta is {beta}, but there is no `out` to add to")
+        out = allocate((rows, columns), dtype)
+    else:
+        expect("matmul", "out", out, (rows, columns), dtype)
+        expectOutput("matmul", "out", out, a, b, bias)
+    multiplyInto(out, a, b, bool(transposeA), bool(transposeB), alpha, beta, bias, bool(relu))
+    return out
+
+
+def sumColumns(matrix: GPUArray, out: GPUArray | None = None, *, alpha: float = 1.0, beta: float = 0.0) -> GPUArray:
+    """out[j] = alpha * (the sum over i of matrix[i, j]) + beta * out[j]."""
+    dtype = floatType("sumColumns", matrix, 2)
+    if out is None:
+        out = allocate(matrix.shape[1:], dtype).fill(0)
+    expect("sumColumns", "out", out, matrix.shape[1:], dtype)
+    sumColumnsInto(out, matrix, alpha, beta)
+    return out
+
+
+@tunable
+def multiplyInto(
+    out: GPUArray,
+    a: GPUArray,
+    b: GPUArray,
+    transposeA: bool,
+    transposeB: bool,
+    alpha: float,
+    beta: float,
+    bias: GPUArray | None,
+    relu: bool,
+) -> None:
+    left, right = readable(a), readable(b)
+    blendInto(out, (left.T if transposeA else left) @ (right.T if transposeB else right), alpha, beta)
+    values = writable(out)
+    if bias is not None:
+        values += readable(bias)
+    if relu:
+        np.maximum(values, 0, out=values)
+
+
+@tunable
+def sumColumnsInto(out: GPUArray, matrix: GPUArray, alpha: float, beta: float) -> None:
+    blendInto(out, readable(matrix).sum(axis=0, dtype=np.float64), alpha, beta)

@@ -1,0 +1,71 @@
+"""Softmax over axis 1, and its fusion with cross-entropy."""
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, readable, to_gpu
+from puzzle.errors import ArrayError
+from puzzle.kernels.checks import expect, floatType
+from puzzle.kernels.dispatch import tunable
+
+LABEL_TYPE = np.dtype(np.int32)
+
+
+def softmax(x: GPUArray) -> GPUArray:
+    _check("softmax", x)
+    return normalizeExponents(x)
+
+
+def softmaxBackward(y: GPUArray, dy: GPUArray) -> GPUArray:
+    """Return the gradient of the input, given the output y."""
+    expect("softmaxBackward", "dy", dy, y.shape, _check("softmaxBackward", y))
+    return normalizeExponentsBackward(y, dy)
+
+
+def crossEntropy(
+    scores: GPUArray, labels: GPUArray, weights: GPUArray | None = None, scale: float = 1.0
+) -> tuple[GPUArray, GPUArray]:
+    """Return -weights[label] * log softmax(scores)[label] for each label, and -scale times its gradient.
+
+    scores: (N, C, *spatial). labels: int32, (N, *spatial). weights: (C,).
+    """
+    dtype = _check("crossEntropy", scores)
+    classes = scores.shape[1]
+    expect("crossEntropy", "labels", labels, scores.shape[:1] + scores.shape[2:], LABEL_TYPE)
+    if weights is not None:
+        expect("crossEntropy", "weights", weights, (classes,), dtype)
+    if readable(labels).view(np.uint32).max(initial=0) >= classes:
+        raise ArrayError(f"crossEntropy: labels must be from 0 to {classes - 1}")
+    return scoreLabels(scores, labels, weights, scale)
+
+
+def _check(operation: str, x: GPUArray) -> np.dtype:
+    dtype = floatType(operation, x)
+    if x.ndim < 2 or x.shape[1] == 0:
+        raise ArrayError(f"{operation}: expected an array of shape (N, C, ...) with C > 0, got {x.shape}")
+    return dtype
+
+
+@tunable
+def normalizeExponents(x: GPUArray) -> GPUArray:
+    exponents = np.exp(readable(x) - readable(x).max(axis=1, keepdims=True))
+    return to_gpu(exponents / exponents.sum(axis=1, keepdims=True))
+
+
+@tunable
+def normalizeExponentsBackward(y: GPUArray, dy: GPUArray) -> GPUArray:
+    probabilities, gradient = readable(y), readable(dy)
+    return to_gpu(probabilities * (gradient - (probabilities * gradient).sum(axis=1, keepdims=True)))
+
+
+@tunable
+def scoreLabels(
+    scores: GPUArray, labels: GPUArray, weights: GPUArray | None, scale: float
+) -> tuple[GPUArray, GPUArray]:
+    shifted = readable(scores) - readable(scores).max(axis=1, keepdims=True)
+    exponents, picks = np.exp(shifted), readable(labels)[:, None]
+    total = exponents.sum(axis=1, keepdims=True)
+    weight = 1 if weights is None else readable(weights)[picks]
+
+    losses = weight * (np.log(total) - np.take_along_axis(shifted, picks, axis=1))
+    onehot = picks == np.arange(scores.shape[1], like=picks).reshape(-1, *[1] * (scores.ndim - 2))
+    return to_gpu(losses[:, 0]), to_gpu(float(scale) * weight * (onehot - exponents / total))

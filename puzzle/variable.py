@@ -1,0 +1,81 @@
+"""A trainable array with its gradient."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, to_gpu
+from puzzle.errors import ArrayError
+from puzzle.gpuarray import zeros
+from puzzle.kernels.layout import contiguous
+
+__all__ = ["Variable"]
+
+_numbers = itertools.count()
+
+
+class Variable:
+    """`data` and its `grad`, a descent direction: updates add it.
+
+    `learnRate` and `momRate` multiply the optimizer's own, so `learnRate = 0` freezes the variable; `wc`
+    multiplies weight decay. A variable with an `updater` has no gradient and is changed by calling
+    `updater(variable, learnRate)` instead. Variables are tied by being the same object.
+    """
+
+    def __init__(
+        self,
+        data: GPUArray | np.ndarray,
+        name: str | None = None,
+        withgrad: bool = True,
+        grad: GPUArray | np.ndarray | None = None,
+        updater: Callable[[Variable, float], object] | None = None,
+        postUpdater: Callable[[Variable], object] | None = None,
+    ) -> None:
+        self.name = str(next(_numbers)) if name is None else name
+        self.data = _onDevice(data)
+        self.updater, self.postUpdater = updater, postUpdater
+        self.learnRate = self.momRate = self.wc = 1.0
+
+        self.grad: GPUArray | None = None
+        if updater is None and grad is not None:
+            self.grad = _onDevice(grad)
+            if self.grad.shape != self.data.shape:
+                raise ArrayError(f"Variable: expected a gradient of shape {self.data.shape}, got {self.grad.shape}")
+        elif updater is None and withgrad:
+            self.grad = zeros(self.data.shape, self.data.dtype)
+
+    @property
+    def hasUpdater(self) -> bool:
+        return self.updater is not None
+
+    @property
+    def hasPostUpdater(self) -> bool:
+        return self.postUpdater is not None
+
+    def update(self, learnRate: float) -> None:
+        """Call the updater, if there is one."""
+        if self.updater is not None:
+            self.updater(self, learnRate)
+
+    def postUpdate(self) -> None:
+        """Call the post-updater, if there is one."""
+        if self.postUpdater is not None:
+            self.postUpdater(self)
+
+    def set(self, other: Variable) -> None:
+        """Copy in another variable's data and gradient."""
+        self.data.set(other.data)
+        if self.grad is not None and other.grad is not None:
+            self.grad.set(other.grad)
+
+    def _convert(self, dtype: np.dtype) -> None:
+        if self.data.dtype.kind == "f" and self.data.dtype != dtype:
+            self.data = self.data.astype(dtype)
+            self.grad = None if self.grad is None else self.grad.astype(dtype)
+
+
+def _onDevice(array: GPUArray | np.ndarray) -> GPUArray:
+    return contiguous(array) if isinstance(array, GPUArray) else to_gpu(array)
