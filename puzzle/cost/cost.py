@@ -1,0 +1,150 @@
+from typing import Any, ClassVar
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, Shape, to_gpu, upload, valuesOf
+from puzzle.errors import CostError
+from puzzle.gpuarray import zeros
+from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.layout import contiguous
+from puzzle.kernels.softmax import LABEL_TYPE
+from puzzle.nesting import arraysIn, isNest, mapArrays
+
+
+class Cost:
+    """The base of every cost.
+
+    A subclass overrides `calcGrad`, which returns -d(error)/d(pred); `calcError`, which puts error times
+    batch size in `devErr` and adds that to `accumErr`; and `calcVal`, which returns the validation measure.
+    """
+
+    anyLayout = False  # Set it to get arrays as the last layer left them, rather than C-contiguous.
+
+    _restrictsTargets: ClassVar[bool] = False
+
+    def __init__(self) -> None:
+        self.devErr = zeros((), np.float64)
+        self.accumErr = zeros((), np.float64)
+        self.batchsize = 0
+        self.numOfSamples = 0
+        self.grad: Any = None
+        self.error: float | None = None
+        self.valError: Any = None
+
+    def __str__(self) -> str:
+        return f"Cost {type(self).__name__}"
+
+    def __call__(self, pred: Any, target: Any, queryError: bool = True) -> Any:
+        """Return (error, gradient); or the gradient alone, without waiting for the device, if not `queryError`."""
+        pred, target = self._admit(pred, target)
+        self.checkDataShape(pred, target)
+        self.reset()
+        self.grad = self.calcGrad(pred, target)
+        self.calcError(pred, target)
+        self.batchsize = self.getBatchsize(pred)
+        self.numOfSamples += self.batchsize
+        return (self.getError(), self.grad) if queryError else self.grad
+
+    def validate(self, pred: Any, target: Any) -> Any:
+        """Return the validation measure of one batch. Nothing is accumulated."""
+        pred, target = self._admit(pred, target)
+        self.checkValDataShape(pred, target)
+        self.valError = self.calcVal(pred, target)
+        return self.valError
+
+    def getError(self) -> float:
+        """The last batch's error."""
+        if not self.batchsize:
+            raise CostError(f"{self}: there is no error before the first batch")
+        self.error = float(self.devErr) / self.batchsize
+        return self.error
+
+    def getMeanError(self) -> float:
+        """The mean over all samples since `resetAccumulator`, which a Trainer calls at the start of an epoch."""
+        if not self.numOfSamples:
+            raise CostError(f"{self}: there is no mean error, as no batch came since the accumulator was reset")
+        return float(self.accumErr) / self.numOfSamples
+
+    def getValError(self) -> Any:
+        return self.valError
+
+    def resetAccumulator(self) -> None:
+        self.accumErr.fill(0)
+        self.numOfSamples = 0
+
+    def reset(self) -> None:
+        """Forget the last batch's gradient and results."""
+        self.grad = self.error = self.valError = None
+
+    def getBatchsize(self, pred: Any) -> int:
+        return len(next(arraysIn(pred)))
+
+    def calcGrad(self, pred: Any, target: Any) -> Any:
+        raise NotImplementedError(f"{self} does not define calcGrad")
+
+    def calcError(self, pred: Any, target: Any) -> None:
+        raise NotImplementedError(f"{self} does not define calcError")
+
+    def calcVal(self, pred: Any, target: Any) -> Any:
+        raise NotImplementedError(f"{self} does not define calcVal")
+
+    def checkDataShape(self, pred: Any, target: Any) -> None:
+        """Raise `CostError` if the two do not fit."""
+
+    def checkValDataShape(self, pred: Any, target: Any) -> None:
+        self.checkDataShape(pred, target)
+
+    def _record(self, batchError: GPUArray) -> None:
+        self.devErr.set(batchError)
+        self.accumErr += self.devErr
+
+    def _admit(self, pred: Any, target: Any) -> tuple[Any, Any]:
+        return mapArrays(self._onDevice, pred), mapArrays(self._onDevice, target)
+
+    def _onDevice(self, array: Any) -> GPUArray:
+        """Host floats become float32, and host integers int32 if they fit."""
+        if isinstance(array, GPUArray):
+            return array if self.anyLayout or type(self).__module__.startswith("puzzle.") else contiguous(array)
+        values = self._values(array)
+        if values.dtype.kind == "f":
+            return upload(values, SINGLE)
+        return upload(values, LABEL_TYPE) if np.array_equal(values, values.astype(LABEL_TYPE)) else to_gpu(values)
+
+    def _values(self, array: Any) -> np.ndarray:
+        try:
+            return valuesOf(array)
+        except ValueError as error:
+            raise CostError(f"{self}: expected an array of numbers, got {type(array).__name__}: {error}") from None
+
+    def _checkTargets(self, predShape: Shape, values: np.ndarray) -> None:
+        """If `_restrictsTargets`, raise `CostError` for a value that is no valid target."""
+
+
+class ArrayCost(Cost):
+    """A cost of one array of floats against one array of targets."""
+
+    def _admit(self, pred: Any, target: Any) -> tuple[GPUArray, GPUArray]:
+        if isNest(pred) or isNest(target):
+            raise CostError(f"{self}: expected one array each as prediction and target, got a list of arrays")
+        pred = self._onDevice(pred) if isinstance(pred, GPUArray) else upload(self._values(pred), SINGLE)
+        if pred.dtype.kind != "f":
+            raise CostError(f"{self}: expected a prediction of floats, got {pred.dtype}; use astype(np.float32)")
+        if not pred.ndim or not pred.size:
+            raise CostError(f"{self}: expected a prediction with at least one sample, got shape {pred.shape}")
+
+        values, dtype = self._values(target), self._targetType(pred)
+        self._checkShapes(pred.shape, values.shape)
+        self._checkTargets(pred.shape, values)
+        ready = isinstance(target, GPUArray) and target.dtype == dtype
+        return pred, self._onDevice(target) if ready else upload(values, dtype)
+
+    def _targetType(self, pred: GPUArray) -> np.dtype:
+        return np.promote_types(pred.dtype, SINGLE)
+
+    def _checkShapes(self, predShape: Shape, targetShape: Shape) -> None:
+        if targetShape != predShape:
+            raise CostError(f"{self}: expected a target of the prediction's shape {predShape}, got {targetShape}")
+
+    def _likePrediction(self, grad: GPUArray, pred: GPUArray) -> GPUArray:
+        """A float16 prediction meets its target in float32, and its gradient is rounded only at the end."""
+        return grad if grad.dtype == pred.dtype else grad.astype(pred.dtype)

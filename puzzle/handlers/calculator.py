@@ -1,0 +1,53 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, Shape
+from puzzle.errors import HandlerError
+from puzzle.handlers import samples
+from puzzle.handlers.handler import Callback, Handler
+from puzzle.nesting import arraysIn, mapArrays
+
+
+@dataclass
+class Outputs:
+    """Room for all samples' outputs, made when the first batch shows their shapes."""
+
+    count: int
+    allocate: Callable[[Shape, np.dtype], Any]
+    arrays: Any = None
+    filled: int = 0
+
+
+class Calculator(Handler):
+    """Runs a net in eval mode, and returns its outputs in the order of the samples."""
+
+    def calc(self, data: Any) -> Any:
+        """Return device arrays."""
+        data, outputs = self._begin(data, GPUArray)
+        self.handle(data, outputs, random=False)
+        return outputs.arrays
+
+    def calcFromHost(self, data: Any, macroBatchSize: int = 10000, onMacroBatchFinish: Callback | None = None) -> Any:
+        """Return NumPy arrays. Data on disk is read one macro-batch at a time."""
+        data, outputs = self._begin(data, np.empty)
+        self.handleFromHost(data, outputs, macroBatchSize, onMacroBatchFinish, random=False)
+        return outputs.arrays
+
+    def handleBatch(self, batch: Any, idx: int, state: Outputs) -> None:
+        size = len(next(arraysIn(batch)))
+        result = self._schedule.forward(batch, forBackward=False)
+        if state.arrays is None:
+            state.arrays = mapArrays(lambda part: state.allocate((state.count, *part.shape[1:]), part.dtype), result)
+        for whole, part in zip(arraysIn(state.arrays), arraysIn(result), strict=True):
+            if part.shape != (expected := (size, *whole.shape[1:])):
+                raise HandlerError(f"{self}: expected an output of shape {expected} for this batch, got {part.shape}")
+            whole[state.filled : state.filled + size] = part
+        state.filled += size
+
+    def _begin(self, data: Any, allocate: Callable[[Shape, np.dtype], Any]) -> tuple[Any, Outputs]:
+        data, count = samples.asSamples(self, data)
+        self._setMode(train=False)
+        return data, Outputs(count, allocate)

@@ -1,0 +1,196 @@
+"""How handlers run a net: built-in neighbours fused, and arrays freed as soon as nothing needs them.
+
+Only our own classes take part, and only as they came: a subclass, or an instance with a method replaced,
+runs as it is and keeps its arrays.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from puzzle.containers import Sequential
+from puzzle.device.array import GPUArray
+from puzzle.kernels.conv import POOL_WINDOW, conv2d, conv2dBackward
+from puzzle.kernels.matrix import matmul
+from puzzle.modules import Activation, Conv2D, Linear, MaxPool2D, Module, relu
+from puzzle.modules.activation import reluBackward
+from puzzle.nesting import apartFrom
+
+METHODS = frozenset(("updateData", "updateGrad", "accGradParams", "backward", "checkDataShape", "checkGradShape"))
+
+
+class Place(NamedTuple):
+    """A module, and the position that it has in each container on the way to it, innermost first."""
+
+    module: Module
+    trail: tuple[tuple[Sequential, int], ...]
+
+
+class Stage:
+    """One module, or the first of several that run as one."""
+
+    def __init__(self, places: list[Place]) -> None:
+        self.places = places
+        self.module: Any = places[0].module
+        self.frees = _isStock(self.module)
+
+    def forward(self, data: Any) -> Any:
+        result = self.module(data)
+        if self.frees:
+            _drop(self.module, self.module._unreadByBackward)
+        return result
+
+    def backward(self, grad: Any, updGrad: bool) -> Any:
+        self.module.backward(grad, updGrad=updGrad, momentum=1.0)
+        return self.module.grad
+
+    def free(self) -> None:
+        for place in self.places if self.frees else ():
+            _drop(place.module, tuple(name for name in place.module._transients if name != "_earlierStatistics"))
+
+    def failure(self, error: Exception) -> Exception:
+        for container, index in self.places[0].trail:
+            error = container._failure(index, container.graph[index], error)
+        return error
+
+
+class ConvStage(Stage):
+    """Conv2D with a ReLU, a 2x2 max pooling, or both in either order: the two commute."""
+
+    def __init__(self, places: list[Place]) -> None:
+        super().__init__(places)
+        self.pools = [place.module for place in places if type(place.module) is MaxPool2D]
+        self.conv = self.module._convolution(relu=len(places) - len(self.pools) > 1, pool=bool(self.pools))
+        self.input: Any = None
+        self.trace: GPUArray | None = None
+
+    def forward(self, data: Any) -> GPUArray:
+        layer = self.module
+        self.input = layer._admit(data)
+        for pool in self.pools:
+            pool.checkDataShape(layer.dataShapeFrom(self.input.shape))
+        super().free()
+        result, self.trace = conv2d(self.input, layer.W, layer.b, self.conv, layer.fwdAlgo)
+        return result
+
+    def backward(self, grad: Any, updGrad: bool) -> GPUArray | None:
+        layer = self.module
+        operands = self.input, layer.W, layer._onDevice(grad), self.conv
+        dw, db = (layer._gradientOf(name) if layer.train else None for name in ("W", "b"))
+        together = updGrad and layer.bwdDataAlgo == layer.bwdFilterAlgo
+        dx = conv2dBackward(
+            *operands, layer.bwdFilterAlgo, trace=self.trace, wantInput=together, dw=dw, dbias=db, momentum=1.0
+        )
+        return conv2dBackward(*operands, layer.bwdDataAlgo, trace=self.trace) if updGrad and not together else dx
+
+    def free(self) -> None:
+        self.input = self.trace = None
+
+
+class LinearStage(Stage):
+    """Linear with a ReLU."""
+
+    def forward(self, data: Any) -> GPUArray:
+        layer = self.module
+        data = layer._admit(data)
+        self.output: Any = matmul(data, layer.W, transposeB=layer.transpose, bias=layer.b, relu=True)
+        super().free()
+        layer.inData, layer._outShapes = data, self.output.shape
+        return self.output
+
+    def backward(self, grad: Any, updGrad: bool) -> Any:
+        return super().backward(reluBackward(self.module._admitGradient(grad), self.output), updGrad)
+
+    def free(self) -> None:
+        self.output = None
+        super().free()
+
+
+class Schedule:
+    """The stages of a net. It stands for the net as it is now, and must be made again after a change."""
+
+    def __init__(self, net: Module, fuse: bool) -> None:
+        self._net = net
+        self._containers: list[Module] = []
+        if fuse and _isOpenable(net):
+            assert isinstance(net, Sequential)
+            net._checkChildren()
+            self._stages = list(_group(list(self._flatten(net, ()))))
+        else:
+            self._stages = [Stage([Place(net, ())])]
+            self._stages[0].frees = False
+
+    def forward(self, data: Any, forBackward: bool) -> Any:
+        for container in self._containers:
+            _drop(container, container._transients)
+        for stage in self._stages:
+            try:
+                data = stage.forward(data)
+            except Exception as error:
+                if stage.module is self._net:
+                    raise
+                raise stage.failure(error) from error
+            if not forBackward:
+                stage.free()
+        return data
+
+    def backward(self, grad: Any) -> None:
+        """Add to the variables' gradients. The input's own is not computed."""
+        given = grad
+        for stage in reversed(self._stages):
+            try:
+                grad = apartFrom(grad, given) if stage.module.inplace else grad
+                grad = stage.backward(grad, updGrad=stage is not self._stages[0])
+            except Exception as error:
+                if stage.module is self._net:
+                    raise
+                raise stage.failure(error) from error
+            stage.free()
+
+    def _flatten(self, container: Sequential, trail: tuple[tuple[Sequential, int], ...]) -> Iterator[Place]:
+        self._containers.append(container)
+        for index, child in enumerate(container.graph):
+            if isinstance(child, Sequential) and _isOpenable(child):
+                yield from self._flatten(child, ((container, index), *trail))
+            else:
+                yield Place(child, ((container, index), *trail))
+
+
+def _group(places: list[Place]) -> Iterator[Stage]:
+    start = 0
+    while start < len(places):
+        first = places[start].module
+        wanted = {Conv2D: [_isRelu, _isHalvingPool], Linear: [_isRelu]}.get(type(first), []) if _isStock(first) else []
+        end = start + 1
+        for module, _ in places[end : end + len(wanted)]:
+            fits = [test for test in wanted if test(module) and _isStock(module) and module.calctype == first.calctype]
+            if not fits:
+                break
+            wanted.remove(fits[0])
+            end += 1
+
+        if type(first) is Conv2D and _isStock(first):
+            yield ConvStage(places[start:end])
+        else:
+            yield (LinearStage if end > start + 1 else Stage)(places[start:end])
+        start = end
+
+
+def _isStock(module: Module) -> bool:
+    return module._builtIn and METHODS.isdisjoint(vars(module))
+
+
+def _isOpenable(module: Module) -> bool:
+    return type(module) is Sequential and bool(module.graph) and _isStock(module)
+
+
+def _isRelu(module: Module) -> bool:
+    return type(module) is Activation and module.activation == relu and module.slc is None
+
+
+def _isHalvingPool(module: Module) -> bool:
+    return type(module) is MaxPool2D and not module.withMask and module._window() == POOL_WINDOW
+
+
+def _drop(module: Module, names: tuple[str, ...]) -> None:
+    for name in names:
+        vars(module).pop(name, None)

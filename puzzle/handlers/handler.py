@@ -1,0 +1,121 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from puzzle.arguments import wholeNumber
+from puzzle.errors import HandlerError
+from puzzle.handlers import samples
+from puzzle.handlers.fusion import Schedule
+from puzzle.modules import Module
+from puzzle.nesting import arraysIn
+
+Callback = Callable[[Any], object]
+
+
+class Handler:
+    """Cuts data along axis 0 and calls `handleBatch` on each batch; the last one may be short.
+
+    After each batch the net is reset, and then `onBatchFinish` is called with the handler. With `fuse`,
+    neighbouring layers run as one and arrays are freed in mid-step; without it every module keeps its own.
+    """
+
+    def __init__(
+        self, mod: Module, onBatchFinish: Callback | None = None, batchsize: int = 128, *, fuse: bool = True
+    ) -> None:
+        if not isinstance(mod, Module):
+            raise HandlerError(f"{self}: expected a module, got {type(mod).__name__}")
+        if onBatchFinish is not None and not callable(onBatchFinish):
+            raise HandlerError(f"{self}: onBatchFinish must be callable, got {onBatchFinish!r}")
+        self.module = mod
+        self.onBatchFinish = onBatchFinish
+        self.batchsize = wholeNumber(self, "batchsize", batchsize, error=HandlerError)
+        self.fuse = fuse
+        self.currBatch = self.totalBatches = self.currMacroBatch = self.totalMacroBatches = 0
+        self._cachedSchedule: Schedule | None = None
+        self._modeIsTrain: bool | None = None
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+    def handle(self, data: Any, state: Any = None, random: bool = True) -> None:
+        """Go through the data once, with the samples shuffled if `random`."""
+        data, count = samples.asSamples(self, data)
+        self._handleRows(samples.load(data, 0, count), _order(count, random), state)
+
+    def handleFromHost(
+        self,
+        data: Any,
+        state: Any = None,
+        macroBatchSize: int = 10000,
+        onMacroBatchFinish: Callback | None = None,
+        random: bool = True,
+    ) -> None:
+        """As `handle`, but data on disk is read one macro-batch at a time.
+
+        Data in memory is shuffled as a whole. Data on disk is read in runs of neighbouring samples, so
+        there the order of the macro-batches is shuffled, and the samples within each.
+        """
+        data, count = samples.asSamples(self, data)
+        size = wholeNumber(self, "macroBatchSize", macroBatchSize, error=HandlerError)
+        macroBatches = samples.runs(count, size, self._needsTwoSamples())
+        inMemory = all(map(samples.isInMemory, arraysIn(data)))
+        order = _order(count if inMemory else len(macroBatches), random)
+
+        self.totalMacroBatches = len(macroBatches)
+        for number in range(len(macroBatches)):
+            self.currMacroBatch = number + 1
+            if inMemory:
+                self._handleRows(data, order[slice(*macroBatches[number])], state)
+            else:
+                first, end = macroBatches[order[number]]
+                self._handleRows(samples.load(data, first, end), _order(end - first, random), state)
+            self._callBack(onMacroBatchFinish)
+
+    def handleBatch(self, batch: Any, idx: int, state: Any) -> None:
+        raise NotImplementedError(f"{self} does not define handleBatch")
+
+    def _handleRows(self, data: Any, rows: np.ndarray, state: Any) -> None:
+        size = wholeNumber(self, "batchsize", self.batchsize, error=HandlerError)
+        batches = samples.runs(len(rows), size, self._needsTwoSamples())
+        self.totalBatches = len(batches)
+        self._cachedSchedule = None
+        for index, (first, end) in enumerate(batches):
+            self.currBatch = index + 1
+            try:
+                self.handleBatch(samples.gather(data, rows[first:end]), index, state)
+            except BaseException:
+                self._cachedSchedule = None  # Its stages may hold on to arrays.
+                raise
+            finally:
+                self.module.reset()
+            self._callBack(self.onBatchFinish)
+
+    def _callBack(self, callback: Callback | None) -> None:
+        if callback is not None:
+            callback(self)
+            self._cachedSchedule = None  # The callback may have changed the net,
+            if self._modeIsTrain is not None and self.module.train != self._modeIsTrain:
+                self._setMode(self._modeIsTrain)  # or run another handler on it.
+
+    def _setMode(self, train: bool) -> None:
+        self._modeIsTrain = train
+        if train:
+            self.module.trainMode()
+        else:
+            self.module.evalMode()
+
+    @property
+    def _schedule(self) -> Schedule:
+        if self._cachedSchedule is None:
+            self._cachedSchedule = Schedule(self.module, self.fuse)
+        return self._cachedSchedule
+
+    def _needsTwoSamples(self) -> bool:
+        return self.module.train and any(module._usesBatchStatistics for _, module in self.module._walk())
+
+
+def _order(count: int, random: bool) -> np.ndarray:
+    return np.random.permutation(count) if random else np.arange(count)

@@ -1,0 +1,86 @@
+from typing import Any
+
+from puzzle.cost import Cost
+from puzzle.device.array import Shape, valuesOf
+from puzzle.errors import HandlerError
+from puzzle.handlers import samples
+from puzzle.handlers.handler import Callback, Handler
+from puzzle.modules import Module
+from puzzle.optimizers import Optimizer
+
+TARGETS_CHECKED_AT_ONCE = 1 << 22
+
+
+class Trainer(Handler):
+    """Trains a net, one epoch for each call. `cost.getMeanError()` then gives that epoch's error.
+
+    All labels are checked before the first update, so bad input leaves the net as it was. In a net with
+    batch norm, a lone last sample joins the batch before it.
+    """
+
+    def __init__(
+        self,
+        mod: Module,
+        cost: Cost,
+        optimizer: Optimizer,
+        onBatchFinish: Callback | None = None,
+        batchsize: int = 128,
+        *,
+        fuse: bool = True,
+    ) -> None:
+        super().__init__(mod, onBatchFinish, batchsize, fuse=fuse)
+        if not isinstance(cost, Cost) or not isinstance(optimizer, Optimizer):
+            raise HandlerError(f"{self}: expected a Cost and an Optimizer, got {cost!r} and {optimizer!r}")
+        self.cost = cost
+        self.optimizer = optimizer
+        self._uncheckedTargets: Any = None
+
+    def train(self, data: Any, target: Any, random: bool = True) -> None:
+        """Train for one epoch, with the samples shuffled if `random`."""
+        self.handle(self._begin(data, target), random=random)
+
+    def trainFromHost(
+        self,
+        data: Any,
+        target: Any,
+        macroBatchSize: int = 10000,
+        onMacroBatchFinish: Callback | None = None,
+        random: bool = True,
+    ) -> None:
+        """As `train`, but data on disk, such as an HDF5 dataset, is read one macro-batch at a time."""
+        self.handleFromHost(self._begin(data, target), None, macroBatchSize, onMacroBatchFinish, random)
+
+    def handleBatch(self, batch: Any, idx: int, state: Any) -> None:
+        data, target = batch
+        schedule = self._schedule
+        try:
+            pred = schedule.forward(data, forBackward=True)
+            grad = self.cost(pred, target, queryError=False)
+            if self._uncheckedTargets is not None:
+                self._checkAllTargets(pred.shape)
+        except Exception:
+            self.module._undoForward()
+            raise
+        self.optimizer.zeroGradParams()
+        schedule.backward(grad)
+        self.optimizer.update()
+
+    def _begin(self, data: Any, target: Any) -> list[Any]:
+        pair = samples.asPair(self, data, target)
+        if self.optimizer.module is None:
+            raise HandlerError(f"{self}: the optimizer has no net; call optimizer.setupOn(net) first")
+        other = self.optimizer.module
+        if other is not self.module and self.module.getVarTable().keys().isdisjoint(other.getVarTable()):
+            raise HandlerError(f"{self}: the optimizer was set up on another net, {other}")
+
+        self._uncheckedTargets = pair[1] if self.cost._restrictsTargets else None
+        self.cost.resetAccumulator()
+        self._setMode(train=True)
+        return pair
+
+    def _checkAllTargets(self, predShape: Shape) -> None:
+        """Waits for the first prediction, since only that tells how many classes there are."""
+        targets, self._uncheckedTargets = self._uncheckedTargets, None
+        count = targets.shape[0]
+        for first, end in samples.runs(count, TARGETS_CHECKED_AT_ONCE * count // targets.size + 1, False):
+            self.cost._checkTargets(predShape, valuesOf(targets[first:end]))

@@ -1,0 +1,51 @@
+from typing import Any
+
+import numpy as np
+
+from puzzle.cost import Cost
+from puzzle.errors import HandlerError
+from puzzle.handlers import samples
+from puzzle.handlers.handler import Callback, Handler
+from puzzle.modules import Module
+from puzzle.nesting import arraysIn
+
+
+class Validator(Handler):
+    """Measures a net in eval mode: the mean of `cost.validate` over the samples, which it also keeps in `error`."""
+
+    def __init__(
+        self, mod: Module, cost: Cost, onBatchFinish: Callback | None = None, batchsize: int = 128, *, fuse: bool = True
+    ) -> None:
+        super().__init__(mod, onBatchFinish, batchsize, fuse=fuse)
+        if not isinstance(cost, Cost):
+            raise HandlerError(f"{self}: expected a Cost, got {cost!r}")
+        self.cost = cost
+        self.error: Any = None
+
+    def validate(self, data: Any, target: Any) -> Any:
+        pair, results = self._begin(data, target)
+        self.handle(pair, results, random=False)
+        return self._finish(results)
+
+    def validateFromHost(
+        self, data: Any, target: Any, macroBatchSize: int = 10000, onMacroBatchFinish: Callback | None = None
+    ) -> Any:
+        """As `validate`, but data on disk is read one macro-batch at a time."""
+        pair, results = self._begin(data, target)
+        self.handleFromHost(pair, results, macroBatchSize, onMacroBatchFinish, random=False)
+        return self._finish(results)
+
+    def handleBatch(self, batch: Any, idx: int, state: list[tuple[Any, int]]) -> None:
+        data, target = batch
+        error = self.cost.validate(self._schedule.forward(data, forBackward=False), target)
+        state.append((error, len(next(arraysIn(data)))))
+
+    def _begin(self, data: Any, target: Any) -> tuple[list[Any], list[tuple[Any, int]]]:
+        pair = samples.asPair(self, data, target)
+        self._setMode(train=False)
+        return pair, []
+
+    def _finish(self, results: list[tuple[Any, int]]) -> Any:
+        errors, sizes = zip(*results, strict=True)
+        self.error = np.average(np.array(errors, np.float64), axis=0, weights=sizes).tolist()
+        return self.error

@@ -1,0 +1,272 @@
+"""The base of every layer and container."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, to_gpu, upload, valuesOf
+from puzzle.errors import ArrayError, ModuleError
+from puzzle.kernels.layout import contiguous
+from puzzle.kernels.vector import addScaled
+from puzzle.modules.init_schemes import createTensorWithScheme
+from puzzle.modules.transient import Transient
+from puzzle.nesting import arraysIn, mapArrays, shapesOf
+from puzzle.variable import Variable
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+FLOAT_TYPES = (np.float16, np.float32, np.float64)
+
+
+class MemoryUnit(StrEnum):
+    kb = "kb"
+    mb = "mb"
+
+
+class Module:
+    """A differentiable function with state.
+
+    A subclass overrides `updateData`, which sets `self.data`; `updateGrad`, which sets `self.grad`; and,
+    if it has variables, `accGradParams`. Gradients are descent directions, so updates add them.
+    """
+
+    inData: Any = Transient()
+    data: Any = Transient()
+    grad: Any = Transient()
+
+    inplace = False  # Writes its output over its input, and the input gradient over the output's.
+    gradUsesOutData = False  # Its output must still be intact at the time of backward.
+    movesData = False  # Its output is its input's memory.
+    movesGrad = False  # Its input gradient is the output gradient's memory.
+    anyLayout = False  # Set it to get arrays as the previous layer left them, rather than C-contiguous.
+
+    createTensorWithScheme = staticmethod(createTensorWithScheme)
+
+    _transients: ClassVar[tuple[str, ...]]
+    _builtIn: ClassVar[bool] = False  # True of our classes, but not of users' subclasses of them.
+    _unreadByBackward: ClassVar[tuple[str, ...]] = ()
+    _usesBatchStatistics: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._builtIn = cls.__module__.startswith("puzzle.")
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name
+        self.vars: dict[str, Variable] = {}
+        self.attrs: dict[str, Any] = {}
+        self.train = True
+        self.calctype: type[np.floating] = np.float32
+        self._scheme: dict[str, Any] = {}
+        self._adopted = False
+        self._outShapes: Any = None
+        Module.reset(self)
+
+    def __str__(self) -> str:
+        return f"Module {type(self).__name__} (name: {self.name})"
+
+    def __call__(self, data: Any) -> Any:
+        """Run the forward pass. NumPy arrays are copied to the device and converted by value."""
+        self._outShapes = None
+        try:
+            self.inData = data = self._admit(data)
+            self.updateData(data)
+        except ArrayError as error:
+            raise ModuleError(f"{self}: {error}") from error
+        if self.data is None:
+            raise ModuleError(f"{self}: updateData must set self.data")
+        self._outShapes = shapesOf(self.data)
+        return self.data
+
+    def backward(
+        self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 0.0
+    ) -> None:
+        """Set `self.grad`; and, in train mode, each variable's gradient to momentum * old + scale * new."""
+        try:
+            grad = self._admitGradient(grad)
+            self.grad = None
+            if updGrad:
+                self.updateGrad(grad)
+            if updParamGrads and self.train:
+                self.accGradParams(grad, scale=scale, momentum=momentum)
+        except ArrayError as error:
+            raise ModuleError(f"{self}: {error}") from error
+
+    def updateData(self, data: Any) -> None:
+        raise NotImplementedError(f"{self} does not define updateData")
+
+    def updateGrad(self, grad: Any) -> None:
+        raise NotImplementedError(f"{self} does not define updateGrad")
+
+    def accGradParams(self, grad: Any, scale: float = 1.0, momentum: float = 0.0) -> None:
+        """Set each variable's gradient to momentum * old + scale * new."""
+
+    def dataShapeFrom(self, shape: Any) -> Any:
+        """The output's shape, given the input's."""
+        raise NotImplementedError(f"{self} does not define dataShapeFrom")
+
+    def gradShapeFrom(self, shape: Any) -> Any:
+        """The input's shape, given the output's."""
+        raise NotImplementedError(f"{self} does not define gradShapeFrom")
+
+    def checkDataShape(self, shape: Any) -> None:
+        """Raise `ModuleError` if the module cannot take this input."""
+
+    def checkGradShape(self, shape: Any) -> None:
+        if shape != self._outShapes:
+            raise ModuleError(f"{self}: expected a gradient of shape {self._outShapes}, like its output, got {shape}")
+
+    def checkDataType(self, dtype: Any) -> None:
+        self._checkType("data", dtype)
+
+    def checkGradType(self, dtype: Any) -> None:
+        self._checkType("a gradient", dtype)
+
+    def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
+        """Time the algorithms that need at most `memlimit` bytes of workspace on this input, and keep the best."""
+
+    def setVar(self, name: str, var: Variable) -> None:
+        """Register a variable, and bind its array as `self.<name>`. Two modules given one variable are tied."""
+        if not isinstance(var, Variable):
+            raise ModuleError(f"{self}: setVar expected a Variable, got {type(var).__name__}")
+        self.vars[name] = var
+        setattr(self, name, var.data)
+
+    def getVar(self, name: str) -> Variable:
+        if name not in self.vars:
+            raise ModuleError(f"{self}: no variable {name!r} among {list(self.vars)}")
+        return self.vars[name]
+
+    def getVarTable(self) -> dict[Variable, list[str]]:
+        """Each distinct variable, with the paths that `getVar` finds it by."""
+        table: dict[Variable, list[str]] = {}
+        for path, module in self._walk():
+            for name, var in module.vars.items():
+                table.setdefault(var, []).append(f"{path}.{name}" if path else name)
+        return table
+
+    def setAttr(self, name: str, attr: Any) -> None:
+        """Register state that is not trained, and bind it as `self.<name>`."""
+        self.attrs[name] = attr
+        setattr(self, name, attr)
+
+    def hasAttr(self, name: str) -> bool:
+        return name in self.attrs
+
+    def zeroGradParams(self) -> None:
+        for var in self.getVarTable():
+            if var.grad is not None:
+                var.grad.fill(0)
+
+    def updateParams(self, learnRate: float) -> None:
+        """Add learnRate times its gradient to each variable, once."""
+        for var in self.getVarTable():
+            if var.grad is not None:
+                addScaled(var.data, var.grad, float(learnRate), out=var.data)
+
+    def numOfParams(self) -> int:
+        return sum(var.data.size for var in self.getVarTable())
+
+    def paramSize(self, unit: MemoryUnit | str | None = None) -> float:
+        """The variables' size, in bytes unless a unit is given."""
+        size = sum(var.data.nbytes for var in self.getVarTable())
+        return size if unit is None else size / {MemoryUnit.kb: 1024, MemoryUnit.mb: 1024**2}[MemoryUnit(unit)]
+
+    def trainMode(self) -> None:
+        self.train = True
+        self.reset()
+
+    def evalMode(self) -> None:
+        self.train = False
+        self.reset()
+
+    def calcMode(self, T: DTypeLike) -> None:
+        """Compute in float16, float32 or float64. Variables are converted, and stay tied."""
+        self.calctype = self._floatType(T)
+        dtype = self._stateType()
+        for name, var in self.vars.items():
+            var._convert(dtype)
+            setattr(self, name, var.data)
+        for name, attr in self.attrs.items():
+            if isinstance(attr, GPUArray) and attr.dtype.kind == "f" and attr.dtype != dtype:
+                self.setAttr(name, attr.astype(dtype))
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the last pass."""
+        self._outShapes = None
+        for name in self._transients:
+            setattr(self, name, None)
+
+    def registerBlueprint(self, args: Mapping[str, Any], exclude: Iterable[str] | None = None) -> None:
+        """Record the constructor's arguments: call it first thing, with `locals()`. Excluded ones become None."""
+        excluded = set(exclude or ())
+        names = [name for name in args if name not in ("self", "__class__")]
+        self._scheme = {name: None if name in excluded else args[name] for name in names}
+
+    def getBlueprint(self) -> dict[str, Any]:
+        """The class's name and the arguments that it was built with."""
+        return {"classname": type(self).__name__, "scheme": dict(self._scheme)}
+
+    def _walk(self, path: str = "") -> Iterator[tuple[str, Module]]:
+        """This module and all inside it, parents first, with their dotted paths."""
+        yield path, self
+
+    def _undoForward(self) -> None:
+        """Take back what the last forward pass changed for good, because the rest of its step failed."""
+
+    def _stateType(self) -> np.dtype:
+        return np.dtype(self.calctype)
+
+    def _floatType(self, dtype: DTypeLike) -> Any:
+        if np.dtype(dtype).type not in FLOAT_TYPES:
+            raise ModuleError(f"{self}: calcMode takes float16, float32 or float64, got {np.dtype(dtype)}")
+        return np.dtype(dtype).type
+
+    def _admit(self, data: Any) -> Any:
+        data = mapArrays(self._onDevice, data)
+        self.checkDataType(mapArrays(_typeOf, data))
+        self._refuseList(data)
+        self.checkDataShape(shapesOf(data))
+        return data
+
+    def _admitGradient(self, grad: Any) -> Any:
+        if self._outShapes is None:
+            raise ModuleError(f"{self}: backward needs a forward pass before it, and after any reset or change of mode")
+        grad = mapArrays(self._onDevice, grad)
+        self.checkGradType(mapArrays(_typeOf, grad))
+        self.checkGradShape(shapesOf(grad))
+        return grad
+
+    def _onDevice(self, array: Any) -> GPUArray:
+        if isinstance(array, GPUArray):
+            return array if self._builtIn or self.anyLayout else contiguous(array)
+        try:
+            values = valuesOf(array)
+        except ValueError as error:
+            raise ModuleError(f"{self}: expected an array of numbers, got {type(array).__name__}: {error}") from None
+
+        # A module with a type check of its own may want integers as they are, as indices.
+        keepsIntegers = type(self).checkDataType is not Module.checkDataType
+        return to_gpu(values) if keepsIntegers and values.dtype.kind != "f" else upload(values, np.dtype(self.calctype))
+
+    def _refuseList(self, data: Any) -> None:
+        if self._builtIn and isinstance(data, list):
+            raise ModuleError(f"{self}: expected one array, got a list of {len(list(arraysIn(data)))}")
+
+    def _checkType(self, what: str, dtype: Any) -> None:
+        if isinstance(dtype, list | tuple):
+            for item in dtype:
+                self._checkType(what, item)
+        elif dtype != self.calctype:
+            wanted = np.dtype(self.calctype)
+            raise ModuleError(f"{self}: expected {what} of type {wanted}, got {dtype}; use astype(np.{wanted})")
+
+
+def _typeOf(array: GPUArray) -> np.dtype:
+    return array.dtype
