@@ -1,0 +1,42 @@
+"""The `puzzle` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import puzzle
+from puzzle.cli.demo import runDemo
+from puzzle.cli.info import printInfo
+from puzzle.errors import PuzzleError
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="puzzle", description="A deep-learning toolkit.")
+    parser.add_argument("--version", action="version", version=f"puzzle {puzzle.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show the device, threads, compiler and cache, and whether the tuned path is on")
+    demo = commands.add_parser("demo", help="train a small convolutional net on handwritten digits")
+    demo.add_argument("--data", type=Path, metavar="DIR", help="train on the four MNIST-format files in DIR instead")
+    demo.add_argument("--epochs", type=_positive, metavar="N", help="passes over the data (default: by its size)")
+    args = parser.parse_args(argv)
+
+    try:
+        if args.command == "info":
+            printInfo()
+        else:
+            runDemo(args.data, args.epochs)
+    except PuzzleError as error:
+        print(f"puzzle: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
+    return int(text)

@@ -1,0 +1,84 @@
+"""Running modules without changing them, and with their random numbers held fixed."""
+
+import contextlib
+import copy
+import inspect
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from puzzle.kernels.random import RandomGenerator, globalRng
+
+GENERATORS = (RandomGenerator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+class Sandbox:
+    """Within `with`, some objects work on copies of their attributes. They keep their identity, since
+    closures and other modules may refer to them. On leaving, they and all random generators are as before.
+    """
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self._objects = list(objects)
+
+    def __enter__(self) -> "Sandbox":
+        self._originals = [vars(item) for item in self._objects]
+        memo: dict[int, Any] = {id(item): item for item in self._objects}
+        copies = [{name: _copy(value, memo) for name, value in state.items()} for state in self._originals]
+
+        reachable = [globalRng, *memo.values(), *(x for item in self._objects for x in _namedByMethods(item))]
+        generators = [np.random, random, *(x for x in reachable if isinstance(x, GENERATORS))]
+        self._rewinders = [_rewinder(x) for x in generators if not isinstance(x, random.SystemRandom)]
+        self._install(copies)
+        self.mark()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.rewind()
+        self._install(self._originals)
+
+    def mark(self) -> None:
+        """Take the attributes as they are now as those that `rewind` returns to."""
+        self._marked = [dict(vars(item)) for item in self._objects]
+
+    def rewind(self) -> None:
+        self._install(map(dict, self._marked))
+        for rewinder in self._rewinders:
+            rewinder()
+
+    def _install(self, states: Iterable[dict[str, Any]]) -> None:
+        for item, state in zip(self._objects, states, strict=True):
+            item.__dict__ = state
+
+
+def _copy(value: Any, memo: dict[int, Any]) -> Any:
+    with contextlib.suppress(Exception):  # Locks, open files and the like are shared instead.
+        return copy.deepcopy(value, memo)
+    return value
+
+
+def _namedByMethods(item: Any) -> Iterator[Any]:
+    """Class attributes, and the globals and enclosed variables of methods: a script's generator may be any."""
+    for cls in type(item).__mro__:
+        if not cls.__module__.startswith(("puzzle.", "builtins")):
+            for member in vars(cls).values():
+                yield member
+                if inspect.isfunction(member):
+                    yield from member.__globals__.values()
+                    with contextlib.suppress(ValueError):  # An enclosed variable that is not set yet.
+                        yield from [cell.cell_contents for cell in member.__closure__ or ()]
+
+
+def _rewinder(generator: Any) -> Callable[[], object]:
+    if isinstance(generator, RandomGenerator):
+        fields = dict(vars(generator))
+        return lambda: vars(generator).update(fields)
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator.state
+        return lambda: setattr(generator.bit_generator, "state", bits)
+    if hasattr(generator, "get_state"):
+        legacy = generator.get_state(legacy=False)
+        return lambda: generator.set_state(legacy)
+    state = generator.getstate()
+    return lambda: generator.setstate(state)

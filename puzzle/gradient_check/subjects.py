@@ -1,0 +1,135 @@
+"""Modules and costs as functions of plain arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from puzzle.containers import Container
+from puzzle.cost import Cost
+from puzzle.device.array import GPUArray, to_gpu, upload, valuesOf
+from puzzle.gradient_check.sandbox import Sandbox
+from puzzle.modules import Module
+from puzzle.nesting import arraysIn, mapArrays
+
+SMALLEST_VARIABLE_SCALE = 0.1  # A bias near zero must still be moved enough to show in the output.
+
+
+class BackwardFailure(Exception):
+    """Backward raised, or gave no gradient of the right shape."""
+
+
+@dataclass
+class Tensor:
+    """An array that is moved, and the means to read its gradient after a backward pass."""
+
+    array: GPUArray
+    readGradient: Callable[[], Any]
+    smallestScale: float = 0.0
+
+    def scale(self) -> float:
+        return max(rootMeanSquare(valuesOf(self.array)), self.smallestScale) or 1.0
+
+    def gradient(self) -> np.ndarray:
+        found = self.readGradient()
+        if found is None or np.shape(found) != self.array.shape:
+            got = None if found is None else np.shape(found)
+            raise BackwardFailure(f"expected a gradient of shape {self.array.shape}, got {got}")
+        return valuesOf(found)
+
+
+class Subject:
+    """Something to check. `groups` names the sets of tensors that are moved together."""
+
+    def __init__(self, sandbox: Sandbox, data: Any, dtype: np.dtype) -> None:
+        self._sandbox = sandbox
+        self._data = mapArrays(lambda x: upload(valuesOf(x), dtype) if _isFloat(x) else x, data)
+        self._inputGradient: Any = None
+        self.outputTypes: list[np.dtype] = []
+
+        def gradientOf(index: int) -> Callable[[], Any]:
+            return lambda: dict(enumerate(arraysIn(self._inputGradient))).get(index)
+
+        self.inputs = [Tensor(x, gradientOf(i)) for i, x in enumerate(arraysIn(self._data)) if _isFloat(x)]
+        self.groups: dict[str, list[Tensor]] = {"input": self.inputs} if self.inputs else {}
+
+    def forward(self) -> np.ndarray:
+        """The outputs, as one float64 vector."""
+        self._sandbox.rewind()
+        outputs = [valuesOf(x) for x in arraysIn(self._run(mapArrays(copyOf, self._data))) if _isFloat(x)]
+        self.outputTypes = [output.dtype for output in outputs]
+        return np.concatenate([np.empty(0), *(output.ravel() for output in outputs)])
+
+    def backward(self, weights: np.ndarray) -> None:
+        """Leave in every tensor the gradient of weights . outputs."""
+        self.forward()
+        try:
+            self._pull(weights)
+        except Exception as error:
+            raise BackwardFailure(f"{type(error).__name__}: {error}") from error
+
+    def _run(self, data: Any) -> Any:
+        raise NotImplementedError
+
+    def _pull(self, weights: np.ndarray) -> None:
+        raise NotImplementedError
+
+
+class ModuleSubject(Subject):
+    def __init__(self, sandbox: Sandbox, module: Module, data: Any, dtype: np.dtype) -> None:
+        super().__init__(sandbox, data, dtype)
+        self._module = module
+        module.trainMode()
+        if any(inner.calctype != dtype for _, inner in module._walk()):
+            module.calcMode(dtype.type)
+        sandbox.mark()
+
+        for var, paths in module.getVarTable().items():
+            if var.grad is not None and var.learnRate > 0:
+                tensor = Tensor(var.data, lambda var=var: var.grad, SMALLEST_VARIABLE_SCALE)  # type: ignore[misc]
+                self.groups.setdefault("variables" if isinstance(module, Container) else paths[0], []).append(tensor)
+
+    def _run(self, data: Any) -> Any:
+        return self._module(data)
+
+    def _pull(self, weights: np.ndarray) -> None:
+        taken = 0
+
+        def shareOf(output: Any) -> GPUArray:
+            nonlocal taken
+            values = valuesOf(output)
+            if not _isFloat(values):
+                return to_gpu(np.zeros_like(values))
+            taken += values.size
+            return upload(weights[taken - values.size : taken].reshape(values.shape), values.dtype)
+
+        self._module.zeroGradParams()
+        self._module.backward(mapArrays(shareOf, self._module.data), momentum=1.0)
+        self._inputGradient = self._module.grad
+
+
+class CostSubject(Subject):
+    def __init__(self, sandbox: Sandbox, cost: Cost, pred: Any, target: Any, dtype: np.dtype) -> None:
+        super().__init__(sandbox, pred, dtype)
+        self._cost = cost
+        self._target = mapArrays(lambda x: upload(valuesOf(x), dtype) if _isFloat(x) else x, target)
+
+    def _run(self, data: Any) -> Any:
+        error, self._descent = self._cost(data, mapArrays(copyOf, self._target))
+        return np.sum(error, dtype=np.float64)
+
+    def _pull(self, weights: np.ndarray) -> None:
+        self._inputGradient = mapArrays(lambda grad: -weights[0] * valuesOf(grad), self._descent)
+
+
+def copyOf(array: Any) -> Any:
+    return array.copy() if isinstance(array, GPUArray) else np.array(array)
+
+
+def rootMeanSquare(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64)))) if values.size else 0.0
+
+
+def _isFloat(array: Any) -> bool:
+    return valuesOf(array).dtype.kind == "f"
