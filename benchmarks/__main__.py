@@ -1,0 +1,70 @@
+"""Times one training step of each net beside PyTorch, in turns, in separate processes."""
+
+import argparse
+import contextlib
+import importlib.util
+import math
+import statistics
+import sys
+import tempfile
+import time
+
+from benchmarks.cases import CASES
+from benchmarks.worker import Worker
+from puzzle.kernels.cpu.threads import threadCount
+
+# Without these, glibc returns large blocks to the system and PyTorch faults them in again every step.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
+LOSS_TOLERANCE = 2e-3
+TURN_SECONDS = 0.5
+SETTLE_SECONDS = 0.1  # Lets the other side's threads stop spinning.
+
+
+def measure(name: str, rounds: int, peerEnvironment: dict[str, str]) -> str:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        ours = stack.enter_context(contextlib.closing(Worker("benchmarks.puzzle_side", [name, folder], {})))
+        peer = Worker("benchmarks.torch_side", [folder, str(threadCount())], peerEnvironment)
+        sides = ours, stack.enter_context(contextlib.closing(peer))
+
+        for side in sides:
+            losses = ", ".join(f"{loss:.5f}" for loss in side.greeting["losses"])
+            print(f"{name}: {side.greeting['description']}: first losses {losses}", file=sys.stderr)
+        pairs = zip(ours.greeting["losses"], peer.greeting["losses"], strict=True)
+        if not all(math.isclose(a, b, rel_tol=LOSS_TOLERANCE) for a, b in pairs):
+            sys.exit(f"{name}: the losses differ, so the two sides are not doing the same work")
+
+        steps = math.ceil(TURN_SECONDS / ours.time(1)["seconds"])
+        turns: list[list[dict]] = [[], []]
+        for _ in range(rounds):
+            for side, results in zip(sides, turns, strict=True):
+                time.sleep(SETTLE_SECONDS)
+                results.append(side.time(steps))
+
+    if not all(math.isfinite(results[-1]["loss"]) for results in turns):
+        sys.exit(f"{name}: training diverged, so the times mean nothing")
+    ourTime, peerTime = (1000 * statistics.median(turn["seconds"] for turn in results) for results in turns)
+    ourPeak, peerPeak = (results[-1]["peakBytes"] / 1e6 for results in turns)
+    return (
+        f"| {name} | {ourTime:,.2f} | {peerTime:,.2f} | {peerTime / ourTime:.2f}x | {ourPeak:,.0f} | {peerPeak:,.0f} |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("nets", nargs="*", metavar="NET", help=f"any of {', '.join(CASES)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each side (default: 7)")
+    parser.add_argument("--default-malloc", action="store_true", help="leave PyTorch's allocator as it comes")
+    args = parser.parse_args()
+    if args.rounds < 1 or not set(args.nets) <= set(CASES):
+        parser.error(f"expected at least one round, and nets among {', '.join(CASES)}")
+    if not importlib.util.find_spec("torch"):
+        parser.error('PyTorch is missing; run `pip install ".[bench]"`')
+
+    rows = [measure(name, args.rounds, {} if args.default_malloc else KEEP_FREED_MEMORY) for name in args.nets or CASES]
+    print(f"\nMedian of {args.rounds} turns, on {threadCount()} threads\n")
+    print("| Net | puzzle, ms | PyTorch, ms | Ratio | puzzle peak, MB | PyTorch peak, MB |")
+    print("|---|--:|--:|--:|--:|--:|", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Both ends of the conversation with a process that takes training steps."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+CHECKED_STEPS = 3
+
+
+def serve(step: Callable[[], object], lastLoss: Callable[[], float], description: str) -> None:
+    """Report the first losses; then, for each count on standard input, time that many steps."""
+    losses = []
+    for _ in range(CHECKED_STEPS):
+        step()
+        losses.append(lastLoss())
+    print(json.dumps({"losses": losses, "description": description}), flush=True)
+
+    for line in sys.stdin:
+        start = time.perf_counter()
+        for _ in range(int(line)):
+            step()
+        seconds = (time.perf_counter() - start) / int(line)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        print(json.dumps({"seconds": seconds, "peakBytes": peak, "loss": lastLoss()}), flush=True)
+
+
+class Worker:
+    def __init__(self, module: str, arguments: list[str], environment: dict[str, str]) -> None:
+        self._module = module
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", module, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, **environment},
+        )
+        self.greeting = self._read()
+
+    def time(self, steps: int) -> dict[str, Any]:
+        print(steps, file=self._process.stdin, flush=True)
+        return self._read()
+
+    def close(self) -> None:
+        self._process.communicate()
+
+    def _read(self) -> dict[str, Any]:
+        line = self._process.stdout.readline() if self._process.stdout else ""
+        if not line:
+            sys.exit(f"{self._module} ended with status {self._process.wait()}")
+        message: dict[str, Any] = json.loads(line)
+        return message
