@@ -15,7 +15,7 @@ from puzzle.kernels.cpu.threads import threadCount
 
 # Without these, glibc returns large blocks to the system and PyTorch faults them in again every step.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
-LOSS_TOLERANCE = 2e-3
+LOSS_TOLERANCES = (1e-4, 1e-3, 1e-2)  # For each step. Rounding flips some ReLUs, and the difference then grows.
 TURN_SECONDS = 0.5
 SETTLE_SECONDS = 0.1  # Lets the other side's threads stop spinning.
 
@@ -29,8 +29,8 @@ def measure(name: str, rounds: int, peerEnvironment: dict[str, str]) -> str:
         for side in sides:
             losses = ", ".join(f"{loss:.5f}" for loss in side.greeting["losses"])
             print(f"{name}: {side.greeting['description']}: first losses {losses}", file=sys.stderr)
-        pairs = zip(ours.greeting["losses"], peer.greeting["losses"], strict=True)
-        if not all(math.isclose(a, b, rel_tol=LOSS_TOLERANCE) for a, b in pairs):
+        pairs = zip(ours.greeting["losses"], peer.greeting["losses"], LOSS_TOLERANCES, strict=True)
+        if not all(math.isclose(a, b, rel_tol=tolerance) for a, b, tolerance in pairs):
             sys.exit(f"{name}: the losses differ, so the two sides are not doing the same work")
 
         steps = math.ceil(TURN_SECONDS / ours.time(1)["seconds"])

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from puzzle.containers.container import Container
-from puzzle.errors import ContainerError
+from puzzle.device.array import GPUArray, numbersIn
+from puzzle.errors import ContainerError, ModuleError
 from puzzle.modules.module import Module
 from puzzle.nesting import apartFrom
 
@@ -158,4 +159,6 @@ class Sequential(Container):
 
     def _onDevice(self, array: Any) -> Any:
         """The first child converts host arrays, as only it knows which type it wants."""
-        return array if self.graph and self._builtIn else super()._onDevice(array)
+        if self.graph and self._builtIn and not isinstance(array, GPUArray):
+            return numbersIn(self, array, ModuleError)
+        return super()._onDevice(array)

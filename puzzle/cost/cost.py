@@ -2,7 +2,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, to_gpu, upload, valuesOf
+from puzzle.device.array import GPUArray, Shape, numbersIn, to_gpu, upload
 from puzzle.errors import CostError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
@@ -111,10 +111,7 @@ class Cost:
         return upload(values, LABEL_TYPE) if np.array_equal(values, values.astype(LABEL_TYPE)) else to_gpu(values)
 
     def _values(self, array: Any) -> np.ndarray:
-        try:
-            return valuesOf(array)
-        except ValueError as error:
-            raise CostError(f"{self}: expected an array of numbers, got {type(array).__name__}: {error}") from None
+        return numbersIn(self, array, CostError)
 
     def _checkTargets(self, predShape: Shape, values: np.ndarray) -> None:
         """If `_restrictsTargets`, raise `CostError` for a value that is no valid target."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from puzzle.device.pool import Lease, MemoryPool, memoryPool
-from puzzle.errors import ArrayError
+from puzzle.errors import ArrayError, PuzzleError
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -291,6 +291,14 @@ def valuesOf(source: GPUArray | ArrayLike) -> np.ndarray:
     values = np.asarray(source)
     numericType(values.dtype)
     return values
+
+
+def numbersIn(owner: object, source: Any, error: type[PuzzleError]) -> np.ndarray:
+    """`valuesOf`, failing with the caller's kind of error."""
+    try:
+        return valuesOf(source)
+    except ValueError as cause:
+        raise error(f"{owner}: expected an array of numbers, got {type(source).__name__}: {cause}") from None
 
 
 def numericType(dtype: np.dtype) -> np.dtype:

@@ -1,3 +1,7 @@
+"""The order of the checks, and the choice of precision for each."""
+
+from __future__ import annotations
+
 import contextlib
 import functools
 import math

@@ -11,8 +11,6 @@ import numpy as np
 
 from puzzle.kernels.random import RandomGenerator, globalRng
 
-GENERATORS = (RandomGenerator, np.random.Generator, np.random.RandomState, random.Random)
-
 
 class Sandbox:
     """Within `with`, some objects work on copies of their attributes. They keep their identity, since
@@ -28,7 +26,8 @@ class Sandbox:
         copies = [{name: _copy(value, memo) for name, value in state.items()} for state in self._originals]
 
         reachable = [globalRng, *memo.values(), *(x for item in self._objects for x in _namedByMethods(item))]
-        generators = [np.random, random, *(x for x in reachable if isinstance(x, GENERATORS))]
+        kinds = RandomGenerator, np.random.Generator, np.random.RandomState, random.Random
+        generators = [np.random, random, *(x for x in reachable if isinstance(x, kinds))]
         self._rewinders = [_rewinder(x) for x in generators if not isinstance(x, random.SystemRandom)]
         self._install(copies)
         self.mark()

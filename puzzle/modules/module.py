@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, to_gpu, upload, valuesOf
+from puzzle.device.array import GPUArray, numbersIn, to_gpu, upload
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.vector import addScaled
@@ -246,10 +246,7 @@ class Module:
     def _onDevice(self, array: Any) -> GPUArray:
         if isinstance(array, GPUArray):
             return array if self._builtIn or self.anyLayout else contiguous(array)
-        try:
-            values = valuesOf(array)
-        except ValueError as error:
-            raise ModuleError(f"{self}: expected an array of numbers, got {type(array).__name__}: {error}") from None
+        values = numbersIn(self, array, ModuleError)
 
         # A module with a type check of its own may want integers as they are, as indices.
         keepsIntegers = type(self).checkDataType is not Module.checkDataType

@@ -14,6 +14,8 @@
 #define LIMIT_SHIFT 48
 #define UNCLAIMED(ticket) ((Index)((ticket) & ((1ull << LIMIT_SHIFT) - 1)))
 
+double cyclesPerThread = 20000;
+
 static struct {
     _Alignas(CACHE_LINE) _Atomic uint64_t ticket;
     Task run;

@@ -13,9 +13,12 @@ typedef void (*Task)(const void *job, Index task, Index worker);
  * Tasks run with denormals flushed to zero; the caller's floating-point mode is put back. */
 void parallelFor(Task run, const void *job, Index tasks, Index threads);
 
+/* The least work that repays waking a thread. Tests lower it, to split small problems too. */
+extern EXPORT double cyclesPerThread;
+
 /* How many of `threads` repay their wake-up on work of about `cycles`. */
 INLINE Index usefulThreads(double cycles, Index threads)
 {
-    double repaid = cycles / 20000;
+    double repaid = cycles / cyclesPerThread;
     return repaid >= threads ? threads : greater(1, (Index)repaid);
 }

@@ -1,0 +1,41 @@
+import os
+
+import hypothesis
+import numpy as np
+import pytest
+
+import puzzle
+from puzzle.gpuarray import memoryPool
+from puzzle.kernels import portableKernels
+
+hypothesis.settings.register_profile(
+    "puzzle",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("PUZZLE_TEST_EXAMPLES", "60")),
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("puzzle")
+
+if "-fsanitize=address" in os.environ.get("PUZZLE_CFLAGS", ""):
+    memoryPool.limit = 0  # An overrun inside a segment would go unseen.
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    puzzle.seed(0)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["tuned", "portable"])
+def eitherPath(request):
+    if request.param == "tuned":
+        yield
+    else:
+        with portableKernels():
+            yield

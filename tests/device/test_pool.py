@@ -1,0 +1,84 @@
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from puzzle.device.array import addressOf, readable
+from puzzle.device.pool import MemoryPool
+from puzzle.gpuarray import empty
+from tests.helpers import runPython
+
+MB = 1 << 20
+
+
+def test_a_buffer_returns_only_when_its_last_view_dies():
+    pool = MemoryPool()
+    array = empty(8 * MB, np.uint8, pool)
+    address, view = addressOf(array), readable(array[5:])[::2]
+
+    del array
+    assert pool.heldBytes == 0
+    del view
+    assert addressOf(empty(8 * MB, np.uint8, pool)) == address
+
+
+@given(st.lists(st.integers(1 << 14, 3 * MB) | st.none(), max_size=40), st.randoms())
+def test_live_buffers_never_overlap_and_all_come_back(requests, random):
+    pool, live = MemoryPool(), []
+    for size in requests:
+        if size is not None:
+            live.append(empty(size, np.uint8, pool))
+        elif live:
+            live.pop(random.randrange(len(live)))
+        spans = sorted((addressOf(array), addressOf(array) + array.nbytes) for array in live)
+        assert all(spans[i][1] <= spans[i + 1][0] for i in range(len(spans) - 1))
+
+    live.clear()
+    pool.freeHeld()
+    assert pool.heldBytes == 0
+
+
+def test_growing_sizes_do_not_pile_up():
+    pool = MemoryPool()
+    for size in range(5, 30):
+        empty(size * MB, np.uint8, pool)
+
+    assert pool.heldBytes < 30 * MB
+
+
+def test_idle_memory_stays_within_the_limit():
+    pool = MemoryPool(limit=12 * MB)
+    arrays = [empty(5 * MB, np.uint8, pool) for _ in range(7)]
+    arrays.clear()
+
+    assert pool.heldBytes <= 12 * MB
+
+
+def test_an_impossible_size_raises_and_the_pool_goes_on():
+    pool = MemoryPool()
+    with pytest.raises(MemoryError):
+        empty(1 << 60, np.uint8, pool)
+
+    assert empty(MB, np.uint8, pool).fill(3).get()[-1] == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_thousand_widths_cost_no_more_memory_or_compiling_than_the_largest():
+    script = """
+        import sys
+        import numpy as np
+        from puzzle.kernels.cpu.compiler import Compiler
+        from puzzle.gpuarray import zeros
+        from puzzle.modules import Conv2D
+
+        conv = Conv2D(16, 16, 3, pad=1)
+        for width in range(int(sys.argv[1]), 1032):
+            conv.backward(conv(zeros((2, 16, 32, width))))
+            Compiler.buildLibrary = None
+        print(open("/proc/self/statm").read().split()[1])
+    """
+    everyWidth, largest = (int(runPython(script, first).stdout) * 4096 for first in (32, 1031))
+
+    assert everyWidth - largest < 100 * MB

@@ -1,0 +1,113 @@
+import dataclasses
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from puzzle.kernels.cpu.cache import cacheFolder, loadLibrary
+from puzzle.kernels.cpu.compiler import Compiler, CompilerError, findCompiler
+from tests.helpers import environment, runPython
+
+ANSWER = {"answer.c": '#include "common.h"\nEXPORT int answer(void) { return 42; }'}
+LOAD_ANSWER = f"""
+from puzzle.kernels.cpu.cache import loadLibrary
+from puzzle.kernels.cpu.compiler import findCompiler
+print(loadLibrary(findCompiler(), {ANSWER!r}).answer())
+"""
+MULTIPLY = """
+import numpy as np
+from puzzle.kernels.dispatch import tunedPathIsOn
+from puzzle.modules import Linear
+layer = Linear(2, 1)
+layer.W.fill(3)
+print([layer(np.ones((1, 2))).get().item() for _ in range(2)], tunedPathIsOn())
+"""
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PUZZLE_CACHE_DIR", str(tmp_path / "with space"))
+    return cacheFolder()
+
+
+def test_eight_processes_start_at_once_on_an_empty_cache(cache):
+    command, settings = [sys.executable, "-c", MULTIPLY], environment(PUZZLE_CFLAGS="-O0")
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=settings) for _ in range(8)]
+
+    assert [process.communicate()[0].strip() for process in processes] == ["[6.0, 6.0] True"] * 8
+
+
+def test_a_cached_library_is_not_compiled_again(cache, monkeypatch):
+    loadLibrary(findCompiler(), ANSWER)
+    monkeypatch.delattr(Compiler, "buildLibrary")
+
+    assert loadLibrary(findCompiler(), ANSWER).answer() == 42
+
+
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_truncated_entry_is_rebuilt(cache, kept):
+    runPython(LOAD_ANSWER)
+    (library,) = cache.glob("*/*.so")
+    whole = library.read_bytes()
+    library.write_bytes(whole[: int(kept * len(whole))])
+
+    assert runPython(LOAD_ANSWER).stdout.strip() == "42"
+    assert len(whole) in [path.stat().st_size for path in cache.glob("*/*.so")]
+
+
+def test_a_process_killed_while_compiling_blocks_nobody(cache):
+    die = "import os; from puzzle.kernels.cpu.compiler import Compiler; Compiler.buildLibrary = lambda *_: os._exit(0)"
+    runPython(die + LOAD_ANSWER)
+
+    assert list(cache.glob("*/*/answer.c"))
+    assert runPython(LOAD_ANSWER).stdout.strip() == "42"
+
+
+@pytest.mark.parametrize("home", [None, "/dev/null/home"])
+def test_it_runs_without_a_usable_home(home):
+    noAccount = "import pwd; pwd.getpwuid = {}.__getitem__"
+    result = runPython(noAccount + LOAD_ANSWER, HOME=home, XDG_CACHE_HOME=None, PUZZLE_CACHE_DIR=None)
+
+    assert result.stdout.strip() == "42"
+
+
+def test_a_cache_that_others_can_write_to_is_not_used(cache):
+    cache.chmod(0o777)
+
+    assert loadLibrary(findCompiler(), ANSWER).answer() == 42
+    assert not list(cache.iterdir())
+
+
+def test_the_key_covers_source_flags_compiler_and_cpu(cache):
+    usual = findCompiler()
+    loadLibrary(usual, ANSWER)
+    loadLibrary(usual, {"answer.c": ANSWER["answer.c"].replace("42", "43")})
+    loadLibrary(dataclasses.replace(usual, flags=(*usual.flags, "-O1")), ANSWER)
+    loadLibrary(dataclasses.replace(usual, program=(shutil.which("env"), *usual.program)), ANSWER)
+    loadLibrary(dataclasses.replace(usual, macros=usual.macros + "\n#define __ANOTHER_CPU__ 1"), ANSWER)
+
+    assert len(list(cache.iterdir())) == 5
+    assert usual.macro("__VERSION__")
+    assert usual.vectorInstructions != "none"
+
+
+def test_a_failed_build_quotes_the_compiler(cache):
+    with pytest.raises(CompilerError, match="no such luck"):
+        loadLibrary(findCompiler(), {"broken.c": "#error no such luck"})
+
+
+@pytest.mark.parametrize("settings", [{"CC": "/no/such/cc"}, {"CC": "false"}, {"CC": None, "PATH": ""}])
+def test_without_a_compiler_the_portable_path_runs_and_says_so_once(settings):
+    result = runPython("import sys; sys.modules['ziglang'] = None" + MULTIPLY, **settings)
+
+    assert result.stdout.strip() == "[6.0, 6.0] False"
+    assert result.stderr.count("RuntimeWarning: puzzle is using its slower portable kernels") == 1
+
+
+def test_importing_compiles_nothing_and_loads_nothing_heavy(tmp_path):
+    script = "import sys, puzzle; print([name for name in sys.modules if name.startswith(tuple(sys.argv[1:]))])"
+    heavy = "puzzle.kernels.cpu", "h5py", "tqdm", "subprocess", "numpy.random"
+
+    assert runPython(script, *heavy, PUZZLE_CACHE_DIR=tmp_path).stdout.strip() == "[]"
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,185 @@
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from puzzle.errors import ArrayError
+from puzzle.gpuarray import to_gpu, zeros
+from puzzle.kernels import ConvAlgo
+from puzzle.kernels.conv import NO_WINNER, Convolution, conv2d, conv2dBackward
+from puzzle.kernels.conv_search import fastestAlgorithms
+from puzzle.kernels.cpu.conv import workspaceBytes
+from puzzle.kernels.window import Window
+from tests.helpers import assertClose, generators, laidOut, layouts, normal, numericGradient, onThreads, threadCounts
+
+PLAIN = Window((3, 3), pad=(1, 1))
+
+
+class Case(NamedTuple):
+    shape: tuple
+    outMaps: int
+    conv: Convolution
+
+    def draw(self, rng):
+        filters = (self.outMaps, self.shape[1] // self.conv.groups, *self.conv.window.size)
+        outShape = self.conv.outputShape(self.shape, self.outMaps)
+        return normal(rng, *self.shape), normal(rng, *filters), normal(rng, self.outMaps), normal(rng, *outShape)
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+windows = st.builds(Window, pairs(1, 5), pairs(1, 3), pairs(0, 4), pairs(1, 2))
+winogradWindows = st.builds(Window, st.just((3, 3)), pad=pairs(0, 3))
+mapCounts = st.integers(1, 20) | st.sampled_from([32, 48, 67, 130])
+
+
+@st.composite
+def cases(draw, windows, groups, maps, extra=14):
+    conv = Convolution(draw(windows), draw(groups), draw(st.booleans()), draw(st.booleans()))
+    least = conv.window.inputSize(1 + conv.pool, 1 + conv.pool)
+    size = [max(1, side) + draw(st.integers(0, extra)) for side in least]
+    return Case((draw(st.integers(1, 4)), conv.groups * draw(maps), *size), conv.groups * draw(maps), conv)
+
+
+def wide(*arrays):
+    return [to_gpu(np.asarray(array, np.float64)) for array in arrays]
+
+
+def checkAgainstFloat64(case, algo, layout, threads, rng, momentum=0.5):
+    x, w, bias, dy = case.draw(rng)
+    conv, starts = case.conv, [normal(rng, *w.shape), normal(rng, *bias.shape)]
+    dw, dbias = (to_gpu(start if momentum else start * np.nan) for start in starts)
+    with onThreads(threads):
+        operands = [laidOut(array, layout) for array in (x, w, dy)]
+        y, trace = conv2d(*operands[:2], to_gpu(bias), conv, algo)
+        dx = conv2dBackward(*operands, conv, algo, trace=trace, dw=dw, dbias=dbias, scale=2, momentum=momentum)
+        dxAlone, dwAlone = conv2dBackward(*operands, conv, algo, trace=trace), zeros(w.shape)
+        conv2dBackward(*operands, conv, algo, trace=trace, wantInput=False, dw=dwAlone)
+
+    def close(actual, expected, terms):
+        np.testing.assert_allclose(actual.get(), np.asarray(expected), rtol=1e-5, atol=3e-5 * terms**0.5)
+
+    expected, expectedTrace = conv2d(*wide(x, w, bias), conv)
+    close(y, expected, w[0].size)
+    if conv.pool:  # Rounding may decide a near tie the other way, so backward follows the tuned trace.
+        assert np.count_nonzero(trace.get() != expectedTrace.get()) <= 1 + trace.size // 2000 or max(conv.window.pad)
+    elif conv.relu:
+        (trace,) = wide(trace)
+    sums = wide(np.zeros(w.shape), np.zeros(bias.shape))
+    expectedDx = conv2dBackward(*wide(x, w, dy), conv, trace=trace, dw=sums[0], dbias=sums[1])
+    for actual in (dx, dxAlone):
+        close(actual, expectedDx, w.size // x.shape[1])
+    pixels = 16 * dy.size // case.outMaps
+    close(dwAlone, sums[0], pixels)
+    for actual, start, fresh in zip((dw, dbias), starts, sums, strict=True):
+        close(actual, momentum * start + 2 * fresh.get(), pixels)
+
+
+momenta = st.sampled_from([0.0, 1.0, 0.5])
+
+
+@given(cases(windows, st.just(1), mapCounts), layouts, threadCounts, generators, momenta)
+def test_implicit_gemm_agrees_with_the_portable_version(case, layout, threads, rng, momentum):
+    checkAgainstFloat64(case, ConvAlgo.implicitGemm, layout, threads, rng, momentum)
+
+
+@given(cases(windows, st.integers(2, 5), mapCounts, extra=6), layouts, threadCounts, generators)
+def test_groups_agree_with_the_portable_version(case, layout, threads, rng):
+    checkAgainstFloat64(case, None, layout, threads, rng)
+
+
+@given(cases(windows, st.integers(2, 40) | st.just(300), st.just(1)), layouts, threadCounts, generators)
+def test_depthwise_agrees_with_the_portable_version(case, layout, threads, rng):
+    checkAgainstFloat64(case, None, layout, threads, rng)
+
+
+@pytest.mark.parametrize("algo", [ConvAlgo.winograd, ConvAlgo.winogradStaged])
+@given(cases(winogradWindows, st.just(1), mapCounts, extra=30), layouts, threadCounts, generators, momenta)
+def test_winograd_agrees_with_the_portable_version(algo, case, layout, threads, rng, momentum):
+    checkAgainstFloat64(case, algo, layout, threads, rng, momentum)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("algo", list(ConvAlgo))
+@pytest.mark.parametrize(
+    ("shape", "outMaps"), [((2, 24, 150, 131), 17), ((1, 300, 9, 9), 530), ((70, 16, 5, 6), 16), ((1, 270, 70, 70), 8)]
+)
+def test_problems_of_many_blocks_agree_too(shape, outMaps, algo, threads, rng):
+    checkAgainstFloat64(
+        Case(shape, outMaps, Convolution(PLAIN, relu=True, pool=True)), algo, "contiguous", threads, rng
+    )
+
+
+def test_groups_wider_than_a_slice_agree_too(rng):
+    checkAgainstFloat64(Case((2, 6, 7, 7), 2 * 300, Convolution(PLAIN, groups=2)), None, "contiguous", 3, rng)
+
+
+@given(cases(windows, st.integers(1, 3), st.integers(1, 3), extra=4), generators)
+def test_the_portable_version_is_the_definition(case, rng):
+    x, w, bias, _ = (array.astype(float) for array in case.draw(rng))
+    window, groups = case.conv.window, case.conv.groups
+    expected = np.zeros((len(x), case.outMaps, *window.outputSize(*x.shape[2:])))
+    for n, k, row, column in np.ndindex(expected.shape):
+        for c, i, j in np.ndindex(w.shape[1:]):
+            top = row * window.stride[0] - window.pad[0] + i * window.dilation[0]
+            left = column * window.stride[1] - window.pad[1] + j * window.dilation[1]
+            if 0 <= top < x.shape[2] and 0 <= left < x.shape[3]:
+                expected[n, k, row, column] += w[k, c, i, j] * x[n, k // (len(w) // groups) * w.shape[1] + c, top, left]
+
+    assertClose(conv2d(*wide(x, w, bias), Convolution(window, groups))[0], expected + bias[:, None, None], 1e-12)
+
+
+@pytest.mark.parametrize(("relu", "pool"), [(False, False), (True, False), (False, True), (True, True)])
+def test_portable_gradients_match_finite_differences(relu, pool, rng):
+    conv = Convolution(Window((2, 3), (2, 1), (1, 2), (1, 2)), 2, relu, pool)
+    *operands, dy = Case((2, 4, 5, 4), 2, conv).draw(rng)
+    dw, dbias = wide(*operands[1:])
+    dx = conv2dBackward(*wide(*operands[:2], dy), conv, trace=conv2d(*wide(*operands), conv)[1], dw=dw, dbias=dbias)
+
+    for index, gradient in enumerate((dx, dw, dbias)):
+
+        def loss(moved, index=index):
+            return np.sum(dy * conv2d(*wide(*operands[:index], moved, *operands[index + 1 :]), conv)[0].get())
+
+        assertClose(gradient, numericGradient(loss, operands[index]), 1e-7)
+
+
+@pytest.mark.parametrize("algo", list(ConvAlgo))
+def test_fused_pooling_takes_the_first_tie_and_keeps_nan(algo, eitherPath):
+    x, w, conv = zeros((2, 1, 4, 4)), zeros((2, 1, 3, 3)), Convolution(PLAIN, relu=True, pool=True)
+    x[1, 0, 1, 1] = np.nan
+    y, winners = conv2d(x, w, to_gpu(np.float32([4, -4])), conv, algo)
+
+    assert y.get()[0].tolist() == [[[4, 4], [4, 4]], [[0, 0], [0, 0]]]
+    assert winners.get()[0, :, 0, 0].tolist() == [0, NO_WINNER]
+    assert np.isnan(y.get()[1, :, 0, 0]).all()
+
+
+@pytest.mark.parametrize("algo", list(ConvAlgo))
+def test_results_repeat_bit_for_bit(algo, rng):
+    case = Case((5, 32, 20, 20), 32, Convolution(PLAIN))
+    x, w, bias, dy = map(to_gpu, case.draw(rng))
+
+    def run():
+        dw, dbias = zeros(w.shape), zeros(bias.shape)
+        dx = conv2dBackward(x, w, dy, case.conv, algo, dw=dw, dbias=dbias)
+        return b"".join(array.get().tobytes() for array in (conv2d(x, w, bias, case.conv, algo)[0], dx, dw, dbias))
+
+    with onThreads(4):
+        assert len({run() for _ in range(10)}) == 1
+
+
+def test_the_search_keeps_to_the_memory_limit():
+    shape, conv = (4, 64, 16, 16), Convolution(PLAIN)
+    for backward, algo in zip((False, True), fastestAlgorithms(shape, 64, conv, memlimit=0), strict=True):
+        needs = {other: workspaceBytes(shape, 64, conv, other, backward) for other in ConvAlgo}
+        assert needs[algo] == min(needs.values())
+
+
+def test_winograd_is_refused_for_other_geometries():
+    with pytest.raises(ArrayError, match="must be one of implicitGemm here, got winograd"):
+        conv2d(zeros((1, 1, 6, 6)), zeros((1, 1, 5, 5)), None, Convolution(Window((5, 5))), ConvAlgo.winograd)

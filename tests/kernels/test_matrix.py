@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from puzzle.errors import ArrayError
+from puzzle.gpuarray import to_gpu, zeros
+from puzzle.kernels import matmul, sumColumns
+from puzzle.kernels.layout import channelsLast, contiguous, isChannelsLast, isContiguous
+from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, threadCounts
+
+sizes = st.integers(1, 40) | st.sampled_from([64, 97, 130, 257, 600, 1100])
+flags = st.booleans()
+factors = st.sampled_from([0.0, 1.0, -0.5])
+
+
+@given(sizes, sizes, sizes, flags, flags, factors, factors, flags, flags, layouts, threadCounts, generators)
+def test_products_match_numpy(rows, depth, columns, flipA, flipB, alpha, beta, biased, relu, layout, threads, rng):
+    a, b, bias = normal(rng, rows, depth), normal(rng, depth, columns), normal(rng, columns)
+    start = normal(rng, rows, columns)
+    out = to_gpu(start if beta else start * np.nan)
+
+    with onThreads(threads):
+        left, right = laidOut(a.T if flipA else a, layout), laidOut(b.T if flipB else b, layout)
+        options = {"alpha": alpha, "beta": beta, "bias": laidOut(bias, layout) if biased else None, "relu": relu}
+        matmul(left, right, out, transposeA=flipA, transposeB=flipB, **options)
+
+    expected = alpha * a.astype(float) @ b + beta * start + biased * bias
+    np.testing.assert_allclose(out.get(), np.maximum(expected, 0) if relu else expected, atol=1e-5 * (depth + 1))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 2e-3), (np.float64, 1e-14)])
+def test_other_types_keep_their_precision(dtype, tolerance, rng):
+    a, b = rng.normal(size=(5, 300)).astype(dtype), rng.normal(size=(300, 7)).astype(dtype)
+    product = matmul(to_gpu(a), to_gpu(b))
+
+    assert product.dtype == dtype
+    assertClose(product, a.astype(float) @ b.astype(float), tolerance)
+
+
+def test_an_empty_sum_is_zero():
+    assertClose(matmul(zeros((2, 0)), zeros((0, 3))), np.zeros((2, 3)))
+
+
+@given(st.integers(1, 5000), st.integers(1, 70), layouts, threadCounts, generators)
+def test_column_sums_match_numpy(rows, columns, layout, threads, rng):
+    matrix, start = normal(rng, rows, columns) + 1, normal(rng, columns)
+    with onThreads(threads):
+        out = sumColumns(laidOut(matrix, layout), to_gpu(start), alpha=2, beta=0.5)
+
+    assertClose(out, 2 * matrix.sum(axis=0, dtype=float) + 0.5 * start)
+
+
+@given(st.lists(st.integers(1, 9) | st.just(70), min_size=2, max_size=4), threadCounts, generators)
+def test_changing_the_layout_keeps_the_values(shape, threads, rng):
+    values = normal(rng, *shape)
+    with onThreads(threads):
+        permuted = channelsLast(to_gpu(values))
+        back = contiguous(permuted)
+
+    assert isChannelsLast(permuted)
+    assert isContiguous(back)
+    assert np.array_equal(permuted.get(), values)
+    assert np.array_equal(back.get(), values)
+
+
+def test_bad_operands_never_reach_native_code():
+    square = zeros((3, 3))
+    for arguments, message in [
+        ((square, zeros((4, 3))), r"shape \(3, 3\), got float32 of \(4, 3\)"),
+        ((square, zeros((3, 3), np.float64)), "must be float32"),
+        ((square, np.zeros((3, 3), np.float32)), "expected a GPUArray"),
+        ((square, zeros((3, 3)), square), "shares memory"),
+        ((square, square, zeros((3, 6))[:, ::2]), "C-contiguous"),
+    ]:
+        with pytest.raises(ArrayError, match=message):
+            matmul(*arguments)
