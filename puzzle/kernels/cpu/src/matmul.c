@@ -42,7 +42,7 @@ static void packB(const Matmul *m, float *packed, Index k0, Index depth, Index j
             Index j = 0;
             for (; j + PANEL <= columns; j += PANEL, to += panelFloats)
                 UNROLL for (int v = 0; v < PANEL; v += LANES) {
-                    __builtin_prefetch(row + PREFETCH_ROWS * m->columns + j + v);
+                    needSoon(row, PREFETCH_ROWS * m->columns + j + v);
                     store(to + v, load(row + j + v, LANES), LANES);
                 }
             for (Index v = 0; j + v < columns; v += LANES)

@@ -1,5 +1,7 @@
 #include "product.h"
 
+#define PREFETCH_FLOATS 1024
+
 /* The last columns of a row of C, when they do not fill their vectors. */
 static __attribute__((noinline)) void storeRagged(float *restrict c, const float *restrict sums, Index columns,
                                                   bool accumulate)
@@ -17,6 +19,10 @@ INLINE void multiplyTile(const Product *p, const float *const a[STRIP], const fl
         UNROLL for (int j = 0; j < vectors; j++)
             sums[i][j] = (Vec){0};
 
+    UNROLL for (int i = 0; i < height; i++)
+        UNROLL for (int j = 0; j < vectors * LANES; j += LINE_FLOATS)
+            needSoon(c, p->cRows[lesser(i, p->rows - 1)] + j);
+
     const Index bRow = p->bRow;
     const Index *offset = p->aDepth, *end = offset + p->depth;
     _Pragma("GCC unroll 4") do {
@@ -24,6 +30,10 @@ INLINE void multiplyTile(const Product *p, const float *const a[STRIP], const fl
         Vec row[PANEL_VECTORS];
         UNROLL for (int j = 0; j < vectors; j++)
             row[j] = load(b + j * LANES, LANES);
+#if LANES == 16 /* Rows of several cache lines outrun the hardware's own prefetcher. */
+        UNROLL for (int j = 0; j < vectors; j++)
+            needSoon(b, PREFETCH_FLOATS + j * LANES);
+#endif
         UNROLL for (int i = 0; i < height; i++) {
             Vec factor = splat(a[i][k]);
             UNROLL for (int j = 0; j < vectors; j++)

@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <unistd.h>
 
 #define SPINS_BEFORE_YIELD 2000
 #define SPINS_BEFORE_SLEEP 4000
@@ -15,6 +16,9 @@
 #define UNCLAIMED(ticket) ((Index)((ticket) & ((1ull << LIMIT_SHIFT) - 1)))
 
 double cyclesPerThread = 20000;
+static Index cacheBytes = 1 << 20;
+
+Index coreCacheFloats(void) { return cacheBytes / sizeof(float); }
 
 static struct {
     _Alignas(CACHE_LINE) _Atomic uint64_t ticket;
@@ -124,6 +128,10 @@ __attribute__((constructor)) static void onLoad(void)
 {
     emptyPool();
     pthread_atfork(NULL, NULL, emptyPool);
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    if (sysconf(_SC_LEVEL2_CACHE_SIZE) > 0)
+        cacheBytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
 }
 
 static void runOnPool(Task run, const void *job, Index tasks, Index threads)

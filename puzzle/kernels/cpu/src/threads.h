@@ -13,6 +13,9 @@ typedef void (*Task)(const void *job, Index task, Index worker);
  * Tasks run with denormals flushed to zero; the caller's floating-point mode is put back. */
 void parallelFor(Task run, const void *job, Index tasks, Index threads);
 
+/* The size of a core's second-level cache. */
+Index coreCacheFloats(void);
+
 /* The least work that repays waking a thread. Tests lower it, to split small problems too. */
 extern EXPORT double cyclesPerThread;
 

@@ -11,7 +11,6 @@
 
 #include "threads.h"
 
-#define PRIVATE_BLOCK_FLOATS (6 * 1024)
 #define STAGED_BLOCK_FLOATS (256 * 1024)
 
 /* The offsets that present some planes to multiply() as A or C. */
@@ -211,6 +210,14 @@ static void scatterFiltersTask(const void *job, Index panel, Index worker)
         blendBiasGradient(&plan->conv, plan->biasSums, plan->parts, staggered(plan->conv.outMaps));
 }
 
+/* What fits in the core's cache beside the filters; or, if little does, enough to repay streaming them. */
+static Index privateBlockTiles(const Conv *conv)
+{
+    Index filterFloats = conv->inMaps * conv->outMaps * (conv->dx && conv->dw ? 2 : 1);
+    Index fit = (coreCacheFloats() * 3 / 4 / POINTS - filterFloats) / (conv->inMaps + conv->outMaps);
+    return fit >= 4 * STRIP ? lesser(fit, 16 * STRIP) / STRIP * STRIP : 8 * STRIP;
+}
+
 static void makePlan(Plan *plan, Arena *arena)
 {
     Conv *conv = &plan->conv;
@@ -222,8 +229,7 @@ static void makePlan(Plan *plan, Arena *arena)
     if (conv->staged) {
         plan->blockTiles = evenBlock(plan->tiles, clamp(STAGED_BLOCK_FLOATS / (inMaps + outMaps), 96, 288), STRIP);
     } else {
-        Index most = clamp(PRIVATE_BLOCK_FLOATS / (inMaps + outMaps), 48, 96);
-        plan->blockTiles = evenBlock(ceilDiv(plan->tiles, conv->threads), most, STRIP);
+        plan->blockTiles = evenBlock(ceilDiv(plan->tiles, conv->threads), privateBlockTiles(conv), STRIP);
     }
 
     Index sets = conv->staged ? 1 : conv->threads;

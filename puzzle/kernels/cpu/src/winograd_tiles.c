@@ -1,9 +1,11 @@
-/* A tile is transformed by columns, then by rows, one vector of maps at a time. */
+/* A tile is transformed by columns, then by rows, one vector of maps at a time. Each transform touches
+ * dozens of streams, more than the hardware follows, so it prefetches what the next tile will need. */
 #include "transpose.h"
 #include "winograd.h"
 #include "winograd_transforms.h"
 
 #define TAPS 9
+#define OVERLAP (PATCH - TILE)
 
 typedef struct {
     Index image, top, left;
@@ -46,8 +48,10 @@ INLINE void transformRowsToPoints(void (*transform)(Vec *), Vec half[PATCH][PATC
         UNROLL for (int j = 0; j < length; j++)
             line[j] = half[i][j];
         transform(line);
-        UNROLL for (int j = 0; j < PATCH; j++, to += pointFloats)
+        UNROLL for (int j = 0; j < PATCH; j++, to += pointFloats) {
             store(to, line[j], LANES);
+            needLater(to, PANEL);
+        }
     }
 }
 
@@ -57,22 +61,27 @@ INLINE void transformColumnsOfPoints(void (*transform)(Vec *), const float *from
 {
     for (int j = 0; j < PATCH; j++) {
         Vec line[PATCH];
-        UNROLL for (int i = 0; i < PATCH; i++)
+        UNROLL for (int i = 0; i < PATCH; i++) {
             line[i] = load(from + (i * PATCH + j) * pointFloats, LANES);
+            needLater(from, (i * PATCH + j) * pointFloats + PANEL);
+        }
         transform(line);
         UNROLL for (int i = 0; i < length; i++)
             half[i][j] = line[i];
     }
 }
 
-INLINE void gatherInputVector(const float *const pixels[POINTS], Index map, Index count, float *to,
+INLINE void gatherInputVector(const float *const pixels[POINTS], Index nextTile, Index map, Index count, float *to,
                               Index pointFloats)
 {
     Vec half[PATCH][PATCH];
     for (int j = 0; j < PATCH; j++) {
         Vec line[PATCH];
-        UNROLL for (int i = 0; i < PATCH; i++)
+        UNROLL for (int i = 0; i < PATCH; i++) {
             line[i] = load(pixels[i * PATCH + j] + map, count);
+            if (j >= OVERLAP)
+                needLater(pixels[i * PATCH + j], map + nextTile);
+        }
         transformInput(line);
         UNROLL for (int i = 0; i < PATCH; i++)
             half[i][j] = line[i];
@@ -87,7 +96,7 @@ void gatherInput(const Conv *conv, const Planes *planes, Tiles tiles, const floa
         const float *pixels[POINTS];
         locatePatch(conv, cornerOf(conv, tile), conv->x, zeros, pixels);
         FOR_VECTORS(map, count, 0, maps,
-            gatherInputVector(pixels, map, count, planeAt(planes, tile - tiles.origin, map), pointFloats));
+            gatherInputVector(pixels, TILE * maps, map, count, planeAt(planes, tile - tiles.origin, map), pointFloats));
     }
 }
 
@@ -103,10 +112,12 @@ INLINE void scatterOutputVector(const Conv *conv, Index offsets[TILE][TILE], Ind
         transformOutput(line);
         UNROLL for (int j = 0; j < TILE; j++) {
             line[j] += bias;
-            if (conv->pool)
+            if (conv->pool) {
                 y[i][j] = line[j];
-            else if (offsets[i][j] >= 0)
+            } else if (offsets[i][j] >= 0) {
                 store(conv->y + offsets[i][j] + map, conv->relu ? rectify(line[j]) : line[j], count);
+                needLater(conv->y, offsets[i][j] + map + TILE * conv->outMaps);
+            }
         }
     }
     for (int i = 0; conv->pool && i < 2; i++)
@@ -137,6 +148,12 @@ INLINE void gatherGradientVector(const Conv *conv, Index offsets[TILE][TILE], In
         Vec line[PATCH];
         UNROLL for (int i = 0; i < TILE; i++) {
             Index offset = conv->pool ? offsets[i / 2][j / 2] : offsets[i][j];
+            Index next = offset + map + (TILE >> conv->pool) * conv->outMaps;
+            needLater(conv->dy, next);
+            if (conv->pool)
+                needLater(conv->winners, next / 4);
+            else if (conv->relu)
+                needLater(conv->y, next);
             line[i] = offset < 0 ? (Vec){0} : loadGradient(conv, offset + map, i % 2 * 2 + j % 2, count);
         }
         sum += (line[0] + line[1]) + (line[2] + line[3]);
@@ -161,8 +178,8 @@ void gatherOutputGradient(const Conv *shared, const Planes *planes, Tiles tiles,
     }
 }
 
-INLINE void scatterGradientVector(const float *const pixels[POINTS], const float *const earlier[POINTS], Index map,
-                                  Index count, const float *from, Index pointFloats)
+INLINE void scatterGradientVector(const float *const pixels[POINTS], const float *const earlier[POINTS],
+                                  Index nextTile, Index map, Index count, const float *from, Index pointFloats)
 {
     Vec half[PATCH][PATCH];
     transformColumnsOfPoints(transformInputAdjoint, from, pointFloats, PATCH, half);
@@ -171,6 +188,8 @@ INLINE void scatterGradientVector(const float *const pixels[POINTS], const float
         UNROLL for (int j = 0; j < PATCH; j++)
             line[j] = half[i][j];
         transformInputAdjoint(line);
+        UNROLL for (int j = OVERLAP; j < PATCH; j++)
+            needLater(pixels[i * PATCH + j], map + nextTile);
         UNROLL for (int j = 0; j < PATCH; j++)
             store((float *)pixels[i * PATCH + j] + map, line[j] + load(earlier[i * PATCH + j] + map, count), count);
     }
@@ -179,19 +198,19 @@ INLINE void scatterGradientVector(const float *const pixels[POINTS], const float
 void scatterInputGradient(const Conv *conv, const Planes *planes, Tiles tiles, Index firstMap, Index endMap,
                           const float *zeros, float *sink)
 {
-    const Index pointFloats = planes->pointFloats, overlap = PATCH - TILE;
+    const Index pointFloats = planes->pointFloats;
     for (Index tile = tiles.first; tile < tiles.end; tile++) {
         const float *pixels[POINTS], *earlier[POINTS];
         Corner corner = cornerOf(conv, tile);
         locatePatch(conv, corner, conv->dx, sink, pixels);
         for (int i = 0; i < PATCH; i++)
             UNROLL for (int j = 0; j < PATCH; j++) {
-                bool reached = (i < overlap && corner.top > 0) || (j < overlap && corner.left > 0);
+                bool reached = (i < OVERLAP && corner.top > 0) || (j < OVERLAP && corner.left > 0);
                 earlier[i * PATCH + j] = reached ? pixels[i * PATCH + j] : zeros;
             }
         FOR_VECTORS(map, count, firstMap, endMap,
-            scatterGradientVector(pixels, earlier, map, count, planeAt(planes, tile - tiles.origin, map),
-                                  pointFloats));
+            scatterGradientVector(pixels, earlier, TILE * conv->inMaps, map, count,
+                                  planeAt(planes, tile - tiles.origin, map), pointFloats));
     }
 }
 
