@@ -114,6 +114,14 @@ def test_problems_of_many_blocks_agree_too(shape, outMaps, algo, threads, rng):
     )
 
 
+@given(cases(windows, st.just(1), st.integers(3, 40), extra=40), layouts, threadCounts, generators, momenta)
+def test_the_backward_pass_over_pooling_winners_agrees_too(case, layout, threads, rng, momentum):
+    height, width = case.conv.window.inputSize(2, 2)
+    shape = (*case.shape[:2], max(height, case.shape[2]), max(width, case.shape[3]))
+    pooled = Case(shape, case.outMaps, Convolution(case.conv.window, relu=case.conv.relu, pool=True))
+    checkAgainstFloat64(pooled, ConvAlgo.implicitGemm, layout, threads, rng, momentum)
+
+
 def test_groups_wider_than_a_slice_agree_too(rng):
     checkAgainstFloat64(Case((2, 6, 7, 7), 2 * 300, Convolution(PLAIN, groups=2)), None, "contiguous", 3, rng)
 

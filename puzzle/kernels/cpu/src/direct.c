@@ -1,5 +1,7 @@
 #include "direct.h"
 
+#include "sparse.h"
+
 Index sliceCount(const Conv *conv, Index most)
 {
     Index maps = groupOutMaps(conv);
@@ -114,5 +116,7 @@ const float *padInput(const Conv *conv, float *room)
 EXPORT Index directBackward(const Conv *conv, char *workspace)
 {
     Index forInput = conv->dx ? directInputGradient(conv, workspace) : 0;
-    return greater(forInput, conv->dw ? directFilterGradient(conv, workspace) : 0);
+    if (!conv->dw)
+        return forInput;
+    return greater(forInput, (suitsSparse(conv) ? sparseFilterGradient : directFilterGradient)(conv, workspace));
 }

@@ -4,15 +4,19 @@
  * Windows overlap, so a task adds into a padded canvas of its own and copies out what it owns: a few whole
  * images, or a band of rows of one, for which it also computes the windows that reach in from outside. */
 #include "direct.h"
+#include "sparse.h"
 
 #define CANVAS_FLOATS (64 * 1024)
 #define BLOCK_FLOATS (24 * 1024)
+#define FEWEST_SPARSE_MAPS 16
 
 typedef struct {
     Conv conv;
     /* A run is the taps whose maps lie side by side in dx; each run of each group is one product. */
     Index runTaps, runs, runLength;
     Packed filters;
+    bool sparse;
+    WindowVectors vectors;
     Index taskImages, bandRows, bands, canvasRows, canvasFloats, blockPixels, blockRow;
     Index *blockRows, *maps, *runOffsets;
     float *canvases, *blocks;
@@ -88,13 +92,20 @@ static void inputGradientTask(const void *job, Index task, Index worker)
     Cursor at = {.height = endRow - firstRow, .width = width};
     for (Index first = 0; first < total; first += plan->blockPixels) {
         Index pixels = lesser(plan->blockPixels, total - first), corners[BLOCK_PIXELS];
+        Term *starts[BLOCK_PIXELS + 1] = {(Term *)block};
         for (Index i = 0; i < pixels; i++, advance(&at)) {
             Index row = firstRow + at.row;
             corners[i] = windowOffset(&conv, plan->canvasRows, at.image, row, at.column) - canvasTop * rowFloats;
-            copyGradient(&conv, firstImage + at.image, row, at.column, (Slice){0, conv.outMaps},
-                         block + i * plan->blockRow);
+            if (plan->sparse)
+                starts[i + 1] = listPixelTerms(&plan->conv, firstImage + at.image, row, at.column, starts[i]);
+            else
+                copyGradient(&conv, firstImage + at.image, row, at.column, (Slice){0, conv.outMaps},
+                             block + i * plan->blockRow);
         }
-        (isDepthwise(&conv) ? addDepthwise : addGroups)(plan, corners, pixels, block, canvas);
+        if (plan->sparse)
+            addSparseWindows(&plan->conv, &plan->vectors, plan->filters.data, starts, corners, pixels, canvas);
+        else
+            (isDepthwise(&conv) ? addDepthwise : addGroups)(plan, corners, pixels, block, canvas);
     }
 
     for (Index image = 0; image < images; image++)
@@ -121,7 +132,7 @@ static void chooseTasks(Plan *plan)
     Index most = greater(1, BLOCK_PIXELS / (conv->outH * conv->outW));
     plan->taskImages = evenBlock(ceilDiv(conv->images, threads), most, 1);
     plan->canvasFloats = staggered(plan->taskImages * plan->canvasRows * rowFloats);
-    plan->blockRow = staggered(conv->outMaps);
+    plan->blockRow = staggered(conv->outMaps * (plan->sparse ? sizeof(Term) / sizeof(float) : 1));
     plan->blockPixels = clamp(BLOCK_FLOATS / plan->blockRow / STRIP * STRIP, 16 * STRIP, BLOCK_PIXELS);
 }
 
@@ -131,10 +142,14 @@ Index directInputGradient(const Conv *conv, char *workspace)
     Index threads = plan.conv.threads = directThreads(conv);
     plan.runs = tapsOf(conv) / plan.runTaps;
     plan.runLength = plan.runTaps * groupInMaps(conv);
+    plan.sparse = suitsSparse(conv) && conv->outMaps >= FEWEST_SPARSE_MAPS;
     chooseTasks(&plan);
 
     Arena arena = {workspace, 0};
-    if (isDepthwise(conv)) {
+    if (plan.sparse) {
+        plan.vectors = takeWindowVectors(conv, &arena);
+        plan.filters.data = takeFloats(&arena, windowChunks(conv) * conv->outMaps * CHUNK_FLOATS);
+    } else if (isDepthwise(conv)) {
         plan.filters = takePacked(conv, &arena, 1);
     } else {
         plan.filters.width = panelWidth(plan.runLength);
@@ -155,7 +170,9 @@ Index directInputGradient(const Conv *conv, char *workspace)
     fillMultiples(plan.maps, groupOutMaps(conv), 1);
     for (Index run = 0; run < plan.runs; run++)
         plan.runOffsets[run] = tapOffset(conv, run * plan.runTaps);
-    if (isDepthwise(conv))
+    if (plan.sparse)
+        packSparseFilters(conv, &plan.vectors, plan.filters.data);
+    else if (isDepthwise(conv))
         packFilters(&plan.conv, &plan.filters);
     else
         parallelFor(packRun, &plan, conv->groups * plan.runs, usefulThreads(2.0 * plan.filters.floats, threads));
