@@ -1,5 +1,6 @@
 """The geometry of a window that slides over an image."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Window:
             if len(pair) != 2 or not all(isinstance(x, int) and least <= x <= LARGEST_EXTENT for x in pair):
                 raise ArrayError(f"{name} must be two integers from {least} to {LARGEST_EXTENT}, got {pair}")
 
-    @property
+    @functools.cached_property
     def span(self) -> Pair:
         return (self.size[0] - 1) * self.dilation[0] + 1, (self.size[1] - 1) * self.dilation[1] + 1
 
@@ -68,3 +69,9 @@ class Window:
         for top, left in itertools.product(range(0, spanH, self.dilation[0]), range(0, spanW, self.dilation[1])):
             rows = slice(top, top + height - spanH + 1, self.stride[0])
             yield padded[..., rows, left : left + width - spanW + 1 : self.stride[1]]
+
+
+@functools.lru_cache(maxsize=1024)
+def windowOf(size: Pair, stride: Pair, pad: Pair, dilation: Pair = (1, 1)) -> Window:
+    """A `Window` that is checked only once, for callers that need it on every pass."""
+    return Window(size, stride, pad, dilation)

@@ -7,7 +7,7 @@ from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.conv import ConvAlgo, Convolution, conv2d, conv2dBackward
 from puzzle.kernels.conv_search import fastestAlgorithms
-from puzzle.kernels.window import Window
+from puzzle.kernels.window import windowOf
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
 
@@ -94,4 +94,4 @@ class Conv2D(WeightedModule):
 
     def _convolution(self, relu: bool = False, pool: bool = False) -> Convolution:
         size = self._filters()[-2], self._filters()[-1]
-        return Convolution(Window(size, self.stride, self.pad, self.dilation), self.groups, relu, pool)
+        return Convolution(windowOf(size, self.stride, self.pad, self.dilation), self.groups, relu, pool)

@@ -5,7 +5,7 @@ from puzzle.arguments import pair
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.pool import avgPool2d, avgPool2dBackward, checkPoolWindow, maxPool2d, maxPool2dBackward, pooledShape
-from puzzle.kernels.window import Window
+from puzzle.kernels.window import Window, windowOf
 from puzzle.modules.module import Module
 from puzzle.modules.transient import Transient
 
@@ -42,7 +42,7 @@ class Pool2D(Module):
         return (*shape[:2], *self._window().inputSize(*shape[2:]))
 
     def _window(self) -> Window:
-        return Window(self.size, self.stride, self.pad)
+        return windowOf(self.size, self.stride, self.pad)
 
 
 class MaxPool2D(Pool2D):
