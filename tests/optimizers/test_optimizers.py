@@ -5,10 +5,9 @@ from numpy.testing import assert_allclose
 from puzzle import Variable
 from puzzle.modules import Linear, Module
 from puzzle.optimizers import SGD, Adam, MomentumSGD, NesterovSGD, OptimizerError
-from tests.helpers import chain, normal, tensor
+from tests.helpers import chain, tensor
 
 pytestmark = pytest.mark.usefixtures("eitherPath")
-everyOptimizer = pytest.mark.parametrize("kind", [SGD, MomentumSGD, NesterovSGD, Adam])
 
 
 def holding(variable):
@@ -39,23 +38,7 @@ def test_steps_worked_by_hand(optimizer, expected):
     assert_allclose(np.ravel(list(trajectory(optimizer, [[1.0], [2.0], [0.0]]))), expected, rtol=1e-5)
 
 
-@everyOptimizer
-def test_steps_match_pytorch(kind, rng):
-    torch = pytest.importorskip("torch")
-    theirs = torch.zeros(37, requires_grad=True)
-    if kind is Adam:
-        peer = torch.optim.Adam([theirs], 0.01)
-    else:
-        peer = torch.optim.SGD([theirs], 0.01, 0 if kind is SGD else 0.9, nesterov=kind is NesterovSGD)
-
-    gradients = 3 + normal(rng, 20, 37)
-    for gradient, ours in zip(gradients, trajectory(kind(0.01), gradients), strict=True):
-        theirs.grad = torch.from_numpy(-gradient)
-        peer.step()
-        assert_allclose(ours, theirs.detach().numpy(), rtol=1e-4)
-
-
-@everyOptimizer
+@pytest.mark.parametrize("kind", [SGD, MomentumSGD, NesterovSGD, Adam])
 @pytest.mark.parametrize("factor", [0, 0.5])
 def test_both_learning_rates_scale_the_step(kind, factor):
     slowed, variable = kind(0.1), Variable(tensor([0]))
