@@ -68,12 +68,22 @@ class Container(Module):
         return found
 
     def getVar(self, name: str) -> Variable:
+        if name in self.vars:
+            return self.vars[name]
         child, rest = self._route(name)
         return child.getVar(rest)
 
     def setVar(self, name: str, var: Variable) -> None:
-        child, rest = self._route(name)
-        child.setVar(rest, var)
+        """Replace a variable by its path. A subclass may also own variables, whose names have no dot."""
+        if "." in name or self._builtIn:
+            child, rest = self._route(name)
+            child.setVar(rest, var)
+        else:
+            super().setVar(name, var)
+
+    def getVarTable(self) -> dict[Variable, list[str]]:
+        self._checkChildren()
+        return super().getVarTable()
 
     def setAttr(self, name: str, attr: Any) -> None:
         """Keep a host value with the net."""
@@ -104,7 +114,7 @@ class Container(Module):
         Module.reset(self)
 
     def calcMode(self, T: DTypeLike) -> None:
-        self.calctype = self._floatType(T)
+        self._convertVariables(T)
         for child in self.modules.values():
             child.calcMode(T)
         Module.reset(self)
@@ -145,11 +155,13 @@ class Container(Module):
     def _checkChildren(self) -> None:
         edit = Container._lastEdit
         if self._checkedAt is not edit:
-            seen: set[int] = set()
-            for _, module in self._walk():
+            seen: set[int | str] = set()
+            for path, module in self._walk():
                 if id(module) in seen:
                     raise self._usedTwice(module)
-                seen.add(id(module))
+                if module.vars and path in seen:
+                    raise ContainerError(f"{self}: two modules have the path {path!r}; rename the one with a dot")
+                seen |= {id(module), path} if module.vars else {id(module)}
             self._checkedAt = edit
 
     def _usedTwice(self, mod: Module) -> ContainerError:

@@ -84,6 +84,8 @@ class Sequential(Container):
         return last
 
     def removeModule(self, mod: Module) -> None:
+        index = self.getModuleIndex(self._nameOf(mod))
+        self._checkOverwrite(self.graph[:index], [], self.graph[index + 1 :])
         super().removeModule(mod)
         self.graph.remove(mod)
 
@@ -110,9 +112,9 @@ class Sequential(Container):
             try:
                 current = apartFrom(current, grad) if child.inplace else current
                 child.backward(current, updParamGrads, updGrad or index > 0, scale, momentum)
+                current = child._inputGradient() if index else child.grad
             except Exception as error:
                 raise self._failure(index, child, error) from error
-            current = child.grad
         self.grad = current if updGrad else None
 
     def dataShapeFrom(self, shape: Any) -> Any:
@@ -136,15 +138,15 @@ class Sequential(Container):
 
     def _insert(self, mod: Module, index: int, acquire: bool) -> None:
         if isinstance(mod, Module):
-            self._checkOverwrite(mod, self.graph[:index], self.graph[index:])
+            self._checkOverwrite(self.graph[:index], [mod], self.graph[index:])
         self._adopt(mod, getattr(mod, "name", None), acquire)
         self.graph.insert(index, mod)
 
-    def _checkOverwrite(self, mod: Module, before: list[Module], after: list[Module]) -> None:
+    def _checkOverwrite(self, before: list[Module], added: list[Module], after: list[Module]) -> None:
         def nearest(modules: Iterable[Module]) -> list[Module]:
             return list(itertools.islice((child for child in modules if not child.movesData), 1))
 
-        for first, second in itertools.pairwise(nearest(reversed(before)) + nearest([mod]) + nearest(after)):
+        for first, second in itertools.pairwise(nearest(reversed(before)) + nearest(added) + nearest(after)):
             if first.gradUsesOutData and second.inplace:
                 raise ContainerError(f"{self}: {second} works in place, but {first} needs its output for backward")
 

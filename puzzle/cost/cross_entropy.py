@@ -25,6 +25,8 @@ class CrossEntropy(ArrayCost):
         super().__init__()
         self.maxlabels = None if maxlabels is None else wholeNumber(self, "maxlabels", maxlabels, error=CostError)
         self.weights = None if weights is None else upload(self._values(weights), SINGLE)
+        if self.weights is not None and not all(0 <= weight < np.inf for weight in self.weights.get().flat):
+            raise CostError(f"{self}: weights must be finite and at least 0, got {self.weights.get()}")
         self.mostProb: GPUArray | None = None
         self._losses: Any = None
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from puzzle.device.pool import Lease, MemoryPool, memoryPool
+from puzzle.device.pool import MemoryPool, memoryPool
 from puzzle.errors import ArrayError, PuzzleError
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class GPUArray:
             self._data: np.ndarray = np.empty(shape, dtype)
             self._address: int | None = None
         else:
-            lease = Lease(pool, nbytes)
+            lease = pool._lease(nbytes)
             self._data = lease.asArray(shape, dtype)
             self._address = lease.address
 
@@ -146,8 +146,11 @@ class GPUArray:
         target, values = self[index], valuesOf(source)
         if values.ndim and values.shape != target.shape:
             raise ArrayError(f"cannot assign an array of shape {values.shape} to a part of shape {target.shape}")
-        if values.dtype.kind == "f" and self.dtype.kind != "f":
-            raise ArrayError(f"cannot put {values.dtype} values in a {self.dtype} array; convert them first")
+        if self.dtype.kind != "f" and not np.can_cast(values.dtype, self.dtype):
+            with np.errstate(invalid="ignore"):
+                misfits = values[values != values.astype(self.dtype)]
+            if misfits.size:
+                raise ArrayError(f"an array of {self.dtype} cannot hold {misfits[0]}")
         writable(target)[...] = values
 
     def __len__(self) -> int:
@@ -165,7 +168,7 @@ class GPUArray:
         return np.array(self._data, dtype=dtype, order="C")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return to_gpu, (self.get(),)
+        return _restore, (self.get(), self._storage.version)
 
     def __repr__(self) -> str:
         return f"GPUArray({np.array2string(self._data, separator=', ', prefix='GPUArray(')}, dtype={self.dtype})"
@@ -232,6 +235,12 @@ def to_gpu(array: GPUArray | ArrayLike, allocator: MemoryPool | None = None) -> 
     """Copy an array to the device, keeping its type. The copy is C-contiguous and in native byte order."""
     values = valuesOf(array)
     return upload(values, numericType(values.dtype), allocator or memoryPool)
+
+
+def _restore(values: np.ndarray, version: int) -> GPUArray:
+    array = to_gpu(values)
+    array._storage.version = version  # A module copied in mid-pass still finds its output unchanged.
+    return array
 
 
 def upload(values: np.ndarray, dtype: np.dtype, pool: MemoryPool = memoryPool) -> GPUArray:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from bisect import bisect_left, insort
 from collections import deque
 
@@ -11,115 +12,132 @@ CACHE_LINE = 64
 SMALLEST_SEGMENT = 4 << 20  # NumPy asks the system for huge pages from this size on.
 
 
+class Lease:
+    """A piece of the pool. NumPy keeps it as the base of every view, so it dies with the last of them."""
+
+    __slots__ = ("__array_interface__", "__weakref__", "address", "pool")
+
+    address: int
+    pool: "MemoryPool"  # Keeps the segment alive.
+
+    def asArray(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        self.__array_interface__ = {"version": 3, "shape": shape, "typestr": dtype.str, "data": (self.address, False)}
+        return np.asarray(self)
+
+
+class Gaps:
+    """Free ranges of addresses. Neighbours are joined."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self.sizes: dict[int, int] = {}  # start -> size
+        self._starts: dict[int, int] = {}  # end -> start
+        self._bySize: list[tuple[int, int]] = []  # (size, start), sorted
+
+    def add(self, start: int, size: int) -> None:
+        if start + size in self.sizes:
+            size += self.remove(start + size)
+        if start in self._starts:
+            start = self._starts[start]
+            size += self.remove(start)
+        if size:
+            self.sizes[start], self._starts[start + size] = size, start
+            self.total += size
+            insort(self._bySize, (size, start))
+
+    def remove(self, start: int) -> int:
+        size = self.sizes.pop(start)
+        del self._bySize[bisect_left(self._bySize, (size, start))], self._starts[start + size]
+        self.total -= size
+        return size
+
+    def bestFit(self, size: int) -> int | None:
+        index = bisect_left(self._bySize, (size, 0))
+        return self._bySize[index][1] if index < len(self._bySize) else None
+
+
 class MemoryPool:
-    """Hands out pieces of large segments, best fit first, and joins neighbours when they come back.
+    """Hands out pieces of large segments, best fit first.
 
     Two rules bound it. Before it grows it gives up every segment that is wholly idle, so changing
-    sizes do not pile up; and it gives such segments up whenever more than `limit` bytes are idle.
+    sizes do not pile up; and it gives such segments up when it finds more than `limit` bytes idle.
     With `limit = 0` every array gets memory of its own.
     """
 
     def __init__(self, limit: int = 4 << 30) -> None:
         self.limit = limit
         self._segments: dict[int, tuple[int, np.ndarray]] = {}  # start -> size, owner
-        self._gaps: list[tuple[int, int]] = []  # (size, start), sorted
-        self._gapSizes: dict[int, int] = {}  # start -> size
-        self._gapStarts: dict[int, int] = {}  # end -> start
-        self._idle = 0
-        self._returned: deque[tuple[int, int]] = deque()
+        self._leases: dict[weakref.ref[Lease], tuple[int, int]] = {}  # -> start, size
+        self._expired: deque[weakref.ref[Lease]] = deque()
         self._lock = threading.Lock()
+        # None while in use. If Ctrl-C cuts an update short it stays None, and is rebuilt from the leases.
+        self._gaps: Gaps | None = Gaps()
 
     @property
     def heldBytes(self) -> int:
         """The bytes that the pool has and no array uses."""
         with self._lock:
-            self._absorbReturned()
-            return self._idle
+            gaps = self._gaps = self._checkOutGaps()
+            return gaps.total
 
     def freeHeld(self) -> None:
         """Give idle segments back to the system."""
         with self._lock:
-            self._absorbReturned()
-            self._dropIdleSegments()
+            gaps = self._checkOutGaps()
+            self._dropIdleSegments(gaps)
+            self._gaps = gaps
 
-    def _take(self, nbytes: int) -> tuple[int, int]:
+    def _lease(self, nbytes: int) -> Lease:
         # An odd number of lines, so that arrays of equal size do not compete for the same cache sets.
         size = (-(-nbytes // CACHE_LINE) | 1) * CACHE_LINE
+        lease = Lease()
         with self._lock:
-            self._absorbReturned()
-            index = bisect_left(self._gaps, (size, 0))
-            if index < len(self._gaps):
-                room, start = self._gaps[index]
-                self._removeGap(start)
-            else:
-                self._dropIdleSegments()
-                room = max(size, SMALLEST_SEGMENT)
-                owner = np.empty(room + 2 * CACHE_LINE, np.uint8)  # The slack also keeps segments apart.
-                start = owner.ctypes.data + -owner.ctypes.data % CACHE_LINE
-                self._segments[start] = room, owner
-            if room > size:
-                self._addGap(start + size, room - size)
-        return start, size
+            gaps = self._checkOutGaps()
+            start = gaps.bestFit(size)
+            if start is None:
+                start = self._grow(gaps, max(size, SMALLEST_SEGMENT))
+            gaps.add(start + size, gaps.remove(start) - size)
+            # The callback is not Python code, where an interrupt would be swallowed or a lock deadlock.
+            self._leases[weakref.ref(lease, self._expired.append)] = start, size
+            self._gaps = gaps
+        lease.address, lease.pool = start, self
+        return lease
 
-    def _giveBack(self, piece: tuple[int, int]) -> None:
-        # Finalisers call this, possibly in the middle of `_take`, so it must never wait for the lock.
-        self._returned.append(piece)
-        if self._lock.acquire(blocking=False):
-            try:
-                self._absorbReturned()
-            finally:
-                self._lock.release()
+    def _checkOutGaps(self) -> Gaps:
+        gaps, self._gaps = self._gaps, None
+        if gaps is None:
+            gaps = self._rebuildGaps()
+        while self._expired:
+            if piece := self._leases.pop(self._expired.popleft(), None):
+                gaps.add(*piece)
+        if gaps.total > self.limit:
+            self._dropIdleSegments(gaps)
+        return gaps
 
-    def _absorbReturned(self) -> None:
-        while self._returned:
-            start, size = self._returned.popleft()
-            if start + size in self._gapSizes:
-                size += self._removeGap(start + size)
-            if start in self._gapStarts:
-                start = self._gapStarts[start]
-                size += self._removeGap(start)
-            self._addGap(start, size)
-            if self._idle > self.limit:
-                self._dropIdleSegments()
+    def _rebuildGaps(self) -> Gaps:
+        self._leases = {ref: piece for ref, piece in self._leases.items() if ref() is not None}
+        gaps, pieces = Gaps(), sorted(self._leases.values())
+        for first, (room, _) in self._segments.items():
+            end = first
+            for start, size in pieces[bisect_left(pieces, (first, 0)) : bisect_left(pieces, (first + room, 0))]:
+                gaps.add(end, start - end)
+                end = start + size
+            gaps.add(end, first + room - end)
+        return gaps
 
-    def _dropIdleSegments(self) -> None:
+    def _grow(self, gaps: Gaps, size: int) -> int:
+        self._dropIdleSegments(gaps)
+        owner = np.empty(size + 2 * CACHE_LINE, np.uint8)  # The slack also keeps segments from being joined.
+        start = owner.ctypes.data + -owner.ctypes.data % CACHE_LINE
+        self._segments[start] = size, owner
+        gaps.add(start, size)
+        return start
+
+    def _dropIdleSegments(self, gaps: Gaps) -> None:
         for start, (size, _) in list(self._segments.items()):
-            if self._gapSizes.get(start) == size:
-                self._removeGap(start)
+            if gaps.sizes.get(start) == size:
+                gaps.remove(start)
                 del self._segments[start]
-
-    def _addGap(self, start: int, size: int) -> None:
-        self._gapSizes[start] = size
-        self._gapStarts[start + size] = start
-        self._idle += size
-        insort(self._gaps, (size, start))
-
-    def _removeGap(self, start: int) -> int:
-        size = self._gapSizes[start]
-        del self._gaps[bisect_left(self._gaps, (size, start))]
-        del self._gapSizes[start], self._gapStarts[start + size]
-        self._idle -= size
-        return size
-
-
-class Lease:
-    """A piece of the pool. NumPy keeps it as the base of every view, so it goes back when the last one dies."""
-
-    __slots__ = ("__array_interface__", "address", "piece", "pool")
-
-    def __init__(self, pool: MemoryPool, nbytes: int) -> None:
-        self.piece: tuple[int, int] | None = None  # Stays None if memory runs out.
-        self.pool = pool
-        self.piece = pool._take(nbytes)
-        self.address = self.piece[0]
-
-    def asArray(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        self.__array_interface__ = {"version": 3, "shape": shape, "typestr": dtype.str, "data": (self.address, False)}
-        return np.asarray(self)
-
-    def __del__(self) -> None:
-        if self.piece is not None:
-            self.pool._giveBack(self.piece)
 
 
 memoryPool = MemoryPool()

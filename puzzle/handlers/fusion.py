@@ -1,9 +1,10 @@
 """How handlers run a net: built-in neighbours fused, and arrays freed as soon as nothing needs them.
 
-Only our own classes take part, and only as they came: a subclass, or an instance with a method replaced,
+Only our own classes take part, and only as they came: a subclass, or a module with a method replaced,
 runs as it is and keeps its arrays.
 """
 
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ from puzzle.modules import Activation, Conv2D, Linear, MaxPool2D, Module, relu
 from puzzle.modules.activation import reluBackward
 from puzzle.nesting import apartFrom
 
-METHODS = frozenset(("updateData", "updateGrad", "accGradParams", "backward", "checkDataShape", "checkGradShape"))
+METHODS = ("__call__", "updateData", "updateGrad", "accGradParams", "backward", "checkDataShape", "checkGradShape")
+methodsOf = operator.attrgetter(*METHODS)
+STOCK_METHODS = {cls: methodsOf(cls) for cls in (Activation, Conv2D, Linear, MaxPool2D, Sequential)}
 
 
 class Place(NamedTuple):
@@ -41,7 +44,7 @@ class Stage:
 
     def backward(self, grad: Any, updGrad: bool) -> Any:
         self.module.backward(grad, updGrad=updGrad, momentum=1.0)
-        return self.module.grad
+        return self.module._inputGradient() if updGrad else None
 
     def free(self) -> None:
         for place in self.places if self.frees else ():
@@ -70,10 +73,13 @@ class ConvStage(Stage):
             pool.checkDataShape(layer.dataShapeFrom(self.input.shape))
         super().free()
         result, self.trace = conv2d(self.input, layer.W, layer.b, self.conv, layer.fwdAlgo)
+        self.traceVersion = None if self.trace is None else self.trace.version
         return result
 
     def backward(self, grad: Any, updGrad: bool) -> GPUArray | None:
         layer = self.module
+        if self.trace is not None:
+            self.places[-1].module._checkIntact(self.trace, self.traceVersion)
         operands = self.input, layer.W, layer._onDevice(grad), self.conv
         dw, db = (layer._gradientOf(name) if layer.train else None for name in ("W", "b"))
         together = updGrad and layer.bwdDataAlgo == layer.bwdFilterAlgo
@@ -93,11 +99,13 @@ class LinearStage(Stage):
         layer = self.module
         data = layer._admit(data)
         self.output: Any = matmul(data, layer.W, transposeB=layer.transpose, bias=layer.b, relu=True)
+        self.outputVersion = self.output.version
         super().free()
         layer.inData, layer._outShapes = data, self.output.shape
         return self.output
 
     def backward(self, grad: Any, updGrad: bool) -> Any:
+        self.places[-1].module._checkIntact(self.output, self.outputVersion)
         return super().backward(reluBackward(self.module._admitGradient(grad), self.output), updGrad)
 
     def free(self) -> None:
@@ -176,7 +184,9 @@ def _group(places: list[Place]) -> Iterator[Stage]:
 
 
 def _isStock(module: Module) -> bool:
-    return module._builtIn and METHODS.isdisjoint(vars(module))
+    cls = type(module)
+    patched = cls in STOCK_METHODS and methodsOf(cls) != STOCK_METHODS[cls]
+    return module._builtIn and not patched and vars(module).keys().isdisjoint(METHODS)
 
 
 def _isOpenable(module: Module) -> bool:

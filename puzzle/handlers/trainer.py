@@ -58,11 +58,11 @@ class Trainer(Handler):
             grad = self.cost(pred, target, queryError=False)
             if self._uncheckedTargets is not None:
                 self._checkAllTargets(pred.shape)
-        except Exception:
+            self.optimizer.zeroGradParams()
+            schedule.backward(grad)
+        except BaseException:
             self.module._undoForward()
             raise
-        self.optimizer.zeroGradParams()
-        schedule.backward(grad)
         self.optimizer.update()
 
     def _begin(self, data: Any, target: Any) -> list[Any]:

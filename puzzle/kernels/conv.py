@@ -81,12 +81,12 @@ def conv2dBackward(
     expect(name, "dy", dy, shape, x.dtype)
     if conv.pool or conv.relu:
         expect(name, "trace", trace, shape, WINNER_TYPE if conv.pool else x.dtype)
-    if dw is not None or dbias is not None:
-        expect(name, "dw", dw, w.shape, x.dtype)
     if dbias is not None:
+        dw = allocate(w.shape, x.dtype).fill(0) if dw is None else dw  # The kernels compute the two together.
         expectPerMap(name, "dbias", dbias, w.shape[0], x.dtype)
         expectOutput(name, "dbias", dbias, x, w, dy, trace, dw)
     if dw is not None:
+        expect(name, "dw", dw, w.shape, x.dtype)
         expectOutput(name, "dw", dw, x, w, dy, trace)
     return convolveBackward(x, w, dy, trace, conv, algo, bool(wantInput), dw, dbias, scale, momentum)
 

@@ -2,6 +2,7 @@
 
 import operator
 import os
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -20,6 +21,10 @@ class RandomGenerator:
 
     def __init__(self, seed: int | None = None) -> None:
         self.seed(seed)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """A copied or unpickled module goes on using the global generator, rather than a clone of it."""
+        return "globalRng" if self is globalRng else super().__reduce_ex__(protocol)
 
     def seed(self, seed: int | None = None) -> None:
         """Start again from `seed`, or from the system's entropy."""

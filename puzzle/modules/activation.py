@@ -118,6 +118,7 @@ class Activation(PointwiseModule):
     """
 
     gradUsesOutData = True
+    _readsOutput = True
     _unreadByBackward = ("inData",)
 
     def __init__(

@@ -47,11 +47,12 @@ class Linear(WeightedModule):
 
     def checkDataShape(self, shape: Shape) -> None:
         self._requireVariables()
+        self.dataShapeFrom(shape)
+
+    def dataShapeFrom(self, shape: Shape) -> Shape:
         if tuple(shape[1:]) != self._currentSizes()[:1]:
             hint = "; put a Flatten before it" if len(shape) > 2 else ""
             raise ModuleError(f"{self}: expected data of shape (N, {self._currentSizes()[0]}), got {shape}{hint}")
-
-    def dataShapeFrom(self, shape: Shape) -> Shape:
         return shape[0], self._currentSizes()[1]
 
     def gradShapeFrom(self, shape: Shape) -> Shape:

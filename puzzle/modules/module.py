@@ -50,6 +50,7 @@ class Module:
     _transients: ClassVar[tuple[str, ...]]
     _builtIn: ClassVar[bool] = False  # True of our classes, but not of users' subclasses of them.
     _unreadByBackward: ClassVar[tuple[str, ...]] = ()
+    _readsOutput: ClassVar[bool] = False
     _usesBatchStatistics: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -65,6 +66,7 @@ class Module:
         self._scheme: dict[str, Any] = {}
         self._adopted = False
         self._outShapes: Any = None
+        self._outVersion: int | None = None
         Module.reset(self)
 
     def __str__(self) -> str:
@@ -81,6 +83,7 @@ class Module:
         if self.data is None:
             raise ModuleError(f"{self}: updateData must set self.data")
         self._outShapes = shapesOf(self.data)
+        self._outVersion = self.data.version if self._builtIn and self._readsOutput else None
         return self.data
 
     def backward(
@@ -187,11 +190,7 @@ class Module:
 
     def calcMode(self, T: DTypeLike) -> None:
         """Compute in float16, float32 or float64. Variables are converted, and stay tied."""
-        self.calctype = self._floatType(T)
-        dtype = self._stateType()
-        for name, var in self.vars.items():
-            var._convert(dtype)
-            setattr(self, name, var.data)
+        dtype = self._convertVariables(T)
         for name, attr in self.attrs.items():
             if isinstance(attr, GPUArray) and attr.dtype.kind == "f" and attr.dtype != dtype:
                 self.setAttr(name, attr.astype(dtype))
@@ -199,7 +198,7 @@ class Module:
 
     def reset(self) -> None:
         """Forget the last pass."""
-        self._outShapes = None
+        self._outShapes = self._outVersion = None
         for name in self._transients:
             setattr(self, name, None)
 
@@ -223,10 +222,17 @@ class Module:
     def _stateType(self) -> np.dtype:
         return np.dtype(self.calctype)
 
-    def _floatType(self, dtype: DTypeLike) -> Any:
-        if np.dtype(dtype).type not in FLOAT_TYPES:
-            raise ModuleError(f"{self}: calcMode takes float16, float32 or float64, got {np.dtype(dtype)}")
-        return np.dtype(dtype).type
+    def _convertVariables(self, calctype: DTypeLike) -> np.dtype:
+        """Set `calctype`, and convert the module's own variables to the type that it returns."""
+        wanted: np.dtype = np.dtype(calctype)
+        if wanted.type not in FLOAT_TYPES:
+            raise ModuleError(f"{self}: calcMode takes float16, float32 or float64, got {wanted}")
+        self.calctype = wanted.type
+        dtype = self._stateType()
+        for name, var in self.vars.items():
+            var._convert(dtype)
+            setattr(self, name, var.data)
+        return dtype
 
     def _admit(self, data: Any) -> Any:
         data = mapArrays(self._onDevice, data)
@@ -238,10 +244,22 @@ class Module:
     def _admitGradient(self, grad: Any) -> Any:
         if self._outShapes is None:
             raise ModuleError(f"{self}: backward needs a forward pass before it, and after any reset or change of mode")
+        if self._outVersion is not None:
+            self._checkIntact(self.data, self._outVersion)
         grad = mapArrays(self._onDevice, grad)
         self.checkGradType(mapArrays(_typeOf, grad))
         self.checkGradShape(shapesOf(grad))
         return grad
+
+    def _inputGradient(self) -> Any:
+        """`grad`, for the module before this one."""
+        if self.grad is None:
+            raise ModuleError(f"{self}: updateGrad must set self.grad, as the module before it needs the gradient")
+        return self.grad
+
+    def _checkIntact(self, output: GPUArray, version: int | None) -> None:
+        if output.version not in (version, None):
+            raise ModuleError(f"{self}: its output was overwritten, but backward needs it; change a copy instead")
 
     def _onDevice(self, array: Any) -> GPUArray:
         if isinstance(array, GPUArray):

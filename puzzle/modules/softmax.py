@@ -11,6 +11,7 @@ class SoftMax(SameShapeModule):
     """
 
     gradUsesOutData = True
+    _readsOutput = True
     _unreadByBackward = ("inData",)
 
     def __init__(self, name: str | None = None) -> None:

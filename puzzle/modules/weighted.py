@@ -29,6 +29,12 @@ class WeightedModule(Module):
         if self.W is None or (self.useBias and self.b is None):
             missing = "W" if self.W is None else "b"
             raise ModuleError(f"{self}: it was built with empty=True, and needs setVar({missing!r}, ...) before use")
+        for name, var in self.vars.items():
+            if var.data.dtype != self.calctype:
+                raise ModuleError(
+                    f"{self}: it computes in {np.dtype(self.calctype)}, but its variable {name} is {var.data.dtype}; "
+                    "call calcMode on every module that shares the variable"
+                )
 
     def _gradientOf(self, name: str) -> GPUArray | None:
         return self.vars[name].grad if name in self.vars else None

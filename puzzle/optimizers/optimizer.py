@@ -1,8 +1,8 @@
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from puzzle.arguments import realNumber
+from puzzle.device.array import Shape
 from puzzle.errors import OptimizerError
 from puzzle.modules.module import Module
 from puzzle.variable import Variable
@@ -21,6 +21,7 @@ class Optimizer:
     def __init__(self) -> None:
         self.module: Module | None = None
         self.states: dict[str, State] = {}
+        self._stateShapes: dict[str, Shape | None] = {}
         self.t = 0
         self.learnRate = 0.0
         self._attrNames = ["t", "learnRate"]
@@ -29,21 +30,23 @@ class Optimizer:
         return f"Optimizer {type(self).__name__}"
 
     def setupOn(self, mod: Module) -> None:
-        """Start afresh on a module's variables. A tied variable gets one state, under its first path."""
+        """Start afresh on a module's variables. A tied variable gets one state, under its first path.
+
+        The optimizer follows later edits of the module: layers that are added, replaced or tied.
+        """
         if not isinstance(mod, Module):
             raise OptimizerError(f"{self}: setupOn expected a module, got {type(mod).__name__}")
-        table = mod.getVarTable()
-        self.states = {paths[0]: {} if var.grad is None else self.setupState(var) for var, paths in table.items()}
+        mod.getVarTable()  # A faulty net is refused before anything changes.
         self.module, self.t = mod, 0
+        self.states, self._stateShapes = {}, {}
+        self._matchStates()
 
     def zeroGradParams(self) -> None:
-        for var, _ in self._variables():
-            if var.grad is not None:
-                var.grad.fill(0)
+        self._net().zeroGradParams()
 
     def update(self) -> None:
         """Take one step. Gradients are left as they are."""
-        variables = list(self._variables())
+        variables = self._matchStates()
         self.t += 1
         for var, state in variables:
             if var.hasUpdater:
@@ -69,9 +72,20 @@ class Optimizer:
     def _setRate(self, name: str, value: float, below: float = math.inf) -> None:
         self.setAttr(name, realNumber(self, name, value, below, OptimizerError))
 
-    def _variables(self) -> Iterator[tuple[Variable, State]]:
-        """Looked up anew each time, so that a variable may be replaced between steps."""
+    def _net(self) -> Module:
         if self.module is None:
             raise OptimizerError(f"{self}: call setupOn(net) first")
-        for path, state in self.states.items():
-            yield self.module.getVar(path), state
+        return self.module
+
+    def _matchStates(self) -> list[tuple[Variable, State]]:
+        """Pair each variable with its state. The net may have been edited: what is new in it starts afresh."""
+        variables = {paths[0]: var for var, paths in self._net().getVarTable().items()}
+        shapes = {path: None if var.grad is None else var.data.shape for path, var in variables.items()}
+        if shapes != self._stateShapes:
+            kept = {path: self.states[path] for path, _ in shapes.items() & self._stateShapes.items()}
+            self.states = {
+                path: kept[path] if path in kept else {} if var.grad is None else self.setupState(var)
+                for path, var in variables.items()
+            }
+            self._stateShapes = shapes
+        return [(var, self.states[path]) for path, var in variables.items()]

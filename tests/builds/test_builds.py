@@ -40,6 +40,7 @@ def runTunedTests(**settings):
         pytest.param("-march=haswell", id="AVX2 only", marks=x86Only),
         pytest.param("-march=x86-64", id="SSE2 only", marks=x86Only),
         pytest.param("-DLANES=16", id="the geometry of AVX-512"),
+        pytest.param("-DLANES=4 -DTHIRTY_TWO_REGISTERS", id="the geometry of NEON"),
     ],
 )
 def test_other_vector_widths(flags):

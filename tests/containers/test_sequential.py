@@ -136,6 +136,45 @@ def test_in_place_work_after_a_module_that_needs_its_output_is_refused():
         chain(chain(Activation(tanh)), Flatten(), Dropout(inplace=True))
 
 
+def test_the_refusal_cannot_be_bypassed():
+    net = chain(Activation(tanh), Dropout(), Activation(relu, inplace=True))
+    with pytest.raises(ContainerError, match="works in place"):
+        net.removeModule(net[1])
+
+    net.evalMode()  # Dropout now passes the output of tanh on as it is.
+    net([[-1, 2]])
+    with pytest.raises(ModuleError, match=r"child 0: .* its output was overwritten"):
+        net.backward([[1, 1]])
+
+
+def test_a_child_that_forgets_its_gradient_is_named():
+    class Forgetful(Module):
+        def updateData(self, data):
+            self.data = data
+
+        def updateGrad(self, grad):
+            pass
+
+    net = chain(gain(1), Forgetful())
+    with pytest.raises(ModuleError, match=r"Forgetful .* updateGrad must set self\.grad"):
+        net.backward(net([[1]]))
+
+
+def test_colliding_paths_are_refused():
+    with pytest.raises(ContainerError, match=r"two modules have the path 'a\.0'"):
+        chain(chain(gain(1), name="a"), gain(1, "a.0")).getVarTable()
+
+
+def test_a_subclass_may_own_a_variable():
+    block, variable = type("Block", (Sequential,), {})(), Variable(tensor([1]))
+    block.setVar("gain", variable)
+    net = chain(block)
+    net.calcMode(np.float64)
+
+    assert net.getVar("0.gain") is variable
+    assert block.gain.dtype == np.float64
+
+
 def test_in_place_work_spares_the_callers_arrays():
     net, x, g = chain(Flatten(), Activation(relu, inplace=True)), tensor([[-1, 2]]), tensor([[5, 5]])
     net(x)

@@ -93,6 +93,12 @@ def test_a_mismatch_is_named(cost, pred, target, message):
             call(pred, target)
 
 
+@pytest.mark.parametrize("weight", [-1, np.nan, np.inf])
+def test_a_bad_class_weight_is_refused(weight):
+    with pytest.raises(CostError, match="weights must be finite and at least 0"):
+        CrossEntropy(weights=np.array([1, weight]))
+
+
 def test_validation_measures():
     entropy = CrossEntropy()
 

@@ -94,6 +94,7 @@ def test_copies_are_independent(duplicate):
     duplicate(array).fill(1)
 
     assert not array.get().any()
+    assert duplicate(array).version == array.version
 
 
 @pytest.mark.parametrize(
@@ -104,7 +105,8 @@ def test_copies_are_independent(duplicate):
         (lambda: empty((2, -1)), r"\(2, -1\)"),
         (lambda: zeros((3, 1)) + zeros(3), r"\(3, 1\) and \(3,\)"),
         (lambda: zeros((2, 3)).set(np.ones(3)), r"\(2, 3\) from one of shape \(3,\)"),
-        (lambda: zeros(2, np.int32).set([0.5, 1]), "float64 values in a int32"),
+        (lambda: zeros(2, np.int32).set([0.5, 1]), "int32 cannot hold 0.5"),
+        (lambda: zeros(2, np.int32).set([1, 2**32]), "int32 cannot hold 4294967296"),
         (lambda: zeros(4)[[0, 1]], "integers and slices"),
         (lambda: zeros(4).reshape(3), "cannot reshape"),
     ],

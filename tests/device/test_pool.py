@@ -82,3 +82,26 @@ def test_a_thousand_widths_cost_no_more_memory_or_compiling_than_the_largest():
     everyWidth, largest = (int(runPython(script, first).stdout) * 4096 for first in (32, 1031))
 
     assert everyWidth - largest < 100 * MB
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses an interval timer")
+def test_interrupts_are_neither_lost_nor_harmful():
+    script = """
+        import random, signal, sys
+        from puzzle.gpuarray import empty, memoryPool
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        kept = [empty(5000).fill(mark) for mark in range(8)]
+        for _ in range(2000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-4))
+                while True:
+                    mark = random.randrange(8)
+                    kept[mark] = empty(random.randint(5000, 20000)).fill(mark)
+            except KeyboardInterrupt:
+                assert all((array.get() == mark).all() for mark, array in enumerate(kept))
+        kept.clear()
+        memoryPool.freeHeld()
+        print(memoryPool.heldBytes)
+    """
+    assert runPython(script).stdout.strip() == "0"

@@ -230,7 +230,7 @@ def test_everything_is_left_as_it_was(rng):
     def snapshot():
         objects = [cost, *(module for _, module in net._walk()), *net.getVarTable()]
         identities = [{name: id(value) for name, value in vars(item).items()} for item in objects]
-        values = [x, cost.accumErr, *(var.grad for var in net.getVarTable()), np.random.get_state(), globalRng]
+        values = [x, cost.accumErr, *(var.grad for var in net.getVarTable()), np.random.get_state(), vars(globalRng)]
         return identities, pickle.dumps(values), stateOf(net)
 
     before = snapshot()

@@ -98,6 +98,20 @@ def test_only_stock_neighbours_are_fused():
     assert [len(stage.places) for stage in Schedule(net, fuse=True)._stages] == [3, 1, 3, 1, 1, 1, 1, 2, 1, 1]
 
 
+def test_a_patched_class_is_not_fused(monkeypatch):
+    monkeypatch.setattr(Conv2D, "updateData", lambda self, data: setattr(self, "data", data * 7))
+
+    assert Calculator(chain(Conv2D(1, 1, 1), Activation(relu))).calcFromHost([[[[1]]]]) == 7
+
+
+@pytest.mark.parametrize(("layer", "shape"), [(Conv2D(1, 1, 1), (2, 1, 1, 1)), (Linear(1, 1), (2, 1))])
+def test_overwriting_a_fused_relus_output_is_an_error(layer, shape):
+    net = chain(layer, Activation(relu), Hook(lambda data: data.fill(1)))
+
+    with pytest.raises(ModuleError, match="its output was overwritten"):
+        trainerOf(net, MSE()).train(np.ones(shape), np.ones(shape))
+
+
 def test_the_two_gradients_may_use_different_algorithms(rng):
     x, target = normal(rng, 2, 1, 8, 8), normal(rng, 2, 4, 8, 8)
 

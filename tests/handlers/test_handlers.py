@@ -166,6 +166,15 @@ def test_bad_input_is_named_and_changes_nothing(shape, labels, error, message, f
     assert (stateOf(net), trainer.optimizer.t) == (state, 1)
 
 
+def test_a_failure_in_backward_changes_nothing_either(rng):
+    net = chain(BatchNorm2D(1), Recorder(), BatchNorm2D(1), Flatten())
+    state = stateOf(net)
+
+    with pytest.raises(ModuleError, match=r"Recorder .* does not define updateGrad"):
+        trainerOf(net).train(normal(rng, 4, 1, 2, 2), [0] * 4)
+    assert stateOf(net) == state
+
+
 def test_a_forgotten_or_foreign_optimizer_is_named():
     trainer = Trainer(Linear(1, 1), MSE(), SGD())
     with pytest.raises(HandlerError, match=r"optimizer.setupOn\(net\)"):

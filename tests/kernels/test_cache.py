@@ -97,7 +97,7 @@ def test_a_failed_build_quotes_the_compiler(cache):
         loadLibrary(findCompiler(), {"broken.c": "#error no such luck"})
 
 
-@pytest.mark.parametrize("settings", [{"CC": "/no/such/cc"}, {"CC": "false"}, {"CC": None, "PATH": ""}])
+@pytest.mark.parametrize("settings", [{"CC": "/no/such/cc"}, {"CC": "false"}, {"CC": 'cc "'}, {"CC": None, "PATH": ""}])
 def test_without_a_compiler_the_portable_path_runs_and_says_so_once(settings):
     result = runPython("import sys; sys.modules['ziglang'] = None" + MULTIPLY, **settings)
 

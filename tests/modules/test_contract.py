@@ -89,8 +89,6 @@ def test_float32_in_any_layout_matches_float64_and_leaves_its_arguments(case, la
     module, x, g = case
     wide = copy.deepcopy(module)
     wide.calcMode(np.float64)
-    if isinstance(module, Dropout):
-        wide.rng = module.rng
     arguments = laidOut(x, layout), laidOut(g, layout)
 
     for actual, expected in zip(run(module, *arguments), run(wide, x, g), strict=True):

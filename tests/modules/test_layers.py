@@ -1,8 +1,11 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from puzzle import Variable
+from puzzle import Variable, seed
 from puzzle.gpuarray import RandomGenerator, to_gpu, zeros
 from puzzle.kernels import ConvAlgo
 from puzzle.modules import Activation, AvgPool2D, BatchNorm2D, Conv2D, Dropout, Flatten, Linear, MaxPool2D, ModuleError
@@ -176,6 +179,35 @@ def test_dropout_can_have_its_own_generator():
     assert_array_equal(first, second)
 
 
+def test_copies_of_a_dropout_draw_different_masks_that_follow_the_seed():
+    original = Dropout()
+    copies = [copy.deepcopy(original), pickle.loads(pickle.dumps(original))]
+
+    def masks():
+        seed(3)
+        return [dropout(np.ones(100)).get() for dropout in copies]
+
+    assert not np.array_equal(*masks())
+    assert_array_equal(masks(), masks())
+
+
+def test_an_output_that_backward_needs_may_not_be_overwritten():
+    layer = Activation("tanh")
+    layer([1, 2]).fill(0)
+
+    with pytest.raises(ModuleError, match=r"Activation.*its output was overwritten"):
+        layer.backward([1, 1])
+
+
+@pytest.mark.parametrize(("layer", "shape"), [(Conv2D(1, 1, 1), (3, 1, 1, 1)), (Linear(1, 1), (3, 1))])
+def test_a_bias_learns_beside_a_weight_with_no_gradient(layer, shape):
+    layer.setVar("W", Variable(layer.W, withgrad=False))
+    layer(np.ones(shape))
+    layer.backward(np.ones(shape))
+
+    assert layer.vars["b"].grad.get() == 3
+
+
 def test_flatten_gives_a_writable_array_in_logical_order(rng):
     x = normal(rng, 2, 3, 4, 5)
     y = Flatten()(laidOut(x, "channelsLast"))
@@ -198,6 +230,7 @@ def test_an_empty_layer_waits_for_its_variables():
     [
         (lambda: Linear(3, 2, name="fc")(zeros((2, 4))), r"Linear \(name: fc\): .*\(N, 3\), got \(2, 4\)"),
         (lambda: Linear(4, 2)(zeros((2, 1, 2, 2))), "put a Flatten before it"),
+        (lambda: Linear(3, 2).dataShapeFrom((2, 4)), r"\(N, 3\), got \(2, 4\)"),
         (lambda: Linear(0, 2), "insize must be an integer of at least 1, got 0"),
         (lambda: Linear(3.0, 2), "got 3.0"),
         (lambda: Conv2D(3, 2, 3)(zeros((1, 8, 8, 3))), r"\(N, 3, H, W\), got \(1, 8, 8, 3\)"),

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from puzzle.kernels.layout import isContiguous
-from puzzle.modules import Conv2D, Linear, Module
+from puzzle.modules import Conv2D, Linear, Module, ModuleError
 from tests.helpers import chain, laidOut, normal
 
 
@@ -83,6 +83,15 @@ def test_calc_mode_keeps_ties_and_rates():
     assert first.W is second.W
     assert first.W.dtype == first.vars["W"].grad.dtype == np.float64
     assert second.vars["W"].learnRate == 0.5
+
+
+def test_converting_one_of_two_tied_layers_does_not_leave_the_other_with_stale_weights():
+    first, second = Linear(2, 2), Linear(2, 2)
+    second.setVar("W", first.getVar("W"))
+    first.calcMode(np.float64)
+
+    with pytest.raises(ModuleError, match="call calcMode on every module that shares"):
+        second([[1, 2]])
 
 
 def test_sizes_and_name():

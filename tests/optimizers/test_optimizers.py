@@ -66,6 +66,26 @@ def test_a_tied_variable_has_one_state_and_takes_one_step():
     assert_allclose(second.W.get(), [[0.3]], rtol=1e-6)
 
 
+def test_edits_after_setup_are_followed():
+    net, optimizer = chain(*(Linear(1, 1, useBias=False) for _ in range(3))), MomentumSGD(0.1, 0.5)
+    optimizer.setupOn(net)
+
+    def step():
+        for var in net.getVarTable():
+            var.data.fill(0)
+            var.grad.fill(1)
+        optimizer.update()
+        return [layer.W.get().mean() for layer in net]
+
+    step()
+    net[1].setVar("W", net[0].getVar("W"))
+    net.pop()
+    net.extend([Linear(1, 5, useBias=False), Linear(5, 1, useBias=False)])
+
+    assert_allclose(step(), [0.15, 0.15, 0.1, 0.1], rtol=1e-6)
+    assert list(optimizer.states) == ["0.W", "2.W", "3.W"]
+
+
 def test_a_variable_with_an_updater_updates_itself():
     variable, optimizer = Variable(tensor([0]), updater=lambda var, rate: var.data.fill(rate)), Adam(0.5)
     optimizer.setupOn(holding(variable))

@@ -60,7 +60,7 @@ def findCompiler() -> Compiler:
     if sys.platform == "win32":
         raise CompilerError("they are not built on Windows")
 
-    if named := shlex.split(os.environ.get("CC", "")):
+    if named := _words("CC"):
         program = named
     elif shutil.which("cc"):
         program = ["cc"]
@@ -69,7 +69,7 @@ def findCompiler() -> Compiler:
     else:
         raise CompilerError("no C compiler was found; install gcc or clang, or run `pip install ziglang`")
 
-    extra = shlex.split(os.environ.get("PUZZLE_CFLAGS", ""))
+    extra = _words("PUZZLE_CFLAGS")
     targetGiven = any(word.startswith(("-march=", "-mcpu=")) for word in program + extra)
     if platform.machine() == "x86_64":
         target = ["-mprefer-vector-width=512"] + ([] if targetGiven else ["-march=native"])
@@ -79,6 +79,13 @@ def findCompiler() -> Compiler:
     flags = [*FLAGS, *target, *extra]
     macros = _run([*program, *flags, "-dM", "-E", str(SOURCE_FOLDER / "common.h")])
     return Compiler(tuple(program), tuple(flags), "\n".join(sorted(macros.splitlines())))
+
+
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise CompilerError(f"${variable} cannot be read as a command line: {error}") from None
 
 
 def _run(command: list[str]) -> str:

@@ -5,7 +5,7 @@
 
 /* The micro-kernel keeps STRIP x PANEL_VECTORS sums in registers: 24 of 32, or 12 of 16. */
 #define STRIP 6
-#if LANES == 16 || defined(__aarch64__)
+#if LANES == 16 || defined(__aarch64__) || defined(THIRTY_TWO_REGISTERS) /* The last is for tests. */
 #define PANEL_VECTORS 4
 #else
 #define PANEL_VECTORS 2
