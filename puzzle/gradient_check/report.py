@@ -10,6 +10,10 @@ class Verdict(StrEnum):
     unresolved = "unresolved"  # Rounding or kinks hide the derivative, and no step contradicts the gradient.
     uncheckable = "UNCHECKABLE"  # The output is not finite, or not the same twice.
 
+    @property
+    def passes(self) -> bool:
+        return self in (Verdict.ok, Verdict.unresolved)
+
 
 @dataclass(frozen=True)
 class ReportRow:
@@ -25,7 +29,7 @@ class ReportRow:
 
     @property
     def passed(self) -> bool:
-        return self.verdict in (Verdict.ok, Verdict.unresolved)
+        return self.verdict.passes
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,5 +64,7 @@ class GradientReport:
             return f"Failed: wrong gradients in {', '.join(wrong)}."
         if not self.passed:
             return "Failed: some gradients could not be checked."
+        if remarked := dict.fromkeys(row.label for row in self.rows if row.note):
+            return f"Passed, but see the remarks on {', '.join(remarked)}."
         unresolved = any(row.verdict == Verdict.unresolved for row in self.rows)
         return "Passed, as far as finite differences resolve." if unresolved else "Passed."

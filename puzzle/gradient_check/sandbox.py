@@ -9,21 +9,29 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.device.array import GPUArray, readable
 from puzzle.kernels.random import RandomGenerator, globalRng
 
 
 class Sandbox:
-    """Within `with`, some objects work on copies of their attributes. They keep their identity, since
-    closures and other modules may refer to them. On leaving, they and all random generators are as before.
+    """Within `with`, some objects work on copies of their attributes; `shared` ones are referred to, not copied.
+
+    The objects and their device arrays keep their identity, since closures, views and other modules may
+    refer to them. On leaving, the objects, the arrays' values and all random generators are as before.
     """
 
-    def __init__(self, objects: Iterable[Any]) -> None:
+    def __init__(self, objects: Iterable[Any], shared: Iterable[Any] = ()) -> None:
         self._objects = list(objects)
+        self._kept = {id(item): item for item in (*self._objects, *shared)}
 
     def __enter__(self) -> "Sandbox":
         self._originals = [vars(item) for item in self._objects]
-        memo: dict[int, Any] = {id(item): item for item in self._objects}
-        copies = [{name: _copy(value, memo) for name, value in state.items()} for state in self._originals]
+
+        # A first copy finds the device arrays and backs them up. The second is the one to work on.
+        _, memo = self._copyStates(self._kept)
+        arrays = [item for item in memo.get(id(memo), ()) if isinstance(item, GPUArray)]
+        self._backups = [(array, array.version, memo[id(array)]) for array in arrays]
+        copies, memo = self._copyStates(self._kept | {id(array): array for array in arrays})
 
         reachable = [globalRng, *memo.values(), *(x for item in self._objects for x in _namedByMethods(item))]
         kinds = RandomGenerator, np.random.Generator, np.random.RandomState, random.Random
@@ -36,6 +44,9 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         self.rewind()
         self._install(self._originals)
+        for array, version, backup in self._backups:
+            if (version is None or array.version != version) and readable(array).flags.writeable:
+                array.set(backup)
 
     def mark(self) -> None:
         """Take the attributes as they are now as those that `rewind` returns to."""
@@ -45,6 +56,11 @@ class Sandbox:
         self._install(map(dict, self._marked))
         for rewinder in self._rewinders:
             rewinder()
+
+    def _copyStates(self, kept: dict[int, Any]) -> tuple[list[dict[str, Any]], dict[int, Any]]:
+        """Also returns deepcopy's memo, which maps ids to copies and lists the originals under its own id."""
+        memo = dict(kept)
+        return [{name: _copy(value, memo) for name, value in state.items()} for state in self._originals], memo
 
     def _install(self, states: Iterable[dict[str, Any]]) -> None:
         for item, state in zip(self._objects, states, strict=True):

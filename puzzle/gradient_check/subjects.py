@@ -43,6 +43,7 @@ class Subject:
     """Something to check. `groups` names the sets of tensors that are moved together."""
 
     def __init__(self, sandbox: Sandbox, data: Any, dtype: np.dtype) -> None:
+        self.dtype = dtype
         self._sandbox = sandbox
         self._data = mapArrays(lambda x: upload(valuesOf(x), dtype) if _isFloat(x) else x, data)
         self._inputGradient: Any = None
@@ -69,6 +70,10 @@ class Subject:
         except Exception as error:
             raise BackwardFailure(f"{type(error).__name__}: {error}") from error
 
+    def remarkOn(self, group: str) -> str:
+        """What is amiss with a gradient that is right in itself."""
+        return ""
+
     def _run(self, data: Any) -> Any:
         raise NotImplementedError
 
@@ -84,16 +89,41 @@ class ModuleSubject(Subject):
         if any(inner.calctype != dtype for _, inner in module._walk()):
             module.calcMode(dtype.type)
         sandbox.mark()
+        attrs = [attr for _, inner in module._walk() for attr in inner.attrs.values() if isinstance(attr, GPUArray)]
+        self._statistics = [(attr, attr.get()) for attr in attrs]
 
         for var, paths in module.getVarTable().items():
             if var.grad is not None and var.learnRate > 0:
                 tensor = Tensor(var.data, lambda var=var: var.grad, SMALLEST_VARIABLE_SCALE)  # type: ignore[misc]
                 self.groups.setdefault("variables" if isinstance(module, Container) else paths[0], []).append(tensor)
 
+    def remarkOn(self, group: str) -> str:
+        if self.groups[group] is self.inputs or isinstance(self._module, Container):
+            return ""
+        (tensor,) = self.groups[group]
+        weights = np.cos(np.arange(self.forward().size))
+        self.backward(weights)
+        plain = tensor.gradient().copy()
+        self.forward()
+        try:
+            self._module.backward(self._asOutputs(weights), updGrad=False, scale=0.25, momentum=0.5)
+        except Exception as error:
+            return f"but with updGrad=False it raises {type(error).__name__}"
+        if rootMeanSquare(tensor.gradient() - 0.75 * plain) > 1e-3 * rootMeanSquare(plain):
+            return "but it does not follow scale, momentum or updGrad=False"
+        return ""
+
     def _run(self, data: Any) -> Any:
+        for attr, values in self._statistics:
+            attr.set(values)
         return self._module(data)
 
     def _pull(self, weights: np.ndarray) -> None:
+        self._module.zeroGradParams()
+        self._module.backward(self._asOutputs(weights), momentum=1.0)
+        self._inputGradient = self._module.grad
+
+    def _asOutputs(self, vector: np.ndarray) -> Any:
         taken = 0
 
         def shareOf(output: Any) -> GPUArray:
@@ -102,11 +132,9 @@ class ModuleSubject(Subject):
             if not _isFloat(values):
                 return to_gpu(np.zeros_like(values))
             taken += values.size
-            return upload(weights[taken - values.size : taken].reshape(values.shape), values.dtype)
+            return upload(vector[taken - values.size : taken].reshape(values.shape), values.dtype)
 
-        self._module.zeroGradParams()
-        self._module.backward(mapArrays(shareOf, self._module.data), momentum=1.0)
-        self._inputGradient = self._module.grad
+        return mapArrays(shareOf, self._module.data)
 
 
 class CostSubject(Subject):

@@ -12,7 +12,7 @@ from puzzle import Variable, gradientCheck
 from puzzle.containers import Sequential
 from puzzle.cost import BCE, MSE, CostError, CrossEntropy
 from puzzle.datasets import loadDigits
-from puzzle.gpuarray import globalRng, to_gpu
+from puzzle.gpuarray import globalRng, to_gpu, zeros
 from puzzle.gradient_check import Verdict
 from puzzle.modules import (
     Activation,
@@ -221,6 +221,71 @@ def test_a_wrong_cost_fails_with_no_module_to_blame(rng):
     assert str(report).endswith("Failed: wrong gradients in cost (Uphill).")
 
 
+@pytest.mark.parametrize("gap", [16, 25, 35, 100])
+def test_confident_predictions_fool_nothing(gap):
+    scores = np.float32([[0, gap, 1]])
+
+    assert gradientCheck(Flatten(), scores, [1], CrossEntropy())
+    assert gradientCheck(Flatten(), scores[:, 1:2], [1], BCE())
+    assert gradientCheck(SoftMax(), scores, np.zeros((1, 3)), MSE())
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.01])
+def test_inputs_at_the_edge_of_a_domain_are_still_checked(factor, rng):
+    class Log(Module):
+        def updateData(self, data):
+            self.data = to_gpu(np.log(data.get()))
+
+        def updateGrad(self, grad):
+            self.grad = factor * grad / self.inData
+
+    net = chain(SoftMax(), Log())
+    report = gradientCheck(net, 5 * normal(rng, 8, 10), np.zeros((8, 10)), MSE())
+
+    assert report.culprit is (None if factor == 1 else net[1])
+    assert report.rows[1].verdict == (Verdict.ok if factor == 1 else Verdict.wrong)
+
+
+def test_a_module_may_read_another_keep_views_or_count_its_calls(rng):
+    class Masked(Module):
+        def __init__(self, other):
+            super().__init__()
+            self.other = other
+            self.setAttr("calls", zeros(()))
+
+        def updateData(self, data):
+            self.calls += 1
+            self.data = data * (self.other.data.get() > 0) * float(self.calls)
+
+        def updateGrad(self, grad):
+            self.grad = grad * (self.other.data.get() > 0) * float(self.calls)
+
+    class Viewing(Gate):
+        def __init__(self):
+            super().__init__(4)
+            self.view = self.W[:]
+
+        def read(self, array):
+            return (self.view if array is self.W else array).get()
+
+    first = Linear(4, 4)
+    report = gradientCheck(chain(first, Viewing(), Masked(first)), normal(rng, 3, 4), normal(rng, 3, 4), MSE())
+
+    assert {row.verdict for row in report.rows} == {Verdict.ok}, report
+
+
+def test_ignoring_scale_and_momentum_earns_a_remark(rng):
+    class Overwriting(Gate):
+        def accGradParams(self, grad, scale=1.0, momentum=0.0):
+            super().accGradParams(grad)
+
+    report = check(around(Overwriting(12)), rng)
+
+    assert report
+    assert "ok: but it does not follow scale, momentum" in str(report)
+    assert str(report).endswith("see the remarks on 1.0 (Overwriting).")
+
+
 def test_everything_is_left_as_it_was(rng):
     net, cost = chain(BatchNorm2D(1), around(Gate(12))), CrossEntropy()
     x, labels = to_gpu(normal(rng, 4, 1, 6, 6)), np.int64([0, 1, 2, 0])
@@ -230,7 +295,8 @@ def test_everything_is_left_as_it_was(rng):
     def snapshot():
         objects = [cost, *(module for _, module in net._walk()), *net.getVarTable()]
         identities = [{name: id(value) for name, value in vars(item).items()} for item in objects]
-        values = [x, cost.accumErr, *(var.grad for var in net.getVarTable()), np.random.get_state(), vars(globalRng)]
+        arrays = [x, cost.accumErr, net.data, net.grad, *(var.grad for var in net.getVarTable())]
+        values = [array.get() for array in arrays], np.random.get_state(), vars(globalRng)
         return identities, pickle.dumps(values), stateOf(net)
 
     before = snapshot()
