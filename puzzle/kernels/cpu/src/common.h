@@ -78,7 +78,7 @@ INLINE void store(float *to, Vec x, Index count)
 }
 
 /* Hints, towards the first- and the second-level cache. They may point anywhere, as they never fault. */
-INLINE const void *shifted(const void *base, Index floats) { return (void *)((uintptr_t)base + floats * sizeof(float)); }
+INLINE void *shifted(const void *base, Index floats) { return (void *)((uintptr_t)base + floats * sizeof(float)); }
 INLINE void needSoon(const void *base, Index floats) { __builtin_prefetch(shifted(base, floats), 0, 3); }
 INLINE void needLater(const void *base, Index floats) { __builtin_prefetch(shifted(base, floats), 0, 2); }
 

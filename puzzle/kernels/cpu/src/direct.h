@@ -105,8 +105,10 @@ INLINE void copyGradient(const Conv *conv, Index image, Index row, Index column,
 {
     Index offset = resultOffset(conv, image, row, column);
     int position = (row & 1) * 2 + (column & 1);
-    FOR_VECTORS(map, count, slice.first, slice.end,
-        store(to + map - slice.first, offset < 0 ? (Vec){0} : loadGradient(conv, offset + map, position, count), LANES));
+    FOR_VECTORS(map, count, slice.first, slice.end, {
+        Vec gradient = offset < 0 ? (Vec){0} : loadGradient(conv, offset + map, position, count);
+        store(to + map - slice.first, gradient, LANES);
+    });
 }
 
 INLINE Index directThreads(const Conv *conv)

@@ -76,7 +76,8 @@ static void inputGradientTask(const void *job, Index task, Index worker)
 {
     const Plan *plan = job;
     const Conv conv = plan->conv;
-    Index firstImage = task / plan->bands * plan->taskImages, images = lesser(plan->taskImages, conv.images - firstImage);
+    Index firstImage = task / plan->bands * plan->taskImages;
+    Index images = lesser(plan->taskImages, conv.images - firstImage);
     float *canvas = plan->canvases + worker * plan->canvasFloats;
     float *block = plan->blocks + worker * plan->blockPixels * plan->blockRow;
 

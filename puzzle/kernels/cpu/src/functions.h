@@ -24,7 +24,8 @@ INLINE float fromBits(uint32_t bits)
 /* exp(r) - 1 for |r| <= ln(2) / 2, by Taylor's series. */
 INLINE float expm1Near(float r)
 {
-    return r + r * r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040))))));
+    float tail = 1.f / 120 + r * (1.f / 720 + r * (1.f / 5040));
+    return r + r * r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * tail)));
 }
 
 INLINE float floatExp(float x)

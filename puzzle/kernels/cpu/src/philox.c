@@ -35,7 +35,8 @@ static void drawBatch(const Draw *draw, uint64_t firstBlock, uint32_t *restrict 
 static void drawTask(const void *job, Index task, Index worker)
 {
     const Draw *draw = job;
-    for (Index block = task * TASK_BLOCKS; block < (task + 1) * TASK_BLOCKS && 4 * block < draw->count; block += BATCH) {
+    Index end = lesser((task + 1) * TASK_BLOCKS, ceilDiv(draw->count, 4));
+    for (Index block = task * TASK_BLOCKS; block < end; block += BATCH) {
         uint32_t batch[4 * BATCH];
         drawBatch(draw, block, batch);
         memcpy(draw->out + 4 * block, batch, lesser(4 * BATCH, draw->count - 4 * block) * sizeof(uint32_t));
