@@ -11,9 +11,9 @@ __all__: list[str] = []
 
 
 def isNest(data: Any) -> bool:
-    if not isinstance(data, list | tuple):
+    if not isinstance(data, (list, tuple)):
         return False
-    while isinstance(data, list | tuple) and data:
+    while isinstance(data, (list, tuple)) and data:
         data = data[0]
     return hasattr(data, "shape") and not isinstance(data, np.generic)
 

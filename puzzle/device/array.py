@@ -289,6 +289,14 @@ def addressOf(array: GPUArray) -> int:
     return array._address
 
 
+def formOf(value: object) -> object:
+    """An array's shape, strides and type; or anything else's class."""
+    if isinstance(value, GPUArray):
+        data = value._data
+        return data.shape, data.strides, data.dtype
+    return type(value)
+
+
 def overlap(first: GPUArray, second: GPUArray) -> bool:
     return first._storage is second._storage and np.may_share_memory(first._data, second._data)
 

@@ -4,11 +4,12 @@ Only our own classes take part, and only as they came: a subclass, or a module w
 runs as it is and keeps its arrays.
 """
 
+import functools
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from puzzle.containers import Sequential
+from puzzle.containers import Container, Sequential
 from puzzle.device.array import GPUArray
 from puzzle.kernels.conv import POOL_WINDOW, conv2d, conv2dBackward
 from puzzle.kernels.matrix import matmul
@@ -42,8 +43,8 @@ class Stage:
             _drop(self.module, self.module._unreadByBackward)
         return result
 
-    def backward(self, grad: Any, updGrad: bool) -> Any:
-        self.module.backward(grad, updGrad=updGrad, momentum=1.0)
+    def backward(self, grad: Any, updGrad: bool, momentum: float) -> Any:
+        self.module.backward(grad, updGrad=updGrad, momentum=momentum)
         return self.module._inputGradient() if updGrad else None
 
     def free(self) -> None:
@@ -76,7 +77,7 @@ class ConvStage(Stage):
         self.traceVersion = None if self.trace is None else self.trace.version
         return result
 
-    def backward(self, grad: Any, updGrad: bool) -> GPUArray | None:
+    def backward(self, grad: Any, updGrad: bool, momentum: float) -> GPUArray | None:
         layer = self.module
         if self.trace is not None:
             self.places[-1].module._checkIntact(self.trace, self.traceVersion)
@@ -84,7 +85,7 @@ class ConvStage(Stage):
         dw, db = (layer._gradientOf(name) if layer.train else None for name in ("W", "b"))
         together = updGrad and layer.bwdDataAlgo == layer.bwdFilterAlgo
         dx = conv2dBackward(
-            *operands, layer.bwdFilterAlgo, trace=self.trace, wantInput=together, dw=dw, dbias=db, momentum=1.0
+            *operands, layer.bwdFilterAlgo, trace=self.trace, wantInput=together, dw=dw, dbias=db, momentum=momentum
         )
         return conv2dBackward(*operands, layer.bwdDataAlgo, trace=self.trace) if updGrad and not together else dx
 
@@ -104,9 +105,9 @@ class LinearStage(Stage):
         layer.inData, layer._outShapes = data, self.output.shape
         return self.output
 
-    def backward(self, grad: Any, updGrad: bool) -> Any:
+    def backward(self, grad: Any, updGrad: bool, momentum: float) -> Any:
         self.places[-1].module._checkIntact(self.output, self.outputVersion)
-        return super().backward(reluBackward(self.module._admitGradient(grad), self.output), updGrad)
+        return super().backward(reluBackward(self.module._admitGradient(grad), self.output), updGrad, momentum)
 
     def free(self) -> None:
         self.output = None
@@ -141,13 +142,22 @@ class Schedule:
                 stage.free()
         return data
 
-    def backward(self, grad: Any) -> None:
-        """Add to the variables' gradients. The input's own is not computed."""
+    @functools.cached_property
+    def canOverwriteGradients(self) -> bool:
+        """Whether backward writes each variable's gradient exactly once, so that none needs zeroing first."""
+        variables = [var for stage in self._stages for var in stage.module.vars.values()]
+        known = all(
+            stage.frees and stage.module.train and not isinstance(stage.module, Container) for stage in self._stages
+        )
+        return known and len(set(variables)) == len(variables)
+
+    def backward(self, grad: Any, momentum: float) -> None:
+        """Blend into the variables' gradients. The input's own is not computed."""
         given = grad
         for stage in reversed(self._stages):
             try:
                 grad = apartFrom(grad, given) if stage.module.inplace else grad
-                grad = stage.backward(grad, updGrad=stage is not self._stages[0])
+                grad = stage.backward(grad, updGrad=stage is not self._stages[0], momentum=momentum)
             except Exception as error:
                 if stage.module is self._net:
                     raise

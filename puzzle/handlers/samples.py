@@ -12,27 +12,34 @@ from puzzle.nesting import arraysIn, mapArrays
 
 def asSamples(owner: object, data: Any) -> tuple[Any, int]:
     """Return the data as arrays, leaving those on disk where they are, and their common length."""
+    data = _asArrays(owner, data)
+    return data, _commonLength(owner, data)
 
+
+def _asArrays(owner: object, data: Any) -> Any:
     def asArray(array: Any) -> Any:
         try:
             return array if hasattr(array, "shape") and hasattr(array, "dtype") else np.asarray(array)
         except ValueError as error:
             raise HandlerError(f"{owner}: expected arrays, got {type(array).__name__}: {error}") from None
 
-    data = mapArrays(asArray, data)
+    return mapArrays(asArray, data)
+
+
+def _commonLength(owner: object, data: Any) -> int:
     shapes = [tuple(array.shape) for array in arraysIn(data)]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
         described = " and ".join(map(str, shapes))
         raise HandlerError(f"{owner}: expected arrays with the same number of samples along axis 0, got {described}")
     if not shapes[0][0]:
         raise HandlerError(f"{owner}: expected at least one sample, got data of shape {shapes[0]}")
-    return data, shapes[0][0]
+    return int(shapes[0][0])
 
 
 def asPair(owner: object, data: Any, target: Any) -> list[Any]:
     """[data, target] as arrays. Each is converted alone, as either may be a plain list of numbers."""
-    pair = [asSamples(owner, data)[0], asSamples(owner, target)[0]]
-    asSamples(owner, pair)
+    pair = [_asArrays(owner, data), _asArrays(owner, target)]
+    _commonLength(owner, pair)
     return pair
 
 

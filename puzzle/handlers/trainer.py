@@ -58,8 +58,11 @@ class Trainer(Handler):
             grad = self.cost(pred, target, queryError=False)
             if self._uncheckedTargets is not None:
                 self._checkAllTargets(pred.shape)
-            self.optimizer.zeroGradParams()
-            schedule.backward(grad)
+            if schedule.canOverwriteGradients and self._zeroesOnlyTheNet():
+                schedule.backward(grad, momentum=0.0)
+            else:
+                self.optimizer.zeroGradParams()
+                schedule.backward(grad, momentum=1.0)
         except BaseException:
             self.module._undoForward()
             raise
@@ -77,6 +80,10 @@ class Trainer(Handler):
         self.cost.resetAccumulator()
         self._setMode(train=True)
         return pair
+
+    def _zeroesOnlyTheNet(self) -> bool:
+        zero = getattr(self.optimizer.zeroGradParams, "__func__", None)
+        return zero is Optimizer.zeroGradParams and self.optimizer.module is self.module
 
     def _checkAllTargets(self, predShape: Shape) -> None:
         """Waits for the first prediction, since only that tells how many classes there are."""

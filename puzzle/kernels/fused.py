@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, addressOf, overlap, readable, writable
+from puzzle.device.array import GPUArray, addressOf, formOf, overlap, readable, writable
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
 from puzzle.kernels.dispatch import DOUBLE, SINGLE, tunedPathIsOn, tunedVersion
@@ -14,6 +15,16 @@ from puzzle.kernels.formula import OPERATIONS, Trace, comparesIntegers, trace
 from puzzle.kernels.layout import emptyLike
 
 Argument = GPUArray | float | np.number
+Launcher = Callable[[Sequence[Argument], list[GPUArray]], None]
+
+MOST_PLANS = 1024
+
+
+@dataclass
+class Plan:
+    dtype: np.dtype
+    tunable: bool
+    launch: Launcher | None = None
 
 
 class ElementwiseKernel:
@@ -24,6 +35,7 @@ class ElementwiseKernel:
         self._formula = formula
         self._name = getattr(formula, "__name__", "formula")
         self._loops: dict[Any, Any] = {}
+        self._plans: dict[Any, Plan] = {}
 
     @functools.cached_property
     def _trace(self) -> Trace:
@@ -31,20 +43,35 @@ class ElementwiseKernel:
 
     def __call__(self, *args: Argument, out: GPUArray | Sequence[GPUArray] | None = None) -> Any:
         arrays = [arg for arg in args if isinstance(arg, GPUArray)]
-        dtype = self._check(args, arrays)
-        if out is None:
-            outs = [emptyLike(arrays[0], dtype) for _ in self._trace.results]
-        else:
-            outs = list(out) if isinstance(out, Sequence) else [out]
-            self._checkOutputs(outs, arrays[0])
+        outs: list[Any] = list(out) if isinstance(out, (tuple, list)) else [out]
 
-        tuned = dtype == SINGLE and arrays[0].size and all(x.dtype == SINGLE for x in outs) and tunedPathIsOn()
-        if not (tuned and (out is None or _alignedOrApart(outs, arrays)) and self._runTuned(args, outs)):
-            _runPortable(self._trace, args, outs, DOUBLE if dtype == DOUBLE else SINGLE)
+        # Calls repeat every step, so the checks and choices for each form of call are made once.
+        form = (tuple(map(formOf, args)), None if out is None else tuple(map(formOf, outs)))
+        plan = self._plans.get(form) or self._makePlan(form, args, arrays, None if out is None else outs)
+
+        if out is None:
+            outs = [emptyLike(arrays[0], plan.dtype) for _ in self._trace.results]
+        for array in outs:
+            writable(array)
+        tuned = plan.tunable and tunedPathIsOn()
+        if tuned and plan.launch is None:
+            plan.launch = tunedVersion("fused", "prepare")(self._trace, self._loops, args, outs)
+            plan.tunable = plan.launch is not None
+        if tuned and plan.launch is not None and (out is None or _alignedOrApart(outs, arrays)):
+            plan.launch(args, outs)
+        else:
+            _runPortable(self._trace, args, outs, DOUBLE if plan.dtype == DOUBLE else SINGLE)
         return tuple(outs) if self._trace.returnsTuple else outs[0]
 
-    def _runTuned(self, args: Sequence[Argument], outs: list[GPUArray]) -> bool:
-        return bool(tunedVersion("fused", "runFused")(self._trace, self._loops, args, outs))
+    def _makePlan(self, form: Any, args: Sequence[Argument], arrays: list[GPUArray], outs: Any) -> Plan:
+        dtype = self._check(args, arrays)
+        if outs is not None:
+            self._checkOutputs(outs, arrays[0])
+        if len(self._plans) >= MOST_PLANS:
+            self._plans.clear()
+        tunable = dtype == SINGLE and arrays[0].size > 0 and all(array.dtype == SINGLE for array in outs or ())
+        plan = self._plans[form] = Plan(dtype, tunable)
+        return plan
 
     def _check(self, args: Sequence[Argument], arrays: list[GPUArray]) -> np.dtype:
         """Returns the widest float type among the arrays."""
@@ -63,7 +90,6 @@ class ElementwiseKernel:
         for array in outs:
             isFloat = isinstance(array, GPUArray) and array.dtype.kind == "f"
             expect(self._name, "out", array, like.shape, array.dtype if isFloat else SINGLE)
-            writable(array)
 
 
 def elementwise(formula: Callable[..., Any]) -> ElementwiseKernel:

@@ -47,6 +47,7 @@ def sumColumns(matrix: GPUArray, out: GPUArray | None = None, *, alpha: float = 
     if out is None:
         out = allocate(matrix.shape[1:], dtype).fill(0)
     expect("sumColumns", "out", out, matrix.shape[1:], dtype)
+    expectOutput("sumColumns", "out", out, matrix)
     sumColumnsInto(out, matrix, alpha, beta)
     return out
 

@@ -98,6 +98,24 @@ def test_only_stock_neighbours_are_fused():
     assert [len(stage.places) for stage in Schedule(net, fuse=True)._stages] == [3, 1, 3, 1, 1, 1, 1, 2, 1, 1]
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_stale_gradients_never_leak_into_a_step(tied, rng):
+    x = normal(rng, 4, 3)
+
+    def run(fuse):
+        puzzle.seed(0)
+        net = chain(Linear(3, 3), Activation(relu), Linear(3, 3))
+        if tied:
+            net[2].setVar("W", net[0].getVar("W"))
+        for var in net.getVarTable():
+            var.grad.fill(np.nan)
+        trainerOf(net, MSE(), fuse=fuse).train(x, x)
+        return np.concatenate([np.ravel(var.data) for var in net.getVarTable()])
+
+    assert np.isfinite(run(True)).all()
+    assertClose(run(True), run(False))
+
+
 def test_a_patched_class_is_not_fused(monkeypatch):
     monkeypatch.setattr(Conv2D, "updateData", lambda self, data: setattr(self, "data", data * 7))
 

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -84,6 +86,17 @@ def test_a_new_number_or_size_compiles_nothing():
 
     assert [scale(zeros(size).fill(2), factor).get()[0] for size, factor in ((3, 2), (50, 0.25))] == [4, 0.5]
     assert len(scale._loops) == 1
+
+
+def test_a_repeated_call_is_still_checked_and_follows_its_arguments(rng):
+    add, values = elementwise(lambda x, y: x + y), normal(rng, 2, 3, 4, 5)
+    for first, second in itertools.product(["contiguous", "channelsLast", "strided"] * 2, repeat=2):
+        values += 1
+        assert_array_equal(add(laidOut(values, first), laidOut(values, second)).get(), 2 * values)
+
+    add(zeros(120), 1, out=zeros(120))
+    with pytest.raises(ArrayError, match="read-only"):
+        add(zeros(120), 1, out=laidOut(values, "channelsLast").ravel())
 
 
 def test_a_long_formula_needs_no_recursion():

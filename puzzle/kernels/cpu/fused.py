@@ -4,6 +4,7 @@ import ctypes
 import math
 import warnings
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from puzzle.kernels.cpu.compiler import CompilerError
 from puzzle.kernels.cpu.library import FLOAT, compiler, native
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.formula import OPERATIONS, Trace, comparesIntegers
-from puzzle.kernels.fused import Argument
+from puzzle.kernels.fused import Argument, Launcher
 from puzzle.kernels.layout import channelsLast, contiguous, isChannelsLast, isContiguous
 
 # For each argument: whether it is an array, and its type.
@@ -38,29 +39,37 @@ EXPORT void loop(void *const *arrays, const double *scalars, Index begin, Index 
 """
 
 
-def runFused(formula: Trace, loops: dict[Signature, Any], args: Sequence[Argument], outs: list[GPUArray]) -> bool:
-    """Run the formula and return True; or return False if these arguments need the portable version."""
+def prepare(
+    formula: Trace, loops: dict[Signature, Any], args: Sequence[Argument], outs: list[GPUArray]
+) -> Launcher | None:
+    """A function that runs the formula on arguments of this form; None if they need the portable version."""
     if all(map(isContiguous, outs)):
-        arrange = contiguous
+        isArranged, arrange = isContiguous, contiguous
     elif all(map(isChannelsLast, outs)):
-        arrange = channelsLast
+        isArranged, arrange = isChannelsLast, channelsLast
     else:
-        return False
+        return None
 
     signature = tuple(
         (isinstance(arg, GPUArray), arg.dtype if isinstance(arg, GPUArray | np.integer) else FLOAT) for arg in args
     )
     if signature not in loops:
         loops[signature] = _compile(formula, signature)
-    if loops[signature] is None:
-        return False
+    if (loop := loops[signature]) is None:
+        return None
 
-    arrays = [arrange(arg) for arg in args if isinstance(arg, GPUArray)] + outs
-    scalars = [float(arg) for arg in args if not isinstance(arg, GPUArray)]
-    pointers = (ctypes.c_void_p * len(arrays))(*map(addressOf, arrays))
-    numbers = (ctypes.c_double * len(scalars))(*scalars)
-    native().runLoop(loops[signature], pointers, numbers, outs[0].size, threadCount())
-    return True
+    areArrays = [isArray for isArray, _ in signature]
+    areScalars = [not isArray for isArray in areArrays]
+    arranged = all(isArranged(arg) for arg in args if isinstance(arg, GPUArray))
+    Pointers, Numbers = ctypes.c_void_p * (sum(areArrays) + len(outs)), ctypes.c_double * sum(areScalars)
+    runLoop, size = native().runLoop, outs[0].size
+
+    def launch(args: Sequence[Any], outs: list[GPUArray]) -> None:
+        inputs = compress(args, areArrays)
+        arrays = [*(inputs if arranged else map(arrange, inputs)), *outs]
+        runLoop(loop, Pointers(*map(addressOf, arrays)), Numbers(*compress(args, areScalars)), size, threadCount())
+
+    return launch
 
 
 def _compile(formula: Trace, signature: Signature) -> Any:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from puzzle.device.array import GPUArray, addressOf, allocate, writable
-from puzzle.device.pool import CACHE_LINE
+from puzzle.device.pool import CACHE_LINE, MemoryPool, memoryPool
 from puzzle.kernels.cpu.cache import loadLibrary
 from puzzle.kernels.cpu.compiler import SOURCE_FOLDER, Compiler, CompilerError, findCompiler
 
 INDEX, POINTER = ctypes.c_int64, ctypes.c_void_p
 BYTE = np.dtype(np.uint8)
 FLOAT = np.dtype(np.float32)
+
+KEPT_WORKSPACE = 2 << 20  # Each Python thread keeps this much, as small kernels would notice an allocation.
+_perThread = threading.local()
 
 WITH_WORKSPACE = (INDEX, [POINTER, POINTER])
 WITHOUT_WORKSPACE = (None, [POINTER])
@@ -31,6 +35,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "softmaxBackward": WITHOUT_WORKSPACE,
     "crossEntropy": WITHOUT_WORKSPACE,
     "sumColumns": WITHOUT_WORKSPACE,
+    "blendColumnSums": WITH_WORKSPACE,
     "scaleColumns": WITHOUT_WORKSPACE,
     "transpose": (None, [POINTER, POINTER, INDEX, INDEX, INDEX, INDEX]),
     "philox": (None, [POINTER, INDEX, ctypes.c_uint64, ctypes.c_uint64, INDEX]),
@@ -85,6 +90,11 @@ def target(array: GPUArray | None) -> int | None:
 
 def runWithWorkspace(kernel: Callable[[Any, int | None], int], arguments: ctypes.Structure) -> None:
     pointer = ctypes.byref(arguments)
-    workspace = allocate((kernel(pointer, None) + CACHE_LINE - 1,), BYTE)
+    size = kernel(pointer, None) + CACHE_LINE - 1
+    workspace = getattr(_perThread, "workspace", None)
+    if size > KEPT_WORKSPACE or memoryPool.limit == 0:
+        workspace = allocate((size,), BYTE)
+    elif workspace is None:
+        workspace = _perThread.workspace = allocate((KEPT_WORKSPACE,), BYTE, MemoryPool())  # Pins no shared segment.
     start = addressOf(workspace)
     kernel(pointer, start + -start % CACHE_LINE)

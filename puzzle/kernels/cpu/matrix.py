@@ -5,13 +5,12 @@ import ctypes
 import numpy as np
 
 from puzzle.device.array import GPUArray
-from puzzle.kernels.blend import blendInto
 from puzzle.kernels.cpu.library import native, runWithWorkspace, source, structure, target
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.layout import contiguous
 
 Matmul = structure("rows columns depth aTransposed bTransposed relu threads", "a b bias c", "alpha beta")
-Columns = structure("rows columns threads", "a b aShift bShift aGain bGain offset out sums")
+Columns = structure("rows columns threads", "a b aShift bShift aGain bGain offset out sums", "scale momentum")
 
 ELEMENTS_PER_THREAD = 1 << 16
 
@@ -33,14 +32,15 @@ def multiplyInto(
 
 
 def sumColumnsInto(out: GPUArray, matrix: GPUArray, alpha: float, beta: float) -> None:
-    blendInto(out, columnSums(contiguous(matrix))[0], alpha, beta)
+    matrix = contiguous(matrix)
+    runWithWorkspace(native().blendColumnSums, columnsOf(matrix, out=target(out), scale=alpha, momentum=beta))
 
 
-def columnsOf(array: GPUArray, **pointers: int | None) -> ctypes.Structure:
+def columnsOf(array: GPUArray, **fields: float | None) -> ctypes.Structure:
     """A channels-last array as a matrix with a column for each map."""
     threads = min(threadCount(), array.size // ELEMENTS_PER_THREAD + 1)
     arguments: ctypes.Structure = Columns(
-        array.size // array.shape[1], array.shape[1], threads, source(array), **pointers
+        array.size // array.shape[1], array.shape[1], threads, source(array), **fields
     )
     return arguments
 

@@ -1,4 +1,4 @@
-/* Sums down the columns of a matrix, and scaling by column: the two passes of batch normalisation. */
+/* Sums down the columns of a matrix, and scaling by column: for bias gradients and batch normalisation. */
 #include "threads.h"
 
 #define BLOCK_ROWS 64
@@ -9,6 +9,7 @@ typedef struct {
     const float *a, *b, *aShift, *bShift, *aGain, *bGain, *offset;
     float *out;
     double *sums;
+    float scale, momentum;
 } Columns;
 
 INLINE Vec loadShifted(const float *matrix, Index at, Vec shift, Index count)
@@ -51,6 +52,25 @@ static void sumPart(const void *job, Index part, Index worker)
 /* sums: (threads, 2, columns). Over each part of the rows, the sums of a - aShift and of its product with
  * b - bShift. b and the shifts may be NULL. */
 EXPORT void sumColumns(const Columns *c) { parallelFor(sumPart, c, c->threads, c->threads); }
+
+/* out: (columns,). Blends the sums of the columns of a into it, by `scale` and `momentum`. */
+EXPORT Index blendColumnSums(const Columns *columns, char *workspace)
+{
+    Columns c = *columns;
+    Arena arena = {workspace, 0};
+    c.sums = take(&arena, c.threads * 2 * c.columns * sizeof(double));
+    if (!workspace)
+        return arena.used;
+
+    sumColumns(&c);
+    for (Index column = 0; column < c.columns; column++) {
+        double total = 0;
+        for (Index part = 0; part < c.threads; part++)
+            total += c.sums[part * 2 * c.columns + column];
+        c.out[column] = blend(c.out[column], total, c.scale, c.momentum);
+    }
+    return arena.used;
+}
 
 static void scalePart(const void *job, Index part, Index worker)
 {
