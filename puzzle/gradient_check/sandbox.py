@@ -68,9 +68,14 @@ class Sandbox:
 
 
 def _copy(value: Any, memo: dict[int, Any]) -> Any:
-    with contextlib.suppress(Exception):  # Locks, open files and the like are shared instead.
+    known = len(memo)
+    try:
         return copy.deepcopy(value, memo)
-    return value
+    except Exception:  # It holds a lock, an open file or the like, so it is shared instead.
+        for key in list(memo)[known:]:
+            if key != id(memo) and not isinstance(memo[key], GPUArray):
+                del memo[key]  # It may be half built.
+        return value
 
 
 def _namedByMethods(item: Any) -> Iterator[Any]:

@@ -33,9 +33,13 @@ class ElementwiseKernel:
     def __init__(self, formula: Callable[..., Any]) -> None:
         functools.update_wrapper(self, formula)
         self._formula = formula
-        self._name = getattr(formula, "__name__", "formula")
+        self._name = str(getattr(formula, "__name__", "formula"))
         self._loops: dict[Any, Any] = {}
         self._plans: dict[Any, Plan] = {}
+
+    def __reduce__(self) -> str:
+        """Copied and pickled by name, as a function is."""
+        return self._name
 
     @functools.cached_property
     def _trace(self) -> Trace:

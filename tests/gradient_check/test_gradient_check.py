@@ -1,6 +1,7 @@
 import pickle
 import random
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -272,6 +273,19 @@ def test_a_module_may_read_another_keep_views_or_count_its_calls(rng):
     report = gradientCheck(chain(first, Viewing(), Masked(first)), normal(rng, 3, 4), normal(rng, 3, 4), MSE())
 
     assert {row.verdict for row in report.rows} == {Verdict.ok}, report
+
+
+def test_attributes_that_cannot_be_copied_are_shared(rng):
+    class Logging(Gate):
+        def __init__(self):
+            super().__init__(12)
+            self.first = self.second = types.SimpleNamespace(lock=threading.Lock())
+
+        def write(self, values):
+            with self.second.lock:
+                return to_gpu(values)
+
+    assert check(around(Logging()), rng)
 
 
 def test_ignoring_scale_and_momentum_earns_a_remark(rng):

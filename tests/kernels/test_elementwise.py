@@ -1,4 +1,6 @@
+import copy
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -97,6 +99,12 @@ def test_a_repeated_call_is_still_checked_and_follows_its_arguments(rng):
     add(zeros(120), 1, out=zeros(120))
     with pytest.raises(ArrayError, match="read-only"):
         add(zeros(120), 1, out=laidOut(values, "channelsLast").ravel())
+
+
+def test_a_kernel_that_has_run_can_be_copied_and_pickled():
+    swap(zeros(1), zeros(1))
+
+    assert copy.deepcopy(swap) is pickle.loads(pickle.dumps(swap)) is swap
 
 
 def test_a_long_formula_needs_no_recursion():
