@@ -33,9 +33,7 @@ def runDemo(folder: Path | None, epochs: int | None) -> None:
     net = _buildNet(height, width, classes=int(max(labels.max(), heldOut[1].max())) + 1)
     cost, optimizer = CrossEntropy(), Adam(LEARN_RATE)
     optimizer.setupOn(net)
-    print(
-        f"Training {net.numOfParams():,} parameters on {len(images):,} images of {height}x{width}, for {epochs} epochs"
-    )
+    print(f"Training {net.numOfParams():,} parameters on {len(images):,} images of {height}x{width}; epochs: {epochs}")
 
     steps = epochs * math.ceil(len(images) / BATCH_SIZE)
     with tqdm(total=steps, unit="batch", mininterval=0.25) as bar:
