@@ -7,7 +7,7 @@ runs as it is and keeps its arrays.
 import functools
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from puzzle.containers import Container, Sequential
 from puzzle.device.array import GPUArray
@@ -48,6 +48,7 @@ class Stage:
         return self.module._inputGradient() if updGrad else None
 
     def free(self) -> None:
+        """Drop the pass's arrays, but for what lets batch norm undo a step that fails later."""
         for place in self.places if self.frees else ():
             _drop(place.module, tuple(name for name in place.module._transients if name != "_earlierStatistics"))
 
@@ -121,7 +122,6 @@ class Schedule:
         self._net = net
         self._containers: list[Module] = []
         if fuse and _isOpenable(net):
-            assert isinstance(net, Sequential)
             net._checkChildren()
             self._stages = list(_group(list(self._flatten(net, ()))))
         else:
@@ -167,7 +167,7 @@ class Schedule:
     def _flatten(self, container: Sequential, trail: tuple[tuple[Sequential, int], ...]) -> Iterator[Place]:
         self._containers.append(container)
         for index, child in enumerate(container.graph):
-            if isinstance(child, Sequential) and _isOpenable(child):
+            if _isOpenable(child):
                 yield from self._flatten(child, ((container, index), *trail))
             else:
                 yield Place(child, ((container, index), *trail))
@@ -199,7 +199,7 @@ def _isStock(module: Module) -> bool:
     return module._builtIn and not patched and vars(module).keys().isdisjoint(METHODS)
 
 
-def _isOpenable(module: Module) -> bool:
+def _isOpenable(module: Module) -> TypeGuard[Sequential]:
     return type(module) is Sequential and bool(module.graph) and _isStock(module)
 
 

@@ -16,6 +16,7 @@ from puzzle.kernels.window import Window
 NO_WINNER = 4  # As in cpu/src/conv.h.
 POOL_WINDOW = Window((2, 2), (2, 2))
 WINNER_TYPE = np.dtype(np.uint8)
+MOST_PADDED_ELEMENTS = 1 << 40  # Keeps the sizes that native code computes far from overflow.
 COLUMN_ELEMENTS = 1 << 22  # The portable version unfolds about this many elements at a time.
 
 
@@ -100,6 +101,9 @@ def _check(operation: str, x: GPUArray, w: GPUArray, conv: Convolution, algo: Co
     expect(operation, "w", w, (outMaps, inMaps // groups, *conv.window.size), dtype)
     if algo is not None and algo not in conv.algorithms:
         raise ArrayError(f"{operation}: the algorithm must be one of {', '.join(conv.algorithms)} here, got {algo}")
+    (padH, padW), (images, _, height, width) = conv.window.pad, x.shape
+    if images * inMaps * (height + 2 * padH) * (width + 2 * padW) > MOST_PADDED_ELEMENTS:
+        raise ArrayError(f"{operation}: data of shape {x.shape} with pad {conv.window.pad} exceeds 2**40 elements")
     return conv.outputShape(x.shape, outMaps)
 
 

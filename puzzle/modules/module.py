@@ -49,9 +49,9 @@ class Module:
 
     _transients: ClassVar[tuple[str, ...]]
     _builtIn: ClassVar[bool] = False  # True of our classes, but not of users' subclasses of them.
-    _unreadByBackward: ClassVar[tuple[str, ...]] = ()
-    _readsOutput: ClassVar[bool] = False
-    _usesBatchStatistics: ClassVar[bool] = False
+    _unreadByBackward: ClassVar[tuple[str, ...]] = ()  # What a handler may free right after forward.
+    _readsOutput: ClassVar[bool] = False  # Backward then checks that nothing has written to it.
+    _usesBatchStatistics: ClassVar[bool] = False  # It may need more than one sample to train on.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -235,6 +235,7 @@ def test_an_empty_layer_waits_for_its_variables():
         (lambda: Linear(3.0, 2), "got 3.0"),
         (lambda: Conv2D(3, 2, 3)(zeros((1, 8, 8, 3))), r"\(N, 3, H, W\), got \(1, 8, 8, 3\)"),
         (lambda: Conv2D(1, 2, 5)(zeros((1, 1, 4, 9))), "Conv2D.*at least 5x5.*got 4x9"),
+        (lambda: Conv2D(1, 1, 1, 10**6, 10**6)(zeros((1, 1, 2, 2))), r"exceeds 2\*\*40 elements"),
         (lambda: Conv2D(3, 4, 3, groups=2), r"inmaps \(3\).*groups \(2\)"),
         (lambda: Conv2D(1, 1, 3, stride=0), "stride must be"),
         (lambda: Conv2D(1, 1, (3, 3, 3)), "size must be an integer or a pair"),
