@@ -44,7 +44,7 @@ class Container(Module):
 
     def append(self, mod: Module, acquire: bool = True) -> Self:
         """Add a child. Without a name, or with one that is taken and `acquire`, it gets the next free number."""
-        self._adopt(mod, mod.name if isinstance(mod, Module) else None, acquire)
+        self._adopt(mod, acquire)
         return self
 
     def removeModule(self, mod: Module) -> None:
@@ -130,13 +130,14 @@ class Container(Module):
     def checkGradType(self, dtype: Any) -> None:
         """The children check their own."""
 
-    def _adopt(self, mod: Module, name: str | None, acquire: bool) -> None:
+    def _adopt(self, mod: Module, acquire: bool) -> None:
         if not isinstance(mod, Module):
             raise ContainerError(f"{self}: expected a module, got {mod!r}")
         if mod._adopted and any(child is mod for child in self.modules.values()):
             raise self._usedTwice(mod)
         if any(inner is self for _, inner in mod._walk()):
             raise ContainerError(f"{self}: it cannot contain itself")
+        name = mod.name
         if name in self.modules and not acquire:
             raise ContainerError(f"{self}: it already has a child named {name!r}")
 

@@ -44,9 +44,9 @@ class Sequential(Container):
         if item.step not in (None, 1):
             raise ContainerError(f"{self}: a slice must have step 1, got {item.step}")
 
-        part, names = Sequential(), {id(child): name for name, child in self.modules.items()}
+        part = Sequential()
         part.graph = self.graph[item]
-        part.modules = {names[id(child)]: child for child in part.graph}
+        part.modules = dict(zip(self._namesInOrder()[item], part.graph, strict=True))
         return part
 
     def getByIndex(self, index: int) -> Module:
@@ -87,7 +87,7 @@ class Sequential(Container):
         index = self.getModuleIndex(self._nameOf(mod))
         self._checkOverwrite(self.graph[:index], [], self.graph[index + 1 :])
         super().removeModule(mod)
-        self.graph.remove(mod)
+        del self.graph[index]
 
     def updateData(self, data: Any) -> None:
         current = data
@@ -133,13 +133,16 @@ class Sequential(Container):
             shape = child.dataShapeFrom(shape)
 
     def getBlueprint(self) -> dict[str, Any]:
+        return {**super().getBlueprint(), "graph": self._namesInOrder()}
+
+    def _namesInOrder(self) -> list[str]:
         names = {id(child): name for name, child in self.modules.items()}
-        return {**super().getBlueprint(), "graph": [names[id(child)] for child in self.graph]}
+        return [names[id(child)] for child in self.graph]
 
     def _insert(self, mod: Module, index: int, acquire: bool) -> None:
         if isinstance(mod, Module):
             self._checkOverwrite(self.graph[:index], [mod], self.graph[index:])
-        self._adopt(mod, getattr(mod, "name", None), acquire)
+        self._adopt(mod, acquire)
         self.graph.insert(index, mod)
 
     def _checkOverwrite(self, before: list[Module], added: list[Module], after: list[Module]) -> None:

@@ -45,7 +45,7 @@ class Subject:
     def __init__(self, sandbox: Sandbox, data: Any, dtype: np.dtype) -> None:
         self.dtype = dtype
         self._sandbox = sandbox
-        self._data = mapArrays(lambda x: upload(valuesOf(x), dtype) if _isFloat(x) else x, data)
+        self._data = _withFloatsAs(dtype, data)
         self._inputGradient: Any = None
         self.outputTypes: list[np.dtype] = []
 
@@ -141,7 +141,7 @@ class CostSubject(Subject):
     def __init__(self, sandbox: Sandbox, cost: Cost, pred: Any, target: Any, dtype: np.dtype) -> None:
         super().__init__(sandbox, pred, dtype)
         self._cost = cost
-        self._target = mapArrays(lambda x: upload(valuesOf(x), dtype) if _isFloat(x) else x, target)
+        self._target = _withFloatsAs(dtype, target)
 
     def _run(self, data: Any) -> Any:
         error, self._descent = self._cost(data, mapArrays(copyOf, self._target))
@@ -157,6 +157,10 @@ def copyOf(array: Any) -> Any:
 
 def rootMeanSquare(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values, dtype=np.float64)))) if values.size else 0.0
+
+
+def _withFloatsAs(dtype: np.dtype, data: Any) -> Any:
+    return mapArrays(lambda array: upload(valuesOf(array), dtype) if _isFloat(array) else array, data)
 
 
 def _isFloat(array: Any) -> bool:
