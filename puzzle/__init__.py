@@ -1,7 +1,21 @@
 """puzzle: a deep-learning toolkit whose every gradient can be read."""
 
-from puzzle import containers, cost, datasets, errors, gpuarray, handlers, kernels, models, modules, optimizers
+from puzzle import (
+    checkpoint,
+    containers,
+    cost,
+    datasets,
+    errors,
+    gpuarray,
+    handlers,
+    kernels,
+    models,
+    modules,
+    optimizers,
+)
+from puzzle.checkpoint import load
 from puzzle.gradient_check import gradientCheck
+from puzzle.registry import register
 from puzzle.seeding import seed
 from puzzle.timing import timeKernel
 from puzzle.variable import Variable
@@ -10,6 +24,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Variable",
+    "checkpoint",
     "containers",
     "cost",
     "datasets",
@@ -18,9 +33,11 @@ __all__ = [
     "gradientCheck",
     "handlers",
     "kernels",
+    "load",
     "models",
     "modules",
     "optimizers",
+    "register",
     "seed",
     "timeKernel",
 ]

@@ -2,11 +2,14 @@
 
 __all__ = [
     "ArrayError",
+    "BlueprintError",
+    "CheckpointError",
     "ContainerError",
     "CostError",
     "DatasetError",
     "HandlerError",
     "ModuleError",
+    "NodeError",
     "OptimizerError",
     "PuzzleError",
 ]
@@ -26,6 +29,18 @@ class ModuleError(PuzzleError):
 
 class ContainerError(ModuleError):
     """A container was put together wrongly, or a child raised something other than a `ModuleError`."""
+
+
+class NodeError(ContainerError):
+    """A graph's node was given something other than a module and parents."""
+
+
+class CheckpointError(ContainerError):
+    """A checkpoint cannot be written, or read, or does not fit. Its bases are those that PuzzleLib programs catch."""
+
+
+class BlueprintError(CheckpointError):
+    """A net cannot be rebuilt from its blueprint."""
 
 
 class CostError(PuzzleError):

@@ -10,12 +10,25 @@ import numpy as np
 from puzzle.device.array import GPUArray, to_gpu
 from puzzle.device.pool import MemoryPool, memoryPool
 from puzzle.kernels.random import RandomGenerator, globalRng
+from puzzle.kernels.rearrange import concatenate, split, tile
 from puzzle.timing import timeKernel
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-__all__ = ["GPUArray", "RandomGenerator", "empty", "globalRng", "memoryPool", "timeKernel", "to_gpu", "zeros"]
+__all__ = [
+    "GPUArray",
+    "RandomGenerator",
+    "concatenate",
+    "empty",
+    "globalRng",
+    "memoryPool",
+    "split",
+    "tile",
+    "timeKernel",
+    "to_gpu",
+    "zeros",
+]
 
 
 def empty(shape: int | Iterable[int], dtype: DTypeLike = np.float32, allocator: MemoryPool | None = None) -> GPUArray:

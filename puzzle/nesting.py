@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, overlap
+from puzzle.device.array import GPUArray
 
 __all__: list[str] = []
 
@@ -34,11 +34,19 @@ def shapesOf(data: Any) -> Any:
     return data.shape if isinstance(data, GPUArray) else mapArrays(np.shape, data)
 
 
-def apartFrom(data: Any, protected: Any) -> Any:
-    """`data`, with copies in place of the arrays that share memory with any in `protected`."""
-    others = [array for array in arraysIn(protected) if isinstance(array, GPUArray)]
+def zerosLike(array: GPUArray) -> GPUArray:
+    return GPUArray(array.shape, array.dtype).fill(0)
 
-    def detach(array: Any) -> Any:
-        return array.copy() if isinstance(array, GPUArray) and any(overlap(array, x) for x in others) else array
 
-    return mapArrays(detach, data)
+def pin(data: Any) -> None:
+    """Mark arrays as needed by more than the module that gets them next."""
+    for array in (data,) if isinstance(data, GPUArray) else arraysIn(data):
+        if isinstance(array, GPUArray):
+            array._storage.pinned = True
+
+
+def unpinned(data: Any) -> Any:
+    """`data` as it may be overwritten: with copies in place of the pinned arrays."""
+    return mapArrays(
+        lambda array: array.copy() if isinstance(array, GPUArray) and array._storage.pinned else array, data
+    )

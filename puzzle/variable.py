@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 import numpy as np
 
+from puzzle import settings
 from puzzle.device.array import GPUArray, to_gpu
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import zeros
@@ -15,13 +18,14 @@ from puzzle.kernels.layout import contiguous
 __all__ = ["Variable"]
 
 _numbers = itertools.count()
+aboutToBeLoaded = ContextVar("aboutToBeLoaded", default=False)
 
 
 class Variable:
     """`data` and its `grad`, a descent direction: updates add it.
 
-    `learnRate` and `momRate` multiply the optimizer's own, so `learnRate = 0` freezes the variable; `wc`
-    multiplies weight decay. A variable with an `updater` has no gradient and is changed by calling
+    `learnRate` and `momRate` multiply the optimizer's own, and `wc` multiplies weight decay. Nothing
+    updates a `frozen` variable. One with an `updater` has no gradient and is changed by calling
     `updater(variable, learnRate)` instead. Variables are tied by being the same object.
     """
 
@@ -37,15 +41,25 @@ class Variable:
         self.name = str(next(_numbers)) if name is None else name
         self.data = _onDevice(data)
         self.updater, self.postUpdater = updater, postUpdater
-        self.learnRate = self.momRate = self.wc = 1.0
+        self.learnRate = self.momRate = 1.0
+        self.frozen = False
+        self._wc: float | None = None
 
         self.grad: GPUArray | None = None
         if updater is None and grad is not None:
             self.grad = _onDevice(grad)
             if self.grad.shape != self.data.shape:
                 raise ArrayError(f"Variable: expected a gradient of shape {self.data.shape}, got {self.grad.shape}")
-        elif updater is None and withgrad:
+        elif updater is None and withgrad and not settings.globalEvalMode:
             self.grad = zeros(self.data.shape, self.data.dtype)
+
+    @property
+    def wc(self) -> float:
+        return settings.defaultWc if self._wc is None else self._wc
+
+    @wc.setter
+    def wc(self, value: float) -> None:
+        self._wc = value
 
     @property
     def hasUpdater(self) -> bool:
@@ -71,10 +85,29 @@ class Variable:
         if self.grad is not None and other.grad is not None:
             self.grad.set(other.grad)
 
+    @property
+    def _learns(self) -> bool:
+        return self.grad is not None and self.learnRate > 0 and not self.frozen
+
+    @property
+    def _decay(self) -> float:
+        """`wc`, but for PuzzleLib's default of zero, which only its own hook follows."""
+        return 1.0 if self._wc is None else self._wc
+
     def _convert(self, dtype: np.dtype) -> None:
         if self.data.dtype.kind == "f" and self.data.dtype != dtype:
             self.data = self.data.astype(dtype)
             self.grad = None if self.grad is None else self.grad.astype(dtype)
+
+
+@contextlib.contextmanager
+def weightsAboutToBeLoaded() -> Iterator[None]:
+    """Modules built in the block draw no initial weights, which takes time and moves NumPy's generator."""
+    token = aboutToBeLoaded.set(True)
+    try:
+        yield
+    finally:
+        aboutToBeLoaded.reset(token)
 
 
 def _onDevice(array: GPUArray | np.ndarray) -> GPUArray:

@@ -1,6 +1,8 @@
 import contextlib
 import ctypes
+import dataclasses
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -16,6 +18,8 @@ from puzzle.kernels.cpu.library import native
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.kernels.layout import channelsLast
+from puzzle.kernels.window import WindowND
+from puzzle.nesting import arraysIn
 
 ROOT = Path(__file__).parent.parent
 
@@ -46,11 +50,20 @@ def chain(*modules, name=None):
     return net
 
 
+def smallestInput(window, side):
+    return WindowND(*dataclasses.astuple(window)).inputSize((side, side))
+
+
+def flat(data):
+    """The arrays of nested lists, on the host."""
+    return [np.array(array) for array in arraysIn(data) if array is not None]
+
+
 def stateOf(net):
     """Every variable and running statistic, as bytes."""
     modules = [module for _, module in net._walk()]
     arrays = [var.data for var in net.getVarTable()] + [a for module in modules for a in module.attrs.values()]
-    return [array.get().tobytes() for array in arrays], [getattr(module, "numOfProps", 0) for module in modules]
+    return [pickle.dumps(np.array(array)) for array in arrays], [getattr(module, "numOfProps", 0) for module in modules]
 
 
 def assertClose(actual, expected, tolerance=1e-5):

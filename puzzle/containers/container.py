@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
+from puzzle.device.array import GPUArray, numbersIn
 from puzzle.errors import ContainerError, ModuleError
+from puzzle.modules.layer import plainShapes
 from puzzle.modules.module import Module
+from puzzle.nesting import pin, unpinned
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -16,8 +19,19 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=Module)
 
 
+class BackwardOptions(NamedTuple):
+    updParamGrads: bool
+    scale: float
+    momentum: float
+
+
 class Container(Module):
-    """Named children in `modules`. Variables are found by dotted paths of those names, as in "block.conv.W"."""
+    """Named children in `modules`. Variables are found by dotted paths of those names, as in "block.conv.W".
+
+    The built-in containers never let an in-place child overwrite the caller's arrays, or any that another needs.
+    """
+
+    _takesLists = True
 
     # Any container may be part of others, so an edit to one makes them all check their children again.
     _lastEdit: ClassVar[object] = object()
@@ -26,7 +40,6 @@ class Container(Module):
         self.modules: dict[str, Module] = {}
         self._checkedAt: object = None
         super().__init__(name)
-        self._scheme = {"name": name}
 
     def __str__(self) -> str:
         return f"Container {type(self).__name__} (name: {self.name})"
@@ -97,10 +110,6 @@ class Container(Module):
     def hasAttr(self, name: str) -> bool:
         return self._attrKey(name) in self.attrs
 
-    def getBlueprint(self) -> dict[str, Any]:
-        children = {name: child.getBlueprint() for name, child in self.modules.items()}
-        return {**super().getBlueprint(), "modules": children}
-
     def trainMode(self) -> None:
         self.train = True
         for child in self.modules.values():
@@ -130,24 +139,100 @@ class Container(Module):
     def checkGradType(self, dtype: Any) -> None:
         """The children check their own."""
 
-    def _adopt(self, mod: Module, acquire: bool) -> None:
+    def _checkAdoptable(self, mod: Module) -> None:
         if not isinstance(mod, Module):
             raise ContainerError(f"{self}: expected a module, got {mod!r}")
+        if not isinstance(mod.name, str | None):
+            raise ContainerError(f"{self}: a child's name must be a string or None, got {mod.name!r}")
         if mod._adopted and any(child is mod for child in self.modules.values()):
             raise self._usedTwice(mod)
         if any(inner is self for _, inner in mod._walk()):
             raise ContainerError(f"{self}: it cannot contain itself")
+
+    def _adopt(self, mod: Module, acquire: bool) -> str:
+        """Returns the child's key in `modules`."""
+        self._checkAdoptable(mod)
         name = mod.name
         if name in self.modules and not acquire:
             raise ContainerError(f"{self}: it already has a child named {name!r}")
 
-        if name is None or name in self.modules:
+        if not name or name in self.modules:
             name = next(str(n) for n in itertools.count(len(self.modules)) if str(n) not in self.modules)
         if not mod._adopted:  # Otherwise it keeps the name that its first container knows it by.
-            mod.name, mod._adopted = name, True
+            mod._rename(name)
+            mod._adopted = True
         self.modules[name] = mod
         self._outShapes = None
         Container._lastEdit = object()
+        return name
+
+    def _restoreChild(self, mod: Module) -> None:
+        """Add a child that was saved with this container, and so needs no judging."""
+        self.append(mod, acquire=False)
+
+    def _rename(self, name: str) -> None:
+        attrs = {key.removeprefix(self._attrKey("")): attr for key, attr in self.attrs.items()}
+        self.name = name
+        self.attrs = {self._attrKey(key): attr for key, attr in attrs.items()}
+
+    def _children(self) -> Mapping[str, Module]:
+        return self.modules
+
+    def _onDevice(self, array: Any) -> Any:
+        """A child converts host arrays, as only it knows which type it wants."""
+        if self.modules and self._builtIn and not isinstance(array, GPUArray):
+            return numbersIn(self, array, ModuleError)
+        return super()._onDevice(array)
+
+    def _expectItems(self, shapes: Any, count: int, each: str) -> list[Any]:
+        shapes = plainShapes(shapes)
+        if not isinstance(shapes, list) or len(shapes) != count:
+            got = f"a list of {len(shapes)}" if isinstance(shapes, list) else f"one array of shape {shapes}"
+            raise ContainerError(f"{self}: expected a list of {count}, with an item for each {each}, got {got}")
+        return shapes
+
+    def _forwardChild(self, children: Sequence[Module], index: int, data: Any) -> Any:
+        """Run one of the children, all before which have run."""
+        child = children[index]
+        try:
+            result = child(unpinned(data) if child.inplace else data)
+        except Exception as error:
+            for earlier in children[:index]:
+                earlier._undoForward()
+            raise self._failure(index, child, error) from error
+        if child.gradUsesOutData:
+            pin(result)
+        return result
+
+    def _beginBackward(
+        self, grad: Any, updParamGrads: bool, scale: float, momentum: float
+    ) -> tuple[Any, BackwardOptions]:
+        grad = self._admitGradient(grad)
+        pin(grad)
+        self.grad = None
+        if momentum != 1.0 and updParamGrads and self._scaleTiedGradients(momentum):
+            momentum = 1.0
+        return grad, BackwardOptions(updParamGrads, scale, momentum)
+
+    def _backwardChild(
+        self, index: int, child: Module, grad: Any, options: BackwardOptions, updGrad: bool, isInner: bool = False
+    ) -> Any:
+        """Returns the child's input gradient, which it must give if it `isInner`: if another child waits for it."""
+        try:
+            grad = unpinned(grad) if child.inplace else grad
+            child.backward(grad, options.updParamGrads, updGrad or isInner, options.scale, options.momentum)
+            return child._inputGradient() if isInner else child.grad
+        except Exception as error:
+            raise self._failure(index, child, error) from error
+
+    def _scaleTiedGradients(self, momentum: float) -> bool:
+        """If any variable is tied, apply `momentum` now, or each of its modules would apply it in turn."""
+        if all(len(paths) == 1 for paths in self.getVarTable().values()):
+            return False
+        for var in {var for _, module in self._walk() if module.train for var in module.vars.values()}:
+            if var.grad is not None:
+                var.grad.set(var.grad * momentum) if momentum else var.grad.fill(0)
+        return True
 
     def _admit(self, data: Any) -> Any:
         self._checkChildren()
@@ -170,9 +255,6 @@ class Container(Module):
             f"{self}: {mod} appears twice, but a module remembers only one input. Make a second module, "
             "and tie their variables if they should share them: second.setVar('W', first.getVar('W'))"
         )
-
-    def _refuseList(self, data: Any) -> None:
-        """The children decide what they take."""
 
     def _walk(self, path: str = "") -> Iterator[tuple[str, Module]]:
         yield path, self

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from puzzle.cost.cost import ArrayCost
+from puzzle.cost.array_cost import MeanCost
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import CostError
 from puzzle.kernels.formula import Value, exp, log1p, maximum
@@ -25,20 +25,14 @@ def isWrong(logit: Value, target: Value) -> Value:
     return ((logit > 0) != (target > 0.5)) | (logit != logit)
 
 
-class BCE(ArrayCost):
+class BCE(MeanCost):
     """The mean binary cross-entropy of sigmoid(pred): predictions are logits.
 
     Targets are from 0 to 1, as many for each sample as there are predictions, so (N,) suits (N, 1).
     The validation measure is the share of elements on the wrong side.
     """
 
-    _restrictsTargets = True
-
-    def calcGrad(self, pred: GPUArray, target: GPUArray) -> GPUArray:
-        return self._likePrediction(binaryDescent(pred, target.reshape(pred.shape), 1 / pred.size), pred)
-
-    def calcError(self, pred: GPUArray, target: GPUArray) -> None:
-        self._record(total(binaryLoss(pred, target.reshape(pred.shape))) * (len(pred) / pred.size))
+    _loss, _descent = binaryLoss, binaryDescent
 
     def calcVal(self, pred: GPUArray, target: GPUArray) -> float:
         return float(total(isWrong(pred, target.reshape(pred.shape)))) / pred.size
@@ -48,6 +42,4 @@ class BCE(ArrayCost):
             raise CostError(f"{self}: expected a target for each element of shape {predShape}, got {targetShape}")
 
     def _checkTargets(self, predShape: Shape, values: np.ndarray) -> None:
-        if not (values.min() >= 0 and values.max() <= 1):
-            bad = values[~((values >= 0) & (values <= 1))].flat[0]
-            raise CostError(f"{self}: expected targets from 0 to 1, got {bad}")
+        self._refuse(values, (values >= 0) & (values <= 1), "targets from 0 to 1")

@@ -1,14 +1,14 @@
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, numbersIn, to_gpu, upload
+from puzzle.device.array import GPUArray, numbersIn, to_gpu, upload
 from puzzle.errors import CostError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.softmax import LABEL_TYPE
-from puzzle.nesting import arraysIn, isNest, mapArrays
+from puzzle.nesting import arraysIn, mapArrays
 
 
 class Cost:
@@ -20,15 +20,13 @@ class Cost:
 
     anyLayout = False  # Set it to get arrays as the last layer left them, rather than C-contiguous.
 
-    _restrictsTargets: ClassVar[bool] = False
-
     def __init__(self) -> None:
         self.devErr = zeros((), np.float64)
         self.accumErr = zeros((), np.float64)
         self.batchsize = 0
         self.numOfSamples = 0
         self.grad: Any = None
-        self.error: float | None = None
+        self.error: Any = None
         self.valError: Any = None
 
     def __str__(self) -> str:
@@ -52,14 +50,14 @@ class Cost:
         self.valError = self.calcVal(pred, target)
         return self.valError
 
-    def getError(self) -> float:
+    def getError(self) -> Any:
         """The last batch's error."""
         if not self.batchsize:
             raise CostError(f"{self}: there is no error before the first batch")
         self.error = float(self.devErr) / self.batchsize
         return self.error
 
-    def getMeanError(self) -> float:
+    def getMeanError(self) -> Any:
         """The mean over all samples since `resetAccumulator`, which a Trainer calls at the start of an epoch."""
         if not self.numOfSamples:
             raise CostError(f"{self}: there is no mean error, as no batch came since the accumulator was reset")
@@ -113,35 +111,5 @@ class Cost:
     def _values(self, array: Any) -> np.ndarray:
         return numbersIn(self, array, CostError)
 
-    def _checkTargets(self, predShape: Shape, values: np.ndarray) -> None:
-        """If `_restrictsTargets`, raise `CostError` for a value that is no valid target."""
-
-
-class ArrayCost(Cost):
-    """A cost of one array of floats against one array of targets."""
-
-    def _admit(self, pred: Any, target: Any) -> tuple[GPUArray, GPUArray]:
-        if isNest(pred) or isNest(target):
-            raise CostError(f"{self}: expected one array each as prediction and target, got a list of arrays")
-        pred = self._onDevice(pred) if isinstance(pred, GPUArray) else upload(self._values(pred), SINGLE)
-        if pred.dtype.kind != "f":
-            raise CostError(f"{self}: expected a prediction of floats, got {pred.dtype}; use astype(np.float32)")
-        if not pred.ndim or not pred.size:
-            raise CostError(f"{self}: expected a prediction with at least one sample, got shape {pred.shape}")
-
-        values, dtype = self._values(target), self._targetType(pred)
-        self._checkShapes(pred.shape, values.shape)
-        self._checkTargets(pred.shape, values)
-        ready = isinstance(target, GPUArray) and target.dtype == dtype
-        return pred, self._onDevice(target) if ready else upload(values, dtype)
-
-    def _targetType(self, pred: GPUArray) -> np.dtype:
-        return np.promote_types(pred.dtype, SINGLE)
-
-    def _checkShapes(self, predShape: Shape, targetShape: Shape) -> None:
-        if targetShape != predShape:
-            raise CostError(f"{self}: expected a target of the prediction's shape {predShape}, got {targetShape}")
-
-    def _likePrediction(self, grad: GPUArray, pred: GPUArray) -> GPUArray:
-        """A float16 prediction meets its target in float32, and its gradient is rounded only at the end."""
-        return grad if grad.dtype == pred.dtype else grad.astype(pred.dtype)
+    def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
+        """Raise `CostError` if any of an epoch's targets, which may be on disk, does not suit such predictions."""

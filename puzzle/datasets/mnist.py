@@ -12,6 +12,7 @@ import numpy as np
 
 from puzzle.datasets.mnist_files import findFiles, readSplits, scaled
 from puzzle.errors import DatasetError
+from puzzle.files import writeAtomically
 
 if TYPE_CHECKING:
     import h5py
@@ -25,6 +26,8 @@ class MnistLoader:
     `onSample`, if given, makes each sample from its image's flat uint8 pixels. `cachename` is the HDF5
     file that is kept beside the originals.
     """
+
+    _testFirst = False
 
     def __init__(
         self, onSample: Callable[[np.ndarray], np.ndarray] | None = None, cachename: str = "mnist.hdf"
@@ -49,6 +52,7 @@ class MnistLoader:
         folder = Path(path).expanduser()
         files = findFiles(folder)
         sources = repr([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+        sources += ", test first" * self._testFirst
         self._cache = cache = folder / self.cachename
         cached = _sourcesOf(cache)
 
@@ -61,7 +65,8 @@ class MnistLoader:
         keep = self.onSample is None and (cached or not cache.exists()) and os.access(folder, os.W_OK)
         image = self._build(files, sources, compress if keep else None)
         if keep:
-            _tryToStore(cache, image)
+            with contextlib.suppress(OSError):  # A full disk only costs the next load its head start.
+                writeAtomically(cache, image.getbuffer())
         hdf = h5py.File(image, "r")
         return hdf["data"], hdf["labels"]
 
@@ -74,7 +79,8 @@ class MnistLoader:
         import h5py
 
         train, test = readSplits(files)
-        images = np.concatenate([train.images, test.images])
+        splits = (test, train) if self._testFirst else (train, test)
+        images = np.concatenate([split.images for split in splits])
         if self.onSample is None:
             data = scaled(images)
         else:
@@ -86,7 +92,7 @@ class MnistLoader:
             level = 1 if compress == "gzip" else None
             hdf.create_dataset("data", data=data, chunks=chunks, compression=compress, compression_opts=level)
             hdf["data"].attrs["trainSize"] = len(train.labels)
-            hdf["labels"] = np.concatenate([train.labels, test.labels]).astype(np.int32)
+            hdf["labels"] = np.concatenate([split.labels for split in splits]).astype(np.int32)
             hdf.attrs[SOURCES] = sources
         return image
 
@@ -97,14 +103,3 @@ def _sourcesOf(cache: Path) -> str | None:
     with contextlib.suppress(OSError, KeyError), h5py.File(cache, "r") as hdf:
         return str(hdf.attrs[SOURCES])
     return None
-
-
-def _tryToStore(cache: Path, image: io.BytesIO) -> None:
-    """Whole or not at all. A full disk only costs the next load its head start."""
-    temporary = cache.with_name(f".{cache.name}.{os.urandom(4).hex()}")
-    try:
-        temporary.write_bytes(image.getbuffer())
-        temporary.replace(cache)
-    except OSError:
-        with contextlib.suppress(OSError):
-            temporary.unlink()

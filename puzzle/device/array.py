@@ -22,13 +22,16 @@ NUMERIC_KINDS = "biuf"
 
 
 class Storage:
-    """What the views of one buffer share. `version` counts writes; once `exported`, some go uncounted."""
+    """What the views of one buffer share. `version` counts writes; once `exported`, some go uncounted.
 
-    __slots__ = ("exported", "version")
+    Containers give an in-place module a copy of a `pinned` buffer, as someone else still needs its values.
+    """
+
+    __slots__ = ("exported", "pinned", "version")
 
     def __init__(self) -> None:
         self.version = 0
-        self.exported = False
+        self.exported = self.pinned = False
 
 
 class GPUArray:
@@ -260,6 +263,12 @@ def wrap(data: np.ndarray, storage: Storage, address: int | None = None) -> GPUA
     array = GPUArray.__new__(GPUArray)
     array._data, array._storage, array._address = data, storage, address
     return array
+
+
+def moveInto(array: GPUArray, place: GPUArray) -> None:
+    """Copy an array's values to `place`, and make it a view of that, for everyone who holds it."""
+    place.set(array)
+    array._data, array._storage, array._address = place._data, place._storage, place._address
 
 
 def permuted(array: GPUArray, axes: Iterable[int]) -> GPUArray:

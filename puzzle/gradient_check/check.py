@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.arguments import realNumber
-from puzzle.containers import Container, Sequential
+from puzzle.containers import Container, Graph, Parallel, Sequential
 from puzzle.cost import Cost
 from puzzle.errors import PuzzleError
 from puzzle.gradient_check.judge import COARSE_TOLERANCE, GROSS_ERROR, Opener, coarseLadder, judge
@@ -50,7 +50,7 @@ def gradientCheck(mod: Module, data: Any, target: Any, cost: Cost, h: float = 1e
 
     def check(openSubject: Opener, module: Module | None, label: str, tryDouble: bool = True) -> None:
         # In float32 a whole net has kinks within any step, and only our own wiring is left to be wrong.
-        proof = GROSS_ERROR if _isPlainChain(module) else COARSE_TOLERANCE
+        proof = GROSS_ERROR if _hasStockWiring(module) else COARSE_TOLERANCE
         dtype, outcomes = judge(openSubject, coarseLadder(h, proof), tryDouble, rng)
         for name, (verdict, error, note) in outcomes.items():
             rows.append(ReportRow(module, label, name, dtype.name, error, verdict, note))
@@ -79,11 +79,11 @@ def _childrenFirst(net: Module) -> list[tuple[str, Module]]:
     return [entry for entry in modules if not isinstance(entry[1], Container)] + containers
 
 
-def _isPlainChain(module: Module | None) -> bool:
+def _hasStockWiring(module: Module | None) -> bool:
     cls = type(module)
-    return issubclass(cls, Sequential) and (cls.updateData, cls.backward) == (
-        Sequential.updateData,
-        Sequential.backward,
+    return any(
+        issubclass(cls, stock) and (cls.updateData, cls.backward) == (stock.updateData, stock.backward)
+        for stock in (Graph, Parallel, Sequential)
     )
 
 

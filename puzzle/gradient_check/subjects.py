@@ -10,7 +10,7 @@ from puzzle.containers import Container
 from puzzle.cost import Cost
 from puzzle.device.array import GPUArray, to_gpu, upload, valuesOf
 from puzzle.gradient_check.sandbox import Sandbox
-from puzzle.modules import Module
+from puzzle.modules import Module, Penalty
 from puzzle.nesting import arraysIn, mapArrays
 
 SMALLEST_VARIABLE_SCALE = 0.1  # A bias near zero must still be moved enough to show in the output.
@@ -88,12 +88,15 @@ class ModuleSubject(Subject):
         module.trainMode()
         if any(inner.calctype != dtype for _, inner in module._walk()):
             module.calcMode(dtype.type)
+        for _, inner in module._walk():
+            if isinstance(inner, Penalty):
+                inner.weight = 0.0  # Its term is in no output, so differences cannot show it.
         sandbox.mark()
         attrs = [attr for _, inner in module._walk() for attr in inner.attrs.values() if isinstance(attr, GPUArray)]
         self._statistics = [(attr, attr.get()) for attr in attrs]
 
         for var, paths in module.getVarTable().items():
-            if var.grad is not None and var.learnRate > 0:
+            if var._learns:
                 tensor = Tensor(var.data, lambda var=var: var.grad, SMALLEST_VARIABLE_SCALE)  # type: ignore[misc]
                 self.groups.setdefault("variables" if isinstance(module, Container) else paths[0], []).append(tensor)
 

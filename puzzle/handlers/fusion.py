@@ -1,10 +1,12 @@
 """How handlers run a net: built-in neighbours fused, and arrays freed as soon as nothing needs them.
 
 Only our own classes take part, and only as they came: a subclass, or a module with a method replaced,
-runs as it is and keeps its arrays.
+runs as it is and keeps its arrays. So does a module that a Glue or a MaxUnpool2D looks at.
 """
 
+import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeGuard
@@ -12,10 +14,9 @@ from typing import Any, NamedTuple, TypeGuard
 from puzzle.containers import Container, Sequential
 from puzzle.device.array import GPUArray
 from puzzle.kernels.conv import POOL_WINDOW, conv2d, conv2dBackward
-from puzzle.kernels.matrix import matmul
 from puzzle.modules import Activation, Conv2D, Linear, MaxPool2D, Module, relu
 from puzzle.modules.activation import reluBackward
-from puzzle.nesting import apartFrom
+from puzzle.nesting import pin, unpinned
 
 METHODS = ("__call__", "updateData", "updateGrad", "accGradParams", "backward", "checkDataShape", "checkGradShape")
 methodsOf = operator.attrgetter(*METHODS)
@@ -27,6 +28,7 @@ class Place(NamedTuple):
 
     module: Module
     trail: tuple[tuple[Sequential, int], ...]
+    isOurs: bool  # Whether it may be fused, and its arrays freed.
 
 
 class Stage:
@@ -35,7 +37,7 @@ class Stage:
     def __init__(self, places: list[Place]) -> None:
         self.places = places
         self.module: Any = places[0].module
-        self.frees = _isStock(self.module)
+        self.frees = places[0].isOurs
 
     def forward(self, data: Any) -> Any:
         result = self.module(data)
@@ -64,7 +66,8 @@ class ConvStage(Stage):
     def __init__(self, places: list[Place]) -> None:
         super().__init__(places)
         self.pools = [place.module for place in places if type(place.module) is MaxPool2D]
-        self.conv = self.module._convolution(relu=len(places) - len(self.pools) > 1, pool=bool(self.pools))
+        rectifies = len(places) - len(self.pools) > 1
+        self.conv = dataclasses.replace(self.module._convolution().planar, relu=rectifies, pool=bool(self.pools))
         self.input: Any = None
         self.trace: GPUArray | None = None
 
@@ -97,10 +100,10 @@ class ConvStage(Stage):
 class LinearStage(Stage):
     """Linear with a ReLU."""
 
-    def forward(self, data: Any) -> GPUArray:
+    def forward(self, data: Any) -> Any:
         layer = self.module
         data = layer._admit(data)
-        self.output: Any = matmul(data, layer.W, transposeB=layer.transpose, bias=layer.b, relu=True)
+        self.output: Any = layer._project(data, relu=True)
         self.outputVersion = self.output.version
         super().free()
         layer.inData, layer._outShapes = data, self.output.shape
@@ -121,25 +124,28 @@ class Schedule:
     def __init__(self, net: Module, fuse: bool) -> None:
         self._net = net
         self._containers: list[Module] = []
-        if fuse and _isOpenable(net):
+        watched = (inner for _, module in net._walk() for other in module._watches() for _, inner in other._walk())
+        self._watched = set(map(id, watched))
+        if fuse and self._isOpenable(net):
             net._checkChildren()
             self._stages = list(_group(list(self._flatten(net, ()))))
         else:
-            self._stages = [Stage([Place(net, ())])]
-            self._stages[0].frees = False
+            self._stages = [Stage([Place(net, (), isOurs=False)])]
 
     def forward(self, data: Any, forBackward: bool) -> Any:
         for container in self._containers:
             _drop(container, container._transients)
         for stage in self._stages:
             try:
-                data = stage.forward(data)
+                data = stage.forward(unpinned(data) if stage.module.inplace else data)
             except Exception as error:
                 if stage.module is self._net:
                     raise
                 raise stage.failure(error) from error
             if not forBackward:
                 stage.free()
+            elif stage.places[-1].module.gradUsesOutData:
+                pin(data)
         return data
 
     @functools.cached_property
@@ -153,40 +159,59 @@ class Schedule:
 
     def backward(self, grad: Any, momentum: float) -> None:
         """Blend into the variables' gradients. The input's own is not computed."""
-        given = grad
-        for stage in reversed(self._stages):
+        pin(grad)
+        for stage in reversed(self._learning):
             try:
-                grad = apartFrom(grad, given) if stage.module.inplace else grad
-                grad = stage.backward(grad, updGrad=stage is not self._stages[0], momentum=momentum)
+                grad = unpinned(grad) if stage.module.inplace else grad
+                grad = stage.backward(grad, updGrad=stage is not self._learning[0], momentum=momentum)
             except Exception as error:
                 if stage.module is self._net:
                     raise
                 raise stage.failure(error) from error
             stage.free()
+        for stage in self._stages[: -len(self._learning)]:
+            stage.free()
+
+    @functools.cached_property
+    def _learning(self) -> list[Stage]:
+        """The stages from the first with something to learn: gradients need not go further back, into frozen ones."""
+
+        def isIdle(stage: Stage) -> bool:
+            inside = (module for _, module in stage.module._walk())
+            return stage.frees and all(_isStock(m) and all(var.frozen for var in m.vars.values()) for m in inside)
+
+        idle = sum(1 for _ in itertools.takewhile(isIdle, self._stages[:-1]))
+        return self._stages[0 if self._watched else idle :]
+
+    def _isOpenable(self, module: Module) -> TypeGuard[Sequential]:
+        return type(module) is Sequential and bool(module.graph) and self._isOurs(module)
+
+    def _isOurs(self, module: Module) -> bool:
+        return _isStock(module) and id(module) not in self._watched
 
     def _flatten(self, container: Sequential, trail: tuple[tuple[Sequential, int], ...]) -> Iterator[Place]:
         self._containers.append(container)
         for index, child in enumerate(container.graph):
-            if _isOpenable(child):
+            if self._isOpenable(child):
                 yield from self._flatten(child, ((container, index), *trail))
             else:
-                yield Place(child, ((container, index), *trail))
+                yield Place(child, ((container, index), *trail), self._isOurs(child))
 
 
 def _group(places: list[Place]) -> Iterator[Stage]:
     start = 0
     while start < len(places):
-        first = places[start].module
-        wanted = {Conv2D: [_isRelu, _isHalvingPool], Linear: [_isRelu]}.get(type(first), []) if _isStock(first) else []
+        first, _, fuses = places[start]
+        wanted = {Conv2D: [_isRelu, _isHalvingPool], Linear: [_isRelu]}.get(type(first), []) if fuses else []
         end = start + 1
-        for module, _ in places[end : end + len(wanted)]:
-            fits = [test for test in wanted if test(module) and _isStock(module) and module.calctype == first.calctype]
+        for module, _, isOurs in places[end : end + len(wanted)]:
+            fits = [test for test in wanted if test(module) and isOurs and module.calctype == first.calctype]
             if not fits:
                 break
             wanted.remove(fits[0])
             end += 1
 
-        if type(first) is Conv2D and _isStock(first):
+        if type(first) is Conv2D and fuses:
             yield ConvStage(places[start:end])
         else:
             yield (LinearStage if end > start + 1 else Stage)(places[start:end])
@@ -199,16 +224,12 @@ def _isStock(module: Module) -> bool:
     return module._builtIn and not patched and vars(module).keys().isdisjoint(METHODS)
 
 
-def _isOpenable(module: Module) -> TypeGuard[Sequential]:
-    return type(module) is Sequential and bool(module.graph) and _isStock(module)
-
-
 def _isRelu(module: Module) -> bool:
     return type(module) is Activation and module.activation == relu and module.slc is None
 
 
 def _isHalvingPool(module: Module) -> bool:
-    return type(module) is MaxPool2D and not module.withMask and module._window() == POOL_WINDOW
+    return type(module) is MaxPool2D and not module.withMask and module._window().plane == POOL_WINDOW
 
 
 def _drop(module: Module, names: tuple[str, ...]) -> None:

@@ -110,11 +110,14 @@ class Handler:
     @property
     def _schedule(self) -> Schedule:
         if self._cachedSchedule is None:
-            self._cachedSchedule = Schedule(self.module, self.fuse)
+            self._cachedSchedule = self._makeSchedule()
         return self._cachedSchedule
 
+    def _makeSchedule(self) -> Schedule:
+        return Schedule(self.module, self.fuse)
+
     def _needsTwoSamples(self) -> bool:
-        return self.module.train and any(module._usesBatchStatistics for _, module in self.module._walk())
+        return self.module.train and any(mod._usesBatchStatistics and not mod.frozen for _, mod in self.module._walk())
 
 
 def _order(count: int, random: bool) -> np.ndarray:

@@ -1,14 +1,12 @@
 from typing import Any
 
 from puzzle.cost import Cost
-from puzzle.device.array import Shape, valuesOf
 from puzzle.errors import HandlerError
 from puzzle.handlers import samples
 from puzzle.handlers.handler import Callback, Handler
 from puzzle.modules import Module
+from puzzle.nesting import shapesOf
 from puzzle.optimizers import Optimizer
-
-TARGETS_CHECKED_AT_ONCE = 1 << 22
 
 
 class Trainer(Handler):
@@ -57,7 +55,9 @@ class Trainer(Handler):
             pred = schedule.forward(data, forBackward=True)
             grad = self.cost(pred, target, queryError=False)
             if self._uncheckedTargets is not None:
-                self._checkAllTargets(pred.shape)
+                # It waits for the first prediction, since only that tells how many classes there are.
+                targets, self._uncheckedTargets = self._uncheckedTargets, None
+                self.cost._checkAllTargets(shapesOf(pred), targets)
             if schedule.canOverwriteGradients and self._zeroesOnlyTheNet():
                 schedule.backward(grad, momentum=0.0)
             else:
@@ -76,7 +76,7 @@ class Trainer(Handler):
         if other is not self.module and self.module.getVarTable().keys().isdisjoint(other.getVarTable()):
             raise HandlerError(f"{self}: the optimizer was set up on another net, {other}")
 
-        self._uncheckedTargets = pair[1] if self.cost._restrictsTargets else None
+        self._uncheckedTargets = pair[1]
         self.cost.resetAccumulator()
         self._setMode(train=True)
         return pair
@@ -84,10 +84,3 @@ class Trainer(Handler):
     def _zeroesOnlyTheNet(self) -> bool:
         zero = getattr(self.optimizer.zeroGradParams, "__func__", None)
         return zero is Optimizer.zeroGradParams and self.optimizer.module is self.module
-
-    def _checkAllTargets(self, predShape: Shape) -> None:
-        """Waits for the first prediction, since only that tells how many classes there are."""
-        targets, self._uncheckedTargets = self._uncheckedTargets, None
-        count = targets.shape[0]
-        for first, end in samples.runs(count, TARGETS_CHECKED_AT_ONCE * count // targets.size + 1, False):
-            self.cost._checkTargets(predShape, valuesOf(targets[first:end]))

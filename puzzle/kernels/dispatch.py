@@ -94,4 +94,4 @@ def _inSinglePrecision(operation: Callable[..., R], args: tuple[Any, ...]) -> R:
         return value.astype(HALF) if isinstance(value, GPUArray) and value.dtype == SINGLE else value
 
     narrowed: Any = tuple(map(narrow, result)) if isinstance(result, tuple) else narrow(result)
-    return narrowed  # type: ignore[no-any-return]
+    return narrowed

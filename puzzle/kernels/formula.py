@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.errors import ArrayError
+from puzzle.kernels import special
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ OPERATIONS = {
     "log": Operation(np.log, "floatLog({0})"),
     "log1p": Operation(np.log1p, "floatLog1p({0})"),
     "tanh": Operation(np.tanh, "floatTanh({0})"),
+    "erf": Operation(special.erf, "floatErf({0})"),
     "maximum": Operation(np.maximum, "({0} > {1}) | ({0} != {0}) ? {0} : {1}"),
     "minimum": Operation(np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}"),
     "where": Operation(np.where, "{0} ? {1} : {2}"),
@@ -154,6 +156,10 @@ def log1p(x: Value | float) -> Value:
 
 def tanh(x: Value | float) -> Value:
     return Value("tanh", x)
+
+
+def erf(x: Value | float) -> Value:
+    return Value("erf", x)
 
 
 def maximum(a: Value | float, b: Value | float) -> Value:

@@ -61,6 +61,26 @@ def channelsLast(array: GPUArray) -> GPUArray:
     return out
 
 
+def asRows(array: GPUArray) -> GPUArray:
+    """A matrix with a column for each map, and a row for each position of each sample."""
+    return permuted(channelsLast(array), _toLast(array.ndim)).reshape(-1, array.shape[1])
+
+
+def asImages(array: GPUArray) -> GPUArray:
+    """Lines (N, C, W) as images of height one, or volumes (N, C, D, H, W) as N * D images."""
+    if array.ndim < 5:
+        return array[:, :, None] if array.ndim == 3 else array
+    count, maps, depth, *plane = array.shape
+    return permuted(channelsLast(array), (0, 2, 1, 3, 4)).reshape(count * depth, maps, *plane)
+
+
+def fromImages(images: GPUArray, shape: Shape) -> GPUArray:
+    """The reverse of `asImages`, as a view."""
+    if len(shape) < 5:
+        return images[:, :, 0] if len(shape) == 3 else images
+    return permuted(images.reshape(shape[0], shape[2], *images.shape[1:]), (0, 2, 1, 3, 4))
+
+
 @tunable
 def transposeMatrices(out: GPUArray, array: GPUArray, matrices: int, rows: int, columns: int) -> None:
     """Copy between two layouts that hold (matrices, rows, columns) and (matrices, columns, rows)."""

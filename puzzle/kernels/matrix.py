@@ -41,6 +41,20 @@ def matmul(
     return out
 
 
+def batchedMatmul(
+    a: GPUArray, b: GPUArray, *, transposeA: bool = False, transposeB: bool = False, alpha: float = 1.0
+) -> GPUArray:
+    """alpha * a[i] @ b[i] for each i."""
+    dtype = floatType("batchedMatmul", a, 3)
+    floatType("batchedMatmul", b, 3)
+    rows, depth = a.shape[:0:-1] if transposeA else a.shape[1:]
+    columns = b.shape[1 if transposeB else 2]
+    expect("batchedMatmul", "b", b, (len(a), columns, depth) if transposeB else (len(a), depth, columns), dtype)
+    out = allocate((len(a), rows, columns), dtype)
+    multiplyInto(out, a, b, bool(transposeA), bool(transposeB), alpha, 0.0, None, False)
+    return out
+
+
 def sumColumns(matrix: GPUArray, out: GPUArray | None = None, *, alpha: float = 1.0, beta: float = 0.0) -> GPUArray:
     """out[j] = alpha * (the sum over i of matrix[i, j]) + beta * out[j]."""
     dtype = floatType("sumColumns", matrix, 2)
@@ -65,7 +79,7 @@ def multiplyInto(
     relu: bool,
 ) -> None:
     left, right = readable(a), readable(b)
-    blendInto(out, (left.T if transposeA else left) @ (right.T if transposeB else right), alpha, beta)
+    blendInto(out, (left.mT if transposeA else left) @ (right.mT if transposeB else right), alpha, beta)
     values = writable(out)
     if bias is not None:
         values += readable(bias)

@@ -6,8 +6,9 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, allocate, writable
+from puzzle.device.array import GPUArray, Shape, allocate, readable, writable
 from puzzle.errors import ArrayError, PuzzleError
+from puzzle.kernels.checks import floatType
 from puzzle.kernels.dispatch import tunable
 
 WORD = np.dtype(np.uint32)
@@ -44,6 +45,23 @@ class RandomGenerator:
         draw, self._draws = self._draws, self._draws + 1
         philox(words, self._key, draw)
         array.set(words.view(array.dtype)[: array.size].reshape(array.shape))
+
+    def fillUniform(self, array: GPUArray, low: float = 0.0, high: float = 1.0) -> None:
+        """Fill a float array, in logical order, with values spread evenly from `low` to `high`."""
+        dtype = floatType("fillUniform", array)
+        array.set(low + (high - low) * self._fractions(array.shape, dtype))
+
+    def fillNormal(self, array: GPUArray, mean: float = 0.0, sigma: float = 1.0) -> None:
+        """Fill a float array, in logical order, from a normal distribution."""
+        dtype = floatType("fillNormal", array)
+        radius, turn = self._fractions((2, *array.shape), dtype)  # The method of Box and Muller.
+        array.set(mean + sigma * np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * turn))
+
+    def _fractions(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        """From 0 up to 1, with 24 bits whatever the type, so that a seed gives one noise in every precision."""
+        words = allocate(shape, WORD)
+        self.fillInteger(words)
+        return (readable(words) >> 8).astype(np.promote_types(dtype, np.float32)) * 2.0**-24
 
 
 globalRng = RandomGenerator()

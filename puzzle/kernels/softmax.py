@@ -1,4 +1,4 @@
-"""Softmax over axis 1, and its fusion with cross-entropy."""
+"""Softmax over axis 1, and the losses that start with one."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from puzzle.device.array import GPUArray, readable, to_gpu
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.portable import portable
 
 LABEL_TYPE = np.dtype(np.int32)
 
@@ -36,6 +37,27 @@ def crossEntropy(
     if readable(labels).view(np.uint32).max(initial=0) >= classes:
         raise ArrayError(f"crossEntropy: labels must be from 0 to {classes - 1}")
     return scoreLabels(scores, labels, weights, scale)
+
+
+@portable
+def divergence(scores: np.ndarray, target: np.ndarray, targetIsLogits: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's KL divergence of softmax(scores) from the target, and minus the gradient of their mean."""
+    logs, wanted = (array.reshape(len(array), -1).astype(np.float64) for array in (scores, target))
+    logs, wanted = logSoftmax(logs), np.exp(logSoftmax(wanted)) if targetIsLogits else wanted
+    losses = np.where(wanted == 0, 0, wanted * (np.log(wanted) - logs)).sum(axis=1)
+    descent = (wanted - np.exp(logs) * wanted.sum(axis=1, keepdims=True)) / len(scores)
+    return losses, descent.reshape(scores.shape).astype(scores.dtype)
+
+
+def logSum(logs: np.ndarray) -> np.ndarray:
+    """log(sum(exp(logs))) along the last axis, which is kept."""
+    peak = logs.max(axis=-1, keepdims=True)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    return peak + np.log(np.exp(logs - peak).sum(axis=-1, keepdims=True))
+
+
+def logSoftmax(scores: np.ndarray) -> np.ndarray:
+    return scores - logSum(scores)
 
 
 def _check(operation: str, x: GPUArray) -> np.dtype:

@@ -1,5 +1,7 @@
 """Small operations on whole arrays."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from puzzle.device.array import GPUArray, allocate, readable, to_gpu, writable
@@ -10,6 +12,37 @@ from puzzle.kernels.fused import elementwise
 @elementwise
 def addScaled(y: Value, x: Value, factor: Value) -> Value:
     return y + factor * x
+
+
+@elementwise
+def add(x: Value, y: Value) -> Value:
+    return x + y
+
+
+@elementwise
+def multiply(x: Value, y: Value) -> Value:
+    return x * y
+
+
+@elementwise
+def affine(x: Value, factor: Value, offset: Value) -> Value:
+    return factor * x + offset
+
+
+def addAll(arrays: Sequence[GPUArray]) -> GPUArray:
+    """A new array with the sum, taken in order and rounded to the type after each term."""
+    if len(arrays) == 1 or arrays[0].dtype.kind != "f":
+        return sum(arrays[1:], arrays[0].copy())
+    result: GPUArray = add(arrays[0], arrays[1])
+    for array in arrays[2:]:
+        add(result, array, out=result)
+    return result
+
+
+@np.errstate(all="ignore")
+def sumOfSquares(array: GPUArray) -> float:
+    values = readable(array).ravel()
+    return float(np.einsum("i,i->", values, values, dtype=np.float64))
 
 
 def total(array: GPUArray) -> GPUArray:
@@ -26,6 +59,13 @@ def bestClasses(scores: GPUArray) -> GPUArray:
 def countMistakes(scores: GPUArray, chosen: GPUArray, labels: GPUArray) -> int:
     """How many chosen classes differ from their labels, or were chosen among scores with a NaN."""
     return int(np.count_nonzero((readable(chosen) != readable(labels)) | np.isnan(readable(scores)).any(axis=1)))
+
+
+def labelSigns(labels: GPUArray, classes: int) -> GPUArray:
+    """For labels (N, *spatial), float32 (N, classes, *spatial) with 1 at each label and -1 elsewhere."""
+    picks = readable(labels)[:, None]
+    numbers = np.arange(classes, like=picks).reshape(-1, *[1] * (labels.ndim - 1))
+    return to_gpu(np.where(picks == numbers, np.float32(1), np.float32(-1)))
 
 
 def takeRows(array: GPUArray, rows: np.ndarray) -> GPUArray:

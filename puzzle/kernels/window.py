@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from puzzle.device.array import Shape
 from puzzle.errors import ArrayError
 
 Pair = tuple[int, int]
@@ -43,14 +44,6 @@ class Window:
             )
         return roomH // self.stride[0] + 1, roomW // self.stride[1] + 1
 
-    def inputSize(self, height: int, width: int) -> Pair:
-        """The smallest input that gives this output."""
-        spanH, spanW = self.span
-        return (
-            (height - 1) * self.stride[0] + spanH - 2 * self.pad[0],
-            (width - 1) * self.stride[1] + spanW - 2 * self.pad[1],
-        )
-
     def padded(self, images: np.ndarray, value: float = 0) -> np.ndarray:
         """A padded copy of an array whose last two axes are height and width."""
         *leading, height, width = images.shape
@@ -71,7 +64,48 @@ class Window:
             yield padded[..., rows, left : left + width - spanW + 1 : self.stride[1]]
 
 
+@dataclass(frozen=True)
+class WindowND:
+    """A window over one, two or three axes, as a `plane` over the last two and a `depth` over the first of three."""
+
+    size: Shape
+    stride: Shape
+    pad: Shape
+    dilation: Shape
+
+    @functools.cached_property
+    def plane(self) -> Window:
+        return Window(*((neutral, *field)[-2:] for field, neutral in self._withNeutrals()))  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def depth(self) -> Window | None:
+        return Window(*((field[0], neutral) for field, neutral in self._withNeutrals())) if len(self.size) > 2 else None
+
+    def outputSize(self, sizes: Shape) -> Shape:
+        return self._outputSize(tuple(sizes))
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019  Windows are values, and every pass asks.
+    def _outputSize(self, sizes: Shape) -> Shape:
+        least = [max(1, size) for size in self.inputSize((1,) * len(sizes))]
+        if any(size < needed for size, needed in zip(sizes, least, strict=True)):
+            wanted, span, got = ("x".join(map(str, values)) for values in (least, self._span(), sizes))
+            raise ArrayError(f"expected maps of at least {wanted}, to fit a {span} window, got {got}")
+        axes = zip(sizes, self._span(), self.stride, self.pad, strict=True)
+        return tuple((size + 2 * pad - span) // stride + 1 for size, span, stride, pad in axes)
+
+    def inputSize(self, sizes: Shape) -> Shape:
+        """The smallest input that gives this output."""
+        axes = zip(sizes, self._span(), self.stride, self.pad, strict=True)
+        return tuple((size - 1) * stride + span - 2 * pad for size, span, stride, pad in axes)
+
+    def _span(self) -> Shape:
+        return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.size, self.dilation, strict=True))
+
+    def _withNeutrals(self) -> Iterator[tuple[Shape, int]]:
+        return zip((self.size, self.stride, self.pad, self.dilation), (1, 1, 0, 1), strict=True)
+
+
 @functools.lru_cache(maxsize=1024)
-def windowOf(size: Pair, stride: Pair, pad: Pair, dilation: Pair = (1, 1)) -> Window:
-    """A `Window` that is checked only once, for callers that need it on every pass."""
-    return Window(size, stride, pad, dilation)
+def windowOver(rank: int, size: Shape, stride: Shape, pad: Shape, dilation: Shape = (1, 1, 1)) -> WindowND:
+    """The window of a module's attributes, which for one axis are pairs that start with a neutral value."""
+    return WindowND(size[-rank:], stride[-rank:], pad[-rank:], dilation[-rank:])

@@ -1,14 +1,21 @@
 """Where a model's weights come from."""
 
-from puzzle.errors import ModuleError
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from puzzle.containers import Sequential
 from puzzle.modules import InitScheme
 from puzzle.modules.init_schemes import Scheme
+from puzzle.variable import weightsAboutToBeLoaded
 
 
-def initialScheme(loader: str, modelpath: object, requested: Scheme, default: InitScheme) -> Scheme:
-    """The scheme to build with: the model's `default`, unless the caller has a preference."""
+def withWeights(
+    build: Callable[[Scheme], Sequential], modelpath: Any, requested: Scheme, default: InitScheme, unique: bool = False
+) -> Sequential:
+    """Load a checkpoint if there is one; else draw by the model's `default`, unless the caller has a preference."""
+    with contextlib.nullcontext() if modelpath is None else weightsAboutToBeLoaded():
+        net = build(default if requested == InitScheme.none else requested)
     if modelpath is not None:
-        raise ModuleError(
-            f"{loader}: this release cannot read checkpoints, so modelpath must be None; got {modelpath!r}"
-        )
-    return default if requested == InitScheme.none else requested
+        net.load(modelpath, assumeUniqueNames=unique)
+    return net

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
+from puzzle.arguments import oneOf
 from puzzle.device.array import GPUArray
 from puzzle.errors import ModuleError
 from puzzle.kernels import formula
@@ -11,6 +12,8 @@ from puzzle.modules.pointwise import PointwiseModule
 
 
 class ActivationType(StrEnum):
+    """The functions of `Activation`. Each is also exported by its own name."""
+
     sigmoid = "sigmoid"
     tanh = "tanh"
     relu = "relu"
@@ -130,10 +133,7 @@ class Activation(PointwiseModule):
         args: Sequence[float] = (),
     ) -> None:
         super().__init__(name)
-        self.registerBlueprint(locals())
-        if activation not in list(RULES):
-            raise ModuleError(f"{self}: activation must be one of {', '.join(RULES)}, got {activation!r}")
-        self.activation = ActivationType(activation)
+        self.activation = oneOf(self, "activation", activation, ActivationType)
         self.slc = self._checkSlice("slc", slc)
 
         defaults = RULES[self.activation].defaults

@@ -1,5 +1,5 @@
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,10 +10,12 @@ from puzzle.gpuarray import zeros
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.formula import Value, sqrt
 from puzzle.kernels.fused import elementwise
-from puzzle.kernels.norm import batchMoments, batchNorm, batchNormBackward, batchNormSums, statisticsType
-from puzzle.modules.pointwise import SameShapeModule
+from puzzle.kernels.norm import batchMoments, batchNorm, batchNormBackward, batchNormSums
+from puzzle.modules.normalizer import Normalizer
 from puzzle.modules.transient import Transient
-from puzzle.variable import Variable
+from puzzle.variable import aboutToBeLoaded
+
+GUESSED_BATCHES = 1000
 
 
 @elementwise
@@ -21,24 +23,20 @@ def inverseDeviation(variance: Value, epsilon: Value) -> Value:
     return 1 / sqrt(variance + epsilon)
 
 
-class BatchNorm2D(SameShapeModule):
-    """y = scale * (x - mean) / sqrt(variance + epsilon) + bias, for each map of (N, maps, H, W).
+class BatchNormND(Normalizer):
+    """y = scale * (x - mean) / sqrt(variance + epsilon) + bias, for each map along axis 1.
 
     Train mode uses the batch's mean and biased variance. It also moves the running `mean` and `var`
-    (unbiased), which eval mode uses, towards them by max(initFactor / batches so far, minFactor).
-    `scale` starts as N(1, sscale^2) and `bias` at zero; without `affine` they stay 1 and 0. All four
-    are (1, maps, 1, 1). `inplace` is for eval mode alone.
+    (unbiased), which eval mode and a frozen layer use, towards them by max(initFactor / batches so far,
+    minFactor). `scale` starts as N(1, sscale^2) and `bias` at zero; without `affine` they stay 1 and 0.
+    All four are (1, maps, 1, 1), with one more axis for volumes. `inplace` is for eval mode alone.
     """
 
-    savemean: Any = Transient()
-    saveinvvar: Any = Transient()
-    scalegrad: Any = Transient()
-    biasgrad: Any = Transient()
-    _summed: Any = Transient()
     _earlierStatistics: Any = Transient()
 
-    _unreadByBackward = ("data",)
     _usesBatchStatistics = True
+    _counters = ("numOfProps",)
+    _rank: ClassVar[int]
 
     def __init__(
         self,
@@ -52,60 +50,48 @@ class BatchNorm2D(SameShapeModule):
         empty: bool = False,
         inplace: bool = False,
     ) -> None:
-        super().__init__(name)
-        self.registerBlueprint(locals())
+        super().__init__(name, epsilon, affine)
         self.maps = wholeNumber(self, "maps", maps)
-        self.epsilon = realNumber(self, "epsilon", epsilon)
         self.initFactor = realNumber(self, "initFactor", initFactor)
         self.minFactor = realNumber(self, "minFactor", minFactor)
-        self.affine = affine
         self.numOfProps = 0
         self._setInplace(inplace)
 
-        shape = (1, self.maps, 1, 1)
-        self.scale: Any = None
-        self.bias: Any = None
+        shape = (1, self.maps, *[1] * max(2, self._rank))
         self.mean: GPUArray
         self.var: GPUArray
         self.setAttr("mean", zeros(shape))
         self.setAttr("var", zeros(shape).fill(1))
         if not empty:
-            scale = np.random.normal(1.0, realNumber(self, "sscale", sscale), shape) if affine else np.ones(shape)
-            self.setVar("scale", Variable(scale.astype(np.float32)))
-            self.setVar("bias", Variable(zeros(shape)))
-            for var in self.vars.values():
-                var.learnRate = float(affine)
+            drawn, spread = affine and not aboutToBeLoaded.get(), realNumber(self, "sscale", sscale)
+            self._createVariables(np.random.normal(1.0, spread, shape) if drawn else np.ones(shape))
 
     def updateData(self, data: GPUArray) -> None:
-        self._summed = self._earlierStatistics = None
-        self.savemean, variance = batchMoments(data) if self.train else (self.mean, self.var)
+        self._earlierStatistics = None
+        moments = batchMoments(data) if self._tracks() else (self.mean, self.var)
+        self.savemean, variance = (moment.reshape(self.mean.shape) for moment in moments)
         self.saveinvvar = inverseDeviation(variance, self.epsilon)
-        self.data = batchNorm(data, self.savemean, self.saveinvvar, self.scale, self.bias)
-        if self.train:
+        self.data = self._delivered(batchNorm(data, self.savemean, self.saveinvvar, self.scale, self.bias), data)
+        if self._tracks():
             self._track(variance, data.size // self.maps)
-        elif self.inplace:
-            data.set(self.data)
-            self.data = data
 
     def updateGrad(self, grad: GPUArray) -> None:
-        # In eval mode the statistics are constants, and nothing flows back through them.
-        sums = self._sums(grad) if self.train else [zeros(self.mean.shape, self.mean.dtype)] * 2
+        # Running statistics are constants, and nothing flows back through them.
+        sums = self._once(grad, self._sums) if self._tracks() else [zeros(self.mean.shape, self.mean.dtype)] * 2
         self.grad = batchNormBackward(self.inData, grad, self.savemean, self.saveinvvar, self.scale, *sums)
 
-    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
-        for name, fresh in zip(("scale", "bias"), self._sums(grad), strict=True):
-            if self.affine and (total := self.vars[name].grad) is not None:
-                blendInto(total, fresh, scale, momentum)
-
     def checkDataShape(self, shape: Shape) -> None:
-        if self.scale is None or self.bias is None:
-            raise ModuleError(f"{self}: it was built with empty=True, and needs setVar for 'scale' and 'bias'")
-        if len(shape) != 4 or shape[1] != self.maps:
-            raise ModuleError(f"{self}: expected data of shape (N, {self.maps}, H, W), got {shape}")
-        if self.train and math.prod(shape) < 2 * self.maps:
+        super().checkDataShape(shape)
+        if self._tracks() and math.prod(shape) < 2 * self.maps:
             raise ModuleError(f"{self}: training needs at least two values of each map, got data of shape {shape}")
         if self.train and self.inplace:
             raise ModuleError(f"{self}: inplace=True works only in eval mode, since backward needs the input")
+
+    def _checkShape(self, shape: Shape) -> None:
+        self._expectMaps(shape, self._rank, self.maps)
+
+    def _tracks(self) -> bool:
+        return self.train and not self.frozen
 
     def _track(self, variance: GPUArray, count: int) -> None:
         self._earlierStatistics = self.mean.copy(), self.var.copy()
@@ -121,13 +107,50 @@ class BatchNorm2D(SameShapeModule):
             self.numOfProps -= 1
             self._earlierStatistics = None
 
+    def _guessCounters(self) -> None:
+        """Statistics that have moved from their start count as settled, or the next batch would replace them."""
+        self.numOfProps = GUESSED_BATCHES if self.mean.get().any() or (self.var.get() != 1).any() else 0
+
     def _sums(self, grad: GPUArray) -> list[GPUArray]:
-        """The gradients of scale and bias. Both halves of backward need them, and they are computed once."""
-        known = self._summed is not None and self._summed[0] is grad and self._summed[1] == grad.version
-        if not known or grad.version is None:
-            self.scalegrad, self.biasgrad = batchNormSums(self.inData, grad, self.savemean, self.saveinvvar)
-            self._summed = grad, grad.version
+        sums = batchNormSums(self.inData, grad, self.savemean, self.saveinvvar)
+        self.scalegrad, self.biasgrad = (part.reshape(self.mean.shape) for part in sums)
         return [self.scalegrad, self.biasgrad]
 
-    def _stateType(self) -> np.dtype:
-        return statisticsType(np.dtype(self.calctype))
+
+class BatchNorm(BatchNormND):
+    """Of (N, size), as `BatchNormND` describes."""
+
+    _rank = 0
+
+    def __init__(
+        self,
+        size: int,
+        epsilon: float = 1e-5,
+        initFactor: float = 1.0,
+        minFactor: float = 0.1,
+        sscale: float = 0.01,
+        affine: bool = True,
+        name: str | None = None,
+        empty: bool = False,
+        inplace: bool = False,
+    ) -> None:
+        super().__init__(size, epsilon, initFactor, minFactor, sscale, affine, name, empty, inplace)
+        self.size = self.maps
+
+
+class BatchNorm1D(BatchNormND):
+    """Of (N, maps, W), as `BatchNormND` describes."""
+
+    _rank = 1
+
+
+class BatchNorm2D(BatchNormND):
+    """Of (N, maps, H, W), as `BatchNormND` describes."""
+
+    _rank = 2
+
+
+class BatchNorm3D(BatchNormND):
+    """Of (N, maps, D, H, W), as `BatchNormND` describes."""
+
+    _rank = 3

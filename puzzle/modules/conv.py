@@ -1,23 +1,72 @@
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
-from puzzle.arguments import pair, wholeNumber
+from puzzle.arguments import perAxis, wholeNumber
 from puzzle.device.array import GPUArray, Shape
-from puzzle.errors import ArrayError, ModuleError
-from puzzle.kernels.conv import ConvAlgo, Convolution, conv2d, conv2dBackward
+from puzzle.errors import ModuleError
+from puzzle.kernels.conv import ConvAlgo
+from puzzle.kernels.conv_nd import ConvolutionND, convFilterGradient, convForward, convInputGradient, convolutionOf
 from puzzle.kernels.conv_search import fastestAlgorithms
-from puzzle.kernels.window import windowOf
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
 
+Extent = int | Sequence[int]
 
-class Conv2D(WeightedModule):
+
+class FilterBank(WeightedModule):
+    """What a convolution and its transpose share. Both keep W as the convolution's (out, in / groups, *size)."""
+
+    _rank: ClassVar[int]
+
+    def __init__(
+        self, name: str | None, useBias: bool, stride: Extent, pad: Extent, dilation: Extent, groups: int
+    ) -> None:
+        super().__init__(name, useBias)
+        self.stride = perAxis(self, "stride", stride, self._rank)
+        self.pad = perAxis(self, "pad", pad, self._rank, least=0)
+        self.dilation = perAxis(self, "dilation", dilation, self._rank)
+        self.groups = wholeNumber(self, "groups", groups)
+        self.fwdAlgo: ConvAlgo | None = None
+        self.bwdDataAlgo: ConvAlgo | None = None
+        self.bwdFilterAlgo: ConvAlgo | None = None
+
+    def _createFilters(
+        self, inmaps: int, outmaps: int, size: Extent, transposed: bool, scheme: Scheme, wscale: float, empty: bool
+    ) -> None:
+        inmaps, outmaps = wholeNumber(self, "inmaps", inmaps), wholeNumber(self, "outmaps", outmaps)
+        if inmaps % self.groups or outmaps % self.groups:
+            raise ModuleError(
+                f"{self}: inmaps ({inmaps}) and outmaps ({outmaps}) must divide by groups ({self.groups})"
+            )
+        first, second = (inmaps, outmaps) if transposed else (outmaps, inmaps)
+        self._filterShape = shape = (first, second // self.groups, *perAxis(self, "size", size, self._rank))
+        if not empty:
+            weights = createTensorWithScheme(scheme, shape, wscale, factorTranspose=transposed)
+            self._createVariables(weights, (1, outmaps, *[1] * len(shape[2:])))
+
+    def _filters(self) -> Shape:
+        if self.W is not None and self.W.ndim != len(self._filterShape):
+            raise ModuleError(f"{self}: expected W of a shape like {self._filterShape}, got {self.W.shape}")
+        return self._filterShape if self.W is None else tuple(self.W.shape)
+
+    def _convolution(self) -> ConvolutionND:
+        return convolutionOf(self._rank, self._filters()[2:], self.stride, self.pad, self.dilation, self.groups)
+
+    def _fastest(self, shape: Shape, memlimit: int | None) -> tuple[ConvAlgo | None, ConvAlgo | None]:
+        """The best algorithms, forward and backward, for the convolution of an input of `shape`."""
+        if self.calctype == np.float64:
+            return None, None
+        conv = self._convolution()
+        return fastestAlgorithms(conv.imagesShape(shape), self._filters()[0], conv.planar, memlimit)
+
+
+class ConvND(FilterBank):
     """Cross-correlation with zero padding: y[n, k] = b[k] + the sum over c of x[n, c] * W[k, c].
 
-    Shapes: data (N, inmaps, H, W) -> (N, outmaps, H', W'), with
-    H' = (H + 2 pad - dilation (size - 1) - 1) // stride + 1. Each of those is an integer or a pair.
-    W is (outmaps, inmaps / groups, *size); b is (1, outmaps, 1, 1) and starts at zero.
+    Along each axis the output's size is (in + 2 pad - dilation (size - 1) - 1) // stride + 1. Each of
+    those is an integer, or one for each axis. b is (1, outmaps, 1, ...) and starts at zero.
 
     `fwdAlgo`, `bwdDataAlgo` and `bwdFilterAlgo` are a `ConvAlgo`, or None to let a fixed rule choose.
     """
@@ -26,10 +75,10 @@ class Conv2D(WeightedModule):
         self,
         inmaps: int,
         outmaps: int,
-        size: int | Sequence[int],
-        stride: int | Sequence[int] = 1,
-        pad: int | Sequence[int] = 0,
-        dilation: int | Sequence[int] = 1,
+        size: Extent,
+        stride: Extent = 1,
+        pad: Extent = 0,
+        dilation: Extent = 1,
         wscale: float = 1.0,
         useBias: bool = True,
         name: str | None = None,
@@ -37,61 +86,48 @@ class Conv2D(WeightedModule):
         empty: bool = False,
         groups: int = 1,
     ) -> None:
-        super().__init__(name, useBias)
-        self.registerBlueprint(locals())
-        self.stride = pair(self, "stride", stride)
-        self.pad = pair(self, "pad", pad, least=0)
-        self.dilation = pair(self, "dilation", dilation)
-        self.groups = wholeNumber(self, "groups", groups)
-        self.fwdAlgo: ConvAlgo | None = None
-        self.bwdDataAlgo: ConvAlgo | None = None
-        self.bwdFilterAlgo: ConvAlgo | None = None
-
-        inmaps, outmaps = wholeNumber(self, "inmaps", inmaps), wholeNumber(self, "outmaps", outmaps)
-        if inmaps % groups or outmaps % groups:
-            raise ModuleError(f"{self}: inmaps ({inmaps}) and outmaps ({outmaps}) must divide by groups ({groups})")
-        self._filterShape = (outmaps, inmaps // self.groups, *pair(self, "size", size))
-        if not empty:
-            self._createVariables(createTensorWithScheme(initscheme, self._filterShape, wscale), (1, outmaps, 1, 1))
+        super().__init__(name, useBias, stride, pad, dilation, groups)
+        self._createFilters(inmaps, outmaps, size, False, initscheme, wscale, empty)
 
     def updateData(self, data: GPUArray) -> None:
-        self.data, _ = conv2d(data, self.W, self.b, self._convolution(), self.fwdAlgo)
+        self.data = convForward(data, self.W, self.b, self._convolution(), self.fwdAlgo)
 
     def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = conv2dBackward(self.inData, self.W, grad, self._convolution(), self.bwdDataAlgo)
+        self.grad = convInputGradient(grad, self.W, self.inData.shape, self._convolution(), self.bwdDataAlgo)
 
     def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
-        dw, db = self._gradientOf("W"), self._gradientOf("b")
-        conv, algo = self._convolution(), self.bwdFilterAlgo
-        conv2dBackward(
-            self.inData, self.W, grad, conv, algo, wantInput=False, dw=dw, dbias=db, scale=scale, momentum=momentum
-        )
-
-    def checkDataShape(self, shape: Shape) -> None:
-        self._requireVariables()
-        self.dataShapeFrom(shape)
+        totals = self._gradientOf("W"), self._gradientOf("b")
+        convFilterGradient(self.inData, self.W, grad, self._convolution(), self.bwdFilterAlgo, *totals, scale, momentum)
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
-        outmaps, inmaps = self._filters()[0], self._filters()[1] * self.groups
-        if len(shape) != 4 or shape[1] != inmaps:
-            raise ModuleError(f"{self}: expected data of shape (N, {inmaps}, H, W), got {shape}")
-        try:
-            return self._convolution().outputShape(shape, outmaps)
-        except ArrayError as error:
-            raise ModuleError(f"{self}: {error}") from None
+        outmaps, inmaps = self._filters()[:2]
+        self._expectMaps(shape, self._rank, inmaps * self.groups)
+        with self._blamed():
+            return (shape[0], outmaps, *self._convolution().window.outputSize(shape[2:]))
 
     def gradShapeFrom(self, shape: Shape) -> Shape:
-        return (shape[0], self._filters()[1] * self.groups, *self._convolution().window.inputSize(*shape[2:]))
+        smallest = (shape[0], self._filters()[1] * self.groups, *self._convolution().window.inputSize(shape[2:]))
+        return self._recalledInput(shape) or smallest
 
     def optimizeForShape(self, shape: Shape, memlimit: int | None = None) -> None:
-        outmaps = self.dataShapeFrom(shape)[1]
-        if self.calctype != np.float64:
-            self.fwdAlgo, backward = fastestAlgorithms(tuple(shape), outmaps, self._convolution(), memlimit)
-            self.bwdDataAlgo = self.bwdFilterAlgo = backward
+        self.dataShapeFrom(shape)
+        self.fwdAlgo, self.bwdDataAlgo = self._fastest(shape, memlimit)
+        self.bwdFilterAlgo = self.bwdDataAlgo
 
-    def _filters(self) -> Shape:
-        return self._filterShape if self.W is None else tuple(self.W.shape)
 
-    def _convolution(self, relu: bool = False, pool: bool = False) -> Convolution:
-        size = self._filters()[-2], self._filters()[-1]
-        return Convolution(windowOf(size, self.stride, self.pad, self.dilation), self.groups, relu, pool)
+class Conv1D(ConvND):
+    """Convolution of (N, inmaps, W), as `ConvND` describes. W is stored as (outmaps, inmaps / groups, 1, size)."""
+
+    _rank = 1
+
+
+class Conv2D(ConvND):
+    """Convolution of (N, inmaps, H, W), as `ConvND` describes. W is (outmaps, inmaps / groups, *size)."""
+
+    _rank = 2
+
+
+class Conv3D(ConvND):
+    """Convolution of (N, inmaps, D, H, W), as `ConvND` describes. W is (outmaps, inmaps / groups, *size)."""
+
+    _rank = 3

@@ -1,10 +1,12 @@
+import math
 from typing import Any
 
 import numpy as np
 
 from puzzle.arguments import realNumber
-from puzzle.device.array import GPUArray
+from puzzle.device.array import GPUArray, Shape
 from puzzle.gpuarray import empty
+from puzzle.kernels.broadcast import repeatTo
 from puzzle.kernels.formula import Value
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.random import RandomGenerator, globalRng
@@ -49,7 +51,7 @@ class Dropout(PointwiseModule):
     def updateData(self, data: GPUArray) -> None:
         self.rands = None
         if self.train:
-            self.rands = empty(data.size, self._randsType())
+            self.rands = empty(math.prod(self._drawnShape(data.shape)), self._randsType())
             self.rng.fillInteger(self.rands)
         self.data = self._drop(data)
 
@@ -59,8 +61,35 @@ class Dropout(PointwiseModule):
     def _drop(self, array: GPUArray) -> GPUArray:
         if self.rands is None:
             return array
-        partition = self._randsType()(self.partition)
-        return self._apply(keepBelow, self.slicing, array, self.rands.reshape(array.shape), partition, 1 / (1 - self.p))
+        rands = self.rands.reshape(self._drawnShape(array.shape))
+        rands = rands if rands.shape == array.shape else repeatTo(rands, array.shape)
+        return self._apply(keepBelow, self.slicing, array, rands, self._randsType()(self.partition), 1 / (1 - self.p))
+
+    def _drawnShape(self, shape: Shape) -> Shape:
+        return shape
 
     def _randsType(self) -> type[np.uint16] | type[np.uint32]:
         return np.uint16 if self.calctype == np.float16 else np.uint32
+
+
+class Dropout2D(Dropout):
+    """`Dropout` of whole maps of (N, C, H, W): `rands` has N * C values."""
+
+    def _checkShape(self, shape: Shape) -> None:
+        self._expectMaps(shape, 2)
+
+    def _drawnShape(self, shape: Shape) -> Shape:
+        return (*shape[:2], 1, 1)
+
+
+class RandomDrop:
+    """Dropout inside another layer: one mask, to apply to the data and later to its gradient."""
+
+    def __init__(self, shape: Shape, p: float) -> None:
+        self._p, self._rands = p, empty(shape if p else 0, np.uint32)
+        if p:
+            globalRng.fillInteger(self._rands)
+
+    def __call__(self, array: GPUArray) -> GPUArray:
+        partition = np.uint32((1 - self._p) * np.iinfo(np.uint32).max)
+        return keepBelow(array, self._rands, partition, 1 / (1 - self._p)) if self._p else array

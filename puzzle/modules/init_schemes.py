@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from puzzle.arguments import realNumber
 from puzzle.device.array import Shape
 from puzzle.errors import ModuleError
+from puzzle.variable import aboutToBeLoaded
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -57,8 +59,11 @@ def createTensorWithScheme(
             f"initscheme must be one of {', '.join(InitScheme)}, alone or paired with in, out or avg; got {scheme!r}"
         ) from None
 
-    weights = np.empty(shape, dtype)
-    for start in range(0, weights.size, CHUNK):
+    if kind in (InitScheme.gaussian, InitScheme.uniform):
+        realNumber(f"initscheme {kind}", "wscale", wscale)
+
+    weights = np.zeros(shape, dtype)
+    for start in range(0, 0 if aboutToBeLoaded.get() else weights.size, CHUNK):
         chunk = weights.reshape(-1)[start : start + CHUNK]
         chunk[...] = _draw(kind, fan, wscale, chunk.size)
     return weights

@@ -1,15 +1,16 @@
 from puzzle.arguments import wholeNumber
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
+from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import matmul, sumColumns
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
 
 
 class Linear(WeightedModule):
-    """A fully connected layer: y = x W + b.
+    """A fully connected layer on the last axis: y = x W + b.
 
-    Shapes: data (N, insize) -> (N, outsize). W is (insize, outsize), or its transpose with `transpose`;
+    Shapes: data (..., insize) -> (..., outsize). W is (insize, outsize), or its transpose with `transpose`;
     b is (outsize,) and starts at zero. With `empty`, the variables are left for `setVar` to supply.
     """
 
@@ -25,7 +26,6 @@ class Linear(WeightedModule):
         transpose: bool = False,
     ) -> None:
         super().__init__(name, useBias)
-        self.registerBlueprint(locals())
         self.transpose = transpose
         self._sizes = wholeNumber(self, "insize", insize), wholeNumber(self, "outsize", outsize)
         if not empty:
@@ -33,31 +33,42 @@ class Linear(WeightedModule):
             self._createVariables(createTensorWithScheme(initscheme, shape, wscale, self._sizes), self._sizes[1:])
 
     def updateData(self, data: GPUArray) -> None:
-        self.data = matmul(data, self.W, transposeB=self.transpose, bias=self.b)
+        self.data = self._project(data)
 
     def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = matmul(grad, self.W, transposeB=not self.transpose)
+        self.grad = likeRows(matmul(asMatrix(grad), self.W, transposeB=not self.transpose), grad)
 
     def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
+        grad = asMatrix(grad)
         if (dw := self._gradientOf("W")) is not None:
-            left, right = (grad, self.inData) if self.transpose else (self.inData, grad)
+            left, right = (grad, asMatrix(self.inData)) if self.transpose else (asMatrix(self.inData), grad)
             matmul(left, right, dw, transposeA=True, alpha=scale, beta=momentum)
         if (db := self._gradientOf("b")) is not None:
             sumColumns(grad, db, alpha=scale, beta=momentum)
 
-    def checkDataShape(self, shape: Shape) -> None:
-        self._requireVariables()
-        self.dataShapeFrom(shape)
-
     def dataShapeFrom(self, shape: Shape) -> Shape:
-        if tuple(shape[1:]) != self._currentSizes()[:1]:
-            hint = "; put a Flatten before it" if len(shape) > 2 else ""
-            raise ModuleError(f"{self}: expected data of shape (N, {self._currentSizes()[0]}), got {shape}{hint}")
-        return shape[0], self._currentSizes()[1]
+        insize, outsize = self._currentSizes()
+        if not shape or shape[-1] != insize:
+            wanted, hint = ("N, ...", "; put a Flatten before it") if len(shape) > 2 else ("N", "")
+            raise ModuleError(f"{self}: expected data of shape ({wanted}, {insize}), got {shape}{hint}")
+        return (*shape[:-1], outsize)
 
     def gradShapeFrom(self, shape: Shape) -> Shape:
-        return shape[0], self._currentSizes()[0]
+        return (*shape[:-1], self._currentSizes()[0])
+
+    def _project(self, data: GPUArray, relu: bool = False) -> GPUArray:
+        return likeRows(matmul(asMatrix(data), self.W, transposeB=self.transpose, bias=self.b, relu=relu), data)
 
     def _currentSizes(self) -> Shape:
         """(insize, outsize), which `setVar` may have changed."""
         return self._sizes if self.W is None else tuple(self.W.shape[:: -1 if self.transpose else 1])
+
+
+def asMatrix(array: GPUArray) -> GPUArray:
+    """One row for each vector along the last axis."""
+    return array if array.ndim == 2 else contiguous(array).reshape(-1, array.shape[-1])
+
+
+def likeRows(matrix: GPUArray, array: GPUArray) -> GPUArray:
+    """The reverse of `asMatrix(array)`, for rows of any length."""
+    return matrix if array.ndim == 2 else matrix.reshape(*array.shape[:-1], matrix.shape[1])

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from puzzle import registry, settings
+from puzzle.checkpoint import hdf as files
+from puzzle.checkpoint.blueprint import describe
+from puzzle.checkpoint.state import loadState, saveNet
 from puzzle.device.array import GPUArray, numbersIn, to_gpu, upload
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.vector import addScaled
+from puzzle.modules.construction import argumentsOf, recording, registered
 from puzzle.modules.init_schemes import createTensorWithScheme
 from puzzle.modules.transient import Transient
-from puzzle.nesting import arraysIn, mapArrays, shapesOf
+from puzzle.nesting import arraysIn, mapArrays, shapesOf, zerosLike
+from puzzle.node import Node
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -24,6 +30,8 @@ FLOAT_TYPES = (np.float16, np.float32, np.float64)
 
 
 class MemoryUnit(StrEnum):
+    """The units of `paramSize`: 1024 bytes, or 1024 times that."""
+
     kb = "kb"
     mb = "mb"
 
@@ -45,6 +53,10 @@ class Module:
     movesGrad = False  # Its input gradient is the output gradient's memory.
     anyLayout = False  # Set it to get arrays as the previous layer left them, rather than C-contiguous.
 
+    # If set, `load` calls these with a name and a NumPy array, in place of its own copy.
+    varLoader: Callable[[str, np.ndarray], object] | None = None
+    attrLoader: Callable[[str, np.ndarray], object] | None = None
+
     createTensorWithScheme = staticmethod(createTensorWithScheme)
 
     _transients: ClassVar[tuple[str, ...]]
@@ -52,19 +64,26 @@ class Module:
     _unreadByBackward: ClassVar[tuple[str, ...]] = ()  # What a handler may free right after forward.
     _readsOutput: ClassVar[bool] = False  # Backward then checks that nothing has written to it.
     _usesBatchStatistics: ClassVar[bool] = False  # It may need more than one sample to train on.
+    _takesLists: ClassVar[bool] = False
+    _counters: ClassVar[tuple[str, ...]] = ()  # Integer attributes that a checkpoint keeps.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls._builtIn = cls.__module__.startswith("puzzle.")
+        registry.enrol(cls, cls._builtIn)
+        if "__init__" in vars(cls):
+            cls.__init__ = recording(cls.__init__)  # type: ignore[method-assign]
 
+    @recording
     def __init__(self, name: str | None = None) -> None:
         self.name = name
         self.vars: dict[str, Variable] = {}
         self.attrs: dict[str, Any] = {}
-        self.train = True
+        self.train = not settings.globalEvalMode
+        self.frozen = False
         self.calctype: type[np.floating] = np.float32
-        self._scheme: dict[str, Any] = {}
         self._adopted = False
+        self._inShapes: Any = None  # Of the last input; unlike the arrays, they outlast a reset.
         self._outShapes: Any = None
         self._outVersion: int | None = None
         Module.reset(self)
@@ -169,8 +188,24 @@ class Module:
     def updateParams(self, learnRate: float) -> None:
         """Add learnRate times its gradient to each variable, once."""
         for var in self.getVarTable():
-            if var.grad is not None:
+            if var.grad is not None and not var.frozen:
                 addScaled(var.data, var.grad, float(learnRate), out=var.data)
+
+    def freeze(self, frozen: bool = True) -> Self:
+        """Hold the variables and running statistics of this module, and of all inside it, until `unfreeze`.
+
+        Gradients still pass through. Batch norm uses its running statistics even in train mode; dropout goes on.
+        """
+        for _, module in self._walk():
+            module.frozen = frozen
+            for var in module.vars.values():
+                var.frozen = frozen
+        self.zeroGradParams()
+        self.reset()
+        return self
+
+    def unfreeze(self) -> Self:
+        return self.freeze(False)
 
     def numOfParams(self) -> int:
         return sum(var.data.size for var in self.getVarTable())
@@ -202,15 +237,77 @@ class Module:
         for name in self._transients:
             setattr(self, name, None)
 
+    def node(self, *parents: Any) -> Node:
+        """A `Node` that runs this module on the outputs of other nodes, for a `Graph`."""
+        return Node(self, list(parents))
+
+    def save(
+        self,
+        hdf: Any = None,
+        varlinks: dict[Variable, int] | None = None,
+        name: str | None = None,
+        compress: str | None = "gzip",
+        assumeUniqueNames: bool = False,
+        withBlueprint: bool = True,
+        isRoot: bool = True,
+    ) -> bytes | None:
+        """Write a checkpoint to a path, atomically, or into an open h5py file; with neither, return its bytes.
+
+        An open file is closed afterwards if `isRoot`. `name` stands for the module's own in the keys, and
+        `assumeUniqueNames` leaves the containers out of them. Calls that share an open file and a dict as
+        `varlinks` store a variable once.
+        """
+        self.getVarTable()  # Refuses a faulty net.
+        numbers = {} if varlinks is None else varlinks
+        with files.closing(hdf, isRoot):
+            return saveNet(self, hdf, numbers, name, compress, assumeUniqueNames, withBlueprint)
+
+    def load(
+        self,
+        hdf: Any,
+        initvars: dict[Variable, bool] | None = None,
+        name: str | None = None,
+        assumeUniqueNames: bool = False,
+        isRoot: bool = True,
+    ) -> None:
+        """Fill the variables and attributes from a path, bytes or an open h5py file: all of them, or none.
+
+        The arguments are as for `save`. Calls that share a dict as `initvars` read a variable once.
+        """
+        with files.closing(hdf, isRoot), files.explaining(self, "load", hdf), files.reading(hdf) as file:
+            loadState(self, file, {} if initvars is None else initvars, name, assumeUniqueNames)
+
     def registerBlueprint(self, args: Mapping[str, Any], exclude: Iterable[str] | None = None) -> None:
-        """Record the constructor's arguments: call it first thing, with `locals()`. Excluded ones become None."""
-        excluded = set(exclude or ())
-        names = [name for name in args if name not in ("self", "__class__")]
-        self._scheme = {name: None if name in excluded else args[name] for name in names}
+        """Amend the recorded arguments: call it in the constructor with `locals()`. Excluded ones become None."""
+        registered(self, args, exclude or ())
 
     def getBlueprint(self) -> dict[str, Any]:
-        """The class's name and the arguments that it was built with."""
-        return {"classname": type(self).__name__, "scheme": dict(self._scheme)}
+        """The class's name, its arguments and a container's children, as data that JSON can hold."""
+        return describe(self)
+
+    def _arguments(self) -> dict[str, Any] | None:
+        return argumentsOf(self)
+
+    def _children(self) -> Mapping[str, Module] | None:
+        return None
+
+    def _wiring(self) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def _takesNodes(cls) -> bool:
+        """Whether a blueprint's wiring must be turned into arguments of the constructor."""
+        return False
+
+    def _guessCounters(self) -> None:
+        """Set `_counters` after loading a file that lacks them."""
+
+    def _rename(self, name: str) -> None:
+        self.name = name
+
+    def _watches(self) -> Iterable[Module]:
+        """Other modules whose arrays it reads in mid-step."""
+        return ()
 
     def _walk(self, path: str = "") -> Iterator[tuple[str, Module]]:
         """This module and all inside it, parents first, with their dotted paths."""
@@ -237,8 +334,11 @@ class Module:
     def _admit(self, data: Any) -> Any:
         data = mapArrays(self._onDevice, data)
         self.checkDataType(mapArrays(_typeOf, data))
-        self._refuseList(data)
-        self.checkDataShape(shapesOf(data))
+        if self._builtIn and not self._takesLists and isinstance(data, list):
+            raise ModuleError(f"{self}: expected one array, got a list of {len(list(arraysIn(data)))}")
+        shapes = shapesOf(data)
+        self.checkDataShape(shapes)
+        self._inShapes = shapes
         return data
 
     def _admitGradient(self, grad: Any) -> Any:
@@ -252,10 +352,12 @@ class Module:
         return grad
 
     def _inputGradient(self) -> Any:
-        """`grad`, for the module before this one."""
-        if self.grad is None:
+        """`grad`, for the module before this one. Indices have none, and zeros stand in for it."""
+        if self.grad is not None:
+            return self.grad
+        if self.inData is None or any(array.dtype.kind == "f" for array in arraysIn(self.inData)):
             raise ModuleError(f"{self}: updateGrad must set self.grad, as the module before it needs the gradient")
-        return self.grad
+        return mapArrays(zerosLike, self.inData)
 
     def _checkIntact(self, output: GPUArray, version: int | None) -> None:
         if output.version not in (version, None):
@@ -266,13 +368,9 @@ class Module:
             return array if self._builtIn or self.anyLayout else contiguous(array)
         values = numbersIn(self, array, ModuleError)
 
-        # A module with a type check of its own may want integers as they are, as indices.
-        keepsIntegers = type(self).checkDataType is not Module.checkDataType
+        # A user's module with a type check of its own may want integers as they are, as indices.
+        keepsIntegers = not type(self).checkDataType.__module__.startswith("puzzle.modules.")
         return to_gpu(values) if keepsIntegers and values.dtype.kind != "f" else upload(values, np.dtype(self.calctype))
-
-    def _refuseList(self, data: Any) -> None:
-        if self._builtIn and isinstance(data, list):
-            raise ModuleError(f"{self}: expected one array, got a list of {len(list(arraysIn(data)))}")
 
     def _checkType(self, what: str, dtype: Any) -> None:
         if isinstance(dtype, list | tuple):

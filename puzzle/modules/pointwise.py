@@ -1,24 +1,32 @@
-"""What modules that map each element to one element share."""
-
-import logging
+"""What modules that keep their input's shape share."""
 
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.fused import Argument, ElementwiseKernel
-from puzzle.modules.module import Module
+from puzzle.modules.layer import Layer
 
 
-class SameShapeModule(Module):
+class SameShapeModule(Layer):
     def dataShapeFrom(self, shape: Shape) -> Shape:
+        self._checkShape(shape)
         return shape
 
     def gradShapeFrom(self, shape: Shape) -> Shape:
         return shape
 
+    def _checkShape(self, shape: Shape) -> None:
+        """Raise for a shape that the module can never take."""
+
     def _setInplace(self, inplace: bool) -> None:
         self.inplace = inplace
         if inplace:
-            logging.getLogger("puzzle").warning("%s works in place, so it overwrites the arrays that it is given", self)
+            self._warn("works in place, so it overwrites the arrays that it is given")
+
+    def _delivered(self, result: GPUArray, given: GPUArray) -> GPUArray:
+        """A result that was computed apart, moved over the given array if the module is in place."""
+        if self.inplace:
+            given.set(result)
+        return given if self.inplace else result
 
 
 class PointwiseModule(SameShapeModule):
@@ -36,6 +44,4 @@ class PointwiseModule(SameShapeModule):
         result = array.copy()
         operands = [x.ravel()[part] if isinstance(x, GPUArray) else x for x in (result, *others)]
         kernel(*operands, out=result.ravel()[part])
-        if self.inplace:
-            array.set(result)
-        return array if self.inplace else result
+        return self._delivered(result, array)

@@ -1,86 +1,138 @@
-from collections.abc import Sequence
-from typing import Any
+import math
+from typing import Any, ClassVar
 
-from puzzle.arguments import pair
+from puzzle.arguments import perAxis
 from puzzle.device.array import GPUArray, Shape
-from puzzle.errors import ArrayError, ModuleError
-from puzzle.kernels.pool import avgPool2d, avgPool2dBackward, checkPoolWindow, maxPool2d, maxPool2dBackward, pooledShape
-from puzzle.kernels.window import Window, windowOf
-from puzzle.modules.module import Module
+from puzzle.errors import ModuleError
+from puzzle.kernels.broadcast import meanOverPositionsBackward, sumOver
+from puzzle.kernels.pool_nd import avgPool, avgPoolBackward, maxPool, maxPoolBackward
+from puzzle.kernels.window import WindowND, windowOver
+from puzzle.modules.conv import Extent
+from puzzle.modules.layer import Layer
 from puzzle.modules.transient import Transient
 
-Extent = int | Sequence[int]
 
-
-class Pool2D(Module):
-    """Shapes: data (N, C, H, W) -> (N, C, H', W'), with H' = (H + 2 pad - size) // stride + 1."""
+class PoolND(Layer):
+    """Along each axis the output's size is (in + 2 pad - size) // stride + 1."""
 
     gradUsesOutData = True
     _unreadByBackward = ("inData", "data")
-    _inShape: Any = Transient()
+    _rank: ClassVar[int]
 
-    def __init__(self, size: Extent, stride: Extent, pad: Extent, name: str | None) -> None:
+    def __init__(self, size: Extent = 2, stride: Extent = 2, pad: Extent = 0, name: str | None = None) -> None:
         super().__init__(name)
-        self.size = pair(self, "size", size)
-        self.stride = pair(self, "stride", stride)
-        self.pad = pair(self, "pad", pad, least=0)
-        try:
-            checkPoolWindow(self._window())
-        except ArrayError as error:
-            raise ModuleError(f"{self}: {error}") from None
-
-    def checkDataShape(self, shape: Shape) -> None:
-        self.dataShapeFrom(shape)
+        self.size = perAxis(self, "size", size, self._rank)
+        self.stride = perAxis(self, "stride", stride, self._rank)
+        self.pad = perAxis(self, "pad", pad, self._rank, least=0)
+        if any(margin >= extent for margin, extent in zip(self.pad, self.size, strict=True)):
+            raise ModuleError(f"{self}: pad must be less than size, or a window is all padding; got {pad} and {size}")
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
-        try:
-            return pooledShape(shape, self._window())
-        except ArrayError as error:
-            raise ModuleError(f"{self}: {error}") from None
+        self._expectMaps(shape, self._rank)
+        with self._blamed():
+            return (*shape[:2], *self._window().outputSize(shape[2:]))
 
     def gradShapeFrom(self, shape: Shape) -> Shape:
-        return (*shape[:2], *self._window().inputSize(*shape[2:]))
+        return self._recalledInput(shape) or (*shape[:2], *self._window().inputSize(shape[2:]))
 
-    def _window(self) -> Window:
-        return windowOf(self.size, self.stride, self.pad)
+    def _window(self) -> WindowND:
+        return windowOver(self._rank, self.size, self.stride, self.pad)
 
 
-class MaxPool2D(Pool2D):
+class Pool1D(PoolND):
+    _rank = 1
+
+
+class Pool2D(PoolND):
+    _rank = 2
+
+
+class Pool3D(PoolND):
+    _rank = 3
+
+
+class MaxPoolND(PoolND):
     """The maximum of each window. Padding never wins, and the first of equal values takes the gradient.
 
-    `mask` holds each maximum's h * W + w. Handlers may fuse it away unless `useMask` or `withMask` is set.
+    Over one or two axes, `mask` holds each maximum's h * W + w, as (N, C, H', W'). Handlers may fuse it
+    away unless `useMask` or `withMask` is set.
     """
 
     mask: Any = Transient()
+    _depthMask: Any = Transient()
 
     def __init__(
         self, size: Extent = 2, stride: Extent = 2, pad: Extent = 0, useMask: bool = False, name: str | None = None
     ) -> None:
         super().__init__(size, stride, pad, name)
-        self.registerBlueprint(locals())
         self.withMask = useMask
 
     def updateData(self, data: GPUArray) -> None:
-        self._inShape = data.shape
-        self.data, self.mask = maxPool2d(data, self._window())
+        self.data, self.mask, self._depthMask = maxPool(data, self._window())
 
     def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = maxPool2dBackward(grad, self.mask, self._inShape, self._window())
+        self.grad = maxPoolBackward(grad, self.mask, self._depthMask, self._inShapes, self._window())
 
 
-class AvgPool2D(Pool2D):
+class AvgPoolND(PoolND):
     """The mean of each window. With `includePad` the zeros of the padding count."""
 
     def __init__(
         self, size: Extent = 2, stride: Extent = 2, pad: Extent = 0, includePad: bool = True, name: str | None = None
     ) -> None:
         super().__init__(size, stride, pad, name)
-        self.registerBlueprint(locals())
         self.includePad = includePad
 
     def updateData(self, data: GPUArray) -> None:
-        self._inShape = data.shape
-        self.data = avgPool2d(data, self._window(), self.includePad)
+        self.data = avgPool(data, self._window(), self.includePad)
 
     def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = avgPool2dBackward(grad, self._inShape, self._window(), self.includePad)
+        self.grad = avgPoolBackward(grad, self._inShapes, self._window(), self.includePad)
+
+
+class MaxPool1D(MaxPoolND, Pool1D):
+    """Of (N, C, W), as `MaxPoolND` describes."""
+
+
+class MaxPool2D(MaxPoolND, Pool2D):
+    """Of (N, C, H, W), as `MaxPoolND` describes."""
+
+
+class MaxPool3D(MaxPoolND, Pool3D):
+    """Of (N, C, D, H, W), as `MaxPoolND` describes."""
+
+    def __init__(self, size: Extent = 2, stride: Extent = 2, pad: Extent = 0, name: str | None = None) -> None:
+        super().__init__(size, stride, pad, name=name)
+
+
+class AvgPool1D(AvgPoolND, Pool1D):
+    """Of (N, C, W), as `AvgPoolND` describes."""
+
+
+class AvgPool2D(AvgPoolND, Pool2D):
+    """Of (N, C, H, W), as `AvgPoolND` describes."""
+
+
+class AvgPool3D(AvgPoolND, Pool3D):
+    """Of (N, C, D, H, W), as `AvgPoolND` describes."""
+
+
+class GlobalAvgPool(Layer):
+    """The mean of each map, whatever its size: (N, C, *spatial) -> (N, C), or (N, C, 1, ...) with `keepdims`."""
+
+    _unreadByBackward = ("inData", "data")
+
+    def __init__(self, keepdims: bool = False, name: str | None = None) -> None:
+        super().__init__(name)
+        self.keepdims = keepdims
+
+    def updateData(self, data: GPUArray) -> None:
+        means = sumOver(data, tuple(range(2, data.ndim)), 1 / math.prod(data.shape[2:]))
+        self.data = means.reshape(self.dataShapeFrom(data.shape))
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        self.grad = meanOverPositionsBackward(grad, self._inShapes)
+
+    def dataShapeFrom(self, shape: Shape) -> Shape:
+        self._expect(len(shape) > 2 and 0 not in shape[2:], "(N, C, ...) with at least one position", shape)
+        return (*shape[:2], *[1] * (len(shape) - 2 if self.keepdims else 0))

@@ -1,5 +1,6 @@
+from typing import Any
+
 from puzzle.device.array import GPUArray, Shape
-from puzzle.errors import ModuleError
 from puzzle.kernels.softmax import softmax, softmaxBackward
 from puzzle.modules.pointwise import SameShapeModule
 
@@ -14,16 +15,18 @@ class SoftMax(SameShapeModule):
     _readsOutput = True
     _unreadByBackward = ("inData",)
 
-    def __init__(self, name: str | None = None) -> None:
-        super().__init__(name)
-        self.registerBlueprint(locals())
-
     def updateData(self, data: GPUArray) -> None:
         self.data = softmax(data)
 
     def updateGrad(self, grad: GPUArray) -> None:
         self.grad = softmaxBackward(self.data, grad)
 
-    def checkDataShape(self, shape: Shape) -> None:
-        if len(shape) < 2:
-            raise ModuleError(f"{self}: expected data of shape (N, C, ...), got {shape}")
+    def _checkShape(self, shape: Shape) -> None:
+        self._expect(len(shape) > 1, "(N, C, ...)", shape)
+
+    def _admitGradient(self, grad: Any) -> Any:
+        """PuzzleLib's programs may give it a gradient with more axes of one at the end."""
+        shape = self._outShapes
+        if isinstance(grad, GPUArray) and shape and grad.shape == shape + (1,) * (grad.ndim - len(shape)):
+            grad = grad.reshape(shape) if grad.shape != shape else grad
+        return super()._admitGradient(grad)

@@ -1,33 +1,38 @@
-"""What Linear and the convolutions share: a weight `W` and an optional bias `b`."""
+"""What layers with a weight `W` and an optional bias `b` share."""
 
 from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle.device.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
-from puzzle.modules.module import Module
+from puzzle.modules.layer import Layer
 from puzzle.variable import Variable
 
 
-class WeightedModule(Module):
+class WeightedModule(Layer):
     _unreadByBackward = ("data",)
 
-    def __init__(self, name: str | None, useBias: bool) -> None:
+    def __init__(self, name: str | None, useBias: bool, useW: bool = True) -> None:
         super().__init__(name)
-        self.useBias = useBias
+        self.useW, self.useBias = useW, useBias
         self.W: Any = None
         self.b: Any = None
 
-    def _createVariables(self, weights: np.ndarray, biasShape: Shape) -> None:
-        self.setVar("W", Variable(weights))
+    def checkDataShape(self, shape: Shape) -> None:
+        self._requireVariables()
+        self.dataShapeFrom(shape)
+
+    def _createVariables(self, weights: np.ndarray | None, biasShape: Shape) -> None:
+        if weights is not None:
+            self.setVar("W", Variable(weights))
         if self.useBias:
             self.setVar("b", Variable(zeros(biasShape)))
 
     def _requireVariables(self) -> None:
-        if self.W is None or (self.useBias and self.b is None):
-            missing = "W" if self.W is None else "b"
+        if (self.useW and self.W is None) or (self.useBias and self.b is None):
+            missing = "W" if self.useW and self.W is None else "b"
             raise ModuleError(f"{self}: it was built with empty=True, and needs setVar({missing!r}, ...) before use")
         for name, var in self.vars.items():
             if var.data.dtype != self.calctype:
@@ -35,6 +40,3 @@ class WeightedModule(Module):
                     f"{self}: it computes in {np.dtype(self.calctype)}, but its variable {name} is {var.data.dtype}; "
                     "call calcMode on every module that shares the variable"
                 )
-
-    def _gradientOf(self, name: str) -> GPUArray | None:
-        return self.vars[name].grad if name in self.vars else None

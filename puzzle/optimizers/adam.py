@@ -1,21 +1,10 @@
 import math
 from typing import Any
 
-from puzzle.gpuarray import zeros
-from puzzle.kernels.formula import Value, sqrt
-from puzzle.kernels.fused import elementwise
-from puzzle.kernels.norm import statisticsType
-from puzzle.optimizers.optimizer import Optimizer, State
+from puzzle.kernels.updates import adamKer
+from puzzle.optimizers.optimizer import Optimizer, runningSums
+from puzzle.optimizers.states import State
 from puzzle.variable import Variable
-
-
-@elementwise
-def adamStep(
-    w: Value, g: Value, mg: Value, ms: Value, rate: Value, fix1: Value, fix2: Value, epsilon: Value
-) -> tuple[Value, Value, Value]:
-    mg = mg + fix1 * (g - mg)
-    ms = ms + fix2 * (g * g - ms)
-    return w + rate * mg / (sqrt(ms) + epsilon), mg, ms
 
 
 class Adam(Optimizer):
@@ -23,16 +12,24 @@ class Adam(Optimizer):
 
     W += alpha * sqrt(1 - beta2^t) / (1 - beta1^t) * mg / (sqrt(ms) + epsilon).
 
-    `learnRate` is another name for `alpha`. The means of a float16 variable are kept in float32.
+    `learnRate` is another name for `alpha`.
     """
 
     alpha: float
     beta1: float
     beta2: float
     epsilon: float
+    _ownsLearnRate = False
 
-    def __init__(self, alpha: float = 1e-3, beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-8) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        alpha: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        nodeinfo: None = None,
+    ) -> None:
+        super().__init__(nodeinfo)
         self._setRate("alpha", alpha)
         self._setRate("beta1", beta1, below=1)
         self._setRate("beta2", beta2, below=1)
@@ -47,9 +44,33 @@ class Adam(Optimizer):
         self.alpha = value
 
     def setupState(self, var: Variable) -> State:
-        return {name: zeros(var.data.shape, statisticsType(var.data.dtype)) for name in ("mg", "ms")}
+        return runningSums(var, "mg", "ms")
 
     def updateVar(self, var: Any, state: State, stream: None = None) -> None:
         rate = var.learnRate * self.alpha * math.sqrt(1 - self.beta2**self.t) / (1 - self.beta1**self.t)
-        means = state["mg"], state["ms"]
-        adamStep(var.data, var.grad, *means, rate, 1 - self.beta1, 1 - self.beta2, self.epsilon, out=(var.data, *means))
+        rates = rate, 1 - self.beta1, 1 - self.beta2, self.epsilon, self._keptShare(var)
+        adamKer.apply(var.data, var.grad, state["mg"], state["ms"], *rates)
+
+    def _keptShare(self, var: Variable) -> float:
+        return 1.0
+
+
+class AdamW(Adam):
+    """`Adam`, after W *= 1 - alpha * weightDecay * var.wc (Loshchilov and Hutter, 2019)."""
+
+    weightDecay: float
+
+    def __init__(
+        self,
+        alpha: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        weightDecay: float = 1e-2,
+        nodeinfo: None = None,
+    ) -> None:
+        super().__init__(alpha, beta1, beta2, epsilon, nodeinfo)
+        self._setRate("weightDecay", weightDecay)
+
+    def _keptShare(self, var: Variable) -> float:
+        return 1 - self.alpha * var.learnRate * self.weightDecay * var._decay

@@ -1,58 +1,91 @@
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from puzzle.arguments import realNumber
-from puzzle.device.array import Shape
+from puzzle.checkpoint import hdf as files
 from puzzle.errors import OptimizerError
+from puzzle.gpuarray import zeros
+from puzzle.kernels.norm import statisticsType
 from puzzle.modules.module import Module
+from puzzle.optimizers import storage
+from puzzle.optimizers.states import GlobalStates, LocalStates, State
 from puzzle.variable import Variable
-
-State = dict[str, Any]
 
 
 class Optimizer:
     """The base of every optimizer. Hyperparameters are attributes, and may be changed between steps.
 
+    `schedule`, if set, is a function from the number of steps taken to a factor on `learnRate`.
     A subclass overrides `updateVar` and, if it keeps arrays for each variable, `setupState`.
     """
 
     learnRate: float
+    _ownsLearnRate: ClassVar[bool] = True  # False where PuzzleLib's files hold something else by that name.
 
-    def __init__(self) -> None:
+    def __init__(self, nodeinfo: None = None) -> None:
+        if nodeinfo is not None:
+            raise OptimizerError(f"{self}: this release trains in one process, so nodeinfo must be None")
         self.module: Module | None = None
-        self.states: dict[str, State] = {}
-        self._stateShapes: dict[str, Shape | None] = {}
+        self.hooks: list[Callable[..., object]] = []
+        self.schedule: Callable[[int], float] | None = None
         self.t = 0
         self.learnRate = 0.0
         self._attrNames = ["t", "learnRate"]
+        self._states = LocalStates()
 
     def __str__(self) -> str:
         return f"Optimizer {type(self).__name__}"
 
-    def setupOn(self, mod: Module) -> None:
-        """Start afresh on a module's variables. A tied variable gets one state, under its first path.
+    @property
+    def states(self) -> dict[Any, State]:
+        """The arrays kept for each variable, by its first path; or with global state, for each dtype."""
+        return self._states.public
 
-        The optimizer follows later edits of the module: layers that are added, replaced or tied.
+    @property
+    def currentRate(self) -> float:
+        """The rate of the next step: `learnRate`, under the schedule."""
+        if self.schedule is None:
+            return self.learnRate
+        return self.learnRate * realNumber(self, "the schedule's factor", self.schedule(self.t), error=OptimizerError)
+
+    def setupOn(self, mod: Module, useGlobalState: bool = False) -> None:
+        """Start afresh on a module's variables, and follow later edits: layers that are added, replaced or tied.
+
+        With `useGlobalState` the variables of each dtype move into one flat array, and neighbours with equal
+        rates take their step together, which is quicker for many small ones.
         """
         if not isinstance(mod, Module):
             raise OptimizerError(f"{self}: setupOn expected a module, got {type(mod).__name__}")
-        mod.getVarTable()  # A faulty net is refused before anything changes.
-        self.module, self.t = mod, 0
-        self.states, self._stateShapes = {}, {}
-        self._matchStates()
+        states = GlobalStates() if useGlobalState else LocalStates()
+        states.match(mod, self.setupState)
+        self.module, self.t, self._states = mod, 0, states
+
+    def addHook(self, hook: Callable[..., object]) -> None:
+        """Call hook(var, state, stream=None) before each variable's step. See `Hook`."""
+        if not callable(hook) or isinstance(hook, type):
+            raise OptimizerError(f"{self}: expected a hook, such as WeightDecay(1e-4), got {hook!r}")
+        self.hooks.append(hook)
 
     def zeroGradParams(self) -> None:
         self._net().zeroGradParams()
 
-    def update(self) -> None:
-        """Take one step. Gradients are left as they are."""
-        variables = self._matchStates()
+    def update(self, useStreams: bool = False, sync: bool = True) -> None:
+        """Take one step. Gradients are not cleared. On a CPU, which has no streams, the arguments change nothing."""
+        variables, base, rate = self._states.match(self._net(), self.setupState), self.learnRate, self.currentRate
+        variables = [(var, state) for var, state in variables if not var.frozen]
+        for hook in self.hooks:
+            if hasattr(hook, "beforeStep"):
+                hook.beforeStep([var for var, _ in variables if var._learns])
+
         self.t += 1
-        for var, state in variables:
-            if var.hasUpdater:
-                var.update(self.learnRate)
-            elif var.grad is not None and var.learnRate > 0:
-                self.updateVar(var, state)
+        self.learnRate = rate  # Subclasses read it, so it is where a schedule acts.
+        try:
+            for var, state in variables:
+                self._step(var, state)
+        finally:
+            if self.schedule is not None:
+                self.learnRate = base
 
     def setupState(self, var: Variable) -> State:
         return {}
@@ -61,13 +94,39 @@ class Optimizer:
         raise NotImplementedError(f"{self} does not define updateVar")
 
     def setAttr(self, name: str, value: Any) -> None:
-        """Set a hyperparameter, and list it in `getAttrDict`."""
+        """Set a hyperparameter, and have it listed by `getAttrDict` and saved."""
         setattr(self, name, value)
         if name not in self._attrNames:
             self._attrNames.append(name)
 
     def getAttrDict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._attrNames}
+
+    def save(self, hdf: Any = None, name: str | None = None) -> bytes | None:
+        """Write the hyperparameters, the step count and the states: to a path, into an open h5py file, or as bytes."""
+        self._states.match(self._net(), self.setupState)
+        with files.explaining(self, "save", hdf):
+            return files.write(hdf, storage.contentsOf(self.getAttrDict(), self._states, name or ""))
+
+    def load(self, hdf: Any, name: str | None = None) -> None:
+        """Restore all that `save` wrote, or nothing. Call `setupOn` first; hooks and the schedule are yours to set."""
+        self._states.match(self._net(), self.setupState)
+        with files.explaining(self, "load", hdf), files.reading(hdf) as file:
+            values = storage.readAttrs(file, self.getAttrDict(), name or "")
+            if not (file.version or self._ownsLearnRate):
+                del values["learnRate"]
+            storage.loadStates(file, self._states, name or "")
+        for attr, value in values.items():
+            setattr(self, attr, value)
+
+    def _step(self, var: Variable, state: State) -> None:
+        if var.hasUpdater:
+            var.update(self.learnRate)
+        elif var.grad is not None:
+            for hook in self.hooks:
+                hook(var, state, stream=None)
+            if var.learnRate > 0:
+                self.updateVar(var, state)
 
     def _setRate(self, name: str, value: float, below: float = math.inf) -> None:
         self.setAttr(name, realNumber(self, name, value, below, OptimizerError))
@@ -77,15 +136,7 @@ class Optimizer:
             raise OptimizerError(f"{self}: call setupOn(net) first")
         return self.module
 
-    def _matchStates(self) -> list[tuple[Variable, State]]:
-        """Pair each variable with its state. The net may have been edited: what is new in it starts afresh."""
-        variables = {paths[0]: var for var, paths in self._net().getVarTable().items()}
-        shapes = {path: None if var.grad is None else var.data.shape for path, var in variables.items()}
-        if shapes != self._stateShapes:
-            kept = {path: self.states[path] for path, _ in shapes.items() & self._stateShapes.items()}
-            self.states = {
-                path: kept[path] if path in kept else {} if var.grad is None else self.setupState(var)
-                for path, var in variables.items()
-            }
-            self._stateShapes = shapes
-        return [(var, self.states[path]) for path, var in variables.items()]
+
+def runningSums(var: Variable, *names: str) -> State:
+    """Zeroed states, in float32 for a float16 variable, where the squares of small gradients would vanish."""
+    return {name: zeros(var.data.shape, statisticsType(var.data.dtype)) for name in names}

@@ -3,55 +3,41 @@
 from typing import Any
 
 from puzzle.gpuarray import zeros
-from puzzle.kernels.formula import Value
-from puzzle.kernels.fused import elementwise
-from puzzle.kernels.vector import addScaled
-from puzzle.optimizers.optimizer import Optimizer, State
+from puzzle.kernels.updates import classicMomSGDKer, nesterovMomSGDKer, toVectorAddVectorKer
+from puzzle.optimizers.optimizer import Optimizer
+from puzzle.optimizers.states import State
 from puzzle.variable import Variable
-
-
-@elementwise
-def momentumStep(w: Value, g: Value, mom: Value, learnRate: Value, momRate: Value) -> tuple[Value, Value]:
-    mom = momRate * mom + learnRate * g
-    return w + mom, mom
-
-
-@elementwise
-def nesterovStep(w: Value, g: Value, mom: Value, learnRate: Value, momRate: Value) -> tuple[Value, Value]:
-    mom = momRate * mom + learnRate * g
-    return w + (momRate * mom + learnRate * g), mom
 
 
 class SGD(Optimizer):
     """W += lr * g."""
 
-    def __init__(self, learnRate: float = 1e-3) -> None:
-        super().__init__()
+    def __init__(self, learnRate: float = 1e-3, nodeinfo: None = None) -> None:
+        super().__init__(nodeinfo)
         self._setRate("learnRate", learnRate)
 
     def updateVar(self, var: Any, state: State, stream: None = None) -> None:
-        addScaled(var.data, var.grad, self.learnRate * var.learnRate, out=var.data)
+        toVectorAddVectorKer.apply(var.data, var.grad, self.learnRate * var.learnRate)
 
 
 class MomentumSGD(SGD):
     """mom = momRate * mom + lr * g; W += mom."""
 
     momRate: float
-    _step = momentumStep
+    _rule = classicMomSGDKer
 
-    def __init__(self, learnRate: float = 1e-3, momRate: float = 0.9) -> None:
-        super().__init__(learnRate)
+    def __init__(self, learnRate: float = 1e-3, momRate: float = 0.9, nodeinfo: None = None) -> None:
+        super().__init__(learnRate, nodeinfo)
         self._setRate("momRate", momRate)
 
     def setupState(self, var: Variable) -> State:
         return {"mom": zeros(var.data.shape, var.data.dtype)}
 
     def updateVar(self, var: Any, state: State, stream: None = None) -> None:
-        rates = self.learnRate * var.learnRate, self.momRate * var.momRate
-        self._step(var.data, var.grad, state["mom"], *rates, out=(var.data, state["mom"]))
+        self._rule.apply(var.data, var.grad, state["mom"], self.learnRate * var.learnRate, self.momRate * var.momRate)
 
 
 class NesterovSGD(MomentumSGD):
     """mom = momRate * mom + lr * g; W += momRate * mom + lr * g, which needs no look-ahead gradient."""
 
-    _step = nesterovStep
+    _rule = nesterovMomSGDKer

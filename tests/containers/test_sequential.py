@@ -136,15 +136,19 @@ def test_in_place_work_after_a_module_that_needs_its_output_is_refused():
         chain(chain(Activation(tanh)), Flatten(), Dropout(inplace=True))
 
 
-def test_the_refusal_cannot_be_bypassed():
+def test_a_removal_is_refused_likewise():
     net = chain(Activation(tanh), Dropout(), Activation(relu, inplace=True))
     with pytest.raises(ContainerError, match="works in place"):
         net.removeModule(net[1])
 
+
+def test_in_place_work_that_slips_past_the_refusal_gets_a_copy():
+    net = chain(Activation(tanh), Dropout(), Activation(relu, inplace=True))
     net.evalMode()  # Dropout now passes the output of tanh on as it is.
     net([[-1, 2]])
-    with pytest.raises(ModuleError, match=r"child 0: .* its output was overwritten"):
-        net.backward([[1, 1]])
+    net.backward([[1, 1]])
+
+    assertClose(net.grad, [[0, 0.070651]])
 
 
 def test_a_child_that_forgets_its_gradient_is_named():

@@ -12,7 +12,17 @@ from puzzle.kernels.conv import NO_WINNER, Convolution, conv2d, conv2dBackward
 from puzzle.kernels.conv_search import fastestAlgorithms
 from puzzle.kernels.cpu.conv import workspaceBytes
 from puzzle.kernels.window import Window
-from tests.helpers import assertClose, generators, laidOut, layouts, normal, numericGradient, onThreads, threadCounts
+from tests.helpers import (
+    assertClose,
+    generators,
+    laidOut,
+    layouts,
+    normal,
+    numericGradient,
+    onThreads,
+    smallestInput,
+    threadCounts,
+)
 
 PLAIN = Window((3, 3), pad=(1, 1))
 
@@ -40,7 +50,7 @@ mapCounts = st.integers(1, 20) | st.sampled_from([32, 48, 67, 130])
 @st.composite
 def cases(draw, windows, groups, maps, extra=14):
     conv = Convolution(draw(windows), draw(groups), draw(st.booleans()), draw(st.booleans()))
-    least = conv.window.inputSize(1 + conv.pool, 1 + conv.pool)
+    least = smallestInput(conv.window, 1 + conv.pool)
     size = [max(1, side) + draw(st.integers(0, extra)) for side in least]
     return Case((draw(st.integers(1, 4)), conv.groups * draw(maps), *size), conv.groups * draw(maps), conv)
 
@@ -116,7 +126,7 @@ def test_problems_of_many_blocks_agree_too(shape, outMaps, algo, threads, rng):
 
 @given(cases(windows, st.just(1), st.integers(3, 40), extra=40), layouts, threadCounts, generators, momenta)
 def test_the_backward_pass_over_pooling_winners_agrees_too(case, layout, threads, rng, momentum):
-    height, width = case.conv.window.inputSize(2, 2)
+    height, width = smallestInput(case.conv.window, 2)
     shape = (*case.shape[:2], max(height, case.shape[2]), max(width, case.shape[3]))
     pooled = Case(shape, case.outMaps, Convolution(case.conv.window, relu=case.conv.relu, pool=True))
     checkAgainstFloat64(pooled, ConvAlgo.implicitGemm, layout, threads, rng, momentum)

@@ -1,5 +1,6 @@
 import copy
 import itertools
+import math
 import pickle
 
 import numpy as np
@@ -130,3 +131,11 @@ def test_a_long_formula_needs_no_recursion():
 def test_misuse_is_named(misuse, message):
     with pytest.raises(ArrayError, match=message):
         misuse()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 6e-7), (np.float64, 2e-15)])
+def test_erf_agrees_with_the_c_librarys(dtype, tolerance, eitherPath):
+    magnitudes = np.concatenate([np.geomspace(1e-30, 1e30, 2000), np.linspace(0, 7, 20_000), [np.inf, np.nan]])
+    x = np.concatenate([magnitudes, -magnitudes]).astype(dtype)
+
+    assert_allclose(elementwise(kernels.erf)(to_gpu(x)).get(), list(map(math.erf, x)), rtol=tolerance)

@@ -7,7 +7,7 @@ from puzzle.gpuarray import to_gpu
 from puzzle.kernels import portableKernels
 from puzzle.kernels.pool import avgPool2d, avgPool2dBackward, maxPool2d, maxPool2dBackward, pooledShape
 from puzzle.kernels.window import Window
-from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, threadCounts
+from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, smallestInput, threadCounts
 
 
 @st.composite
@@ -16,7 +16,7 @@ def geometries(draw):
     window = Window(
         size, (draw(st.integers(1, 4)), draw(st.integers(1, 4))), tuple(draw(st.integers(0, s - 1)) for s in size)
     )
-    sides = [max(1, side) + draw(st.integers(0, 8)) for side in window.inputSize(1, 1)]
+    sides = [max(1, side) + draw(st.integers(0, 8)) for side in smallestInput(window, 1)]
     return (draw(st.integers(1, 3)), draw(st.integers(1, 35)), *sides), window
 
 

@@ -46,7 +46,7 @@ def test_vgg_starts_with_weights_that_carry_a_signal(layers, convolutions, rng):
     [
         (lambda: loadVGG(None, "13"), "one of 11, 16, 19, got '13'"),
         (lambda: loadVGG(None, "16", poolmode="min"), "got 'min'"),
-        (lambda: loadLeNet("lenet.hdf"), "modelpath must be None"),
+        (lambda: loadLeNet("lenet.hdf"), "cannot load 'lenet.hdf': No such file"),
     ],
 )
 def test_misuse_is_named(misuse, message):

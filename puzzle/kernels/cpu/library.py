@@ -25,6 +25,8 @@ WITH_WORKSPACE = (INDEX, [POINTER, POINTER])
 WITHOUT_WORKSPACE = (None, [POINTER])
 SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "matmul": WITH_WORKSPACE,
+    "groupNorm": WITH_WORKSPACE,
+    "groupNormBackward": WITH_WORKSPACE,
     "directForward": WITH_WORKSPACE,
     "directBackward": WITH_WORKSPACE,
     "winogradForward": WITH_WORKSPACE,

@@ -9,7 +9,7 @@ from puzzle.kernels.cpu.library import native, runWithWorkspace, source, structu
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.layout import contiguous
 
-Matmul = structure("rows columns depth aTransposed bTransposed relu threads", "a b bias c", "alpha beta")
+Matmul = structure("matrices rows columns depth aTransposed bTransposed relu threads", "a b bias c", "alpha beta")
 Columns = structure("rows columns threads", "a b aShift bShift aGain bGain offset out sums", "scale momentum")
 
 ELEMENTS_PER_THREAD = 1 << 16
@@ -27,7 +27,8 @@ def multiplyInto(
     relu: bool,
 ) -> None:
     a, b, bias = contiguous(a), contiguous(b), None if bias is None else contiguous(bias)
-    sizes = (*out.shape, a.shape[0 if transposeA else 1], transposeA, transposeB, relu, threadCount())
+    shape = out.shape if out.ndim == 3 else (1, *out.shape)
+    sizes = (*shape, a.shape[-2 if transposeA else -1], transposeA, transposeB, relu, threadCount())
     runWithWorkspace(native().matmul, Matmul(*sizes, source(a), source(b), source(bias), target(out), alpha, beta))
 
 

@@ -10,9 +10,10 @@
 /* c = alpha * a b + beta * c + bias, then ReLU if asked.
  *
  * a: (rows, depth), b: (depth, columns), each row-major or, if flagged, stored as its transpose.
- * c: (rows, columns), row-major, overlapping neither. bias: (columns,) or NULL. No size is zero. */
+ * c: (rows, columns), row-major, overlapping neither. bias: (columns,) or NULL. No size is zero.
+ * a, b and c each hold `matrices` of them, one after another. */
 typedef struct {
-    Index rows, columns, depth, aTransposed, bTransposed, relu, threads;
+    Index matrices, rows, columns, depth, aTransposed, bTransposed, relu, threads;
     const float *a, *b, *bias;
     float *c;
     float alpha, beta;
@@ -20,7 +21,7 @@ typedef struct {
 
 typedef struct {
     Matmul m;
-    Index taskRows, taskColumns, depthBlock, packedARow, packedAFloats, packedBFloats;
+    Index tasksEach, taskRows, taskColumns, depthBlock, packedARow, packedAFloats, packedBFloats;
     Index *aRows, *aDepth, *cRows;
     float *packedA, *packedB;
 } Plan;
@@ -52,10 +53,10 @@ static void packB(const Matmul *m, float *packed, Index k0, Index depth, Index j
 }
 
 /* Read in place, a transposed A would put each step of the depth in the same cache set. */
-static void packTransposedA(const Plan *plan, float *packed, Index k0, Index depth, Index i0, Index rows)
+static void packTransposedA(const Plan *plan, float *packed, const float *a, Index depth, Index rows)
 {
     for (Index k = 0; k < depth; k++)
-        memcpy(packed + k * plan->packedARow, plan->m.a + (k0 + k) * plan->m.rows + i0, rows * sizeof(float));
+        memcpy(packed + k * plan->packedARow, a + k * plan->m.rows, rows * sizeof(float));
 }
 
 static void scaleBlock(float *c, Index cRow, Index rows, Index columns, float factor)
@@ -79,7 +80,13 @@ static void finishBlock(const Matmul *m, float *c, Index rows, Index j0, Index c
 static void multiplyTask(const void *job, Index task, Index worker)
 {
     const Plan *plan = job;
-    const Matmul *m = &plan->m;
+    Matmul one = plan->m, *m = &one;
+    Index matrix = task / plan->tasksEach;
+    task %= plan->tasksEach;
+    m->a += matrix * m->rows * m->depth;
+    m->b += matrix * m->depth * m->columns;
+    m->c += matrix * m->rows * m->columns;
+
     Index across = ceilDiv(m->columns, plan->taskColumns);
     Index firstRow = task / across * plan->taskRows, endRow = lesser(firstRow + plan->taskRows, m->rows);
     Index j0 = task % across * plan->taskColumns, columns = lesser(plan->taskColumns, m->columns - j0);
@@ -106,7 +113,7 @@ static void multiplyTask(const void *job, Index task, Index worker)
                 .accumulate = k0 > 0 || m->beta != 0.0f,
             };
             if (m->aTransposed)
-                packTransposedA(plan, packedA, k0, depth, i0, product.rows);
+                packTransposedA(plan, packedA, m->a + k0 * m->rows + i0, depth, product.rows);
             multiply(&product);
             if (k0 + depth == m->depth && (m->bias || m->relu))
                 finishBlock(m, product.c, product.rows, j0, columns);
@@ -137,8 +144,9 @@ static void chooseBlocks(Plan *plan)
 EXPORT Index matmul(const Matmul *m, char *workspace)
 {
     Plan plan = {.m = *m, .packedARow = staggered(ROW_BLOCK)};
-    Index threads = usefulThreads((double)(m->rows + 8) * m->columns * m->depth / (2 * LANES), m->threads);
-    plan.m.threads = threads;
+    double cycles = (double)m->matrices * (m->rows + 8) * m->columns * m->depth / (2 * LANES);
+    Index threads = usefulThreads(cycles, m->threads);
+    plan.m.threads = ceilDiv(threads, m->matrices); /* Those that share one matrix. */
     chooseBlocks(&plan);
     plan.packedAFloats = m->aTransposed ? plan.depthBlock * plan.packedARow : 0;
     plan.packedBFloats = ceilDiv(plan.taskColumns, PANEL) * (plan.depthBlock * PANEL + LINE_FLOATS);
@@ -153,8 +161,8 @@ EXPORT Index matmul(const Matmul *m, char *workspace)
         fillMultiples(plan.aRows, ROW_BLOCK, m->aTransposed ? 1 : m->depth);
         fillMultiples(plan.aDepth, plan.depthBlock, m->aTransposed ? plan.packedARow : 1);
         fillMultiples(plan.cRows, ROW_BLOCK, m->columns);
-        Index tasks = ceilDiv(m->rows, plan.taskRows) * ceilDiv(m->columns, plan.taskColumns);
-        parallelFor(multiplyTask, &plan, tasks, threads);
+        plan.tasksEach = ceilDiv(m->rows, plan.taskRows) * ceilDiv(m->columns, plan.taskColumns);
+        parallelFor(multiplyTask, &plan, m->matrices * plan.tasksEach, threads);
     }
     return arena.used;
 }

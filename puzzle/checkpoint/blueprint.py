@@ -1,0 +1,51 @@
+"""A net's structure as JSON: PuzzleLib's blueprint, and the details that it leaves out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from puzzle.checkpoint.protocol import Saved
+from puzzle.checkpoint.values import Path, encode
+from puzzle.device.array import GPUArray
+from puzzle.registry import originOf, registeredName
+
+
+def describe(net: Saved, paths: Mapping[int, Path] | None = None) -> dict[str, Any]:
+    """`paths` has the whole net's modules, which arguments may refer to."""
+    paths = pathsIn(net) if paths is None else paths
+    blueprint = describeAlone(net, paths)
+    if (children := net._children()) is not None:
+        blueprint["modules"] = {name: describe(child, paths) for name, child in children.items()}
+    return blueprint
+
+
+def describeAlone(module: Saved, paths: Mapping[int, Path]) -> dict[str, Any]:
+    arguments, exact = module._arguments(), not module._builtIn
+    scheme = None if arguments is None else {name: encode(value, paths, exact) for name, value in arguments.items()}
+    classname = (None if module._builtIn else registeredName(type(module))) or type(module).__name__
+    return {"classname": classname, "scheme": scheme, **module._wiring()}
+
+
+def pathsIn(net: Saved) -> dict[int, Path]:
+    paths: dict[int, Path] = {id(net): ()}
+    for _, module in net._walk():
+        for name, child in (module._children() or {}).items():
+            paths[id(child)] = (*paths[id(module)], name)
+    return paths
+
+
+def detailsOf(module: Saved) -> dict[str, Any]:
+    """A tree like the blueprint's, with the children in order."""
+    details: dict[str, Any] = {"calctype": np.dtype(module.calctype).name}
+    if not module._builtIn:
+        details["origin"] = originOf(type(module))
+    if module.vars:
+        details["variables"] = {name: [var.data.shape, var.data.dtype.name] for name, var in module.vars.items()}
+    if (children := module._children()) is not None:
+        details["modules"] = {name: detailsOf(child) for name, child in children.items()}
+    elif module.attrs:
+        details["attrs"] = {name: "device" if isinstance(x, GPUArray) else "host" for name, x in module.attrs.items()}
+    return details

@@ -1,0 +1,202 @@
+"""Reading and writing HDF5 as a flat mapping from keys to arrays, with the format's version."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from puzzle.device.array import NUMERIC_KINDS, GPUArray, Shape, readable
+from puzzle.errors import CheckpointError, PuzzleError
+from puzzle.files import writeAtomically
+
+if TYPE_CHECKING:
+    import h5py
+
+FORMAT_VERSION = 1
+VERSION_KEY = "formatVersion"
+HDF_FAILURES = (OSError, KeyError, RuntimeError, TypeError, ValueError, MemoryError)
+
+
+@dataclass
+class Contents:
+    """What is about to be written. It is gathered first, so that a fault in it leaves the target alone."""
+
+    datasets: dict[str, tuple[np.ndarray, str | None]] = field(default_factory=dict)
+    groups: list[str] = field(default_factory=list)
+
+    def add(self, key: str, value: Any, compress: str | None = None) -> None:
+        if normalized(key) in self.datasets:
+            raise CheckpointError(f"two things would have the key {key!r}")
+        self.datasets[normalized(key)] = _storable(key, value), compress
+
+
+def normalized(key: str) -> str:
+    """A key as HDF5 reports it. A slash in a module's name makes a group, as it did for PuzzleLib."""
+    if "\0" in key:
+        raise CheckpointError(f"a name cannot hold a null character, got {key!r}")
+    return "/".join(part for part in key.split("/") if part not in ("", "."))
+
+
+def isOpenFile(target: Any) -> bool:
+    import h5py  # Late, to keep `import puzzle` quick.
+
+    return isinstance(target, h5py.Group)
+
+
+def closing(target: Any, close: bool) -> contextlib.AbstractContextManager[object]:
+    """Closes the caller's own file at the end, if `close`, as PuzzleLib did."""
+    return (
+        contextlib.closing(target)
+        if close and isOpenFile(target) and hasattr(target, "close")
+        else contextlib.nullcontext()
+    )
+
+
+@contextlib.contextmanager
+def explaining(owner: object, action: str, place: Any) -> Iterator[None]:
+    """Restate whatever goes wrong with a file as a `CheckpointError` that names it."""
+    where = repr(os.fspath(place)) if isinstance(place, str | os.PathLike) else "the checkpoint"
+    try:
+        yield
+    except HDF_FAILURES as error:
+        kind = type(error) if isinstance(error, CheckpointError) else CheckpointError
+        cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
+        raise kind(f"{owner}: cannot {action} {where}: {cause}") from error
+
+
+def write(target: Any, contents: Contents) -> bytes | None:
+    """Add to an open file, replace a path, or with None return the bytes of a new file."""
+    import h5py
+
+    if isOpenFile(target):
+        if taken := [key for key in contents.datasets if key in target]:
+            raise CheckpointError(f"it already has {taken[0]!r}")
+        _fill(target, contents)
+        return None
+    if not (target is None or isinstance(target, str | os.PathLike)):
+        raise CheckpointError(f"expected a path, an open h5py file or None, got {type(target).__name__}")
+    path = None if target is None else Path(target).expanduser()
+    if path is not None and path.exists() and not path.is_file():
+        raise CheckpointError("it exists, and is not a regular file")
+
+    # Built in memory, because HDF5 does not recover from a write that fails.
+    image = io.BytesIO()
+    with h5py.File(image, "w") as file:
+        _fill(file, contents)
+    if path is None:
+        return image.getvalue()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writeAtomically(path, image.getbuffer())
+    return None
+
+
+class Reader:
+    """The datasets of an open file. Links to other places or files are never followed."""
+
+    def __init__(self, file: h5py.Group) -> None:
+        self._file = file
+        names: list[str | bytes] = []
+        file.visit(names.append)
+        self.keys = dict.fromkeys(name for name in names if isinstance(name, str))
+        self._members: dict[str, list[str]] = {}
+        for key in self.keys:
+            self._members.setdefault(key.partition("/")[0], []).append(key)
+
+        self.version = self.integer(VERSION_KEY) if VERSION_KEY in self else 0
+        if self.version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"it has format version {self.version}, and this release reads up to {FORMAT_VERSION}; upgrade puzzle"
+            )
+
+    def __contains__(self, key: str) -> bool:
+        return normalized(key) in self.keys
+
+    def under(self, group: str) -> list[str]:
+        """The keys of the datasets in a group, relative to it."""
+        prefix = normalized(group) + "/"
+        members = [key for key in self._members.get(prefix.partition("/")[0], ()) if key.startswith(prefix)]
+        return [key.removeprefix(prefix) for key in members if hasattr(self._file[key], "shape")]
+
+    def form(self, key: str) -> tuple[Shape, np.dtype]:
+        dataset = self._dataset(key)
+        return dataset.shape, dataset.dtype
+
+    def array(self, key: str) -> np.ndarray:
+        """Numbers as they are; text as Python strings, or as one NumPy string if it has no dimensions."""
+        dataset = self._dataset(key)
+        return np.asarray(dataset.asstr("utf-8")[()] if dataset.dtype.kind == "O" else dataset[()])
+
+    def fitting(self, key: str, shape: Shape, dtype: np.dtype, what: str) -> np.ndarray:
+        """An array that can be copied without loss into one of this shape and type."""
+        storedShape, storedType = self.form(key)
+        if storedShape != shape:
+            raise CheckpointError(f"{what} has shape {shape} here, but {storedShape} in the file")
+        if not np.can_cast(storedType, dtype):
+            cure = (
+                f"; load into a net in calcMode(np.{storedType.name})" if storedType.kind == dtype.kind == "f" else ""
+            )
+            raise CheckpointError(f"{what} is {dtype} here, which cannot hold the file's {storedType}{cure}")
+        return self.array(key)
+
+    def integer(self, key: str) -> int:
+        shape, dtype = self.form(key)
+        if shape != () or dtype.kind not in "iu" or (value := int(self.array(key))) < 0:
+            raise CheckpointError(f"{key!r} must be one integer of at least 0")
+        return value
+
+    def _dataset(self, key: str) -> h5py.Dataset:
+        dataset = self._file[normalized(key)] if key in self else None
+        if dataset is None or getattr(dataset, "shape", None) is None:
+            raise CheckpointError(f"it has no dataset {key!r}")
+        if dataset.external or dataset.is_virtual:
+            raise CheckpointError(f"{key!r} is kept in another file")
+        return dataset
+
+
+@contextlib.contextmanager
+def reading(source: Any) -> Iterator[Reader]:
+    """Read a path, the bytes of a file, or an open file, which stays open."""
+    import h5py
+
+    if isOpenFile(source):
+        yield Reader(source)
+        return
+    if not isinstance(source, bytes | bytearray | memoryview | str | os.PathLike):
+        raise CheckpointError(f"expected a path, bytes or an open h5py file, got {type(source).__name__}")
+    stream = Path(source).expanduser().open("rb") if isinstance(source, str | os.PathLike) else io.BytesIO(source)
+    with stream:
+        try:
+            file = h5py.File(stream, "r")
+        except (OSError, OverflowError) as error:
+            raise CheckpointError(f"it is cut short, damaged or not HDF5 at all ({error})") from None
+        with file:
+            yield Reader(file)
+
+
+def _storable(key: str, value: Any) -> np.ndarray:
+    with contextlib.suppress(PuzzleError, ValueError):
+        array = readable(value) if isinstance(value, GPUArray) else np.asarray(value)
+        if array.dtype.kind in NUMERIC_KINDS + "cS":
+            return array
+        if all(isinstance(text, str) and b"\0" not in text.encode() for text in array.flat):
+            return array.astype(object)
+    raise CheckpointError(f"{key!r} must be numbers, or text without null characters, got {value!r:.80}")
+
+
+def _fill(file: h5py.Group, contents: Contents) -> None:
+    import h5py
+
+    for group in contents.groups:
+        file.require_group(normalized(group))
+    for key, (array, compress) in contents.datasets.items():
+        dtype = h5py.string_dtype() if array.dtype.kind == "O" else array.dtype
+        file.create_dataset(key, dtype=dtype, data=array, compression=compress if array.ndim and array.size else None)
+    if VERSION_KEY not in file:
+        file[VERSION_KEY] = FORMAT_VERSION

@@ -1,0 +1,196 @@
+"""Building a net from its blueprint, and filling it from the rest of the file."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from puzzle.checkpoint import hdf
+from puzzle.checkpoint.blueprint import describeAlone, pathsIn
+from puzzle.checkpoint.state import Entry, entriesOf, loadState, missingKeys, parameterKey
+from puzzle.checkpoint.values import Path, decode
+from puzzle.errors import BlueprintError, CheckpointError
+from puzzle.gpuarray import to_gpu, zeros
+from puzzle.registry import classNamed
+from puzzle.variable import Variable, weightsAboutToBeLoaded
+
+Tree = Mapping[str, Any]
+
+OTHER_WAY = "; build the net in code and call its load()"
+
+
+def load(source: Any, name: str | None = None, assumeUniqueNames: bool = False) -> Any:
+    """Rebuild a net, in train mode, from a checkpoint alone: a path, its bytes or an open h5py file.
+
+    Classes of your own must be defined, and a `Glue`'s functions registered, before the call. `name`
+    and `assumeUniqueNames` are needed only for a PuzzleLib file that was saved with them.
+    """
+    with hdf.explaining("puzzle.load", "load", source), hdf.reading(source) as file:
+        if "blueprint" not in file:
+            raise BlueprintError(f"it has no blueprint{OTHER_WAY}")
+        blueprint, details = _json(file, "blueprint"), _json(file, "details") if "details" in file else {}
+        with weightsAboutToBeLoaded():
+            builder = Builder(blueprint, details)
+            net = builder.build()
+
+        name = details.get("root", name)
+        stored = _variablesByKey(file)
+        choices = [(unique, entriesOf(net, name, unique)) for unique in (assumeUniqueNames, not assumeUniqueNames)]
+        unique, entries = max(choices, key=lambda choice: _fit(choice[1], file, stored))
+        paths, known = pathsIn(net), dict[str, Variable]()
+        for entry in entries:
+            own = builder.detailsAt(paths[id(entry.module)])
+            names = own.get("variables", ()) if details else stored.get(entry.key, ())
+            _supplyState(entry, file, own, [*names], known)
+        loadState(net, file, {}, name, unique)
+    return net
+
+
+def build(blueprint: Tree) -> Any:
+    """A net with fresh weights, from what `getBlueprint()` returned."""
+    return Builder(blueprint, {}).build()
+
+
+class Builder:
+    """Modules are made on demand by their paths, since one's arguments may refer to another."""
+
+    def __init__(self, blueprint: Tree, details: Tree) -> None:
+        self._blueprint, self._details = blueprint, details
+        self._modules: dict[Path, Any] = {}
+        self._begun: set[Path] = set()
+        self._selfMade: set[Path] = set()  # Made by a container's own constructor, or such a container.
+
+    def build(self) -> Any:
+        try:
+            net = self._moduleAt(())
+            paths = pathsIn(net)
+            for path in sorted(self._selfMade):
+                saved = {key: value for key, value in self._blueprintAt(path).items() if key != "modules"}
+                if describeAlone(self._modules[path], paths) != saved:
+                    raise BlueprintError(f"{_shown(path)} is not as a constructor makes it{OTHER_WAY}")
+        except (KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise BlueprintError(f"the blueprint is malformed ({type(error).__name__}: {error})") from error
+        return net
+
+    def detailsAt(self, path: Path) -> Tree:
+        details = self._details
+        for name in path:
+            details = details.get("modules", {}).get(name, {})
+        return details
+
+    def _blueprintAt(self, path: Path) -> Tree:
+        blueprint = self._blueprint
+        for name in path:
+            blueprint = blueprint["modules"][name]
+        return blueprint
+
+    def _moduleAt(self, path: Path) -> Any:
+        if path not in self._modules:
+            if path in self._begun:
+                raise BlueprintError(f"{_shown(path)} cannot be built before a module that refers to it")
+            self._begun.add(path)
+            module = self._construct(path)
+            if path:
+                module._rename(path[-1])
+            self._complete(module, path)
+        return self._modules[path]
+
+    def _construct(self, path: Path) -> Any:
+        blueprint, details = self._blueprintAt(path), self.detailsAt(path)
+        cls = classNamed(blueprint["classname"], details.get("origin"))
+        label, arguments = f"{_shown(path)} ({blueprint['classname']})", {}
+        if blueprint["scheme"] is None:
+            raise BlueprintError(f"the arguments of {label} were not recorded{OTHER_WAY}")
+        for name, value in blueprint["scheme"].items():
+            try:
+                arguments[name] = decode(value, self._moduleAt)
+            except BlueprintError as error:
+                raise BlueprintError(f"{label} needs its argument {name}, but {error}{OTHER_WAY}") from error
+
+        if cls._takesNodes():
+            children = {name: self._moduleAt((*path, name)) for name in details.get("modules", blueprint["modules"])}
+            arguments |= cls._nodeArguments(blueprint, children)
+        signature = inspect.signature(cls.__init__)
+        try:
+            if unknown := arguments.keys() - signature.parameters.keys():
+                raise TypeError(f"it takes no {', '.join(sorted(unknown))}")
+            call = inspect.BoundArguments(signature, {next(iter(signature.parameters)): None, **arguments})
+            return cls(*call.args[1:], **call.kwargs)
+        except Exception as error:
+            raise BlueprintError(f"{label} cannot be built from its saved arguments: {error}{OTHER_WAY}") from error
+
+    def _complete(self, module: Any, path: Path) -> None:
+        """Give a container the children that its constructor did not, and each module its precision."""
+        blueprint, details = self._blueprintAt(path), self.detailsAt(path)
+        self._modules[path] = module
+        made, saved = dict(module._children() or {}), blueprint.get("modules", {})
+        if made.keys() - saved.keys():
+            raise BlueprintError(f"{_shown(path)} makes children that the saved one lacked{OTHER_WAY}")
+
+        order = blueprint["graph"] if isinstance(blueprint.get("graph"), list) else details.get("modules", saved)
+        for name in order:
+            inner = (*path, name)
+            if name not in made:
+                module._restoreChild(self._moduleAt(inner))
+            elif inner not in self._modules:
+                self._selfMade |= {path, inner}
+                self._complete(made[name], inner)
+            elif self._modules[inner] is not made[name]:
+                raise BlueprintError(f"{_shown(inner)} is referred to before its container makes it{OTHER_WAY}")
+
+        if (calctype := np.dtype(details.get("calctype", module.calctype))) != module.calctype:
+            (module.calcMode if module._children() is None else module._convertVariables)(calctype.type)
+
+
+def _supplyState(entry: Entry, file: hdf.Reader, details: Tree, names: list[str], known: dict[str, Variable]) -> None:
+    """Make what the constructor did not: variables and attributes that were set later, and the ties."""
+    module = entry.module
+    for name in names:
+        key, current = parameterKey(file, entry, name), module.vars.get(name)
+        if key not in known:
+            built = (current.data.shape, current.data.dtype) if current else (file.form(key)[0], module._stateType())
+            shape, dtype = details.get("variables", {}).get(name, built)
+            if tuple(shape) != file.form(key)[0]:
+                raise CheckpointError(f"{entry.key}.{name} should have shape {tuple(shape)}, not {file.form(key)[0]}")
+            if current is None or built != (tuple(shape), dtype) or current in known.values():
+                known[key] = Variable(zeros(shape, dtype))
+            else:
+                known[key] = current
+        if known[key] is not current:
+            module.setVar(name, known[key])
+
+    for name, place in details.get("attrs", {}).items():
+        if name not in module.attrs:
+            values = file.array(f"attrs/{entry.key}.{name}")
+            module.setAttr(name, to_gpu(values) if place == "device" else values if values.ndim else values.item())
+
+
+def _variablesByKey(file: hdf.Reader) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for link in file.under("links"):
+        key, _, name = link.rpartition(".")
+        names.setdefault(key, []).append(name)
+    return names
+
+
+def _fit(entries: list[Entry], file: hdf.Reader, stored: Mapping[str, list[str]]) -> tuple[int, int]:
+    """How well one way of naming modules agrees with the file's keys."""
+    return -len(missingKeys(entries, file)), len(stored.keys() & {entry.key for entry in entries})
+
+
+def _json(file: hdf.Reader, key: str) -> Tree:
+    try:
+        tree = json.loads(file.array(key).item())
+    except (ValueError, TypeError, RecursionError) as error:
+        raise BlueprintError(f"its {key} is not JSON ({error})") from None
+    if not isinstance(tree, dict):
+        raise BlueprintError(f"its {key} is not a JSON object")
+    return tree
+
+
+def _shown(path: Path) -> str:
+    return repr(".".join(path)) if path else "the net"

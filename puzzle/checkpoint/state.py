@@ -1,0 +1,166 @@
+"""A net's variables and attributes, to and from a file's datasets."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from puzzle.checkpoint import hdf
+from puzzle.checkpoint.blueprint import describe, detailsOf
+from puzzle.checkpoint.protocol import Saved
+from puzzle.device.array import GPUArray
+from puzzle.errors import CheckpointError
+from puzzle.variable import Variable
+
+Change = Callable[[], object]
+
+
+class Entry(NamedTuple):
+    """A module, its dotted path from the root's name on, and the start of its keys."""
+
+    module: Saved
+    path: str
+    key: str
+
+
+def entriesOf(net: Saved, name: str | None, uniqueNames: bool) -> list[Entry]:
+    root = rootName(net, name)
+    entries = []
+    for inner, module in net._walk():
+        path = f"{root}.{inner}" if inner else root
+        short = f"{path.partition('.')[0]}.{path.rpartition('.')[2]}"
+        entries.append(Entry(module, path, short if uniqueNames and path else path))
+    return entries
+
+
+def rootName(net: Saved, name: str | None) -> str:
+    return str((net.name or "") if name is None else name)
+
+
+def saveNet(
+    net: Saved,
+    target: Any,
+    numbers: dict[Variable, int],
+    name: str | None,
+    compress: str | None,
+    uniqueNames: bool,
+    withBlueprint: bool,
+) -> bytes | None:
+    """`numbers` are those of the variables that the file already has, and gain the new ones."""
+    with hdf.explaining(net, "save", target):
+        if compress not in ("gzip", "lzf", None):
+            raise CheckpointError(f"compress must be 'gzip', 'lzf' or None, got {compress!r}")
+        existing = target if hdf.isOpenFile(target) else {}
+        contents, fresh = hdf.Contents(groups=["params", "links"]), dict[Variable, int]()
+        first = len(existing.get("params", ()))
+
+        for module, path, key in _distinct(entriesOf(net, name, uniqueNames)):
+            for varName, var in module.vars.items():
+                if var not in numbers and var not in fresh:
+                    fresh[var] = first + len(fresh)
+                    contents.add(f"params/{fresh[var]}", var.data, compress)
+                contents.add(f"links/{key}.{varName}", np.int64(numbers[var] if var in numbers else fresh[var]))
+            for counter in module._counters:
+                contents.add(f"counters/{key}.{counter}", np.int64(getattr(module, counter)))
+            isContainer = module._children() is not None
+            contents.groups += [f"attrs.{path}"] * isContainer
+            for attrName, attr in module.attrs.items():
+                place = f"attrs.{path}/{attrName}" if isContainer else f"attrs/{key}.{attrName}"
+                contents.add(place, attr, None if isContainer else compress)
+
+        if withBlueprint and "blueprint" not in existing:
+            contents.add("blueprint", json.dumps(describe(net), indent=4, sort_keys=True))
+            contents.add("details", json.dumps({"root": rootName(net, name), **detailsOf(net)}))
+        image = hdf.write(target, contents)
+    numbers.update(fresh)
+    return image
+
+
+def loadState(net: Saved, file: hdf.Reader, done: dict[Variable, bool], name: str | None, uniqueNames: bool) -> None:
+    """Read and check everything, and only then change the net. Variables in `done` are skipped; the rest join it."""
+    entries = _distinct(entriesOf(net, name, uniqueNames))
+    if missing := missingKeys(entries, file):
+        raise CheckpointError(_whyMissing(missing, net, file, name, uniqueNames))
+    if "links" not in file and any(key.endswith(".states") for key in file.keys):
+        raise CheckpointError("it holds an optimizer's state, and no net")
+
+    seen = dict(done)
+    for change in [change for entry in entries for change in _changes(entry, file, seen)]:
+        change()
+    done.update(seen)
+
+
+def missingKeys(entries: list[Entry], file: hdf.Reader) -> list[str]:
+    return [key for entry in entries for key in _requiredKeys(entry) if key not in file]
+
+
+def parameterKey(file: hdf.Reader, entry: Entry, name: str) -> str:
+    return f"params/{file.integer(f'links/{entry.key}.{name}')}"
+
+
+def _requiredKeys(entry: Entry) -> list[str]:
+    module, _, key = entry
+    attrs = module.attrs if module._children() is None else ()
+    return [f"links/{key}.{name}" for name in module.vars] + [f"attrs/{key}.{name}" for name in attrs]
+
+
+def _distinct(entries: list[Entry]) -> list[Entry]:
+    owners: dict[str, str] = {}
+    for entry in entries:
+        for key in map(hdf.normalized, _requiredKeys(entry)):
+            if key in owners:
+                raise CheckpointError(f"the modules {owners[key]!r} and {entry.path!r} would share the key {key!r}")
+            owners[key] = entry.path
+    return entries
+
+
+def _whyMissing(missing: list[str], net: Saved, file: hdf.Reader, name: str | None, uniqueNames: bool) -> str:
+    lack = f"it has no {missing[0]!r}" + (f", nor {len(missing) - 1} more that this net needs" * (len(missing) > 1))
+    links = file.under("links")
+    if not missingKeys(entriesOf(net, name, not uniqueNames), file):
+        return f"{lack}; load it with assumeUniqueNames={not uniqueNames}"
+    for root in dict.fromkeys(link.partition(".")[0] for link in links):
+        if not missingKeys(entriesOf(net, root, uniqueNames), file):
+            return f"{lack}; it was saved under another name, so load it with name={root!r}"
+    held = ", ".join(links[:4] + ["..."] * (len(links) > 4)) or "none"
+    return f"{lack}; it is of another net, whose variables are {held}"
+
+
+def _changes(entry: Entry, file: hdf.Reader, seen: dict[Variable, bool]) -> Iterator[Change]:
+    module, path, key = entry
+    for name, var in module.vars.items():
+        if var in seen:
+            continue
+        seen[var], stored = True, parameterKey(file, entry, name)
+        if module.varLoader is not None:
+            yield functools.partial(module.varLoader, name, file.array(stored))
+        else:
+            yield functools.partial(var.data.set, file.fitting(stored, var.data.shape, var.data.dtype, f"{key}.{name}"))
+
+    if module._children() is None:
+        yield from (_attrChange(module, name, file, f"attrs/{key}.{name}") for name in module.attrs)
+    else:
+        own = f"{module.name or ''}."
+        for stored in file.under(f"attrs.{path}"):
+            name = stored.removeprefix(own) if stored.startswith(own) else stored.rpartition(".")[2]
+            yield functools.partial(module.setAttr, name, file.array(f"attrs.{path}/{stored}"))
+
+    counters = {counter: f"counters/{key}.{counter}" for counter in module._counters}
+    if all(place in file for place in counters.values()):
+        yield from (functools.partial(setattr, module, name, file.integer(place)) for name, place in counters.items())
+    else:
+        yield module._guessCounters
+
+
+def _attrChange(module: Saved, name: str, file: hdf.Reader, key: str) -> Change:
+    current = module.attrs[name]
+    if module.attrLoader is not None:
+        return functools.partial(module.attrLoader, name, file.array(key))
+    if isinstance(current, GPUArray):
+        return functools.partial(current.set, file.fitting(key, current.shape, current.dtype, key.partition("/")[2]))
+    values = file.array(key)
+    return functools.partial(module.setAttr, name, values if isinstance(current, np.ndarray) else values.tolist())

@@ -1,0 +1,102 @@
+"""Constructor arguments as JSON. What JSON lacks becomes an object with one key that starts with `$`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from puzzle.device.array import NUMERIC_KINDS, GPUArray, to_gpu
+from puzzle.errors import BlueprintError
+from puzzle.registry import functionNamed, registeredName
+
+Path = tuple[str, ...]
+
+LARGEST_ARRAY = 1 << 16
+MOST_NESTING = 32
+
+
+def encode(value: Any, paths: Mapping[int, Path], exact: bool, depth: int = 0) -> Any:
+    """`paths` has the net's modules by id. Tuples become lists, as in PuzzleLib, unless `exact`.
+
+    It never fails: what cannot be stored is marked, since the weights must be saved all the same.
+    """
+
+    def inner(item: Any) -> Any:
+        return encode(item, paths, exact, depth + 1)
+
+    if depth > MOST_NESTING:
+        return {"$missing": f"nested more than {MOST_NESTING} deep"}
+    match value:
+        case Enum():
+            return inner(value.value)
+        case np.bool() | np.integer() | np.floating() | np.str_():
+            return value.item()
+        case None | bool() | int() | float() | str():
+            return value
+        case tuple() if exact:
+            return {"$tuple": list(map(inner, value))}
+        case list() | tuple() | range():
+            return list(map(inner, value))
+        case dict() if all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {key: inner(item) for key, item in value.items()}
+        case dict():
+            return {"$dict": [[encode(key, paths, True, depth + 1), inner(item)] for key, item in value.items()]}
+        case slice():
+            return {"$slice": list(map(inner, (value.start, value.stop, value.step)))}
+        case os.PathLike():
+            return inner(os.fspath(value))
+        case np.ndarray() | GPUArray() if value.dtype.kind in NUMERIC_KINDS and value.size <= LARGEST_ARRAY:
+            tag = "$deviceArray" if isinstance(value, GPUArray) else "$array"
+            return {tag: [value.dtype.name, list(value.shape), np.asarray(value).ravel().tolist()]}
+    return _encodeReference(value, paths)
+
+
+def _encodeReference(value: Any, paths: Mapping[int, Path]) -> dict[str, Any]:
+    if value is ...:
+        return {"$ellipsis": None}
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.number | np.bool)):
+        return {"$dtype": np.dtype(value).name}
+    if id(value) in paths:
+        return {"$module": list(paths[id(value)])}
+    if callable(value) and (name := registeredName(value)):
+        return {"$function": name}
+    if hasattr(value, "updateData") and not isinstance(value, type):
+        return {"$missing": "a module outside the saved net"}
+    if callable(value):
+        return {"$missing": "a function with no registered name (see puzzle.register)"}
+    return {"$missing": f"of type {type(value).__name__}, which a blueprint cannot hold"}
+
+
+def decode(value: Any, moduleAt: Callable[[Path], Any]) -> Any:
+    if isinstance(value, list):
+        return [decode(item, moduleAt) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if not any(key.startswith("$") for key in value):
+        return {key: decode(item, moduleAt) for key, item in value.items()}
+
+    match next(iter(value.items())):
+        case "$tuple", list(items):
+            return tuple(decode(items, moduleAt))
+        case "$dict", list(pairs):
+            return dict(decode(pairs, moduleAt))
+        case "$slice", list(bounds):
+            return slice(*bounds)
+        case "$array" | "$deviceArray" as tag, [str(dtype), list(shape), list(numbers)]:
+            array = to_gpu(np.array(numbers, dtype).reshape(shape))
+            return array.get() if tag == "$array" else array
+        case "$ellipsis", _:
+            return ...
+        case "$dtype", str(name):
+            return np.dtype(name).type
+        case "$module", list(path):
+            return moduleAt(tuple(path))
+        case "$function", str(name):
+            return functionNamed(name)
+        case "$missing", reason:
+            raise BlueprintError(f"it was {reason} when the net was saved")
+    raise BlueprintError(f"{value!r:.80} is no value that this release knows")

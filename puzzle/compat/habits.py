@@ -1,0 +1,121 @@
+"""The ways of PuzzleLib that its programs are tuned to, as thin layers over puzzle's classes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import puzzle
+from puzzle import checkpoint, cost, datasets, handlers, models, modules, optimizers
+from puzzle.containers import Sequential
+from puzzle.device.array import GPUArray
+from puzzle.gradient_check import GradientReport
+from puzzle.handlers.fusion import Schedule
+from puzzle.kernels.ctc import ctcLoss
+from puzzle.kernels.portable import asType
+from puzzle.variable import Variable
+
+
+class SumsOverPositions(cost.Cost):
+    """The gradient of a spatial prediction is summed over the positions, though the error is their mean."""
+
+    def calcGrad(self, pred: GPUArray, target: GPUArray) -> Any:
+        grad, positions = super().calcGrad(pred, target), math.prod(pred.shape[2:])
+        return grad if positions == 1 else grad * positions
+
+
+class CrossEntropy(SumsOverPositions, cost.CrossEntropy):
+    pass
+
+
+class SVM(SumsOverPositions, cost.SVM):
+    pass
+
+
+class CTC(cost.CTC):
+    """The gradient is summed over the samples, and is that of the logits even when the scores are probabilities."""
+
+    def calcGrad(self, pred: list[GPUArray], target: list[GPUArray]) -> GPUArray:
+        self._losses, descent = ctcLoss(*pred, *target, self.blank, self.normalized, True)
+        return asType(descent, pred[0].dtype)
+
+
+class WeightDecay(optimizers.WeightDecay):
+    """It spares a variable whose `wc` was never set."""
+
+    def _factor(self, var: Variable) -> float:
+        return var.wc
+
+
+class MnistLoader(datasets.MnistLoader):
+    """The test set comes first."""
+
+    _testFirst = True
+
+
+class KeepsArrays(handlers.Handler):
+    """A program's own code may read any module in mid-step, so only nets without such code are fused."""
+
+    def _makeSchedule(self) -> Schedule:
+        inside = [module for _, module in self.module._walk()]
+        costs = [getattr(self, "cost", None)]
+        for item in costs:
+            costs += getattr(item, "costs", [])
+        own = [item for item in (*inside, *costs) if item and not type(item).__module__.startswith("puzzle.")]
+        return Schedule(self.module, self.fuse and not own and not any(isinstance(x, modules.Glue) for x in inside))
+
+
+class Trainer(KeepsArrays, handlers.Trainer):
+    pass
+
+
+class Validator(KeepsArrays, handlers.Validator):
+    pass
+
+
+class Calculator(KeepsArrays, handlers.Calculator):
+    pass
+
+
+class BlueprintFactory:
+    def build(self, blueprint: dict[str, Any], log: bool = False) -> Any:
+        return _logged(checkpoint.build(blueprint), log)
+
+
+def load(hdf: Any, name: str | None = None, assumeUniqueNames: bool = False, log: bool = False) -> Any:
+    return _logged(checkpoint.load(hdf, name, assumeUniqueNames), log)
+
+
+def endingInSoftMax(loader: Callable[..., Sequential]) -> Callable[..., Sequential]:
+    @functools.wraps(loader)
+    def loadNet(*args: Any, **kwargs: Any) -> Sequential:
+        net = loader(*args, **kwargs)
+        return net.append(modules.SoftMax()) if isinstance(net[-1], modules.Linear) else net
+
+    return loadNet
+
+
+loadVGG, loadResNet = endingInSoftMax(models.loadVGG), endingInSoftMax(models.loadResNet)
+
+
+def gradientCheck(mod: modules.Module, data: Any, target: Any, cost: cost.Cost, h: float = 1e-3) -> GradientReport:
+    """Prints the report, since PuzzleLib's programs do not."""
+    report = puzzle.gradientCheck(mod, data, target, cost, h)
+    print(report)
+    return report
+
+
+def buildNet() -> Sequential:
+    """The net of PuzzleLib's gradient check, for data of shape (N, 1, 6, 6)."""
+    net = Sequential("test-net")
+    net.extend([modules.Conv2D(1, 2, 3, initscheme="gaussian"), modules.AvgPool2D(2, 2), modules.BatchNorm2D(2)])
+    net.extend([modules.Activation("relu"), modules.Conv2D(2, 1, 2, initscheme="gaussian"), modules.Flatten()])
+    return net
+
+
+def _logged(net: Any, log: bool) -> Any:
+    for path, module in net._walk() if log else ():
+        print(f"Built {path or 'the net'}: {module}")
+    return net

@@ -1,0 +1,63 @@
+"""What each module under `PuzzleLib` holds. A package comes before its parts."""
+
+from types import ModuleType
+from typing import Any
+
+from puzzle import containers, cost, errors, gpuarray, handlers, kernels, models, modules, optimizers
+from puzzle.compat import backend, habits
+from puzzle.kernels.vector import affine, multiply
+from puzzle.modules import activation, batch_norm, conv, deconv, gated, local_norm, pool
+from puzzle.variable import Variable
+
+Members = dict[str, Any]
+
+
+def _from(source: ModuleType, names: str | None = None) -> Members:
+    return {name: getattr(source, name) for name in (source.__all__ if names is None else names.split())}
+
+
+def _package(path: str, members: Members, **parts: Members) -> dict[str, Members]:
+    """Each class also has a submodule of its name. Each of those has the package's other names, which is harmless."""
+    classes: dict[str, Members] = {name: {} for name, member in members.items() if isinstance(member, type)}
+    return {path: members} | {f"{path}.{name}": members | extra for name, extra in (classes | parts).items()}
+
+
+def _elementWise() -> Members:
+    formulas = {"linearKer": affine, "addKer": backend.weightedAdd, "mulKer": multiply}
+    formulas |= {"geluKer": gated.geluForward, "geluDerKer": gated.geluBackward}
+    for name, rule in activation.RULES.items():
+        formulas |= {f"{name}Ker": rule.forward, f"{name}DerKer": rule.backward}
+    updates = {name: member for name, member in _from(kernels).items() if name.endswith("Ker")}
+    return {name: backend.factoryOf(kernel) for name, kernel in formulas.items()} | updates
+
+
+BASES = _from(conv, "ConvND") | _from(deconv, "DeconvND") | _from(batch_norm, "BatchNormND") | _from(local_norm, "LRN")
+BASES |= _from(pool, "Pool1D Pool2D Pool3D")
+ARRAYS = "copy minimum maximum dtypesSupported fillUniform fillNormal getDeviceName SharedArray"
+BLAS = "mulMatrixOnMatrix sumOnMatrix toVectorAddVector addVectorToVector dot vectorL1Norm"
+HOOKS = _from(optimizers, "Hook") | _from(habits, "WeightDecay")
+NETS = {"LeNet": _from(models, "loadLeNet"), "VGG": _from(habits, "loadVGG"), "ResNet": _from(habits, "loadResNet")}
+
+NAMES: dict[str, Members] = {
+    "Backend": {},
+    "Backend.gpuarray": _from(gpuarray) | _from(backend, ARRAYS) | {"streamManager": backend.StreamManager()},
+    "Backend.Blas": _from(backend, BLAS),
+    "Backend.Dnn": _from(modules, "acquireRnnParams RNNMode DirectionMode") | _from(backend, "deviceSupportsBatchHint"),
+    "Backend.Kernels": {},
+    "Backend.Kernels.ElementWise": _elementWise(),
+    "Backend.Kernels.MatVec": _from(backend, "addVecToMat argmax"),
+    "Variable": {"Variable": Variable},
+    **_package("Modules", _from(modules), **{name: {name: base} for name, base in BASES.items()}),
+    **_package("Containers", _from(containers)),
+    **_package("Cost", _from(cost) | _from(habits, "CrossEntropy SVM CTC")),
+    **_package("Optimizers", _from(optimizers) | HOOKS, Hooks={}),
+    **_package("Handlers", _from(handlers) | _from(habits, "Trainer Validator Calculator")),
+    **_package("Datasets", _from(habits, "MnistLoader")),
+    "Models": {},
+    **_package("Models.Nets", {name: loader for net in NETS.values() for name, loader in net.items()}, **NETS),
+    "Blueprint": _from(habits, "BlueprintFactory load") | _from(errors, "BlueprintError"),
+    "Passes": _from(containers, "toGraph"),
+    "Passes.ConvertToGraph": _from(containers, "toGraph"),
+    "TestLib": {},
+    "TestLib.GradientCheck": _from(habits, "buildNet gradientCheck"),
+}

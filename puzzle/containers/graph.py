@@ -1,0 +1,250 @@
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from puzzle.containers.container import Container
+from puzzle.containers.wiring import asNodes, checkInPlace, fanningOut, stepsBetween
+from puzzle.device.array import GPUArray
+from puzzle.errors import ContainerError
+from puzzle.kernels.vector import addAll
+from puzzle.modules.module import Module
+from puzzle.nesting import isNest, mapArrays, pin, zerosLike
+from puzzle.node import Node
+
+Shares = list[tuple[int | None, Any]]  # What a step's consumers hand back, each for one slot or for the whole.
+
+
+class Graph(Container):
+    """Runs modules that `module.node(*parents)` has wired together, from its `inputs` to its `outputs`.
+
+    Each of those is a node or a list of them; with several, data and gradients are lists. The gradients
+    from an output's consumers are summed, and an output that has none gets zeros. `nodes` holds them by name.
+
+    `unsafe` admits an in-place module beside a fork or a join, where it then works on a copy. With
+    `nodesOnly` the modules do not become children, so their modes and variables are left to another container.
+    """
+
+    def __init__(
+        self,
+        inputs: Node | Sequence[Node],
+        outputs: Node | Sequence[Node],
+        unsafe: bool = False,
+        nodesOnly: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.inputs, self.outputs = asNodes(self, "inputs", inputs), asNodes(self, "outputs", outputs)
+        self.unsafe = unsafe
+        self._steps = stepsBetween(self, self.inputs, self.outputs)
+        self._order: list[Module] = [step.node.module for step in self._steps]
+        self._fanningOut = fanningOut(self._steps)
+        positions = {step.node: position for position, step in enumerate(self._steps)}
+        self._firsts, self._lasts = ([positions[node] for node in ends] for ends in (self.inputs, self.outputs))
+
+        self._refuseRepeats()
+        if not unsafe:
+            checkInPlace(self, self._steps)
+        self.nodes: dict[str, Node] = {}
+        ownNames = {node._ownName for node in positions}
+        for node in positions:
+            key = node.module.name if nodesOnly else self._adopt(node.module, acquire=True)
+            names = itertools.chain([key] if key else [], map(str, itertools.count(len(self.nodes))))
+            node.name = node._ownName or next(x for x in names if x not in self.nodes and x not in ownNames)
+            self.nodes[node.name] = node
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy's nodes come without their edges."""
+        vars(self).update(state)
+        for node, parents in self._steps:
+            if not node.bwds:
+                node.addBackwards([(self._steps[parent].node, slots) for parent, slots in parents])
+
+    def append(self, mod: Module, acquire: bool = True) -> Self:
+        raise ContainerError(f"{self}: its wiring is fixed; build a new Graph with a node for {mod}")
+
+    def removeModule(self, mod: Module) -> None:
+        raise ContainerError(f"{self}: its wiring is fixed; build a new Graph without {mod}")
+
+    def getNodeByName(self, name: str) -> Node:
+        if name not in self.nodes:
+            raise ContainerError(f"{self}: no node named {name!r} among {list(self.nodes)}")
+        return self.nodes[name]
+
+    def updateData(self, data: Any) -> None:
+        def run(position: int, given: Any) -> Any:
+            result = self._forwardChild(self._order, position, given)
+            if position in self._fanningOut or not isinstance(result, GPUArray):
+                pin(result)
+            return result
+
+        pin(data)
+        self.data = self._forward(data, run, isNest, onFailure=self._undoBefore)
+
+    def backward(
+        self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 1.0
+    ) -> None:
+        """Run the nodes backward. Parameter gradients accumulate by default: zero them first."""
+        grad, options = self._beginBackward(grad, updParamGrads, scale, momentum)
+
+        def run(position: int, shares: Shares) -> Any:
+            module, isInner = self._order[position], bool(self._steps[position].parents)
+            result = self._backwardChild(position, module, _total(shares, module), options, updGrad, isInner)
+            if not isinstance(result, GPUArray):
+                pin(result)
+            return result
+
+        result = self._backward(grad, run)
+        self.grad = result if updGrad else None
+
+    def checkDataShape(self, shape: Any) -> None:
+        if len(self.inputs) > 1:
+            self._expectItems(shape, len(self.inputs), "input")
+
+    def dataShapeFrom(self, shape: Any) -> Any:
+        return self._followShapes(shape, lambda module, given: None)
+
+    def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
+        self._followShapes(shape, lambda module, given: module.optimizeForShape(given, memlimit))
+
+    def gradShapeFrom(self, shape: Any) -> Any:
+        def run(position: int, shares: Shares) -> Any:
+            module, known = self._order[position], dict(shares)
+            if None in known:
+                return module.gradShapeFrom(known[None])
+            slots = [] if module._inShapes is None else module.dataShapeFrom(module._inShapes)
+            if not known and not slots:
+                raise ContainerError(f"{self}: the shape of the unused {module} is known only after a forward pass")
+            if not known:
+                return module._inShapes
+            count = len(slots) or max(known) + 1  # type: ignore[type-var,operator]
+            shapes = {slot % count: item for slot, item in known.items()}  # type: ignore[operator]
+            if not slots and len(shapes) < count:
+                raise ContainerError(f"{self}: the shape of an unused slot of {module} needs a forward pass")
+            return module.gradShapeFrom([shapes[slot] if slot in shapes else slots[slot] for slot in range(count)])
+
+        if len(self.outputs) > 1:
+            self._expectItems(shape, len(self.outputs), "output")
+        return self._backward(shape, run)
+
+    def _followShapes(self, shape: Any, visit: Callable[[Module, Any], object]) -> Any:
+        def run(position: int, given: Any) -> Any:
+            visit(self._order[position], given)
+            return self._order[position].dataShapeFrom(given)
+
+        self.checkDataShape(shape)
+        return self._forward(shape, run, lambda item: bool(item) and isinstance(item[0], list | tuple))
+
+    def _forward(
+        self,
+        data: Any,
+        run: Callable[[int, Any], Any],
+        isList: Callable[[Any], bool],
+        onFailure: Callable[[int], object] = lambda position: None,
+    ) -> Any:
+        """Send arrays or shapes through the steps."""
+        given = dict(zip(self._firsts, data if len(self._firsts) > 1 else [data], strict=True))
+        results: list[Any] = []
+        for position, step in enumerate(self._steps):
+            items = []
+            for parent, slot in step.sources:
+                count = len(results[parent]) if slot is not None and isList(results[parent]) else 0
+                if slot is not None and not -count <= slot < count:
+                    onFailure(position)
+                    gives = f"a list of {count}" if count else "one array"
+                    raise ContainerError(f"{self}: {step.node} takes slot {slot}, but its parent gives {gives}")
+                items.append(results[parent] if slot is None else results[parent][slot])
+            results.append(run(position, given[position] if not items else items[0] if step.takesWhole else items))
+        return _unwrapped([results[position] for position in self._lasts])
+
+    def _backward(self, grad: Any, run: Callable[[int, Shares], Any]) -> Any:
+        """Send gradients or their shapes back through the steps."""
+        shares: list[Shares] = [[] for _ in self._steps]
+        for position, item in zip(self._lasts, grad if len(self._lasts) > 1 else [grad], strict=True):
+            shares[position].append((None, item))
+
+        results = {}
+        for position, step in reversed(list(enumerate(self._steps))):
+            result = run(position, shares.pop())
+            if not step.parents:
+                results[position] = result
+                continue
+            items = [result] if step.takesWhole else result
+            if len(items) != len(step.sources):
+                raise ContainerError(f"{self}: {step.node} has {len(step.sources)} inputs, but {len(items)} gradients")
+            for (parent, slot), item in zip(step.sources, items, strict=True):
+                shares[parent].append((slot, item))
+        return _unwrapped([results[position] for position in self._firsts])
+
+    def _undoBefore(self, position: int) -> None:
+        for module in self._order[:position]:
+            module._undoForward()
+
+    def _refuseRepeats(self) -> None:
+        """Before any module is adopted, so that a refusal renames none."""
+        seen: set[int | str] = set()
+        for node, _ in self._steps:
+            if id(node.module) in seen:
+                raise self._usedTwice(node.module)
+            if node._ownName in seen:
+                raise ContainerError(f"{self}: two nodes are named {node._ownName!r}")
+            self._checkAdoptable(node.module)
+            seen |= {id(node.module), node._ownName or id(node)}
+
+    def _inputGradient(self) -> Any:
+        return _unwrapped([node.module._inputGradient() for node in self.inputs])
+
+    def _arguments(self) -> dict[str, Any] | None:
+        arguments = super()._arguments()
+        if not self.modules:
+            return None
+        return {"name": arguments["name"]} if arguments and self._takesNodes() else arguments
+
+    def _wiring(self) -> dict[str, Any]:
+        names = list(self.nodes)
+        wiring: dict[str, Any] = {
+            "graph": {names[i]: [[names[j], slots] for j, slots in step.parents] for i, step in enumerate(self._steps)},
+            "inputs": [names[position] for position in self._firsts],
+            "outputs": [names[position] for position in self._lasts],
+        }
+        if renamed := {name: key for name, key in zip(names, self.modules, strict=False) if name != key}:
+            wiring["nodeModules"] = renamed
+        return wiring
+
+    @classmethod
+    def _takesNodes(cls) -> bool:
+        return cls.__init__ is Graph.__init__
+
+    @classmethod
+    def _nodeArguments(cls, blueprint: Mapping[str, Any], children: Mapping[str, Module]) -> dict[str, Any]:
+        """Consumers are wired in the order of `children`, which makes the steps come in that order again."""
+        keys = {name: blueprint.get("nodeModules", {}).get(name, name) for name in blueprint["graph"]}
+        names = {key: name for name, key in keys.items()}
+        nodes = {names[key]: Node(child, name=names[key]) for key, child in children.items()}
+        for name, node in nodes.items():
+            node.addBackwards([(nodes[parent], slots) for parent, slots in blueprint["graph"][name]])
+        ends = {side: [nodes[name] for name in blueprint[side]] for side in ("inputs", "outputs")}
+        return {**ends, "unsafe": True}
+
+
+def _unwrapped(items: list[Any]) -> Any:
+    return items if len(items) > 1 else items[0]
+
+
+def _total(shares: Shares, module: Module) -> Any:
+    """The gradient of a module's output."""
+    wholes = [item for slot, item in shares if slot is None]
+    if len(wholes) == len(shares):
+        return _sum(wholes, module.data)
+    count = len(module.data)
+    return [
+        _sum([whole[i] for whole in wholes] + [x for slot, x in shares if slot is not None and slot % count == i], part)
+        for i, part in enumerate(module.data)
+    ]
+
+
+def _sum(terms: list[Any], like: Any) -> Any:
+    if len(terms) < 2:
+        return terms[0] if terms else mapArrays(zerosLike, like)
+    return [_sum([term[i] for term in terms], part) for i, part in enumerate(like)] if isNest(like) else addAll(terms)

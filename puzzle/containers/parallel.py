@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from puzzle.containers.ordered import OrderedContainer
+from puzzle.modules.module import Module
+from puzzle.nesting import pin
+
+
+class Parallel(OrderedContainer):
+    """Gives each child its own item of a list, and returns the list of their outputs.
+
+    It does not broadcast: a residual block is `Replicate(2)`, a Parallel, and `Add()`. `graph` lists the
+    children. Index it by name, by position, or by any slice, which gives a new Parallel over the same modules.
+    """
+
+    @property
+    def inplace(self) -> bool:  # type: ignore[override]
+        return any(child.inplace for child in self.graph)
+
+    @property
+    def gradUsesOutData(self) -> bool:  # type: ignore[override]
+        return any(child.gradUsesOutData for child in self.graph)
+
+    def updateData(self, data: list[Any]) -> None:
+        pin(data)
+        self.data = [self._forwardChild(self.graph, index, item) for index, item in enumerate(data)]
+
+    def backward(
+        self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 1.0
+    ) -> None:
+        """Run the children backward. Parameter gradients accumulate by default: zero them first."""
+        grad, options = self._beginBackward(grad, updParamGrads, scale, momentum)
+        results = [self._backwardChild(i, child, grad[i], options, updGrad) for i, child in enumerate(self.graph)]
+        self.grad = results if updGrad else None
+
+    def checkDataShape(self, shape: Any) -> None:
+        self._expectItems(shape, len(self.graph), "child")
+
+    def dataShapeFrom(self, shape: Any) -> list[Any]:
+        return [child.dataShapeFrom(item) for child, item in self._paired(shape)]
+
+    def gradShapeFrom(self, shape: Any) -> list[Any]:
+        return [child.gradShapeFrom(item) for child, item in self._paired(shape)]
+
+    def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
+        for child, item in self._paired(shape):
+            child.optimizeForShape(item, memlimit)
+
+    def _paired(self, shapes: Any) -> Iterator[tuple[Module, Any]]:
+        return zip(self.graph, self._expectItems(shapes, len(self.graph), "child"), strict=True)
+
+    def _emptyPart(self, part: slice) -> Parallel:
+        return Parallel()
+
+    def _inputGradient(self) -> Any:
+        return [child._inputGradient() for child in self.graph]

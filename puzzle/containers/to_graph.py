@@ -1,0 +1,139 @@
+"""Flattening nested containers into one graph."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from puzzle.containers.graph import Graph
+from puzzle.containers.parallel import Parallel
+from puzzle.containers.sequential import Sequential
+from puzzle.errors import ContainerError
+from puzzle.modules import RNN, Glue, Identity, Module, Replicate, Select, Split, ToList
+from puzzle.node import Node
+
+MAY_GIVE_LISTS = (Identity, Replicate, RNN, Select, Split, ToList)
+
+
+class Slot(NamedTuple):
+    node: Node
+    position: int
+
+
+# A node's whole output, a slot of one, or a list of these.
+Value = Any
+
+
+def toGraph(module: Module, unsafe: bool = False, nodesOnly: bool = False, assumeUniqueNames: bool = False) -> Graph:
+    """One `Graph` over the same modules, which takes and returns what `module` does.
+
+    Identity, Replicate and ToList become edges. A node is named by its module's path joined with "_", or
+    with `assumeUniqueNames` by the module's own name. A subclass of a container stays one node.
+    """
+    if not isinstance(module, Module):
+        raise ContainerError(f"toGraph: expected a module, got {module!r}")
+    module.getVarTable()  # Refuses a faulty net.
+    converter, sources = Converter(assumeUniqueNames), [Identity().node()]
+    result = converter.convert(module, sources[0], ())
+    if (count := converter.lengths.get(sources[0], 1)) > 1:  # It takes a list, so each item gets an input.
+        converter, sources = Converter(assumeUniqueNames), [Identity().node() for _ in range(count)]
+        result = converter.convert(module, sources, ())
+
+    outputs = list(map(converter.whole, result if isinstance(result, list) and len(result) > 1 else [result]))
+    outputs = [Identity().node(node) if node.fwds or outputs.count(node) > 1 else node for node in outputs]
+    return Graph(list(map(_inputFor, sources)), outputs, unsafe, nodesOnly, module.name)
+
+
+class Converter:
+    def __init__(self, uniqueNames: bool) -> None:
+        self._uniqueNames = uniqueNames
+        self._names: set[str] = set()
+        self._selections: dict[Slot, Node] = {}
+        self.lengths: dict[Node, int] = {}  # Of the outputs that have turned out to be lists.
+
+    def convert(self, module: Any, value: Value, path: tuple[str, ...]) -> Value:
+        if isinstance(module, Glue):
+            raise ContainerError(f"toGraph: {module} may depend on the containers around it, so it cannot be moved")
+        keys = {id(child): key for key, child in (module._children() or {}).items()}
+
+        def inside(child: Module, given: Value) -> Value:
+            return self.convert(child, given, (*path, keys.get(id(child), child.name or "")))
+
+        kind = type(module)
+        if kind is Sequential:
+            for child in module.graph:
+                value = inside(child, value)
+            return value
+        if kind is Parallel:
+            return list(map(inside, module.graph, self._items(module, value, len(module.graph))))
+        if kind is Graph:
+            return self._inline(module, value, inside)
+        if kind is Identity:
+            return value
+        if kind is Replicate:
+            return [value] * module.times
+        if kind is ToList and (flat := _flattened(value)) is not None:
+            return flat
+        return Node(module, self._parents(value), self._nameFor(path))
+
+    def whole(self, value: Value) -> Node:
+        """A node whose whole output is the value."""
+        if isinstance(value, Slot):
+            if value not in self._selections:
+                self._selections[value] = Select(0).node(tuple(value))
+            return self._selections[value]
+        return value if isinstance(value, Node) else Identity().node(*self._parents(value))
+
+    def _inline(self, graph: Graph, value: Value, inside: Any) -> Value:
+        count = len(graph.inputs)
+        values = dict(zip(graph.inputs, self._items(graph, value, count) if count > 1 else [value], strict=True))
+        results: list[Value] = []
+        for step in graph._steps:
+            items = [results[j] if slot is None else self._item(results[j], slot) for j, slot in step.sources]
+            given = values[step.node] if not items else items[0] if step.takesWhole else items
+            results.append(inside(step.node.module, given))
+        outputs = [results[position] for position in graph._lasts]
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    def _items(self, owner: Module, value: Value, count: int) -> list[Value]:
+        if isinstance(value, list) and len(value) != count:
+            raise ContainerError(f"toGraph: {owner} takes a list of {count}, but is given one of {len(value)}")
+        if not isinstance(value, list):
+            self.lengths[self.whole(value)] = count
+        return [self._item(value, position) for position in range(count)]
+
+    def _item(self, value: Value, position: int) -> Value:
+        return value[position] if isinstance(value, list) else Slot(self.whole(value), position)
+
+    def _parents(self, value: Value) -> list[Any]:
+        """Those that give a module this value as its input."""
+        if not isinstance(value, list):
+            return [self.whole(value)]
+        parents = [tuple(item) if isinstance(item, Slot) else self.whole(item) for item in value]
+        isLoneNode = len(parents) == 1 and isinstance(parents[0], Node)
+        return [Replicate(1).node(*parents)] if isLoneNode else parents
+
+    def _nameFor(self, path: tuple[str, ...]) -> str | None:
+        name = "_".join(path)
+        if self._uniqueNames or not name or name in self._names:
+            return None
+        self._names.add(name)
+        return name
+
+
+def _flattened(value: Value) -> list[Value] | None:
+    """The arrays in a value, or None where only a forward pass would tell."""
+    if isinstance(value, list):
+        parts = list(map(_flattened, value))
+        return None if None in parts else [item for part in parts for item in part or ()]
+    module = (value.node if isinstance(value, Slot) else value).module
+    if isinstance(value, Slot):
+        return [value] if isinstance(module, Split | RNN) else None
+    return [value] if module._builtIn and not isinstance(module, MAY_GIVE_LISTS) else None
+
+
+def _inputFor(source: Node) -> Node:
+    """An input's stand-in, or the one node that takes it and nothing else."""
+    if len(source.fwds) != 1 or (consumer := source.fwds[0][0]).bwds != [(source, None)]:
+        return source
+    consumer.bwds = []
+    return consumer

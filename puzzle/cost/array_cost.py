@@ -1,0 +1,119 @@
+"""What the built-in costs share."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from puzzle.arguments import wholeNumber
+from puzzle.cost.cost import Cost
+from puzzle.device.array import GPUArray, Shape, upload
+from puzzle.errors import CostError
+from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.fused import ElementwiseKernel
+from puzzle.kernels.portable import asType
+from puzzle.kernels.softmax import LABEL_TYPE
+from puzzle.kernels.vector import bestClasses, countMistakes, total
+from puzzle.nesting import isNest
+
+TARGETS_CHECKED_AT_ONCE = 1 << 22
+
+
+class ArrayCost(Cost):
+    """A cost of floats against one array of targets. A float16 prediction meets them in float32."""
+
+    def _admit(self, pred: Any, target: Any) -> tuple[Any, Any]:
+        if isNest(pred) or isNest(target):
+            raise CostError(f"{self}: expected one array each as prediction and target, got a list of arrays")
+        pred = self._admitPrediction(pred)
+        return pred, self._admitTarget(pred, target)
+
+    def _admitPrediction(self, pred: Any) -> GPUArray:
+        array = self._onDevice(pred) if isinstance(pred, GPUArray) else upload(self._values(pred), SINGLE)
+        if array.dtype.kind != "f":
+            raise CostError(f"{self}: expected a prediction of floats, got {array.dtype}; use astype(np.float32)")
+        if not array.ndim or not array.size:
+            raise CostError(f"{self}: expected a prediction with at least one sample, got shape {array.shape}")
+        return array
+
+    def _admitTarget(self, pred: GPUArray, target: Any) -> GPUArray:
+        values, dtype = self._values(target), self._targetType(pred)
+        self._checkShapes(pred.shape, values.shape)
+        self._checkTargets(pred.shape, values)
+        ready = isinstance(target, GPUArray) and target.dtype == dtype
+        return self._onDevice(target) if ready else upload(values, dtype)
+
+    def _targetType(self, pred: GPUArray) -> np.dtype:
+        return np.promote_types(pred.dtype, SINGLE)
+
+    def _checkShapes(self, predShape: Shape, targetShape: Shape) -> None:
+        if targetShape != predShape:
+            raise CostError(f"{self}: expected a target of the prediction's shape {predShape}, got {targetShape}")
+
+    def _checkTargets(self, predShape: Shape, values: np.ndarray) -> None:
+        """Raise `CostError` for a value that is no valid target."""
+
+    def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
+        if type(self)._checkTargets is not ArrayCost._checkTargets and not isNest(targets):
+            step = TARGETS_CHECKED_AT_ONCE * targets.shape[0] // targets.size + 1
+            for first in range(0, targets.shape[0], step):
+                self._checkTargets(predShapes, self._values(targets[first : first + step]))
+
+    def _refuse(self, values: np.ndarray, allowed: np.ndarray, wanted: str) -> None:
+        if not allowed.all():
+            raise CostError(f"{self}: expected {wanted}, got {values[~allowed].flat[0]}")
+
+
+class MeanCost(ArrayCost):
+    """The mean of a formula over the elements. Unless a subclass says otherwise, that is the validation measure too."""
+
+    _loss: ClassVar[ElementwiseKernel]
+    _descent: ClassVar[ElementwiseKernel]
+
+    def calcGrad(self, pred: GPUArray, target: GPUArray) -> GPUArray:
+        return asType(self._descent(pred, target.reshape(pred.shape), 1 / pred.size), pred.dtype)
+
+    def calcError(self, pred: GPUArray, target: GPUArray) -> None:
+        self._record(total(self._loss(pred, target.reshape(pred.shape))) * (len(pred) / pred.size))
+
+    def calcVal(self, pred: GPUArray, target: GPUArray) -> float:
+        return float(total(self._loss(pred, target.reshape(pred.shape)))) / pred.size
+
+
+class ClassCost(ArrayCost):
+    """Scores (N, C, *spatial) against labels (N, *spatial), validated by the share of wrong ones."""
+
+    def __init__(self, maxlabels: int | None = None) -> None:
+        super().__init__()
+        self.maxlabels = None if maxlabels is None else wholeNumber(self, "maxlabels", maxlabels, error=CostError)
+        self.mostProb: GPUArray | None = None
+
+    def calcVal(self, pred: GPUArray, target: GPUArray) -> float:
+        self.mostProb = bestClasses(pred)
+        return countMistakes(pred, self.mostProb, target) / target.size
+
+    def _targetType(self, pred: GPUArray) -> np.dtype:
+        return LABEL_TYPE
+
+    def _checkShapes(self, predShape: Shape, targetShape: Shape) -> None:
+        checkClasses(self, predShape, self.maxlabels)
+        if targetShape != (expected := predShape[:1] + predShape[2:]):
+            hint = "; labels are class numbers, so take argmax(axis=1) of one-hot ones" * (targetShape == predShape)
+            raise CostError(
+                f"{self}: scores of shape {predShape} need labels of shape {expected}, got {targetShape}{hint}"
+            )
+
+    def _checkTargets(self, predShape: Shape, values: np.ndarray) -> None:
+        checkLabels(self, values, predShape[1])
+
+
+def checkClasses(owner: Cost, shape: Shape, classes: int | None) -> None:
+    if len(shape) < 2 or classes not in (None, shape[1]):
+        raise CostError(f"{owner}: expected scores of shape (N, {classes or 'C'}, ...), got {shape}")
+
+
+def checkLabels(owner: Cost, values: np.ndarray, classes: int) -> None:
+    if values.dtype.kind == "f" and (fractions := values[values != np.floor(values)]).size:
+        raise CostError(f"{owner}: expected whole numbers as labels, got {fractions[0]}")
+    for extreme in (values.min().item(), values.max().item()) if values.size else ():
+        if not 0 <= extreme < classes:
+            raise CostError(f"{owner}: {classes} classes have labels 0 to {classes - 1}, got {extreme}")

@@ -1,0 +1,40 @@
+import numpy as np
+
+from puzzle.arguments import wholeNumber
+from puzzle.cost.array_cost import ArrayCost, checkClasses
+from puzzle.device.array import GPUArray, Shape
+from puzzle.errors import CostError
+from puzzle.kernels.softmax import divergence
+from puzzle.kernels.vector import total
+
+
+class KLDivergence(ArrayCost):
+    """The mean over samples of the sum of t (log t - log softmax(pred)): predictions are logits.
+
+    The softmax is over all axes but the first. The targets t have the prediction's shape, and are
+    probabilities; or, with `normTarget`, logits too. `maxlabels` only insists on the size of axis 1.
+    It is its own validation measure.
+    """
+
+    def __init__(self, maxlabels: int | None = None, normTarget: bool = False) -> None:
+        super().__init__()
+        self.maxlabels = None if maxlabels is None else wholeNumber(self, "maxlabels", maxlabels, error=CostError)
+        self.normTarget = normTarget
+
+    def calcGrad(self, pred: GPUArray, target: GPUArray) -> GPUArray:
+        grad: GPUArray = divergence(pred, target, self.normTarget)[1]
+        return grad
+
+    def calcError(self, pred: GPUArray, target: GPUArray) -> None:
+        self._record(total(divergence(pred, target, self.normTarget)[0]))
+
+    def calcVal(self, pred: GPUArray, target: GPUArray) -> float:
+        return float(total(divergence(pred, target, self.normTarget)[0])) / len(pred)
+
+    def _checkShapes(self, predShape: Shape, targetShape: Shape) -> None:
+        checkClasses(self, predShape, self.maxlabels)
+        super()._checkShapes(predShape, targetShape)
+
+    def _checkTargets(self, predShape: Shape, values: np.ndarray) -> None:
+        if not self.normTarget:
+            self._refuse(values, values >= 0, "probabilities as targets, or normTarget=True for logits")

@@ -1,0 +1,63 @@
+from typing import Any
+
+import numpy as np
+
+from puzzle.cost.array_cost import ArrayCost
+from puzzle.device.array import GPUArray, Shape
+from puzzle.errors import CostError
+from puzzle.kernels.broadcast import repeatTo, sumOver
+from puzzle.kernels.formula import Value, maximum, where
+from puzzle.kernels.fused import elementwise
+from puzzle.kernels.portable import asType, widened
+from puzzle.kernels.vector import total
+from puzzle.nesting import isNest, shapesOf
+
+
+@elementwise
+def pairLoss(first: Value, second: Value, similar: Value) -> Value:
+    gap = abs(first - second)
+    return where(similar > 0.5, gap, maximum(1 - gap, 0))
+
+
+@elementwise
+def pairDescent(first: Value, second: Value, similar: Value, scale: Value) -> tuple[Value, Value]:
+    apart = where(first > second, scale, -scale) * where(similar > 0.5, -1, abs(first - second) < 1)
+    return apart, -apart
+
+
+@elementwise
+def isMisjudged(meanGap: Value, similar: Value) -> Value:
+    return ((meanGap <= 1) != (similar > 0.5)) | (meanGap != meanGap)
+
+
+class L1Hinge(ArrayCost):
+    """Draws similar pairs together and pushes others apart: the mean of |x1 - x2|, or of max(0, 1 - |x1 - x2|).
+
+    Shapes: pred [x1, x2], each (N, C); labels (N,), 1 for similar and 0 for not. The validation measure is
+    the share of pairs misjudged when a mean |x1 - x2| of up to 1 counts as similar.
+    """
+
+    def calcGrad(self, pred: list[GPUArray], target: GPUArray) -> list[GPUArray]:
+        parts = pairDescent(*pred, repeatTo(target[:, None], pred[0].shape), 1 / pred[0].size)
+        return [asType(part, array.dtype) for part, array in zip(parts, pred, strict=True)]
+
+    def calcError(self, pred: list[GPUArray], target: GPUArray) -> None:
+        self._record(total(pairLoss(*pred, repeatTo(target[:, None], pred[0].shape))) / pred[0].shape[1])
+
+    def calcVal(self, pred: list[GPUArray], target: GPUArray) -> float:
+        gaps = sumOver(pairLoss(widened(pred[0]), pred[1], 1.0), 1, 1 / pred[0].shape[1])
+        return float(total(isMisjudged(gaps, target))) / len(target)
+
+    def _admit(self, pred: Any, target: Any) -> tuple[Any, Any]:
+        shapes = shapesOf(pred)
+        if not isNest(pred) or len(pred) != 2 or isNest(pred[0]) or shapes[0] != shapes[1] or len(shapes[0]) != 2:
+            raise CostError(f"{self}: expected a prediction of two arrays of one shape (N, C), got {shapes}")
+        pair = list(map(self._admitPrediction, pred))
+        return pair, self._admitTarget(pair[0], target)
+
+    def _checkShapes(self, predShape: Shape, targetShape: Shape) -> None:
+        if targetShape != predShape[:1]:
+            raise CostError(f"{self}: expected a label for each pair, of shape {predShape[:1]}, got {targetShape}")
+
+    def _checkTargets(self, predShape: Shape, values: np.ndarray) -> None:
+        self._refuse(values, (values == 0) | (values == 1), "labels of 0 or 1")

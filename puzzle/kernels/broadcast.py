@@ -1,0 +1,61 @@
+"""Products and sums in which one operand has fewer axes than the other."""
+
+import math
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, Shape, readable, writable
+from puzzle.kernels.layout import emptyChannelsLast
+from puzzle.kernels.portable import portable
+
+
+@portable
+def addBroadcast(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return x + y
+
+
+@portable
+def sumOver(x: np.ndarray, axes: int | Shape, factor: float = 1.0) -> np.ndarray:
+    """factor times the sum over some axes."""
+    return factor * x.sum(axes)
+
+
+@portable
+def repeatTo(x: np.ndarray, shape: Shape) -> np.ndarray:
+    return np.broadcast_to(x, shape)
+
+
+def meanOverPositionsBackward(dy: GPUArray, shape: Shape) -> GPUArray:
+    """Spread dy (N, C) evenly over (N, C, *spatial), channels-last for the convolution before it."""
+    dx = emptyChannelsLast(shape, dy.dtype)
+    share = readable(dy) * np.float32(1) / math.prod(shape[2:])
+    writable(dx)[...] = share.reshape(*shape[:2], *[1] * len(shape[2:]))
+    return dx
+
+
+@portable
+def weightedSum(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weights have the leading axes of x, and the last of them is summed away."""
+    return (x * _leading(weights, x.ndim)).sum(weights.ndim - 1)
+
+
+@portable
+def weightedSumBackward(dy: np.ndarray, x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    dy = np.expand_dims(dy, weights.ndim - 1)
+    return dy * _leading(weights, x.ndim), (dy * x).sum(tuple(range(weights.ndim, x.ndim)))
+
+
+@portable
+def slopeBelowZero(values: np.ndarray, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """The values where x is positive, and elsewhere the values times their map's slope."""
+    return np.where(x > 0, values, values * _leading(slopes, x.ndim - 1))
+
+
+@portable
+def slopeGradient(dy: np.ndarray, x: np.ndarray, shared: bool) -> np.ndarray:
+    axes = None if shared else (0, *range(2, x.ndim))
+    return (dy * np.minimum(x, 0)).sum(axes, np.float64)
+
+
+def _leading(values: np.ndarray, ndim: int) -> np.ndarray:
+    return values.reshape(*values.shape, *[1] * (ndim - values.ndim))

@@ -1,0 +1,69 @@
+"""Normalising each sample by its own statistics: layer, group and instance normalisation.
+
+Data is (N, groups, maps of a group, positions). Each (n, group) is standardised, and then each map is
+scaled and shifted. Statistics are (N, groups); scale and bias hold a value for each map.
+"""
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, allocate, readable, to_gpu, writable
+from puzzle.kernels.blend import blendInto
+from puzzle.kernels.checks import expect, floatType
+from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.norm import statisticsType
+
+WITHIN = (2, 3)
+
+
+def groupNorm(x: GPUArray, scale: GPUArray, bias: GPUArray, epsilon: float) -> tuple[GPUArray, GPUArray, GPUArray]:
+    """Return the output, the means, and the inverse deviations."""
+    dtype = _check("groupNorm", x, scale=scale, bias=bias)
+    mean, invStd = (allocate(x.shape[:2], dtype) for _ in range(2))
+    return normalizeGroups(x, scale, bias, mean, invStd, epsilon), mean, invStd
+
+
+def groupNormBackward(
+    x: GPUArray, dy: GPUArray, scale: GPUArray, mean: GPUArray, invStd: GPUArray
+) -> tuple[GPUArray, GPUArray, GPUArray]:
+    """Return the gradients of x, scale and bias."""
+    name = "groupNormBackward"
+    dtype = _check(name, x, scale=scale)
+    expect(name, "dy", dy, x.shape, x.dtype)
+    expect(name, "mean", mean, x.shape[:2], dtype)
+    expect(name, "invStd", invStd, x.shape[:2], dtype)
+    dscale, dbias = (allocate(scale.shape, dtype) for _ in range(2))
+    return normalizeGroupsBackward(x, dy, scale, mean, invStd, dscale, dbias), dscale, dbias
+
+
+def _check(operation: str, x: GPUArray, **perMap: GPUArray) -> np.dtype:
+    dtype = statisticsType(floatType(operation, x, 4))
+    for name, array in perMap.items():
+        expect(operation, name, array, x.shape[1:3], dtype)
+    return dtype
+
+
+@tunable
+def normalizeGroups(
+    x: GPUArray, scale: GPUArray, bias: GPUArray, mean: GPUArray, invStd: GPUArray, epsilon: float
+) -> GPUArray:
+    writable(mean)[...] = readable(x).mean(axis=WITHIN, dtype=np.float64)
+    writable(invStd)[...] = (readable(x).var(axis=WITHIN, dtype=np.float64) + epsilon) ** -0.5
+    return to_gpu(_standardized(x, mean, invStd) * readable(scale)[..., None] + readable(bias)[..., None])
+
+
+@tunable
+def normalizeGroupsBackward(
+    x: GPUArray, dy: GPUArray, scale: GPUArray, mean: GPUArray, invStd: GPUArray, dscale: GPUArray, dbias: GPUArray
+) -> GPUArray:
+    unit, gradient = _standardized(x, mean, invStd), readable(dy)
+    blendInto(dscale, (gradient * unit).sum(axis=(0, 3), dtype=np.float64), 1.0, 0.0)
+    blendInto(dbias, gradient.sum(axis=(0, 3), dtype=np.float64), 1.0, 0.0)
+
+    scaled = gradient * readable(scale)[..., None]
+    throughMoments = scaled.mean(WITHIN, keepdims=True) + unit * (scaled * unit).mean(WITHIN, keepdims=True)
+    return to_gpu((scaled - throughMoments) * readable(invStd)[..., None, None])
+
+
+def _standardized(x: GPUArray, mean: GPUArray, invStd: GPUArray) -> np.ndarray:
+    standardized: np.ndarray = (readable(x) - readable(mean)[..., None, None]) * readable(invStd)[..., None, None]
+    return standardized

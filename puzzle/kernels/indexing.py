@@ -1,0 +1,68 @@
+"""Picking elements by index, and putting gradients back where they were picked."""
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, Shape, readable, writable
+from puzzle.kernels.portable import portable
+
+
+@portable
+def topK(x: np.ndarray, count: int, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """The largest values along an axis in ascending order, and their int32 positions. NaN beats any number."""
+    order = np.argsort(x, axis, kind="stable").swapaxes(0, axis)[-count:].swapaxes(0, axis)
+    return np.take_along_axis(x, order, axis), order.astype(np.int32)
+
+
+@portable
+def topKBackward(dy: np.ndarray, indices: np.ndarray, shape: Shape, axis: int) -> np.ndarray:
+    dx = np.zeros_like(dy, shape=shape, order="C")
+    np.put_along_axis(dx, indices, dy, axis)
+    return dx
+
+
+@portable
+def unpool(x: np.ndarray, mask: np.ndarray, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """Scatter x into zeros by a pooling mask. Also returns where each element went, in logical order.
+
+    Where overlapping windows name one place, one element takes it and the others get -1.
+    """
+    planes = np.arange(shape[0] * shape[1], like=mask).reshape(*shape[:2], 1, 1)
+    places = planes * (shape[2] * shape[3]) + mask
+    numbers = np.arange(places.size, like=places).reshape(places.shape)
+    owners = np.empty_like(places, shape=(planes.size * shape[2] * shape[3],))
+    owners[places] = numbers
+    won = owners[places] == numbers
+
+    y = np.zeros_like(x, shape=shape, order="C")
+    y.reshape(-1)[places[won]] = x[won]
+    return y, np.where(won, places, -1)
+
+
+@portable
+def unpoolBackward(dy: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return np.where(places >= 0, dy.reshape(-1)[places], 0)
+
+
+def lookUp(table: GPUArray, indices: GPUArray) -> GPUArray:
+    """table[indices], with zeros for the index -1. The indices are in range."""
+    rows = GPUArray((*indices.shape, table.shape[1]), table.dtype)
+    picks = readable(indices).astype(np.int64)
+    readable(table).take(picks, axis=0, out=writable(rows), mode="clip")
+    writable(rows)[picks < 0] = 0
+    return rows
+
+
+@np.errstate(all="ignore")
+def lookUpBackward(dy: GPUArray, indices: GPUArray, dtable: GPUArray, scale: float, momentum: float) -> None:
+    """dtable = momentum * dtable + scale * (for each row, the sum of dy where it was picked)."""
+    table = writable(dtable)
+    if not momentum:
+        table.fill(0)
+    elif momentum != 1:
+        table *= momentum
+
+    picks = readable(indices).astype(np.int64).ravel()
+    order = np.argsort(picks, kind="stable")[np.count_nonzero(picks < 0) :]
+    rows, starts = np.unique(picks[order], return_index=True)
+    terms = readable(dy).reshape(-1, table.shape[1])[order]
+    table[rows] += scale * np.add.reduceat(terms, starts, dtype=np.promote_types(table.dtype, np.float32))

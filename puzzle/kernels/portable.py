@@ -1,0 +1,53 @@
+"""`portable`: operations that have one version, written on the device's own arrays."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, Storage, readable, upload, wrap
+from puzzle.kernels.dispatch import HALF, SINGLE
+from puzzle.kernels.layout import isChannelsLast, isContiguous
+
+
+def portable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function of NumPy arrays, which writes to none of them, into one of `GPUArray`s.
+
+    It returns an array or a tuple of them, and each becomes a new array. If the first argument is
+    float16 the function sees float32, and its results are rounded once.
+    """
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        values = [_widened(readable(arg)) if isinstance(arg, GPUArray) else arg for arg in args]
+
+        def adopt(result: np.ndarray) -> GPUArray:
+            result = np.asarray(result)
+            dtype = HALF if args[0].dtype == HALF and result.dtype == SINGLE else result.dtype
+            array = wrap(result, Storage())
+            isNew = result.base is None and not any(result is value for value in values)
+            if isNew and dtype == result.dtype and (isContiguous(array) or isChannelsLast(array)):
+                return array
+            return upload(result, dtype)
+
+        with np.errstate(all="ignore"):
+            results = function(*values)
+            return tuple(map(adopt, results)) if isinstance(results, tuple) else adopt(results)
+
+    return run
+
+
+def widened(array: GPUArray) -> GPUArray:
+    """The array itself, or a float32 copy of a float16 one."""
+    return array.astype(SINGLE) if array.dtype == HALF else array
+
+
+@np.errstate(all="ignore")
+def asType(array: GPUArray, dtype: np.dtype) -> GPUArray:
+    """The array itself if it has this type, else a copy that has."""
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
+def _widened(values: np.ndarray) -> np.ndarray:
+    return values.astype(SINGLE) if values.dtype == HALF else values

@@ -1,0 +1,82 @@
+"""Sums and products of several arrays."""
+
+import functools
+from typing import Any
+
+from puzzle.arguments import integer
+from puzzle.device.array import GPUArray, Shape
+from puzzle.errors import ModuleError
+from puzzle.kernels.broadcast import repeatTo, sumOver, weightedSum, weightedSumBackward
+from puzzle.kernels.rearrange import axisIndex, withSize
+from puzzle.kernels.vector import addAll, multiply
+from puzzle.modules.layer import Layer, plainShapes
+
+
+class Combination(Layer):
+    _takesLists = True
+
+    def dataShapeFrom(self, shape: Any) -> Shape:
+        shapes = self._expectList(shape)
+        if len(set(shapes)) != 1:
+            raise ModuleError(f"{self}: expected arrays of one shape, got {shapes}")
+        return shapes[0]
+
+    def gradShapeFrom(self, shape: Shape) -> list[Shape]:
+        if self._inShapes is None:
+            raise ModuleError(f"{self}: the number of its inputs is known only after a forward pass")
+        return [tuple(shape)] * len(self._inShapes)
+
+
+class Add(Combination):
+    """The sum of a list of arrays of one shape. Each one's gradient is the given array itself."""
+
+    movesGrad = True
+    _unreadByBackward = ("inData", "data")
+
+    def updateData(self, data: list[GPUArray]) -> None:
+        self.data = addAll(data)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        self.grad = [grad] * len(self._inShapes)
+
+
+class Mul(Combination):
+    """The elementwise product of a list of arrays of one shape."""
+
+    _unreadByBackward = ("data",)
+
+    def updateData(self, data: list[GPUArray]) -> None:
+        self.data = functools.reduce(multiply, data)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        factors = self.inData
+        self.grad = [functools.reduce(multiply, factors[:i] + factors[i + 1 :], grad) for i in range(len(factors))]
+
+
+class Sum(Layer):
+    """Sums an axis away. With `useWeights` it takes [data, weights], where the weights have data's axes up to that."""
+
+    _takesLists = True
+    _unreadByBackward = ("data",)
+
+    def __init__(self, axis: int, useWeights: bool = True, name: str | None = None) -> None:
+        super().__init__(name)
+        self.axis, self.useWeights = integer(self, "axis", axis), useWeights
+
+    def updateData(self, data: Any) -> None:
+        self.data = weightedSum(*data) if self.useWeights else sumOver(data, self.axis)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        if self.useWeights:
+            self.grad = list(weightedSumBackward(grad, *self.inData))
+        else:
+            self.grad = repeatTo(grad.reshape(withSize(self._inShapes, self.axis, 1)), self._inShapes)
+
+    def dataShapeFrom(self, shape: Any) -> Shape:
+        if not self.useWeights and isinstance(plainShapes(shape), list):
+            raise ModuleError(f"{self}: expected one array, got a list of {len(shape)}")
+        data, weights = self._expectList(shape, 2) if self.useWeights else (tuple(shape), None)
+        with self._blamed():
+            axis = axisIndex(self.axis, len(data))
+        self._expect(weights in (None, data[: axis + 1]), [data, data[: axis + 1]], shape)
+        return data[:axis] + data[axis + 1 :]

@@ -1,0 +1,106 @@
+"""Joining arrays along an axis, and cutting them apart."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from puzzle.arguments import integer, integers, several, wholeNumber
+from puzzle.device.array import GPUArray, Shape
+from puzzle.kernels import rearrange
+from puzzle.kernels.rearrange import Margins, axisIndex, concatenate, joinedShape, split, splitShapes, withSize
+from puzzle.kernels.vector import addAll
+from puzzle.modules.layer import Layer
+
+
+class AlongAxis(Layer):
+    _unreadByBackward = ("inData", "data")
+
+    def __init__(self, axis: int, name: str | None = None) -> None:
+        super().__init__(name)
+        self.axis = integer(self, "axis", axis)
+
+
+class Concat(AlongAxis):
+    """Joins a list of arrays along an axis."""
+
+    _takesLists = True
+
+    def updateData(self, data: list[GPUArray]) -> None:
+        self.data = concatenate(data, self.axis)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        self.grad = split(grad, [shape[self.axis] for shape in self._inShapes], self.axis)
+
+    def dataShapeFrom(self, shape: Any) -> Shape:
+        with self._blamed():
+            return joinedShape(self._expectList(shape), self.axis)
+
+
+class Split(AlongAxis):
+    """Cuts an array along an axis into a list. `sections` are the parts' sizes, and add up to the whole."""
+
+    def __init__(self, axis: int, sections: Sequence[int], name: str | None = None) -> None:
+        super().__init__(axis, name)
+        sizes = integers(self, "sections", sections)
+        self.sections = several(self, "sections", sizes, len(sizes) or 1, least=0)
+
+    def updateData(self, data: GPUArray) -> None:
+        self.data = split(data, self.sections, self.axis)
+
+    def updateGrad(self, grad: list[GPUArray]) -> None:
+        self.grad = concatenate(grad, self.axis)
+
+    def dataShapeFrom(self, shape: Shape) -> list[Shape]:
+        with self._blamed():
+            return splitShapes(shape, self.sections, self.axis)
+
+    def gradShapeFrom(self, shape: Any) -> Shape:
+        with self._blamed():
+            return joinedShape(self._expectList(shape, len(self.sections)), self.axis)
+
+
+class Tile(AlongAxis):
+    """Repeats the whole array `times` along an axis."""
+
+    def __init__(self, axis: int, times: int, name: str | None = None) -> None:
+        super().__init__(axis, name)
+        self.times = wholeNumber(self, "times", times)
+
+    def updateData(self, data: GPUArray) -> None:
+        self.data = rearrange.tile(data, self.times, self.axis)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        self.grad = addAll(split(grad, [self._inShapes[self.axis]] * self.times, self.axis))
+
+    def dataShapeFrom(self, shape: Shape) -> Shape:
+        with self._blamed():
+            return withSize(shape, self.axis, shape[axisIndex(self.axis, len(shape))] * self.times)
+
+    def gradShapeFrom(self, shape: Shape) -> Shape:
+        with self._blamed():
+            return withSize(shape, self.axis, shape[axisIndex(self.axis, len(shape))] // self.times)
+
+
+class DepthConcat(Layer):
+    """Joins a list of (N, C, H, W) along the maps, each centred among zeros of the largest H and W."""
+
+    movesData = True
+    _takesLists = True
+    _unreadByBackward = ("inData", "data")
+
+    def updateData(self, data: list[GPUArray]) -> None:
+        whole = self.dataShapeFrom([array.shape for array in data])
+        self.data = concatenate([rearrange.padConstant(array, _margins(array.shape, whole)) for array in data], axis=1)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        parts = zip(split(grad, [shape[1] for shape in self._inShapes], axis=1), self._inShapes, strict=True)
+        self.grad = [rearrange.unpad(part, _margins(shape, grad.shape)) for part, shape in parts]
+
+    def dataShapeFrom(self, shape: Any) -> Shape:
+        shapes = self._expectList(shape)
+        self._expect(all(len(x) == 4 and x[0] == shapes[0][0] for x in shapes), "(N, C, H, W), with one N", shapes)
+        _, maps, heights, widths = zip(*shapes, strict=True)
+        return shapes[0][0], sum(maps), max(heights), max(widths)
+
+
+def _margins(shape: Shape, whole: Shape) -> Margins:
+    return [((big - size) // 2, (big - size + 1) // 2) for size, big in zip(shape[2:], whole[2:], strict=True)]

@@ -1,0 +1,98 @@
+from puzzle.arguments import perAxis
+from puzzle.device.array import GPUArray, Shape
+from puzzle.errors import ModuleError
+from puzzle.kernels.conv_nd import addBias, biasGradient, convFilterGradient, convForward, convInputGradient
+from puzzle.kernels.rearrange import Margins, padConstant, unpad
+from puzzle.modules.conv import Extent, FilterBank
+from puzzle.modules.init_schemes import Scheme
+
+
+class DeconvND(FilterBank):
+    """The transpose of a convolution with the same filters, plus a bias.
+
+    Along each axis the output's size is (in - 1) stride + dilation (size - 1) + 1 - 2 pad + postpad.
+    `postpad` extends the far end, and is less than the larger of stride and dilation. b is
+    (1, outmaps, 1, ...) and starts at zero.
+    """
+
+    def __init__(
+        self,
+        inmaps: int,
+        outmaps: int,
+        size: Extent,
+        stride: Extent = 1,
+        pad: Extent = 0,
+        dilation: Extent = 1,
+        postpad: Extent = 0,
+        wscale: float = 1.0,
+        useBias: bool = True,
+        name: str | None = None,
+        initscheme: Scheme = None,
+        empty: bool = False,
+        groups: int = 1,
+    ) -> None:
+        super().__init__(name, useBias, stride, pad, dilation, groups)
+        self.postpad = perAxis(self, "postpad", postpad, self._rank, least=0)
+        if any(extra >= max(steps) for extra, *steps in zip(self.postpad, self.stride, self.dilation, strict=True)):
+            raise ModuleError(f"{self}: postpad must be less than stride or dilation, got {postpad!r}")
+        self._createFilters(inmaps, outmaps, size, True, initscheme, wscale, empty)
+
+    def updateData(self, data: GPUArray) -> None:
+        shape = self.dataShapeFrom(data.shape)
+        self.data = convInputGradient(self._extended(data), self.W, shape, self._convolution(), self.fwdAlgo)
+        if self.b is not None:
+            addBias(self.data, self.b)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        result = convForward(grad, self.W, None, self._convolution(), self.bwdDataAlgo)
+        self.grad = result if result.shape == self.inData.shape else unpad(result, self._margins())
+
+    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
+        operands = grad, self.W, self._extended(self.inData), self._convolution(), self.bwdFilterAlgo
+        convFilterGradient(*operands, self._gradientOf("W"), None, scale, momentum)
+        if (db := self._gradientOf("b")) is not None:
+            biasGradient(grad, db, scale, momentum)
+
+    def dataShapeFrom(self, shape: Shape) -> Shape:
+        inmaps, outmaps = self._filters()[:2]
+        self._expectMaps(shape, self._rank, inmaps)
+        sizes = self._convolution().window.inputSize(shape[2:])
+        sizes = tuple(size + extra for size, extra in zip(sizes, self.postpad[-self._rank :], strict=True))
+        if min(*sizes, *shape[2:]) < 1:
+            raise ModuleError(f"{self}: data of shape {shape} is too small, as its output's maps would be {sizes}")
+        return (shape[0], outmaps * self.groups, *sizes)
+
+    def gradShapeFrom(self, shape: Shape) -> Shape:
+        with self._blamed():
+            sizes = self._convolution().window.outputSize(shape[2:])
+        inner = (size - extra for size, (_, extra) in zip(sizes, self._margins(), strict=True))
+        return (shape[0], self._filters()[0], *inner)
+
+    def optimizeForShape(self, shape: Shape, memlimit: int | None = None) -> None:
+        self.bwdDataAlgo, self.fwdAlgo = self._fastest(self.dataShapeFrom(shape), memlimit)
+        self.bwdFilterAlgo = self.fwdAlgo
+
+    def _margins(self) -> Margins:
+        """A postpad of a whole stride or more makes room for windows that the input has no values for."""
+        return [(0, extra // stride) for extra, stride in zip(self.postpad, self.stride, strict=True)][-self._rank :]
+
+    def _extended(self, data: GPUArray) -> GPUArray:
+        return padConstant(data, self._margins()) if any(extra for _, extra in self._margins()) else data
+
+
+class Deconv1D(DeconvND):
+    """Of (N, inmaps, W), as `DeconvND` describes. W is stored as (inmaps, outmaps / groups, 1, size)."""
+
+    _rank = 1
+
+
+class Deconv2D(DeconvND):
+    """Of (N, inmaps, H, W), as `DeconvND` describes. W is (inmaps, outmaps / groups, *size)."""
+
+    _rank = 2
+
+
+class Deconv3D(DeconvND):
+    """Of (N, inmaps, D, H, W), as `DeconvND` describes. W is (inmaps, outmaps / groups, *size)."""
+
+    _rank = 3

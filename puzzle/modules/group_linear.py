@@ -1,0 +1,118 @@
+from enum import StrEnum
+
+from puzzle.arguments import oneOf, wholeNumber
+from puzzle.device.array import GPUArray, Shape, permuted
+from puzzle.errors import ModuleError
+from puzzle.kernels.broadcast import addBroadcast, repeatTo, sumOver
+from puzzle.kernels.layout import contiguous
+from puzzle.kernels.matrix import batchedMatmul
+from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
+from puzzle.modules.weighted import WeightedModule
+
+
+class GroupMode(StrEnum):
+    """Whether `GroupLinear` has an input, or weights, for each group or one for all."""
+
+    full = "full"
+    one = "one"
+
+
+class GroupLinear(WeightedModule):
+    """A fully connected layer for each group: y[n, g] = x[n, g] W[g] + b[g].
+
+    Shapes: data (N, groups, insize) -> (N, groups, outsize), with the first two axes swapped if `batchDim`
+    is 1. W is (groups, insize, outsize), or (groups, outsize, insize) with `transpW`; b is (groups, outsize).
+    With `wmode="one"` they have one group, which serves any number. With `inmode="one"` the data has one
+    group, which all share. Without `useW`, y = x + b.
+    """
+
+    def __init__(
+        self,
+        groups: int | None,
+        insize: int,
+        outsize: int | None,
+        wscale: float = 1.0,
+        useW: bool = True,
+        useBias: bool = True,
+        initscheme: Scheme = None,
+        inmode: GroupMode | str = "full",
+        wmode: GroupMode | str = "full",
+        batchDim: int = 0,
+        name: str | None = None,
+        empty: bool = False,
+        transpW: bool = False,
+    ) -> None:
+        super().__init__(name, useBias, useW)
+        if not (useW or useBias):
+            raise ModuleError(f"{self}: it needs useW or useBias")
+        if batchDim not in (0, 1):
+            raise ModuleError(f"{self}: batchDim must be 0 or 1, got {batchDim!r}")
+        self.groups = 1 if groups is None else wholeNumber(self, "groups", groups)
+        self.inmode, self.wmode = oneOf(self, "inmode", inmode, GroupMode), oneOf(self, "wmode", wmode, GroupMode)
+        self.batchDim, self.transpW = batchDim, transpW
+
+        insize = wholeNumber(self, "insize", insize)
+        self._sizes = insize, wholeNumber(self, "outsize", outsize) if useW else insize
+        if not empty:
+            own = 1 if self.wmode == GroupMode.one else self.groups
+            shape = (own, *self._sizes[:: -1 if transpW else 1])
+            weights = createTensorWithScheme(initscheme, shape, wscale, self._sizes) if useW else None
+            self._createVariables(weights, (own, self._sizes[1]))
+
+    def updateData(self, data: GPUArray) -> None:
+        groups = self._groupsFor(data.shape)
+        result = _forEach(self._swapped(data), groups)
+        if self.useW:
+            result = batchedMatmul(result, _forEach(self.W, groups), transposeB=self.transpW)
+        if self.useBias:
+            result = addBroadcast(result, self.b[:, None])
+        self.data = contiguous(self._swapped(result))
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        result = self._swapped(grad)
+        if self.useW:
+            result = batchedMatmul(result, _forEach(self.W, len(result)), transposeB=not self.transpW)
+        if self.inmode == GroupMode.one:
+            result = sumOver(result, 0)[None]
+        self.grad = contiguous(self._swapped(result))
+
+    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
+        grad, shared = self._swapped(grad), self.wmode == GroupMode.one
+        if self._gradientOf("W") is not None:
+            pair = _forEach(self._swapped(self.inData), len(grad)), grad
+            products = batchedMatmul(*pair[:: -1 if self.transpW else 1], transposeA=True)
+            self._blendGradient("W", sumOver(products, 0) if shared else products, scale, momentum)
+        if self._gradientOf("b") is not None:
+            self._blendGradient("b", sumOver(grad, (0, 1) if shared else 1), scale, momentum)
+
+    def dataShapeFrom(self, shape: Shape) -> Shape:
+        insize, outsize = self._currentSizes()
+        groups = 1 if self.inmode == GroupMode.one else None if self.wmode == GroupMode.one else self._ownGroups()
+        fits = len(shape) == 3 and shape[2] == insize and groups in (None, shape[1 - self.batchDim])
+        self._expect(fits, "({}, {}, {})".format(*self._ordered("N", groups or "G"), insize), shape)
+        return (*self._ordered(shape[self.batchDim], self._groupsFor(shape)), outsize)
+
+    def gradShapeFrom(self, shape: Shape) -> Shape:
+        groups = 1 if self.inmode == GroupMode.one else shape[1 - self.batchDim]
+        return (*self._ordered(shape[self.batchDim], groups), self._currentSizes()[0])
+
+    def _groupsFor(self, shape: Shape) -> int:
+        return self._ownGroups() if self.inmode == GroupMode.one else shape[1 - self.batchDim]
+
+    def _ownGroups(self) -> int:
+        held = self.W if self.useW else self.b
+        return self.groups if held is None or self.wmode == GroupMode.one else len(held)
+
+    def _currentSizes(self) -> Shape:
+        return self._sizes if self.W is None else tuple(self.W.shape[1:][:: -1 if self.transpW else 1])
+
+    def _ordered(self, batch: object, groups: object) -> tuple:
+        return (groups, batch) if self.batchDim else (batch, groups)
+
+    def _swapped(self, array: GPUArray) -> GPUArray:
+        """Between the caller's order of axes and (groups, N, size)."""
+        return array if self.batchDim else permuted(array, (1, 0, 2))
+
+
+def _forEach(array: GPUArray, groups: int) -> GPUArray:
+    return array if len(array) == groups else repeatTo(array, (groups, *array.shape[1:]))

@@ -1,0 +1,112 @@
+"""What the built-in layers share."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from puzzle import settings
+from puzzle.device.array import GPUArray, Shape
+from puzzle.errors import ArrayError, ModuleError
+from puzzle.kernels.blend import blendInto
+from puzzle.modules.construction import argumentsOf
+from puzzle.modules.module import Module
+from puzzle.modules.transient import Transient
+from puzzle.nesting import arraysIn
+
+R = TypeVar("R")
+
+AXIS_NAMES = {0: "", 1: ", W", 2: ", H, W", 3: ", D, H, W"}
+
+
+class Layer(Module):
+    """A subclass's `dataShapeFrom` raises for a shape that it cannot take, and so serves as its check."""
+
+    _shared: Any = Transient()
+
+    def checkDataShape(self, shape: Any) -> None:
+        self.dataShapeFrom(shape)
+
+    def gradShapeFrom(self, shape: Any) -> Any:
+        """The input's shape, given the output's. It takes a forward pass to know."""
+        if (found := self._recalledInput(shape)) is None:
+            raise ModuleError(f"{self}: its input's shape is known only after a forward pass that gives {shape}")
+        return found
+
+    def _recalledInput(self, outShape: Any) -> Any:
+        """The last input's shape, if that or another batch of it gives this output; else None."""
+        if self._inShapes is not None:
+            for candidate in (self._inShapes, _withBatch(self._inShapes, outShape)):
+                with contextlib.suppress(ModuleError):
+                    if self.dataShapeFrom(candidate) == plainShapes(outShape):
+                        return candidate
+        return None
+
+    def _admit(self, data: Any) -> Any:
+        self._shared = None
+        return super()._admit(data)
+
+    def _once(self, grad: Any, compute: Callable[[Any], R], afresh: bool = False) -> R:
+        """compute(grad), for a result that both halves of backward need."""
+        versions = [array.version for array in arraysIn(grad)]
+        if afresh or None in versions or not self._shared or self._shared[0] is not grad or self._shared[1] != versions:
+            self._shared = grad, versions, compute(grad)
+        result: R = self._shared[2]
+        return result
+
+    def _amended(self, cls: type[Module], **current: Any) -> dict[str, Any] | None:
+        """The recorded arguments with their current values, unless a subclass has a constructor of its own."""
+        arguments = argumentsOf(self)
+        return arguments | current if arguments and type(self).__init__ is cls.__init__ else arguments
+
+    def _gradientOf(self, name: str) -> GPUArray | None:
+        """Where a variable's gradient goes, if it needs one."""
+        var = self.vars.get(name)
+        return None if var is None or var.frozen else var.grad
+
+    def _blendGradient(self, name: str, fresh: GPUArray, scale: float, momentum: float) -> None:
+        if (total := self._gradientOf(name)) is not None:
+            blendInto(total, fresh, scale, momentum)
+
+    def _expect(self, fits: bool, wanted: object, shape: Any) -> None:
+        if not fits:
+            raise ModuleError(f"{self}: expected data of shape {wanted}, got {shape}")
+
+    def _expectMaps(self, shape: Shape, rank: int, maps: int | None = None) -> None:
+        """(N, maps) and `rank` more axes."""
+        if len(shape) != rank + 2 or maps not in (None, shape[1]):
+            self._expect(False, f"(N, {maps or 'C'}{AXIS_NAMES[rank]})", shape)
+
+    def _expectList(self, shapes: Any, count: int | None = None) -> list[Shape]:
+        """The shapes of a flat list of arrays."""
+        shapes = plainShapes(shapes)
+        if not isinstance(shapes, list) or list in map(type, shapes) or count not in (None, len(shapes)):
+            wanted = "a list of arrays" if count is None else f"a list of {count} arrays"
+            got = f"arrays of shapes {shapes}" if isinstance(shapes, list) else f"one of shape {shapes}"
+            raise ModuleError(f"{self}: expected {wanted}, got {got}")
+        return shapes
+
+    @contextlib.contextmanager
+    def _blamed(self) -> Iterator[None]:
+        """Restate a kernel's complaint as this module's."""
+        try:
+            yield
+        except ArrayError as error:
+            raise ModuleError(f"{self}: {error}") from None
+
+    def _warn(self, message: str) -> None:
+        if settings.showWarnings:
+            logging.getLogger("puzzle").warning("%s %s", self, message)
+
+
+def plainShapes(shapes: Any) -> Any:
+    """A tuple for one array's shape and lists above that, whichever sequences the caller used."""
+    if len(shapes) and isinstance(shapes[0], list | tuple):
+        return [plainShapes(shape) for shape in shapes]
+    return tuple(shapes)
+
+
+def _withBatch(shapes: Any, like: Any) -> Any:
+    while isinstance(like := plainShapes(like), list):
+        like = like[0]
+    return [_withBatch(shape, like) for shape in shapes] if isinstance(shapes, list) else (*like[:1], *shapes[1:])

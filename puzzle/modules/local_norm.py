@@ -1,0 +1,106 @@
+"""Norms over each element's neighbours, all of (N, C, H, W)."""
+
+from typing import Any, ClassVar
+
+from puzzle.arguments import realNumber, wholeNumber
+from puzzle.device.array import GPUArray, Shape
+from puzzle.errors import ModuleError
+from puzzle.kernels import local_norm
+from puzzle.kernels.local_norm import Neighbourhood, Response
+from puzzle.modules.pointwise import SameShapeModule
+from puzzle.modules.transient import Transient
+
+PLANE = (2, 3)
+
+
+class LRN(SameShapeModule):
+    """y = x / (K + alpha * the mean of x^2 over a window)^beta. Outside the edges the window counts zeros."""
+
+    _unreadByBackward = ("data",)
+    _axes: ClassVar[Shape] = PLANE
+
+    def __init__(
+        self, N: int = 5, alpha: float = 1e-4, beta: float = 0.75, K: float = 2.0, name: str | None = None
+    ) -> None:
+        super().__init__(name)
+        self.N = wholeNumber(self, "N", N)
+        self.alpha, self.beta = realNumber(self, "alpha", alpha), realNumber(self, "beta", beta)
+        self.K = realNumber(self, "K", K)
+
+    def updateData(self, data: GPUArray) -> None:
+        self.data = local_norm.responseNorm(data, self._rule())
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        self.grad = local_norm.responseNormBackward(self.inData, grad, self._rule())
+
+    def _checkShape(self, shape: Shape) -> None:
+        self._expectMaps(shape, 2)
+
+    def _rule(self) -> Response:
+        return Response(Neighbourhood(self._axes, self.N), self.alpha, self.beta, self.K)
+
+
+class CrossMapLRN(LRN):
+    """`LRN` over N maps, from (N - 1) // 2 before each."""
+
+    gradUsesOutData = True
+    _axes = (1,)
+
+
+class MapLRN(LRN):
+    """`LRN` over N x N pixels of a map."""
+
+
+class LCN(LRN):
+    """As `MapLRN`, with the squares taken about each window's mean, which is left in `means`. N is odd.
+
+    With `includePad` the zeros beyond the edges count towards that mean.
+    """
+
+    means: Any = Transient()
+
+    def __init__(
+        self,
+        N: int = 5,
+        alpha: float = 1e-4,
+        beta: float = 0.75,
+        K: float = 2.0,
+        includePad: bool = True,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(N, alpha, beta, K, name)
+        self.size, self.pad = _centredWindow(self, "N", N)
+        self.includePad = includePad
+
+    def updateData(self, data: GPUArray) -> None:
+        self.data, self.means = local_norm.contrastNorm(data, self._rule(), self.includePad)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        self.grad = local_norm.contrastNormBackward(self.inData, grad, self._rule(), self.includePad)
+
+
+class SubtractMean(SameShapeModule):
+    """y = x - `means`, the mean of the size x size pixels around it. size is odd; `includePad` is as for `LCN`."""
+
+    means: Any = Transient()
+    _unreadByBackward = ("inData", "data", "means")
+
+    def __init__(self, size: int = 5, includePad: bool = True, name: str | None = None) -> None:
+        super().__init__(name)
+        self.size, self.pad = _centredWindow(self, "size", size)
+        self.includePad = includePad
+
+    def updateData(self, data: GPUArray) -> None:
+        self.data, self.means = local_norm.subtractMeans(data, Neighbourhood(PLANE, self.size[0]), self.includePad)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        self.grad = local_norm.subtractMeansBackward(grad, Neighbourhood(PLANE, self.size[0]), self.includePad)
+
+    def _checkShape(self, shape: Shape) -> None:
+        self._expectMaps(shape, 2)
+
+
+def _centredWindow(owner: object, name: str, value: int) -> tuple[Shape, Shape]:
+    if (size := wholeNumber(owner, name, value, least=3)) % 2 == 0:
+        raise ModuleError(f"{owner}: {name} must be odd, got {size}")
+    return (size, size), (size // 2, size // 2)

@@ -1,0 +1,71 @@
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from puzzle.arguments import anyNumber, oneOf
+from puzzle.device.array import GPUArray
+from puzzle.errors import ModuleError
+from puzzle.gpuarray import empty
+from puzzle.kernels.random import RandomGenerator, globalRng
+from puzzle.kernels.vector import add, multiply
+from puzzle.modules.pointwise import PointwiseModule
+from puzzle.modules.transient import Transient
+
+
+class InjectMode(StrEnum):
+    """How `NoiseInjector` combines the noise with its input."""
+
+    add = "add"
+    mul = "mul"
+
+
+class NoiseType(StrEnum):
+    """The distribution that `NoiseInjector` draws from."""
+
+    gaussian = "gaussian"
+    uniform = "uniform"
+
+
+class NoiseInjector(PointwiseModule):
+    """In train mode y = x + `rands`, or x * `rands`. In eval mode y = x.
+
+    `params` are (low, high) for uniform noise, and (mean, sigma) for gaussian. `slicing` confines the noise
+    to a slice of the flattened array.
+    """
+
+    rands: Any = Transient()
+    _unreadByBackward = ("inData", "data")
+
+    def __init__(
+        self,
+        mode: InjectMode | str = "add",
+        noisetype: NoiseType | str = "uniform",
+        params: Sequence[float] = (0.0, 1.0),
+        rng: RandomGenerator | None = globalRng,
+        inplace: bool = False,
+        slicing: slice | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.registerBlueprint(locals(), exclude=["rng"])
+        self.mode, self.type = oneOf(self, "mode", mode, InjectMode), oneOf(self, "noisetype", noisetype, NoiseType)
+        self.params = tuple(anyNumber(self, "each of params", value) for value in np.ravel(params).tolist())
+        isUniform = self.type == NoiseType.uniform
+        if len(self.params) != 2 or self.params[1] < (self.params[0] if isUniform else 0):
+            raise ModuleError(f"{self}: params must be {'(low, high)' if isUniform else '(mean, sigma)'}, got {params}")
+        self.rng = rng or globalRng
+        self.slicing = self._checkSlice("slicing", slicing)
+        self._setInplace(inplace)
+
+    def updateData(self, data: GPUArray) -> None:
+        self.rands, self.data = None, data
+        if self.train:
+            self.rands = empty(data.shape, data.dtype)
+            (self.rng.fillUniform if self.type == NoiseType.uniform else self.rng.fillNormal)(self.rands, *self.params)
+            self.data = self._apply(add if self.mode == InjectMode.add else multiply, self.slicing, data, self.rands)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        passes = self.rands is None or self.mode == InjectMode.add
+        self.grad = grad if passes else self._apply(multiply, self.slicing, grad, self.rands)

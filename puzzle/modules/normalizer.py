@@ -1,0 +1,53 @@
+"""What layers that standardise, and then apply a `scale` and a `bias`, share."""
+
+from typing import Any
+
+import numpy as np
+
+from puzzle.arguments import realNumber
+from puzzle.device.array import GPUArray, Shape
+from puzzle.errors import ModuleError
+from puzzle.gpuarray import zeros
+from puzzle.kernels.norm import statisticsType
+from puzzle.modules.pointwise import SameShapeModule
+from puzzle.modules.transient import Transient
+from puzzle.variable import Variable
+
+
+class Normalizer(SameShapeModule):
+    savemean: Any = Transient()
+    saveinvvar: Any = Transient()
+    scalegrad: Any = Transient()
+    biasgrad: Any = Transient()
+
+    _unreadByBackward = ("data",)
+
+    def __init__(self, name: str | None, epsilon: float, affine: bool) -> None:
+        super().__init__(name)
+        self.epsilon = realNumber(self, "epsilon", epsilon)
+        self.affine = affine
+        self.scale: Any = None
+        self.bias: Any = None
+
+    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
+        if self.affine and any(self._gradientOf(name) is not None for name in self.vars):
+            for name, fresh in zip(("scale", "bias"), self._once(grad, self._sums), strict=False):
+                self._blendGradient(name, fresh, scale, momentum)
+
+    def checkDataShape(self, shape: Shape) -> None:
+        if self.scale is None or self.bias is None:
+            raise ModuleError(f"{self}: it was built with empty=True, and needs setVar for 'scale' and 'bias'")
+        self._checkShape(shape)
+
+    def _sums(self, grad: GPUArray) -> list[GPUArray]:
+        """The gradients of scale and bias, and after them whatever else comes of the same work."""
+        raise NotImplementedError
+
+    def _createVariables(self, scale: np.ndarray) -> None:
+        self.setVar("scale", Variable(scale.astype(np.float32)))
+        self.setVar("bias", Variable(zeros(scale.shape)))
+        for var in self.vars.values():
+            var.learnRate = float(self.affine)
+
+    def _stateType(self) -> np.dtype:
+        return statisticsType(np.dtype(self.calctype))

@@ -1,0 +1,67 @@
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import ClassVar
+
+from puzzle.arguments import anyNumber, oneOf, several
+from puzzle.device.array import GPUArray, Shape
+from puzzle.errors import ModuleError
+from puzzle.kernels.rearrange import Margins, padConstant, paddedShape, padReflect, padReflectBackward, unpad
+from puzzle.modules.layer import Layer
+
+
+class PadMode(StrEnum):
+    """What a padding layer puts in the margins."""
+
+    constant = "constant"
+    reflect = "reflect"
+
+
+class PadND(Layer):
+    """Adds margins of `fillValue`, or zeros; or with "reflect", a mirror image that does not repeat the edge."""
+
+    _unreadByBackward = ("inData", "data")
+    _rank: ClassVar[int]
+
+    def __init__(
+        self,
+        pad: int | Sequence[int],
+        mode: PadMode | str = "constant",
+        fillValue: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.pad = several(self, "pad", pad, 2 * self._rank, least=0)
+        self.mode = oneOf(self, "mode", mode, PadMode)
+        self.fillValue = 0.0 if fillValue is None else anyNumber(self, "fillValue", fillValue)
+
+    def updateData(self, data: GPUArray) -> None:
+        reflects, margins = self.mode == PadMode.reflect, self._margins()
+        self.data = padReflect(data, margins) if reflects else padConstant(data, margins, self.fillValue)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        self.grad = (padReflectBackward if self.mode == PadMode.reflect else unpad)(grad, self._margins())
+
+    def dataShapeFrom(self, shape: Shape) -> Shape:
+        self._expectMaps(shape, self._rank)
+        axes = zip(self._margins(), shape[2:], strict=True)
+        if self.mode == PadMode.reflect and any(max(margin) >= size for margin, size in axes):
+            raise ModuleError(f"{self}: expected maps larger than the pad {self.pad} that they reflect, got {shape}")
+        return paddedShape(shape, self._margins())
+
+    def gradShapeFrom(self, shape: Shape) -> Shape:
+        return paddedShape(shape, [(-before, -after) for before, after in self._margins()])
+
+    def _margins(self) -> Margins:
+        return list(zip(self.pad[::2], self.pad[1::2], strict=True))
+
+
+class Pad1D(PadND):
+    """Of (N, C, W), as `PadND` describes. `pad` is one size or (left, right)."""
+
+    _rank = 1
+
+
+class Pad2D(PadND):
+    """Of (N, C, H, W), as `PadND` describes. `pad` is one size or (top, bottom, left, right)."""
+
+    _rank = 2

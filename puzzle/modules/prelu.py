@@ -1,0 +1,43 @@
+import numpy as np
+
+from puzzle.arguments import wholeNumber
+from puzzle.device.array import GPUArray, Shape
+from puzzle.errors import ModuleError
+from puzzle.kernels.broadcast import slopeBelowZero, slopeGradient
+from puzzle.modules.pointwise import SameShapeModule
+from puzzle.variable import Variable
+
+
+class PRelu(SameShapeModule):
+    """y = x where x > 0, and elsewhere x times a learned slope for each map of (N, maps, ...).
+
+    `slopes` is (maps,), or (1,) with `sharedMaps`, and starts at 0.25. With `inplace` there is no backward.
+    """
+
+    slopes: GPUArray
+    _unreadByBackward = ("data",)
+
+    def __init__(self, maps: int, inplace: bool = False, sharedMaps: bool = False, name: str | None = None) -> None:
+        super().__init__(name)
+        self.maps, self.sharedMaps = wholeNumber(self, "maps", maps), sharedMaps
+        self.setVar("slopes", Variable(np.full(1 if sharedMaps else self.maps, 0.25, np.float32)))
+        self._setInplace(inplace)
+
+    def updateData(self, data: GPUArray) -> None:
+        self.data = self._delivered(slopeBelowZero(data, data, self.slopes), data)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        self.grad = slopeBelowZero(grad, self._input(), self.slopes)
+
+    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
+        self._blendGradient("slopes", slopeGradient(grad, self._input(), self.sharedMaps), scale, momentum)
+
+    def _checkShape(self, shape: Shape) -> None:
+        fits = len(shape) > 1 and (self.sharedMaps or shape[1] == self.slopes.size)
+        self._expect(fits, f"(N, {'C' if self.sharedMaps else self.slopes.size}, ...)", shape)
+
+    def _input(self) -> GPUArray:
+        if self.inplace:
+            raise ModuleError(f"{self}: with inplace=True it has overwritten the input that backward needs")
+        inData: GPUArray = self.inData
+        return inData

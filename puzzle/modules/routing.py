@@ -1,0 +1,108 @@
+"""Modules that hand arrays on as they are. Device arrays of integers or booleans pass too, as indices or masks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from puzzle.arguments import integer, wholeNumber
+from puzzle.device.array import GPUArray, Shape
+from puzzle.errors import ModuleError
+from puzzle.kernels.vector import addAll
+from puzzle.modules.layer import Layer, plainShapes
+from puzzle.nesting import arraysIn, mapArrays, zerosLike
+
+
+class Router(Layer):
+    movesData = True
+    _takesLists = True
+
+    def _checkType(self, what: str, dtype: Any) -> None:
+        if not isinstance(dtype, np.dtype) or dtype.kind == "f":
+            super()._checkType(what, dtype)
+
+
+class Identity(Router):
+    """y = x, for an array or a list. It is the shortcut of a residual block, or a `Graph`'s bare input."""
+
+    movesGrad = True
+    _unreadByBackward = ("inData", "data")
+
+    def updateData(self, data: Any) -> None:
+        self.data = data
+
+    def updateGrad(self, grad: Any) -> None:
+        self.grad = grad
+
+    def dataShapeFrom(self, shape: Any) -> Any:
+        return shape
+
+    def gradShapeFrom(self, shape: Any) -> Any:
+        return shape
+
+
+class Replicate(Router):
+    """A list with the same array `times` over, as for a `Parallel`. The gradients are summed."""
+
+    _takesLists = False
+    _unreadByBackward = ("inData", "data")
+
+    def __init__(self, times: int, name: str | None = None) -> None:
+        super().__init__(name)
+        self.times = wholeNumber(self, "times", times)
+
+    def updateData(self, data: GPUArray) -> None:
+        self.data = [data] * self.times
+
+    def updateGrad(self, grad: list[GPUArray]) -> None:
+        self.grad = addAll(grad)
+
+    def dataShapeFrom(self, shape: Shape) -> list[Shape]:
+        return [shape] * self.times
+
+    def gradShapeFrom(self, shape: Any) -> Shape:
+        return self._expectList(shape, self.times)[0]
+
+
+class ToList(Router):
+    """Makes nested lists one flat list. The gradient gets the nesting back."""
+
+    movesGrad = True
+    _unreadByBackward = ("inData", "data")
+
+    def updateData(self, data: Any) -> None:
+        self.data = list(arraysIn(data))
+
+    def updateGrad(self, grad: list[GPUArray]) -> None:
+        self.grad = _nestedAs(self._inShapes, iter(grad))
+
+    def dataShapeFrom(self, shape: Any) -> list[Shape]:
+        shape = plainShapes(shape)
+        return [leaf for item in shape for leaf in self.dataShapeFrom(item)] if isinstance(shape, list) else [shape]
+
+
+class Select(Router):
+    """One item of a list. The others get a gradient of zeros."""
+
+    _unreadByBackward = ("data",)
+
+    def __init__(self, index: int, name: str | None = None) -> None:
+        super().__init__(name)
+        self.index = integer(self, "index", index)
+
+    def updateData(self, data: list[Any]) -> None:
+        self.data = data[self.index]
+
+    def updateGrad(self, grad: Any) -> None:
+        chosen = self.index % len(self.inData)
+        self.grad = [grad if i == chosen else mapArrays(zerosLike, item) for i, item in enumerate(self.inData)]
+
+    def dataShapeFrom(self, shape: Any) -> Any:
+        shape = plainShapes(shape)
+        if not isinstance(shape, list) or not -len(shape) <= self.index < len(shape):
+            raise ModuleError(f"{self}: expected a list with an item {self.index}, got data of shape {shape}")
+        return shape[self.index]
+
+
+def _nestedAs(shapes: Any, items: Iterator[Any]) -> Any:
+    return [_nestedAs(shape, items) for shape in shapes] if isinstance(shapes, list) else next(items)

@@ -1,0 +1,67 @@
+"""Changes to the gradients just before a step."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from puzzle.arguments import realNumber
+from puzzle.errors import OptimizerError
+from puzzle.kernels.vector import addScaled, multiply, sumOfSquares
+from puzzle.modules.module import Module
+from puzzle.optimizers.states import State
+from puzzle.variable import Variable
+
+
+class Hook:
+    """The base of what `optimizer.addHook` takes. Frozen variables are passed over."""
+
+    def beforeStep(self, variables: Sequence[Variable]) -> None:
+        """Called once for a step, with all that will be updated, before any hook is called for any of them."""
+
+    def __call__(self, var: Variable, state: State, stream: None = None) -> None:
+        """Called for each variable that has a gradient, just before its update."""
+
+
+class WeightDecay(Hook):
+    """grad -= rate * var.wc * W. Set a variable's `wc` to 0 to spare it."""
+
+    def __init__(self, rate: float) -> None:
+        self.rate = realNumber("WeightDecay", "rate", rate, error=OptimizerError)
+
+    def __call__(self, var: Any, state: State, stream: None = None) -> None:
+        if var.learnRate > 0 and (rate := self.rate * self._factor(var)):
+            addScaled(var.grad, var.data, -rate, out=var.grad)
+
+    def _factor(self, var: Variable) -> float:
+        return var._decay
+
+
+class ClipGradNorm(Hook):
+    """Scales all gradients alike, so that their joint length is at most `maxNorm`. `norm` is what it last was."""
+
+    def __init__(self, maxNorm: float) -> None:
+        self.maxNorm = _checkedNorm("ClipGradNorm", maxNorm)
+        self.norm: float | None = None
+
+    def beforeStep(self, variables: Sequence[Variable]) -> None:
+        self.norm = _clip(variables, self.maxNorm)
+
+
+def clipGradNorm(net: Module, maxNorm: float) -> float:
+    """`ClipGradNorm` for a loop of your own. Returns the length that the gradients had."""
+    return _clip([var for var in net.getVarTable() if var._learns], _checkedNorm("clipGradNorm", maxNorm))
+
+
+def _checkedNorm(owner: str, maxNorm: float) -> float:
+    if maxNorm != math.inf and not realNumber(owner, "maxNorm", maxNorm, error=OptimizerError):
+        raise OptimizerError(f"{owner}: maxNorm must be above 0")
+    return float(maxNorm)
+
+
+def _clip(variables: Sequence[Variable], maxNorm: float) -> float:
+    gradients = [var.grad for var in variables if var.grad is not None]
+    norm = math.sqrt(sum(map(sumOfSquares, gradients)))
+    if maxNorm < norm < math.inf:  # Scaling cannot mend an overflow, and would spread it.
+        for gradient in gradients:
+            multiply(gradient, maxNorm / norm, out=gradient)
+    return norm
