@@ -40,7 +40,7 @@ def ctcLoss(
 
     # Without its own emission, a state's share is the derivative by that probability, even where it is zero.
     shares = np.exp(before + after - likelihood + (emitted if ofLogits else 0))
-    descent = np.zeros_like(logs)
+    descent = np.zeros_like(logs, order="C")
     places = np.arange(steps * samples, like=symbols).reshape(steps, samples, 1) * classes + symbols
     np.add.at(descent.reshape(-1), places.ravel(), shares.ravel())
     return -likelihood[:, 0], np.where(live, descent - np.exp(logs) if ofLogits else descent, 0)

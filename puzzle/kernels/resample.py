@@ -69,7 +69,7 @@ def warpBackward(images: np.ndarray, theta: np.ndarray, dy: np.ndarray) -> tuple
     count, maps, height, width = images.shape
     pixels, grid = _pixelRows(images), _grid(theta, dy.shape[2:])
     gradient = np.moveaxis(dy, 1, 3).reshape(count, len(grid), maps)
-    dPixels, dPlace = np.zeros_like(pixels), np.zeros_like(theta, shape=(count, 2, len(grid)))
+    dPixels, dPlace = np.zeros_like(pixels, order="C"), np.zeros_like(theta, shape=(count, 2, len(grid)))
 
     for index, across, down, acrossSlope, downSlope in _corners(images.shape, theta, grid):
         elements = index[..., None] * maps + np.arange(maps, like=index)
