@@ -12,13 +12,14 @@ from unittest import mock
 import numpy as np
 from hypothesis import strategies as st
 
-from puzzle.containers import Sequential
+from puzzle.containers import Parallel, Sequential
 from puzzle.gpuarray import empty, to_gpu
 from puzzle.kernels.cpu.library import native
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.kernels.layout import channelsLast
 from puzzle.kernels.window import WindowND
+from puzzle.modules import Linear
 from puzzle.nesting import arraysIn
 
 ROOT = Path(__file__).parent.parent
@@ -48,6 +49,18 @@ def chain(*modules, name=None):
     net = Sequential(name)
     net.extend(modules)
     return net
+
+
+def side(*modules, name=None):
+    net = Parallel(name)
+    net.extend(modules)
+    return net
+
+
+def gain(weight, name=None):
+    layer = Linear(1, 1, useBias=False, name=name)
+    layer.W.fill(weight)
+    return layer
 
 
 def smallestInput(window, side):

@@ -180,9 +180,12 @@ class Container(Module):
 
     def _onDevice(self, array: Any) -> Any:
         """A child converts host arrays, as only it knows which type it wants."""
-        if self.modules and self._builtIn and not isinstance(array, GPUArray):
+        if self._hasParts() and self._builtIn and not isinstance(array, GPUArray):
             return numbersIn(self, array, ModuleError)
         return super()._onDevice(array)
+
+    def _hasParts(self) -> bool:
+        return bool(self.modules)
 
     def _expectItems(self, shapes: Any, count: int, each: str) -> list[Any]:
         shapes = plainShapes(shapes)

@@ -192,6 +192,9 @@ class Graph(Container):
             self._checkAdoptable(node.module)
             seen |= {id(node.module), node._ownName or id(node)}
 
+    def _hasParts(self) -> bool:
+        return True
+
     def _inputGradient(self) -> Any:
         return _unwrapped([node.module._inputGradient() for node in self.inputs])
 

@@ -109,8 +109,10 @@ class Converter:
         if not isinstance(value, list):
             return [self.whole(value)]
         parents = [tuple(item) if isinstance(item, Slot) else self.whole(item) for item in value]
-        isLoneNode = len(parents) == 1 and isinstance(parents[0], Node)
-        return [Replicate(1).node(*parents)] if isLoneNode else parents
+        if len(parents) > 1 or not isinstance(lone := parents[0], Node):
+            return parents
+        # A lone parent's output comes bare, and a slot's in a list. Replicate takes only arrays.
+        return [Replicate(1).node(lone)] if _flattened(lone) else [(Identity().node(lone, lone), 0)]
 
     def _nameFor(self, path: tuple[str, ...]) -> str | None:
         name = "_".join(path)

@@ -5,13 +5,7 @@ from numpy.testing import assert_array_equal
 from puzzle import Variable
 from puzzle.containers import ContainerError, Sequential
 from puzzle.modules import Activation, BatchNorm2D, Conv2D, Dropout, Flatten, Linear, Module, ModuleError, relu, tanh
-from tests.helpers import assertClose, chain, normal, stateOf, tensor
-
-
-def gain(weight, name=None):
-    layer = Linear(1, 1, useBias=False, name=name)
-    layer.W.fill(weight)
-    return layer
+from tests.helpers import assertClose, chain, gain, normal, stateOf, tensor
 
 
 def tied():

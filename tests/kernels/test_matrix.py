@@ -7,6 +7,7 @@ from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import matmul, sumColumns
 from puzzle.kernels.layout import channelsLast, contiguous, isChannelsLast, isContiguous
+from puzzle.kernels.matrix import batchedMatmul
 from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, threadCounts
 
 sizes = st.integers(1, 40) | st.sampled_from([64, 97, 130, 257, 600, 1100])
@@ -27,6 +28,18 @@ def test_products_match_numpy(rows, depth, columns, flipA, flipB, alpha, beta, b
 
     expected = alpha * a.astype(float) @ b + beta * start + biased * bias
     np.testing.assert_allclose(out.get(), np.maximum(expected, 0) if relu else expected, atol=1e-5 * (depth + 1))
+
+
+@given(
+    st.integers(1, 7), st.integers(1, 130), sizes, st.integers(1, 130), flags, flags, layouts, threadCounts, generators
+)
+def test_batched_products_match_numpy(count, rows, depth, columns, flipA, flipB, layout, threads, rng):
+    a, b = normal(rng, count, rows, depth), normal(rng, count, depth, columns)
+    with onThreads(threads):
+        left, right = laidOut(a.mT if flipA else a, layout), laidOut(b.mT if flipB else b, layout)
+        product = batchedMatmul(left, right, transposeA=flipA, transposeB=flipB, alpha=-0.5)
+
+    np.testing.assert_allclose(product.get(), -0.5 * a.astype(float) @ b, atol=1e-5 * (depth + 1))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 2e-3), (np.float64, 1e-14)])

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import portableKernels
+from puzzle.kernels.group_norm import groupNorm, groupNormBackward
 from puzzle.kernels.norm import batchMoments, batchNorm, batchNormBackward, batchNormSums
 from puzzle.kernels.softmax import crossEntropy, softmax, softmaxBackward
 from tests.helpers import generators, laidOut, layouts, normal, onThreads, tensor, threadCounts
@@ -33,6 +34,26 @@ def test_tuned_and_portable_batch_norm_agree(shape, layout, threads, rng):
         sums = batchNormSums(x, dy, mean, invStd)
         dx = batchNormBackward(x, dy, mean, invStd, scale, *sums)
         return *batchMoments(x), batchNorm(x, mean, invStd, scale, bias), *sums, dx
+
+    assertPathsAgree(run, threads)
+
+
+@given(
+    st.integers(1, 5),
+    st.integers(1, 4),
+    st.integers(1, 40),
+    st.sampled_from([1, 1, 3, 17, 1100]),
+    layouts,
+    threadCounts,
+    generators,
+)
+def test_tuned_and_portable_group_norm_agree(count, groups, maps, positions, layout, threads, rng):
+    x, dy = (laidOut(shift + normal(rng, count, groups, maps, positions), layout) for shift in (3, 0))
+    scale, bias = (laidOut(normal(rng, groups, maps), layout) for _ in range(2))
+
+    def run():
+        y, *statistics = groupNorm(x, scale, bias, 0.1)
+        return y, *statistics, *groupNormBackward(x, dy, scale, *statistics)
 
     assertPathsAgree(run, threads)
 

@@ -37,3 +37,14 @@ def test_draws_follow_the_logical_order_and_differ_in_turn(dtype):
 
     generator.fillInteger(plain)
     assert np.mean(plain.get() == permuted.get()) < 0.1
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_floats_follow_their_distributions(dtype):
+    uniform, gaussian, generator = empty(100_000, dtype), empty(100_000, dtype), RandomGenerator(7)
+    generator.fillUniform(uniform, -1, 3)
+    generator.fillNormal(gaussian, 5, 2)
+    shares = [0.025, 0.159, 0.5, 0.841, 0.975]
+
+    np.testing.assert_allclose(np.quantile(uniform.get().astype(float), [0, 0.25, 0.5, 1]), [-1, 0, 1, 3], atol=0.02)
+    np.testing.assert_allclose(np.quantile(gaussian.get().astype(float), shares), [1.08, 3, 5, 7, 8.92], atol=0.05)

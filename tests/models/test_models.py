@@ -4,10 +4,10 @@ import pytest
 from puzzle.cost import CrossEntropy
 from puzzle.datasets import loadDigits
 from puzzle.handlers import Calculator, Trainer, Validator
-from puzzle.models import loadLeNet, loadVGG
+from puzzle.models import loadLeNet, loadResNet, loadVGG
 from puzzle.modules import AvgPool2D, Conv2D, ModuleError
 from puzzle.optimizers import Adam
-from tests.helpers import assertClose, normal
+from tests.helpers import assertClose, normal, stateOf
 
 
 def test_lenet_learns_digits():
@@ -39,6 +39,23 @@ def test_vgg_starts_with_weights_that_carry_a_signal(layers, convolutions, rng):
     assert 0.01 < features.std() < 10
     net.calcMode(np.float64)
     assertClose(features, net(x), 2e-5)
+
+
+def test_resnet50_has_the_published_size_and_names(rng):
+    net = loadResNet(None, 50, actInplace=True)
+
+    assert (net.name, net.numOfParams()) == ("ResNet-50", 25_557_032)
+    assert (net.getByName("res3a_branch2a").stride, net.getByName("bn5c_branch2c").maps) == ((2, 2), 2048)
+    assert net(normal(rng, 1, 3, 224, 224)).shape == (1, 1000)
+
+
+def test_a_model_loads_its_checkpoint_and_draws_nothing(tmp_path):
+    net = loadLeNet(None)
+    net.save(tmp_path / "lenet.hdf", compress=None)
+    position = np.random.get_state()[2]
+
+    assert stateOf(loadLeNet(tmp_path / "lenet.hdf")) == stateOf(net)
+    assert np.random.get_state()[2] == position
 
 
 @pytest.mark.parametrize(

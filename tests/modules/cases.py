@@ -7,8 +7,8 @@ import numpy as np
 
 import puzzle
 from puzzle import modules as m
-from puzzle.containers import Graph, Parallel
-from tests.helpers import chain, normal
+from puzzle.containers import Graph
+from tests.helpers import chain, normal, side
 
 VECTORS, LINES, IMAGES, VOLUMES = (4, 5), (2, 4, 7), (2, 4, 5, 6), (2, 2, 4, 3, 5)
 STEPS = (4, 2, 3)
@@ -54,7 +54,7 @@ def unpooling():
 
 
 def residual():
-    return chain(m.Replicate(2), Parallel().append(m.Linear(5, 5)).append(m.Identity()), m.Add())
+    return chain(m.Replicate(2), side(m.Linear(5, 5), m.Identity()), m.Add())
 
 
 def graph():
