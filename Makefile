@@ -5,7 +5,7 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 	$$name -c '$(IS_RECENT)' 2>/dev/null && echo $$name && break; done)
 BIN = .venv/bin
 
-.PHONY: demo test lint test-builds bench
+.PHONY: demo test lint pytorch reference test-builds bench
 
 demo: .venv/.base
 	$(BIN)/puzzle demo
@@ -19,10 +19,16 @@ lint: .venv/.extra-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-builds: .venv/.extra-dev .venv/.extra-zig .venv/.extra-bench
+# The tests that compare with PyTorch are skipped until it is installed.
+pytorch: .venv/.extra-bench
+
+reference: .venv/.base
+	$(BIN)/python docs/make_reference.py
+
+test-builds: .venv/.extra-dev .venv/.extra-zig
 	$(BIN)/python -m pytest -m slow
 
-bench: .venv/.extra-bench
+bench: pytorch
 	$(BIN)/python -m benchmarks $(NETS)
 
 # A machine with no C compiler gets one from PyPI.

@@ -1,9 +1,11 @@
+import inspect
 import re
 import runpy
 import sys
 
 import pytest
 
+import puzzle
 from tests.datasets.idx_files import writeDigits
 from tests.helpers import ROOT
 
@@ -30,14 +32,25 @@ def test_the_guide_fits_its_function():
 
 
 def test_the_example_module_is_right_in_float64():
-    report = runPage("docs/extending.md")["report"]
+    page = runPage("docs/extending.md")
 
-    assert {(row.precision, row.verdict) for row in report.rows} == {("float64", "ok")}
+    assert {(row.precision, row.verdict) for row in page["report"].rows} == {("float64", "ok")}
+    assert page["twin"].getBlueprint() == page["net"].getBlueprint()
+    assert float(page["twin"][1].beta) == 1.5
+
+
+def test_the_reference_is_up_to_date_and_has_every_public_class():
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    packages = [package for package in vars(puzzle).values() if inspect.ismodule(package)]
+    classes = {name for package in packages for name in getattr(package, "__all__", ()) if name[0].isupper()}
+
+    assert page == runpy.run_path(str(ROOT / "docs/make_reference.py"))["render"](), "run `make reference`"
+    assert classes <= set(re.findall(r"^### (\w+)$", page, re.MULTILINE))
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))])
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)(.+?)\)", (ROOT / page).read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\((?!http|#)(.+?)\)", (ROOT / page).read_text(encoding="utf-8"))
 
     assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
 

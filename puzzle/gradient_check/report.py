@@ -5,6 +5,8 @@ from puzzle.modules import Module
 
 
 class Verdict(StrEnum):
+    """What `gradientCheck` made of one gradient."""
+
     ok = "ok"
     wrong = "WRONG"
     unresolved = "unresolved"  # Rounding or kinks hide the derivative, and no step contradicts the gradient.

@@ -254,7 +254,7 @@ def test_handlers_train_ctc_and_several_outputs_at_once(rng):
     assert np.less(Validator(net, cost).validate(x, targets), [0.1, 0.01]).all()
 
     labels[-1, 1], state = 9, stateOf(net)
-    with pytest.raises(puzzle.errors.CostError, match="CTC: .* got 9"):
+    with pytest.raises(puzzle.errors.CostError, match=r"CTC: .* got 9"):
         coach.train(x, targets, random=False)
     assert stateOf(net) == state
 
