@@ -1,6 +1,7 @@
 """Runs a PuzzleLib program as Python would, on puzzle."""
 
 import argparse
+import importlib.util
 import runpy
 import sys
 from pathlib import Path
@@ -16,16 +17,29 @@ def main() -> None:
     if not options.program:
         parser.error("name a script to run")
     program = options.program[0]
-    if not options.isModule and not Path(program).exists():
-        parser.error(f"there is no file {program!r}")
 
     install()
     sys.argv = options.program
     if options.isModule:
+        if not _isModule(program):
+            parser.error(f"there is no module {program!r}")
         runpy.run_module(program, run_name="__main__", alter_sys=True)
     else:
-        sys.path[0] = str(Path(program).resolve().parent)
-        runpy.run_path(program, run_name="__main__")
+        script = Path(program).absolute()  # Python's own `__file__` is absolute too.
+        if not script.exists():
+            parser.error(f"there is no file {program!r}")
+        if not sys.flags.safe_path:  # With -P or -I, the first entry is the standard library's.
+            sys.path[0] = str(script.resolve().parent)
+        runpy.run_path(str(script), run_name="__main__")
+
+
+def _isModule(name: str) -> bool:
+    try:
+        return importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            return False
+        raise  # Its package exists, but needs something else that does not.
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from puzzle.gpuarray import RandomGenerator, globalRng, zeros
 from puzzle.kernels.broadcast import addBroadcast
 from puzzle.kernels.formula import Value
 from puzzle.kernels.fused import ElementwiseKernel, elementwise
+from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import matmul, sumColumns
 from puzzle.kernels.vector import addScaled, multiply, total
 
@@ -149,9 +150,13 @@ def factoryOf(kernel: ElementwiseKernel) -> Callable[[Any], Callable[..., None]]
 
     def run(out: GPUArray, *args: Any, slice: slice | None = None, stream: object = None) -> None:
         args = tuple(arg.reshape(out.shape) if isinstance(arg, GPUArray) else arg for arg in args)
-        if slice is not None:
-            out, *args = (arg.ravel()[slice] if isinstance(arg, GPUArray) else arg for arg in (out, *args))  # type: ignore[assignment]
-        kernel(*args, out=out)
+        if slice is None:
+            kernel(*args, out=out)
+            return
+        whole = contiguous(out)  # A convolution's output has no flat view to write through.
+        kernel(*(arg.ravel()[slice] if isinstance(arg, GPUArray) else arg for arg in args), out=whole.ravel()[slice])
+        if whole is not out:
+            out.set(whole)
 
     return lambda dtype: run
 

@@ -35,6 +35,7 @@ class Config(ModuleType):
         vars(self).update(Backend=Backend, ConfigError=ConfigError, isCPUBased=isCPUBased)
         vars(self).update(backend=Backend.cpu, deviceIdx=0, libname="PuzzleLib", systemLog=False)
         vars(self).update(verifyData=False, disableDtypeShapeChecks=False, allowMultiContext=False)
+        vars(self)["__all__"] = [*(name for name in vars(self) if not name.startswith("_")), *SHARED, "getLogger"]
 
     def __getattr__(self, name: str) -> Any:
         if name not in SHARED:
@@ -43,7 +44,7 @@ class Config(ModuleType):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "backend" and not isCPUBased(value):
-            raise ConfigError(f"Config.backend: this release runs on CPUs, not on {value}; leave it unset")
+            raise ConfigError(f"Config.backend: this release has only Backend.cpu, got {value!r}; leave it unset")
         if name in SHARED:
             setattr(settings, name, value)
         else:

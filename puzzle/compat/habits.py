@@ -56,15 +56,16 @@ class MnistLoader(datasets.MnistLoader):
 
 
 class KeepsArrays(handlers.Handler):
-    """A program's own code may read any module in mid-step, so only nets without such code are fused."""
+    """A program's own code may read any module in mid-step, so only steps without such code are fused."""
 
     def _makeSchedule(self) -> Schedule:
-        inside = [module for _, module in self.module._walk()]
-        costs = [getattr(self, "cost", None)]
-        for item in costs:
-            costs += getattr(item, "costs", [])
-        own = [item for item in (*inside, *costs) if item and not type(item).__module__.startswith("puzzle.")]
-        return Schedule(self.module, self.fuse and not own and not any(isinstance(x, modules.Glue) for x in inside))
+        parts = [self, getattr(self, "cost", None), getattr(self, "optimizer", None)]
+        parts += [module for _, module in self.module._walk()] + [var.updater for var in self.module.getVarTable()]
+        for part in parts:  # It grows on the way, since one Multi may hold another.
+            if isinstance(part, modules.Glue) or not (part is None or type(part).__module__.startswith("puzzle.")):
+                return Schedule(self.module, False)
+            parts += [*getattr(part, "costs", ()), *getattr(part, "hooks", ())]
+        return super()._makeSchedule()
 
 
 class Trainer(KeepsArrays, handlers.Trainer):

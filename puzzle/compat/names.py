@@ -11,6 +11,8 @@ from puzzle.variable import Variable
 
 Members = dict[str, Any]
 
+SUBMODULES = ("Cost", "Handler", "Node", "Optimizer")  # No package exports these, so programs say Handler.Handler.
+
 
 def _from(source: ModuleType, names: str | None = None) -> Members:
     return {name: getattr(source, name) for name in (source.__all__ if names is None else names.split())}
@@ -19,7 +21,8 @@ def _from(source: ModuleType, names: str | None = None) -> Members:
 def _package(path: str, members: Members, **parts: Members) -> dict[str, Members]:
     """Each class also has a submodule of its name. Each of those has the package's other names, which is harmless."""
     classes: dict[str, Members] = {name: {} for name, member in members.items() if isinstance(member, type)}
-    return {path: members} | {f"{path}.{name}": members | extra for name, extra in (classes | parts).items()}
+    exported = {name: member for name, member in members.items() if name not in SUBMODULES}
+    return {path: exported} | {f"{path}.{name}": members | extra for name, extra in (classes | parts).items()}
 
 
 def _elementWise() -> Members:
