@@ -62,11 +62,11 @@ def classNamed(name: str, origin: str | None) -> Any:
     """`origin` is where a user's class was defined when it was saved. It only settles between namesakes."""
     if origin is None and name in _builtIn:
         return _builtIn[name]
-    if isinstance(chosen := _registered.get(name), type) and hasattr(chosen, "_builtIn"):
-        return chosen
     candidates = _users.get(name, {})
     if origin in candidates:
         return candidates[origin]
+    if isinstance(chosen := _registered.get(name), type) and hasattr(chosen, "_builtIn"):
+        return chosen
     if len(candidates) == 1:
         return next(iter(candidates.values()))
     if candidates:

@@ -44,6 +44,13 @@ def normalized(key: str) -> str:
     return "/".join(part for part in key.split("/") if part not in ("", "."))
 
 
+def inFormOf(current: Any, values: np.ndarray) -> Any:
+    """Stored values as the kind of object that they replace. The numbers are never cast."""
+    if isinstance(current, np.ndarray) or (values.ndim and not isinstance(current, list | tuple)):
+        return values
+    return tuple(values.tolist()) if values.ndim and isinstance(current, tuple) else values.tolist()
+
+
 def isOpenFile(target: Any) -> bool:
     import h5py  # Late, to keep `import puzzle` quick.
 
@@ -62,6 +69,10 @@ def closing(target: Any, close: bool) -> contextlib.AbstractContextManager[objec
 @contextlib.contextmanager
 def explaining(owner: object, action: str, place: Any) -> Iterator[None]:
     """Restate whatever goes wrong with a file as a `CheckpointError` that names it."""
+    if isOpenFile(place) and not place:
+        raise CheckpointError(
+            f"{owner}: cannot {action} a closed file; a net's save and load close theirs, unless given isRoot=False"
+        )
     where = repr(os.fspath(place)) if isinstance(place, str | os.PathLike) else "the checkpoint"
     try:
         yield
@@ -76,6 +87,8 @@ def write(target: Any, contents: Contents) -> bytes | None:
     import h5py
 
     if isOpenFile(target):
+        if VERSION_KEY in target:
+            Reader(target)  # Refuses a newer format.
         if taken := [key for key in contents.datasets if key in target]:
             raise CheckpointError(f"it already has {taken[0]!r}")
         _fill(target, contents)
@@ -183,10 +196,13 @@ def reading(source: Any) -> Iterator[Reader]:
 def _storable(key: str, value: Any) -> np.ndarray:
     with contextlib.suppress(PuzzleError, ValueError):
         array = readable(value) if isinstance(value, GPUArray) else np.asarray(value)
-        if array.dtype.kind in NUMERIC_KINDS + "cS":
+        if array.dtype.kind in NUMERIC_KINDS + "c":
             return array
-        if all(isinstance(text, str) and b"\0" not in text.encode() for text in array.flat):
-            return array.astype(object)
+        items = np.asarray(value, object)  # As they were: NumPy turns numbers among text into text, and drops nulls.
+        if array.dtype.kind == "S" and items.tolist() == array.tolist():
+            return array
+        if all(isinstance(text, str) and b"\0" not in text.encode() for text in items.flat):
+            return items
     raise CheckpointError(f"{key!r} must be numbers, or text without null characters, got {value!r:.80}")
 
 

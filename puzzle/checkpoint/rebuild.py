@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from puzzle.checkpoint import hdf
 from puzzle.checkpoint.blueprint import describeAlone, pathsIn
 from puzzle.checkpoint.state import Entry, entriesOf, loadState, missingKeys, parameterKey
 from puzzle.checkpoint.values import Path, decode
+from puzzle.device.array import GPUArray
 from puzzle.errors import BlueprintError, CheckpointError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.registry import classNamed
@@ -33,20 +35,24 @@ def load(source: Any, name: str | None = None, assumeUniqueNames: bool = False) 
         if "blueprint" not in file:
             raise BlueprintError(f"it has no blueprint{OTHER_WAY}")
         blueprint, details = _json(file, "blueprint"), _json(file, "details") if "details" in file else {}
+        if name not in (None, root := details.get("root", name)):
+            raise BlueprintError(f"its blueprint is of the net {root!r}, not of {name!r}{OTHER_WAY}")
         with weightsAboutToBeLoaded():
             builder = Builder(blueprint, details)
             net = builder.build()
 
-        name = details.get("root", name)
+        if root and net.name is None:
+            net._rename(root)  # Named after it was built, as a child is; its load() must find these keys too.
         stored = _variablesByKey(file)
-        choices = [(unique, entriesOf(net, name, unique)) for unique in (assumeUniqueNames, not assumeUniqueNames)]
+        choices = [(unique, entriesOf(net, root, unique)) for unique in (assumeUniqueNames, not assumeUniqueNames)]
         unique, entries = max(choices, key=lambda choice: _fit(choice[1], file, stored))
         paths, known = pathsIn(net), dict[str, Variable]()
-        for entry in entries:
-            own = builder.detailsAt(paths[id(entry.module)])
-            names = own.get("variables", ()) if details else stored.get(entry.key, ())
-            _supplyState(entry, file, own, [*names], known)
-        loadState(net, file, {}, name, unique)
+        with _wellFormed():
+            for entry in entries:
+                own = builder.detailsAt(paths[id(entry.module)])
+                names = own.get("variables", ()) if details else stored.get(entry.key, ())
+                _supplyState(entry, file, own, [*names], known)
+        loadState(net, file, {}, root, unique)
     return net
 
 
@@ -65,15 +71,12 @@ class Builder:
         self._selfMade: set[Path] = set()  # Made by a container's own constructor, or such a container.
 
     def build(self) -> Any:
-        try:
+        with _wellFormed():
             net = self._moduleAt(())
             paths = pathsIn(net)
             for path in sorted(self._selfMade):
-                saved = {key: value for key, value in self._blueprintAt(path).items() if key != "modules"}
-                if describeAlone(self._modules[path], paths) != saved:
+                if not _agrees(describeAlone(self._modules[path], paths), self._blueprintAt(path)):
                     raise BlueprintError(f"{_shown(path)} is not as a constructor makes it{OTHER_WAY}")
-        except (KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise BlueprintError(f"the blueprint is malformed ({type(error).__name__}: {error})") from error
         return net
 
     def detailsAt(self, path: Path) -> Tree:
@@ -146,6 +149,22 @@ class Builder:
             (module.calcMode if module._children() is None else module._convertVariables)(calctype.type)
 
 
+@contextlib.contextmanager
+def _wellFormed() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise BlueprintError(f"the blueprint is malformed ({type(error).__name__}: {error})") from error
+
+
+def _agrees(made: Tree, saved: Tree) -> bool:
+    """Whether two modules are alike, children aside. Arguments that the class has gained since do not count."""
+    if made["scheme"] is not None and saved["scheme"] is not None:
+        made = {**made, "scheme": {name: value for name, value in made["scheme"].items() if name in saved["scheme"]}}
+    own = {key: value for key, value in saved.items() if key != "modules"}
+    return made == own or json.dumps(made, sort_keys=True) == json.dumps(own, sort_keys=True)  # As text, for NaN.
+
+
 def _supplyState(entry: Entry, file: hdf.Reader, details: Tree, names: list[str], known: dict[str, Variable]) -> None:
     """Make what the constructor did not: variables and attributes that were set later, and the ties."""
     module = entry.module
@@ -164,9 +183,12 @@ def _supplyState(entry: Entry, file: hdf.Reader, details: Tree, names: list[str]
             module.setVar(name, known[key])
 
     for name, place in details.get("attrs", {}).items():
-        if name not in module.attrs:
-            values = file.array(f"attrs/{entry.key}.{name}")
-            module.setAttr(name, to_gpu(values) if place == "device" else values if values.ndim else values.item())
+        key, attr = f"attrs/{entry.key}.{name}", module.attrs.get(name)
+        form = (attr.shape, attr.dtype) if isinstance(attr, GPUArray) else None
+        if place == "device" and form != file.form(key):
+            module.setAttr(name, to_gpu(file.array(key)))
+        elif place != "device" and (form or name not in module.attrs):
+            module.setAttr(name, hdf.inFormOf(None, file.array(key)))
 
 
 def _variablesByKey(file: hdf.Reader) -> dict[str, list[str]]:

@@ -89,7 +89,8 @@ def loadState(net: Saved, file: hdf.Reader, done: dict[Variable, bool], name: st
         raise CheckpointError("it holds an optimizer's state, and no net")
 
     seen = dict(done)
-    for change in [change for entry in entries for change in _changes(entry, file, seen)]:
+    groups = {hdf.normalized(f"attrs.{entry.path}") for entry in entries if entry.module._children() is not None}
+    for change in [change for entry in entries for change in _changes(entry, file, seen, groups)]:
         change()
     done.update(seen)
 
@@ -130,7 +131,8 @@ def _whyMissing(missing: list[str], net: Saved, file: hdf.Reader, name: str | No
     return f"{lack}; it is of another net, whose variables are {held}"
 
 
-def _changes(entry: Entry, file: hdf.Reader, seen: dict[Variable, bool]) -> Iterator[Change]:
+def _changes(entry: Entry, file: hdf.Reader, seen: dict[Variable, bool], groups: set[str]) -> Iterator[Change]:
+    """`groups` are those of all the net's containers."""
     module, path, key = entry
     for name, var in module.vars.items():
         if var in seen:
@@ -144,16 +146,26 @@ def _changes(entry: Entry, file: hdf.Reader, seen: dict[Variable, bool]) -> Iter
     if module._children() is None:
         yield from (_attrChange(module, name, file, f"attrs/{key}.{name}") for name in module.attrs)
     else:
-        own = f"{module.name or ''}."
-        for stored in file.under(f"attrs.{path}"):
-            name = stored.removeprefix(own) if stored.startswith(own) else stored.rpartition(".")[2]
-            yield functools.partial(module.setAttr, name, file.array(f"attrs.{path}/{stored}"))
+        group = hdf.normalized(f"attrs.{path}")
+        for stored in file.under(group):
+            # The group of a container named "a/b" lies inside that of one named "a".
+            if not any(f"{group}/{stored[:end]}" in groups for end, char in enumerate(stored) if char == "/"):
+                yield functools.partial(module.setAttr, _attrName(entry, stored), file.array(f"{group}/{stored}"))
 
     counters = {counter: f"counters/{key}.{counter}" for counter in module._counters}
     if all(place in file for place in counters.values()):
         yield from (functools.partial(setattr, module, name, file.integer(place)) for name, place in counters.items())
     else:
         yield module._guessCounters
+
+
+def _attrName(entry: Entry, stored: str) -> str:
+    """`stored` starts with the name that the container had when it was saved, and either part may hold dots."""
+    parts = entry.path.split(".")
+    for owner in (entry.module.name or "", *(".".join(parts[start:]) for start in range(len(parts)))):
+        if stored.startswith(prefix := hdf.normalized(f"{owner}.x")[:-1]):
+            return stored.removeprefix(prefix)
+    return stored.split(".", 1)[-1]
 
 
 def _attrChange(module: Saved, name: str, file: hdf.Reader, key: str) -> Change:
@@ -163,4 +175,4 @@ def _attrChange(module: Saved, name: str, file: hdf.Reader, key: str) -> Change:
     if isinstance(current, GPUArray):
         return functools.partial(current.set, file.fitting(key, current.shape, current.dtype, key.partition("/")[2]))
     values = file.array(key)
-    return functools.partial(module.setAttr, name, values if isinstance(current, np.ndarray) else values.tolist())
+    return functools.partial(module.setAttr, name, hdf.inFormOf(current, values))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from enum import Enum
@@ -31,17 +32,21 @@ def encode(value: Any, paths: Mapping[int, Path], exact: bool, depth: int = 0) -
     if depth > MOST_NESTING:
         return {"$missing": f"nested more than {MOST_NESTING} deep"}
     match value:
-        case Enum():
+        case Enum() if not exact or isinstance(value, int | float | str):  # Any other differs from its value.
             return inner(value.value)
-        case np.bool() | np.integer() | np.floating() | np.str_():
+        case np.floating():
+            return float(value)
+        case np.bool() | np.integer() | np.str_():
             return value.item()
         case None | bool() | int() | float() | str():
             return value
+        case tuple() if exact and hasattr(value, "_fields"):
+            pass  # A plain tuple would lack the names.
         case tuple() if exact:
             return {"$tuple": list(map(inner, value))}
         case list() | tuple() | range():
             return list(map(inner, value))
-        case dict() if all(isinstance(key, str) and not key.startswith("$") for key in value):
+        case dict() if _isPlainObject(value):
             return {key: inner(item) for key, item in value.items()}
         case dict():
             return {"$dict": [[encode(key, paths, True, depth + 1), inner(item)] for key, item in value.items()]}
@@ -49,17 +54,28 @@ def encode(value: Any, paths: Mapping[int, Path], exact: bool, depth: int = 0) -
             return {"$slice": list(map(inner, (value.start, value.stop, value.step)))}
         case os.PathLike():
             return inner(os.fspath(value))
-        case np.ndarray() | GPUArray() if value.dtype.kind in NUMERIC_KINDS and value.size <= LARGEST_ARRAY:
+        case np.ndarray() | GPUArray() if _isPlainNumber(value.dtype) and value.size <= LARGEST_ARRAY:
             tag = "$deviceArray" if isinstance(value, GPUArray) else "$array"
             return {tag: [value.dtype.name, list(value.shape), np.asarray(value).ravel().tolist()]}
     return _encodeReference(value, paths)
+
+
+def _isPlainObject(value: dict[Any, Any]) -> bool:
+    """The file's keys are sorted, so a dict in any other order must be stored as pairs."""
+    return all(isinstance(key, str) and not key.startswith("$") for key in value) and list(value) == sorted(value)
+
+
+def _isPlainNumber(dtype: np.dtype) -> bool:
+    return dtype.kind in NUMERIC_KINDS and dtype.itemsize <= 8
 
 
 def _encodeReference(value: Any, paths: Mapping[int, Path]) -> dict[str, Any]:
     if value is ...:
         return {"$ellipsis": None}
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.number | np.bool)):
-        return {"$dtype": np.dtype(value).name}
+        with contextlib.suppress(TypeError):  # An abstract type, such as np.floating, has no dtype.
+            if np.dtype(value).kind in NUMERIC_KINDS + "c":
+                return {"$dtype": np.dtype(value).name}
     if id(value) in paths:
         return {"$module": list(paths[id(value)])}
     if callable(value) and (name := registeredName(value)):
@@ -67,7 +83,7 @@ def _encodeReference(value: Any, paths: Mapping[int, Path]) -> dict[str, Any]:
     if hasattr(value, "updateData") and not isinstance(value, type):
         return {"$missing": "a module outside the saved net"}
     if callable(value):
-        return {"$missing": "a function with no registered name (see puzzle.register)"}
+        return {"$missing": "a function or class with no registered name (see puzzle.register)"}
     return {"$missing": f"of type {type(value).__name__}, which a blueprint cannot hold"}
 
 
@@ -85,7 +101,7 @@ def decode(value: Any, moduleAt: Callable[[Path], Any]) -> Any:
         case "$dict", list(pairs):
             return dict(decode(pairs, moduleAt))
         case "$slice", list(bounds):
-            return slice(*bounds)
+            return slice(*decode(bounds, moduleAt))
         case "$array" | "$deviceArray" as tag, [str(dtype), list(shape), list(numbers)]:
             array = to_gpu(np.array(numbers, dtype).reshape(shape))
             return array.get() if tag == "$array" else array
@@ -98,5 +114,5 @@ def decode(value: Any, moduleAt: Callable[[Path], Any]) -> Any:
         case "$function", str(name):
             return functionNamed(name)
         case "$missing", reason:
-            raise BlueprintError(f"it was {reason} when the net was saved")
+            raise BlueprintError(f"when the net was saved that was {reason}")
     raise BlueprintError(f"{value!r:.80} is no value that this release knows")
