@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.checkpoint.hdf import Contents, Reader
+from puzzle.checkpoint.hdf import Contents, Reader, inFormOf
 from puzzle.device.array import GPUArray
 from puzzle.errors import CheckpointError
 from puzzle.optimizers.states import GlobalStates, LocalStates, State
@@ -34,7 +34,7 @@ def readAttrs(file: Reader, current: dict[str, Any], name: str) -> dict[str, Any
     if set(stored) != set(current):
         raise CheckpointError(f"it is of another kind of optimizer, with {sorted(stored)} for {sorted(current)}")
 
-    values = {key: _plain(file.array(f"{name}.attrs/{key}"), current[key]) for key in current}
+    values = {key: inFormOf(current[key], file.array(f"{name}.attrs/{key}")) for key in current}
     for key, value in values.items():
         if isinstance(current[key], int | float) and not isinstance(value, int | float):
             raise CheckpointError(f"its {key} must be a number, got {value!r:.80}")
@@ -43,38 +43,51 @@ def readAttrs(file: Reader, current: dict[str, Any], name: str) -> dict[str, Any
 
 def loadStates(file: Reader, states: LocalStates, name: str) -> None:
     """Either way of keeping states loads into either. Everything is read and checked before anything is set."""
-    groups = _pathsByType(states).items()
-    changes = [change for dtype, paths in groups for change in _changes(file, f"{name}.states", states, dtype, paths)]
-    for state, key, values in changes:
-        if isinstance(state[key], GPUArray):
-            state[key].set(values)
-        else:
-            state[key] = _plain(values, state[key])
+    group = f"{name}.states"
+    stored: dict[str, list[str]] = {}
+    for place in file.under(group):
+        owner, _, key = place.rpartition(".")
+        stored.setdefault(owner, []).append(key)
 
-
-def _changes(file: Reader, group: str, states: LocalStates, dtype: np.dtype, paths: list[str]) -> Iterator[Change]:
-    """For the variables of one type."""
-    own = [states.byPath[path] for path in paths]
-    whole = states.packs[dtype].state if isinstance(states, GlobalStates) else own[0]
-    for key in whole:
+    changes: list[Change] = []
+    for dtype, paths in _pathsByType(states).items():
         # PuzzleLib's CPU back ends write the type as Python prints it.
-        flat = [place for owner in (dtype.name, dtype.type) if (place := f"{group}/{owner}.{key}") in file]
-        if not all(key in state for state in own):
-            yield _read(file, whole, key, f"{group}/{dtype.name}.{key}" if not flat else flat[0])
-        elif flat and isinstance(whole[key], GPUArray):
-            parts = _cut(file, flat[0], [state[key] for state in own], dtype)
-            yield from ((state, key, part) for state, part in zip(own, parts, strict=True))
+        flat = next((owner for owner in (dtype.name, str(dtype.type)) if owner in stored), None)
+        shared = states.packs[dtype].state if isinstance(states, GlobalStates) else {}
+        own = {path: states.byPath[path] for path in paths}
+        for path, state in own.items():
+            if extra := [key for key in stored.get(flat or path, ()) if key not in state and key not in shared]:
+                raise CheckpointError(f"it has a state {extra[0]!r} for {path!r}, which setupState does not make")
+        if flat is None:
+            changes += [_read(file, state, key, f"{group}/{path}") for path, state in own.items() for key in state]
         else:
-            yield from (
-                _read(file, state, key, f"{group}/{path}.{key}") for path, state in zip(paths, own, strict=True)
-            )
+            changes += _flatChanges(file, f"{group}/{flat}", [*own.values()], dtype)
+        whole = [key for key in shared if key not in own[paths[0]]]  # Kept once, rather than for each element.
+        changes += [_read(file, shared, key, f"{group}/{flat or dtype.name}") for key in whole]
+
+    for state, key, values in changes:
+        if isinstance(state[key], GPUArray | np.ndarray):
+            state[key][...] = values  # In place, since it may be a view of a flat state.
+        else:
+            state[key] = inFormOf(state[key], values)
 
 
-def _read(file: Reader, state: State, key: str, place: str) -> Change:
-    current, shown = state[key], place.partition("/")[2]
+def _flatChanges(file: Reader, owner: str, own: list[State], dtype: np.dtype) -> Iterator[Change]:
+    for key in dict.fromkeys(key for state in own for key in state):
+        holders = [state for state in own if key in state]
+        if f"{owner}.{key}" in file and file.form(f"{owner}.{key}")[0] and hasattr(holders[0][key], "shape"):
+            parts = _cut(file, f"{owner}.{key}", [state[key] for state in holders], dtype)
+            yield from ((state, key, part) for state, part in zip(holders, parts, strict=True))
+        else:
+            yield from (_read(file, state, key, owner) for state in holders)
+
+
+def _read(file: Reader, state: State, key: str, owner: str) -> Change:
+    current, place = state[key], f"{owner}.{key}"
+    shown = place.partition(".states/")[2]
     if place not in file:
         raise CheckpointError(f"it has no state {shown!r}, so it is of another net or optimizer")
-    if isinstance(current, GPUArray):
+    if isinstance(current, GPUArray | np.ndarray):
         return state, key, file.fitting(place, current.shape, current.dtype, f"the state {shown}")
     return state, key, file.array(place)
 
@@ -91,11 +104,7 @@ def _cut(file: Reader, key: str, arrays: list[GPUArray], dtype: np.dtype) -> lis
     """A flat state as the parts that belong to each variable."""
     sizes, unit = [array.size for array in arrays], PADDED_BYTES // dtype.itemsize
     padded = [size + -size % unit for size in sizes]
-    steps = padded if file.form(key)[0] == (sum(padded),) else sizes
+    steps = padded if not file.version and file.form(key)[0] == (sum(padded),) else sizes
     flat = file.fitting(key, (sum(steps),), arrays[0].dtype, f"the state {key.rpartition('/')[2]}")
     starts = itertools.accumulate(steps, initial=0)
     return [flat[start : start + array.size].reshape(array.shape) for start, array in zip(starts, arrays, strict=False)]
-
-
-def _plain(values: np.ndarray, like: Any) -> Any:
-    return values if isinstance(like, np.ndarray) else values.tolist()
