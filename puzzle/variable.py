@@ -10,7 +10,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from puzzle import settings
-from puzzle.device.array import GPUArray, to_gpu
+from puzzle.device.array import GPUArray, moveInto, to_gpu
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.layout import contiguous
@@ -95,9 +95,14 @@ class Variable:
         return 1.0 if self._wc is None else self._wc
 
     def _convert(self, dtype: np.dtype) -> None:
-        if self.data.dtype.kind == "f" and self.data.dtype != dtype:
-            self.data = self.data.astype(dtype)
-            self.grad = None if self.grad is None else self.grad.astype(dtype)
+        """The arrays stay the same objects, since every module that is tied to the variable holds them."""
+        for array in (self.data, self.grad) if self.data.dtype.kind == "f" else ():
+            if array is not None and array.dtype != dtype:
+                moveInto(array, GPUArray(array.shape, dtype))
+
+    def _scaleGradient(self, factor: float) -> None:
+        if self.grad is not None:
+            self.grad.set(self.grad * factor) if factor else self.grad.fill(0)
 
 
 @contextlib.contextmanager

@@ -32,6 +32,7 @@ class Container(Module):
     """
 
     _takesLists = True
+    _isSlice = False  # Its children, and their last pass, are another container's.
 
     # Any container may be part of others, so an edit to one makes them all check their children again.
     _lastEdit: ClassVar[object] = object()
@@ -49,6 +50,10 @@ class Container(Module):
             raise ContainerError(f"{self}: no child named {name!r} among {list(self.modules)}")
         return self.modules[name]
 
+    def __contains__(self, item: object) -> bool:
+        """Whether it has this child, or one of this name."""
+        return item in (self.modules if isinstance(item, str) else self.modules.values())
+
     def backward(
         self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 1.0
     ) -> None:
@@ -62,6 +67,7 @@ class Container(Module):
 
     def removeModule(self, mod: Module) -> None:
         del self.modules[self._nameOf(mod)]
+        mod._adoptions -= not self._isSlice
 
     def getByName(self, name: str) -> Module | None:
         """The module of that name, here or in a nested container; own children come first."""
@@ -144,7 +150,7 @@ class Container(Module):
             raise ContainerError(f"{self}: expected a module, got {mod!r}")
         if not isinstance(mod.name, str | None):
             raise ContainerError(f"{self}: a child's name must be a string or None, got {mod.name!r}")
-        if mod._adopted and any(child is mod for child in self.modules.values()):
+        if mod._adoptions and any(child is mod for child in self.modules.values()):
             raise self._usedTwice(mod)
         if any(inner is self for _, inner in mod._walk()):
             raise ContainerError(f"{self}: it cannot contain itself")
@@ -158,9 +164,9 @@ class Container(Module):
 
         if not name or name in self.modules:
             name = next(str(n) for n in itertools.count(len(self.modules)) if str(n) not in self.modules)
-        if not mod._adopted:  # Otherwise it keeps the name that its first container knows it by.
+        if not mod._adoptions:  # Otherwise it keeps the name that its first container knows it by.
             mod._rename(name)
-            mod._adopted = True
+        mod._adoptions += 1
         self.modules[name] = mod
         self._outShapes = None
         Container._lastEdit = object()
@@ -233,8 +239,7 @@ class Container(Module):
         if all(len(paths) == 1 for paths in self.getVarTable().values()):
             return False
         for var in {var for _, module in self._walk() if module.train for var in module.vars.values()}:
-            if var.grad is not None:
-                var.grad.set(var.grad * momentum) if momentum else var.grad.fill(0)
+            var._scaleGradient(momentum)
         return True
 
     def _admit(self, data: Any) -> Any:

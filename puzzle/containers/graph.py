@@ -8,8 +8,9 @@ from puzzle.containers.container import Container
 from puzzle.containers.wiring import asNodes, checkInPlace, fanningOut, stepsBetween
 from puzzle.device.array import GPUArray
 from puzzle.errors import ContainerError
-from puzzle.kernels.vector import addAll
+from puzzle.modules.layer import plainShapes
 from puzzle.modules.module import Module
+from puzzle.modules.routing import sumGradients
 from puzzle.nesting import isNest, mapArrays, pin, zerosLike
 from puzzle.node import Node
 
@@ -103,36 +104,43 @@ class Graph(Container):
             self._expectItems(shape, len(self.inputs), "input")
 
     def dataShapeFrom(self, shape: Any) -> Any:
-        return self._followShapes(shape, lambda module, given: None)
+        return self._followShapes(shape, lambda position, given: self._order[position].dataShapeFrom(given))
 
     def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
-        self._followShapes(shape, lambda module, given: module.optimizeForShape(given, memlimit))
+        def run(position: int, given: Any) -> Any:
+            self._order[position].optimizeForShape(given, memlimit)
+            return self._order[position].dataShapeFrom(given) if position in parents else None
+
+        parents = {parent for step in self._steps for parent, _ in step.parents}
+        self._followShapes(shape, run)
 
     def gradShapeFrom(self, shape: Any) -> Any:
         def run(position: int, shares: Shares) -> Any:
-            module, known = self._order[position], dict(shares)
+            module, step = self._order[position], self._steps[position]
+            known = {slot: item for slot, item in shares if item is not None}
+            if not known and step.parents:  # An unused node tells its parents nothing.
+                return None if step.takesWhole else [None] * len(step.sources)
             if None in known:
                 return module.gradShapeFrom(known[None])
             slots = [] if module._inShapes is None else module.dataShapeFrom(module._inShapes)
             if not known and not slots:
                 raise ContainerError(f"{self}: the shape of the unused {module} is known only after a forward pass")
             if not known:
-                return module._inShapes
+                last = self._order[self._lasts[0]]
+                return _resized(module._inShapes, last._outShapes or (), shape[0] if len(self._lasts) > 1 else shape)
             count = len(slots) or max(known) + 1  # type: ignore[type-var,operator]
             shapes = {slot % count: item for slot, item in known.items()}  # type: ignore[operator]
             if not slots and len(shapes) < count:
                 raise ContainerError(f"{self}: the shape of an unused slot of {module} needs a forward pass")
-            return module.gradShapeFrom([shapes[slot] if slot in shapes else slots[slot] for slot in range(count)])
+            used = min(shapes)
+            unused = slots and _resized(slots, slots[used], shapes[used])
+            return module.gradShapeFrom([shapes[slot] if slot in shapes else unused[slot] for slot in range(count)])
 
         if len(self.outputs) > 1:
             self._expectItems(shape, len(self.outputs), "output")
         return self._backward(shape, run)
 
-    def _followShapes(self, shape: Any, visit: Callable[[Module, Any], object]) -> Any:
-        def run(position: int, given: Any) -> Any:
-            visit(self._order[position], given)
-            return self._order[position].dataShapeFrom(given)
-
+    def _followShapes(self, shape: Any, run: Callable[[int, Any], Any]) -> Any:
         self.checkDataShape(shape)
         return self._forward(shape, run, lambda item: bool(item) and isinstance(item[0], list | tuple))
 
@@ -250,4 +258,17 @@ def _total(shares: Shares, module: Module) -> Any:
 def _sum(terms: list[Any], like: Any) -> Any:
     if len(terms) < 2:
         return terms[0] if terms else mapArrays(zerosLike, like)
-    return [_sum([term[i] for term in terms], part) for i, part in enumerate(like)] if isNest(like) else addAll(terms)
+    if not isNest(like):
+        return sumGradients(terms)
+    return [_sum([term[i] for term in terms], part) for i, part in enumerate(like)]
+
+
+def _resized(shapes: Any, old: Any, new: Any) -> Any:
+    """Shapes of the last pass, with the sizes changed that have changed between `old` and `new`."""
+    shapes, old, new = map(plainShapes, (shapes, old, new))
+    if isinstance(old, list) and isinstance(new, list):
+        return _resized(shapes, old[0], new[0])
+    if isinstance(shapes, list):
+        return [_resized(shape, old, new) for shape in shapes]
+    changes = {(axis, before): after for axis, (before, after) in enumerate(zip(old, new, strict=False))}
+    return tuple(changes.get((axis, size), size) for axis, size in enumerate(shapes))

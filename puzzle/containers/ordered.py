@@ -27,7 +27,7 @@ class OrderedContainer(Container):
             return self.getByIndex(item)
 
         part = self._emptyPart(item)
-        part.graph = self.graph[item]
+        part.graph, part.train, part._isSlice = self.graph[item], self.train, True
         part.modules = dict(zip(self._namesInOrder()[item], part.graph, strict=True))
         return part
 
@@ -65,6 +65,16 @@ class OrderedContainer(Container):
 
     def _emptyPart(self, part: slice) -> OrderedContainer:
         raise NotImplementedError
+
+    def _outputFrom(self, outputs: list[Any]) -> Any:
+        """Its output, given those of its children."""
+        raise NotImplementedError
+
+    def _admitGradient(self, grad: Any) -> Any:
+        if self._isSlice and self.graph:
+            shapes = [child._outShapes for child in self.graph]
+            self._outShapes = None if None in shapes else self._outputFrom(shapes)
+        return super()._admitGradient(grad)
 
     def _insert(self, mod: Module, index: int, acquire: bool) -> None:
         self._adopt(mod, acquire)

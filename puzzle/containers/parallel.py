@@ -54,5 +54,8 @@ class Parallel(OrderedContainer):
     def _emptyPart(self, part: slice) -> Parallel:
         return Parallel()
 
+    def _outputFrom(self, outputs: list[Any]) -> list[Any]:
+        return outputs
+
     def _inputGradient(self) -> Any:
         return [child._inputGradient() for child in self.graph]

@@ -69,12 +69,16 @@ class Sequential(OrderedContainer):
     def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
         for child in self.graph:
             child.optimizeForShape(shape, memlimit)
-            shape = child.dataShapeFrom(shape)
+            if child is not self.graph[-1]:
+                shape = child.dataShapeFrom(shape)
 
     def _emptyPart(self, part: slice) -> Sequential:
         if part.step not in (None, 1):
             raise ContainerError(f"{self}: a slice must have step 1, got {part.step}")
         return Sequential()
+
+    def _outputFrom(self, outputs: list[Any]) -> Any:
+        return outputs[-1]
 
     def _insert(self, mod: Module, index: int, acquire: bool) -> None:
         if isinstance(mod, Module):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from puzzle.containers.graph import Graph
 from puzzle.containers.parallel import Parallel
 from puzzle.containers.sequential import Sequential
 from puzzle.errors import ContainerError
-from puzzle.modules import RNN, Glue, Identity, Module, Replicate, Select, Split, ToList
+from puzzle.modules import RNN, Cast, Glue, Identity, Module, Replicate, Select, Split, ToList
 from puzzle.node import Node
 
 MAY_GIVE_LISTS = (Identity, Replicate, RNN, Select, Split, ToList)
@@ -27,7 +29,8 @@ def toGraph(module: Module, unsafe: bool = False, nodesOnly: bool = False, assum
     """One `Graph` over the same modules, which takes and returns what `module` does.
 
     Identity, Replicate and ToList become edges. A node is named by its module's path joined with "_", or
-    with `assumeUniqueNames` by the module's own name. A subclass of a container stays one node.
+    with `assumeUniqueNames` by the module's own name. A subclass of a container stays one node. The graph
+    gets the containers' attributes, those of nested ones named by path too.
     """
     if not isinstance(module, Module):
         raise ContainerError(f"toGraph: expected a module, got {module!r}")
@@ -40,7 +43,11 @@ def toGraph(module: Module, unsafe: bool = False, nodesOnly: bool = False, assum
 
     outputs = list(map(converter.whole, result if isinstance(result, list) and len(result) > 1 else [result]))
     outputs = [Identity().node(node) if node.fwds or outputs.count(node) > 1 else node for node in outputs]
-    return Graph(list(map(_inputFor, sources)), outputs, unsafe, nodesOnly, module.name)
+    graph = Graph(list(map(_inputFor, sources)), outputs, unsafe, nodesOnly, module.name)
+    for name, attr in converter.attrs.items():
+        graph.setAttr(name, attr)
+    _setModes(graph, [node for node in graph.nodes.values() if node not in converter.originals], module)
+    return graph
 
 
 class Converter:
@@ -49,6 +56,8 @@ class Converter:
         self._names: set[str] = set()
         self._selections: dict[Slot, Node] = {}
         self.lengths: dict[Node, int] = {}  # Of the outputs that have turned out to be lists.
+        self.originals: set[Node] = set()  # The nodes of the net's own modules.
+        self.attrs: dict[str, Any] = {}
 
     def convert(self, module: Any, value: Value, path: tuple[str, ...]) -> Value:
         if isinstance(module, Glue):
@@ -59,6 +68,8 @@ class Converter:
             return self.convert(child, given, (*path, keys.get(id(child), child.name or "")))
 
         kind = type(module)
+        for key, attr in module.attrs.items() if kind in (Sequential, Parallel, Graph) else ():
+            self.attrs.setdefault("_".join((*path, key.removeprefix(module._attrKey("")))), attr)
         if kind is Sequential:
             for child in module.graph:
                 value = inside(child, value)
@@ -73,7 +84,8 @@ class Converter:
             return [value] * module.times
         if kind is ToList and (flat := _flattened(value)) is not None:
             return flat
-        return Node(module, self._parents(value), self._nameFor(path))
+        self.originals.add(node := Node(module, self._parents(value), self._nameFor(path)))
+        return node
 
     def whole(self, value: Value) -> Node:
         """A node whose whole output is the value."""
@@ -131,6 +143,19 @@ def _flattened(value: Value) -> list[Value] | None:
     if isinstance(value, Slot):
         return [value] if isinstance(module, Split | RNN) else None
     return [value] if module._builtIn and not isinstance(module, MAY_GIVE_LISTS) else None
+
+
+def _setModes(graph: Graph, added: list[Node], original: Module) -> None:
+    """The added nodes, which are in running order, convert host arrays to the type of their neighbours."""
+    for module in (graph, *(node.module for node in added)):
+        module.train, module.frozen, module.calctype = original.train, original.frozen, original.calctype
+    for node in reversed(added):
+        if node.fwds:
+            node.module.calctype = node.fwds[0][0].module.calctype
+    for node in added:
+        if node.bwds:
+            parent = node.bwds[0][0].module
+            node.module.calctype = np.dtype(parent.outtype).type if isinstance(parent, Cast) else parent.calctype
 
 
 def _inputFor(source: Node) -> Node:

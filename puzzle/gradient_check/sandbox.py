@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, readable
+from puzzle.device.array import GPUArray, moveInto, readable
 from puzzle.kernels.random import RandomGenerator, globalRng
 
 
@@ -30,7 +30,7 @@ class Sandbox:
         # A first copy finds the device arrays and backs them up. The second is the one to work on.
         _, memo = self._copyStates(self._kept)
         arrays = [item for item in memo.get(id(memo), ()) if isinstance(item, GPUArray)]
-        self._backups = [(array, array.version, memo[id(array)]) for array in arrays]
+        self._backups = [(array, array[...], array.version, memo[id(array)]) for array in arrays]
         copies, memo = self._copyStates(self._kept | {id(array): array for array in arrays})
 
         reachable = [globalRng, *memo.values(), *(x for item in self._objects for x in _namedByMethods(item))]
@@ -44,7 +44,9 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         self.rewind()
         self._install(self._originals)
-        for array, version, backup in self._backups:
+        for array, place, version, backup in self._backups:
+            if array._storage is not place._storage:  # calcMode has moved it. The backup gives its values.
+                moveInto(array.fill(0), place)
             if (version is None or array.version != version) and readable(array).flags.writeable:
                 array.set(backup)
 

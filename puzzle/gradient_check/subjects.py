@@ -11,6 +11,7 @@ from puzzle.cost import Cost
 from puzzle.device.array import GPUArray, to_gpu, upload, valuesOf
 from puzzle.gradient_check.sandbox import Sandbox
 from puzzle.modules import Module, Penalty
+from puzzle.modules.routing import ConvertedIntegers, unconverted
 from puzzle.nesting import arraysIn, mapArrays
 
 SMALLEST_VARIABLE_SCALE = 0.1  # A bias near zero must still be moved enough to show in the output.
@@ -52,7 +53,7 @@ class Subject:
         def gradientOf(index: int) -> Callable[[], Any]:
             return lambda: dict(enumerate(arraysIn(self._inputGradient))).get(index)
 
-        self.inputs = [Tensor(x, gradientOf(i)) for i, x in enumerate(arraysIn(self._data)) if _isFloat(x)]
+        self.inputs = [Tensor(x, gradientOf(i)) for i, x in enumerate(arraysIn(self._data)) if _isMovable(x)]
         self.groups: dict[str, list[Tensor]] = {"input": self.inputs} if self.inputs else {}
 
     def forward(self) -> np.ndarray:
@@ -163,7 +164,17 @@ def rootMeanSquare(values: np.ndarray) -> float:
 
 
 def _withFloatsAs(dtype: np.dtype, data: Any) -> Any:
-    return mapArrays(lambda array: upload(valuesOf(array), dtype) if _isFloat(array) else array, data)
+    def convert(array: Any) -> Any:
+        if _isMovable(array):
+            return upload(valuesOf(array), dtype)
+        return ConvertedIntegers(unconverted(array), dtype) if _isFloat(array) else array
+
+    return mapArrays(convert, data)
+
+
+def _isMovable(array: Any) -> bool:
+    """Floats that stand for integers may be indices."""
+    return _isFloat(unconverted(array))
 
 
 def _isFloat(array: Any) -> bool:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from puzzle.device.array import GPUArray, Shape, Storage, permuted, readable, wrap, writable
-from puzzle.kernels.blend import blendInto
 from puzzle.kernels.conv import ConvAlgo, Convolution, conv2d, conv2dBackward
 from puzzle.kernels.layout import asImages, asRows, channelsLast, emptyChannelsLast, fromImages
 from puzzle.kernels.matrix import sumColumns
@@ -82,7 +81,7 @@ def addBias(y: GPUArray, bias: GPUArray) -> None:
 
 
 def biasGradient(dy: GPUArray, dbias: GPUArray, scale: float, momentum: float) -> None:
-    blendInto(dbias, sumColumns(asRows(dy)), scale, momentum)
+    sumColumns(asRows(dy), dbias.ravel(), alpha=scale, beta=momentum)
 
 
 def _planarFilters(w: GPUArray) -> GPUArray:

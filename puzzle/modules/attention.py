@@ -61,6 +61,12 @@ class MultiHeadAttention(Layer):
             if useBias:
                 self.setVar(f"b{part}", Variable(zeros(self.size)))
 
+    def setVar(self, name: str, var: Variable) -> None:
+        wanted = self.vars[name].data.shape if name in self.vars else None
+        if isinstance(var, Variable) and wanted not in (None, var.data.shape):
+            raise ModuleError(f"{self}: expected {name} of shape {wanted}, got {var.data.shape}")
+        super().setVar(name, var)
+
     def updateData(self, data: Any) -> None:
         projections = [self._project(part, x) for part, x in zip("qkv", self._sources(data), strict=True)]
         count, length, _ = projections[0].shape

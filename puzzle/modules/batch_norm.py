@@ -54,6 +54,7 @@ class BatchNormND(Normalizer):
         self.maps = wholeNumber(self, "maps", maps)
         self.initFactor = realNumber(self, "initFactor", initFactor)
         self.minFactor = realNumber(self, "minFactor", minFactor)
+        self._checkFactors()
         self.numOfProps = 0
         self._setInplace(inplace)
 
@@ -82,6 +83,7 @@ class BatchNormND(Normalizer):
 
     def checkDataShape(self, shape: Shape) -> None:
         super().checkDataShape(shape)
+        self._checkFactors()
         if self._tracks() and math.prod(shape) < 2 * self.maps:
             raise ModuleError(f"{self}: training needs at least two values of each map, got data of shape {shape}")
         if self.train and self.inplace:
@@ -89,6 +91,12 @@ class BatchNormND(Normalizer):
 
     def _checkShape(self, shape: Shape) -> None:
         self._expectMaps(shape, self._rank, self.maps)
+
+    def _checkFactors(self) -> None:
+        """Statistics that moved past the batch's could make a variance negative."""
+        if not (0 <= self.initFactor <= 1 and 0 <= self.minFactor <= 1):
+            got = f"{self.initFactor} and {self.minFactor}"
+            raise ModuleError(f"{self}: initFactor and minFactor must be from 0 to 1, got {got}")
 
     def _tracks(self) -> bool:
         return self.train and not self.frozen

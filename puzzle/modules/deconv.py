@@ -72,6 +72,13 @@ class DeconvND(FilterBank):
         self.bwdDataAlgo, self.fwdAlgo = self._fastest(self.dataShapeFrom(shape), memlimit)
         self.bwdFilterAlgo = self.fwdAlgo
 
+    def _requireVariables(self) -> None:
+        super()._requireVariables()
+        if self.b is not None:
+            filters = self._filters()
+            maps = filters[1] * self.groups
+            self._expectVariable("b", self.b.size == maps, (1, maps, *[1] * len(filters[2:])))
+
     def _margins(self) -> Margins:
         """A postpad of a whole stride or more makes room for windows that the input has no values for."""
         return [(0, extra // stride) for extra, stride in zip(self.postpad, self.stride, strict=True)][-self._rank :]

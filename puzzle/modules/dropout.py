@@ -59,7 +59,7 @@ class Dropout(PointwiseModule):
         self.grad = self._drop(grad)
 
     def _drop(self, array: GPUArray) -> GPUArray:
-        if self.rands is None:
+        if self.rands is None or not self.p:  # Even at p = 0, the largest of rands is not below the partition.
             return array
         rands = self.rands.reshape(self._drawnShape(array.shape))
         rands = rands if rands.shape == array.shape else repeatTo(rands, array.shape)

@@ -8,6 +8,8 @@ from puzzle.device.array import GPUArray, Shape, numbersIn, readable, to_gpu
 from puzzle.errors import ModuleError
 from puzzle.kernels.indexing import lookUp, lookUpBackward
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
+from puzzle.modules.layer import LearningSwitch
+from puzzle.modules.routing import unconverted
 from puzzle.modules.weighted import WeightedModule
 from puzzle.nesting import isNest
 
@@ -21,6 +23,7 @@ class Embedder(WeightedModule):
     """
 
     vocab: np.ndarray
+    learnable: Any = LearningSwitch()
 
     def __init__(
         self,
@@ -38,14 +41,14 @@ class Embedder(WeightedModule):
         vocabulary = wholeNumber(self, "vocabulary", len(words) if isinstance(vocabulary, Mapping) else vocabulary)
         self.registerBlueprint(locals(), exclude=["onVocabulary"])
         self.sentlength = None if sentlength is None else wholeNumber(self, "sentlength", sentlength)
-        self.embsize, self.learnable = wholeNumber(self, "embsize", embsize), learnable
+        self.embsize = wholeNumber(self, "embsize", embsize)
 
         self.setAttr("vocab", np.array(words, object))
         weights = createTensorWithScheme(initscheme, (vocabulary, self.embsize), wscale, factorTranspose=True)
         if onVocabulary is not None:
             onVocabulary(weights)
         self._createVariables(weights, ())
-        self.vars["W"].learnRate = float(learnable)
+        self.learnable = learnable
 
     def getVocabulary(self) -> dict[str, int]:
         """Each word's row; empty if only a size was given."""
@@ -72,6 +75,7 @@ class Embedder(WeightedModule):
     def dataShapeFrom(self, shape: Shape) -> Shape:
         fits = len(shape) > 0 if self.sentlength is None else tuple(shape[1:]) == (self.sentlength,)
         self._expect(fits, f"(N, {self.sentlength or '...'})", shape)
+        self._expectVariable("W", self.W.ndim == 2, "(words, embsize)")
         return (*shape, self.W.shape[1])
 
     def gradShapeFrom(self, shape: Shape) -> Shape:
@@ -79,7 +83,10 @@ class Embedder(WeightedModule):
 
     def _admit(self, data: Any) -> Any:
         onHost = not isinstance(data, GPUArray) and not isNest(data)
-        return super()._admit(to_gpu(numbersIn(self, data, ModuleError)) if onHost else data)
+        return super()._admit(to_gpu(numbersIn(self, data, ModuleError)) if onHost else unconverted(data))
+
+    def _arguments(self) -> dict[str, Any] | None:
+        return self._amended(Embedder, learnable=self.learnable)
 
     def _wordsByIndex(self, vocabulary: Mapping[str, int]) -> list[str]:
         words = {wholeNumber(self, f"the index of {word!r}", index, 0): word for word, index in vocabulary.items()}

@@ -1,6 +1,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from puzzle.errors import ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.modules.module import Module
@@ -54,6 +56,10 @@ class Glue(Router):
         if not callable(function := getattr(self, name)):
             raise ModuleError(f"{self}: it needs a function as {name}, got {function!r}")
         return function
+
+    def _checkType(self, what: str, dtype: Any) -> None:
+        if not isinstance(dtype, np.dtype) or dtype.kind == "f":
+            Module._checkType(self, what, dtype)
 
     def _onDevice(self, array: Any) -> Any:
         """The functions are the user's, and get what a user's module would."""

@@ -6,6 +6,7 @@ from puzzle.errors import ModuleError
 from puzzle.kernels.broadcast import addBroadcast, repeatTo, sumOver
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import batchedMatmul
+from puzzle.kernels.portable import widened
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
 
@@ -77,9 +78,9 @@ class GroupLinear(WeightedModule):
         self.grad = contiguous(self._swapped(result))
 
     def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
-        grad, shared = self._swapped(grad), self.wmode == GroupMode.one
+        grad, shared = self._swapped(widened(grad)), self.wmode == GroupMode.one  # Sums may overflow float16.
         if self._gradientOf("W") is not None:
-            pair = _forEach(self._swapped(self.inData), len(grad)), grad
+            pair = _forEach(self._swapped(widened(self.inData)), len(grad)), grad
             products = batchedMatmul(*pair[:: -1 if self.transpW else 1], transposeA=True)
             self._blendGradient("W", sumOver(products, 0) if shared else products, scale, momentum)
         if self._gradientOf("b") is not None:
@@ -96,6 +97,16 @@ class GroupLinear(WeightedModule):
         groups = 1 if self.inmode == GroupMode.one else shape[1 - self.batchDim]
         return (*self._ordered(shape[self.batchDim], groups), self._currentSizes()[0])
 
+    def _requireVariables(self) -> None:
+        super()._requireVariables()
+        shared, held = self.wmode == GroupMode.one, self.W if self.useW else self.b
+        own = (1,) if shared or not held.ndim else held.shape[:1]
+        if self.useBias:
+            wanted = (*own, self._currentSizes()[1])
+            self._expectVariable("b", self.b.shape == wanted, wanted)
+        if self.useW:
+            self._expectVariable("W", self.W.shape[:1] == own, (*own, *self.W.shape[-2:]))
+
     def _groupsFor(self, shape: Shape) -> int:
         return self._ownGroups() if self.inmode == GroupMode.one else shape[1 - self.batchDim]
 
@@ -104,7 +115,10 @@ class GroupLinear(WeightedModule):
         return self.groups if held is None or self.wmode == GroupMode.one else len(held)
 
     def _currentSizes(self) -> Shape:
-        return self._sizes if self.W is None else tuple(self.W.shape[1:][:: -1 if self.transpW else 1])
+        if self.W is None:
+            return self._sizes
+        self._expectVariable("W", self.W.ndim == 3, "(groups, rows, columns)")
+        return tuple(self.W.shape[1:][:: -1 if self.transpW else 1])
 
     def _ordered(self, batch: object, groups: object) -> tuple:
         return (groups, batch) if self.batchDim else (batch, groups)

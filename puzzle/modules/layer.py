@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
+
 from puzzle import settings
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ArrayError, ModuleError
@@ -17,6 +19,19 @@ from puzzle.nesting import arraysIn
 R = TypeVar("R")
 
 AXIS_NAMES = {0: "", 1: ", W", 2: ", H, W", 3: ", D, H, W"}
+
+
+class LearningSwitch:
+    """Declares a flag that, when it changes, sets the `learnRate` of the module's variables to 1 or 0."""
+
+    def __set_name__(self, owner: Any, name: str) -> None:
+        self.name = name
+
+    def __set__(self, module: Module, value: bool) -> None:
+        if bool(value) != bool(vars(module).get(self.name, True)):
+            for var in module.vars.values():
+                var.learnRate = float(bool(value))
+        vars(module)[self.name] = value
 
 
 class Layer(Module):
@@ -71,6 +86,18 @@ class Layer(Module):
     def _expect(self, fits: bool, wanted: object, shape: Any) -> None:
         if not fits:
             raise ModuleError(f"{self}: expected data of shape {wanted}, got {shape}")
+
+    def _expectVariable(self, name: str, fits: bool, wanted: object) -> None:
+        if not fits:
+            raise ModuleError(f"{self}: expected {name} of shape {wanted}, got {getattr(self, name).shape}")
+
+    def _checkVariableTypes(self) -> None:
+        for name, var in self.vars.items():
+            if var.data.dtype != self.calctype:
+                raise ModuleError(
+                    f"{self}: it computes in {np.dtype(self.calctype)}, but its variable {name} is {var.data.dtype}; "
+                    "call calcMode on every module that shares the variable"
+                )
 
     def _expectMaps(self, shape: Shape, rank: int, maps: int | None = None) -> None:
         """(N, maps) and `rank` more axes."""

@@ -61,7 +61,10 @@ class Linear(WeightedModule):
 
     def _currentSizes(self) -> Shape:
         """(insize, outsize), which `setVar` may have changed."""
-        return self._sizes if self.W is None else tuple(self.W.shape[:: -1 if self.transpose else 1])
+        if self.W is None:
+            return self._sizes
+        self._expectVariable("W", self.W.ndim == 2, "(outsize, insize)" if self.transpose else "(insize, outsize)")
+        return tuple(self.W.shape[:: -1 if self.transpose else 1])
 
 
 def asMatrix(array: GPUArray) -> GPUArray:

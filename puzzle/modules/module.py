@@ -66,6 +66,7 @@ class Module:
     _usesBatchStatistics: ClassVar[bool] = False  # It may need more than one sample to train on.
     _takesLists: ClassVar[bool] = False
     _counters: ClassVar[tuple[str, ...]] = ()  # Integer attributes that a checkpoint keeps.
+    _hasInnerTie = False  # Two of its names are for one variable.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -82,7 +83,7 @@ class Module:
         self.train = not settings.globalEvalMode
         self.frozen = False
         self.calctype: type[np.floating] = np.float32
-        self._adopted = False
+        self._adoptions = 0  # How many containers have it as a child.
         self._inShapes: Any = None  # Of the last input; unlike the arrays, they outlast a reset.
         self._outShapes: Any = None
         self._outVersion: int | None = None
@@ -115,6 +116,10 @@ class Module:
             if updGrad:
                 self.updateGrad(grad)
             if updParamGrads and self.train:
+                if self._hasInnerTie and momentum != 1.0:  # Or it would be applied once for each name.
+                    for var in set(self.vars.values()):
+                        var._scaleGradient(momentum)
+                    momentum = 1.0
                 self.accGradParams(grad, scale=scale, momentum=momentum)
         except ArrayError as error:
             raise ModuleError(f"{self}: {error}") from error
@@ -156,7 +161,11 @@ class Module:
         """Register a variable, and bind its array as `self.<name>`. Two modules given one variable are tied."""
         if not isinstance(var, Variable):
             raise ModuleError(f"{self}: setVar expected a Variable, got {type(var).__name__}")
+        if self.frozen and self.vars.get(name) is not var:
+            var.frozen = True
+            var._scaleGradient(0)
         self.vars[name] = var
+        self._hasInnerTie = len(set(self.vars.values())) < len(self.vars)
         setattr(self, name, var.data)
 
     def getVar(self, name: str) -> Variable:
@@ -224,7 +233,7 @@ class Module:
         self.reset()
 
     def calcMode(self, T: DTypeLike) -> None:
-        """Compute in float16, float32 or float64. Variables are converted, and stay tied."""
+        """Compute in float16, float32 or float64. Variables' arrays are converted in place, and stay tied."""
         dtype = self._convertVariables(T)
         for name, attr in self.attrs.items():
             if isinstance(attr, GPUArray) and attr.dtype.kind == "f" and attr.dtype != dtype:

@@ -9,6 +9,7 @@ from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.norm import statisticsType
+from puzzle.modules.layer import LearningSwitch
 from puzzle.modules.pointwise import SameShapeModule
 from puzzle.modules.transient import Transient
 from puzzle.variable import Variable
@@ -19,6 +20,7 @@ class Normalizer(SameShapeModule):
     saveinvvar: Any = Transient()
     scalegrad: Any = Transient()
     biasgrad: Any = Transient()
+    affine: Any = LearningSwitch()
 
     _unreadByBackward = ("data",)
 
@@ -28,6 +30,11 @@ class Normalizer(SameShapeModule):
         self.affine = affine
         self.scale: Any = None
         self.bias: Any = None
+
+    def setVar(self, name: str, var: Variable) -> None:
+        if isinstance(var, Variable) and name in self.vars and var.data.size != (held := self.vars[name].data).size:
+            raise ModuleError(f"{self}: expected {name} of shape {held.shape}, got {var.data.shape}")
+        super().setVar(name, var)
 
     def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
         if self.affine and any(self._gradientOf(name) is not None for name in self.vars):

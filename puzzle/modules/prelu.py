@@ -32,6 +32,12 @@ class PRelu(SameShapeModule):
     def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
         self._blendGradient("slopes", slopeGradient(grad, self._input(), self.sharedMaps), scale, momentum)
 
+    def checkDataShape(self, shape: Shape) -> None:
+        self._checkVariableTypes()
+        wanted = (1 if self.sharedMaps else self.slopes.size,)
+        self._expectVariable("slopes", self.slopes.shape == wanted, wanted)
+        self._checkShape(shape)
+
     def _checkShape(self, shape: Shape) -> None:
         fits = len(shape) > 1 and (self.sharedMaps or shape[1] == self.slopes.size)
         self._expect(fits, f"(N, {'C' if self.sharedMaps else self.slopes.size}, ...)", shape)

@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.arguments import oneOf, realNumber, wholeNumber
-from puzzle.device.array import GPUArray, Shape
+from puzzle.device.array import GPUArray, Shape, overlap
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import concatenate, empty, split, zeros
 from puzzle.kernels.portable import asType, widened
@@ -62,6 +62,7 @@ class RNN(WeightedModule):
     fulldata: Any = Transient()
     dw: Any = Transient()
     _layers: Any = Transient()
+    _unroundedDw: Any = Transient()  # In float16, `dw` may overflow before it is scaled.
 
     gradUsesOutData = True
 
@@ -106,8 +107,8 @@ class RNN(WeightedModule):
 
     @property
     def params(self) -> dict[int, Params]:
-        if self._params is None or self._params[0] is not self.W:
-            self._params = self.W, dict(enumerate(self.descRnn.byGate(self.W)))
+        if self._params is None or not overlap(self._params[0], self.W):  # W may have been moved.
+            self._params = self.W[...], dict(enumerate(self.descRnn.byGate(self.W)))
         return self._params[1]
 
     def setVar(self, name: str, var: Variable) -> None:
@@ -148,7 +149,7 @@ class RNN(WeightedModule):
     def accGradParams(self, grad: Any, scale: float = 1.0, momentum: float = 0.0) -> None:
         if self._gradientOf("W") is not None:
             self._once(grad, lambda grad: self._throughTime(grad, wantInput=False))
-            self._blendGradient("W", self.dw, scale, momentum)
+            self._blendGradient("W", self._unroundedDw, scale, momentum)
 
     def dataShapeFrom(self, shape: Shape) -> Any:
         fits = len(shape) == 3 and shape[0] > 0 and shape[2] == self.insize and self.hintBatchSize in (None, shape[1])
@@ -184,7 +185,7 @@ class RNN(WeightedModule):
             for j, part in enumerate(split(dy, [self.hsize] * directions, axis=2)):
                 sweeps[j].backward(part, into[layer * directions + j], dx)
             dy = None if dx is None else drop(dx)
-        self.dw = asType(dw, self.W.dtype)
+        self._unroundedDw, self.dw = dw, asType(dw, self.W.dtype)
         return None if dy is None else asType(dy, self.W.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Modules that hand arrays on as they are. Device arrays of integers or booleans pass too, as indices or masks."""
+"""Modules that hand arrays on as they are. Device arrays of any type pass, such as indices or masks."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,11 +6,37 @@ from typing import Any
 import numpy as np
 
 from puzzle.arguments import integer, wholeNumber
-from puzzle.device.array import GPUArray, Shape
+from puzzle.device.array import GPUArray, Shape, numbersIn, to_gpu
+from puzzle.device.pool import MemoryPool
 from puzzle.errors import ModuleError
 from puzzle.kernels.vector import addAll
 from puzzle.modules.layer import Layer, plainShapes
 from puzzle.nesting import arraysIn, mapArrays, zerosLike
+
+
+class ConvertedIntegers(GPUArray):
+    """Host integers as floats, which most layers want. They come along unrounded, for those that take indices."""
+
+    __slots__ = ("_integers", "_version")
+
+    def __init__(self, integers: GPUArray, dtype: np.dtype) -> None:
+        super().__init__(integers.shape, dtype)
+        with np.errstate(over="ignore"):  # An index need not fit in float16.
+            self.set(integers)
+        self._integers, self._version = integers, self._storage.version
+
+    def copy(self, allocator: MemoryPool | None = None) -> GPUArray:
+        return super().copy(allocator) if unconverted(self) is self else ConvertedIntegers(self._integers, self.dtype)
+
+
+def unconverted(data: Any) -> Any:
+    """The integers that a router made this array from, unless it was written to since; else the data itself."""
+    return data._integers if isinstance(data, ConvertedIntegers) and data._storage.version == data._version else data
+
+
+def sumGradients(terms: list[GPUArray]) -> GPUArray:
+    """Those of an integer type are zeros that stand in for the gradient of indices."""
+    return addAll([term for term in terms if term.dtype.kind == "f"] or terms)
 
 
 class Router(Layer):
@@ -18,8 +44,13 @@ class Router(Layer):
     _takesLists = True
 
     def _checkType(self, what: str, dtype: Any) -> None:
-        if not isinstance(dtype, np.dtype) or dtype.kind == "f":
-            super()._checkType(what, dtype)
+        """The modules that compute with the arrays check them."""
+
+    def _onDevice(self, array: Any) -> GPUArray:
+        converts = not isinstance(array, GPUArray) and type(self).checkDataType is Layer.checkDataType
+        if converts and (array := numbersIn(self, array, ModuleError)).dtype.kind in "iu":
+            return ConvertedIntegers(to_gpu(array), np.dtype(self.calctype))
+        return super()._onDevice(array)
 
 
 class Identity(Router):
@@ -55,7 +86,7 @@ class Replicate(Router):
         self.data = [data] * self.times
 
     def updateGrad(self, grad: list[GPUArray]) -> None:
-        self.grad = addAll(grad)
+        self.grad = sumGradients(grad)
 
     def dataShapeFrom(self, shape: Shape) -> list[Shape]:
         return [shape] * self.times

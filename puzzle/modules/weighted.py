@@ -34,9 +34,4 @@ class WeightedModule(Layer):
         if (self.useW and self.W is None) or (self.useBias and self.b is None):
             missing = "W" if self.useW and self.W is None else "b"
             raise ModuleError(f"{self}: it was built with empty=True, and needs setVar({missing!r}, ...) before use")
-        for name, var in self.vars.items():
-            if var.data.dtype != self.calctype:
-                raise ModuleError(
-                    f"{self}: it computes in {np.dtype(self.calctype)}, but its variable {name} is {var.data.dtype}; "
-                    "call calcMode on every module that shares the variable"
-                )
+        self._checkVariableTypes()

@@ -1,6 +1,7 @@
 """Parallel, Graph and toGraph."""
 
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -130,8 +131,8 @@ def test_nodes_only_leaves_the_modules_to_their_owner():
 
 def test_indices_pass_through_forks_to_several_embedders():
     net = chain(m.Replicate(2), side(m.Embedder(3, 1, 2), chain(m.Identity(), m.Embedder(3, 1, 2))), m.Add())
-    for each in (net, toGraph(net)):
-        gradients = run(each, to_gpu(np.int32([[2]])))[2]
+    for each, x in itertools.product((net, toGraph(net)), (to_gpu(np.int32([[2]])), np.int64([[2]]))):
+        gradients = run(each, x)[2]
 
         assert [gradient.any(axis=1).tolist() for gradient in gradients.values()] == [[False, False, True]] * 2
 
@@ -246,3 +247,64 @@ def test_a_net_2000_deep_trains_saves_loads_and_copies(asGraph, tmp_path):
     for twin in (puzzle.load(tmp_path / "deep.hdf"), pickle.loads(pickle.dumps(copy.deepcopy(net)))):
         assert twin(x).get() == net(x).get() == pytest.approx(1.0001**2000, rel=1e-3)
     assert not asGraph or twin.outputs[0].bwds[0][0] is twin.nodes["1998"]
+
+
+@pytest.mark.parametrize("asGraph", [False, True])
+def test_host_integers_are_exact_indices_in_one_branch_and_numbers_in_another(asGraph):
+    table = m.Embedder(70000, None, 1, onVocabulary=lambda W: W.fill(0))
+    table.W[2049] = 3  # float16 has no 2049.
+    net = chain(m.Replicate(2), side(chain(table, m.Flatten()), gain(0.5)), m.Concat(1))
+    assert puzzle.gradientCheck(net, np.array([[2]]), np.zeros((1, 2)), MSE())
+    net.calcMode(np.float16)
+    (y,), (dx,), _ = run(toGraph(net) if asGraph else net, np.array([[2049]]))
+
+    assert (y.tolist(), dx.dtype) == ([[3, 1024]], np.float16)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_to_graph_keeps_the_precisions(dtype, mixed):
+    body = chain(m.Split(1, (1, 1)), side(gain(2), m.Identity())) if mixed else chain(m.Replicate(2), m.Add())
+    body.calcMode(dtype)
+    net = chain(m.Cast(np.float32, dtype), body) if mixed else chain(body, name="net")
+    if not mixed:
+        net.calcMode(dtype)
+    expected, graph = run(net, [[0.1, 0.2]]), toGraph(net)
+
+    for y, dx, _ in (run(graph, [[0.1, 0.2]]), run(puzzle.load(graph.save()), [[0.1, 0.2]])):
+        for ours, theirs in zip(y + dx, expected[0] + expected[1], strict=True):
+            assert_array_equal(ours, theirs, strict=True)
+
+
+def test_to_graph_keeps_the_mode_and_the_attributes():
+    net = chain(m.Replicate(2), side(gain(1), gain(2), name="fork"), name="net")
+    net.setAttr("epoch", 3)
+    net["fork"].setAttr("width", 2)
+    net.evalMode()
+    graph = toGraph(net)
+
+    assert not any(module.train for module in (graph, *graph.modules.values()))
+    assert graph.attrs == {"net.epoch": 3, "net.fork_width": 2}
+
+
+def test_unused_slots_nodes_and_inputs_follow_a_new_batch_size():
+    parts, spare = m.Split(1, (1, 1)).node(), gain(1).node()
+    m.Concat(1).node(parts)
+    net = Graph([parts, spare], m.Add().node((parts, 0)))
+    net([np.ones((3, 2)), np.ones((3, 1))])
+
+    assert net.gradShapeFrom((5, 1)) == [(5, 2), (5, 1)]
+
+
+def test_optimizing_needs_no_shape_rule_of_the_last_module():
+    first = gain(1).node()
+    for net in (chain(gain(1), m.Glue()), Graph(first, m.Glue().node(first))):
+        net.optimizeForShape((1, 1))
+
+
+def test_a_slice_of_a_parallel_runs_backward_from_the_wholes_pass():
+    net = side(gain(2), gain(3))
+    net([tensor([[1]])] * 2)
+    net[1:].backward([tensor([[1]])])
+
+    assert net[1].grad.get() == 3

@@ -215,3 +215,30 @@ def test_a_deep_net_needs_no_recursion():
     net.backward(net(np.full((1, 1), 3)))
 
     assert net.grad.get() == 3
+
+
+def test_a_slice_runs_backward_from_the_pass_that_its_modules_hold():
+    net = chain(gain(2), gain(3), gain(5))
+    early = net[:-1]
+    net([[1]])
+    for part in (early, net[:-1]):
+        part.backward([[1]])
+        assert part.grad.get() == 6
+
+    net.reset()
+    with pytest.raises(ModuleError, match="needs a forward pass"):
+        early.backward([[1]])
+
+
+def test_children_are_found_by_in_and_an_empty_net_is_true():
+    net = chain(gain(1, "fc"))
+
+    assert ("fc" in net, net[0] in net, "other" in net, gain(1) in net) == (True, True, False, False)
+    assert Sequential()
+
+
+def test_a_module_that_has_left_its_container_takes_the_next_ones_name():
+    first, second = chain(gain(1), gain(1)), chain(gain(1), gain(1), gain(1))
+    second.extend([first.pop(), first[:].pop()])
+
+    assert (second["3"].name, second["4"].name) == ("3", "0")

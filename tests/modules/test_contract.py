@@ -221,8 +221,12 @@ def test_wrong_arguments_are_named(case):
 
     with pytest.raises(ModuleError, match=r"expected a gradient of shape .*, like its output, got \(77,\)"):
         module.backward(np.ones(77))
-    with pytest.raises(ModuleError, match=r"expected (data of type float32|indices.*), got float64; use astype"):
-        module(mapArrays(lambda array: to_gpu(array.astype(float)), x))
+    doubles = mapArrays(lambda array: to_gpu(array.astype(float)), x)
+    if isinstance(module, modules.Identity | modules.Replicate | modules.Select | modules.ToList):
+        assert all(array.dtype == np.float64 for array in arraysIn(module(doubles)))
+    else:
+        with pytest.raises(ModuleError, match=r"expected (data of type float32|indices.*), got float64; use astype"):
+            module(doubles)
     with pytest.raises(ModuleError, match="expected an array of numbers, got str"):
         module("image.png")
     with pytest.raises(ModuleError, match="needs a forward pass"):

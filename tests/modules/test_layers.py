@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from puzzle import Variable, seed
+from puzzle import modules as m
 from puzzle.gpuarray import RandomGenerator, to_gpu, zeros
 from puzzle.kernels import ConvAlgo
 from puzzle.modules import Activation, AvgPool2D, BatchNorm2D, Conv2D, Dropout, Flatten, Linear, MaxPool2D, ModuleError
@@ -254,3 +255,44 @@ def test_an_empty_layer_waits_for_its_variables():
 def test_misuse_is_named(misuse, message):
     with pytest.raises(ModuleError, match=message):
         misuse()
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: Linear(1, 1), (10000, 1)),
+        (lambda: m.GroupLinear(1, 1, 1), (10000, 1, 1)),
+        (lambda: m.GroupLinear(1, 1, 1, wmode="one"), (1, 10000, 1)),
+        (lambda: m.RNN(1, 1), (1, 10000, 1)),
+        (lambda: m.Conv3D(1, 1, 1), (1, 1, 1, 100, 100)),
+        (lambda: m.Deconv2D(1, 1, 1), (1, 1, 100, 100)),
+        (lambda: m.MultiHeadAttention(1, 1), (10000, 1, 1)),
+        (lambda: m.Embedder(2, 1, 1), (10000, 1)),
+        (lambda: m.LayerNorm(1), (10000, 1)),
+        (lambda: m.BatchNorm(1), (10000, 1)),
+    ],
+)
+def test_float16_gradients_are_scaled_before_they_are_rounded(build, shape):
+    layer = build()
+    layer.calcMode(np.float16)
+    for name, var in layer.vars.items():
+        var.data.fill(not name.startswith("b"))
+    layer.backward(np.full(layer(np.ones(shape, int)).shape, 10), scale=0.01)
+
+    assert max(var.grad.get().max() for var in layer.vars.values()) == 1000
+
+
+def test_dropout_of_nothing_passes_everything_in_float16():
+    layer = Dropout(0)
+    layer.calcMode(np.float16)
+
+    assert layer(np.ones((1000, 1000))).get().all()
+
+
+@pytest.mark.parametrize("name", ["initFactor", "minFactor"])
+def test_batch_norm_refuses_a_factor_above_one(name):
+    layer = m.BatchNorm(1)
+    setattr(layer, name, 5)
+    for misuse in (lambda: m.BatchNorm(1, **{name: 5}), lambda: layer([[0], [1]])):
+        with pytest.raises(ModuleError, match=r"must be from 0 to 1, got .*5"):
+            misuse()
