@@ -12,6 +12,7 @@ class Adam(Optimizer):
 
     W += alpha * sqrt(1 - beta2^t) / (1 - beta1^t) * mg / (sqrt(ms) + epsilon).
 
+    t counts the variable's own steps, so one that was frozen or added late starts as any other did.
     `learnRate` is another name for `alpha`.
     """
 
@@ -20,6 +21,7 @@ class Adam(Optimizer):
     beta2: float
     epsilon: float
     _ownsLearnRate = False
+    _countsMissedSteps = True
 
     def __init__(
         self,
@@ -47,7 +49,8 @@ class Adam(Optimizer):
         return runningSums(var, "mg", "ms")
 
     def updateVar(self, var: Any, state: State, stream: None = None) -> None:
-        rate = var.learnRate * self.alpha * math.sqrt(1 - self.beta2**self.t) / (1 - self.beta1**self.t)
+        t = self._ownSteps
+        rate = var.learnRate * self.alpha * math.sqrt(1 - self.beta2**t) / (1 - self.beta1**t)
         rates = rate, 1 - self.beta1, 1 - self.beta2, self.epsilon, self._keptShare(var)
         adamKer.apply(var.data, var.grad, state["mg"], state["ms"], *rates)
 

@@ -22,6 +22,7 @@ class Optimizer:
 
     learnRate: float
     _ownsLearnRate: ClassVar[bool] = True  # False where PuzzleLib's files hold something else by that name.
+    _countsMissedSteps: ClassVar[bool] = False  # True where the rule reads `_ownSteps`.
 
     def __init__(self, nodeinfo: None = None) -> None:
         if nodeinfo is not None:
@@ -32,7 +33,9 @@ class Optimizer:
         self.t = 0
         self.learnRate = 0.0
         self._attrNames = ["t", "learnRate"]
+        self._limits = {"learnRate": math.inf}  # What each hyperparameter must stay below.
         self._states = LocalStates()
+        self._missed = 0  # By the variable that is being updated.
 
     def __str__(self) -> str:
         return f"Optimizer {type(self).__name__}"
@@ -53,7 +56,8 @@ class Optimizer:
         """Start afresh on a module's variables, and follow later edits: layers that are added, replaced or tied.
 
         With `useGlobalState` the variables of each dtype move into one flat array, and neighbours with equal
-        rates take their step together, which is quicker for many small ones.
+        rates take their step together, which is quicker for many small ones. With a hook of your own, each
+        takes its step alone.
         """
         if not isinstance(mod, Module):
             raise OptimizerError(f"{self}: setupOn expected a module, got {type(mod).__name__}")
@@ -72,18 +76,25 @@ class Optimizer:
 
     def update(self, useStreams: bool = False, sync: bool = True) -> None:
         """Take one step. Gradients are not cleared. On a CPU, which has no streams, the arguments change nothing."""
-        variables, base, rate = self._states.match(self._net(), self.setupState), self.learnRate, self.currentRate
-        variables = [(var, state) for var, state in variables if not var.frozen]
+        self._checkRates()
+        states, base, rate = self._matched(), self.learnRate, self.currentRate
+        merge = all(type(hook).__module__.startswith("puzzle.") for hook in self.hooks)  # Ours treat elements alike.
+        steps = [step for step in states.steps(merge) if not step[0].frozen]
         for hook in self.hooks:
             if hasattr(hook, "beforeStep"):
-                hook.beforeStep([var for var, _ in variables if var._learns])
+                hook.beforeStep([var for var, _, _ in steps if var._learns])
 
         self.t += 1
         self.learnRate = rate  # Subclasses read it, so it is where a schedule acts.
         try:
-            for var, state in variables:
+            for var, state, path in steps:
+                self._missed = states.missed.get(path, 0)
                 self._step(var, state)
         finally:
+            self._missed = 0
+            states.gather()
+            if self._countsMissedSteps:
+                states.countMissed()
             if self.schedule is not None:
                 self.learnRate = base
 
@@ -104,20 +115,31 @@ class Optimizer:
 
     def save(self, hdf: Any = None, name: str | None = None) -> bytes | None:
         """Write the hyperparameters, the step count and the states: to a path, into an open h5py file, or as bytes."""
-        self._states.match(self._net(), self.setupState)
+        self._matched()
         with files.explaining(self, "save", hdf):
             return files.write(hdf, storage.contentsOf(self.getAttrDict(), self._states, name or ""))
 
     def load(self, hdf: Any, name: str | None = None) -> None:
         """Restore all that `save` wrote, or nothing. Call `setupOn` first; hooks and the schedule are yours to set."""
-        self._states.match(self._net(), self.setupState)
+        self._matched()
         with files.explaining(self, "load", hdf), files.reading(hdf) as file:
             values = storage.readAttrs(file, self.getAttrDict(), name or "")
             if not (file.version or self._ownsLearnRate):
                 del values["learnRate"]
+            missed = storage.readMissed(file, self._states, name or "")
             storage.loadStates(file, self._states, name or "")
+        self._states.missed = missed
         for attr, value in values.items():
             setattr(self, attr, value)
+
+    @property
+    def _ownSteps(self) -> int:
+        """In `updateVar`, how many steps that variable has taken, this one included."""
+        return max(self.t - self._missed, 1)
+
+    def _matched(self) -> LocalStates:
+        self._states.match(self._net(), self.setupState, self.t if self._countsMissedSteps else 0)
+        return self._states
 
     def _step(self, var: Variable, state: State) -> None:
         if var.hasUpdater:
@@ -130,6 +152,12 @@ class Optimizer:
 
     def _setRate(self, name: str, value: float, below: float = math.inf) -> None:
         self.setAttr(name, realNumber(self, name, value, below, OptimizerError))
+        self._limits[name] = below
+
+    def _checkRates(self) -> None:
+        for name, below in self._limits.items():
+            if type(value := getattr(self, name)) is not float or not 0 <= value < below:
+                realNumber(self, name, value, below, OptimizerError)
 
     def _net(self) -> Module:
         if self.module is None:

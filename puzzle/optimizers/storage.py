@@ -23,6 +23,8 @@ def contentsOf(attrs: dict[str, Any], states: LocalStates, name: str) -> Content
     for owner, state in states.public.items():
         for key, value in state.items():
             contents.add(f"{name}.states/{owner}.{key}", value)
+    for path, count in states.missed.items():
+        contents.add(f"{name}.missed/{path}", np.int64(count))
     return contents
 
 
@@ -39,6 +41,10 @@ def readAttrs(file: Reader, current: dict[str, Any], name: str) -> dict[str, Any
         if isinstance(current[key], int | float) and not isinstance(value, int | float):
             raise CheckpointError(f"its {key} must be a number, got {value!r:.80}")
     return values | {"t": file.integer(f"{name}.attrs/t")}
+
+
+def readMissed(file: Reader, states: LocalStates, name: str) -> dict[str, int]:
+    return {path: file.integer(key) for path in states.variables if (key := f"{name}.missed/{path}") in file}
 
 
 def loadStates(file: Reader, states: LocalStates, name: str) -> None:

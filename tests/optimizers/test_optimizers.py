@@ -1,3 +1,6 @@
+import io
+
+import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -6,7 +9,7 @@ from puzzle import Variable
 from puzzle import optimizers as o
 from puzzle.modules import RNN, Linear, Module
 from puzzle.optimizers import SGD, Adam, MomentumSGD, NesterovSGD, OptimizerError
-from tests.helpers import chain, normal, stateOf, tensor
+from tests.helpers import chain, gain, normal, stateOf, tensor
 
 pytestmark = pytest.mark.usefixtures("eitherPath")
 
@@ -212,3 +215,94 @@ def test_a_variable_with_an_updater_updates_itself():
 def test_misuse_is_named(misuse, message):
     with pytest.raises(OptimizerError, match=message):
         misuse()
+
+
+def stepOnOnes(optimizer):
+    """How far each variable moves."""
+    for var in optimizer.module.getVarTable():
+        var.data.fill(0)
+        var.grad.fill(1)
+    optimizer.update()
+    return [var.data.get().mean() for var in optimizer.module.getVarTable()]
+
+
+@pytest.mark.parametrize("kind", [Adam, o.AdamW])
+@pytest.mark.parametrize("useGlobalState", [False, True])
+def test_adam_corrects_a_late_variable_by_its_own_steps(kind, useGlobalState):
+    net, optimizer = chain(gain(1), gain(1).freeze(), gain(1)), kind(1)
+    net.getVar("2.W").learnRate = 0
+    optimizer.setupOn(net, useGlobalState)
+    for _ in range(50):
+        stepOnOnes(optimizer)
+    net.unfreeze().append(gain(1)).getVar("2.W").learnRate = 1
+
+    assert_allclose([stepOnOnes(optimizer) for _ in range(5)], 1, rtol=1e-4)
+
+
+@pytest.mark.parametrize("useGlobalState", [False, True])
+def test_a_state_follows_its_variable_and_its_type(useGlobalState):
+    net, optimizer = chain(gain(1), gain(1)), MomentumSGD(1, 0.5)
+    net.calcMode(np.float16)
+    optimizer.setupOn(net, useGlobalState)
+    stepOnOnes(optimizer)
+    net.pop()
+    net.append(gain(1)).calcMode(np.float32)
+
+    assert stepOnOnes(optimizer) == [1.5, 1]
+    assert optimizer.states[np.float32 if useGlobalState else "0.W"]["mom"].dtype == np.float32
+
+
+def test_with_global_state_a_users_hook_gets_each_variable_and_its_own_state():
+    net, optimizer, seen = chain(Linear(2, 3)), MomentumSGD(1), []
+    optimizer.setupOn(net, useGlobalState=True)
+    optimizer.addHook(lambda var, state, stream: seen.append((var, state["mom"].shape)))
+
+    assert stepOnOnes(optimizer) == [1, 1]
+    assert seen == [(net.getVar("0.W"), (2, 3)), (net.getVar("0.b"), (3,))]
+
+
+def test_global_state_keeps_what_a_subclass_assigns_however_the_variables_are_grouped():
+    class Counting(SGD):
+        def setupState(self, var):
+            return {"n": 0, "sum": tensor(np.zeros(var.data.shape))}
+
+        def updateVar(self, var, state, stream=None):
+            state["n"], state["sum"] = state["n"] + 1, state["sum"] + var.grad
+
+    net, optimizer = chain(gain(1), gain(1)), Counting()
+    optimizer.setupOn(net, useGlobalState=True)
+    for edit in (str, lambda: setattr(net.getVar("0.W"), "wc", 0), net[1].freeze, lambda: net.append(gain(1))):
+        edit()
+        stepOnOnes(optimizer)
+
+    state = optimizer.states[np.float32]
+    assert (state["n"], state["sum"].get().tolist()) == (4, [4, 2, 1])
+
+
+@pytest.mark.parametrize(("kind", "name", "value"), [(Adam, "beta1", 1), (SGD, "learnRate", np.nan)])
+def test_a_bad_hyperparameter_stops_a_step_before_anything_changes(kind, name, value):
+    layer, optimizer = gain(1), kind()
+    optimizer.setupOn(layer)
+    setattr(optimizer, name, value)
+
+    with pytest.raises(OptimizerError, match=f"{name} must be .* got {value}"):
+        stepOnOnes(optimizer)
+    assert (optimizer.t, layer.W.get()) == (0, 0)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("loaded", [False, True])
+def test_missed_steps_are_saved_only_if_there_are_any(saved, loaded):
+    net, optimizer, resumed = chain(gain(1), gain(1)), Adam(1), Adam()
+    optimizer.setupOn(net, saved)
+    resumed.setupOn(net, loaded)
+    stepOnOnes(optimizer)
+    with h5py.File(io.BytesIO(optimizer.save())) as file:
+        assert ".missed" not in file
+    net[0].freeze()
+    for _ in range(9):
+        stepOnOnes(optimizer)
+    net.unfreeze()
+    resumed.load(optimizer.save())
+
+    assert_allclose(stepOnOnes(resumed), 1, rtol=1e-4)
