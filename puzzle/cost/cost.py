@@ -92,6 +92,10 @@ class Cost:
     def checkValDataShape(self, pred: Any, target: Any) -> None:
         self.checkDataShape(pred, target)
 
+    def _gradientForNet(self, pred: Any, grad: Any) -> Any:
+        """The gradient with an array for each of the prediction's, as the net that made it needs."""
+        return grad
+
     def _record(self, batchError: GPUArray) -> None:
         self.devErr.set(batchError)
         self.accumErr += self.devErr

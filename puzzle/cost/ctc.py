@@ -9,7 +9,8 @@ from puzzle.errors import CostError
 from puzzle.kernels.ctc import ctcLoss
 from puzzle.kernels.portable import asType
 from puzzle.kernels.vector import total
-from puzzle.nesting import isNest, shapesOf
+from puzzle.modules.routing import unconverted
+from puzzle.nesting import isNest, shapesOf, zerosLike
 
 
 class CTC(ArrayCost):
@@ -41,6 +42,9 @@ class CTC(ArrayCost):
 
     def getBatchsize(self, pred: Any) -> int:
         return int((pred[0] if isNest(pred) else pred).shape[1])
+
+    def _gradientForNet(self, pred: Any, grad: Any) -> Any:
+        return [grad, zerosLike(pred[1])] if isNest(pred) and not isNest(grad) else grad
 
     def _run(self, pred: list[GPUArray], target: list[GPUArray]) -> Any:
         return ctcLoss(*pred, *target, self.blank, self.normalized, not self.normalized)
@@ -86,7 +90,7 @@ class CTC(ArrayCost):
         return labels, counts
 
     def _counts(self, name: str, given: Any, samples: int, most: int) -> np.ndarray:
-        values = self._values(given)
+        values = self._values(unconverted(given))
         if values.shape != (samples,):
             raise CostError(f"{self}: expected {name} of shape ({samples},), got {values.shape}")
         self._refuse(values, (values >= 0) & (values <= most) & (values % 1 == 0), f"whole {name} from 0 to {most}")

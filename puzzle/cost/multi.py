@@ -47,6 +47,9 @@ class Multi(Cost):
         for cost, *pair in self._each(pred, target):
             cost.checkDataShape(*(pair if isinstance(cost, Multi) else cost._admit(*pair)))
 
+    def _gradientForNet(self, pred: Any, grad: Any) -> list[Any]:
+        return [cost._gradientForNet(*pair) for cost, *pair in self._each(pred, grad)]
+
     def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
         for cost, *pair in self._each(predShapes, targets):
             cost._checkAllTargets(*pair)

@@ -105,5 +105,5 @@ def _runOnce(net: Module, data: Any, target: Any, cost: Cost) -> tuple[dict[int,
 
     _, descent = cost(mapArrays(copyOf, pred), target)
     with contextlib.suppress(Exception):  # The checks will find out whose fault it is.
-        net.backward(descent)
+        net.backward(cost._gradientForNet(pred, descent))
     return {id(net): data} | inputs, pred

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeGuard
 from puzzle.containers import Container, Sequential
 from puzzle.device.array import GPUArray
 from puzzle.kernels.conv import POOL_WINDOW, conv2d, conv2dBackward
-from puzzle.modules import Activation, Conv2D, Linear, MaxPool2D, Module, relu
+from puzzle.modules import Activation, Conv2D, Glue, Linear, MaxPool2D, Module, relu
 from puzzle.modules.activation import reluBackward
 from puzzle.nesting import pin, unpinned
 
@@ -153,7 +153,8 @@ class Schedule:
         """Whether backward writes each variable's gradient exactly once, so that none needs zeroing first."""
         variables = [var for stage in self._stages for var in stage.module.vars.values()]
         known = all(
-            stage.frees and stage.module.train and not isinstance(stage.module, Container) for stage in self._stages
+            stage.frees and stage.module.train and not isinstance(stage.module, Container | Glue)
+            for stage in self._stages
         )
         return known and len(set(variables)) == len(variables)
 
@@ -181,7 +182,8 @@ class Schedule:
             return stage.frees and all(_isStock(m) and all(var.frozen for var in m.vars.values()) for m in inside)
 
         idle = sum(1 for _ in itertools.takewhile(isIdle, self._stages[:-1]))
-        return self._stages[0 if self._watched else idle :]
+        hasGlue = any(isinstance(module, Glue) for _, module in self._net._walk())  # It may run any module.
+        return self._stages[0 if self._watched or hasGlue else idle :]
 
     def _isOpenable(self, module: Module) -> TypeGuard[Sequential]:
         return type(module) is Sequential and bool(module.graph) and self._isOurs(module)

@@ -53,7 +53,7 @@ class Trainer(Handler):
         schedule = self._schedule
         try:
             pred = schedule.forward(data, forBackward=True)
-            grad = self.cost(pred, target, queryError=False)
+            grad = self.cost._gradientForNet(pred, self.cost(pred, target, queryError=False))
             if self._uncheckedTargets is not None:
                 # It waits for the first prediction, since only that tells how many classes there are.
                 targets, self._uncheckedTargets = self._uncheckedTargets, None
@@ -76,6 +76,7 @@ class Trainer(Handler):
         if other is not self.module and self.module.getVarTable().keys().isdisjoint(other.getVarTable()):
             raise HandlerError(f"{self}: the optimizer was set up on another net, {other}")
 
+        self.optimizer._checkRates()
         self._uncheckedTargets = pair[1]
         self.cost.resetAccumulator()
         self._setMode(train=True)

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,5 +48,12 @@ class Validator(Handler):
 
     def _finish(self, results: list[tuple[Any, int]]) -> Any:
         errors, sizes = zip(*results, strict=True)
-        self.error = np.average(np.array(errors, np.float64), axis=0, weights=sizes).tolist()
+        self.error = _mean(errors, sizes)
         return self.error
+
+
+def _mean(errors: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Of numbers, or of lists of them nested as a Multi's costs are."""
+    if isinstance(errors[0], list | tuple):
+        return [_mean(column, sizes) for column in zip(*errors, strict=True)]
+    return np.average(np.array(errors, np.float64), axis=0, weights=sizes).tolist()

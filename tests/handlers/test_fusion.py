@@ -17,6 +17,7 @@ from puzzle.modules import (
     Conv2D,
     Dropout,
     Flatten,
+    Glue,
     Linear,
     MaxPool2D,
     Module,
@@ -25,7 +26,7 @@ from puzzle.modules import (
 )
 from puzzle.optimizers import MomentumSGD
 from tests.handlers.test_handlers import trainerOf
-from tests.helpers import assertClose, chain, generators, normal
+from tests.helpers import assertClose, chain, gain, generators, normal
 
 
 class Hook(Module):
@@ -172,3 +173,13 @@ def test_a_callback_may_change_the_net():
     outputs = Calculator(net, lambda _: net.append(Activation("clip", args=(0, 1))), 1).calcFromHost([[5], [5]])
 
     assert outputs.tolist() == [[5], [1]]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_glue_that_runs_a_tied_module_adds_to_its_gradient(order):
+    layer, twin = gain(1), gain(0)
+    twin.setVar("W", layer.getVar("W"))
+    glue = Glue(None, lambda x, _: twin(x), lambda g, _: twin.backward(g, momentum=1.0) or twin.grad)
+    trainerOf(chain(Flatten(), *[layer, glue][::order]), MSE()).train([[1.0]], [[2.0]])
+
+    assertClose(layer.W, [[1.2]])

@@ -4,12 +4,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import puzzle
-from puzzle.cost import MSE, CostError, CrossEntropy
+from puzzle import modules as m
+from puzzle.cost import CTC, MSE, CostError, CrossEntropy, Multi
 from puzzle.gpuarray import GPUArray, to_gpu
 from puzzle.handlers import Calculator, HandlerError, Trainer, Validator
 from puzzle.modules import Activation, BatchNorm2D, Conv2D, Dropout, Flatten, Linear, Module, ModuleError, relu
 from puzzle.optimizers import SGD, Adam
-from tests.helpers import assertClose, chain, normal, stateOf
+from tests.helpers import assertClose, chain, normal, side, stateOf
 
 
 class Recorder(Module):
@@ -192,3 +193,29 @@ def test_bad_settings_are_named():
         Calculator(Flatten(), 32)
     with pytest.raises(HandlerError, match="expected a Cost and an Optimizer"):
         Trainer(Flatten(), SGD(), MSE())
+
+
+@pytest.mark.parametrize("inMulti", [False, True])
+def test_a_net_that_gives_scores_and_lengths_trains_with_ctc(inMulti, rng):
+    net = side(chain(Linear(2, 3), m.SwapAxes(0, 1)), m.Identity())
+    data, target = [normal(rng, 2, 4, 2), np.array([4, 3])], [np.array([[1], [2]]), np.array([1, 1])]
+    before, grad = CTC(0)(net(data), target)
+    trainer = trainerOf(side(net), Multi().append(CTC(0))) if inMulti else trainerOf(net, CTC(0))
+    trainer.train(*([[data], [target]] if inMulti else [data, target]))
+
+    assert grad.shape == (4, 2, 3)
+    assert CTC(0)(net(data), target)[0] < before
+
+
+def test_host_indices_train_the_embedders_behind_a_fork():
+    net = chain(m.Replicate(2), side(m.Embedder(2, 1, 1), m.Embedder(2, 1, 1)), m.Add())
+    trainerOf(net, MSE(), SGD(0.5)).trainFromHost(np.array([[1]]), np.full((1, 1, 1), 4))
+
+    assertClose(net([[1]]), [[[4]]])
+
+
+def test_validation_keeps_the_nesting_of_a_multi():
+    net, x = chain(m.Replicate(2), side(m.Replicate(2), m.Identity())), np.zeros((3, 1))
+    cost = Multi().append(Multi().append(MSE()).append(MSE())).append(MSE())
+
+    assert Validator(net, cost, batchsize=2).validate(x, [[x, x + 2], x + 4]) == [[0, 2], 8]
