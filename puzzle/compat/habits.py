@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 from collections.abc import Callable
@@ -16,6 +17,14 @@ from puzzle.handlers.fusion import Schedule
 from puzzle.kernels.ctc import ctcLoss
 from puzzle.kernels.portable import asType
 from puzzle.variable import Variable
+
+
+class FactorType(enum.StrEnum):
+    """The fan in an `initscheme` pair."""
+
+    in_ = "in"
+    out = "out"
+    avg = "avg"
 
 
 class SumsOverPositions(cost.Cost):

@@ -36,6 +36,7 @@ def _elementWise() -> Members:
 
 BASES = _from(conv, "ConvND") | _from(deconv, "DeconvND") | _from(batch_norm, "BatchNormND") | _from(local_norm, "LRN")
 BASES |= _from(pool, "Pool1D Pool2D Pool3D")
+LAYERS = _from(modules) | _from(habits, "FactorType")
 ARRAYS = "copy minimum maximum dtypesSupported fillUniform fillNormal getDeviceName SharedArray"
 BLAS = "mulMatrixOnMatrix sumOnMatrix toVectorAddVector addVectorToVector dot vectorL1Norm"
 HOOKS = _from(optimizers, "Hook") | _from(habits, "WeightDecay")
@@ -50,7 +51,7 @@ NAMES: dict[str, Members] = {
     "Backend.Kernels.ElementWise": _elementWise(),
     "Backend.Kernels.MatVec": _from(backend, "addVecToMat argmax"),
     "Variable": {"Variable": Variable},
-    **_package("Modules", _from(modules), **{name: {name: base} for name, base in BASES.items()}),
+    **_package("Modules", LAYERS, **{name: {name: base} for name, base in BASES.items()}),
     **_package("Containers", _from(containers)),
     **_package("Cost", _from(cost) | _from(habits, "CrossEntropy SVM CTC")),
     **_package("Optimizers", _from(optimizers) | HOOKS, Hooks={}),

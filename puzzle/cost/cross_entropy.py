@@ -3,7 +3,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.cost.array_cost import ClassCost
-from puzzle.device.array import GPUArray, Shape, upload
+from puzzle.device.array import GPUArray, upload
 from puzzle.errors import CostError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.portable import asType, widened
@@ -38,7 +38,9 @@ class CrossEntropy(ClassCost):
         self._record(total(self._losses) * (len(pred) / target.size))
         self._losses = None
 
-    def _checkShapes(self, predShape: Shape, targetShape: Shape) -> None:
-        super()._checkShapes(predShape, targetShape)
-        if self.weights is not None and self.weights.shape != predShape[1:2]:
-            raise CostError(f"{self}: expected weights of shape {predShape[1:2]}, got {self.weights.shape}")
+    def checkDataShape(self, pred: GPUArray, target: GPUArray) -> None:
+        if self.weights is not None and self.weights.shape != pred.shape[1:2]:
+            raise CostError(f"{self}: expected weights of shape {pred.shape[1:2]}, got {self.weights.shape}")
+
+    def checkValDataShape(self, pred: GPUArray, target: GPUArray) -> None:
+        """Validation does not use the weights."""

@@ -162,6 +162,14 @@ def test_only_cpu_backends_can_be_chosen():
     assert Dnn.deviceSupportsBatchHint() is True
 
 
+def test_the_fan_of_a_scheme_may_be_an_enum():
+    from PuzzleLib.Modules.Module import FactorType, Module
+
+    weights = Module.createTensorWithScheme(("xavier", FactorType.out), (4, 10_000), 1.0)
+
+    assert weights.std() == pytest.approx(0.01, rel=0.05)
+
+
 def test_global_eval_mode_makes_modules_without_gradients():
     from PuzzleLib import Config, Modules
 

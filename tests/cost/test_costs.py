@@ -166,7 +166,6 @@ def test_a_bad_label_is_named_in_training_and_validation(label, place):
         (CrossEntropy(), np.zeros((3, 2)), [[0], [1], [0]], r"labels of shape \(3,\), got \(3, 1\)"),
         (CrossEntropy(), np.zeros((2, 2)), np.eye(2), "one-hot"),
         (CrossEntropy(maxlabels=10), np.zeros((1, 2)), [0], r"\(N, 10, ...\), got \(1, 2\)"),
-        (CrossEntropy(weights=np.ones(3)), np.zeros((1, 2)), [0], r"weights of shape \(2,\)"),
         (CrossEntropy(), np.zeros((1, 2)), ["cat"], "array of numbers"),
         (CrossEntropy(), np.zeros((0, 2)), [], "at least one sample"),
         (Hinge(), np.zeros((1, 2)), [[1, 0]], "-1 or 1, got 0"),
@@ -189,6 +188,14 @@ def test_a_mismatch_is_named(cost, pred, target, message):
     for call in (cost, cost.validate):
         with pytest.raises(CostError, match=message):
             call(pred, target)
+
+
+def test_class_weights_must_fit_in_training_alone():
+    cost = CrossEntropy(weights=np.ones(3))
+
+    assert cost.validate([[1, 0]], [1]) == 1
+    with pytest.raises(CostError, match=r"weights of shape \(2,\)"):
+        cost([[1, 0]], [1])
 
 
 @pytest.mark.parametrize("weight", [-1, np.nan, np.inf])
