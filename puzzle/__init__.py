@@ -14,6 +14,7 @@ from puzzle import (
     optimizers,
 )
 from puzzle.checkpoint import load
+from puzzle.device.devices import Device, cpu, currentDevice, gpu
 from puzzle.gradient_check import gradientCheck
 from puzzle.registry import register
 from puzzle.seeding import seed
@@ -23,12 +24,16 @@ from puzzle.variable import Variable
 __version__ = "0.1.0"
 
 __all__ = [
+    "Device",
     "Variable",
     "checkpoint",
     "containers",
     "cost",
+    "cpu",
+    "currentDevice",
     "datasets",
     "errors",
+    "gpu",
     "gpuarray",
     "gradientCheck",
     "handlers",

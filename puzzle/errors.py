@@ -7,6 +7,7 @@ __all__ = [
     "ContainerError",
     "CostError",
     "DatasetError",
+    "DeviceError",
     "HandlerError",
     "ModuleError",
     "NodeError",
@@ -21,6 +22,10 @@ class PuzzleError(ValueError):
 
 class ArrayError(PuzzleError):
     """An array or a kernel was given the wrong shape, type or geometry."""
+
+
+class DeviceError(PuzzleError):
+    """The device that was asked for is not there."""
 
 
 class ModuleError(PuzzleError):

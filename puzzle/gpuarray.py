@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from puzzle.device.array import GPUArray, to_gpu
+from puzzle.device.exchange import asarray
 from puzzle.device.pool import MemoryPool, memoryPool
 from puzzle.kernels.random import RandomGenerator, globalRng
 from puzzle.kernels.rearrange import concatenate, split, tile
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "GPUArray",
     "RandomGenerator",
+    "asarray",
     "concatenate",
     "empty",
     "globalRng",

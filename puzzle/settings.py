@@ -1,7 +1,10 @@
-"""Switches for the whole process. Only `puzzle.compat` changes them, on behalf of PuzzleLib's `Config`."""
+"""Switches for the whole process."""
 
 __all__: list[str] = []
 
+tf32 = False
+
+# Only `puzzle.compat` changes these, on behalf of PuzzleLib's `Config`.
 globalEvalMode = False  # New modules start in eval mode, and new variables get no gradient.
 disableModuleCompatChecks = False  # Sequential accepts an in-place module after one that needs its output.
 showWarnings = True

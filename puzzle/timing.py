@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from puzzle.device.devices import currentDevice
 from puzzle.errors import PuzzleError
 
 __all__ = ["timeKernel"]
@@ -22,19 +23,36 @@ def timeKernel(
     """Return the seconds that `looplength` calls of `func` take, or one call on average if `normalize`.
 
     With `hotpass`, an untimed call comes first. With `log`, the result is printed under `logname`.
+    On a GPU the time is that between two events, so it covers the queued work.
     """
+    return deviceAndHostSeconds(func, args, kwargs, looplength, log, logname, normalize, hotpass)[0]
+
+
+def deviceAndHostSeconds(
+    func: Callable[..., object],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    looplength: int = 1000,
+    log: bool = True,
+    logname: str | None = None,
+    normalize: bool = False,
+    hotpass: bool = True,
+) -> tuple[float, float]:
     if looplength < 1:
         raise PuzzleError(f"timeKernel: looplength must be at least 1, got {looplength}")
-    kwargs = kwargs or {}
-    if hotpass:
-        func(*args, **kwargs)
+    device, calls = currentDevice(), looplength if normalize else 1
 
+    def loop(times: int = looplength) -> None:
+        for _ in range(times):
+            func(*args, **kwargs or {})
+
+    loop(bool(hotpass))
+    device.synchronize()
     start = time.perf_counter()
-    for _ in range(looplength):
-        func(*args, **kwargs)
-    seconds = (time.perf_counter() - start) / (looplength if normalize else 1)
+    seconds = device._seconds(loop) / calls
+    hostSeconds = (time.perf_counter() - start) / calls
 
     if log:
         name = logname or getattr(func, "__qualname__", repr(func))
         print(f"{name}: {seconds:.6f} s {'a call' if normalize else f'for {looplength} calls'}")
-    return seconds
+    return seconds, hostSeconds

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from puzzle import settings
-from puzzle.device.array import GPUArray, moveInto, to_gpu
+from puzzle.device.array import GPUArray, adopted, allocate, moveInto, to_gpu
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.layout import contiguous
@@ -98,7 +98,7 @@ class Variable:
         """The arrays stay the same objects, since every module that is tied to the variable holds them."""
         for array in (self.data, self.grad) if self.data.dtype.kind == "f" else ():
             if array is not None and array.dtype != dtype:
-                moveInto(array, GPUArray(array.shape, dtype))
+                moveInto(array, allocate(array.shape, dtype, device=array.device))
 
     def _scaleGradient(self, factor: float) -> None:
         if self.grad is not None:
@@ -116,4 +116,5 @@ def weightsAboutToBeLoaded() -> Iterator[None]:
 
 
 def _onDevice(array: GPUArray | np.ndarray) -> GPUArray:
+    array = adopted(array)
     return contiguous(array) if isinstance(array, GPUArray) else to_gpu(array)

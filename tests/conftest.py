@@ -8,6 +8,8 @@ import puzzle
 from puzzle.gpuarray import memoryPool
 from puzzle.kernels import portableKernels
 
+os.environ.setdefault("PUZZLE_DEVICE", "cpu")  # `make test-cuda` and `make test-gpu` choose otherwise.
+
 hypothesis.settings.register_profile(
     "puzzle",
     derandomize=True,
@@ -20,6 +22,11 @@ hypothesis.settings.load_profile("puzzle")
 
 if "-fsanitize=address" in os.environ.get("PUZZLE_CFLAGS", ""):
     memoryPool.limit = 0  # An overrun inside a segment would go unseen.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpuOnly") and puzzle.currentDevice() is not puzzle.cpu():
+        pytest.skip("for the CPU")
 
 
 @pytest.fixture(autouse=True)

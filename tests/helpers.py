@@ -115,7 +115,7 @@ def onThreads(count):
 
 def environment(**changes):
     """This process's environment with some variables set, or removed if given as None."""
-    merged = {**os.environ, "PYTHONPATH": str(ROOT), **changes}
+    merged = {**os.environ, "PYTHONPATH": str(ROOT), "PUZZLE_DEVICE": "cpu", **changes}
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 

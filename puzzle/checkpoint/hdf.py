@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puzzle.device.array import NUMERIC_KINDS, GPUArray, Shape, readable
+from puzzle.device.array import NUMERIC_KINDS, GPUArray, Shape, valuesOf
 from puzzle.errors import CheckpointError, PuzzleError
 from puzzle.files import writeAtomically
 
@@ -195,7 +195,7 @@ def reading(source: Any) -> Iterator[Reader]:
 
 def _storable(key: str, value: Any) -> np.ndarray:
     with contextlib.suppress(PuzzleError, ValueError):
-        array = readable(value) if isinstance(value, GPUArray) else np.asarray(value)
+        array = valuesOf(value) if isinstance(value, GPUArray) else np.asarray(value)
         if array.dtype.kind in NUMERIC_KINDS + "c":
             return array
         items = np.asarray(value, object)  # As they were: NumPy turns numbers among text into text, and drops nulls.

@@ -5,6 +5,7 @@ import platform
 import numpy as np
 
 import puzzle
+from puzzle.device.devices import CPU, Device, visibleGpus
 from puzzle.kernels.cpu.cache import cacheFolder
 from puzzle.kernels.cpu.compiler import CompilerError
 from puzzle.kernels.cpu.library import compiler
@@ -13,21 +14,31 @@ from puzzle.kernels.dispatch import tunedPathObstacle
 
 
 def printInfo() -> None:
+    device = puzzle.currentDevice()
+    obstacle = tunedPathObstacle(device)
+    facts = {
+        "puzzle": f"{puzzle.__version__} (Python {platform.python_version()}, NumPy {np.__version__})",
+        **(_cpuFacts() if device is CPU else _gpuFacts(device)),
+        "GPUs": visibleGpus()[0] or f"none, as {visibleGpus()[1]}",
+        "tuned path": "on" if obstacle is None else f"off, because {obstacle}",
+    }
+    for name, value in facts.items():
+        print(f"{name + ':':21}{value}")
+
+
+def _cpuFacts() -> dict[str, object]:
     try:
         vectors, program = compiler().vectorInstructions, compiler().description
         cache = cacheFolder() or "none usable, so every run compiles anew; set PUZZLE_CACHE_DIR to a private folder"
     except CompilerError:
         vectors, program, cache = "unknown without a compiler", "none", "unused"
+    facts = {"vector instructions": vectors, "threads": threadCount(), "compiler": program, "cache": cache}
+    return {"device": f"cpu ({platform.machine()})", **facts}
 
-    obstacle = tunedPathObstacle()
-    facts = {
-        "puzzle": f"{puzzle.__version__} (Python {platform.python_version()}, NumPy {np.__version__})",
-        "device": f"cpu ({platform.machine()})",
-        "vector instructions": vectors,
-        "threads": threadCount(),
-        "compiler": program,
-        "cache": cache,
-        "tuned path": "on" if obstacle is None else f"off, because {obstacle}",
-    }
-    for name, value in facts.items():
-        print(f"{name + ':':21}{value}")
+
+def _gpuFacts(device: Device) -> dict[str, object]:
+    import cupy
+
+    from puzzle.kernels.cuda.plans import cudnnVersion
+
+    return {"device": f"{device} ({device._model()})", "CuPy": cupy.__version__, "cuDNN": cudnnVersion() or "none"}

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import itertools
 import math
-import platform
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from puzzle.device.array import GPUArray, Shape, readable, to_gpu
+from puzzle.device.devices import CPU, currentDevice
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import RandomGenerator, globalRng, zeros
 from puzzle.kernels.broadcast import addBroadcast
-from puzzle.kernels.formula import Value
-from puzzle.kernels.fused import ElementwiseKernel, elementwise
+from puzzle.kernels.fused import ElementwiseKernel
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import matmul, sumColumns
-from puzzle.kernels.vector import addScaled, multiply, total
+from puzzle.kernels.vector import addScaled, multiply, total, weightedAdd
+from puzzle.timing import deviceAndHostSeconds
 
 
 def copy(dest: GPUArray | None, source: GPUArray) -> GPUArray:
@@ -47,7 +47,13 @@ def fillNormal(a: GPUArray, mean: float = 0.0, sigma: float = 1.0, rng: RandomGe
 
 
 def getDeviceName() -> str:
-    return platform.processor() or platform.machine()
+    return currentDevice()._model()
+
+
+def timeKernel(*args: Any, **kwargs: Any) -> float | tuple[float, float]:
+    """As in PuzzleLib, a GPU gives the device's seconds and the host's."""
+    seconds = deviceAndHostSeconds(*args, **kwargs)
+    return seconds[0] if currentDevice() is CPU else seconds
 
 
 class SharedArray:
@@ -76,7 +82,8 @@ class SharedArray:
 
 class Stream:
     def synchronize(self) -> None:
-        """On a CPU, work is done when its call returns."""
+        """All work is on one stream."""
+        currentDevice().synchronize()
 
 
 class StreamManager:
@@ -108,11 +115,6 @@ def sumOnMatrix(
 def toVectorAddVector(y: GPUArray, x: GPUArray, alpha: float = 1.0) -> GPUArray:
     addScaled(y, x, alpha, out=y)
     return y
-
-
-@elementwise
-def weightedAdd(a: Value, alpha: Value, b: Value, beta: Value) -> Value:
-    return alpha * a + beta * b
 
 
 def addVectorToVector(

@@ -7,7 +7,8 @@ from types import ModuleType
 from typing import Any
 
 from puzzle import settings
-from puzzle.errors import PuzzleError
+from puzzle.device.devices import CPU, chooseDefault, currentDevice, gpu
+from puzzle.errors import DeviceError, PuzzleError
 
 SHARED = ("globalEvalMode", "disableModuleCompatChecks", "showWarnings")
 
@@ -33,18 +34,27 @@ class Config(ModuleType):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         vars(self).update(Backend=Backend, ConfigError=ConfigError, isCPUBased=isCPUBased)
-        vars(self).update(backend=Backend.cpu, deviceIdx=0, libname="PuzzleLib", systemLog=False)
+        vars(self).update(deviceIdx=0, libname="PuzzleLib", systemLog=False)
         vars(self).update(verifyData=False, disableDtypeShapeChecks=False, allowMultiContext=False)
-        vars(self)["__all__"] = [*(name for name in vars(self) if not name.startswith("_")), *SHARED, "getLogger"]
+        vars(self)["__all__"] = [
+            *(name for name in vars(self) if not name.startswith("_")),
+            *SHARED,
+            "backend",
+            "getLogger",
+        ]
 
     def __getattr__(self, name: str) -> Any:
+        if name == "backend":  # Unset, it is the best at hand.
+            return Backend.cpu if currentDevice() is CPU else Backend.cuda
         if name not in SHARED:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         return getattr(settings, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "backend" and not isCPUBased(value):
-            raise ConfigError(f"Config.backend: this release has only Backend.cpu, got {value!r}; leave it unset")
+        if name == "backend":
+            _choose(value, self.deviceIdx)
+        elif name == "deviceIdx" and not isCPUBased(self.backend):
+            _choose(Backend.cuda, value)
         if name in SHARED:
             setattr(settings, name, value)
         else:
@@ -57,3 +67,12 @@ class Config(ModuleType):
             logger.setLevel(logging.DEBUG if self.systemLog else logging.INFO)
             logger.propagate = False
         return logger
+
+
+def _choose(backend: Backend, index: int) -> None:
+    if backend is not Backend.cuda and not isCPUBased(backend):
+        raise ConfigError(f"Config.backend: expected Backend.cuda, cpu or intel, got {backend!r}")
+    try:
+        chooseDefault(CPU if isCPUBased(backend) else gpu(index))
+    except DeviceError as error:
+        raise ConfigError(f"Config: {error}. Leave Config.backend unset for the best device at hand") from None

@@ -5,7 +5,7 @@ from typing import Any
 
 from puzzle import containers, cost, errors, gpuarray, handlers, kernels, models, modules, optimizers
 from puzzle.compat import backend, habits
-from puzzle.kernels.vector import affine, multiply
+from puzzle.kernels.vector import affine, multiply, weightedAdd
 from puzzle.modules import activation, batch_norm, conv, deconv, gated, local_norm, pool
 from puzzle.variable import Variable
 
@@ -26,7 +26,7 @@ def _package(path: str, members: Members, **parts: Members) -> dict[str, Members
 
 
 def _elementWise() -> Members:
-    formulas = {"linearKer": affine, "addKer": backend.weightedAdd, "mulKer": multiply}
+    formulas = {"linearKer": affine, "addKer": weightedAdd, "mulKer": multiply}
     formulas |= {"geluKer": gated.geluForward, "geluDerKer": gated.geluBackward}
     for name, rule in activation.RULES.items():
         formulas |= {f"{name}Ker": rule.forward, f"{name}DerKer": rule.backward}
@@ -37,7 +37,7 @@ def _elementWise() -> Members:
 BASES = _from(conv, "ConvND") | _from(deconv, "DeconvND") | _from(batch_norm, "BatchNormND") | _from(local_norm, "LRN")
 BASES |= _from(pool, "Pool1D Pool2D Pool3D")
 LAYERS = _from(modules) | _from(habits, "FactorType")
-ARRAYS = "copy minimum maximum dtypesSupported fillUniform fillNormal getDeviceName SharedArray"
+ARRAYS = "copy minimum maximum dtypesSupported fillUniform fillNormal getDeviceName timeKernel SharedArray"
 BLAS = "mulMatrixOnMatrix sumOnMatrix toVectorAddVector addVectorToVector dot vectorL1Norm"
 HOOKS = _from(optimizers, "Hook") | _from(habits, "WeightDecay")
 NETS = {"LeNet": _from(models, "loadLeNet"), "VGG": _from(habits, "loadVGG"), "ResNet": _from(habits, "loadResNet")}

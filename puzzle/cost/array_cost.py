@@ -6,7 +6,7 @@ import numpy as np
 
 from puzzle.arguments import wholeNumber
 from puzzle.cost.cost import Cost
-from puzzle.device.array import GPUArray, Shape, upload
+from puzzle.device.array import GPUArray, Shape, adopted, upload
 from puzzle.errors import CostError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.fused import ElementwiseKernel
@@ -28,6 +28,7 @@ class ArrayCost(Cost):
         return pred, self._admitTarget(pred, target)
 
     def _admitPrediction(self, pred: Any) -> GPUArray:
+        pred = adopted(pred)
         array = self._onDevice(pred) if isinstance(pred, GPUArray) else upload(self._values(pred), SINGLE)
         if array.dtype.kind != "f":
             raise CostError(f"{self}: expected a prediction of floats, got {array.dtype}; use astype(np.float32)")
@@ -36,11 +37,16 @@ class ArrayCost(Cost):
         return array
 
     def _admitTarget(self, pred: GPUArray, target: Any) -> GPUArray:
-        values, dtype = self._values(target), self._targetType(pred)
-        self._checkShapes(pred.shape, values.shape)
-        self._checkTargets(pred.shape, values)
-        ready = isinstance(target, GPUArray) and target.dtype == dtype
-        return self._onDevice(target) if ready else upload(values, dtype)
+        target, dtype = adopted(target), self._targetType(pred)
+        if not isinstance(target, GPUArray):
+            target = self._values(target)
+        self._checkShapes(pred.shape, target.shape)
+        if self._restrictsTargets():
+            self._checkTargets(pred.shape, self._values(target))
+        return asType(self._onDevice(target), dtype) if isinstance(target, GPUArray) else upload(target, dtype)
+
+    def _restrictsTargets(self) -> bool:
+        return type(self)._checkTargets is not ArrayCost._checkTargets
 
     def _targetType(self, pred: GPUArray) -> np.dtype:
         return np.promote_types(pred.dtype, SINGLE)
@@ -53,7 +59,7 @@ class ArrayCost(Cost):
         """Raise `CostError` for a value that is no valid target."""
 
     def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
-        if type(self)._checkTargets is not ArrayCost._checkTargets and not isNest(targets):
+        if self._restrictsTargets() and not isNest(targets):
             step = TARGETS_CHECKED_AT_ONCE * targets.shape[0] // targets.size + 1
             for first in range(0, targets.shape[0], step):
                 self._checkTargets(predShapes, self._values(targets[first : first + step]))

@@ -2,7 +2,9 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, numbersIn, to_gpu, upload
+from puzzle.device.array import GPUArray, adopted, misplaced, numbersIn, to_gpu, upload
+from puzzle.device.devices import currentDevice
+from puzzle.device.recall import recalled
 from puzzle.errors import CostError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
@@ -105,7 +107,9 @@ class Cost:
 
     def _onDevice(self, array: Any) -> GPUArray:
         """Host floats become float32, and host integers int32 if they fit."""
-        if isinstance(array, GPUArray):
+        if isinstance(array := adopted(array), GPUArray):
+            if array.device is not currentDevice():
+                raise CostError(f"{self}: {misplaced(array)}")
             return array if self.anyLayout or type(self).__module__.startswith("puzzle.") else contiguous(array)
         values = self._values(array)
         if values.dtype.kind == "f":
@@ -113,7 +117,8 @@ class Cost:
         return upload(values, LABEL_TYPE) if np.array_equal(values, values.astype(LABEL_TYPE)) else to_gpu(values)
 
     def _values(self, array: Any) -> np.ndarray:
-        return numbersIn(self, array, CostError)
+        array = adopted(array)
+        return recalled(array) if isinstance(array, GPUArray) else numbersIn(self, array, CostError)
 
     def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
         """Raise `CostError` if any of an epoch's targets, which may be on disk, does not suit such predictions."""

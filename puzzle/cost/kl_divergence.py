@@ -35,6 +35,8 @@ class KLDivergence(ArrayCost):
         checkClasses(self, predShape, self.maxlabels)
         super()._checkShapes(predShape, targetShape)
 
+    def _restrictsTargets(self) -> bool:
+        return not self.normTarget
+
     def _checkTargets(self, predShape: Shape, values: np.ndarray) -> None:
-        if not self.normTarget:
-            self._refuse(values, values >= 0, "probabilities as targets, or normTarget=True for logits")
+        self._refuse(values, values >= 0, "probabilities as targets, or normTarget=True for logits")

@@ -1,3 +1,3 @@
-"""Array storage and the memory pool. Internal: users reach these through `puzzle.gpuarray`."""
+"""Devices, array storage and the memory pool. Internal: users reach these through `puzzle.gpuarray`."""
 
 __all__: list[str] = []

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from puzzle.device.devices import CPU, Device, currentDevice
 from puzzle.device.pool import MemoryPool, memoryPool
+from puzzle.device.storage import HostCopy, Storage
 from puzzle.errors import ArrayError, PuzzleError
 
 if TYPE_CHECKING:
@@ -18,27 +20,20 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 
 SMALLEST_POOLED = 16 << 10  # Below this, malloc is quicker and faults no pages.
+LARGEST_REMEMBERED = 4 << 20  # The host keeps what it sends to a GPU up to this size: see recall.py.
 NUMERIC_KINDS = "biuf"
-
-
-class Storage:
-    """What the views of one buffer share. `version` counts writes; once `exported`, some go uncounted.
-
-    Containers give an in-place module a copy of a `pinned` buffer, as someone else still needs its values.
-    """
-
-    __slots__ = ("exported", "pinned", "version")
-
-    def __init__(self) -> None:
-        self.version = 0
-        self.exported = self.pinned = False
+RESHAPED_COPY = (
+    "this array is a read-only copy, which reshape() or ravel() made because the original's layout "
+    "allows no view; write to the original, or copy() it before reshaping"
+)
 
 
 class GPUArray:
     """An array on the current device. `GPUArray(shape, dtype)` leaves it uninitialised.
 
     The shape is always the logical one, such as (N, C, H, W). Kernels may lay an array out in another
-    order; that shows in `strides` and nowhere else.
+    order; that shows in `strides` and nowhere else. Its methods work on its own `device`, whichever is current.
+    Other libraries can share its memory, through DLPack or `__cuda_array_interface__`.
     """
 
     __slots__ = ("__weakref__", "_address", "_data", "_storage")
@@ -50,13 +45,13 @@ class GPUArray:
         dims = tuple(map(operator.index, shape)) if isinstance(shape, Iterable) else (operator.index(shape),)
         if any(size < 0 for size in dims):
             raise ArrayError(f"a shape has no negative sizes, got {dims}")
-        self._allocate(dims, numericType(np.dtype(dtype)), allocator or memoryPool)
+        self._allocate(dims, numericType(np.dtype(dtype)), allocator or memoryPool, currentDevice())
 
-    def _allocate(self, shape: Shape, dtype: np.dtype, pool: MemoryPool) -> None:
+    def _allocate(self, shape: Shape, dtype: np.dtype, pool: MemoryPool, device: Device) -> None:
         nbytes = math.prod(shape) * dtype.itemsize
-        self._storage = Storage()
-        if nbytes < SMALLEST_POOLED or pool.limit == 0:
-            self._data: np.ndarray = np.empty(shape, dtype)
+        self._storage = Storage(device)
+        if nbytes < SMALLEST_POOLED or pool.limit == 0 or device is not CPU:
+            self._data: np.ndarray = device._empty(shape, dtype)  # On a GPU it is CuPy's, which has NumPy's interface.
             self._address: int | None = None
         else:
             lease = pool._lease(nbytes)
@@ -88,8 +83,12 @@ class GPUArray:
         return self._data.strides
 
     @property
+    def device(self) -> Device:
+        return self._storage.device
+
+    @property
     def version(self) -> int | None:
-        """A number that every write to this memory changes, through any view; None once `ptr` was read."""
+        """A number that every write to this memory changes, through any view; None once the memory is shared."""
         return None if self._storage.exported else self._storage.version
 
     @property
@@ -100,36 +99,35 @@ class GPUArray:
 
     def get(self) -> np.ndarray:
         """Return a C-contiguous NumPy copy."""
-        return self._data.copy()
+        return self._data.copy() if self.device is CPU else valuesOf(self)
 
     def set(self, source: GPUArray | ArrayLike) -> None:
-        """Copy in an array of the same shape, converting its values."""
-        values = valuesOf(source)
+        """Copy in an array of the same shape, from any device, converting its values."""
+        values = _hereOrOnHost(source, self.device)
         if values.shape != self.shape:
             raise ArrayError(f"cannot set an array of shape {self.shape} from one of shape {values.shape}")
         self[...] = values
 
     def fill(self, value: float) -> Self:
-        writable(self).fill(value)
+        self._forWriting().fill(value)
         return self
 
     def copy(self, allocator: MemoryPool | None = None) -> GPUArray:
         """Return a C-contiguous copy."""
-        return to_gpu(self, allocator)
+        return upload(self._data, self.dtype, allocator or memoryPool, self.device)
 
     def astype(self, dtype: DTypeLike) -> GPUArray:
         """Return a C-contiguous copy, converted by value."""
-        return upload(self._data, numericType(np.dtype(dtype)))
+        return upload(self._data, numericType(np.dtype(dtype)), memoryPool, self.device)
 
     def reshape(self, *shape: Any) -> GPUArray:
         """Return a view, in logical order; or a read-only copy where the layout allows no view."""
         try:
-            reshaped = self._data.reshape(*shape)
+            reshaped = self._forReading().reshape(*shape)
         except ValueError as error:
             raise ArrayError(f"cannot reshape {self.shape}: {error}") from None
         if self.size and not np.may_share_memory(reshaped, self._data):
-            reshaped.flags.writeable = False
-            return wrap(reshaped, Storage())
+            return wrap(reshaped, Storage(self.device, RESHAPED_COPY))
         return wrap(reshaped, self._storage, self._address)
 
     def ravel(self) -> GPUArray:
@@ -146,7 +144,7 @@ class GPUArray:
         return wrap(self._data[basicIndex(index)], self._storage)
 
     def __setitem__(self, index: Any, source: GPUArray | ArrayLike) -> None:
-        target, values = self[index], valuesOf(source)
+        target, values = self[index], _hereOrOnHost(source, self.device)
         if values.ndim and values.shape != target.shape:
             raise ArrayError(f"cannot assign an array of shape {values.shape} to a part of shape {target.shape}")
         if self.dtype.kind != "f" and not np.can_cast(values.dtype, self.dtype):
@@ -154,66 +152,97 @@ class GPUArray:
                 misfits = values[values != values.astype(self.dtype)]
             if misfits.size:
                 raise ArrayError(f"an array of {self.dtype} cannot hold {misfits[0]}")
-        writable(target)[...] = values
+        if self.device is not CPU and isinstance(values, np.ndarray):
+            values = self.device._send(values.astype(self.dtype, copy=False))
+        target._forWriting()[...] = values
 
     def __len__(self) -> int:
         return len(self._data)
 
     def __bool__(self) -> bool:
-        return bool(self._data)
+        return bool(valuesOf(self))
 
     def __float__(self) -> float:
-        return float(self._data.item())
+        return float(valuesOf(self).item())
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ArrayError("a GPUArray becomes a NumPy array only by copying")
-        return np.array(self._data, dtype=dtype, order="C")
+        return np.array(valuesOf(self), dtype=dtype, order="C")
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._forSharing().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._data.__dlpack_device__()
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.device is CPU:
+            raise AttributeError("an array on the CPU has no __cuda_array_interface__")
+        return self._forSharing().__cuda_array_interface__  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.get(), self._storage.version)
 
     def __repr__(self) -> str:
-        return f"GPUArray({np.array2string(self._data, separator=', ', prefix='GPUArray(')}, dtype={self.dtype})"
+        values, place = np.array2string(valuesOf(self), separator=", ", prefix="GPUArray("), self.device
+        return f"GPUArray({values}, dtype={self.dtype}{'' if place is CPU else f', device={place}'})"
+
+    def _forReading(self) -> np.ndarray:
+        self._storage.device._activate()
+        return self._data
+
+    def _forWriting(self) -> np.ndarray:
+        if self._storage.readOnly:
+            raise ArrayError(self._storage.readOnly)
+        self._storage.version += 1
+        return self._forReading()
+
+    def _forSharing(self) -> Any:
+        self._storage.exported = True
+        return self._forReading()
 
     def _operand(self, other: Operand) -> Any:
         if isinstance(other, np.number):
             return other.item()  # Like a Python number, it must not widen the array's type.
         if isinstance(other, int | float):
             return other
-        values = valuesOf(other)
+        if isinstance(other := adopted(other), GPUArray) and other.device is not self.device:
+            raise ArrayError(f"arithmetic needs arrays on one device, got {self.device} and {other.device}")
+        values = _hereOrOnHost(other, self.device)
         if values.ndim and values.shape != self.shape:
             raise ArrayError(f"arithmetic needs equal shapes, got {self.shape} and {values.shape}")
-        return values
+        return self.device._send(values) if isinstance(values, np.ndarray) else values
 
     def _result(self, values: Any) -> GPUArray:
-        return wrap(np.asarray(values), Storage())
+        return wrap(np.asarray(values) if self.device is CPU else values, Storage(self.device))
 
     def _update(self, operation: np.ufunc, other: Operand) -> Self:
         operand = self._operand(other)
-        operation(self._data, operand, out=writable(self))
+        operation(self._data, operand, out=self._forWriting())
         return self
 
     def __neg__(self) -> GPUArray:
-        return self._result(-self._data)
+        return self._result(-self._forReading())
 
     def __add__(self, other: Operand) -> GPUArray:
-        return self._result(self._data + self._operand(other))
+        return self._result(self._forReading() + self._operand(other))
 
     def __sub__(self, other: Operand) -> GPUArray:
-        return self._result(self._data - self._operand(other))
+        return self._result(self._forReading() - self._operand(other))
 
     def __rsub__(self, other: Operand) -> GPUArray:
-        return self._result(self._operand(other) - self._data)
+        return self._result(self._operand(other) - self._forReading())
 
     def __mul__(self, other: Operand) -> GPUArray:
-        return self._result(self._data * self._operand(other))
+        return self._result(self._forReading() * self._operand(other))
 
     def __truediv__(self, other: Operand) -> GPUArray:
-        return self._result(self._data / self._operand(other))
+        return self._result(self._forReading() / self._operand(other))
 
     def __rtruediv__(self, other: Operand) -> GPUArray:
-        return self._result(self._operand(other) / self._data)
+        return self._result(self._operand(other) / self._forReading())
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -235,9 +264,26 @@ Operand = GPUArray | np.ndarray | np.number | float
 
 
 def to_gpu(array: GPUArray | ArrayLike, allocator: MemoryPool | None = None) -> GPUArray:
-    """Copy an array to the device, keeping its type. The copy is C-contiguous and in native byte order."""
-    values = valuesOf(array)
-    return upload(values, numericType(values.dtype), allocator or memoryPool)
+    """Copy an array to the current device, keeping its type. The copy is C-contiguous and in native byte order."""
+    device = currentDevice()
+    values = _hereOrOnHost(array, device)
+    return upload(values, numericType(values.dtype), allocator or memoryPool, device)
+
+
+def adopted(source: Any) -> Any:
+    """Another library's GPU array as ours; anything else as it is."""
+    if isinstance(source, GPUArray | np.ndarray) or not hasattr(source, "__cuda_array_interface__"):
+        return source
+
+    from puzzle.device.exchange import asarray
+
+    return asarray(source)
+
+
+def _hereOrOnHost(source: Any, device: Device) -> np.ndarray:
+    """The device's own array if the source is there already, else its values on the host."""
+    source = adopted(source)
+    return source._data if isinstance(source, GPUArray) and source.device is device else valuesOf(source)
 
 
 def _restore(values: np.ndarray, version: int) -> GPUArray:
@@ -246,16 +292,33 @@ def _restore(values: np.ndarray, version: int) -> GPUArray:
     return array
 
 
-def upload(values: np.ndarray, dtype: np.dtype, pool: MemoryPool = memoryPool) -> GPUArray:
-    array = allocate(values.shape, dtype, pool)
-    array._data[...] = values
+def upload(
+    values: np.ndarray, dtype: np.dtype, pool: MemoryPool = memoryPool, device: Device | None = None
+) -> GPUArray:
+    """A C-contiguous copy of values that are on the host, or on that device already."""
+    device = device or currentDevice()
+    if device is CPU or not isinstance(values, np.ndarray):
+        array = allocate(values.shape, dtype, pool, device)
+        array._data[...] = values
+        return array
+
+    isSmall = values.size * dtype.itemsize <= LARGEST_REMEMBERED
+    sent = values.astype(dtype, "C", copy=isSmall)
+    array = wrap(device._send(sent), Storage(device))
+    if isSmall:
+        remember(array, lambda: sent)
     return array
 
 
-def allocate(shape: Shape, dtype: np.dtype, pool: MemoryPool = memoryPool) -> GPUArray:
+def remember(array: GPUArray, read: Callable[[], np.ndarray | None]) -> None:
+    if (version := array.version) is not None and isContiguous(array):
+        array._storage.hostCopy = HostCopy(version, addressOf(array), read)
+
+
+def allocate(shape: Shape, dtype: np.dtype, pool: MemoryPool = memoryPool, device: Device | None = None) -> GPUArray:
     """The constructor without its checks."""
     array = GPUArray.__new__(GPUArray)
-    array._allocate(shape, dtype, pool)
+    array._allocate(shape, dtype, pool, device or currentDevice())
     return array
 
 
@@ -276,44 +339,59 @@ def permuted(array: GPUArray, axes: Iterable[int]) -> GPUArray:
     return wrap(array._data.transpose(tuple(axes)), array._storage, array._address)
 
 
+def isContiguous(array: GPUArray) -> bool:
+    return array._data.flags.c_contiguous
+
+
 def readable(array: GPUArray) -> np.ndarray:
     """The device's own array, for a kernel that will not write to it."""
+    if array._storage.device is not currentDevice():
+        raise misplaced(array)
     return array._data
 
 
 def writable(array: GPUArray) -> np.ndarray:
     """The device's own array, for a kernel that is about to write to it."""
-    if not array._data.flags.writeable:
-        raise ArrayError(
-            "this array is a read-only copy, which reshape() or ravel() made because the original's layout "
-            "allows no view; write to the original, or copy() it before reshaping"
-        )
-    array._storage.version += 1
+    storage = array._storage
+    if storage.device is not currentDevice():
+        raise misplaced(array)
+    if storage.readOnly:
+        raise ArrayError(storage.readOnly)
+    storage.version += 1
     return array._data
+
+
+def misplaced(array: GPUArray) -> ArrayError:
+    return ArrayError(
+        f"an array is on {array.device}, but the current device is {currentDevice()}; "
+        "work within `with array.device:`, or copy it over with to_gpu()"
+    )
 
 
 def addressOf(array: GPUArray) -> int:
     if array._address is None:
-        array._address = array._data.ctypes.data
+        array._address = array.device._address(array._data)
     return array._address
 
 
 def formOf(value: object) -> object:
-    """An array's shape, strides and type; or anything else's class."""
+    """An array's shape, strides, type and device; or anything else's class."""
     if isinstance(value, GPUArray):
         data = value._data
-        return data.shape, data.strides, data.dtype
+        return data.shape, data.strides, data.dtype, value._storage.device
     return type(value)
 
 
 def overlap(first: GPUArray, second: GPUArray) -> bool:
-    return first._storage is second._storage and np.may_share_memory(first._data, second._data)
+    one, other = first._storage, second._storage
+    mayMeet = one is other or (one.exported and other.exported and one.device is other.device)
+    return mayMeet and np.may_share_memory(first._data, second._data)
 
 
 def valuesOf(source: GPUArray | ArrayLike) -> np.ndarray:
-    """The values of a device array or of anything that NumPy reads as numbers, not to be written to."""
-    if isinstance(source, GPUArray):
-        return source._data
+    """On the host, the values of a device array or of anything that NumPy reads as numbers; not to be written to."""
+    if isinstance(source := adopted(source), GPUArray):
+        return source.device._fetch(source._data)
     values = np.asarray(source)
     numericType(values.dtype)
     return values

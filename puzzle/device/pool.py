@@ -8,6 +8,8 @@ from collections import deque
 
 import numpy as np
 
+from puzzle.device.devices import opened
+
 CACHE_LINE = 64
 SMALLEST_SEGMENT = 4 << 20  # NumPy asks the system for huge pages from this size on.
 
@@ -81,11 +83,13 @@ class MemoryPool:
             return gaps.total
 
     def freeHeld(self) -> None:
-        """Give idle segments back to the system."""
+        """Give idle memory back to the system, that of the GPUs too."""
         with self._lock:
             gaps = self._checkOutGaps()
             self._dropIdleSegments(gaps)
             self._gaps = gaps
+        for device in list(opened.values()):
+            device._freeHeld()
 
     def _lease(self, nbytes: int) -> Lease:
         # An odd number of lines, so that arrays of equal size do not compete for the same cache sets.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, moveInto, readable
+from puzzle.device.array import GPUArray, moveInto
 from puzzle.kernels.random import RandomGenerator, globalRng
 
 
@@ -47,7 +47,7 @@ class Sandbox:
         for array, place, version, backup in self._backups:
             if array._storage is not place._storage:  # calcMode has moved it. The backup gives its values.
                 moveInto(array.fill(0), place)
-            if (version is None or array.version != version) and readable(array).flags.writeable:
+            if (version is None or array.version != version) and not array._storage.readOnly:
                 array.set(backup)
 
     def mark(self) -> None:

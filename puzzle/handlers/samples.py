@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray
+from puzzle.device.array import GPUArray, adopted, misplaced
+from puzzle.device.devices import currentDevice
 from puzzle.errors import HandlerError
 from puzzle.kernels.vector import takeRows
 from puzzle.nesting import arraysIn, mapArrays
@@ -18,6 +19,8 @@ def asSamples(owner: object, data: Any) -> tuple[Any, int]:
 
 def _asArrays(owner: object, data: Any) -> Any:
     def asArray(array: Any) -> Any:
+        if isinstance(array := adopted(array), GPUArray) and array.device is not currentDevice():
+            raise HandlerError(f"{owner}: {misplaced(array)}")
         try:
             return array if hasattr(array, "shape") and hasattr(array, "dtype") else np.asarray(array)
         except ValueError as error:

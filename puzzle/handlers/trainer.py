@@ -4,6 +4,7 @@ from puzzle.cost import Cost
 from puzzle.errors import HandlerError
 from puzzle.handlers import samples
 from puzzle.handlers.handler import Callback, Handler
+from puzzle.handlers.precision import FullPrecision, MixedPrecision
 from puzzle.modules import Module
 from puzzle.nesting import shapesOf
 from puzzle.optimizers import Optimizer
@@ -14,6 +15,9 @@ class Trainer(Handler):
 
     All labels are checked before the first update, so bad input leaves the net as it was. In a net with
     batch norm, a lone last sample joins the batch before it.
+
+    With `mixedPrecision` a float32 net runs its passes in float16, on copies of its weights, while its own stay
+    float32. Gradients carry `lossScale`, which adapts; a step whose gradients overflow changes no weight.
     """
 
     def __init__(
@@ -25,6 +29,7 @@ class Trainer(Handler):
         batchsize: int = 128,
         *,
         fuse: bool = True,
+        mixedPrecision: bool = False,
     ) -> None:
         super().__init__(mod, onBatchFinish, batchsize, fuse=fuse)
         if not isinstance(cost, Cost) or not isinstance(optimizer, Optimizer):
@@ -32,6 +37,17 @@ class Trainer(Handler):
         self.cost = cost
         self.optimizer = optimizer
         self._uncheckedTargets: Any = None
+        self._precision = MixedPrecision() if mixedPrecision else FullPrecision()
+
+    @property
+    def lossScale(self) -> float:
+        """The factor on the gradients of the next step; 1 without `mixedPrecision`."""
+        return self._precision.lossScale()
+
+    @property
+    def skippedSteps(self) -> int:
+        """How many steps have overflowed under `mixedPrecision`."""
+        return self._precision.skippedSteps()
 
     def train(self, data: Any, target: Any, random: bool = True) -> None:
         """Train for one epoch, with the samples shuffled if `random`."""
@@ -49,24 +65,26 @@ class Trainer(Handler):
         self.handleFromHost(self._begin(data, target), None, macroBatchSize, onMacroBatchFinish, random)
 
     def handleBatch(self, batch: Any, idx: int, state: Any) -> None:
-        data, target = batch
-        schedule = self._schedule
         try:
-            pred = schedule.forward(data, forBackward=True)
-            grad = self.cost._gradientForNet(pred, self.cost(pred, target, queryError=False))
-            if self._uncheckedTargets is not None:
-                # It waits for the first prediction, since only that tells how many classes there are.
-                targets, self._uncheckedTargets = self._uncheckedTargets, None
-                self.cost._checkAllTargets(shapesOf(pred), targets)
-            if schedule.canOverwriteGradients and self._zeroesOnlyTheNet():
-                schedule.backward(grad, momentum=0.0)
-            else:
-                self.optimizer.zeroGradParams()
-                schedule.backward(grad, momentum=1.0)
+            with self._precision.passes(self.module):
+                self._findGradients(*batch)
         except BaseException:
             self.module._undoForward()
             raise
-        self.optimizer.update()
+        self._precision.update(self.optimizer)
+
+    def _findGradients(self, data: Any, target: Any) -> None:
+        schedule, precision = self._schedule, self._precision
+        pred = schedule.forward(precision.forNet(data), forBackward=True)
+        grad = self.cost._gradientForNet(pred, self.cost(precision.forCost(pred), target, queryError=False))
+        if self._uncheckedTargets is not None:
+            # It waits for the first prediction, since only that tells how many classes there are.
+            targets, self._uncheckedTargets = self._uncheckedTargets, None
+            self.cost._checkAllTargets(shapesOf(pred), targets)
+        overwrites = schedule.canOverwriteGradients and self._zeroesOnlyTheNet()
+        if not overwrites:
+            self.optimizer.zeroGradParams()
+        schedule.backward(precision.forBackward(grad), momentum=0.0 if overwrites else 1.0)
 
     def _begin(self, data: Any, target: Any) -> list[Any]:
         pair = samples.asPair(self, data, target)

@@ -36,7 +36,7 @@ class Attention:
             np.copyto(writable(scores).reshape(shape), -np.inf, where=hidden)
         self.weights = softmax(_rows(scores)).reshape(shape)
         if mask is not None and hidden is not None:
-            writable(self.weights)[np.broadcast_to(hidden.all(axis=-1), shape[:3])] = 0
+            np.copyto(writable(self.weights), 0, where=hidden.all(axis=-1, keepdims=True))
 
         self._used = drop(self.weights.reshape(scores.shape))
         self.output = self._together(batchedMatmul(self._used, self._v))

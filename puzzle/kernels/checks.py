@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, overlap, readable, writable
+from puzzle.device.array import GPUArray, Shape, isContiguous, overlap, writable
 from puzzle.errors import ArrayError
 
 
@@ -31,7 +31,7 @@ def expectPerMap(operation: str, name: str, array: GPUArray | None, maps: int, d
 
 
 def expectOutput(operation: str, name: str, array: GPUArray, *inputs: GPUArray | None) -> None:
-    if not readable(array).flags.c_contiguous:
+    if not isContiguous(array):
         raise ArrayError(f"{operation}: {name} must be C-contiguous, got strides {array.strides}")
     if any(other is not None and overlap(array, other) for other in inputs):
         raise ArrayError(f"{operation}: {name} shares memory with another argument")

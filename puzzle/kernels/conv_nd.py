@@ -1,7 +1,7 @@
 """Convolution over one, two or three axes, and its transpose, all on the two-dimensional kernels.
 
 A line is an image of height one. For a volume, each output depth is an image whose maps are those of all
-the depths in its window. Filters over lines are stored as (K, C / groups, 1, size).
+the depths in its window; only cuDNN takes volumes whole. Filters over lines are stored as (K, C / groups, 1, size).
 """
 
 import functools
@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, Storage, permuted, readable, wrap, writable
+from puzzle.device.array import GPUArray, Shape, allocate, permuted, readable, wrap, writable
 from puzzle.kernels.conv import ConvAlgo, Convolution, conv2d, conv2dBackward
+from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.layout import asImages, asRows, channelsLast, emptyChannelsLast, fromImages
 from puzzle.kernels.matrix import sumColumns
 from puzzle.kernels.window import WindowND, windowOver
@@ -40,16 +41,14 @@ def convolutionOf(rank: int, size: Shape, stride: Shape, pad: Shape, dilation: S
 def convForward(
     x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: ConvolutionND, algo: ConvAlgo | None
 ) -> GPUArray:
-    y, _ = conv2d(_unfoldDepth(x, conv), _planarFilters(w), bias, conv.planar, algo)
-    return fromImages(y, (len(x), len(w), *conv.window.outputSize(x.shape[2:])))
+    return (_forward if conv.window.depth is None else convolveVolumes)(x, w, bias, conv, algo)
 
 
 def convInputGradient(dy: GPUArray, w: GPUArray, shape: Shape, conv: ConvolutionND, algo: ConvAlgo | None) -> GPUArray:
     """The gradient of an input of `shape`. It is also the forward pass of a transposed convolution."""
-    unread = wrap(np.broadcast_to(np.zeros((), dy.dtype), conv.imagesShape(shape)), Storage())
-    dx = conv2dBackward(unread, _planarFilters(w), asImages(dy), conv.planar, algo)
-    assert dx is not None
-    return fromImages(dx, shape) if conv.window.depth is None else _foldDepth(dx, shape, conv)
+    if conv.window.depth is None:
+        return fromImages(_imagesGradient(dy, w, shape, conv, algo), shape)
+    return volumesGradient(dy, w, shape, conv, algo)
 
 
 def convFilterGradient(
@@ -64,13 +63,55 @@ def convFilterGradient(
     momentum: float,
 ) -> None:
     """Set dw and dbias to momentum * old + scale * gradient."""
-    if dw is None and dbias is None:
-        return
-    sums = None if dw is None else _planarFilters(dw)
-    operands = _unfoldDepth(x, conv), _planarFilters(w), asImages(dy), conv.planar, algo
+    if dw is None and dbias is not None:
+        biasGradient(dy, dbias, scale, momentum)
+    elif dw is not None and conv.window.depth is not None:
+        volumeFilterGradient(x, w, dy, conv, algo, dw, dbias, scale, momentum)
+    elif dw is not None:
+        operands = asImages(x), w, asImages(dy), conv.planar, algo
+        conv2dBackward(*operands, wantInput=False, dw=dw, dbias=dbias, scale=scale, momentum=momentum)
+
+
+@tunable
+def convolveVolumes(
+    x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: ConvolutionND, algo: ConvAlgo | None
+) -> GPUArray:
+    return _forward(x, w, bias, conv, algo)
+
+
+@tunable
+def volumesGradient(dy: GPUArray, w: GPUArray, shape: Shape, conv: ConvolutionND, algo: ConvAlgo | None) -> GPUArray:
+    return _foldDepth(_imagesGradient(dy, w, shape, conv, algo), shape, conv)
+
+
+@tunable
+def volumeFilterGradient(
+    x: GPUArray,
+    w: GPUArray,
+    dy: GPUArray,
+    conv: ConvolutionND,
+    algo: ConvAlgo | None,
+    dw: GPUArray,
+    dbias: GPUArray | None,
+    scale: float,
+    momentum: float,
+) -> None:
+    sums, operands = _planarFilters(dw), (_unfoldDepth(x, conv), _planarFilters(w), asImages(dy), conv.planar, algo)
     conv2dBackward(*operands, wantInput=False, dw=sums, dbias=dbias, scale=scale, momentum=momentum)
-    if dw is not None and sums is not None and sums is not dw:
-        writable(dw).swapaxes(1, 2)[...] = readable(sums).reshape(len(w), w.shape[2], w.shape[1], *w.shape[3:])
+    writable(dw).swapaxes(1, 2)[...] = readable(sums).reshape(len(w), w.shape[2], w.shape[1], *w.shape[3:])
+
+
+def _forward(x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: ConvolutionND, algo: ConvAlgo | None) -> GPUArray:
+    y, _ = conv2d(_unfoldDepth(x, conv), _planarFilters(w), bias, conv.planar, algo)
+    return fromImages(y, (len(x), len(w), *conv.window.outputSize(x.shape[2:])))
+
+
+def _imagesGradient(dy: GPUArray, w: GPUArray, shape: Shape, conv: ConvolutionND, algo: ConvAlgo | None) -> GPUArray:
+    nothing = allocate((), dy.dtype)
+    unread = wrap(np.broadcast_to(readable(nothing), conv.imagesShape(shape)), nothing._storage)
+    dx = conv2dBackward(unread, _planarFilters(w), asImages(dy), conv.planar, algo)
+    assert dx is not None
+    return dx
 
 
 @np.errstate(all="ignore")

@@ -4,13 +4,29 @@ import functools
 import time
 from collections.abc import Callable
 
+import numpy as np
+
 from puzzle.device.array import Shape, allocate
+from puzzle.device.devices import CPU, currentDevice
 from puzzle.kernels.conv import ConvAlgo, Convolution, conv2d, conv2dBackward
-from puzzle.kernels.dispatch import SINGLE, tunedPathIsOn, tunedVersion
+from puzzle.kernels.conv_nd import ConvolutionND
+from puzzle.kernels.dispatch import DOUBLE, SINGLE, tunedPathIsOn, tunedVersion
 from puzzle.kernels.layout import emptyChannelsLast
 
 ROUNDS = 4
 HOPELESS = 1.6  # An algorithm this many times slower than the best is not timed again.
+
+
+def tuneConvolution(
+    shape: Shape, filters: Shape, conv: ConvolutionND, dtype: np.dtype, memlimit: int | None
+) -> tuple[ConvAlgo | None, ConvAlgo | None]:
+    """`fastestAlgorithms` for a layer. A GPU has plans instead, and keeps the winners itself."""
+    if dtype == DOUBLE or 0 in shape or not tunedPathIsOn():
+        return None, None
+    if currentDevice() is CPU:
+        return fastestAlgorithms(conv.imagesShape(shape), filters[0], conv.planar, memlimit)
+    tunedVersion("cuda", "conv_nd", "timePlans")(shape, filters, conv, dtype, memlimit)
+    return None, None
 
 
 def fastestAlgorithms(
@@ -34,7 +50,7 @@ def _search(shape: Shape, outMaps: int, conv: Convolution, memlimit: int | None)
     dw = w.copy()
 
     def affordable(backward: bool) -> list[ConvAlgo]:
-        measure = tunedVersion("conv", "workspaceBytes")
+        measure = tunedVersion("cpu", "conv", "workspaceBytes")
         needs = {algo: measure(shape, outMaps, conv, algo, backward) for algo in conv.algorithms}
         return [algo for algo in needs if memlimit is None or needs[algo] <= max(memlimit, min(needs.values()))]
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -10,7 +10,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from puzzle.device.array import GPUArray
+from puzzle import settings
+from puzzle.device.array import GPUArray, misplaced
+from puzzle.device.devices import CPU, Device, currentDevice
 from puzzle.errors import PuzzleError
 
 P = ParamSpec("P")
@@ -22,21 +24,31 @@ _portableOnly = ContextVar("portableOnly", default=False)
 
 
 @functools.cache
-def tunedPathObstacle() -> str | None:
-    """Why the tuned kernels are off, or None if they are on. The first call may compile them."""
+def tunedPathObstacle(device: Device) -> str | None:
+    """Why the tuned kernels are off, or None if they are on. For the CPU, the first call may compile them."""
     setting = os.environ.get("PUZZLE_KERNELS") or "tuned"
     if setting not in ("tuned", "portable"):
         raise PuzzleError(f"PUZZLE_KERNELS must be 'tuned' or 'portable', got {setting!r}")
     if setting == "portable":
         return "PUZZLE_KERNELS is 'portable'"
+    if device is not CPU:
+        return None
 
     from puzzle.kernels.cpu.library import obstacle  # Late, to keep `import puzzle` quick.
 
     return obstacle()
 
 
-def tunedPathIsOn() -> bool:
-    return not _portableOnly.get() and tunedPathObstacle() is None
+def tunedPathIsOn(device: Device | None = None) -> bool:
+    return not _portableOnly.get() and tunedPathObstacle(device or currentDevice()) is None
+
+
+def allowTF32(allowed: bool = True) -> None:
+    """Let a GPU round the inputs of float32 products and convolutions to 10 bits of mantissa, for its tensor cores.
+
+    It is off at first, holds for the whole process, and changes nothing on a CPU.
+    """
+    settings.tf32 = bool(allowed)
 
 
 @contextlib.contextmanager
@@ -50,38 +62,47 @@ def portableKernels() -> Iterator[None]:
 
 
 @functools.cache
-def tunedVersion(family: str, name: str) -> Callable[..., Any]:
-    function: Callable[..., Any] = getattr(importlib.import_module(f"puzzle.kernels.cpu.{family}"), name)
-    return function
+def tunedVersion(kind: str, family: str, name: str) -> Any:
+    """A function of `kernels/<kind>/<family>.py`, or None."""
+    module = f"puzzle.kernels.{kind}.{family}"
+    return getattr(importlib.import_module(module), name, None) if importlib.util.find_spec(module) else None
 
 
 def tunable(portable: Callable[P, R]) -> Callable[P, R]:
-    """Marks the portable version of an operation whose tuned twin has its name, in `kernels/cpu/<same file>`.
+    """Marks the portable version of an operation whose tuned twins have its name, in `kernels/<device>/<same file>`.
 
-    Both take checked, positional arguments. The twin runs when no array is float64 or empty. float16
-    arrays are computed as float32, and copied back if they were written to.
+    All take checked, positional arguments. A twin runs when no array is float64 or empty, and may decline by
+    returning NotImplemented. Only those for CUDA take float16; for the others it is widened, and copied
+    back if it was written to.
     """
     family, name = portable.__module__.rpartition(".")[2], portable.__name__
 
     @functools.wraps(portable)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        tuned = True
+        device, tuned, isHalf = currentDevice(), True, False
         for argument in args:
             if isinstance(argument, GPUArray):
-                dtype = argument.dtype
-                if dtype == HALF:
-                    return _inSinglePrecision(run, args)
-                if dtype == DOUBLE or not argument.size:
+                if argument._storage.device is not device:
+                    raise misplaced(argument)
+                data = argument._data
+                if data.dtype == HALF:
+                    isHalf = True
+                if data.dtype == DOUBLE or not data.size:
                     tuned = False
-        if tuned and tunedPathIsOn():
-            result: R = tunedVersion(family, name)(*args)
-            return result
+        if tuned and not (isHalf and device is CPU) and tunedPathIsOn(device):
+            twin = tunedVersion(device.kind, family, name)
+            result: R = NotImplemented if twin is None else twin(*args)
+            if result is not NotImplemented:
+                return result
+        if isHalf:
+            return _inSinglePrecision(run, args)
         with np.errstate(all="ignore"):  # Like the tuned kernels, let inf and NaN speak for themselves.
             return portable(*args, **kwargs)
 
     return run
 
 
+@np.errstate(all="ignore")
 def _inSinglePrecision(operation: Callable[..., R], args: tuple[Any, ...]) -> R:
     wide = [arg.astype(SINGLE) if isinstance(arg, GPUArray) and arg.dtype == HALF else arg for arg in args]
     versions = [getattr(arg, "version", None) for arg in wide]

@@ -18,6 +18,7 @@ class Operation:
     portable: Callable[..., Any]
     c: str  # A template over its operands, which are plain names.
     givesTruth: bool = False
+    cuda: str | None = None  # Where it differs from `c`.
 
 
 OPERATIONS = {
@@ -26,14 +27,14 @@ OPERATIONS = {
     "multiply": Operation(np.multiply, "{0} * {1}"),
     "divide": Operation(np.true_divide, "{0} / {1}"),
     "negative": Operation(np.negative, "-{0}"),
-    "abs": Operation(np.abs, "__builtin_fabsf({0})"),
-    "sqrt": Operation(np.sqrt, "__builtin_sqrtf({0})"),
-    "exp": Operation(np.exp, "floatExp({0})"),
-    "expm1": Operation(np.expm1, "floatExpm1({0})"),
-    "log": Operation(np.log, "floatLog({0})"),
-    "log1p": Operation(np.log1p, "floatLog1p({0})"),
-    "tanh": Operation(np.tanh, "floatTanh({0})"),
-    "erf": Operation(special.erf, "floatErf({0})"),
+    "abs": Operation(np.abs, "__builtin_fabsf({0})", cuda="fabsf({0})"),
+    "sqrt": Operation(np.sqrt, "__builtin_sqrtf({0})", cuda="sqrtf({0})"),
+    "exp": Operation(np.exp, "floatExp({0})", cuda="expf({0})"),
+    "expm1": Operation(np.expm1, "floatExpm1({0})", cuda="expm1f({0})"),
+    "log": Operation(np.log, "floatLog({0})", cuda="logf({0})"),
+    "log1p": Operation(np.log1p, "floatLog1p({0})", cuda="log1pf({0})"),
+    "tanh": Operation(np.tanh, "floatTanh({0})", cuda="tanhf({0})"),
+    "erf": Operation(special.erf, "floatErf({0})", cuda="erff({0})"),
     "maximum": Operation(np.maximum, "({0} > {1}) | ({0} != {0}) ? {0} : {1}"),
     "minimum": Operation(np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}"),
     "where": Operation(np.where, "{0} ? {1} : {2}"),

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from puzzle.device.array import GPUArray, addressOf, formOf, overlap, readable, writable
+from puzzle.device.devices import CPU, currentDevice
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
-from puzzle.kernels.dispatch import DOUBLE, SINGLE, tunedPathIsOn, tunedVersion
+from puzzle.kernels.dispatch import DOUBLE, HALF, SINGLE, tunedPathIsOn, tunedVersion
 from puzzle.kernels.formula import OPERATIONS, Trace, comparesIntegers, trace
 from puzzle.kernels.layout import emptyLike
 
@@ -24,6 +25,7 @@ MOST_PLANS = 1024
 class Plan:
     dtype: np.dtype
     tunable: bool
+    model: int  # The array whose shape and layout the outputs take.
     launch: Launcher | None = None
 
 
@@ -50,16 +52,17 @@ class ElementwiseKernel:
         outs: list[Any] = list(out) if isinstance(out, (tuple, list)) else [out]
 
         # Calls repeat every step, so the checks and choices for each form of call are made once.
-        form = (tuple(map(formOf, args)), None if out is None else tuple(map(formOf, outs)))
+        device = currentDevice()
+        form = (device, tuple(map(formOf, args)), None if out is None else tuple(map(formOf, outs)))
         plan = self._plans.get(form) or self._makePlan(form, args, arrays, None if out is None else outs)
 
         if out is None:
-            outs = [emptyLike(arrays[0], plan.dtype) for _ in self._trace.results]
+            outs = [emptyLike(arrays[plan.model], plan.dtype) for _ in self._trace.results]
         for array in outs:
             writable(array)
-        tuned = plan.tunable and tunedPathIsOn()
+        tuned = plan.tunable and tunedPathIsOn(device)
         if tuned and plan.launch is None:
-            plan.launch = tunedVersion("fused", "prepare")(self._trace, self._loops, args, outs)
+            plan.launch = tunedVersion(device.kind, "fused", "prepare")(self._trace, self._loops, args, outs)
             plan.tunable = plan.launch is not None
         if tuned and plan.launch is not None and (out is None or _alignedOrApart(outs, arrays)):
             plan.launch(args, outs)
@@ -68,25 +71,29 @@ class ElementwiseKernel:
         return tuple(outs) if self._trace.returnsTuple else outs[0]
 
     def _makePlan(self, form: Any, args: Sequence[Argument], arrays: list[GPUArray], outs: Any) -> Plan:
-        dtype = self._check(args, arrays)
+        self._check(args, arrays)
+        model = next((index for index, array in enumerate(arrays) if array.ndim), 0)
+        like = arrays[model]
+        dtype = max([x.dtype for x in arrays if x.dtype.kind == "f" and x.ndim == like.ndim], default=SINGLE)
         if outs is not None:
-            self._checkOutputs(outs, arrays[0])
+            self._checkOutputs(outs, like)
         if len(self._plans) >= MOST_PLANS:
             self._plans.clear()
-        tunable = dtype == SINGLE and arrays[0].size > 0 and all(array.dtype == SINGLE for array in outs or ())
-        plan = self._plans[form] = Plan(dtype, tunable)
+        types = {dtype, *(array.dtype for array in outs or ())}
+        tunable = like.size > 0 and types <= ({SINGLE} if like.device is CPU else {SINGLE, HALF})
+        plan = self._plans[form] = Plan(dtype, tunable, model)
         return plan
 
-    def _check(self, args: Sequence[Argument], arrays: list[GPUArray]) -> np.dtype:
-        """Returns the widest float type among the arrays."""
+    def _check(self, args: Sequence[Argument], arrays: list[GPUArray]) -> None:
         if len(args) != self._trace.arguments:
             raise ArrayError(f"{self._name}: expected {self._trace.arguments} arguments, got {len(args)}")
         for arg in args:
             if not isinstance(arg, GPUArray | float | int | np.floating | np.integer):
                 raise ArrayError(f"{self._name}: expected GPUArrays and numbers, got {type(arg).__name__}")
-        if len({array.shape for array in arrays}) != 1:
+        if not arrays or len({array.shape for array in arrays} - {()}) > 1:
             raise ArrayError(f"{self._name}: expected arrays of one shape, got {[array.shape for array in arrays]}")
-        return max([array.dtype for array in arrays if array.dtype.kind == "f"], default=SINGLE)
+        for array in arrays:
+            readable(array)  # Refuses one on another device.
 
     def _checkOutputs(self, outs: list[GPUArray], like: GPUArray) -> None:
         if len(outs) != len(self._trace.results):
@@ -106,7 +113,8 @@ def elementwise(formula: Callable[..., Any]) -> ElementwiseKernel:
         y = swish(x, 1.5)
         swish(x, 1.5, out=x)
 
-    Arguments are arrays of one shape, or numbers; a new number compiles nothing. A formula may return a
+    Arguments are arrays of one shape, or numbers; a new number compiles nothing. An array of no dimensions
+    serves as a number that need not leave its device. A formula may return a
     tuple, and `out` is then a tuple too. Outputs may be inputs: all are read before any is written.
     Arithmetic is in float32, or in float64 if an array is; a comparison gives 0 or 1.
     """
@@ -125,9 +133,9 @@ def _alignedOrApart(outs: list[GPUArray], arrays: list[GPUArray]) -> bool:
 
 @np.errstate(all="ignore")
 def _runPortable(formula: Trace, args: Sequence[Argument], outs: list[GPUArray], real: np.dtype) -> None:
-    raw = [readable(arg) if isinstance(arg, GPUArray) else arg for arg in args]
+    raw: list[Any] = [readable(arg) if isinstance(arg, GPUArray) else arg for arg in args]
     types = [getattr(value, "dtype", real) for value in raw]
-    values: list[Any] = [x.astype(real, copy=False) if isinstance(x, np.ndarray) else real.type(x) for x in raw]
+    values: list[Any] = [real.type(x) if np.isscalar(x) else x.astype(real, copy=False) for x in raw]
     lastUse = {operand: index for index, step in enumerate(formula.steps) for operand in step.operands}
 
     for index, step in enumerate(formula.steps):
@@ -136,7 +144,8 @@ def _runPortable(formula: Trace, args: Sequence[Argument], outs: list[GPUArray],
             continue
         operands = raw if comparesIntegers(step, types) else values
         result = OPERATIONS[step.operation].portable(*(operands[operand] for operand in step.operands))
-        values.append(result.astype(real, copy=False))
+        isNumber = isinstance(result, np.ndarray) and not result.ndim  # CuPy takes no host array, however small.
+        values.append(real.type(result) if isNumber else result.astype(real, copy=False))
         for operand in step.operands:
             if lastUse[operand] == index and operand not in formula.results:
                 values[operand] = None

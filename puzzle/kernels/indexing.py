@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, readable, writable
+from puzzle.device.array import GPUArray, Shape, readable, to_gpu, writable
+from puzzle.device.recall import recalled
 from puzzle.kernels.portable import portable
 
 
@@ -32,10 +33,11 @@ def unpool(x: np.ndarray, mask: np.ndarray, shape: Shape) -> tuple[np.ndarray, n
     owners = np.empty_like(places, shape=(planes.size * shape[2] * shape[3],))
     owners[places] = numbers
     won = owners[places] == numbers
+    places = np.where(won, places, -1)
 
-    y = np.zeros_like(x, shape=shape, order="C")
-    y.reshape(-1)[places[won]] = x[won]
-    return y, np.where(won, places, -1)
+    y = np.zeros_like(x, shape=(owners.size + 1,))  # The last element takes the losers.
+    y[places] = x
+    return y[:-1].reshape(shape), places
 
 
 @portable
@@ -47,8 +49,8 @@ def lookUp(table: GPUArray, indices: GPUArray) -> GPUArray:
     """table[indices], with zeros for the index -1. The indices are in range."""
     rows = GPUArray((*indices.shape, table.shape[1]), table.dtype)
     picks = readable(indices).astype(np.int64)
-    readable(table).take(picks, axis=0, out=writable(rows), mode="clip")
-    writable(rows)[picks < 0] = 0
+    writable(rows)[...] = readable(table).take(picks, axis=0)
+    np.copyto(writable(rows), 0, where=(picks < 0)[..., None])
     return rows
 
 
@@ -61,8 +63,15 @@ def lookUpBackward(dy: GPUArray, indices: GPUArray, dtable: GPUArray, scale: flo
     elif momentum != 1:
         table *= momentum
 
-    picks = readable(indices).astype(np.int64).ravel()
+    picks = recalled(indices).astype(np.int64).ravel()  # On the host, as the sizes below depend on their values.
     order = np.argsort(picks, kind="stable")[np.count_nonzero(picks < 0) :]
-    rows, starts = np.unique(picks[order], return_index=True)
-    terms = readable(dy).reshape(-1, table.shape[1])[order]
-    table[rows] += scale * np.add.reduceat(terms, starts, dtype=np.promote_types(table.dtype, np.float32))
+    if order.size:
+        order, rows, starts = (readable(to_gpu(x)) for x in (order, *np.unique(picks[order], return_index=True)))
+        table[rows] += scale * sumRuns(readable(dy).reshape(-1, table.shape[1])[order], starts, 0)
+
+
+def sumRuns(values: np.ndarray, starts: np.ndarray, axis: int) -> np.ndarray:
+    """The sum from each start to the next, in float32 at least."""
+    dtype = np.promote_types(values.dtype, np.float32)
+    working = dtype if isinstance(values, np.ndarray) else np.float64  # CuPy takes differences of running sums.
+    return np.add.reduceat(values, starts, axis, dtype=working).astype(dtype, copy=False)

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, allocate, permuted, readable, writable
+from puzzle.device.array import GPUArray, Shape, allocate, isContiguous, permuted, readable, writable
 from puzzle.kernels.dispatch import SINGLE, tunable
 
 
@@ -19,12 +19,8 @@ def _fromLast(ndim: int) -> Shape:
     return (0, ndim - 1, *range(1, ndim - 1))
 
 
-def isContiguous(array: GPUArray) -> bool:
-    return readable(array).flags.c_contiguous
-
-
 def isChannelsLast(array: GPUArray) -> bool:
-    return array.ndim >= 2 and readable(array).transpose(_toLast(array.ndim)).flags.c_contiguous
+    return array.ndim >= 2 and array._data.transpose(_toLast(array.ndim)).flags.c_contiguous
 
 
 def emptyChannelsLast(shape: Shape, dtype: np.dtype) -> GPUArray:

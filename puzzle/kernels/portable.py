@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Storage, readable, upload, wrap
+from puzzle.device.array import GPUArray, isContiguous, readable, upload, wrap
+from puzzle.device.storage import Storage
 from puzzle.kernels.dispatch import HALF, SINGLE
-from puzzle.kernels.layout import isChannelsLast, isContiguous
+from puzzle.kernels.layout import isChannelsLast
 
 
 def portable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function of NumPy arrays, which writes to none of them, into one of `GPUArray`s.
+    """Make a function of NumPy or CuPy arrays, which writes to none of them, into one of `GPUArray`s.
 
     It returns an array or a tuple of them, and each becomes a new array. If the first argument is
     float16 the function sees float32, and its results are rounded once.
@@ -23,9 +24,9 @@ def portable(function: Callable[..., Any]) -> Callable[..., Any]:
         values = [_widened(readable(arg)) if isinstance(arg, GPUArray) else arg for arg in args]
 
         def adopt(result: np.ndarray) -> GPUArray:
-            result = np.asarray(result)
+            result = np.asarray(result) if np.isscalar(result) else result
             dtype = HALF if args[0].dtype == HALF and result.dtype == SINGLE else result.dtype
-            array = wrap(result, Storage())
+            array = wrap(result, Storage(args[0].device))
             isNew = result.base is None and not any(result is value for value in values)
             if isNew and dtype == result.dtype and (isContiguous(array) or isChannelsLast(array)):
                 return array

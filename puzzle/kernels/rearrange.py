@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, allocate, readable, writable
+from puzzle.device.array import GPUArray, Shape, allocate, isContiguous, readable, writable
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
-from puzzle.kernels.layout import emptyChannelsLast, isChannelsLast, isContiguous
+from puzzle.kernels.layout import emptyChannelsLast, isChannelsLast
 from puzzle.kernels.portable import portable
 
 Margins = Sequence[tuple[int, int]]  # (before, after) for each axis from 2 on.

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from puzzle.device.array import Shape
+from puzzle.kernels.indexing import sumRuns
 from puzzle.kernels.portable import portable
 
 
@@ -42,7 +43,7 @@ def upsampleLinearBackward(dy: np.ndarray, scale: int) -> np.ndarray:
         size = dy.shape[axis] // scale
         below, share = _sources(dy, axis, size, scale)
         starts = np.searchsorted(below, np.arange(size, like=below))  # Every source is below some output.
-        dy, passedOn = (np.add.reduceat(dy * weight, starts, axis) for weight in (1 - share, share))
+        dy, passedOn = (sumRuns(dy * weight, starts, axis) for weight in (1 - share, share))
         dy.swapaxes(0, axis)[1:] += passedOn.swapaxes(0, axis)[:-1]
     return dy
 

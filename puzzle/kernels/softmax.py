@@ -3,6 +3,7 @@
 import numpy as np
 
 from puzzle.device.array import GPUArray, readable, to_gpu
+from puzzle.device.devices import CPU
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import tunable
@@ -34,7 +35,8 @@ def crossEntropy(
     expect("crossEntropy", "labels", labels, scores.shape[:1] + scores.shape[2:], LABEL_TYPE)
     if weights is not None:
         expect("crossEntropy", "weights", weights, (classes,), dtype)
-    if readable(labels).view(np.uint32).max(initial=0) >= classes:
+    # The CUDA kernel reads nothing out of range whatever the labels, so there the host need not wait to see them.
+    if labels.device is CPU and readable(labels).view(np.uint32).max(initial=0) >= classes:
         raise ArrayError(f"crossEntropy: labels must be from 0 to {classes - 1}")
     return scoreLabels(scores, labels, weights, scale)
 

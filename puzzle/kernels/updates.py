@@ -6,11 +6,13 @@ float16 arrays are computed as float32.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from puzzle.kernels.formula import Value, minimum, sqrt, where
 from puzzle.kernels.fused import elementwise
+from puzzle.kernels.scaling import stepCounts
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -23,7 +25,7 @@ class UpdateRule:
 
     def __init__(self, formula: Callable[..., Values], defaults: tuple[float, ...] = ()) -> None:
         self.__doc__ = formula.__doc__
-        self._kernel = elementwise(formula)
+        self._kernel, self._guarded = elementwise(formula), elementwise(_guarded(formula))
         self._defaults = defaults
 
     def __call__(self, dtype: DTypeLike) -> Callable[..., None]:
@@ -34,7 +36,22 @@ class UpdateRule:
         formula = self._kernel._trace
         missing = formula.arguments - 2 - len(rest)
         defaults = self._defaults[-missing:] if missing > 0 else ()
-        self._kernel(w, g, *rest, *defaults, out=(w, *rest[: len(formula.results) - 1]))
+        out = (w, *rest[: len(formula.results) - 1])
+        if (counts := stepCounts.get()) is None:
+            self._kernel(w, g, *rest, *defaults, out=out)
+        else:
+            self._guarded(counts, w, g, *rest, *defaults, out=out)
+
+
+def _guarded(formula: Callable[..., Values]) -> Callable[..., Values]:
+    """The rule with one more argument in front: where that is 0, everything keeps its value."""
+
+    def rule(counts: Value, w: Value, g: Value, *rest: Value) -> Values:
+        return tuple(where(counts, new, old) for new, old in zip(formula(w, g, *rest), (w, *rest), strict=False))
+
+    parameters = [inspect.signature(rule).parameters["counts"], *inspect.signature(formula).parameters.values()]
+    rule.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return rule
 
 
 @UpdateRule

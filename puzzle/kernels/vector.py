@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, allocate, readable, to_gpu, writable
+from puzzle.device.array import GPUArray, allocate, isContiguous, readable, to_gpu, writable
+from puzzle.device.devices import CPU
+from puzzle.device.recall import derive
+from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.formula import Value
 from puzzle.kernels.fused import elementwise
 
@@ -12,6 +15,11 @@ from puzzle.kernels.fused import elementwise
 @elementwise
 def addScaled(y: Value, x: Value, factor: Value) -> Value:
     return y + factor * x
+
+
+@elementwise
+def weightedAdd(a: Value, alpha: Value, b: Value, beta: Value) -> Value:
+    return alpha * a + beta * b
 
 
 @elementwise
@@ -39,10 +47,19 @@ def addAll(arrays: Sequence[GPUArray]) -> GPUArray:
     return result
 
 
-@np.errstate(all="ignore")
-def sumOfSquares(array: GPUArray) -> float:
+def sumOfSquares(arrays: Sequence[GPUArray]) -> GPUArray:
+    """Over all elements of all arrays, as a float64 array of no dimensions. It is finite if they all are."""
+    parts = [readable(partialSquares(array)) for array in arrays if array.size]
+    return to_gpu(np.concatenate(parts).sum() if parts else 0.0)
+
+
+@tunable
+def partialSquares(array: GPUArray) -> GPUArray:
+    """A float64 vector that adds up to the sum of the squares."""
     values = readable(array).ravel()
-    return float(np.einsum("i,i->", values, values, dtype=np.float64))
+    if array.device is CPU:  # CuPy's einsum would make the float64 copies that NumPy's avoids.
+        return to_gpu([np.einsum("i,i->", values, values, dtype=np.float64)])
+    return to_gpu(np.square(values, dtype=np.float64).sum(keepdims=True))
 
 
 def total(array: GPUArray) -> GPUArray:
@@ -71,8 +88,9 @@ def labelSigns(labels: GPUArray, classes: int) -> GPUArray:
 def takeRows(array: GPUArray, rows: np.ndarray) -> GPUArray:
     """A copy of array[rows], for rows that are in range."""
     out = allocate((len(rows), *array.shape[1:]), array.dtype)
-    if readable(array).flags.c_contiguous:
+    if array.device is CPU and isContiguous(array):
         readable(array).take(rows, axis=0, out=writable(out), mode="clip")  # The default mode copies twice.
     else:
-        writable(out)[...] = readable(array)[rows]  # take() would first copy all of the array.
+        writable(out)[...] = readable(array)[readable(to_gpu(rows))]  # take() would first copy all of the array.
+    derive(out, array, lambda values: values[rows])
     return out

@@ -3,7 +3,8 @@ from typing import Any
 import numpy as np
 
 from puzzle.arguments import realNumber, wholeNumber
-from puzzle.device.array import GPUArray, Shape, numbersIn, readable, to_gpu
+from puzzle.device.array import GPUArray, Shape, numbersIn, to_gpu
+from puzzle.device.recall import recalled
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.attention import Attention
@@ -130,7 +131,7 @@ class MultiHeadAttention(Layer):
         return [inputs[index] for index in SOURCES[len(inputs)]]
 
     def _checkedMask(self, mask: GPUArray) -> GPUArray:
-        if mask.dtype.kind != "b" and not np.all(abs(readable(mask) - 0.5) < 1):
+        if mask.dtype.kind != "b" and not np.all(abs(recalled(mask) - 0.5) < 1):
             raise ModuleError(f"{self}: a mask holds 1 where attention is allowed and 0 elsewhere, not scores to add")
         return mask.reshape(_asFourAxes(mask.shape))
 

@@ -8,7 +8,7 @@ from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.conv import ConvAlgo
 from puzzle.kernels.conv_nd import ConvolutionND, convFilterGradient, convForward, convInputGradient, convolutionOf
-from puzzle.kernels.conv_search import fastestAlgorithms
+from puzzle.kernels.conv_search import tuneConvolution
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
 
@@ -56,10 +56,7 @@ class FilterBank(WeightedModule):
 
     def _fastest(self, shape: Shape, memlimit: int | None) -> tuple[ConvAlgo | None, ConvAlgo | None]:
         """The best algorithms, forward and backward, for the convolution of an input of `shape`."""
-        if self.calctype == np.float64:
-            return None, None
-        conv = self._convolution()
-        return fastestAlgorithms(conv.imagesShape(shape), self._filters()[0], conv.planar, memlimit)
+        return tuneConvolution(tuple(shape), self._filters(), self._convolution(), np.dtype(self.calctype), memlimit)
 
 
 class ConvND(FilterBank):
@@ -69,6 +66,7 @@ class ConvND(FilterBank):
     those is an integer, or one for each axis. b is (1, outmaps, 1, ...) and starts at zero.
 
     `fwdAlgo`, `bwdDataAlgo` and `bwdFilterAlgo` are a `ConvAlgo`, or None to let a fixed rule choose.
+    They are for the CPU; on a GPU, cuDNN chooses.
     """
 
     def __init__(

@@ -4,7 +4,8 @@ from typing import Any
 import numpy as np
 
 from puzzle.arguments import wholeNumber
-from puzzle.device.array import GPUArray, Shape, numbersIn, readable, to_gpu
+from puzzle.device.array import GPUArray, Shape, numbersIn, to_gpu
+from puzzle.device.recall import recalled
 from puzzle.errors import ModuleError
 from puzzle.kernels.indexing import lookUp, lookUpBackward
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
@@ -55,7 +56,8 @@ class Embedder(WeightedModule):
         return {word: index for index, word in enumerate(self.vocab)}
 
     def updateData(self, data: GPUArray) -> None:
-        for extreme in (int(readable(data).min(initial=0)), int(readable(data).max(initial=0))):
+        indices = recalled(data)
+        for extreme in (int(indices.min(initial=0)), int(indices.max(initial=0))):
             if not -1 <= extreme < len(self.W):
                 raise ModuleError(f"{self}: expected indices from 0 to {len(self.W) - 1}, or -1, got {extreme}")
         self.data = lookUp(self.W, data)

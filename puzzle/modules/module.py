@@ -12,7 +12,8 @@ from puzzle import registry, settings
 from puzzle.checkpoint import hdf as files
 from puzzle.checkpoint.blueprint import describe
 from puzzle.checkpoint.state import loadState, saveNet
-from puzzle.device.array import GPUArray, numbersIn, to_gpu, upload
+from puzzle.device.array import GPUArray, adopted, misplaced, numbersIn, to_gpu, upload
+from puzzle.device.devices import currentDevice
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.vector import addScaled
@@ -96,7 +97,7 @@ class Module:
         """Run the forward pass. NumPy arrays are copied to the device and converted by value."""
         self._outShapes = None
         try:
-            self.inData = data = self._admit(data)
+            self.inData = data = self._admit(data if isinstance(data, GPUArray) else mapArrays(adopted, data))
             self.updateData(data)
         except ArrayError as error:
             raise ModuleError(f"{self}: {error}") from error
@@ -355,7 +356,7 @@ class Module:
             raise ModuleError(f"{self}: backward needs a forward pass before it, and after any reset or change of mode")
         if self._outVersion is not None:
             self._checkIntact(self.data, self._outVersion)
-        grad = mapArrays(self._onDevice, grad)
+        grad = mapArrays(self._onDevice, grad if isinstance(grad, GPUArray) else mapArrays(adopted, grad))
         self.checkGradType(mapArrays(_typeOf, grad))
         self.checkGradShape(shapesOf(grad))
         return grad
@@ -374,6 +375,8 @@ class Module:
 
     def _onDevice(self, array: Any) -> GPUArray:
         if isinstance(array, GPUArray):
+            if array._storage.device is not currentDevice():
+                raise ModuleError(f"{self}: {misplaced(array)}")
             return array if self._builtIn or self.anyLayout else contiguous(array)
         values = numbersIn(self, array, ModuleError)
 

@@ -4,7 +4,7 @@ from puzzle.arguments import oneOf, realNumber
 from puzzle.device.array import GPUArray, Shape
 from puzzle.kernels.formula import Value, where
 from puzzle.kernels.fused import elementwise
-from puzzle.kernels.vector import addScaled
+from puzzle.kernels.scaling import lossScale
 from puzzle.modules.pointwise import SameShapeModule
 
 
@@ -16,8 +16,13 @@ class PenaltyMode(StrEnum):
 
 
 @elementwise
-def addSign(g: Value, x: Value, factor: Value) -> Value:
-    return g + where(x >= 0, factor, -factor)
+def addSign(g: Value, x: Value, factor: Value, scale: Value) -> Value:
+    return g + where(x >= 0, factor, -factor) * scale
+
+
+@elementwise
+def addValue(g: Value, x: Value, factor: Value, scale: Value) -> Value:
+    return g + factor * scale * x
 
 
 class Penalty(SameShapeModule):
@@ -39,8 +44,8 @@ class Penalty(SameShapeModule):
         self.data = data
 
     def updateGrad(self, grad: GPUArray) -> None:
-        rule = addSign if self.mode == PenaltyMode.l1 else addScaled
-        self.grad = rule(grad, self.data, -self.weight / max(len(grad), 1))
+        rule = addSign if self.mode == PenaltyMode.l1 else addValue
+        self.grad = rule(grad, self.data, -self.weight / max(len(grad), 1), lossScale.get())
 
     def _checkShape(self, shape: Shape) -> None:
         self._expect(len(shape) > 0, "(N, ...)", shape)

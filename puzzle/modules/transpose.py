@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from puzzle.arguments import integer, integers
-from puzzle.device.array import GPUArray, Shape, permuted
+from puzzle.device.array import GPUArray, Shape, isContiguous, permuted
 from puzzle.errors import ModuleError
-from puzzle.kernels.layout import contiguous, isContiguous
+from puzzle.kernels.layout import contiguous
 from puzzle.kernels.rearrange import axisIndex
 from puzzle.modules.layer import Layer
 

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from puzzle.arguments import realNumber
+from puzzle.device.array import GPUArray
+from puzzle.device.devices import CPU
 from puzzle.errors import OptimizerError
+from puzzle.kernels.formula import Value, sqrt, where
+from puzzle.kernels.fused import elementwise
 from puzzle.kernels.vector import addScaled, multiply, sumOfSquares
 from puzzle.modules.module import Module
 from puzzle.optimizers.states import State
@@ -41,15 +45,20 @@ class ClipGradNorm(Hook):
 
     def __init__(self, maxNorm: float) -> None:
         self.maxNorm = _checkedNorm("ClipGradNorm", maxNorm)
-        self.norm: float | None = None
+        self._norm: GPUArray | None = None
+
+    @property
+    def norm(self) -> float | None:
+        return None if self._norm is None else float(self._norm)
 
     def beforeStep(self, variables: Sequence[Variable]) -> None:
-        self.norm = _clip(variables, self.maxNorm)
+        self._norm = _clip(variables, self.maxNorm)
 
 
 def clipGradNorm(net: Module, maxNorm: float) -> float:
     """`ClipGradNorm` for a loop of your own. Returns the length that the gradients had."""
-    return _clip([var for var in net.getVarTable() if var._learns], _checkedNorm("clipGradNorm", maxNorm))
+    variables = [var for var in net.getVarTable() if var._learns]
+    return float(_clip(variables, _checkedNorm("clipGradNorm", maxNorm)))
 
 
 def _checkedNorm(owner: str, maxNorm: float) -> float:
@@ -58,10 +67,16 @@ def _checkedNorm(owner: str, maxNorm: float) -> float:
     return float(maxNorm)
 
 
-def _clip(variables: Sequence[Variable], maxNorm: float) -> float:
+@elementwise
+def normAndFactor(squares: Value, maxNorm: Value) -> tuple[Value, Value]:
+    norm = sqrt(squares)
+    return norm, where((maxNorm < norm) & (norm < math.inf), maxNorm / norm, 1)  # Scaling would spread an overflow.
+
+
+def _clip(variables: Sequence[Variable], maxNorm: float) -> GPUArray:
     gradients = [var.grad for var in variables if var.grad is not None]
-    norm = math.sqrt(sum(map(sumOfSquares, gradients)))
-    if maxNorm < norm < math.inf:  # Scaling cannot mend an overflow, and would spread it.
+    norm, factor = normAndFactor(sumOfSquares(gradients), maxNorm)
+    if norm.device is not CPU or float(factor) != 1:  # To ask a GPU would take longer than to multiply.
         for gradient in gradients:
-            multiply(gradient, maxNorm / norm, out=gradient)
-    return norm
+            multiply(gradient, factor, out=gradient)
+    return norm  # type: ignore[no-any-return]

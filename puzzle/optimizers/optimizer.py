@@ -4,6 +4,8 @@ from typing import Any, ClassVar
 
 from puzzle.arguments import realNumber
 from puzzle.checkpoint import hdf as files
+from puzzle.device.array import misplaced
+from puzzle.device.devices import currentDevice
 from puzzle.errors import OptimizerError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.norm import statisticsType
@@ -61,6 +63,9 @@ class Optimizer:
         """
         if not isinstance(mod, Module):
             raise OptimizerError(f"{self}: setupOn expected a module, got {type(mod).__name__}")
+        for var in mod.getVarTable():
+            if var.data.device is not currentDevice():
+                raise OptimizerError(f"{self}: {misplaced(var.data)}")
         states = GlobalStates() if useGlobalState else LocalStates()
         states.match(mod, self.setupState)
         self.module, self.t, self._states = mod, 0, states
@@ -75,7 +80,7 @@ class Optimizer:
         self._net().zeroGradParams()
 
     def update(self, useStreams: bool = False, sync: bool = True) -> None:
-        """Take one step. Gradients are not cleared. On a CPU, which has no streams, the arguments change nothing."""
+        """Take one step. Gradients are not cleared. The arguments change nothing: all work is on one stream."""
         self._checkRates()
         states, base, rate = self._matched(), self.learnRate, self.currentRate
         merge = all(type(hook).__module__.startswith("puzzle.") for hook in self.hooks)  # Ours treat elements alike.

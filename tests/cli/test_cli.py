@@ -20,6 +20,7 @@ def test_the_demo_learns_the_digits_behind_a_progress_bar(capsys):
     assert "100%" in progress
 
 
+@pytest.mark.cpuOnly
 def test_the_demo_runs_without_a_compiler():
     result = runPython(COMMAND, "demo", "--epochs", 4, CC="/no/such/cc")
 
@@ -45,10 +46,20 @@ def test_bad_data_is_one_line_and_a_failure(folder, message, tmp_path, capsys):
     assert re.fullmatch(f"puzzle: error: .*{message}.*\n", capsys.readouterr().err)
 
 
+@pytest.mark.cpuOnly
 def test_info_describes_the_set_up():
     facts = dict(re.findall(r"(.+?): +(.+)", runPython(COMMAND, "info", PUZZLE_NUM_THREADS=3).stdout))
 
-    assert list(facts) == ["puzzle", "device", "vector instructions", "threads", "compiler", "cache", "tuned path"]
+    assert list(facts) == [
+        "puzzle",
+        "device",
+        "vector instructions",
+        "threads",
+        "compiler",
+        "cache",
+        "GPUs",
+        "tuned path",
+    ]
     assert (facts["threads"], facts["tuned path"]) == ("3", "on")
 
 

@@ -149,14 +149,16 @@ def test_nothing_changes_before_the_install_or_after_a_test():
     runPython(code)
 
 
-def test_only_cpu_backends_can_be_chosen():
+@pytest.mark.cpuOnly
+def test_a_backend_that_is_not_there_is_an_error(monkeypatch):
     from PuzzleLib import Config
     from PuzzleLib.Backend import Dnn
 
+    monkeypatch.setattr(puzzle.device.devices, "visibleGpus", lambda: (0, "CUDA finds no GPU"))
     assert Config.backend is Config.Backend.cpu
     Config.backend, Config.deviceIdx = Config.Backend.intel, 0
-    for backend in (Config.Backend.cuda, Config.Backend.hip, "cpu"):
-        with pytest.raises(Config.ConfigError, match=f"only Backend.cpu, got {backend!r}"):
+    for backend, message in ((Config.Backend.cuda, "finds no GPU"), (Config.Backend.hip, "hip"), ("cpu", "got 'cpu'")):
+        with pytest.raises(Config.ConfigError, match=message):
             Config.backend = backend
     assert Config.isCPUBased(Config.backend)
     assert Dnn.deviceSupportsBatchHint() is True

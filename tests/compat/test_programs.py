@@ -138,7 +138,7 @@ def test_vgg_training_is_timed_before_and_after_choosing_algorithms(rng, capsys)
     net.optimizeForShape(batch[0].shape)
     seconds.append(timeKernel(trainer.train, args=batch, looplength=2, logname="tuned", normalize=True))
 
-    assert min(seconds) > 0
+    assert np.min(seconds) > 0
     assert re.findall(r"^(\w+): [\d.]+ s a call$", capsys.readouterr().out, re.MULTILINE) == ["plain", "tuned"]
     assert 0 < np.abs(net["conv1_1"].W.get() - first).max() < 0.1
 

@@ -206,7 +206,7 @@ def test_shapes_and_optimization_pass_through_the_children(rng):
     net.optimizeForShape(x.shape)
 
     assert (net.dataShapeFrom(x.shape), net.gradShapeFrom((5, 3))) == ((5, 3), x.shape)
-    assert net[1].fwdAlgo is not None
+    assert (net[1].fwdAlgo is not None) == (net[1].W.device.kind == "cpu")
     assertClose(net(x), before)
 
 

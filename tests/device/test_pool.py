@@ -10,6 +10,8 @@ from puzzle.device.pool import MemoryPool
 from puzzle.gpuarray import empty
 from tests.helpers import runPython
 
+pytestmark = pytest.mark.cpuOnly
+
 MB = 1 << 20
 
 

@@ -9,6 +9,8 @@ from puzzle.kernels.cpu.cache import cacheFolder, loadLibrary
 from puzzle.kernels.cpu.compiler import Compiler, CompilerError, findCompiler
 from tests.helpers import environment, runPython
 
+pytestmark = pytest.mark.cpuOnly
+
 ANSWER = {"answer.c": '#include "common.h"\nEXPORT int answer(void) { return 42; }'}
 LOAD_ANSWER = f"""
 from puzzle.kernels.cpu.cache import loadLibrary

@@ -109,6 +109,7 @@ def test_depthwise_agrees_with_the_portable_version(case, layout, threads, rng):
 
 @pytest.mark.parametrize("algo", [ConvAlgo.winograd, ConvAlgo.winogradStaged])
 @given(cases(winogradWindows, st.just(1), mapCounts, extra=30), layouts, threadCounts, generators, momenta)
+@pytest.mark.cpuOnly
 def test_winograd_agrees_with_the_portable_version(algo, case, layout, threads, rng, momentum):
     checkAgainstFloat64(case, algo, layout, threads, rng, momentum)
 
@@ -118,6 +119,7 @@ def test_winograd_agrees_with_the_portable_version(algo, case, layout, threads, 
 @pytest.mark.parametrize(
     ("shape", "outMaps"), [((2, 24, 150, 131), 17), ((1, 300, 9, 9), 530), ((70, 16, 5, 6), 16), ((1, 270, 70, 70), 8)]
 )
+@pytest.mark.cpuOnly
 def test_problems_of_many_blocks_agree_too(shape, outMaps, algo, threads, rng):
     checkAgainstFloat64(
         Case(shape, outMaps, Convolution(PLAIN, relu=True, pool=True)), algo, "contiguous", threads, rng
@@ -191,6 +193,7 @@ def test_results_repeat_bit_for_bit(algo, rng):
         assert len({run() for _ in range(10)}) == 1
 
 
+@pytest.mark.cpuOnly
 def test_the_search_keeps_to_the_memory_limit():
     shape, conv = (4, 64, 16, 16), Convolution(PLAIN)
     for backward, algo in zip((False, True), fastestAlgorithms(shape, 64, conv, memlimit=0), strict=True):

@@ -3,10 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from puzzle.device.array import isContiguous
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import matmul, sumColumns
-from puzzle.kernels.layout import channelsLast, contiguous, isChannelsLast, isContiguous
+from puzzle.kernels.layout import channelsLast, contiguous, isChannelsLast
 from puzzle.kernels.matrix import batchedMatmul
 from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, threadCounts
 

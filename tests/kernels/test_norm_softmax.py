@@ -76,6 +76,7 @@ def test_softmax_gives_masked_classes_nothing(eitherPath):
 
 
 @pytest.mark.parametrize("label", [-1, 3])
+@pytest.mark.cpuOnly
 def test_the_kernel_checks_labels_itself(label):
     with pytest.raises(ArrayError, match="from 0 to 2"):
         crossEntropy(zeros((1, 3)), to_gpu(np.int32([label])))

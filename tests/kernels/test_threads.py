@@ -14,6 +14,8 @@ from puzzle.kernels.cpu import threads
 from puzzle.kernels.window import Window
 from tests.helpers import normal, onThreads, runPython
 
+pytestmark = pytest.mark.cpuOnly
+
 linuxOnly = pytest.mark.skipif(sys.platform != "linux", reason="uses affinity masks and /proc")
 
 

@@ -72,6 +72,7 @@ def test_an_even_window_of_maps_reaches_further_ahead():
 
 
 @pytest.mark.parametrize("kind", [m.Conv1D, m.Deconv1D, m.Conv3D, m.Deconv3D])
+@pytest.mark.cpuOnly
 def test_other_ranks_run_on_the_tuned_kernels(kind, monkeypatch, rng):
     calls = []
     monkeypatch.setattr(

@@ -12,14 +12,11 @@ import numpy as np
 from puzzle.device.array import GPUArray, addressOf
 from puzzle.kernels.cpu.cache import loadLibrary
 from puzzle.kernels.cpu.compiler import CompilerError
-from puzzle.kernels.cpu.library import FLOAT, compiler, native
+from puzzle.kernels.cpu.library import compiler, native
 from puzzle.kernels.cpu.threads import threadCount
-from puzzle.kernels.formula import OPERATIONS, Trace, comparesIntegers
-from puzzle.kernels.fused import Argument, Launcher
-from puzzle.kernels.layout import channelsLast, contiguous, isChannelsLast, isContiguous
-
-# For each argument: whether it is an array, and its type.
-Signature = tuple[tuple[bool, np.dtype], ...]
+from puzzle.kernels.formula import Trace
+from puzzle.kernels.fused import Launcher
+from puzzle.kernels.loops import Signature, arrangerFor, signatureOf, statements
 
 LOOP = """\
 #include "functions.h"
@@ -39,28 +36,18 @@ EXPORT void loop(void *const *arrays, const double *scalars, Index begin, Index 
 """
 
 
-def prepare(
-    formula: Trace, loops: dict[Signature, Any], args: Sequence[Argument], outs: list[GPUArray]
-) -> Launcher | None:
+def prepare(formula: Trace, loops: dict[Signature, Any], args: Sequence[Any], outs: list[GPUArray]) -> Launcher | None:
     """A function that runs the formula on arguments of this form; None if they need the portable version."""
-    if all(map(isContiguous, outs)):
-        isArranged, arrange = isContiguous, contiguous
-    elif all(map(isChannelsLast, outs)):
-        isArranged, arrange = isChannelsLast, channelsLast
-    else:
+    if (arrange := arrangerFor(outs)) is None:
         return None
-
-    signature = tuple(
-        (isinstance(arg, GPUArray), arg.dtype if isinstance(arg, GPUArray | np.integer) else FLOAT) for arg in args
-    )
-    if signature not in loops:
+    if (signature := signatureOf(args, outs[0])) not in loops:
         loops[signature] = _compile(formula, signature)
     if (loop := loops[signature]) is None:
         return None
 
     areArrays = [isArray for isArray, _ in signature]
     areScalars = [not isArray for isArray in areArrays]
-    arranged = all(isArranged(arg) for arg in args if isinstance(arg, GPUArray))
+    arranged = all(arrange(arg) is arg for arg in compress(args, areArrays))
     Pointers, Numbers = ctypes.c_void_p * (sum(areArrays) + len(outs)), ctypes.c_double * sum(areScalars)
     runLoop, size = native().runLoop, outs[0].size
 
@@ -74,7 +61,7 @@ def prepare(
 
 def _compile(formula: Trace, signature: Signature) -> Any:
     # C has no portable float16, and scalars travel as doubles, which hold 32-bit integers but not 64-bit ones.
-    if any(dtype == np.float16 or (dtype.itemsize == 8 and not isArray) for isArray, dtype in signature):
+    if any(dtype == np.float16 or (dtype.name.endswith("int64") and not isArray) for isArray, dtype in signature):
         return None
     try:
         return loadLibrary(compiler(), {"loop.c": writeLoop(formula, signature)}).loop
@@ -84,7 +71,6 @@ def _compile(formula: Trace, signature: Signature) -> Any:
 
 
 def writeLoop(formula: Trace, signature: Signature) -> str:
-    """Argument n is `raw<n>` in its own type and `v<n>` as a float; the steps continue the numbering."""
     before, body = [], []
     arrays = scalars = 0
     for number, (isArray, dtype) in enumerate(signature):
@@ -94,19 +80,9 @@ def writeLoop(formula: Trace, signature: Signature) -> str:
             body.append(f"const {kind} raw{number} = in{number}[i];")
         else:
             before.append(f"const {kind} raw{number} = scalars[{scalars}];")
-        body.append(f"const float v{number} = raw{number};")
         arrays, scalars = arrays + isArray, scalars + (not isArray)
 
-    for number, step in enumerate(formula.steps, len(signature)):
-        if step.operation == "constant":
-            body.append(f"const float v{number} = {_literal(step.literal)};")
-            continue
-        prefix = "raw" if comparesIntegers(step, [dtype for _, dtype in signature]) else "v"
-        operation = OPERATIONS[step.operation]
-        expression = operation.c.format(*(f"{prefix}{operand}" for operand in step.operands))
-        body.append(f"const {'int32_t' if operation.givesTruth else 'float'} r{number} = {expression};")
-        body.append(f"const float v{number} = r{number};")
-
+    body += statements(formula, signature, lambda operation: operation.c, _literal)
     for index, number in enumerate(formula.results):
         before.append(f"float *out{index} = arrays[{arrays + index}];")
         body.append(f"out{index}[i] = v{number};")

@@ -1,0 +1,190 @@
+"""cuDNN's graphs for the three passes of a convolution, and the choice among their execution plans."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import threading
+import warnings
+from collections.abc import Iterator
+from enum import Enum
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from puzzle import settings
+from puzzle.device.array import GPUArray, Shape, addressOf, allocate
+from puzzle.device.devices import Device, currentDevice
+from puzzle.kernels.dispatch import HALF, SINGLE
+from puzzle.kernels.layout import channelsLast, emptyChannelsLast
+
+ALIGNMENT = 16  # cuDNN assumes this of every tensor.
+USUAL_WORKSPACE = 1 << 30  # Unless `optimizeForShape` was given a limit.
+MOST_TIMED = 16
+LAPS = 3
+BYTE = np.dtype(np.uint8)
+
+_perThread = threading.local()
+_limits: dict[Geometry, int] = {}  # Of the workspace, for the geometries that `optimizeForShape` has seen.
+
+
+class Geometry(NamedTuple):
+    """cuDNN infers the groups from the shapes."""
+
+    x: Shape
+    w: Shape
+    y: Shape
+    stride: Shape
+    pad: Shape
+    dilation: Shape
+
+
+class Pass(Enum):
+    """cuDNN's operation; its two operands, as cuDNN's name and ours; and its result."""
+
+    forward = "conv_fprop", (("image", "x"), ("weight", "w")), "y"
+    inputGradient = "conv_dgrad", (("loss", "y"), ("filter", "w")), "x"
+    filterGradient = "conv_wgrad", (("image", "x"), ("loss", "y")), "w"
+
+
+class Plan:
+    """A graph whose tensors are all channels-last, and the execution plan in use: None if cuDNN has none."""
+
+    def __init__(self, which: Pass, geometry: Geometry, dtype: np.dtype, tensorCores: bool, limit: int | None) -> None:
+        _, operands, result = which.value
+        self._shapes = [getattr(geometry, name) for name in (*dict(operands).values(), result)]
+        self._dtype = dtype
+        self._graph: Any = None
+        with contextlib.suppress(_cudnn().cudnnGraphNotSupportedError):
+            self._graph = self._graphOf(which, geometry, tensorCores)
+
+        candidates = list(itertools.islice(self._within(limit), 1 if limit is None else MOST_TIMED))
+        self.index = self._fastest(candidates) if len(candidates) > 1 else next(iter(candidates), None)
+
+    def __call__(self, first: GPUArray, second: GPUArray) -> GPUArray:
+        return self._run(self.index, _aligned(first), _aligned(second))
+
+    def workspaceBytes(self, index: int | None) -> int:
+        return int(self._graph.get_workspace_size_plan_at_index(index))
+
+    def _graphOf(self, which: Pass, geometry: Geometry, tensorCores: bool) -> Any:
+        cudnn, (operation, operands, _) = _cudnn(), which.value
+        single, notes = cudnn.data_type.FLOAT, cudnn.numerical_note
+        stored = cudnn.data_type.HALF if self._dtype == HALF else single
+        graph = cudnn.pygraph(
+            io_data_type=stored, intermediate_data_type=single, compute_data_type=single, handle=_handle()
+        )
+        inputs = {
+            name: graph.tensor(dim=list(shape), stride=_strides(shape), data_type=stored, uid=uid)
+            for uid, ((name, _), shape) in enumerate(zip(operands, self._shapes, strict=False), 1)
+        }
+        window = {"padding": list(geometry.pad), "stride": list(geometry.stride), "dilation": list(geometry.dilation)}
+        result = getattr(graph, operation)(**inputs, **window).set_output(True).set_data_type(stored).set_uid(3)
+        result.set_dim(list(self._shapes[2])).set_stride(_strides(self._shapes[2]))
+
+        graph.validate()
+        graph.build_operation_graph()
+        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        rounding = [] if tensorCores else [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS]
+        graph.deselect_numeric_notes([notes.NONDETERMINISTIC, *rounding])
+        return graph
+
+    def _within(self, limit: int | None) -> Iterator[int]:
+        """The plans that build, in cuDNN's order of preference. If none fits the limit, the one that needs least."""
+        limit, tooLarge, found = USUAL_WORKSPACE if limit is None else limit, [], False
+        for index in range(0 if self._graph is None else self._graph.get_execution_plan_count()):
+            try:
+                self._graph.build_plan_at_index(index)
+            except (_cudnn().cudnnGraphNotSupportedError, RuntimeError, ValueError):
+                continue  # It is deselected, or does not suit this GPU after all.
+            if self.workspaceBytes(index) > limit:
+                tooLarge.append(index)
+            else:
+                found = True
+                yield index
+        if tooLarge and not found:
+            yield min(tooLarge, key=self.workspaceBytes)
+
+    def _fastest(self, candidates: list[int]) -> int:
+        operands = [emptyChannelsLast(shape, self._dtype).fill(0.5) for shape in self._shapes[:2]]
+
+        def seconds(index: int) -> float:
+            run = functools.partial(self._run, index, *operands)
+            try:
+                return min(currentDevice()._seconds(run) for _ in range(LAPS))
+            except (MemoryError, RuntimeError):
+                return math.inf
+
+        return min(candidates, key=seconds)
+
+    def _run(self, index: int | None, first: GPUArray, second: GPUArray) -> GPUArray:
+        result, handle = emptyChannelsLast(self._shapes[2], self._dtype), _handle()
+        workspace = allocate((self.workspaceBytes(index),), BYTE)
+        _cudnn().set_stream(handle=handle, stream=cupy.cuda.get_current_stream().ptr)
+        pointers = {uid: addressOf(array) for uid, array in enumerate((first, second, result), 1)}
+        self._graph.execute_plan_at_index(pointers, addressOf(workspace), index, handle=handle)
+        return result
+
+
+def planFor(which: Pass, geometry: Geometry, dtype: np.dtype) -> Plan | None:
+    """None if the convolution must run without cuDNN."""
+    if _cudnn() is None:
+        return None
+    tensorCores = dtype != SINGLE or settings.tf32
+    plan = _cachedPlan(currentDevice(), which, geometry, dtype, tensorCores, _limits.get(geometry))
+    return None if plan.index is None else plan
+
+
+def timePlans(geometry: Geometry, dtype: np.dtype, memlimit: int | None) -> None:
+    """Time the plans for this type now, and those for any other when it is first used, as in mixed precision."""
+    _limits[geometry] = USUAL_WORKSPACE if memlimit is None else memlimit
+    for which in Pass:
+        planFor(which, geometry, dtype)
+
+
+def cudnnVersion() -> str | None:
+    return None if _cudnn() is None else str(_cudnn().backend_version_string())
+
+
+@functools.lru_cache(maxsize=2048)
+def _cachedPlan(device: Device, *arguments: Any) -> Plan:
+    return Plan(*arguments)
+
+
+@functools.cache
+def _cudnn() -> Any:
+    try:
+        import cudnn
+
+        cudnn.backend_version()
+    except (ImportError, OSError, RuntimeError) as error:
+        message = f"puzzle is using its slower portable convolutions, because cuDNN cannot be loaded ({error})"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return None
+    return cudnn
+
+
+def _handle() -> Any:
+    """A handle belongs to one GPU, and serves one thread at a time."""
+    handles, device = vars(_perThread), str(currentDevice())
+    if device not in handles:
+        handles[device] = _cudnn().create_handle()
+    return handles[device]
+
+
+def _strides(shape: Shape) -> list[int]:
+    """In elements, as cuDNN counts them."""
+    maps = shape[1]
+    return [math.prod(shape[1:]), 1, *(maps * math.prod(shape[axis + 1 :]) for axis in range(2, len(shape)))]
+
+
+def _aligned(array: GPUArray) -> GPUArray:
+    array = channelsLast(array)
+    if addressOf(array) % ALIGNMENT == 0:
+        return array
+    copy = emptyChannelsLast(array.shape, array.dtype)
+    copy.set(array)
+    return copy

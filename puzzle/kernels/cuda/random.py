@@ -1,0 +1,8 @@
+"""Binding of src/philox.cu."""
+
+from puzzle.device.array import GPUArray
+from puzzle.kernels.cuda.launch import THREADS, blocksFor, kernel
+
+
+def philox(words: GPUArray, key: int, stream: int) -> None:
+    kernel("philox", "philox")([blocksFor(words.size, 4 * THREADS)], words.size, words, key, stream)
