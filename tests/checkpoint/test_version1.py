@@ -57,7 +57,8 @@ def test_training_still_goes_on(net, arrays, saved, useGlobalState):
     step(net, optimizer, arrays["input"], arrays["target"])
 
     assert (optimizer.t, optimizer.alpha, optimizer.beta1) == (4, 0.01, 0.8)
-    assert_allclose(*outputsOf(net, arrays["input"]), arrays["outputAfterStep"], rtol=0, atol=1e-4)
+    # The step moves the output by 0.4. This net's batch norm multiplies rounding, in which machines differ, by 200.
+    assert_allclose(*outputsOf(net, arrays["input"]), arrays["outputAfterStep"], rtol=0, atol=3e-3)
 
 
 def test_what_we_write_is_still_version_1(net):
