@@ -1,4 +1,4 @@
-"""Times one training step of each net beside PyTorch, in turns, in separate processes."""
+"""Times one training step of each net beside PyTorch, in turns, in separate processes, on the current device."""
 
 import argparse
 import contextlib
@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 
+import puzzle
 from benchmarks.cases import CASES
 from benchmarks.worker import Worker
 from puzzle.kernels.cpu.threads import threadCount
@@ -16,20 +17,22 @@ from puzzle.kernels.cpu.threads import threadCount
 # Without these, glibc returns large blocks to the system and PyTorch faults them in again every step.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
 LOSS_TOLERANCES = (1e-4, 1e-3, 1e-2)  # For each step. Rounding flips some ReLUs, and the difference then grows.
+COARSE_TOLERANCES = (1e-2, 3e-2, 1e-1)  # With 10 bits of mantissa.
 TURN_SECONDS = 0.5
 SETTLE_SECONDS = 0.1  # Lets the other side's threads stop spinning.
 
 
-def measure(name: str, rounds: int, peerEnvironment: dict[str, str]) -> str:
+def measure(name: str, rounds: int, precision: str, peerEnvironment: dict[str, str]) -> str:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        ours = stack.enter_context(contextlib.closing(Worker("benchmarks.puzzle_side", [name, folder], {})))
+        ours = stack.enter_context(contextlib.closing(Worker("benchmarks.puzzle_side", [name, folder, precision], {})))
         peer = Worker("benchmarks.torch_side", [folder, str(threadCount())], peerEnvironment)
         sides = ours, stack.enter_context(contextlib.closing(peer))
 
         for side in sides:
             losses = ", ".join(f"{loss:.5f}" for loss in side.greeting["losses"])
             print(f"{name}: {side.greeting['description']}: first losses {losses}", file=sys.stderr)
-        pairs = zip(ours.greeting["losses"], peer.greeting["losses"], LOSS_TOLERANCES, strict=True)
+        tolerances = LOSS_TOLERANCES if precision == "float32" else COARSE_TOLERANCES
+        pairs = zip(ours.greeting["losses"], peer.greeting["losses"], tolerances, strict=True)
         if not all(math.isclose(a, b, rel_tol=tolerance) for a, b, tolerance in pairs):
             sys.exit(f"{name}: the losses differ, so the two sides are not doing the same work")
 
@@ -54,14 +57,17 @@ def main() -> None:
     parser.add_argument("nets", nargs="*", metavar="NET", help=f"any of {', '.join(CASES)} (default: all)")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each side (default: 7)")
     parser.add_argument("--default-malloc", action="store_true", help="leave PyTorch's allocator as it comes")
+    parser.add_argument("--precision", choices=["float32", "tf32", "float16"], default="float32", help="of both sides")
     args = parser.parse_args()
     if args.rounds < 1 or not set(args.nets) <= set(CASES):
         parser.error(f"expected at least one round, and nets among {', '.join(CASES)}")
     if not importlib.util.find_spec("torch"):
         parser.error('PyTorch is missing; run `pip install ".[bench]"`')
 
-    rows = [measure(name, args.rounds, {} if args.default_malloc else KEEP_FREED_MEMORY) for name in args.nets or CASES]
-    print(f"\nMedian of {args.rounds} turns, on {threadCount()} threads\n")
+    environment, device = {} if args.default_malloc else KEEP_FREED_MEMORY, puzzle.currentDevice()
+    rows = [measure(name, args.rounds, args.precision, environment) for name in args.nets or CASES]
+    place = f"{threadCount()} threads" if device is puzzle.cpu() else device
+    print(f"\nMedian of {args.rounds} turns, in {args.precision}, on {place}\n")
     print("| Net | puzzle, ms | PyTorch, ms | Ratio | puzzle peak, MB | PyTorch peak, MB |")
     print("|---|--:|--:|--:|--:|--:|", *rows, sep="\n")
 

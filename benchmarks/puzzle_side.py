@@ -8,14 +8,27 @@ import numpy as np
 
 import puzzle
 from benchmarks.cases import CASES
-from benchmarks.worker import serve
+from benchmarks.worker import Memory, serve
 from puzzle.cost import CrossEntropy
-from puzzle.gpuarray import to_gpu
+from puzzle.gpuarray import memoryPool, to_gpu
 from puzzle.handlers import Trainer
+from puzzle.kernels import allowTF32
 from puzzle.kernels.cpu.library import compiler
 
 
-def main(name: str, folder: Path) -> None:
+class GpuMemory(Memory):
+    def forgetSetUp(self) -> None:
+        memoryPool.freeHeld()
+
+    def peakBytes(self) -> int:
+        import cupy
+
+        return int(cupy.get_default_memory_pool().total_bytes())  # It shrinks only when told to.
+
+
+def main(name: str, folder: Path, precision: str) -> None:
+    device = puzzle.currentDevice()
+    allowTF32(precision == "tf32")
     puzzle.seed(0)
     case = CASES[name]
     net, optimizer, cost = case.build(), case.optimizer(), CrossEntropy()
@@ -28,15 +41,15 @@ def main(name: str, folder: Path) -> None:
             np.save(folder / f"{index}.{varName}.npy", var.data.get())
     layers = [layer.getBlueprint() for layer in net]
     recipe = {"layers": layers, "optimizer": type(optimizer).__name__, "rates": optimizer.getAttrDict()}
-    (folder / "recipe.json").write_text(json.dumps(recipe))
+    (folder / "recipe.json").write_text(json.dumps({**recipe, "device": str(device), "precision": precision}))
 
     net.optimizeForShape(data.shape)
     optimizer.setupOn(net)
-    trainer, batch = Trainer(net, cost, optimizer, batchsize=len(data)), (to_gpu(data), to_gpu(labels))
-    serve(
-        lambda: trainer.train(*batch), cost.getError, f"puzzle {puzzle.__version__} ({compiler().vectorInstructions})"
-    )
+    trainer = Trainer(net, cost, optimizer, batchsize=len(data), mixedPrecision=precision == "float16")
+    batch, onCpu = (to_gpu(data), to_gpu(labels)), device is puzzle.cpu()
+    description = f"puzzle {puzzle.__version__} ({compiler().vectorInstructions if onCpu else device._model()})"
+    serve(lambda: trainer.train(*batch), cost.getError, Memory() if onCpu else GpuMemory(), description)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3])

@@ -1,5 +1,6 @@
-"""Trains the net in a folder with PyTorch at its float32 best: channels-last, in-place ReLU, fused optimizers."""
+"""Trains the net in a folder with PyTorch at its best: channels-last, in-place ReLU, fused optimizers."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -9,7 +10,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.worker import serve
+from benchmarks.worker import Memory, serve
+
+FIRST_LOSS_SCALE = 2.0**15  # As in puzzle, so that both sides skip the same steps.
+
+
+class GpuMemory(Memory):
+    def forgetSetUp(self) -> None:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+    def peakBytes(self) -> int:
+        return int(torch.cuda.max_memory_reserved())
 
 
 def buildLayer(blueprint: dict[str, Any], weights: Path) -> Any:
@@ -49,20 +61,36 @@ def main(folder: Path, threads: int) -> None:
     torch.set_num_threads(threads)
     recipe, batch = json.loads((folder / "recipe.json").read_text()), np.load(folder / "batch.npz")
     net = nn.Sequential(*(buildLayer(layer, folder / str(index)) for index, layer in enumerate(recipe["layers"])))
-    data, labels = torch.from_numpy(batch["data"]), torch.from_numpy(batch["labels"])
+    device, isHalf = torch.device(recipe["device"]), recipe["precision"] == "float16"
+    onCpu = device.type == "cpu"
+    if not onCpu:
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = recipe["precision"] == "tf32"
+    net, data, labels = (
+        x.to(device) for x in (net, torch.from_numpy(batch["data"]), torch.from_numpy(batch["labels"]))
+    )
     if data.ndim == 4:
         net, data = net.to(memory_format=torch.channels_last), data.contiguous(memory_format=torch.channels_last)
     optimizer = buildOptimizer(recipe["optimizer"], recipe["rates"], net.parameters())
-    loss = torch.zeros(())
+    loss, scaler = torch.zeros(()), torch.amp.GradScaler(device.type, FIRST_LOSS_SCALE, enabled=isHalf)
 
     def step() -> None:
         nonlocal loss
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(net(data), labels)
-        loss.backward()
-        optimizer.step()
+        with torch.autocast(device.type, torch.float16) if isHalf else contextlib.nullcontext():
+            loss = nn.functional.cross_entropy(net(data), labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
 
-    serve(step, lambda: float(loss.item()), f"PyTorch {torch.__version__} ({torch.backends.cpu.get_cpu_capability()})")
+    hardware = torch.backends.cpu.get_cpu_capability() if onCpu else torch.cuda.get_device_name()
+    serve(
+        step,
+        lambda: float(loss.item()),
+        Memory() if onCpu else GpuMemory(),
+        f"PyTorch {torch.__version__} ({hardware})",
+    )
 
 
 if __name__ == "__main__":

@@ -12,21 +12,34 @@ from typing import Any
 CHECKED_STEPS = 3
 
 
-def serve(step: Callable[[], object], lastLoss: Callable[[], float], description: str) -> None:
+class Memory:
+    """The process's resident size. On a GPU, each side measures what its pool holds there."""
+
+    def forgetSetUp(self) -> None:
+        """Called after the first steps, so that the search for algorithms does not count."""
+
+    def peakBytes(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def serve(step: Callable[[], object], lastLoss: Callable[[], float], memory: Memory, description: str) -> None:
     """Report the first losses; then, for each count on standard input, time that many steps."""
     losses = []
     for _ in range(CHECKED_STEPS):
         step()
         losses.append(lastLoss())
+    memory.forgetSetUp()
+    step()
+    lastLoss()
     print(json.dumps({"losses": losses, "description": description}), flush=True)
 
     for line in sys.stdin:
         start = time.perf_counter()
         for _ in range(int(line)):
             step()
+        loss = lastLoss()  # Waits for a GPU to finish.
         seconds = (time.perf_counter() - start) / int(line)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        print(json.dumps({"seconds": seconds, "peakBytes": peak, "loss": lastLoss()}), flush=True)
+        print(json.dumps({"seconds": seconds, "peakBytes": memory.peakBytes(), "loss": loss}), flush=True)
 
 
 class Worker:
