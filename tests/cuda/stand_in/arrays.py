@@ -1,0 +1,202 @@
+"""CuPy's array, as strict as the real one or stricter.
+
+Each function and method is listed here after a look at CuPy's own, for whether it makes the host wait.
+"""
+
+import types
+
+import cupy as real
+import numpy as np
+
+from tests.cuda.stand_in import machine
+
+FUNCTIONS = [
+    "arange",
+    "argsort",
+    "asarray",
+    "broadcast_arrays",
+    "broadcast_to",
+    "concatenate",
+    "copyto",
+    "count_nonzero",
+    "empty_like",
+    "expand_dims",
+    "full_like",
+    "may_share_memory",
+    "moveaxis",
+    "ones_like",
+    "pad",
+    "put_along_axis",
+    "reshape",
+    "searchsorted",
+    "split",
+    "stack",
+    "take_along_axis",
+    "where",
+    "zeros_like",
+]
+METHODS = [
+    "all",
+    "any",
+    "argmax",
+    "astype",
+    "copy",
+    "fill",
+    "max",
+    "mean",
+    "min",
+    "ravel",
+    "repeat",
+    "reshape",
+    "sum",
+    "swapaxes",
+    "take",
+    "transpose",
+    "var",
+    "view",
+]
+MERE_VIEWS = {"broadcast_to", "may_share_memory", "moveaxis", "swapaxes", "transpose", "view"}
+KEEP_ORDER = {"astype", "copy", "empty_like", "full_like", "ones_like", "zeros_like"}
+UFUNC_KEYWORDS = {"out", "dtype"}
+SCATTERED_TYPES = set(map(np.dtype, ["int32", "uint32", "uint64", "float16", "float32", "float64"]))
+
+
+class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
+    __array_priority__ = 100
+
+    def __init__(self, values, gpu=None, base=None):
+        self.values, self.gpu, self.base = values, machine.current() if gpu is None else gpu, base
+
+    shape = property(lambda self: self.values.shape)
+    dtype = property(lambda self: self.values.dtype)
+    size = property(lambda self: self.values.size)
+    ndim = property(lambda self: self.values.ndim)
+    nbytes = property(lambda self: self.values.nbytes)
+    strides = property(lambda self: self.values.strides)
+    T = property(lambda self: self.transpose())
+    mT = property(lambda self: self.swapaxes(-1, -2))
+    flags = property(lambda self: types.SimpleNamespace(c_contiguous=self.values.flags.c_contiguous))
+    device = property(lambda self: types.SimpleNamespace(id=self.gpu))
+    data = property(lambda self: types.SimpleNamespace(ptr=machine.expose(self.values, self.gpu)))
+
+    @property
+    def __cuda_array_interface__(self):
+        return {**self.values.__array_interface__, "data": (self.data.ptr, False), "stream": 1}
+
+    def __dlpack_device__(self):
+        return 2, self.gpu
+
+    def __dlpack__(self, **options):
+        """No capsule, but something that only this stand-in's `from_dlpack` opens."""
+        machine.checkCall(real.ndarray.__dlpack__, [self], options)
+        return types.SimpleNamespace(**self.__cuda_array_interface__)
+
+    def get(self):
+        machine.events["wait"] += 1
+        return self.values.copy()
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __float__(self):
+        return float(self.get())
+
+    def __int__(self):
+        return int(self.get())
+
+    def __len__(self):
+        return len(self.values)
+
+    def __iter__(self):
+        return (self[index] for index in range(len(self)))
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("CuPy allows no implicit conversion to a NumPy array")
+
+    def __reduce__(self):
+        raise TypeError("the stand-in's arrays are not copied or pickled")
+
+    def __getitem__(self, index):
+        parts = _index(index)
+        isView = not any(isinstance(part, ndarray) for part in parts)
+        return _run(lambda values, *parts: values[parts], (self, *parts), {}, isView=isView)
+
+    def __setitem__(self, index, value):
+        def assign(values, value, *parts):
+            values[parts] = value
+
+        _run(assign, (self, value, *_index(index)), {})
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+        assert hasattr(real, ufunc.__name__), f"CuPy has no {ufunc.__name__}"
+        assert kwargs.keys() <= UFUNC_KEYWORDS | ({"axis"} if method == "reduceat" else set()), kwargs
+        assert method == "__call__" or (ufunc is np.add and method in ("at", "reduceat")), method
+        assert method != "at" or inputs[0].dtype in SCATTERED_TYPES
+        assert not any(isinstance(x, list | tuple) for x in inputs), "CuPy's ufuncs take no sequences"
+        result = _run(_reduceat if method == "reduceat" else getattr(ufunc, method), inputs, kwargs)
+        return kwargs["out"][0] if "out" in kwargs else result
+
+    def __array_function__(self, function, kinds, args, kwargs):
+        name = function.__name__
+        assert name in FUNCTIONS, f"numpy.{name} is not known to work on CuPy's arrays"
+        machine.checkCall(getattr(real, name), args, kwargs)
+        return _run(function, args, kwargs, name in MERE_VIEWS, name in KEEP_ORDER)
+
+
+def _method(name):
+    def call(self, *args, **kwargs):
+        machine.checkCall(getattr(real.ndarray, name), (self, *args), kwargs)
+        return _run(getattr(np.ndarray, name), (self, *args), kwargs, name in MERE_VIEWS, name in KEEP_ORDER)
+
+    return call
+
+
+for _name in METHODS:
+    setattr(ndarray, _name, _method(_name))
+assert all(hasattr(real.ndarray, name) for name in dir(ndarray) if not name.startswith("_"))
+
+
+def _index(index):
+    parts = index if isinstance(index, tuple) else (index,)
+    machine.events["wait"] += any(isinstance(part, ndarray) and part.dtype == bool for part in parts)
+    return parts if any(part is ... for part in parts) else (*parts, ...)
+
+
+def _reduceat(values, starts, axis=0, dtype=None):
+    """As CuPy does it, with the rounding that comes of that."""
+    running = np.cumsum(np.insert(values, 0, 0, axis), axis, dtype)
+    return np.diff(running.take([*starts, values.shape[axis]], axis), axis=axis)
+
+
+def _run(function, args, kwargs, isView=False, keepsOrder=False):
+    arrays = []
+
+    def unwrapped(item):
+        if isinstance(item, np.ndarray):
+            raise TypeError(f"a host array of shape {item.shape} was given to CuPy's {function.__name__}")
+        if isinstance(item, list | tuple):
+            return type(item)(map(unwrapped, item))
+        if isinstance(item, ndarray):
+            arrays.append(item)
+            return item.values
+        return item
+
+    def wrapped(result):
+        if isinstance(result, list | tuple):
+            return type(result)(map(wrapped, result))
+        if result is None or isinstance(result, bool):
+            return result
+        result = np.asarray(result)
+        for array in arrays:
+            if result is array.values and not isView:
+                return array
+            if machine.ownerOf(result) is machine.ownerOf(array.values):
+                return ndarray(result, array.gpu, array if array.base is None else array.base)
+        return ndarray(result.copy(order="K" if keepsOrder else "C"))  # CuPy's results ignore the inputs' order.
+
+    args, kwargs = unwrapped(args), {name: unwrapped(value) for name, value in kwargs.items()}
+    with np.errstate(all="ignore"):
+        result = wrapped(function(*args, **kwargs))
+    if not isView and not (isinstance(result, ndarray) and result.base is not None and len(arrays) == 1):
+        assert {array.gpu for array in arrays} <= {machine.current()}, "an array is not on the current GPU"
+    return result

@@ -1,0 +1,108 @@
+"""The imitated GPUs: which is current, what memory they hold, and how often the host waited for them."""
+
+import collections
+import functools
+import inspect
+import re
+import threading
+import weakref
+
+import numpy as np
+
+GPUS = 2
+GUARD = 256  # Bytes on both sides of an allocation, and its alignment.
+POISON = 0xFF  # As floats, NaN.
+
+events = collections.Counter()  # "wait", "launch", "free", and the names of library calls.
+settings = {"largestAllocation": 4 << 30}
+_thread = threading.local()
+_exposed = weakref.WeakValueDictionary()  # The buffers whose address has been asked for, by (GPU, that address).
+
+
+def current():
+    return getattr(_thread, "gpu", 0)
+
+
+def use(gpu):
+    assert 0 <= gpu < GPUS
+    _thread.gpu = gpu
+
+
+def ownerOf(values):
+    while isinstance(values.base, np.ndarray):
+        values = values.base
+    return values
+
+
+class Guarded(np.ndarray):
+    """An allocation between two guards, from byte `first` to byte `end`."""
+
+    def isIntact(self):
+        whole = self.view(np.ndarray)
+        return (whole[: self.first] == POISON).all() and (whole[self.end :] == POISON).all()
+
+
+def guardedEmpty(shape, dtype):
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    buffer = Guarded(nbytes + 3 * GUARD, np.uint8)
+    buffer.fill(POISON)
+    buffer.first = GUARD + -buffer.ctypes.data % GUARD
+    buffer.end = buffer.first + nbytes
+    return np.ndarray(shape, dtype, buffer, buffer.first)
+
+
+def expose(values, gpu):
+    _exposed[gpu, values.ctypes.data] = ownerOf(values)
+    return values.ctypes.data
+
+
+def find(address):
+    """The GPU and the buffer that a raw pointer leads into."""
+    for gpu in range(GPUS):
+        if (owner := _exposed.get((gpu, address))) is not None:
+            return gpu, owner
+    raise AssertionError(f"{address:#x} is no address on a GPU")
+
+
+def at(address, shape, strides, dtype):
+    """The array behind a raw pointer, which must lie within one live allocation of the current GPU."""
+    gpu, owner = find(address)
+    assert gpu == current(), f"a pointer into GPU {gpu} was used on GPU {current()}"
+    start = np.lib.array_utils.byte_bounds(owner)[0]
+    values = np.ndarray(shape, dtype, owner.ravel(order="K"), address - start, strides)
+    if isinstance(owner, Guarded):
+        low, high = np.lib.array_utils.byte_bounds(values)
+        assert start + owner.first <= low <= high <= start + owner.end, "a library was asked to overrun an array"
+    return values
+
+
+def signatureOf(real):
+    """Cython's functions give theirs only in the docstring, with C types."""
+    try:
+        return inspect.signature(real)
+    except ValueError:
+        declared = re.match(r"[\w.]+\((.*)\)", real.__doc__.replace("=()", "=0"))[1]
+        names = [
+            re.sub(r"^[\w. ]+ ", "", re.split("[=:]", part)[0].strip()) + "=0" * ("=" in part)
+            for part in declared.split(",")
+        ]
+        return inspect.signature(eval(f"lambda {', '.join(names)}: None"))
+
+
+def checkCall(real, args, kwargs):
+    _checkForm(real, len(args), tuple(kwargs))
+
+
+@functools.cache
+def _checkForm(real, positional, keywords):
+    signatureOf(real).bind(*range(positional), **dict.fromkeys(keywords))
+
+
+def likeReal(real, imitation):
+    """`imitation`, for only those arguments that the real function takes."""
+
+    def call(*args, **kwargs):
+        checkCall(real, args, kwargs)
+        return imitation(*args, **kwargs)
+
+    return call
