@@ -39,6 +39,13 @@ def test_the_example_module_is_right_in_float64():
     assert float(page["twin"][1].beta) == 1.5
 
 
+def test_the_gpu_page_runs_on_any_device():
+    page = runPage("docs/gpu.md")
+
+    assert page["twin"].W.device is puzzle.cpu()
+    assert page["trainer"].cost.getError() < 0.01
+
+
 def test_the_reference_is_up_to_date_and_has_every_public_class():
     page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     packages = [package for package in vars(puzzle).values() if inspect.ismodule(package)]
@@ -50,7 +57,7 @@ def test_the_reference_is_up_to_date_and_has_every_public_class():
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))])
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)(.+?)\)", (ROOT / page).read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\((?!http|#)(.+?)[#)]", (ROOT / page).read_text(encoding="utf-8"))
 
     assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
 
