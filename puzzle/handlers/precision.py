@@ -78,13 +78,13 @@ class MixedPrecision(FullPrecision):
             for module in modules:
                 module.calctype = np.float16
             self._shadows = {var: self._shadowOf(var, module._stateType()) for var, module in owners.items()}
-            _bind(modules, {var: (shadow.data, shadow.grad) for var, shadow in self._shadows.items()})
+            net._rebind({var: (shadow.data, shadow.grad) for var, shadow in self._shadows.items()})
             with self._scaler.backward(), np.errstate(all="ignore"):  # Overflows are expected, and dealt with.
                 yield
         finally:
             for module in modules:
                 module.calctype = np.float32
-            _bind(modules, masters)
+            net._rebind(masters)
 
     def forNet(self, data: Any) -> Any:
         """Host arrays are left for the first module to convert."""
@@ -125,11 +125,3 @@ def _narrowed(array: GPUArray) -> GPUArray:
 
 def _is(array: Any, dtype: np.dtype) -> bool:
     return isinstance(array, GPUArray) and array.dtype == dtype
-
-
-def _bind(modules: list[Module], arrays: dict[Variable, tuple[GPUArray, GPUArray | None]]) -> None:
-    for var, (data, grad) in arrays.items():
-        var.data, var.grad = data, grad
-    for module in modules:
-        for name, var in module.vars.items():
-            setattr(module, name, var.data)

@@ -35,6 +35,7 @@ OPERATIONS = {
     "log1p": Operation(np.log1p, "floatLog1p({0})", cuda="log1pf({0})"),
     "tanh": Operation(np.tanh, "floatTanh({0})", cuda="tanhf({0})"),
     "erf": Operation(special.erf, "floatErf({0})", cuda="erff({0})"),
+    "power": Operation(np.power, "__builtin_powf({0}, {1})", cuda="powf({0}, {1})"),
     "maximum": Operation(np.maximum, "({0} > {1}) | ({0} != {0}) ? {0} : {1}"),
     "minimum": Operation(np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}"),
     "where": Operation(np.where, "{0} ? {1} : {2}"),
@@ -163,6 +164,11 @@ def erf(x: Value | float) -> Value:
     return Value("erf", x)
 
 
+def power(base: Value | float, exponent: Value | float) -> Value:
+    """For any exponent. It is a call of the C library, so the loop is not vectorised."""
+    return Value("power", base, exponent)
+
+
 def maximum(a: Value | float, b: Value | float) -> Value:
     """The larger of the two, or NaN if either is."""
     return Value("maximum", a, b)
@@ -210,6 +216,17 @@ def trace(formula: Callable[..., Any]) -> Trace:
             numbers[id(value)] = len(numbers)
             steps.append(Step(value.operation, tuple(numbers[id(x)] for x in value.operands), value.literal))
     return Trace(len(arguments), tuple(steps), tuple(numbers[id(x)] for x in results), isinstance(returned, tuple))
+
+
+def withArity(formula: Callable[..., Any], arity: int) -> Callable[..., Any]:
+    """A formula of *arguments, with the number of them that `trace` needs to know."""
+
+    def counted(*arguments: Value) -> Any:
+        return formula(*arguments)
+
+    parameters = [inspect.Parameter(f"x{n}", inspect.Parameter.POSITIONAL_ONLY) for n in range(arity)]
+    counted.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return counted
 
 
 def comparesIntegers(step: Step, types: list[np.dtype]) -> bool:

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from puzzle.kernels.formula import Value, minimum, sqrt, where
+from puzzle.kernels.formula import Value, minimum, sqrt, where, withArity
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.scaling import stepCounts
 
@@ -49,9 +49,7 @@ def _guarded(formula: Callable[..., Values]) -> Callable[..., Values]:
     def rule(counts: Value, w: Value, g: Value, *rest: Value) -> Values:
         return tuple(where(counts, new, old) for new, old in zip(formula(w, g, *rest), (w, *rest), strict=False))
 
-    parameters = [inspect.signature(rule).parameters["counts"], *inspect.signature(formula).parameters.values()]
-    rule.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return rule
+    return withArity(rule, len(inspect.signature(formula).parameters) + 1)
 
 
 @UpdateRule

@@ -312,6 +312,14 @@ class Module:
     def _guessCounters(self) -> None:
         """Set `_counters` after loading a file that lacks them."""
 
+    def _rebind(self, arrays: Mapping[Variable, tuple[GPUArray, GPUArray | None]]) -> None:
+        """Give variables other data and gradients, in every module that holds them."""
+        for var, (data, grad) in arrays.items():
+            var.data, var.grad = data, grad
+        for _, module in self._walk():
+            for name, var in module.vars.items():
+                setattr(module, name, var.data)
+
     def _rename(self, name: str) -> None:
         self.name = name
 
