@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from puzzle.autodiff.numpy import DIFFERENTIABLE
 from puzzle.gpuarray import globalRng
 
 PAGE = Path(__file__).with_name("reference.md")
 PACKAGES = "modules containers cost optimizers handlers gpuarray kernels models datasets checkpoint gradient_check"
+PACKAGES += " autodiff autodiff.optree autodiff.symbolic"
+PACKAGES += "".join(f" autodiff.symbolic.{name}" for name in ("nn", "ndarray", "gpu_op"))
 INTRODUCTION = """# Reference
 
 The public interface is what each package lists in its `__all__`, and this page has all of it. Everything else may
@@ -30,6 +33,8 @@ def package(name: str, seen: set[int]) -> Iterator[str]:
     module = importlib.import_module(name)
     members = {key: getattr(module, key) for key in sorted(module.__all__, key=str.lower)}
     yield f"## {name}\n"
+    if name == "puzzle.autodiff":
+        yield f"`puzzle.autodiff.numpy` has its own {', '.join(f'`{key}`' for key in DIFFERENTIABLE)}.\n"
     if formulaParts := [key for key, member in members.items() if isFormulaPart(member)]:
         yield f"An `elementwise` formula may call {', '.join(f'`{key}`' for key in formulaParts)}.\n"
     for key, member in members.items():
@@ -78,7 +83,8 @@ def isFormulaPart(member: Any) -> bool:
 
 def isPublic(cls: type) -> bool:
     home = importlib.import_module(".".join(cls.__module__.split(".")[:2]))
-    return not cls.__module__.startswith("puzzle.") or cls.__name__ in getattr(home, "__all__", ())
+    exported = [*getattr(home, "__all__", ()), *getattr(inspect.getmodule(cls), "__all__", ())]
+    return not cls.__module__.startswith("puzzle.") or cls.__name__ in exported
 
 
 def signature(function: Any) -> str:

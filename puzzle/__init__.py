@@ -1,6 +1,7 @@
 """puzzle: a deep-learning toolkit whose every gradient can be read."""
 
 from puzzle import (
+    autodiff,
     checkpoint,
     containers,
     cost,
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Device",
     "Variable",
+    "autodiff",
     "checkpoint",
     "containers",
     "cost",

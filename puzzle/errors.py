@@ -2,6 +2,7 @@
 
 __all__ = [
     "ArrayError",
+    "AutodiffError",
     "BlueprintError",
     "CheckpointError",
     "ContainerError",
@@ -10,6 +11,7 @@ __all__ = [
     "DeviceError",
     "HandlerError",
     "ModuleError",
+    "NoGradientFuncError",
     "NodeError",
     "OptimizerError",
     "PuzzleError",
@@ -22,6 +24,14 @@ class PuzzleError(ValueError):
 
 class ArrayError(PuzzleError):
     """An array or a kernel was given the wrong shape, type or geometry."""
+
+
+class AutodiffError(ArrayError):
+    """Automatic differentiation was given something that it cannot follow."""
+
+
+class NoGradientFuncError(AutodiffError):
+    """A gradient was asked through an operation that has no derivative."""
 
 
 class DeviceError(PuzzleError):

@@ -39,6 +39,7 @@ METHODS = [
     "all",
     "any",
     "argmax",
+    "argmin",
     "astype",
     "copy",
     "fill",

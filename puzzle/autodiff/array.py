@@ -1,0 +1,262 @@
+"""The arrays that NumPy-style code computes with."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from puzzle.autodiff import functions
+from puzzle.autodiff.context import Context
+from puzzle.autodiff.graph import BOOL, TABLE, Node, leaf, number
+from puzzle.autodiff.operators import ElementwiseEquality
+from puzzle.autodiff.ops import structure
+from puzzle.device.array import GPUArray, Shape, adopted, numericType, readable, upload, valuesOf, writable
+from puzzle.device.devices import currentDevice
+from puzzle.device.recall import recalled
+from puzzle.errors import AutodiffError
+from puzzle.kernels.dispatch import SINGLE
+
+SCALARS = (bool, int, float, np.bool, np.number)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(_namespace(), name)(self, *args, **kwargs)
+
+
+class Array(ElementwiseEquality):
+    """An array on a device, with NumPy's operators and indexing. Its functions are in `puzzle.autodiff.numpy`.
+
+    `a -= b` makes a new array. `a[index] = b` writes in place, and is refused where it would hide a gradient.
+    """
+
+    __slots__ = ("_node",)
+
+    def __init__(self, source: Any) -> None:
+        """Use `numpy.array`."""
+        node = source if isinstance(source, Node) else nodesOf([source])[0]
+        self._node = leaf(node.array()) if node.isNumber else node
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._node.ndim
+
+    @property
+    def size(self) -> int:
+        return int(self._node.value.size)
+
+    @property
+    def T(self) -> Array:
+        return self.transpose()
+
+    @property
+    def context(self) -> Context:
+        return Context(self._node.value.device)
+
+    def asnumpy(self) -> np.ndarray:
+        """A NumPy copy. No gradient passes through it."""
+        return self.asgpuarray().get()
+
+    def asgpuarray(self) -> GPUArray:
+        """The same memory, for the rest of puzzle. No gradient passes through it."""
+        return self._node.value  # type: ignore[no-any-return]
+
+    def item(self) -> Any:
+        """The only element, as a Python number. No gradient passes through it."""
+        return self.asnumpy().item()
+
+    def tolist(self) -> Any:
+        return self.asnumpy().tolist()
+
+    def reshape(self, *shape: Any) -> Array:
+        return call(functions.reshape, self, shape=shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Array:
+        return call(functions.transpose, self, axes=axes[0] if len(axes) == 1 and axes[0] != 0 else axes or None)
+
+    def astype(self, dtype: Any) -> Array:
+        wanted = numericType(np.dtype(dtype))
+        return self.copy() if wanted == self.dtype else call(structure.astype, self, dtype=wanted)
+
+    def copy(self) -> Array:
+        return call(structure.copy, self)
+
+    def flatten(self) -> Array:
+        return self.copy().reshape(-1)
+
+    sum, mean, var, std, max, min = map(_method, ["sum", "mean", "var", "std", "max", "min"])
+    argmax, argmin, all, any, dot, clip = map(_method, ["argmax", "argmin", "all", "any", "dot", "clip"])
+    ravel, squeeze, swapaxes, round = map(_method, ["ravel", "squeeze", "swapaxes", "round"])
+
+    def __getitem__(self, index: Any) -> Array:
+        if not self.ndim and type(index) is int and index == 0:
+            return self  # In MinPy a full reduction had shape (1,).
+        return call(structure.pick, self, index=_hostIndex(index))
+
+    def __setitem__(self, index: Any, source: Any) -> None:
+        with self.context:
+            target, values = nodesOf([self, source])
+            if target.isTraced or values.isTraced:
+                raise AutodiffError(
+                    "a write in place is not recorded, so the gradient would miss it; build the array with "
+                    "where, stack or concatenate instead"
+                )
+            shape = structure.indexedShape(self.shape, index := _hostIndex(index))
+            while values.ndim > len(shape) and values.shape[0] == 1:
+                values = functions.squeeze(values, 0)
+            values = structure.astype(functions.broadcast_to(values, shape), dtype=self.dtype)
+            writable(target.value)[structure.placed(index)] = readable(values.array())
+
+    def __len__(self) -> int:
+        return len(self._node.value)
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.asnumpy())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        return self.asnumpy().__index__()
+
+    def __float__(self) -> float:
+        return float(self._leaving("a Python float", "item()"))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self._leaving("a NumPy array", "asnumpy()").__array__(dtype, copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return _namespace()._counterpart(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **kwargs)
+
+    def __array_function__(self, function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
+        return _namespace()._counterpart(function)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._leaving("a pickle or a deep copy", "asnumpy()")
+        return type(self), (self.asgpuarray().copy(),)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __str__(self) -> str:
+        return str(self.asnumpy())
+
+    def __repr__(self) -> str:
+        values = np.array2string(self.asnumpy(), separator=", ", prefix="Array(")
+        return f"Array({values}, dtype={self.dtype}, context={self.context})"
+
+    def __floordiv__(self, other: Any) -> Array:
+        return self._operate("floor_divide", self, other)
+
+    def __rfloordiv__(self, other: Any) -> Array:
+        return self._operate("floor_divide", other, self)
+
+    def __and__(self, other: Any) -> Any:
+        return self._logical("and", self, other)
+
+    def __or__(self, other: Any) -> Any:
+        return self._logical("or", self, other)
+
+    def __invert__(self) -> Any:
+        return self._logical("not", self)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def _operate(self, name: str, *operands: Any) -> Array:
+        return call(TABLE[name], *operands)
+
+    def _logical(self, name: str, *operands: Any) -> Any:
+        areTruths = all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands)
+        return getattr(_namespace(), f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
+
+    def _leaving(self, form: str, cure: str) -> GPUArray:
+        if self._node.isTraced:
+            raise AutodiffError(
+                f"a traced array cannot become {form}, as its gradient would be lost; use puzzle.autodiff.numpy, "
+                f"or call {cure} if no gradient is wanted"
+            )
+        return self.asgpuarray()
+
+    def _asNode(self) -> Node:
+        """After a write it is a new constant. What was made of it earlier keeps the stale node, and so notices."""
+        if self._node.isStale and not self._node.isTraced:
+            self._node = leaf(self._node.value)
+        return self._node
+
+
+def call(function: Callable[..., Node], *operands: Any, **options: Any) -> Array:
+    """Apply a function of nodes to arrays of any kind, on the device of the first that has one."""
+    for x in operands:
+        if isinstance(x, Array):
+            if (device := x._node.value._storage.device) is not currentDevice():
+                with device:
+                    return call(function, *operands, **options)
+            break
+    return Array(function(*nodesOf(operands), **options))
+
+
+def nodesOf(operands: Sequence[Any], floats: np.dtype | None = None) -> list[Node]:
+    """Floats from the host take the widest float type among the other operands, or float32."""
+    nodes: list[Any] = [x._asNode() if isinstance(x, Array) else _withoutUpload(x) for x in operands]
+    if None in nodes:
+        known = [node.dtype for node in nodes if node is not None and node.dtype.kind == "f" and not node.weak]
+        floats = floats or max(known, default=SINGLE)
+        nodes = [_uploaded(x, floats) if node is None else node for x, node in zip(operands, nodes, strict=True)]
+    return nodes
+
+
+def arraysWithin(data: Any) -> Iterator[Array]:
+    if isinstance(data, Array):
+        yield data
+    elif isinstance(data, list | tuple):
+        for item in data:
+            if not isinstance(item, SCALARS):
+                yield from arraysWithin(item)
+
+
+def _withoutUpload(operand: Any) -> Node | None:
+    if isinstance(operand, SCALARS):
+        return number(operand)
+    if isinstance(operand := adopted(operand), GPUArray):
+        return leaf(operand)
+    return functions.stack(*nodesOf(operand)) if any(True for _ in arraysWithin(operand)) else None
+
+
+def _uploaded(operand: Any, floats: np.dtype) -> Node:
+    try:
+        values = valuesOf(operand)
+    except ValueError as error:
+        raise AutodiffError(f"expected an array of numbers, got {type(operand).__name__}: {error}") from None
+    return leaf(upload(values, floats if values.dtype.kind == "f" else numericType(values.dtype)))
+
+
+def _hostIndex(index: Any) -> structure.Index:
+    """With host copies of its arrays, and an ellipsis so that one element is a view too."""
+    parts: list[Any] = []
+    for part in index if isinstance(index, tuple) else (index,):
+        if isinstance(part, slice):
+            parts.append(slice(*(x if x is None else x.__index__() for x in (part.start, part.stop, part.step))))
+        elif part is None or part is ... or type(part) is int:
+            parts.append(part)
+        else:
+            values = np.array(recalled(part.asgpuarray()) if isinstance(part, Array) else part)
+            values = values.astype(np.int64) if isinstance(part, list) and not values.size else values
+            parts.append(values if values.ndim else values.item())
+    return tuple(parts) if any(part is ... for part in parts) else (*parts, ...)
+
+
+def _namespace() -> Any:
+    return importlib.import_module("puzzle.autodiff.numpy")  # It is built on this file.

@@ -1,0 +1,168 @@
+"""A module as one operation: its call forward, and its `backward` as the derivative."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from puzzle.autodiff.array import Array, nodesOf
+from puzzle.autodiff.graph import Node, leaf, outside, undifferentiable
+from puzzle.autodiff.ops.structure import astype
+from puzzle.autodiff.statistics import Statistics
+from puzzle.device.array import GPUArray, Shape
+from puzzle.errors import AutodiffError
+from puzzle.kernels.layout import contiguous
+from puzzle.modules import Module
+from puzzle.nesting import arraysIn, mapArrays, pin, unpinned, zerosLike
+from puzzle.variable import Variable
+
+ALWAYS_LEARNING = ("affine", "learnable")  # Without these, some layers skip their variables' gradients.
+
+
+class Function:
+    """A module or container as a differentiable function of its input and weights: `f(x=..., fc_W=...)`.
+
+    A weight's keyword is its path, with underscores for dots; one that is left out has the net's own values,
+    which never change. The input is `x`, or positional; or `input_shapes` names several, which the net gets as a
+    list. `is_train` chooses the mode of each call. A second derivative is an error.
+    """
+
+    def __init__(
+        self, symbol: Module, input_shapes: Mapping[str, Shape] | None = None, name: str | None = None
+    ) -> None:
+        if not isinstance(symbol, Module):
+            raise AutodiffError(f"Function: expected a module or a container, got {type(symbol).__name__}")
+        self.module, self.name, self.is_train = symbol, name or symbol.name or type(symbol).__name__, True
+        self._shapes = {key: tuple(shape) for key, shape in (input_shapes or {}).items()}
+
+    def get_params(self) -> dict[str, dict[str, Shape]]:
+        """For each weight's keyword, its "shape"."""
+        return {key: {"shape": var.data.shape} for key, var in self._weights().items()}
+
+    def get_output_shapes(self) -> list[Shape]:
+        """For the `input_shapes`."""
+        if not self._shapes:
+            raise AutodiffError(f"Function {self.name}: the output's shape needs input_shapes")
+        shapes = self.module.dataShapeFrom(_lone(list(self._shapes.values())))
+        return shapes if isinstance(shapes, list) else [shapes]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        names, weights = list(self._shapes) or ["x"], self._weights()
+        if unknown := kwargs.keys() - {*names, *weights}:
+            raise AutodiffError(f"Function {self.name}: {min(unknown)!r} is none of {[*names, *weights]}")
+        data = [*args, *(kwargs[name] for name in names if name in kwargs)]
+        if not data or (self._shapes and len(data) != len(names)):
+            raise AutodiffError(f"Function {self.name}: expected the inputs {names}, got {len(data)}")
+
+        given = {var: self._weight(key, kwargs[key], var) for key, var in weights.items() if key in kwargs}
+        if len(given) < len(kwargs.keys() & weights.keys()):
+            raise AutodiffError(f"Function {self.name}: two of {list(kwargs)} are one tied weight; give it once")
+        own = {var: leaf(var.data) for var in weights.values()}
+        Statistics.count(self.name)
+        return Call(self, mapArrays(self._input, _lone(data)), own | given).outputs
+
+    def _weights(self) -> dict[str, Variable]:
+        prefix = f"{self.module.name}_" if self.module.name and self.module._children() is None else ""
+        pairs = [
+            (prefix + path.replace(".", "_"), var) for var, paths in self.module.getVarTable().items() for path in paths
+        ]
+        if len(weights := dict(pairs)) < len(pairs):
+            raise AutodiffError(f"Function {self.name}: two weights have one keyword among {list(weights)}; rename one")
+        return weights
+
+    def _weight(self, key: str, value: Any, var: Variable) -> Node:
+        (node,) = nodesOf([value], var.data.dtype)
+        if node.shape != var.data.shape:
+            raise AutodiffError(f"Function {self.name}: expected {key} of shape {var.data.shape}, got {node.shape}")
+        return astype(node, dtype=var.data.dtype)
+
+    def _input(self, value: Any) -> Node:
+        dtype = np.dtype(self.module.calctype)
+        (node,) = nodesOf([value], dtype)
+        return Array(astype(node, dtype=dtype) if node.dtype.kind == "f" else node)._node
+
+
+class Call:
+    """A module remembers only its last pass, so each call keeps its modules' attributes as that pass left them."""
+
+    def __init__(self, function: Function, data: Any, weights: dict[Variable, Node]) -> None:
+        self._net, self._name, self._weights = function.module, function.name, weights
+        self._modules = [module for _, module in self._net._walk()]
+        self._inputs = [*arraysIn(data), *weights.values()]
+        self._data = self._inputs[: len(self._inputs) - len(weights)]
+
+        modes = [module.train for module in self._modules]
+        try:
+            with self._lent({}):
+                for module in self._modules:
+                    module.train = function.is_train
+                self._result = self._net(mapArrays(self._handed, data))
+                self._states = [dict(vars(module)) for module in self._modules]
+        finally:
+            for module, train in zip(self._modules, modes, strict=True):
+                module.train = train
+            self._net.reset()
+
+        def adopt(output: GPUArray) -> Array:
+            return Array(outside(self._name, output, self._inputs, functools.partial(self._vjp, output)))
+
+        self._result = mapArrays(lambda output: output[...], self._result)  # Each its own object, even if repeated.
+        self.outputs = mapArrays(adopt, self._result)
+
+    def _handed(self, node: Node) -> Any:
+        array = node.array()
+        if array.dtype.kind in "iu":
+            return array.get()  # From the host, integers suit both an Embedder and a Linear.
+        pin(array)
+        return unpinned(array) if self._net.inplace else array
+
+    def _vjp(self, output: GPUArray, node: Node, gradient: Node, wanted: list[int]) -> list[Node]:
+        for x in self._inputs:
+            x.current()
+        # A module's gradients are descent directions, which matters where it adds a term of its own.
+        descent = mapArrays(lambda x: (-gradient).array() if x is output else zerosLike(x), self._result)
+        sums = {var: zerosLike(weight.array()) for var, weight in self._weights.items()}
+        wantsInput, wantsWeights = min(wanted) < len(self._data), max(wanted) >= len(self._data)
+        with self._asAfterThePass(), self._lent(sums):
+            self._net.backward(descent, updParamGrads=wantsWeights, updGrad=wantsInput, scale=-1.0, momentum=1.0)
+            ofData = list(map(_negated, arraysIn(self._net._inputGradient()))) if wantsInput else self._data
+        shares: list[Any] = [*ofData, *sums.values()]
+        sources, cure = [gradient, *self._inputs], "write the layer with puzzle.autodiff.numpy for a second order"
+        return [undifferentiable(f"the gradient of {self._name}", shares[n], sources, cure) for n in wanted]
+
+    @contextlib.contextmanager
+    def _lent(self, gradients: dict[Variable, GPUArray]) -> Iterator[None]:
+        own = {var: (var.data, var.grad) for var in self._weights}
+        frozen = [var for var in self._weights if var.frozen]
+        try:
+            self._net._rebind({var: (contiguous(x.array()), gradients.get(var)) for var, x in self._weights.items()})
+            for var in frozen:
+                var.frozen = False
+            yield
+        finally:
+            self._net._rebind(own)
+            for var in frozen:
+                var.frozen = True
+
+    @contextlib.contextmanager
+    def _asAfterThePass(self) -> Iterator[None]:
+        """After a pass in eval mode, train mode gets the weights' gradients and `frozen` holds batch norm as it was."""
+        present = [vars(module) for module in self._modules]
+        try:
+            for module, state in zip(self._modules, self._states, strict=True):
+                switches = {name: True for name in ALWAYS_LEARNING if name in state and module._builtIn}
+                module.__dict__ = state | switches | {"train": True, "frozen": state["frozen"] or not state["train"]}
+            yield
+        finally:
+            for module, state in zip(self._modules, present, strict=True):
+                module.__dict__ = state
+
+
+def _negated(gradient: GPUArray) -> GPUArray:
+    return -gradient if gradient.dtype.kind == "f" else gradient
+
+
+def _lone(items: Sequence[Any]) -> Any:
+    return items[0] if len(items) == 1 else list(items)

@@ -1,0 +1,214 @@
+"""The core: rows of the op table, and the nodes that applying them makes.
+
+A node is computed as it is made, unless one of its inputs is `lazy`; then a `Program` computes it later. The
+rules of derivatives are written with the same rows, so they too compute or extend a graph, and higher orders follow.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from puzzle.autodiff.operators import Arithmetic
+from puzzle.autodiff.statistics import Statistics
+from puzzle.device.array import GPUArray, Shape, allocate
+from puzzle.errors import AutodiffError, NoGradientFuncError
+from puzzle.kernels.dispatch import SINGLE
+
+Number = bool | int | float
+Form = tuple[Shape, np.dtype]
+# Given a node, its gradient and the positions of some inputs: their gradients, where None is zero.
+Vjp = Callable[["Node", "Node", list[int]], Iterable["Node | None"]]
+
+BOOL, INTEGER = np.dtype(bool), np.dtype(np.int64)
+TABLE: dict[str, Op] = {}
+
+_serials = itertools.count()
+
+
+class Tape:
+    """One differentiation in progress. While it is `active`, what is computed from its nodes keeps its inputs."""
+
+    __slots__ = ("active",)
+
+    def __init__(self) -> None:
+        self.active = True
+
+
+class Node(Arithmetic):
+    """`value` is a GPUArray; or a number that stands for every element; or None until it is computed.
+
+    A `weak` number came from Python, and takes the type of the arrays that it meets. `version` is that of
+    the array when the node was made: after a write the node no longer is what it was.
+    """
+
+    __slots__ = ("attrs", "dtype", "inputs", "lazy", "op", "serial", "shape", "tapes", "value", "version", "weak")
+
+    def __init__(self, shape: Shape, dtype: np.dtype, value: Any = None, lazy: bool = False) -> None:
+        self.shape, self.dtype, self.value, self.lazy = shape, dtype, value, lazy
+        self.version = value._storage.version if isinstance(value, GPUArray) else None
+        self.serial = next(_serials)  # Inputs come before what is made of them.
+        self.op: Op | None = None
+        self.inputs: Sequence[Node] = ()
+        self.attrs: dict[str, Any] = {}
+        self.tapes: tuple[Tape, ...] = ()
+        self.weak = False
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def isNumber(self) -> bool:
+        return self.version is None and not self.lazy
+
+    @property
+    def isTraced(self) -> bool:
+        return any(tape.active for tape in self.tapes)
+
+    @property
+    def isStale(self) -> bool:
+        return self.version is not None and self.version != self.value._storage.version
+
+    def current(self) -> Any:
+        """The value, which must be as it was."""
+        if self.isStale:
+            raise AutodiffError(
+                f"an array of shape {self.shape} was written to after it was used, but the gradient needs its "
+                "earlier values; write to a copy instead"
+            )
+        return self.value
+
+    def array(self) -> GPUArray:
+        return filled(self.current(), self.shape, self.dtype)
+
+    def _operate(self, name: str, *operands: Any) -> Node:
+        return TABLE[name](*operands)
+
+
+@dataclass(eq=False)
+class Op:
+    """`infer` gives the result's shape and type from the input nodes, and `kernel` its values from their arrays.
+    `shortcut` may give the result in other terms. All three also get the attributes, by name.
+    """
+
+    name: str
+    infer: Callable[..., Form]
+    kernel: Callable[..., Any]
+    vjp: Vjp
+    shortcut: Callable[..., Node | None] | None = None
+
+    def __call__(self, *operands: Node | Number, **attrs: Any) -> Node:
+        inputs = [x if isinstance(x, Node) else number(x) for x in operands]
+        if self.shortcut is not None and (simpler := self.shortcut(*inputs, **attrs)) is not None:
+            return simpler
+        try:
+            shape, dtype = self.infer(*inputs, **attrs)
+        except ValueError as error:
+            shapes = " and ".join(str(x.shape) for x in inputs)
+            raise AutodiffError(f"{self.name} cannot take {shapes}: {error}") from None
+
+        for x in inputs:
+            if x.lazy:
+                node = Node(shape, dtype, lazy=True)
+                node.op, node.inputs, node.attrs = self, inputs, attrs
+                return node
+        node = Node(shape, dtype, self.compute(inputs, [x.current() for x in inputs], attrs, shape, dtype))
+        return recorded(node, self, inputs, attrs)
+
+    def compute(
+        self, inputs: Sequence[Node], values: list[Any], attrs: dict[str, Any], shape: Shape, dtype: np.dtype
+    ) -> Any:
+        Statistics.count(self.name)
+        return self.kernel(
+            *(filled(x, node.shape, node.dtype) for x, node in zip(values, inputs, strict=True)), **attrs
+        )
+
+
+def recorded(node: Node, op: Op, inputs: Sequence[Node], attrs: dict[str, Any]) -> Node:
+    """The node, which keeps where it came from only if a gradient may be asked through it."""
+    if node.dtype.kind == "f":
+        tapes = [tape for x in inputs for tape in x.tapes if tape.active]
+        if tapes:
+            node.tapes = tuple(tapes) if len(tapes) == 1 else tuple(dict.fromkeys(tapes))
+            node.op, node.inputs, node.attrs = op, inputs, attrs
+    return node
+
+
+def define(name: str, infer: Any, kernel: Any, vjp: Vjp, shortcut: Any = None) -> Op:
+    TABLE[name] = Op(name, infer, kernel, vjp, shortcut)
+    return TABLE[name]
+
+
+def rules(*perInput: Callable[..., Node | None] | None) -> Vjp:
+    """One rule(gradient, result, *inputs, **attrs) for each input. Where there is none, the gradient is zero."""
+
+    def vjp(node: Node, gradient: Node, wanted: list[int]) -> list[Node | None]:
+        chosen = (perInput[position] if position < len(perInput) else None for position in wanted)
+        return [None if rule is None else rule(gradient, node, *node.inputs, **node.attrs) for rule in chosen]
+
+    return vjp
+
+
+def outside(name: str, value: GPUArray, inputs: Sequence[Node], vjp: Vjp) -> Node:
+    """A node for a value that was computed by other means than the table."""
+    return recorded(leaf(value), Op(name, NotImplemented, NotImplemented, vjp), inputs, {})
+
+
+def undifferentiable(name: str, value: GPUArray, inputs: Sequence[Node], cure: str) -> Node:
+    def refuse(*_: Any) -> NoReturn:
+        raise NoGradientFuncError(f"{name} has no derivative, but the gradient passes through it; {cure}")
+
+    return outside(name, value, inputs, refuse)
+
+
+def leaf(array: GPUArray, lazy: bool = False) -> Node:
+    return Node(array.shape, array.dtype, array, lazy)
+
+
+def number(value: Number | np.generic) -> Node:
+    plain: Any = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(plain, Number):
+        raise AutodiffError(f"expected an array or a real number, got {type(plain).__name__}")
+    node = Node((), SINGLE if isinstance(plain, float) else BOOL if isinstance(plain, bool) else INTEGER, plain)
+    node.weak = True
+    return node
+
+
+def constant(value: Number, like: Node) -> Node:
+    return Node(like.shape, like.dtype, value)
+
+
+def filled(value: Any, shape: Shape, dtype: np.dtype) -> GPUArray:
+    return value if isinstance(value, GPUArray) else allocate(shape, dtype).fill(value)
+
+
+def promoted(*inputs: Node) -> np.dtype:
+    """As in NumPy, except that integers never widen floats, and give float32 where a float is needed."""
+    strong = [x.dtype for x in inputs if not x.weak]
+    if floats := [dtype for dtype in strong if dtype.kind == "f"]:
+        return max(floats)
+    if any(x.dtype.kind == "f" for x in inputs):
+        return SINGLE
+    widest = np.result_type(*strong or [BOOL])
+    return INTEGER if widest == BOOL and any(x.dtype != BOOL for x in inputs) else widest
+
+
+def asFloat(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.kind == "f" else SINGLE
+
+
+def inOrder(ends: Iterable[Node], follow: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+    """These nodes and all that they are made of, inputs first. There is no recursion, so depth is no limit."""
+    pending = [node for node in dict.fromkeys(ends) if follow(node)]
+    seen = set(pending)
+    for node in pending:
+        for x in node.inputs:
+            if x not in seen and follow(x):
+                seen.add(x)
+                pending.append(x)
+    return sorted(pending, key=lambda node: node.serial)

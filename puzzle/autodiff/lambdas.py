@@ -1,0 +1,123 @@
+"""A module and a cost whose backward is derived from their forward function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from puzzle.autodiff.array import Array
+from puzzle.autodiff.graph import leaf
+from puzzle.autodiff.transforms import Trace
+from puzzle.cost import Cost
+from puzzle.device.array import GPUArray, numbersIn, upload
+from puzzle.errors import CostError, ModuleError
+from puzzle.gpuarray import zeros
+from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.portable import asType, widened
+from puzzle.kernels.vector import total
+from puzzle.modules.layer import Layer, plainShapes
+from puzzle.modules.transient import Transient
+from puzzle.nesting import arraysIn, mapArrays, shapesOf
+from puzzle.variable import Variable
+
+
+class Lambda(Layer):
+    """y = fn(x, **variables), written with `puzzle.autodiff.numpy`. x and y are arrays or lists of them.
+
+    Each variable is given as its first values, or as a `Variable` to share. They are saved like any module's;
+    for `puzzle.load` to rebuild the module, `fn` must be registered.
+    """
+
+    _trace: Any = Transient()
+    _takesLists = True
+
+    def __init__(self, fn: Callable[..., Any], name: str | None = None, **variables: Any) -> None:
+        super().__init__(name)
+        if not callable(fn):
+            raise ModuleError(f"{self}: expected a function, got {fn!r}")
+        self.fn = fn
+        for key, start in variables.items():
+            if hasattr(self, key):
+                raise ModuleError(f"{self}: a variable cannot be named {key!r}, which every module has")
+            isVariable = isinstance(start, Variable)
+            self.setVar(key, start if isVariable else Variable(upload(numbersIn(self, start, ModuleError), SINGLE)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_trace": None, "_outShapes": None}
+
+    def updateData(self, data: Any) -> None:
+        weights = {key: var.data for key, var in self.vars.items()}
+        self._trace = Trace(lambda x, variables: self.fn(x, **variables), [data, weights], asFloats=False)
+        self.data = mapArrays(self._output, self._trace.result)
+
+    def updateGrad(self, grad: Any) -> None:
+        self.grad = mapArrays(Array.asgpuarray, self._once(grad, self._pulledBack)[0])
+
+    def accGradParams(self, grad: Any, scale: float = 1.0, momentum: float = 0.0) -> None:
+        for key, fresh in self._once(grad, self._pulledBack)[1].items() if self.vars else ():
+            self._blendGradient(key, fresh.asgpuarray(), scale, momentum)
+
+    def checkDataShape(self, shape: Any) -> None:
+        """The function's operations check their own."""
+
+    def dataShapeFrom(self, shape: Any) -> Any:
+        """Found by running the function on zeros."""
+
+        def blank(shapes: Any) -> Any:
+            return list(map(blank, shapes)) if isinstance(shapes, list) else Array(zeros(shapes, self.calctype))
+
+        if self._outShapes is not None and plainShapes(shape) == self._inShapes:
+            return self._outShapes
+        with self._blamed():
+            return shapesOf(self.fn(blank(plainShapes(shape)), **{key: Array(x.data) for key, x in self.vars.items()}))
+
+    def _output(self, result: Array) -> GPUArray:
+        """Never a variable's own memory, which a later module might overwrite."""
+        array = asType(result.asgpuarray(), np.dtype(self.calctype))
+        array._storage.pinned = True  # Backward may need it.
+        return array.copy() if any(array._storage is var.data._storage for var in self.vars.values()) else array
+
+    def _pulledBack(self, grad: Any) -> Any:
+        return self._trace.pullBack([leaf(array) for array in arraysIn(grad)])
+
+    def _checkType(self, what: str, dtype: Any) -> None:
+        if not isinstance(dtype, np.dtype) or dtype.kind == "f":
+            super()._checkType(what, dtype)
+
+    def _arguments(self) -> dict[str, Any] | None:
+        """A checkpoint supplies the variables itself."""
+        arguments = super()._arguments()
+        isPlain = arguments is not None and type(self).__init__ is Lambda.__init__
+        return {"fn": self.fn, "name": arguments["name"]} if isPlain and arguments else arguments
+
+
+class LambdaCost(Cost):
+    """The error is fn(pred, target), written with `puzzle.autodiff.numpy`: one number, the mean over the batch.
+
+    It is its own validation measure.
+    """
+
+    def __init__(self, fn: Callable[[Any, Any], Any]) -> None:
+        super().__init__()
+        if not callable(fn):
+            raise CostError(f"{self}: expected a function, got {fn!r}")
+        self.fn = fn
+        self._error: Any = None
+
+    def calcGrad(self, pred: Any, target: Any) -> Any:
+        trace = Trace(lambda x: self._checked(x, target), [mapArrays(widened, pred)])
+        self._error = trace.result.asgpuarray()
+        types = (array.dtype for array in arraysIn(pred))
+        return mapArrays(lambda gradient: asType(-gradient.asgpuarray(), next(types)), trace.pullBack()[0])
+
+    def calcError(self, pred: Any, target: Any) -> None:
+        self._record(total(self._error) * self.getBatchsize(pred))
+
+    def calcVal(self, pred: Any, target: Any) -> float:
+        return float(self._checked(mapArrays(lambda x: Array(widened(x)), pred), target))
+
+    def _checked(self, pred: Any, target: Any) -> Array:
+        error = Array(self.fn(pred, mapArrays(Array, target)))
+        if error.size != 1:
+            raise CostError(f"{self}: expected its function to give one number, got shape {error.shape}; take the mean")
+        return error

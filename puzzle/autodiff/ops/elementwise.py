@@ -1,0 +1,172 @@
+"""Elementwise operations, with NumPy's broadcasting. In a rule, g is the gradient of the result y."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from puzzle import kernels
+from puzzle.autodiff.graph import BOOL, TABLE, Form, Node, Op, asFloat, constant, promoted, rules
+from puzzle.autodiff.statistics import Statistics
+from puzzle.device.array import GPUArray, Shape, readable, wrap
+from puzzle.device.devices import CPU, currentDevice
+from puzzle.device.storage import Storage
+from puzzle.kernels import formula as formulas
+from puzzle.kernels.broadcast import repeatTo
+from puzzle.kernels.dispatch import DOUBLE
+
+FEWEST_FOR_A_KERNEL = 1 << 15  # On the CPU, NumPy is as quick below this, and has nothing to compile.
+
+
+class Elementwise(Op):
+    """`kernel` takes the device's own arrays. `formula` is the same for fused kernels, where they can express it.
+
+    The operands are brought to one type, which `needsFloats` may widen. A `condition` comes before them.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        portable: Callable[..., Any],
+        formula: Callable[..., Any] | None,
+        *perInput: Callable[..., Node | None] | None,
+        needsFloats: bool = False,
+        givesTruth: bool = False,
+        condition: bool = False,
+    ) -> None:
+        super().__init__(name, self._form, portable, rules(*perInput))
+        self.formula = formula
+        self._needsFloats, self._givesTruth, self._conditions = needsFloats, givesTruth, int(condition)
+        TABLE[name] = self
+
+    def compute(
+        self, inputs: Sequence[Node], values: list[Any], attrs: dict[str, Any], shape: Shape, dtype: np.dtype
+    ) -> Any:
+        Statistics.count(self.name)
+        device, arrays = currentDevice(), [x for x in values if isinstance(x, GPUArray)]
+        if (device is not CPU or math.prod(shape) >= FEWEST_FOR_A_KERNEL) and self._suitsKernel(arrays, shape, dtype):
+            return _kernelOf(self, len(values))(*values)
+
+        working = self._workingType(inputs) if self._givesTruth else dtype
+        types = [BOOL] * self._conditions + [working] * len(values)
+        with np.errstate(all="ignore"):
+            operands = [
+                readable(x).astype(kind, copy=False) if isinstance(x, GPUArray) else kind.type(x)
+                for x, kind in zip(values, types, strict=False)
+            ]
+            result = self.kernel(*operands)
+        if not arrays:
+            return result.item()
+        array = wrap(np.asarray(result) if device is CPU else result, Storage(device))
+        return array if array.shape == shape else repeatTo(array, shape)
+
+    def _form(self, *inputs: Node) -> Form:
+        shapes = {x.shape for x in inputs if x.shape}
+        try:
+            shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes.pop() if shapes else ()
+        except ValueError:
+            raise ValueError("they do not broadcast to one shape") from None
+        return shape, BOOL if self._givesTruth else self._workingType(inputs)
+
+    def _workingType(self, inputs: Sequence[Node]) -> np.dtype:
+        dtype = promoted(*inputs[self._conditions :])
+        return asFloat(dtype) if self._needsFloats else dtype
+
+    def _suitsKernel(self, arrays: list[GPUArray], shape: Shape, dtype: np.dtype) -> bool:
+        fits = all(x.shape == shape and x.dtype in (dtype, BOOL) for x in arrays) and dtype in [x.dtype for x in arrays]
+        return fits and self.formula is not None and dtype.kind == "f" and dtype != DOUBLE
+
+
+@functools.cache
+def _kernelOf(op: Elementwise, arity: int) -> Any:
+    assert op.formula is not None
+    return kernels.elementwise(formulas.withArity(op.formula, arity))
+
+
+def _same(g: Node, *_: Node) -> Node:
+    return g
+
+
+def _sigmoid(exp: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda x: 1 / (1 + exp(-x))
+
+
+def _byBase(g: Node, y: Node, base: Node, exponent: Node) -> Node:
+    lowered = exponent - 1 if exponent.isNumber and exponent.value else where(equal(exponent, 0), 0, exponent - 1)
+    return g * (exponent * base**lowered)  # type: ignore[no-any-return]
+
+
+def _simplerPower(base: Node, exponent: Node) -> Node | None:
+    """The common powers, which a fused kernel should not take logarithms for."""
+    if not exponent.isNumber or exponent.shape or base.dtype.kind != "f" or promoted(base, exponent) != base.dtype:
+        return None
+    match exponent.value:
+        case 0:
+            return constant(1.0, base)
+        case 1:
+            return multiply(base, 1)
+        case 2 | 3 | 4 as power:
+            return multiply(square(base), base) if power == 3 else square(base if power == 2 else square(base))
+        case 0.5:
+            return sqrt(base)
+        case -0.5 | -1 | -2 as power:
+            return divide(1, base**-power)
+    return None
+
+
+add = Elementwise("add", np.add, operator.add, _same, _same)
+subtract = Elementwise("subtract", np.subtract, operator.sub, _same, lambda g, y, a, b: -g)
+multiply = Elementwise("multiply", np.multiply, operator.mul, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
+divide = Elementwise(
+    "divide", np.divide, operator.truediv, lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * y) / b, needsFloats=True
+)
+mod = Elementwise("mod", np.mod, None, _same, lambda g, y, a, b: -(g * floor_divide(a, b)))
+power = Elementwise(
+    "power", np.power, formulas.power, _byBase, lambda g, y, a, b: g * y * log(where(equal(a, 0), constant(1, y), a))
+)
+power.shortcut = _simplerPower
+negative = Elementwise("negative", np.negative, operator.neg, lambda g, y, x: -g)
+absolute = Elementwise("abs", np.abs, abs, lambda g, y, x: g * sign(x))
+square = Elementwise("square", np.square, lambda x: x * x, lambda g, y, x: g * 2 * x)
+
+_ofFloats = functools.partial(Elementwise, needsFloats=True)
+sqrt: Op = _ofFloats("sqrt", np.sqrt, kernels.sqrt, lambda g, y, x: g * 0.5 / y)
+exp: Op = _ofFloats("exp", np.exp, kernels.exp, lambda g, y, x: g * y)
+expm1 = _ofFloats("expm1", np.expm1, kernels.expm1, lambda g, y, x: g * (y + 1))
+log: Op = _ofFloats("log", np.log, kernels.log, lambda g, y, x: g / x)
+log1p = _ofFloats("log1p", np.log1p, kernels.log1p, lambda g, y, x: g / (x + 1))
+sin: Op = _ofFloats("sin", np.sin, None, lambda g, y, x: g * cos(x))
+cos: Op = _ofFloats("cos", np.cos, None, lambda g, y, x: -g * sin(x))
+tanh = _ofFloats("tanh", np.tanh, kernels.tanh, lambda g, y, x: g * (1 - y * y))
+sigmoid = _ofFloats("sigmoid", _sigmoid(np.exp), _sigmoid(kernels.exp), lambda g, y, x: g * y * (1 - y))
+
+# On a tie, both operands get the whole gradient.
+_ifNotBelow, _ifNotAbove = lambda g, y, a, b: where(a < b, 0, g), lambda g, y, a, b: where(a > b, 0, g)
+maximum = Elementwise("maximum", np.maximum, kernels.maximum, _ifNotBelow, _ifNotAbove)
+minimum = Elementwise("minimum", np.minimum, kernels.minimum, _ifNotAbove, _ifNotBelow)
+where: Op = Elementwise(
+    "where",
+    np.where,
+    kernels.where,
+    None,
+    lambda g, y, chosen, a, b: where(chosen, g, 0),
+    lambda g, y, chosen, a, b: where(chosen, 0, g),
+    condition=True,
+)
+
+# These are constant almost everywhere, so their gradient is zero.
+sign: Op = Elementwise("sign", np.sign, lambda x: kernels.where(x == x, (x > 0) - (x < 0), x))
+rint, ceil, floor = (_ofFloats(function.__name__, function, None) for function in (np.rint, np.ceil, np.floor))
+floor_divide: Op = Elementwise("floor_divide", np.floor_divide, None)
+
+_truth = functools.partial(Elementwise, givesTruth=True)
+less, less_equal = _truth("less", np.less, operator.lt), _truth("less_equal", np.less_equal, operator.le)
+equal: Op = _truth("equal", np.equal, operator.eq)
+not_equal = _truth("not_equal", np.not_equal, operator.ne)
+logical_and = _truth("logical_and", np.logical_and, operator.and_)
+logical_or = _truth("logical_or", np.logical_or, operator.or_)
+logical_not = _truth("logical_not", np.logical_not, operator.invert)
+isfinite = _truth("isfinite", np.isfinite, lambda x: abs(x) < math.inf)

@@ -1,0 +1,79 @@
+"""Convolution and max pooling on the toolkit's kernels, each with the adjoints that are its derivatives."""
+
+import math
+
+import numpy as np
+
+from puzzle.autodiff.graph import Form, Node, Op, define, rules
+from puzzle.device.array import GPUArray, Shape, allocate
+from puzzle.kernels import pool
+from puzzle.kernels.conv_nd import ConvolutionND, convFilterGradient, convForward, convInputGradient
+from puzzle.kernels.portable import portable
+
+
+def _convolvedForm(x: Node, w: Node, conv: ConvolutionND) -> Form:
+    if x.ndim != 4 or x.shape[1] != w.shape[1]:
+        raise ValueError("expected images (N, C, H, W) and filters (K, C, rows, columns)")
+    return (x.shape[0], w.shape[0], *conv.window.outputSize(x.shape[2:])), x.dtype
+
+
+def _filterGradient(x: GPUArray, dy: GPUArray, conv: ConvolutionND, shape: Shape) -> GPUArray:
+    dw, unread = (allocate(shape, x.dtype).fill(0) for _ in range(2))
+    convFilterGradient(x, unread, dy, conv, None, dw, None, 1.0, 0.0)
+    return dw
+
+
+# The three are one form, linear in the images, the filters and the output's gradient.
+convolve: Op = define(
+    "conv2d",
+    _convolvedForm,
+    lambda x, w, conv: convForward(x, w, None, conv, None),
+    rules(
+        lambda g, y, x, w, conv: byImages(g, w, conv=conv, shape=x.shape),
+        lambda g, y, x, w, conv: byFilters(x, g, conv=conv, shape=w.shape),
+    ),
+)
+byImages: Op = define(
+    "conv2d_by_images",
+    lambda dy, w, conv, shape: (shape, dy.dtype),
+    lambda dy, w, conv, shape: convInputGradient(dy, w, shape, conv, None),
+    rules(
+        lambda g, y, dy, w, conv, shape: convolve(g, w, conv=conv),
+        lambda g, y, dy, w, conv, shape: byFilters(g, dy, conv=conv, shape=w.shape),
+    ),
+)
+byFilters: Op = define(
+    "conv2d_by_filters",
+    lambda x, dy, conv, shape: (shape, x.dtype),
+    _filterGradient,
+    rules(
+        lambda g, y, x, dy, conv, shape: byImages(dy, g, conv=conv, shape=x.shape),
+        lambda g, y, x, dy, conv, shape: convolve(x, g, conv=conv),
+    ),
+)
+
+
+@portable
+def _atWinners(x: np.ndarray, winners: np.ndarray) -> np.ndarray:
+    planes, places = (array.reshape(*x.shape[:2], math.prod(array.shape[2:])) for array in (x, winners))
+    return np.take_along_axis(planes, places, axis=2).reshape(winners.shape)
+
+
+poolWinners = define(
+    "pool_winners",
+    lambda x, window: (pool.pooledShape(x.shape, window), pool.MASK_TYPE),
+    lambda x, window: pool.maxPool2d(x, window)[1],
+    rules(),
+)
+atWinners: Op = define(
+    "at_winners",
+    lambda x, winners, window: (winners.shape, x.dtype),
+    lambda x, winners, window: _atWinners(x, winners),
+    rules(lambda g, y, x, winners, window: toWinners(g, winners, window=window, shape=x.shape)),
+)
+toWinners: Op = define(
+    "to_winners",
+    lambda dy, winners, window, shape: (shape, dy.dtype),
+    lambda dy, winners, window, shape: pool.maxPool2dBackward(dy, winners, shape, window),
+    rules(lambda g, y, dy, winners, window, shape: atWinners(g, winners, window=window)),
+)

@@ -1,0 +1,218 @@
+"""Operations that move, pick, reduce or multiply out elements. In a rule, g is the gradient of the result y."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from puzzle.autodiff.graph import INTEGER, Form, Node, Op, define, promoted, rules
+from puzzle.autodiff.ops.elementwise import equal, where
+from puzzle.device.array import GPUArray, Shape, isContiguous, permuted, readable, to_gpu, wrap, writable
+from puzzle.device.devices import CPU
+from puzzle.device.storage import Storage
+from puzzle.gpuarray import zeros
+from puzzle.kernels import matrix, rearrange
+from puzzle.kernels.portable import asType
+
+Index = tuple[Any, ...]  # Integers, slices, None, an ellipsis, and integer arrays on the host.
+
+
+def onValues(function: Callable[..., Any]) -> Callable[..., GPUArray]:
+    """A function of the device's own array as a kernel. As in NumPy, the result may be a view."""
+
+    @np.errstate(all="ignore")
+    def kernel(x: GPUArray, **attrs: Any) -> GPUArray:
+        result = function(values := readable(x), **attrs)
+        result = np.asarray(result) if x.device is CPU else result
+        return wrap(result, x._storage if np.may_share_memory(result, values) else Storage(x.device))
+
+    return kernel
+
+
+def _sameForm(x: Node) -> Form:
+    return x.shape, x.dtype
+
+
+def _reformed(x: Node, shape: Shape | None = None, dtype: np.dtype | None = None) -> Node | None:
+    """Nothing needs to move if the form stays, or if one number stands for every element."""
+    form = x.shape if shape is None else shape, dtype or x.dtype
+    if form == (x.shape, x.dtype):
+        return x
+    return Node(*form, form[1].type(x.value).item()) if x.isNumber else None
+
+
+identity = define("identity", _sameForm, lambda x: x, rules(lambda g, y, x: g))
+copy = define("copy", _sameForm, GPUArray.copy, rules(lambda g, y, x: g))
+stopGradient = define("stop_gradient", _sameForm, lambda x: x, rules())
+astype = define("astype", lambda x, dtype: (x.shape, dtype), asType, rules(lambda g, y, x, dtype: g), _reformed)
+
+
+def _reshaped(x: Node, shape: Shape) -> Form:
+    if math.prod(shape) != math.prod(x.shape):
+        raise ValueError(f"it has not the size of {shape}")
+    return shape, x.dtype
+
+
+def _broadcast(x: Node, shape: Shape) -> Form:
+    if x.ndim > len(shape) or any(size not in (1, to) for size, to in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"it does not broadcast to {shape}")
+    return shape, x.dtype
+
+
+reshape: Op = define(
+    "reshape",
+    _reshaped,
+    onValues(lambda x, shape: x.reshape(shape)),
+    rules(lambda g, y, x, shape: reshape(g, shape=x.shape)),
+    lambda x, shape: _reformed(x, shape) if math.prod(shape) == math.prod(x.shape) else None,
+)
+broadcastTo = define(
+    "broadcast_to",
+    _broadcast,
+    onValues(np.broadcast_to),
+    rules(lambda g, y, x, shape: g),
+    lambda x, shape: (
+        _reformed(x, shape) if x.shape == shape or (set(x.shape) <= {1} and x.ndim <= len(shape)) else None
+    ),
+)
+transpose: Op = define(
+    "transpose",
+    lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
+    permuted,
+    rules(lambda g, y, x, axes: transpose(g, axes=tuple(map(axes.index, range(len(axes)))))),
+)
+
+
+def _kept(x: Node, axes: Shape) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+
+
+def _extremeForm(x: Node, axes: Shape) -> Form:
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise ValueError("there is no element to choose")
+    return _kept(x, axes), x.dtype
+
+
+def _summed(x: np.ndarray, axes: Shape) -> np.ndarray:
+    if x.dtype.kind != "f":
+        return x.sum(axes, INTEGER, keepdims=True)  # type: ignore[no-any-return]
+    return x.sum(axes, np.promote_types(x.dtype, np.float32), keepdims=True).astype(x.dtype, copy=False)  # type: ignore[no-any-return]
+
+
+# Reductions keep their axes. On a tie, every extreme element gets the whole gradient.
+sumOver = define(
+    "sum",
+    lambda x, axes: (_kept(x, axes), x.dtype if x.dtype.kind == "f" else INTEGER),
+    onValues(_summed),
+    rules(lambda g, y, x, axes: broadcastTo(g, shape=x.shape)),
+)
+_toExtremes = rules(lambda g, y, x, axes: where(equal(x, y), g, 0))
+maxOver = define("max", _extremeForm, onValues(lambda x, axes: x.max(axes, keepdims=True)), _toExtremes)
+minOver = define("min", _extremeForm, onValues(lambda x, axes: x.min(axes, keepdims=True)), _toExtremes)
+argmaxOver, argminOver = (
+    define(
+        name,
+        lambda x, axis: (_extremeForm(x, (axis,))[0], INTEGER),
+        onValues(lambda x, axis, name=name: getattr(x, name)(axis, keepdims=True)),
+        rules(),
+    )
+    for name in ("argmax", "argmin")
+)
+
+
+def indexedShape(shape: Shape, index: Index) -> Shape:
+    """NumPy works it out, and checks the ranges, which CuPy would not."""
+    return np.broadcast_to(False, shape)[index].shape
+
+
+def placed(index: Index) -> Index:
+    return tuple(readable(to_gpu(part)) if isinstance(part, np.ndarray) else part for part in index)
+
+
+def _scatter(values: GPUArray, index: Index, shape: Shape) -> GPUArray:
+    result = zeros(shape, values.dtype)
+    target, terms = writable(result), readable(values)
+    if not any(isinstance(part, np.ndarray) for part in index):
+        target[index] = terms
+    elif result.device is CPU:
+        np.add.at(target, index, terms)
+    else:  # CuPy takes only one array as the index here.
+        np.add.at(target.reshape(-1), np.arange(result.size, like=terms).reshape(shape)[placed(index)], terms)
+    return result
+
+
+pick: Op = define(
+    "getitem",
+    lambda x, index: (indexedShape(x.shape, index), x.dtype),
+    onValues(lambda x, index: x[placed(index)]),
+    rules(lambda g, y, x, index: scatter(g, index=index, shape=x.shape)),
+)
+scatter: Op = define(
+    "scatter",
+    lambda x, index, shape: (shape, x.dtype),
+    _scatter,
+    rules(lambda g, y, x, index, shape: pick(g, index=index)),
+)
+
+
+def _joinedParts(node: Node, g: Node, wanted: list[int]) -> list[Node]:
+    axis = node.attrs["axis"]
+    ends = list(itertools.accumulate((x.shape[axis] for x in node.inputs), initial=0))
+    return [pick(g, index=(*[slice(None)] * axis, slice(ends[n], ends[n + 1]), ...)) for n in wanted]
+
+
+concatenate = define(
+    "concatenate",
+    lambda *parts, axis: (rearrange.joinedShape([x.shape for x in parts], axis), parts[0].dtype),
+    lambda *parts, axis: rearrange.concatenate(parts, axis),
+    _joinedParts,
+)
+
+
+def flipped(x: Node) -> Node:
+    return transpose(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def _productForm(a: Node, b: Node) -> Form:
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
+        raise ValueError("the first needs as many columns as the second has rows")
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if max(a.ndim, b.ndim) > 2 else ()
+    return (*batch, a.shape[-2], b.shape[-1]), a.dtype
+
+
+def _asMatrices(a: Node, b: Node) -> Node | None:
+    """Vectors, mixed types, and a stack times one matrix, all come down to matrices of one type."""
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(-2, -b.ndim)]:
+        return None
+    if a.dtype != b.dtype:
+        return matmul(*(astype(x, dtype=promoted(a, b)) for x in (a, b)))
+    if b.ndim == 1:
+        return reshape(matmul(a, reshape(b, shape=(*b.shape, 1))), shape=a.shape[:-1])
+    if a.ndim == 1 or (a.ndim > 2 and b.ndim == 2):
+        rows = reshape(a, shape=(math.prod(a.shape[:-1]), a.shape[-1]))
+        return reshape(matmul(rows, b), shape=(*b.shape[:-2], *a.shape[:-1], b.shape[-1]))
+    return None
+
+
+def _product(a: GPUArray, b: GPUArray) -> GPUArray:
+    if a.dtype.kind != "f":
+        return to_gpu(readable(a) @ readable(b))
+    if a.ndim == b.ndim == 2:  # The kernel reads a transposed view where it lies.
+        (left, flipA), (right, flipB) = ((x, False) if isContiguous(x) else (permuted(x, (1, 0)), True) for x in (a, b))
+        return matrix.matmul(left, right, transposeA=flipA, transposeB=flipB)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    stacks = (
+        broadcastTo.kernel(x, shape=batch + x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b)
+    )
+    return matrix.batchedMatmul(*stacks).reshape(*batch, a.shape[-2], b.shape[-1])
+
+
+matmul: Op = define(
+    "matmul",
+    _productForm,
+    _product,
+    rules(lambda g, y, a, b: g @ flipped(b), lambda g, y, a, b: flipped(a) @ g),
+    _asMatrices,
+)

@@ -1,0 +1,222 @@
+"""Lazy trees over matrices, as in neon. `out[:] = tree` computes one, with each elementwise stretch as one kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from puzzle.autodiff import functions
+from puzzle.autodiff.graph import TABLE, Node, inOrder, leaf, number
+from puzzle.autodiff.operators import ElementwiseEquality
+from puzzle.autodiff.ops import elementwise as each
+from puzzle.autodiff.ops.structure import astype, matmul
+from puzzle.autodiff.program import Program, assign
+from puzzle.autodiff.reverse import gradients
+from puzzle.device.array import GPUArray, Shape, numericType, overlap, upload, valuesOf
+from puzzle.device.devices import Device, currentDevice
+from puzzle.errors import AutodiffError
+from puzzle.gpuarray import zeros
+from puzzle.kernels.dispatch import SINGLE
+
+__all__ = ["Autodiff", "Backend", "OpTreeNode", "Tensor"]
+
+LOG2 = math.log(2)
+
+
+class OpTreeNode(ElementwiseEquality):
+    """An expression over tensors, which is computed from their values at the time that it is assigned or read."""
+
+    __array_ufunc__ = None  # A NumPy number on the left then defers to our operators.
+
+    def __init__(self, node: Node, backend: Backend) -> None:
+        self._node, self.backend = node, backend
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._node.dtype
+
+    @property
+    def T(self) -> OpTreeNode:
+        return self.backend._tree(functions.transpose, self)
+
+    def asnumpyarray(self) -> np.ndarray:
+        """Compute it, as a NumPy array."""
+        with self.backend.device:
+            return Program([self._node]).run()[0].get()
+
+    def __bool__(self) -> bool:
+        raise AutodiffError("a tree has no truth value; compare what asnumpyarray() gives")
+
+    def _operate(self, name: str, *operands: Any) -> OpTreeNode:
+        return self.backend._tree(TABLE[name], *operands)
+
+
+class Tensor(OpTreeNode):
+    """A matrix on a device. `tensor[:] = value` takes a tree, a tensor, a NumPy array or a number."""
+
+    def __init__(self, array: GPUArray, backend: Backend, name: str | None = None) -> None:
+        super().__init__(leaf(array, lazy=True), backend)
+        self.name = name
+
+    def get(self) -> np.ndarray:
+        """A NumPy copy."""
+        return self._node.value.get()  # type: ignore[no-any-return]
+
+    def set(self, value: Any) -> Tensor:
+        """As `tensor[:] = value`."""
+        isHost = isinstance(value, np.ndarray | list)
+        assign(self._node.value, self.backend._nodeOf(self.backend.array(value, self.dtype) if isHost else value))
+        return self
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if index is not ... and index not in (slice(None), (slice(None),) * 2):
+            raise AutodiffError(f"a tensor is assigned whole, as tensor[:] = value, not at {index!r}")
+        self.set(value)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype})"
+
+
+def _operation(function: Callable[..., Node], arity: int) -> Callable[..., Any]:
+    def method(self: Backend, *args: Any, out: Tensor | None = None) -> OpTreeNode:
+        if len(args) - arity not in (0, 1):
+            raise AutodiffError(f"expected {arity} operands, and perhaps `out`, got {len(args)} arguments")
+        return _delivered(self._tree(function, *args[:arity]), args[arity] if args[arity:] else out)
+
+    return method
+
+
+def _reduction(function: Callable[..., Node]) -> Callable[..., Any]:
+    def method(self: Backend, a: Any, axis: int | None = None, out: Tensor | None = None) -> OpTreeNode:
+        return _delivered(self._tree(lambda x: function(x, axis, keepdims=True), a), out)
+
+    return method
+
+
+def _delivered(tree: OpTreeNode, out: Tensor | None) -> OpTreeNode:
+    return tree if out is None else out.set(tree)
+
+
+class Backend:
+    """Makes tensors on the device that was current when it was made, and trees of them.
+
+    Each operation returns a tree, or with `out=` computes it there. Axes of size one broadcast, and reductions
+    (`axis=None`) keep their axis. Comparisons give 0 and 1. `sig2` and `tanh2` have 2 in place of e.
+
+    - Of one operand: `negative absolute fabs sqrt square reciprocal exp exp2 log log2 sig sig2 tanh tanh2 sgn finite`
+    - Of two: `add subtract multiply divide true_divide power dot maximum minimum equal not_equal less less_equal
+      greater greater_equal`; of three: `clip`
+    - Reductions: `sum max min mean var std argmax argmin`
+    """
+
+    def __init__(self, default_dtype: Any = np.float32) -> None:
+        self.default_dtype = np.dtype(default_dtype)
+        self.device: Device = currentDevice()
+
+    def array(self, values: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+        """A copy. A vector becomes a column."""
+        host = valuesOf(values)
+        array = upload(host.reshape(_asMatrix(host.shape)), self._type(dtype), device=self.device)
+        return Tensor(array, self, name)
+
+    def zeros(self, shape: int | Shape, dtype: Any = None, name: str | None = None) -> Tensor:
+        with self.device:
+            return Tensor(zeros(_asMatrix(functions.asShape(shape)), self._type(dtype)), self, name)
+
+    def ones(self, shape: int | Shape, dtype: Any = None, name: str | None = None) -> Tensor:
+        return self.zeros(shape, dtype, name).set(1)
+
+    empty = zeros
+
+    negative, sqrt, square, exp, log, tanh = (
+        _operation(TABLE[name], 1) for name in ("negative", "sqrt", "square", "exp", "log", "tanh")
+    )
+    add, subtract, multiply, divide, power, maximum, minimum = (
+        _operation(TABLE[name], 2) for name in ("add", "subtract", "multiply", "divide", "power", "maximum", "minimum")
+    )
+    equal, not_equal, less, less_equal = (
+        _operation(TABLE[name], 2) for name in ("equal", "not_equal", "less", "less_equal")
+    )
+    absolute = fabs = _operation(each.absolute, 1)
+    sig, sgn, finite = _operation(each.sigmoid, 1), _operation(each.sign, 1), _operation(each.isfinite, 1)
+    reciprocal = _operation(lambda x: 1 / x, 1)
+    exp2, log2 = _operation(lambda x: each.exp(x * LOG2), 1), _operation(lambda x: each.log(x) / LOG2, 1)
+    sig2, tanh2 = _operation(lambda x: each.sigmoid(x * LOG2), 1), _operation(lambda x: each.tanh(x * LOG2), 1)
+    greater, greater_equal = _operation(lambda a, b: a > b, 2), _operation(lambda a, b: a >= b, 2)
+    true_divide, dot, clip = divide, _operation(matmul, 2), _operation(functions.clip, 3)
+    sum, max, min = map(_reduction, (functions.total, functions.amax, functions.amin))
+    mean, var, std = map(_reduction, (functions.mean, functions.var, functions.std))
+    argmax, argmin = map(_reduction, (functions.argmax, functions.argmin))
+
+    def _type(self, dtype: Any) -> np.dtype:
+        return numericType(self.default_dtype if dtype is None else np.dtype(dtype))
+
+    def _nodeOf(self, operand: Any) -> Node:
+        if isinstance(operand, np.ndarray):
+            raise AutodiffError("a tree is made of tensors and numbers; make a tensor of the array with be.array")
+        return operand._node if isinstance(operand, OpTreeNode) else number(operand)
+
+    def _tree(self, function: Callable[..., Node], *operands: Any) -> OpTreeNode:
+        nodes = list(map(self._nodeOf, operands))
+        with self.device:
+            node = function(*nodes)
+            floats = [x.dtype for x in nodes if x.dtype.kind == "f" and not x.weak]
+            node = node if node.dtype.kind == "f" else astype(node, dtype=max(floats, default=SINGLE))
+            return OpTreeNode(functions.reshape(node, _asMatrix(node.shape)), self)
+
+
+class Autodiff:
+    """The gradients of a tree, given that of its result as `next_error`; by default, those of its sum.
+
+    They are trees too, so they follow later changes to the tensors. One that the tree does not use gets zeros.
+    """
+
+    def __init__(self, op_tree: OpTreeNode, be: Backend, next_error: OpTreeNode | None = None) -> None:
+        if not isinstance(op_tree, OpTreeNode) or not isinstance(next_error, OpTreeNode | None):
+            raise AutodiffError(f"Autodiff: expected trees or tensors, got {op_tree!r} and {next_error!r}")
+        if next_error is not None and next_error.shape != op_tree.shape:
+            raise AutodiffError(f"Autodiff: expected next_error of shape {op_tree.shape}, got {next_error.shape}")
+        self.op_tree, self.be, self.next_error = op_tree, be, next_error
+
+    def get_grad_op_tree(self, tensors: Sequence[Tensor]) -> list[OpTreeNode]:
+        """A tree for each tensor."""
+        sources = list(map(self.be._nodeOf, tensors))
+        if integers := [node for node in sources if node.dtype.kind != "f"]:
+            raise AutodiffError(f"Autodiff: a tensor of {integers[0].dtype} has no gradient")
+        seed = None if self.next_error is None else astype(self.next_error._node, dtype=self.op_tree.dtype)
+        with self.be.device:
+            return [OpTreeNode(node, self.be) for node in gradients([self.op_tree._node], [seed], sources)]
+
+    def get_grad_tensor(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """A new tensor for each."""
+        with self.be.device:
+            arrays = Program([tree._node for tree in self.get_grad_op_tree(tensors)]).run()
+        return [Tensor(array, self.be) for array in arrays]
+
+    def get_grad_asnumpyarray(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+        """A NumPy array for each."""
+        return [tensor.get() for tensor in self.get_grad_tensor(tensors)]
+
+    def back_prop_grad(self, tensors: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """Fill `gradients`. One may be `next_error` itself, but none a tensor of the tree."""
+        if [x.shape for x in tensors] != [x.shape for x in gradients]:
+            shapes = ([x.shape for x in group] for group in (tensors, gradients))
+            raise AutodiffError("Autodiff: expected gradients of shapes {}, got {}".format(*shapes))
+        used = [node.value for node in inOrder([self.op_tree._node]) if isinstance(node.value, GPUArray)]
+        if any(overlap(buffer._node.value, array) for buffer in gradients for array in used):
+            raise AutodiffError("Autodiff: a gradient cannot be written over a tensor of the tree")
+        for buffer, result in zip(gradients, self.get_grad_tensor(tensors), strict=True):
+            buffer.set(result)
+
+
+def _asMatrix(shape: Shape) -> Shape:
+    if len(shape) > 2:
+        raise AutodiffError(f"a tensor has two axes, got shape {shape}; reshape it first")
+    return (*shape, 1, 1)[:2]

@@ -1,0 +1,143 @@
+"""Computing lazy nodes, with each stretch of elementwise operations as one fused kernel."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from puzzle import kernels
+from puzzle.autodiff.graph import BOOL, Node, filled, inOrder
+from puzzle.autodiff.ops.elementwise import Elementwise
+from puzzle.autodiff.ops.structure import astype, broadcastTo
+from puzzle.autodiff.statistics import Statistics
+from puzzle.device.array import GPUArray, allocate, isContiguous
+from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.formula import withArity
+from puzzle.kernels.portable import asType
+
+LONGEST_STRETCH = 100  # Bounds the time to compile one, and the number of its arguments.
+
+Recipe = tuple[tuple[Any, tuple[int, ...]], ...]  # Each op, and its operands: the arguments, then the earlier ops.
+
+
+class Step(NamedTuple):
+    node: Node
+    inputs: Sequence[Node]
+    recipe: Recipe | None  # For a fused stretch that ends in the node.
+    spent: list[Node]  # What nothing reads after it, and so goes back to the pool.
+
+
+class Program:
+    """The steps that compute some nodes. A lazy leaf has the values that its array holds at the time, or is fed."""
+
+    def __init__(self, outputs: Sequence[Node]) -> None:
+        self._outputs = outputs
+        order = inOrder(outputs, lambda node: node.lazy and node.op is not None)
+        stretches = _stretches(order, set(outputs))
+        self._steps = [_stepOf(stretches[node]) for node in order if node in stretches]
+
+        lastReaders = {x: step for step in self._steps for x in step.inputs}
+        for node in lastReaders.keys() & stretches.keys() - set(outputs):
+            lastReaders[node].spent.append(node)
+
+    def run(self, feeds: Mapping[Node, GPUArray] = {}, out: GPUArray | None = None) -> list[GPUArray]:
+        """New arrays, which share no memory. `out` takes the place of a lone output's, and may also be a leaf's."""
+        values: dict[Node, Any] = dict(feeds)
+        for node, inputs, recipe, spent in self._steps:
+            operands = [values.get(x, x.value) for x in inputs]
+            if recipe is not None:
+                values[node] = _runFused(node, recipe, operands, out if node is self._outputs[0] else None)
+            elif node.op is not None:
+                values[node] = node.op.compute(inputs, operands, node.attrs, node.shape, node.dtype)
+            for x in spent:
+                del values[x]
+
+        results = [filled(values.get(node, node.value), node.shape, node.dtype) for node in self._outputs]
+        if out is not None:
+            if results[0] is not out:
+                out.set(results[0])
+            return [out]
+        leaves = [*feeds.values(), *(x.value for step in self._steps for x in step.inputs)]
+        return apart(results, [*leaves, *(node.value for node in self._outputs)])
+
+
+def assign(out: GPUArray, node: Node) -> None:
+    with out.device:
+        Program([broadcastTo(node, shape=out.shape)]).run(out=out)
+
+
+def apart(arrays: list[GPUArray], others: Sequence[Any] = ()) -> list[GPUArray]:
+    """The arrays, with copies of those that are strided or share memory with an earlier one or with `others`."""
+    taken, results = {x._storage for x in others if isinstance(x, GPUArray)}, []
+    for array in arrays:
+        results.append(array.copy() if array._storage in taken or not isContiguous(array) else array)
+        taken.add(array._storage)
+    return results
+
+
+def _isFusable(node: Node) -> bool:
+    if node.op is astype:
+        isExpressible = node.inputs[0].dtype == BOOL and node.dtype.kind == "f"
+    else:
+        isExpressible = isinstance(node.op, Elementwise) and node.op.formula is not None
+    operandsFit = all(x.weak or x.dtype.kind in "fb" for x in node.inputs)
+    logical = node.dtype == BOOL and any(x.dtype.kind == "f" for x in node.inputs)
+    return isExpressible and operandsFit and (node.dtype.kind == "f" or logical) and math.prod(node.shape) > 0
+
+
+def _stretches(order: list[Node], outputs: set[Node]) -> dict[Node, list[Node]]:
+    """By its last node, each run of nodes that is one step. A node joins the stretch that has all its readers."""
+    readers: dict[Node, set[Node]] = {}
+    stretches: dict[Node, list[Node]] = {}
+    for node in reversed(order):
+        end, *others = readers.get(node, [node])
+        joins = end is not node and not others and node not in outputs and end.shape == node.shape
+        if not (joins and _isFusable(node) and _isFusable(end) and len(stretches[end]) < LONGEST_STRETCH):
+            end = node
+        stretches.setdefault(end, []).append(node)
+        for x in node.inputs:
+            readers.setdefault(x, set()).add(end)
+    return {end: members[::-1] for end, members in stretches.items()}
+
+
+def _stepOf(members: list[Node]) -> Step:
+    end = members[-1]
+    if not _isFusable(end):
+        return Step(end, end.inputs, None, [])
+    inside = set(members)
+    inputs = list(dict.fromkeys(x for node in members for x in node.inputs if x not in inside))
+    places = {node: place for place, node in enumerate([*inputs, *members])}
+    return Step(end, inputs, tuple((node.op, tuple(places[x] for x in node.inputs)) for node in members), [])
+
+
+def _runFused(node: Node, recipe: Recipe, operands: list[Any], out: GPUArray | None) -> GPUArray:
+    Statistics.count("fused")
+    arguments = [_asArgument(x, node) for x in operands]
+    if not any(isinstance(x, GPUArray) and x.shape == node.shape for x in arguments):
+        arguments[0] = _asArgument(filled(arguments[0], (), node.dtype), node, whole=True)
+    if out is None or out.dtype.kind != "f":
+        out = allocate(node.shape, SINGLE if node.dtype == BOOL else node.dtype)
+        return asType(_kernelOf(recipe, len(arguments))(*arguments, out=out), node.dtype)
+    return _kernelOf(recipe, len(arguments))(*arguments, out=out)  # type: ignore[no-any-return]
+
+
+def _asArgument(value: Any, node: Node, whole: bool = False) -> Any:
+    """A kernel takes numbers, arrays of no dimensions in their place, and arrays of the result's shape."""
+    if not isinstance(value, GPUArray):
+        return float(value)
+    if value.shape == node.shape:
+        return value
+    if value.size == 1 and not whole and value.dtype.itemsize <= SINGLE.itemsize:
+        return value.reshape(())
+    return broadcastTo.kernel(value, shape=node.shape)
+
+
+@functools.lru_cache(maxsize=512)
+def _kernelOf(recipe: Recipe, arity: int) -> Any:
+    def formula(*arguments: Any) -> Any:
+        values = list(arguments)
+        for op, operands in recipe:
+            values.append(values[operands[0]] if op is astype else op.formula(*(values[n] for n in operands)))
+        return values[-1]
+
+    return kernels.elementwise(withArity(formula, arity))

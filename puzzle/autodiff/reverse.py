@@ -1,0 +1,47 @@
+"""The reverse pass. It alone undoes broadcasting, adds up contributions and fills in zeros."""
+
+from collections.abc import Sequence
+
+from puzzle.autodiff.graph import Node, Tape, constant, inOrder
+from puzzle.autodiff.ops.structure import astype, reshape, sumOver
+from puzzle.errors import AutodiffError
+
+
+def gradients(
+    outputs: Sequence[Node], seeds: Sequence[Node | None], sources: Sequence[Node], tape: Tape | None = None
+) -> list[Node]:
+    """For each source, the gradient of the sum of output * seed over all outputs. A seed of None is ones.
+
+    A tape that the sources are on spares the walk through everything else.
+    """
+    order = inOrder(outputs) if tape is None else inOrder(outputs, lambda node: tape in node.tapes)
+    ends, relevant = set(sources), set(sources)
+    for node in order:
+        if node.dtype.kind == "f" and not relevant.isdisjoint(node.inputs):
+            relevant.add(node)
+
+    sums: dict[Node, Node] = {}
+
+    def contribute(node: Node, share: Node) -> None:
+        sums[node] = sums[node] + share if node in sums else share
+
+    for output, seed in zip(outputs, seeds, strict=True):
+        contribute(output, constant(1.0, output) if seed is None else seed)
+    for node in reversed(order):
+        wanted = [position for position, x in enumerate(node.inputs) if x in relevant]
+        if node.op is not None and node in sums and node in relevant and wanted:
+            shares = node.op.vjp(node, sums[node] if node in ends else sums.pop(node), wanted)
+            for position, share in zip(wanted, shares, strict=True):
+                if share is not None:
+                    contribute(node.inputs[position], _fitted(share, node.inputs[position], node.op.name))
+    return [sums[source] if source in sums else constant(0.0, source) for source in sources]
+
+
+def _fitted(share: Node, x: Node, operation: str) -> Node:
+    if share.shape != x.shape:
+        extra = share.ndim - x.ndim
+        if extra < 0 or any(size not in (1, given) for size, given in zip(x.shape, share.shape[extra:], strict=True)):
+            raise AutodiffError(f"{operation} gave a gradient of shape {share.shape} for an input of shape {x.shape}")
+        axes = tuple(axis for axis, size in enumerate((1,) * extra + x.shape) if size != share.shape[axis])
+        share = reshape(sumOver(share, axes=axes), shape=x.shape)
+    return share if share.dtype == x.dtype else astype(share, dtype=x.dtype)

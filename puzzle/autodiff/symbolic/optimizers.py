@@ -1,0 +1,95 @@
+"""Aurora's optimizers, on the toolkit's update kernels. Those add a descent direction, so the rates are negated."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from puzzle.arguments import realNumber
+from puzzle.autodiff.array import Array
+from puzzle.autodiff.symbolic import ndarray
+from puzzle.autodiff.symbolic.executor import Executor
+from puzzle.autodiff.symbolic.nodes import Node, Parameter, gradients
+from puzzle.device.array import GPUArray
+from puzzle.device.exchange import asarray
+from puzzle.errors import AutodiffError, OptimizerError
+from puzzle.kernels.updates import adamKer, classicMomSGDKer
+from puzzle.nesting import zerosLike
+
+
+class Optimizer:
+    def __init__(self, cost: Node, params: Sequence[Parameter], lr: float, use_gpu: bool, states: int) -> None:
+        self.cost, self.params, self.use_gpu = cost, list(dict.fromkeys(params)), use_gpu
+        self.lr = self._checked("lr", lr)
+        if strangers := [node for node in self.params if not isinstance(node, Parameter)]:
+            raise AutodiffError(f"{type(self).__name__}: expected Parameters, got {strangers[0]!r}")
+        self.executor = Executor([cost, *gradients(cost, self.params)], use_gpu)
+        with self.executor.ctx:
+            self._states = [[zerosLike(self._weights(param)) for _ in range(states)] for param in self.params]
+        self.time = 0
+
+    def step(self, feed_dict: Mapping[Node, Any] = {}) -> np.ndarray:
+        """Update each parameter's `const` in place, and return the cost from before that."""
+        with self.executor.ctx:
+            weights = list(map(self._weights, self.params))
+            cost, *found = self.executor._compute(feed_dict)
+            self.time += 1
+            for weight, gradient, states in zip(weights, found, self._states, strict=True):
+                self._update(weight, gradient, *states)
+        return cost.get()
+
+    def _update(self, weight: GPUArray, gradient: GPUArray, *states: GPUArray) -> None:
+        raise NotImplementedError
+
+    def _weights(self, param: Parameter) -> GPUArray:
+        """`const`'s own memory, which is first moved to the device if it is elsewhere."""
+        if isinstance(param.const, Array):
+            if param.const.context != self.executor.ctx:
+                param.const = ndarray.array(param.const, self.executor.ctx)
+        elif self.use_gpu:
+            param.const = ndarray.array(param.const, self.executor.ctx)
+        elif not (
+            isinstance(param.const, np.ndarray) and param.const.dtype.kind == "f" and param.const.flags.writeable
+        ):
+            param.const = np.array(param.const, np.float32)
+        return param.const.asgpuarray() if isinstance(param.const, Array) else asarray(param.const)
+
+    def _checked(self, name: str, value: float, below: float = math.inf) -> float:
+        return realNumber(type(self).__name__, name, value, below, OptimizerError)
+
+
+class SGD(Optimizer):
+    """v = momentum * v - lr * g; p += v."""
+
+    def __init__(
+        self, cost: Node, params: Sequence[Parameter], lr: float = 0.1, momentum: float = 0.9, use_gpu: bool = False
+    ) -> None:
+        self.momentum = self._checked("momentum", momentum)
+        super().__init__(cost, params, lr, use_gpu, states=1)
+
+    def _update(self, weight: GPUArray, gradient: GPUArray, *states: GPUArray) -> None:
+        classicMomSGDKer.apply(weight, gradient, *states, -self.lr, self.momentum)
+
+
+class Adam(Optimizer):
+    """p -= lr * m / (sqrt(v) + eps), with m and v the bias-corrected running means of g and g^2."""
+
+    def __init__(
+        self,
+        cost: Node,
+        params: Sequence[Parameter],
+        lr: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.995,
+        eps: float = 1e-5,
+        use_gpu: bool = False,
+    ) -> None:
+        self.beta1, self.beta2 = self._checked("beta1", beta1, below=1), self._checked("beta2", beta2, below=1)
+        self.eps = self._checked("eps", eps)
+        super().__init__(cost, params, lr, use_gpu, states=2)
+
+    def _update(self, weight: GPUArray, gradient: GPUArray, *states: GPUArray) -> None:
+        root = math.sqrt(1 - self.beta2**self.time)  # The kernel's sqrt(v) is uncorrected.
+        rate = -self.lr * root / (1 - self.beta1**self.time)
+        adamKer.apply(weight, gradient, *states, rate, 1 - self.beta1, 1 - self.beta2, self.eps * root)

@@ -1,0 +1,141 @@
+"""Functions that turn a function into its gradient."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from puzzle.autodiff.array import Array, nodesOf
+from puzzle.autodiff.graph import Node, Tape, asFloat, leaf
+from puzzle.autodiff.ops.structure import astype, identity
+from puzzle.autodiff.program import apart
+from puzzle.autodiff.reverse import gradients
+from puzzle.errors import AutodiffError
+from puzzle.nesting import isNest
+
+
+class Trace:
+    """One call of function(*arguments), kept so that gradients can be pulled back through it.
+
+    Arguments and results are arrays, or lists, tuples and dicts of them. An integer argument is passed on as
+    it is, with no gradient, unless `asFloats`.
+    """
+
+    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any], asFloats: bool = True) -> None:
+        self._tape, self._sources, self._asFloats = Tape(), list[Node](), asFloats
+        self._arguments = [mapLeaves(self._watched, argument) for argument in arguments]
+        try:
+            result = function(*self._arguments)
+            if result is None:
+                raise AutodiffError(f"{getattr(function, '__name__', function)} returned None, which has no gradient")
+            self._outputs = list[Node]()
+            self.result = mapLeaves(self._noted, result)
+        finally:
+            self._tape.active = False
+        self.result = mapLeaves(lambda array: Array(_released(array._node)), self.result)
+
+    def __deepcopy__(self, memo: Any) -> "Trace":
+        return self  # Nothing in it changes.
+
+    def pullBack(self, seeds: Sequence[Node | None] | None = None) -> list[Any]:
+        """For each argument, the gradient of the sum of the results, each times its seed."""
+        with Array(self._outputs[0] if self._outputs else 0).context:
+            nodes = gradients(self._outputs, seeds or [None] * len(self._outputs), self._sources, self._tape)
+            values = apart([node.array() for node in nodes], [seed.value for seed in seeds or () if seed is not None])
+        found = (node if node.isTraced else leaf(value) for node, value in zip(nodes, values, strict=True))
+        return [mapLeaves(lambda _: Array(next(found)), argument) for argument in self._arguments]
+
+    def _watched(self, argument: Any) -> Array:
+        (node,) = nodesOf([argument])
+        node = Array(astype(node, dtype=asFloat(node.dtype)) if self._asFloats else node)._node
+        source = identity(node)  # A node of its own, which tells this use of the array from any other.
+        source.tapes += (self._tape,) * (source.dtype.kind == "f")
+        self._sources.append(source)
+        return Array(source)
+
+    def _noted(self, output: Any) -> Array:
+        array = Array(nodesOf([output])[0])
+        array._node.current()
+        self._outputs.append(array._node)
+        return array
+
+
+def grad_and_loss(func: Callable[..., Any], argnum: int | Sequence[int] = 0) -> Callable[..., tuple[Any, Any]]:
+    """As `grad`, but the new function returns (gradient, what `func` returned)."""
+    positions = [argnum] if isinstance(argnum, int) else list(argnum)
+
+    @functools.wraps(func)
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if not all(isinstance(position, int) and -len(args) <= position < len(args) for position in positions):
+            raise AutodiffError(f"argnum is {argnum!r}, but there are {len(args)} positional arguments")
+        chosen = list(dict.fromkeys(position % len(args) for position in positions))
+
+        @functools.wraps(func)
+        def ofChosen(*traced: Any) -> Any:
+            given = dict(zip(chosen, traced, strict=True))
+            return func(*(given.get(position, arg) for position, arg in enumerate(args)), **kwargs)
+
+        trace = Trace(ofChosen, [args[position] for position in chosen])
+        found = dict(zip(chosen, trace.pullBack(), strict=True))
+        results = [found[position % len(args)] for position in positions]
+        return results[0] if len(results) == 1 else results, trace.result
+
+    return differentiated
+
+
+def grad(func: Callable[..., Any], argnum: int | Sequence[int] = 0) -> Callable[..., Any]:
+    """A function with the arguments of `func`, which returns the gradient of the sum of all that `func` returns.
+
+    It is with respect to the positional argument `argnum`; two or more of them give a list. Such an argument is a
+    number, an array, or a list, tuple or dict of arrays. `grad` may be applied to its own result.
+    """
+    both = grad_and_loss(func, argnum)
+    return functools.wraps(func)(lambda *args, **kwargs: both(*args, **kwargs)[0])
+
+
+def quick_grad_check(
+    fun: Callable[[Any], Any],
+    arg: Any,
+    verbose: bool = True,
+    eps: float = 1e-2,
+    rtol: float = 1e-2,
+    atol: float = 1e-2,
+    rs: np.random.RandomState | None = None,
+) -> bool:
+    """Whether the gradient agrees with a central difference, over a step of `eps` along one random direction."""
+    start = np.asarray(arg, np.float64)
+    direction = (rs or np.random.RandomState()).standard_normal(start.shape)
+    direction /= np.linalg.norm(direction)
+
+    def at(step: float) -> Array:
+        return Array(nodesOf([np.asarray(start + step * direction)], start.dtype)[0])
+
+    def total(step: float) -> float:
+        sums: list[float] = []
+        mapLeaves(lambda output: sums.append(np.asarray(output, np.float64).sum()), fun(at(step)))
+        return sum(sums)
+
+    numeric = (total(eps / 2) - total(-eps / 2)) / eps
+    analytic = np.sum(grad(fun)(at(0)).asnumpy() * direction)
+    passed = bool(np.isclose(numeric, analytic, rtol, atol))
+    if verbose:
+        print(
+            f"The gradient {'agrees' if passed else 'is wrong'}: {analytic:.6g}, against {numeric:.6g} by differences"
+        )
+    return passed
+
+
+def mapLeaves(function: Callable[[Any], Any], data: Any) -> Any:
+    """Like `mapArrays`, but it keeps tuples and also enters dicts."""
+    if isinstance(data, dict):
+        return {key: mapLeaves(function, item) for key, item in data.items()}
+    if isinstance(data, list | tuple) and (isNest(data) or any(isinstance(item, Array | dict) for item in data)):
+        items = [mapLeaves(function, item) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    return function(data)
+
+
+def _released(node: Node) -> Node:
+    """Without its history, unless an outer differentiation needs that."""
+    return node if node.isTraced else leaf(node.value)
