@@ -7,19 +7,14 @@ import math
 import statistics
 import sys
 import tempfile
-import time
 
 import puzzle
 from benchmarks.cases import CASES
-from benchmarks.worker import Worker
+from benchmarks.worker import KEEP_FREED_MEMORY, Worker, takeTurns
 from puzzle.kernels.cpu.threads import threadCount
 
-# Without these, glibc returns large blocks to the system and PyTorch faults them in again every step.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
 LOSS_TOLERANCES = (1e-4, 1e-3, 1e-2)  # For each step. Rounding flips some ReLUs, and the difference then grows.
 COARSE_TOLERANCES = (1e-2, 3e-2, 1e-1)  # With 10 bits of mantissa.
-TURN_SECONDS = 0.5
-SETTLE_SECONDS = 0.1  # Lets the other side's threads stop spinning.
 
 
 def measure(name: str, rounds: int, precision: str, peerEnvironment: dict[str, str]) -> str:
@@ -36,12 +31,7 @@ def measure(name: str, rounds: int, precision: str, peerEnvironment: dict[str, s
         if not all(math.isclose(a, b, rel_tol=tolerance) for a, b, tolerance in pairs):
             sys.exit(f"{name}: the losses differ, so the two sides are not doing the same work")
 
-        steps = math.ceil(TURN_SECONDS / ours.time(1)["seconds"])
-        turns: list[list[dict]] = [[], []]
-        for _ in range(rounds):
-            for side, results in zip(sides, turns, strict=True):
-                time.sleep(SETTLE_SECONDS)
-                results.append(side.time(steps))
+        turns = takeTurns(sides, rounds)
 
     if not all(math.isfinite(results[-1]["loss"]) for results in turns):
         sys.exit(f"{name}: training diverged, so the times mean nothing")

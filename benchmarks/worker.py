@@ -1,15 +1,20 @@
 """Both ends of the conversation with a process that takes training steps."""
 
 import json
+import math
 import os
 import resource
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+# Without these, glibc returns large blocks to the system and a peer faults them in again every step.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
 CHECKED_STEPS = 3
+TURN_SECONDS = 0.5
+SETTLE_SECONDS = 0.1  # Lets the other side's threads stop spinning.
 
 
 class Memory:
@@ -67,3 +72,14 @@ class Worker:
             sys.exit(f"{self._module} ended with status {self._process.wait()}")
         message: dict[str, Any] = json.loads(line)
         return message
+
+
+def takeTurns(sides: Sequence[Worker], rounds: int) -> list[list[dict[str, Any]]]:
+    """Each side's results. All take as many steps in a turn as the first needs to fill one."""
+    steps = math.ceil(TURN_SECONDS / sides[0].time(1)["seconds"])
+    turns: list[list[dict[str, Any]]] = [[] for _ in sides]
+    for _ in range(rounds):
+        for side, results in zip(sides, turns, strict=True):
+            time.sleep(SETTLE_SECONDS)
+            results.append(side.time(steps))
+    return turns
