@@ -46,6 +46,12 @@ def test_the_gpu_page_runs_on_any_device():
     assert page["trainer"].cost.getError() < 0.01
 
 
+def test_the_autodiff_page_runs_and_its_assertions_hold():
+    page = runPage("docs/autodiff.md")
+
+    assert page["twin"](page["data"]).get().tolist() == page["net"](page["data"]).get().tolist()
+
+
 def test_the_reference_is_up_to_date_and_has_every_public_class():
     page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     packages = [package for package in vars(puzzle).values() if inspect.ismodule(package)]
