@@ -35,7 +35,11 @@ class FullPrecision:
     def forBackward(self, grad: Any) -> Any:
         return grad
 
-    def update(self, optimizer: Optimizer) -> None:
+    def zeroGradients(self, optimizer: Optimizer) -> None:
+        optimizer.zeroGradParams()
+
+    def update(self, optimizer: Optimizer, accumulates: bool) -> None:
+        """`accumulates` unless the optimizer is known to zero exactly the net's gradients."""
         optimizer.update()
 
     def lossScale(self) -> float:
@@ -64,6 +68,10 @@ class MixedPrecision(FullPrecision):
     def __init__(self) -> None:
         self._scaler = LossScaler()
         self._shadows: dict[Variable, Shadow] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Shadows are a cache of this process's memory, so a copy makes its own."""
+        return {**vars(self), "_shadows": {}}
 
     @contextlib.contextmanager
     def passes(self, net: Module) -> Iterator[None]:
@@ -97,10 +105,18 @@ class MixedPrecision(FullPrecision):
     def forBackward(self, grad: Any) -> Any:
         return mapArrays(lambda array: self._scaler.scaled(array, HALF) if _is(array, SINGLE) else array, grad)
 
-    def update(self, optimizer: Optimizer) -> None:
+    def zeroGradients(self, optimizer: Optimizer) -> None:
+        """All of them, whichever the optimizer covers: a sum over steps would mix scales, and keep an overflow."""
+        for shadow in self._shadows.values():
+            if shadow.grad is not None:
+                shadow.grad.fill(0)
+
+    def update(self, optimizer: Optimizer, accumulates: bool) -> None:
+        if accumulates:
+            optimizer.zeroGradParams()
         pairs = [(shadow.grad, var.grad) for var, shadow in self._shadows.items() if not var.frozen]
         learning = [(scaled, grad) for scaled, grad in pairs if scaled is not None and grad is not None]
-        with self._scaler.update([scaled for scaled, _ in learning], [grad for _, grad in learning]):
+        with self._scaler.update([scaled for scaled, _ in learning], [grad for _, grad in learning], accumulates):
             optimizer.update()
 
     def lossScale(self) -> float:

@@ -65,25 +65,26 @@ class Trainer(Handler):
         self.handleFromHost(self._begin(data, target), None, macroBatchSize, onMacroBatchFinish, random)
 
     def handleBatch(self, batch: Any, idx: int, state: Any) -> None:
+        accumulates = not self._zeroesOnlyTheNet()
         try:
             with self._precision.passes(self.module):
-                self._findGradients(*batch)
+                self._findGradients(batch, accumulates)
         except BaseException:
             self.module._undoForward()
             raise
-        self._precision.update(self.optimizer)
+        self._precision.update(self.optimizer, accumulates)
 
-    def _findGradients(self, data: Any, target: Any) -> None:
-        schedule, precision = self._schedule, self._precision
+    def _findGradients(self, batch: Any, accumulates: bool) -> None:
+        (data, target), schedule, precision = batch, self._schedule, self._precision
         pred = schedule.forward(precision.forNet(data), forBackward=True)
         grad = self.cost._gradientForNet(pred, self.cost(precision.forCost(pred), target, queryError=False))
         if self._uncheckedTargets is not None:
             # It waits for the first prediction, since only that tells how many classes there are.
             targets, self._uncheckedTargets = self._uncheckedTargets, None
             self.cost._checkAllTargets(shapesOf(pred), targets)
-        overwrites = schedule.canOverwriteGradients and self._zeroesOnlyTheNet()
+        overwrites = schedule.canOverwriteGradients and not accumulates
         if not overwrites:
-            self.optimizer.zeroGradParams()
+            precision.zeroGradients(self.optimizer)
         schedule.backward(precision.forBackward(grad), momentum=0.0 if overwrites else 1.0)
 
     def _begin(self, data: Any, target: Any) -> list[Any]:

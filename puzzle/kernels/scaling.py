@@ -7,7 +7,9 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, to_gpu
+from puzzle.device.array import GPUArray, to_gpu, upload
+from puzzle.device.devices import CPU, currentDevice
+from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.formula import Value, maximum, minimum, where
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.layout import emptyLike
@@ -34,6 +36,11 @@ def unscaled(gradient: Value, scale: Value, finite: Value) -> Value:
 
 
 @elementwise
+def plusUnscaled(earlier: Value, gradient: Value, scale: Value, finite: Value) -> Value:
+    return earlier + where(finite, gradient / scale, 0)
+
+
+@elementwise
 def adapted(scale: Value, streak: Value, skipped: Value, finite: Value) -> tuple[Value, Value, Value]:
     streak = where(finite, streak + 1, 0)
     grows = streak >= STEPS_TO_DOUBLE
@@ -45,7 +52,8 @@ class LossScaler:
     """The scale halves after each step whose gradients overflow, and doubles after a long run without one."""
 
     def __init__(self) -> None:
-        self.scale, self._streak, self.skipped = (to_gpu(np.float32(start)) for start in (FIRST_SCALE, 0, 0))
+        starts = FIRST_SCALE, 0, 0  # They stay on the host until a step shows which device is meant.
+        self.scale, self._streak, self.skipped = (upload(np.array(start), SINGLE, device=CPU) for start in starts)
 
     def scaled(self, gradient: GPUArray, dtype: np.dtype) -> GPUArray:
         result: GPUArray = multiply(gradient, self.scale, out=emptyLike(gradient, dtype))
@@ -53,6 +61,8 @@ class LossScaler:
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
+        if self.scale.device is not currentDevice():
+            self.scale, self._streak, self.skipped = map(to_gpu, (self.scale, self._streak, self.skipped))
         token = lossScale.set(self.scale)
         try:
             yield
@@ -60,11 +70,14 @@ class LossScaler:
             lossScale.reset(token)
 
     @contextlib.contextmanager
-    def update(self, scaled: Sequence[GPUArray], gradients: Sequence[GPUArray]) -> Iterator[None]:
-        """Set the true gradients. After an overflow they are zeros, and the built-in rules change nothing."""
+    def update(self, scaled: Sequence[GPUArray], gradients: Sequence[GPUArray], accumulates: bool) -> Iterator[None]:
+        """Set or add the true gradients. After an overflow they are zeros, and the built-in rules change nothing."""
         finite = isFinite(sumOfSquares(scaled)).astype(np.float32)
         for source, gradient in zip(scaled, gradients, strict=True):
-            unscaled(source, self.scale, finite, out=gradient)
+            if accumulates:
+                plusUnscaled(gradient, source, self.scale, finite, out=gradient)
+            else:
+                unscaled(source, self.scale, finite, out=gradient)
         state = self.scale, self._streak, self.skipped
         adapted(*state, finite, out=state)
 

@@ -8,9 +8,10 @@ from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.blend import blendInto
-from puzzle.kernels.formula import Value, sqrt
+from puzzle.kernels.formula import Value, sqrt, where
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.norm import batchMoments, batchNorm, batchNormBackward, batchNormSums
+from puzzle.kernels.scaling import lossScale
 from puzzle.modules.normalizer import Normalizer
 from puzzle.modules.transient import Transient
 from puzzle.variable import aboutToBeLoaded
@@ -21,6 +22,17 @@ GUESSED_BATCHES = 1000
 @elementwise
 def inverseDeviation(variance: Value, epsilon: Value) -> Value:
     return 1 / sqrt(variance + epsilon)
+
+
+@elementwise
+def blendedIfFinite(
+    mean: Value, var: Value, batchMean: Value, batchVar: Value, factor: Value, varFactor: Value
+) -> tuple[Value, Value]:
+    def blended(running: Value, update: Value) -> Value:
+        finite = (abs(batchMean) < math.inf) & (batchVar < math.inf)
+        return where(finite, where(factor < 1, (1 - factor) * running, 0) + update, running)
+
+    return blended(mean, factor * batchMean), blended(var, varFactor * batchVar)
 
 
 class BatchNormND(Normalizer):
@@ -105,8 +117,12 @@ class BatchNormND(Normalizer):
         self._earlierStatistics = self.mean.copy(), self.var.copy()
         self.numOfProps += 1
         factor = max(self.initFactor / self.numOfProps, self.minFactor)
-        blendInto(self.mean, self.savemean, factor, 1 - factor)
-        blendInto(self.var, variance, factor * count / (count - 1), 1 - factor)
+        varFactor, running = factor * count / (count - 1), (self.mean, self.var)
+        if isinstance(lossScale.get(), GPUArray):  # In mixed precision, training goes on after an overflow.
+            blendedIfFinite(*running, self.savemean, variance, factor, varFactor, out=running)
+        else:
+            blendInto(self.mean, self.savemean, factor, 1 - factor)
+            blendInto(self.var, variance, varFactor, 1 - factor)
 
     def _undoForward(self) -> None:
         if self._earlierStatistics is not None:

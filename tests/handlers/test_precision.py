@@ -1,6 +1,7 @@
 """Trainer's mixedPrecision."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -123,3 +124,48 @@ def test_a_net_with_a_precision_of_its_own_is_refused():
     net.calcMode(np.float16)
     with pytest.raises(HandlerError, match="float32 throughout, unlike Module Linear"):
         trainerOf(net, o.SGD()).train(ONE, ONE)
+
+
+def test_an_optimizer_on_part_of_the_net_goes_on_learning():
+    net, optimizer = chain(gain(1), gain(1)), o.SGD(1e-3)
+    optimizer.setupOn(net[1])
+    trainer = Trainer(net, MSE(), optimizer, batchsize=1, mixedPrecision=True)
+    trainer.train(ONE.repeat(50, 0), 2 * ONE.repeat(50, 0))
+
+    assert (trainer.skippedSteps, float(net[0].W)) == (0, 1)
+    assert float(net[1].W) == pytest.approx(2 - 0.999**50, abs=1e-4)
+
+
+def test_gradients_that_the_optimizer_does_not_zero_add_up_unscaled_and_outlive_an_overflow():
+    class Hoarder(o.SGD):
+        def zeroGradParams(self):
+            pass
+
+    trainer = trainerOf(gain(1), Hoarder(0))
+    for target in (2, 7, 2, 2):
+        trainer.train(ONE, target * ONE)
+
+    assert (float(trainer.module.getVar("W").grad), trainer.skippedSteps) == (3, 1)
+
+
+@pytest.mark.usefixtures("eitherPath")
+def test_an_overflow_leaves_running_statistics_as_they_were():
+    norm = m.BatchNorm(1)
+    trainer, statistics = trainerOf(chain(gain(1), norm), o.SGD(0)), []
+    for x in ([[1], [3]], [[1e6], [0]], [[3], [7]]):
+        trainer.train(np.float32(x), np.zeros((2, 1)))
+        statistics.append([float(norm.mean), float(norm.var)])
+
+    assertClose(statistics, [[2, 2], [2, 2], [3, 4]])
+
+
+def test_a_pickled_trainer_goes_on_as_the_original_does():
+    trainer = trainerOf(chain(m.Linear(1, 2), m.BatchNorm(2)), o.MomentumSGD(0.1))
+    pair = np.float32([[1], [2], [4]]), np.ones((3, 2))
+    trainer.train(*pair)
+    trainer.module[0].W.set([[1, 2]])
+    twin = pickle.loads(pickle.dumps(trainer))
+    for each in trainer, twin:
+        each.train(*pair, random=False)
+
+    assert (stateOf(twin.module), twin.lossScale) == (stateOf(trainer.module), trainer.lossScale)
