@@ -4,6 +4,7 @@ import numpy as np
 
 from puzzle.device.array import GPUArray, Shape, readable, to_gpu, writable
 from puzzle.device.recall import recalled
+from puzzle.kernels.dispatch import tunedVersion
 from puzzle.kernels.portable import portable
 
 
@@ -73,5 +74,7 @@ def lookUpBackward(dy: GPUArray, indices: GPUArray, dtable: GPUArray, scale: flo
 def sumRuns(values: np.ndarray, starts: np.ndarray, axis: int) -> np.ndarray:
     """The sum from each start to the next, in float32 at least."""
     dtype = np.promote_types(values.dtype, np.float32)
-    working = dtype if isinstance(values, np.ndarray) else np.float64  # CuPy takes differences of running sums.
-    return np.add.reduceat(values, starts, axis, dtype=working).astype(dtype, copy=False)
+    if isinstance(values, np.ndarray):
+        return np.add.reduceat(values, starts, axis, dtype=dtype)
+    # CuPy's reduceat takes differences of running sums, so one infinity would spoil every later run.
+    return tunedVersion("cuda", "indexing", "sumRuns")(values.astype(dtype, "C", copy=False), starts, axis)

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from puzzle.device.array import readable
+from puzzle.gpuarray import to_gpu, zeros
+from puzzle.kernels.indexing import lookUpBackward, sumRuns
+from puzzle.kernels.resample import upsampleLinearBackward
+from tests.helpers import laidOut, tensor
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("layout", ["contiguous", "channelsLast", "strided"])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_runs_are_summed_along_any_axis(dtype, layout, axis, rng):
+    x = rng.integers(-9, 9, (6, 7, 23)).astype(dtype)
+    sums = to_gpu(sumRuns(readable(laidOut(x, layout)), readable(tensor([0, 1, 4], np.int64)), axis))
+
+    assert sums.dtype == np.promote_types(dtype, np.float32)
+    assert_array_equal(sums.get(), np.stack([run.sum(axis) for run in np.split(x, [1, 4], axis)], axis))
+
+
+@pytest.mark.parametrize("outlier", [np.inf, np.nan, 2.0**100])
+def test_an_outlier_stays_in_its_row_of_a_tables_gradient(outlier):
+    dtable = zeros((3, 1))
+    lookUpBackward(tensor([[1], [outlier], [2], [4]]), tensor([1, 0, 2, 1], np.int32), dtable, 1.0, 0.0)
+
+    assert_array_equal(dtable.get().ravel(), [outlier, 5, 2])
+
+
+def test_an_infinity_reaches_only_the_neighbours_in_linear_upsampling():
+    dx = upsampleLinearBackward(tensor([[[1, np.inf, 1, 1, 1, 1, 1, 1]]]), 2)
+
+    assert np.isfinite(dx.get()).ravel().tolist() == [False, False, True, True]
