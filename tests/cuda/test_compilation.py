@@ -23,7 +23,7 @@ def assertCompilesAsDeclared(kernel, dtype, width):
     def sent(parameter):
         if parameter.isPointer:
             return 8, False
-        value = kernel._packed(parameter, (0,) * WINDOW_FIELDS if parameter.kind == "Window" else 0, dtype)
+        value = kernel._packer(parameter, dtype)((0,) * WINDOW_FIELDS if parameter.kind == "Window" else 0)
         return value.nbytes, value.dtype.kind == "f"
 
     for architecture in ARCHITECTURES:

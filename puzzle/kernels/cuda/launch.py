@@ -1,8 +1,9 @@
 """Compiling and launching our kernels. CuPy checks no arguments, so they are packed by each kernel's declaration."""
 
 import functools
+import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,10 @@ THREADS, WARPS = 256, 8  # As in src/common.cuh.
 WIDE = 4  # Elements in a pack, where sizes and addresses allow more than one.
 MOST_BLOCKS = 8192  # Several times what the largest GPU holds at once.
 TYPE_NAMES = {"Index": "int64", "float": "float32", "double": "float64", "__half": "float16"}
+STRUCTS = {"Window"}
 PARAMETER = re.compile(r"(const )?(Pack<)?(\w+)>? (\*?)(\w+)")
+
+Packer = Callable[[Any], Any]
 
 
 class Parameter(NamedTuple):
@@ -41,15 +45,24 @@ class Kernel:
             Parameter(label, kind, bool(star), bool(pack), bool(star) and not const)
             for const, pack, kind, star, label in parts
         ]
-        self._compiled: dict[tuple[np.dtype, int], Any] = {}
+        self._typedAt = [n for n, parameter in enumerate(self.parameters) if parameter.kind == "T"]
+        self._packedAt = [n for n, parameter in enumerate(self.parameters[2:]) if parameter.isPacked]
+        self._compiled: dict[tuple[np.dtype, int], tuple[Any, list[Packer]]] = {}
 
     def __call__(self, grid: Sequence[int], *args: Any, width: int = 1) -> None:
         """Arrays are GPUArrays or None, and a struct of Index fields is a tuple."""
-        pairs = list(zip(self.parameters, args, strict=True))
-        dtype = next((arg.dtype for parameter, arg in pairs if parameter.kind == "T" and arg is not None), SINGLE)
-        if (dtype, width) not in self._compiled:
-            self._compiled[dtype, width] = cupy.RawKernel(self.code(dtype, width), self.name)
-        self._compiled[dtype, width](tuple(grid), (THREADS,), tuple(self._packed(*pair, dtype) for pair in pairs))
+        if len(args) != len(self.parameters):
+            raise ArrayError(f"{self.name}: expected {len(self.parameters)} arguments, got {len(args)}")
+        dtype = SINGLE
+        for n in self._typedAt:
+            if args[n] is not None:
+                dtype = args[n].dtype
+                break
+        if (compiled := self._compiled.get((dtype, width))) is None:
+            packers = [self._packer(parameter, dtype) for parameter in self.parameters]
+            compiled = self._compiled[dtype, width] = cupy.RawKernel(self.code(dtype, width), self.name), packers
+        function, packers = compiled
+        function(tuple(grid), (THREADS,), tuple(map(operator.call, packers, args)))
 
     def overPacks(self, size: int, columns: int, *args: Any) -> None:
         """For a kernel that starts with (count, packs), and gives a thread to each pack of `size` elements."""
@@ -62,25 +75,32 @@ class Kernel:
 
     def widthFor(self, columns: int, args: Sequence[Any]) -> int:
         """`args` are those after (count, packs)."""
-        packed = [x for parameter, x in zip(self.parameters[2:], args, strict=False) if parameter.isPacked]
-        aligned = all(array is None or addressOf(array) % (WIDE * array.dtype.itemsize) == 0 for array in packed)
-        return WIDE if aligned and columns % WIDE == 0 else 1
+        for n in self._packedAt:
+            if (array := args[n]) is not None and addressOf(array) % (WIDE * array.dtype.itemsize):
+                return 1
+        return 1 if columns % WIDE else WIDE
 
     def code(self, dtype: np.dtype, width: int) -> str:
         header = "#include <cuda_fp16.h>\n" * (dtype == HALF or "__half" in self.source)
         return f"{header}typedef {typeName(dtype)} T;\n#define WIDTH {width}\n{_read('common.cuh')}{self.source}"
 
-    def _packed(self, parameter: Parameter, value: Any, dataType: np.dtype) -> Any:
-        if isinstance(value, tuple):
-            return np.array(value, np.int64).view(_structOf(len(value)))
-        dtype = dataType if parameter.kind == "T" else _typeNamed(parameter.kind)
+    def _packer(self, parameter: Parameter, dataType: np.dtype) -> Packer:
+        """What turns an argument into the value that CuPy passes on."""
+        if parameter.kind in STRUCTS:
+            return lambda fields: np.array(fields, np.int64).view(_structOf(len(fields)))
+        dtype = dataType if parameter.kind == "T" else np.dtype(TYPE_NAMES.get(parameter.kind, parameter.kind.lower()))
         if not parameter.isPointer:
-            return _single(value) if dtype == SINGLE else dtype.type(value)
-        if value is None:
-            return None
-        if value.dtype != dtype or not (isContiguous(value) or isChannelsLast(value)):
-            raise ArrayError(f"{self.name}: {parameter.name} must be dense and {dtype}, got {_described(value)}")
-        return writable(value) if parameter.isWritten else readable(value)
+            return _single if dtype == SINGLE else dtype.type
+        access = writable if parameter.isWritten else readable
+
+        def pointer(array: GPUArray | None) -> Any:
+            if array is None:
+                return None
+            if array.dtype != dtype or not (isContiguous(array) or isChannelsLast(array)):
+                raise ArrayError(f"{self.name}: {parameter.name} must be dense and {dtype}, got {_described(array)}")
+            return access(array)
+
+        return pointer
 
 
 @functools.cache
@@ -95,11 +115,6 @@ def blocksFor(count: int, perBlock: int = THREADS) -> int:
 def typeName(dtype: np.dtype) -> str:
     floats = {"float16": "__half", "float32": "float", "float64": "double"}
     return floats.get(dtype.name, dtype.name.capitalize())
-
-
-@functools.cache
-def _typeNamed(name: str) -> np.dtype:
-    return np.dtype(TYPE_NAMES.get(name, name.lower()))
 
 
 @functools.cache
