@@ -1,5 +1,7 @@
 """cuDNN has plans for the convolutions of real nets. Under the stand-in they are built for an H100."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -83,6 +85,18 @@ def test_without_cudnn_the_portable_version_runs_on_the_gpu(kind, monkeypatch, r
     layer, x = OTHERS[kind][0](), normal(rng, *OTHERS[kind][1])
 
     for actual, expected in zip(passes(layer, x), onCpu(layer, x), strict=True):
+        assertClose(actual, expected, 1e-4)
+
+
+def test_a_convolution_without_a_plan_runs_portably_and_says_so_once(freshPlans, monkeypatch, rng):
+    monkeypatch.setattr(plans, "_warned", threading.Event())
+    monkeypatch.setattr(plans.Plan, "_within", lambda plan, limit: iter(()))
+    layer, x = m.Conv2D(2, 3, 3), normal(rng, 2, 2, 5, 5)
+    with pytest.warns(RuntimeWarning, match=r"no plan for forward of .*\(2, 2, 5, 5\)") as caught:
+        results = passes(layer, x)
+
+    assert len(caught) == 1
+    for actual, expected in zip(results, onCpu(layer, x), strict=True):
         assertClose(actual, expected, 1e-4)
 
 

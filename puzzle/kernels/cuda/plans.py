@@ -28,6 +28,7 @@ LAPS = 3
 BYTE = np.dtype(np.uint8)
 
 _perThread = threading.local()
+_warned = threading.Event()
 _limits: dict[Geometry, int] = {}  # Of the workspace, for the geometries that `optimizeForShape` has seen.
 
 
@@ -135,6 +136,10 @@ def planFor(which: Pass, geometry: Geometry, dtype: np.dtype) -> Plan | None:
         return None
     tensorCores = dtype != SINGLE or settings.tf32
     plan = _cachedPlan(currentDevice(), which, geometry, dtype, tensorCores, _limits.get(geometry))
+    if plan.index is None and dtype == SINGLE and not _warned.is_set():  # float16 tries again in float32.
+        _warned.set()
+        message = f"cuDNN has no plan for {which.name} of {geometry}; puzzle uses its slower portable convolution there"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     return None if plan.index is None else plan
 
 
