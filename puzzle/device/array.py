@@ -148,12 +148,16 @@ class GPUArray:
         if values.ndim and values.shape != target.shape:
             raise ArrayError(f"cannot assign an array of shape {values.shape} to a part of shape {target.shape}")
         if self.dtype.kind != "f" and not np.can_cast(values.dtype, self.dtype):
+            self.device._activate()
             with np.errstate(invalid="ignore"):
                 misfits = values[values != values.astype(self.dtype)]
             if misfits.size:
                 raise ArrayError(f"an array of {self.dtype} cannot hold {misfits[0]}")
-        if self.device is not CPU and isinstance(values, np.ndarray):
-            values = self.device._send(values.astype(self.dtype, copy=False))
+        if (device := self.device) is not CPU:
+            if isinstance(values, np.ndarray):
+                values = device._send(values.astype(self.dtype, copy=False))
+            else:
+                values = device._apart(values, target._data)
         target._forWriting()[...] = values
 
     def __len__(self) -> int:
@@ -220,6 +224,8 @@ class GPUArray:
 
     def _update(self, operation: np.ufunc, other: Operand) -> Self:
         operand = self._operand(other)
+        if self._storage.exported:  # CuPy's ufuncs see any other overlap themselves.
+            operand = self.device._apart(operand, self._data)
         operation(self._data, operand, out=self._forWriting())
         return self
 
@@ -385,7 +391,7 @@ def formOf(value: object) -> object:
 def overlap(first: GPUArray, second: GPUArray) -> bool:
     one, other = first._storage, second._storage
     mayMeet = one is other or (one.exported and other.exported and one.device is other.device)
-    return mayMeet and np.may_share_memory(first._data, second._data)
+    return mayMeet and one.device._overlap(first._data, second._data)
 
 
 def valuesOf(source: GPUArray | ArrayLike) -> np.ndarray:

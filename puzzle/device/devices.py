@@ -64,6 +64,14 @@ class Device:
     def _address(self, data: Any) -> int:
         return int(data.ctypes.data)
 
+    def _overlap(self, first: Any, second: Any) -> bool:
+        """Whether the ranges of bytes that two of its own arrays span meet."""
+        return np.may_share_memory(first, second)
+
+    def _apart(self, source: Any, target: Any) -> Any:
+        """The source, or a copy if writing to the target could spoil it before it is read. NumPy sees to that."""
+        return source
+
     def _seconds(self, work: Callable[[], object]) -> float:
         """How long the device takes over some work."""
         start = time.perf_counter()

@@ -92,5 +92,7 @@ def takeRows(array: GPUArray, rows: np.ndarray) -> GPUArray:
         readable(array).take(rows, axis=0, out=writable(out), mode="clip")  # The default mode copies twice.
     else:
         writable(out)[...] = readable(array)[readable(to_gpu(rows))]  # take() would first copy all of the array.
-    derive(out, array, lambda values: values[rows])
+    if array.device is not CPU:
+        kept = rows.copy()  # The rule runs later, when the caller may have changed its own.
+        derive(out, array, lambda values: values[kept])
     return out

@@ -10,15 +10,17 @@ import pytest
 import puzzle
 from puzzle.cli import main
 from puzzle.cost import MSE
-from puzzle.device import devices
-from puzzle.errors import DeviceError, PuzzleError
+from puzzle.device import cuda, devices
+from puzzle.device.recall import recalled
+from puzzle.errors import ArrayError, DeviceError, PuzzleError
 from puzzle.gpuarray import concatenate, empty, memoryPool, to_gpu, zeros
-from puzzle.handlers import Calculator
+from puzzle.handlers import Calculator, Trainer
 from puzzle.kernels import matmul
-from puzzle.kernels.vector import add
+from puzzle.kernels.vector import add, takeRows
 from puzzle.modules import Conv2D, Identity, Linear
 from puzzle.optimizers import SGD
 from tests.compat.support import installed
+from tests.cuda.conftest import STANDS_IN
 from tests.helpers import assertClose, chain, tensor
 
 GPUS = devices.visibleGpus()[0]
@@ -110,6 +112,73 @@ def test_a_copy_or_a_checkpoint_moves_a_net(other):
             assertClose(twin(x), expected)
 
 
+def test_floats_are_checked_on_the_device_of_the_integers_that_they_set(other):
+    with other:
+        integers, whole, broken = zeros(2, np.int32), tensor([1, 2]), tensor([1, 2.5])
+    integers.set(whole)
+    assert integers.get().tolist() == [1, 2]
+
+    puzzle.gpu()._activate()
+    with pytest.raises(ArrayError, match="int32 cannot hold"):
+        integers.set(broken)
+
+
+def test_a_mixed_trainer_may_be_built_outside_its_devices_block(other):
+    with other:
+        net, cost, optimizer = Linear(1, 1), MSE(), SGD()
+        optimizer.setupOn(net)
+    trainer = Trainer(net, cost, optimizer, mixedPrecision=True)
+    assert trainer.lossScale == 2**15
+    with other:
+        trainer.train([[1]], [[100]])
+
+    assert (trainer.lossScale, trainer.skippedSteps) == (2**14, 1)
+
+
+@pytest.fixture
+def pinned(monkeypatch):
+    """Page-locked, and too large for the host to keep a copy of."""
+    if not STANDS_IN:
+        import cupyx
+
+        return cupyx.empty_pinned(2 << 20, np.float32)
+    from tests.cuda.stand_in import machine
+
+    monkeypatch.setattr(machine, "pinned", [np.empty(2 << 20, np.float32)])
+    return machine.pinned[0]
+
+
+@pytest.mark.parametrize("largestStaged", [0, cuda.LARGEST_STAGED])
+def test_a_pinned_array_may_be_refilled_once_it_is_sent(largestStaged, pinned, monkeypatch):
+    monkeypatch.setattr(cuda, "LARGEST_STAGED", largestStaged)
+    pinned.fill(1)
+    target = empty(pinned.shape)
+    target.set(pinned)
+    results = [target, target * pinned, to_gpu(pinned)]
+    pinned.fill(2)
+
+    assert all((result.get() == 1).all() for result in results)
+
+
+def test_only_a_very_large_array_waits_and_it_takes_no_pinned_buffer(events, monkeypatch):
+    monkeypatch.setattr(cuda, "LARGEST_STAGED", 32)
+    to_gpu(np.ones(4))
+    assert (events["staged"], events["wait"]) == (1, 0)
+
+    values = np.arange(6, dtype=">f8").reshape(2, 3).T
+    result = zeros((3, 2)) + values
+    assert (events["staged"], events["wait"]) == (1, 1)
+    assert result.get().tolist() == values.tolist()
+
+
+def test_a_batch_is_recalled_by_the_rows_that_it_was_taken_with():
+    rows = np.array([2, 0])
+    batch = takeRows(to_gpu([5, 6, 7]), rows)
+    rows.fill(1)
+
+    assert recalled(batch).tolist() == [7, 5]
+
+
 def test_running_out_of_memory_names_the_size_and_leaves_the_gpu_usable():
     with pytest.raises(MemoryError, match=r"cuda:0 has no room for 4,398,046,511,104 bytes more: .* MiB are free"):
         empty(1 << 40)
@@ -132,7 +201,7 @@ def test_running_out_of_memory_frees_the_pool_and_tries_once_more(events, monkey
 def test_the_pool_gives_back_the_gpus_memory_too(events):
     memoryPool.freeHeld()
 
-    assert events["free"] == len(devices.opened)
+    assert events["free"] == events["free pinned"] == len(devices.opened)
 
 
 def test_time_kernel_uses_events(events):

@@ -8,6 +8,7 @@ import pytest
 
 import puzzle
 from puzzle.cost import CrossEntropy
+from puzzle.device.array import overlap
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import asarray, to_gpu
 from puzzle.handlers import Trainer
@@ -42,6 +43,33 @@ def test_an_array_comes_in_with_its_strides_and_shares_writes(offer):
 
     assert (ours.ptr, ours.strides, ours.device, ours.version) == (theirs.data.ptr, (2, 8), puzzle.gpu(), None)
     assert ours.get().tolist() == theirs.get().tolist() == [[1, 5, -1], [2, 6, 10], [3, 7, 11]]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (np.s_[:3], np.s_[2:], True),
+        (np.s_[:3], np.s_[3:], False),
+        (np.s_[4:1:-1], np.s_[:3], True),
+        (np.s_[:2:-1], np.s_[:3], False),
+        (np.s_[2:2], np.s_[:], False),
+    ],
+)
+def test_overlap_is_seen_between_arrays_that_came_in_separately(first, second, expected):
+    theirs = onGpu(np.arange(6.0))
+    one, other = asarray(Interface(theirs))[first], asarray(Interface(theirs[second]))
+
+    assert overlap(one, other) is overlap(other, one) is expected
+
+
+def test_writing_over_a_source_that_came_in_separately_reads_it_first():
+    theirs = onGpu(np.arange(5.0))
+    head, tail = asarray(Interface(theirs[:-1])), asarray(Interface(theirs[1:]))
+    tail += head
+    assert theirs.get().tolist() == [0, 1, 3, 5, 7]
+
+    tail.set(head)
+    assert theirs.get().tolist() == [0, 0, 1, 3, 5]
 
 
 @pytest.mark.parametrize("take", [cupy.asarray, cupy.from_dlpack])

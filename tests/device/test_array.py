@@ -114,3 +114,15 @@ def test_copies_are_independent(duplicate):
 def test_misuse_is_named(misuse, message):
     with pytest.raises(ArrayError, match=message):
         misuse()
+
+
+@pytest.mark.parametrize(
+    ("target", "source"), [(np.s_[1:], np.s_[:-1]), (np.s_[:-1], np.s_[1:]), (np.s_[:], np.s_[::-1])]
+)
+def test_an_overlapping_assignment_reads_its_source_first(target, source):
+    expected = np.arange(100_000)
+    array = to_gpu(expected)
+    array[target] = array[source]
+    expected[target] = expected[source].copy()
+
+    assert_array_equal(array.get(), expected)

@@ -3,6 +3,7 @@
 Each function and method is listed here after a look at CuPy's own, for whether it makes the host wait.
 """
 
+import itertools
 import types
 
 import cupy as real
@@ -93,8 +94,12 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return types.SimpleNamespace(**self.__cuda_array_interface__)
 
     def get(self):
-        machine.events["wait"] += 1
+        machine.wait()
         return self.values.copy()
+
+    def set(self, arr):
+        assert (type(arr), arr.shape, arr.dtype, self.flags.c_contiguous) == (np.ndarray, self.shape, self.dtype, True)
+        machine.send(self.values, arr)
 
     def __bool__(self):
         return bool(self.get())
@@ -126,21 +131,32 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         def assign(values, value, *parts):
             values[parts] = value
 
+        parts = index if isinstance(index, tuple) else (index,)
+        if isinstance(value, ndarray) and not any(isinstance(part, ndarray) for part in parts):
+            target = self[index]
+            isMemcpy = target.flags.c_contiguous and _form(target) == _form(value)
+            _checkOverlap(value, target, isNoticed=not isMemcpy)
         _run(assign, (self, value, *_index(index)), {})
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
         assert hasattr(real, ufunc.__name__), f"CuPy has no {ufunc.__name__}"
-        assert kwargs.keys() <= UFUNC_KEYWORDS | ({"axis"} if method == "reduceat" else set()), kwargs
-        assert method == "__call__" or (ufunc is np.add and method in ("at", "reduceat")), method
+        assert kwargs.keys() <= UFUNC_KEYWORDS, kwargs
+        # CuPy has reduceat too, but as differences of running sums.
+        assert method == "__call__" or (ufunc is np.add and method == "at"), method
         assert method != "at" or inputs[0].dtype in SCATTERED_TYPES
         assert not any(isinstance(x, list | tuple) for x in inputs), "CuPy's ufuncs take no sequences"
-        result = _run(_reduceat if method == "reduceat" else getattr(ufunc, method), inputs, kwargs)
+        for source, target in itertools.product(inputs, kwargs.get("out", ())):
+            if isinstance(source, ndarray) and isinstance(target, ndarray):
+                _checkOverlap(source, target)
+        result = _run(getattr(ufunc, method), inputs, kwargs)
         return kwargs["out"][0] if "out" in kwargs else result
 
     def __array_function__(self, function, kinds, args, kwargs):
         name = function.__name__
         assert name in FUNCTIONS, f"numpy.{name} is not known to work on CuPy's arrays"
         machine.checkCall(getattr(real, name), args, kwargs)
+        if function is np.may_share_memory and len(set(map(_allocation, args))) > 1:
+            return False
         return _run(function, args, kwargs, name in MERE_VIEWS, name in KEEP_ORDER)
 
 
@@ -163,10 +179,20 @@ def _index(index):
     return parts if any(part is ... for part in parts) else (*parts, ...)
 
 
-def _reduceat(values, starts, axis=0, dtype=None):
-    """As CuPy does it, with the rounding that comes of that."""
-    running = np.cumsum(np.insert(values, 0, 0, axis), axis, dtype)
-    return np.diff(running.take([*starts, values.shape[axis]], axis), axis=axis)
+def _allocation(array):
+    """CuPy's `data.mem.ptr`. An imported array's is its own address."""
+    return (array if array.base is None else array.base).values.ctypes.data
+
+
+def _form(array):
+    return array.shape, array.strides, array.dtype
+
+
+def _checkOverlap(source, target, isNoticed=True):
+    """CuPy's kernels copy an input that overlaps their output, if it is of the same allocation. A memcpy does not."""
+    isSame = source.values.ctypes.data == target.values.ctypes.data and _form(source) == _form(target)
+    isCopied = isNoticed and _allocation(source) == _allocation(target)
+    assert isSame or isCopied or not np.shares_memory(source.values, target.values), "CuPy would miss this overlap"
 
 
 def _run(function, args, kwargs, isView=False, keepsOrder=False):

@@ -2,8 +2,8 @@
 
 import ctypes
 import importlib.machinery
-import time
 import types
+from time import perf_counter  # Bound here, since a GPU's clock does not follow a patch of the host's.
 
 import cupy as real
 import numpy as np
@@ -41,7 +41,8 @@ def asarray(source, order=None):
         return borrowed(types.SimpleNamespace(**description), source)
     assert order == "C"
     array = empty(source.shape, source.dtype.newbyteorder("="))
-    array.values[...] = source
+    machine.events["staged"] += not machine.isPinned(source.ctypes.data)
+    machine.send(array.values, source)
     return array
 
 
@@ -60,6 +61,8 @@ def borrowed(description, lender):
 
 
 class Device:
+    compute_capability = "90"
+
     def __init__(self, device=None):
         self.id = machine.current() if device is None else device
         self.cublas_handle = 100 + self.id
@@ -75,16 +78,16 @@ class Device:
         machine.use(self.id)
 
     def synchronize(self):
-        machine.events["wait"] += 1
+        machine.wait()
 
 
 class Event:
     def record(self):
         machine.events["event"] += 1
-        self._time, self._reached = time.perf_counter(), False
+        self._time, self._reached = perf_counter(), False
 
     def synchronize(self):
-        machine.events["wait"] += 1
+        machine.wait()
         self._reached = True
 
 
@@ -126,9 +129,14 @@ def freeAllBlocks():
     machine.events["free"] += 1
 
 
+def freePinnedBlocks():
+    machine.events["free pinned"] += 1
+
+
 for imitation, original in ((Device(), real.cuda.Device), (Event, real.cuda.Event)):
     assert all(hasattr(original, name) for name in dir(imitation) if not name.startswith("_"))
 assert {"free_all_blocks", "total_bytes"} <= set(dir(real.cuda.MemoryPool))
+assert hasattr(real.cuda.PinnedMemoryPool, "free_all_blocks")
 
 cuda = mirror(
     real.cuda,
@@ -137,6 +145,7 @@ cuda = mirror(
     get_elapsed_time=get_elapsed_time,
     get_current_stream=lambda: types.SimpleNamespace(ptr=STREAM),
     memory=mirror(real.cuda.memory, "OutOfMemoryError"),
+    pinned_memory=mirror(real.cuda.pinned_memory, is_memory_pinned=machine.isPinned),
     runtime=mirror(
         runtime,
         "CUDARuntimeError CUDA_R_16F CUDA_R_32F",
@@ -160,5 +169,6 @@ cupy = mirror(
     asarray=asarray,
     from_dlpack=from_dlpack,
     get_default_memory_pool=lambda: types.SimpleNamespace(free_all_blocks=freeAllBlocks, total_bytes=lambda: 1),
+    get_default_pinned_memory_pool=lambda: types.SimpleNamespace(free_all_blocks=freePinnedBlocks),
 )
 MODULES = {"cupy": cupy, "cupy.cuda": cuda}

@@ -15,6 +15,8 @@ POISON = 0xFF  # As floats, NaN.
 
 events = collections.Counter()  # "wait", "launch", "free", and the names of library calls.
 settings = {"largestAllocation": 4 << 30}
+pinned = []  # The host arrays that count as page-locked.
+_lateCopies = []
 _thread = threading.local()
 _exposed = weakref.WeakValueDictionary()  # The buffers whose address has been asked for, by (GPU, that address).
 
@@ -26,6 +28,24 @@ def current():
 def use(gpu):
     assert 0 <= gpu < GPUS
     _thread.gpu = gpu
+
+
+def isPinned(address):
+    return any(low <= address < high for low, high in map(np.lib.array_utils.byte_bounds, pinned))
+
+
+def send(target, source):
+    """Pinned memory is read as late as can be: when the host next waits."""
+    if isPinned(source.ctypes.data):
+        _lateCopies.append((target, source))
+    else:
+        target[...] = source
+
+
+def wait():
+    events["wait"] += 1
+    while _lateCopies:
+        np.copyto(*_lateCopies.pop(0))
 
 
 def ownerOf(values):
