@@ -13,6 +13,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from puzzle.containers import Parallel, Sequential
+from puzzle.device.devices import CPU, currentDevice
 from puzzle.gpuarray import empty, to_gpu
 from puzzle.kernels.cpu.library import native
 from puzzle.kernels.cpu.threads import threadCount
@@ -100,7 +101,10 @@ def numericGradient(function, values, step=1e-6):
 
 @contextlib.contextmanager
 def onThreads(count):
-    """Run the tuned kernels on this many threads, however small the problem."""
+    """Run the tuned kernels on this many threads, however small the problem. On a GPU it does nothing."""
+    if currentDevice() is not CPU:
+        yield
+        return
     assert tunedPathIsOn(), "these tests need a C compiler"
     threshold = ctypes.c_double.in_dll(native(), "cyclesPerThread")
     usual, threshold.value = threshold.value, 1e-3
@@ -115,7 +119,8 @@ def onThreads(count):
 
 def environment(**changes):
     """This process's environment with some variables set, or removed if given as None."""
-    merged = {**os.environ, "PYTHONPATH": str(ROOT), "PUZZLE_DEVICE": "cpu", **changes}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    merged = {**os.environ, "PYTHONPATH": path, "PUZZLE_DEVICE": "cpu", **changes}
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 

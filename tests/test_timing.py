@@ -7,6 +7,7 @@ from puzzle import seed, timeKernel
 from puzzle.errors import PuzzleError
 
 
+@pytest.mark.cpuOnly
 @pytest.mark.parametrize(("normalize", "hotpass", "seconds", "calls"), [(False, True, 8, 5), (True, False, 2, 4)])
 def test_time_kernel_times_the_loop_alone(normalize, hotpass, seconds, calls, monkeypatch, capsys):
     ticks = []

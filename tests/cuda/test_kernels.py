@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import cupy
 import numpy as np
 import pytest
 from hypothesis import given
@@ -113,6 +114,7 @@ def test_a_label_out_of_range_reads_nothing_and_gives_nan(label):
     assert np.isnan(losses.get()).tolist() == np.isnan(gradient.get()).all(axis=1).tolist() == [True, False]
 
 
+@pytest.mark.skipif(int(cupy.cuda.Device(0).compute_capability) < 80, reason="TF32 came with Ampere")
 def test_float32_is_rounded_to_tf32_only_when_that_is_allowed(rng, monkeypatch):
     monkeypatch.setattr(puzzle.settings, "tf32", False)
     a, b = normal(rng, 512, 256), normal(rng, 256, 256)
