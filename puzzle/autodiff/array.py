@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from puzzle.autodiff.context import Context
 from puzzle.autodiff.graph import BOOL, TABLE, Node, leaf, number
 from puzzle.autodiff.operators import ElementwiseEquality
 from puzzle.autodiff.ops import structure
-from puzzle.device.array import GPUArray, Shape, adopted, numericType, readable, upload, valuesOf, writable
+from puzzle.device.array import GPUArray, Shape, adopted, numericType, overlap, readable, upload, valuesOf, writable
 from puzzle.device.devices import currentDevice
 from puzzle.device.recall import recalled
 from puzzle.errors import AutodiffError
@@ -23,7 +24,7 @@ SCALARS = (bool, int, float, np.bool, np.number)
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(_namespace(), name)(self, *args, **kwargs)
+    return lambda self, *args, **kwargs: _namespace().counterpart(getattr(np, name))(self, *args, **kwargs)
 
 
 class Array(ElementwiseEquality):
@@ -33,6 +34,7 @@ class Array(ElementwiseEquality):
     """
 
     __slots__ = ("_node",)
+    __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, source: Any) -> None:
         """Use `numpy.array`."""
@@ -78,15 +80,18 @@ class Array(ElementwiseEquality):
     def tolist(self) -> Any:
         return self.asnumpy().tolist()
 
-    def reshape(self, *shape: Any) -> Array:
+    def reshape(self, *shape: Any, order: str = "C") -> Array:
+        if order != "C":
+            raise AutodiffError(f"reshape takes only order='C', got {order!r}; transpose before and after it instead")
         return call(functions.reshape, self, shape=shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Array:
-        return call(functions.transpose, self, axes=axes[0] if len(axes) == 1 and axes[0] != 0 else axes or None)
+        isWhole = len(axes) == 1 and (axes[0] is None or np.iterable(axes[0]))
+        return call(functions.transpose, self, axes=axes[0] if isWhole else axes or None)
 
-    def astype(self, dtype: Any) -> Array:
+    def astype(self, dtype: Any, copy: bool = True) -> Array:
         wanted = numericType(np.dtype(dtype))
-        return self.copy() if wanted == self.dtype else call(structure.astype, self, dtype=wanted)
+        return self.copy() if copy and wanted == self.dtype else call(structure.astype, self, dtype=wanted)
 
     def copy(self) -> Array:
         return call(structure.copy, self)
@@ -98,10 +103,18 @@ class Array(ElementwiseEquality):
     argmax, argmin, all, any, dot, clip = map(_method, ["argmax", "argmin", "all", "any", "dot", "clip"])
     ravel, squeeze, swapaxes, round = map(_method, ["ravel", "squeeze", "swapaxes", "round"])
 
+    def __getattr__(self, name: str) -> Any:
+        """NumPy's other methods run on the host."""
+        if name.startswith("_") or not callable(method := getattr(np.ndarray, name, None)):
+            raise AttributeError(f"an Array has no {name!r}; what asnumpy() gives may")
+        return functools.partial(_namespace().counterpart(method), self)
+
     def __getitem__(self, index: Any) -> Array:
         if not self.ndim and type(index) is int and index == 0:
             return self  # In MinPy a full reduction had shape (1,).
-        return call(structure.pick, self, index=_hostIndex(index))
+        part = call(structure.pick, self, index=_hostIndex(index))
+        wantsView = part.ndim or any(x is ... for x in (index if isinstance(index, tuple) else [index]))
+        return part if wantsView else part.copy()  # As in NumPy, one element is a value.
 
     def __setitem__(self, index: Any, source: Any) -> None:
         with self.context:
@@ -115,7 +128,9 @@ class Array(ElementwiseEquality):
             while values.ndim > len(shape) and values.shape[0] == 1:
                 values = functions.squeeze(values, 0)
             values = structure.astype(functions.broadcast_to(values, shape), dtype=self.dtype)
-            writable(target.value)[structure.placed(index)] = readable(values.array())
+            source = values.array()
+            source = source.copy() if overlap(source, target.value) else source  # CuPy does not check.
+            writable(target.value)[structure.placed(index)] = readable(source)
 
     def __len__(self) -> int:
         return len(self._node.value)
@@ -129,6 +144,9 @@ class Array(ElementwiseEquality):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     def __index__(self) -> int:
         return self.asnumpy().__index__()
 
@@ -139,10 +157,12 @@ class Array(ElementwiseEquality):
         return self._leaving("a NumPy array", "asnumpy()").__array__(dtype, copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return _namespace()._counterpart(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **kwargs)
+        if len(kwargs.get("out", ())) == 1:
+            kwargs["out"] = kwargs["out"][0]
+        return _namespace().counterpart(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **kwargs)
 
     def __array_function__(self, function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
-        return _namespace()._counterpart(function)(*args, **kwargs)
+        return _namespace().counterpart(function)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._leaving("a pickle or a deep copy", "asnumpy()")
@@ -170,17 +190,20 @@ class Array(ElementwiseEquality):
     def __or__(self, other: Any) -> Any:
         return self._logical("or", self, other)
 
+    def __xor__(self, other: Any) -> Any:
+        return self._logical("xor", self, other)
+
     def __invert__(self) -> Any:
         return self._logical("not", self)
 
-    __rand__, __ror__ = __and__, __or__
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def _operate(self, name: str, *operands: Any) -> Array:
         return call(TABLE[name], *operands)
 
     def _logical(self, name: str, *operands: Any) -> Any:
         areTruths = all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands)
-        return getattr(_namespace(), f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
+        return getattr(np, f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
 
     def _leaving(self, form: str, cure: str) -> GPUArray:
         if self._node.isTraced:
@@ -259,4 +282,4 @@ def _hostIndex(index: Any) -> structure.Index:
 
 
 def _namespace() -> Any:
-    return importlib.import_module("puzzle.autodiff.numpy")  # It is built on this file.
+    return importlib.import_module("puzzle.autodiff.namespace")  # It is built on this file.

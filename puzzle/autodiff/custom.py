@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from puzzle.autodiff.array import Array, arraysWithin
 from puzzle.autodiff.graph import Node, outside, undifferentiable
 from puzzle.autodiff.host import deviceOf, floatTypeOf, fromHost, swapped
@@ -52,6 +54,11 @@ class CustomOp:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         keyed = [(key, array) for key, value in given.items() for array in arraysWithin(value)]
         arrays, inputs = [array for _, array in keyed], [array._asNode() for _, array in keyed]
+        if any(
+            node.isTraced for node in inputs
+        ):  # The makers run later, and must see the host's arrays as they are now.
+            copies = {id(value): value.copy() for value in given.values() if isinstance(value, np.ndarray)}
+            args, kwargs = swapped(args, copies), {key: swapped(value, copies) for key, value in kwargs.items()}
         floats, device = floatTypeOf(arrays), deviceOf(arrays)
 
         def adopt(result: Any) -> GPUArray:

@@ -1,15 +1,16 @@
 """A module as one operation: its call forward, and its `backward` as the derivative."""
 
 import contextlib
-import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from puzzle.autodiff import functions
 from puzzle.autodiff.array import Array, nodesOf
 from puzzle.autodiff.graph import Node, leaf, outside, undifferentiable
-from puzzle.autodiff.ops.structure import astype
+from puzzle.autodiff.ops.structure import astype, pick, reshape
 from puzzle.autodiff.statistics import Statistics
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import AutodiffError
@@ -53,15 +54,15 @@ class Function:
         if unknown := kwargs.keys() - {*names, *weights}:
             raise AutodiffError(f"Function {self.name}: {min(unknown)!r} is none of {[*names, *weights]}")
         data = [*args, *(kwargs[name] for name in names if name in kwargs)]
-        if not data or (self._shapes and len(data) != len(names)):
-            raise AutodiffError(f"Function {self.name}: expected the inputs {names}, got {len(data)}")
+        if not data or (self._shapes and len(data) != len(names)) or kwargs.keys() & names[: len(args)]:
+            raise AutodiffError(f"Function {self.name}: expected the inputs {names}, each once and in that order")
 
         given = {var: self._weight(key, kwargs[key], var) for key, var in weights.items() if key in kwargs}
         if len(given) < len(kwargs.keys() & weights.keys()):
             raise AutodiffError(f"Function {self.name}: two of {list(kwargs)} are one tied weight; give it once")
         own = {var: leaf(var.data) for var in weights.values()}
         Statistics.count(self.name)
-        return Call(self, mapArrays(self._input, _lone(data)), own | given).outputs
+        return Call(self, mapArrays(self._input, _lone(data)), own | given).outputs()
 
     def _weights(self) -> dict[str, Variable]:
         prefix = f"{self.module.name}_" if self.module.name and self.module._children() is None else ""
@@ -105,11 +106,22 @@ class Call:
                 module.train = train
             self._net.reset()
 
-        def adopt(output: GPUArray) -> Array:
-            return Array(outside(self._name, output, self._inputs, functools.partial(self._vjp, output)))
+        self._floats = [x for x in arraysIn(self._result) if x.dtype.kind == "f"]
 
-        self._result = mapArrays(lambda output: output[...], self._result)  # Each its own object, even if repeated.
-        self.outputs = mapArrays(adopt, self._result)
+    def outputs(self) -> Any:
+        """Several are parts of one node, so that one backward pass serves them all."""
+        whole = self._floats[0] if len(self._floats) == 1 else _joined(self._floats)
+        parts = iter(self._parts(outside(self._name, whole, self._inputs, self._vjp)))
+        return mapArrays(lambda x: Array(next(parts) if x.dtype.kind == "f" else leaf(x)), self._result)
+
+    def _parts(self, whole: Node) -> list[Node]:
+        if len(self._floats) == 1:
+            return [whole]
+        ends = itertools.pairwise(itertools.accumulate((x.size for x in self._floats), initial=0))
+        pieces = (pick(whole, index=(slice(*span), ...)) for span in ends)
+        return [
+            astype(reshape(piece, shape=x.shape), dtype=x.dtype) for piece, x in zip(pieces, self._floats, strict=True)
+        ]
 
     def _handed(self, node: Node) -> Any:
         array = node.array()
@@ -118,11 +130,12 @@ class Call:
         pin(array)
         return unpinned(array) if self._net.inplace else array
 
-    def _vjp(self, output: GPUArray, node: Node, gradient: Node, wanted: list[int]) -> list[Node]:
+    def _vjp(self, node: Node, gradient: Node, wanted: list[int]) -> list[Node]:
         for x in self._inputs:
             x.current()
         # A module's gradients are descent directions, which matters where it adds a term of its own.
-        descent = mapArrays(lambda x: (-gradient).array() if x is output else zerosLike(x), self._result)
+        parts = iter(self._parts(leaf((-gradient).array())))
+        descent = mapArrays(lambda x: next(parts).array() if x.dtype.kind == "f" else zerosLike(x), self._result)
         sums = {var: zerosLike(weight.array()) for var, weight in self._weights.items()}
         wantsInput, wantsWeights = min(wanted) < len(self._data), max(wanted) >= len(self._data)
         with self._asAfterThePass(), self._lent(sums):
@@ -158,6 +171,10 @@ class Call:
         finally:
             for module, state in zip(self._modules, present, strict=True):
                 module.__dict__ = state
+
+
+def _joined(arrays: list[GPUArray]) -> GPUArray:
+    return functions.concatenate(*map(leaf, arrays), axis=None).array() if arrays else GPUArray(0)
 
 
 def _negated(gradient: GPUArray) -> GPUArray:

@@ -14,6 +14,7 @@ from puzzle.autodiff.ops import structure
 from puzzle.autodiff.ops.structure import astype, matmul, stopGradient
 from puzzle.device.array import Shape
 from puzzle.errors import AutodiffError
+from puzzle.kernels.dispatch import DOUBLE
 from puzzle.kernels.softmax import softmax as softmaxKernel
 
 Axes = int | Iterable[int] | None
@@ -108,6 +109,12 @@ def relu(x: Node) -> Node:
     return each.where(x <= 0, 0, x)
 
 
+def rounded(a: Node, decimals: int = 0) -> Node:
+    if a.dtype.kind != "f" and decimals >= 0:
+        return structure.copy(a)
+    return astype(each.rint(astype(a, dtype=DOUBLE) * 10.0**decimals) / 10.0**decimals, dtype=a.dtype)
+
+
 def _reduction(op: Op) -> Callable[..., Node]:
     def reduce(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
         axes = _axes(a, axis)
@@ -134,7 +141,9 @@ def mean(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
 
 
 def var(a: Node, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Node:
-    return _averaged(each.square(a - mean(a, axis, keepdims=True)), axis, keepdims, ddof)
+    wide = _widened(a)
+    spread = _averaged(each.square(wide - mean(wide, axis, keepdims=True)), axis, keepdims, ddof)
+    return astype(spread, dtype=asFloat(a.dtype))
 
 
 def std(a: Node, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Node:
@@ -190,11 +199,15 @@ def _dropped(reduced: Node, axes: Shape, keepdims: bool) -> Node:
 
 def _averaged(a: Node, axis: Axes, keepdims: bool, ddof: float) -> Node:
     count = math.prod(a.shape[axis] for axis in _axes(a, axis)) - ddof
-    sums = total(astype(a, dtype=np.promote_types(asFloat(a.dtype), np.float32)), axis, keepdims=keepdims)
+    sums = total(_widened(a), axis, keepdims=keepdims)
     return astype(each.divide(sums, max(count, 0)), dtype=asFloat(a.dtype))
+
+
+def _widened(a: Node) -> Node:
+    return astype(a, dtype=np.promote_types(asFloat(a.dtype), np.float32))
 
 
 def _peak(a: Node, axis: Any) -> Node:
     """What to subtract before exp. The result does not depend on it, so it takes no gradient."""
-    peak = stopGradient(amax(a, axis, keepdims=True))
+    peak = stopGradient(astype(amax(a, axis, keepdims=True), dtype=asFloat(a.dtype)))
     return each.where(each.isfinite(peak), peak, 0)

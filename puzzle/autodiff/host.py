@@ -1,6 +1,7 @@
 """Running NumPy's own functions on the host, where the table has nothing. They go forward only."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,10 +15,11 @@ from puzzle.device.devices import Device, currentDevice
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import SINGLE
 
-FORM_ONLY = {"empty_like", "ones_like", "zeros_like"}
+FORM_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like"}  # Of their first argument.
+FLOAT_NAME = re.compile(r"[<>=]?(f[248]?|d|e|float\d*|double|half)")
 
 
-def onHost(function: Callable[..., Any]) -> Callable[..., Any]:
+def onHost(function: Callable[..., Any], label: str | None = None) -> Callable[..., Any]:
     name = getattr(function, "__name__", repr(function))
 
     @functools.wraps(function)
@@ -25,16 +27,25 @@ def onHost(function: Callable[..., Any]) -> Callable[..., Any]:
         Statistics.count(name, "numpy")
         arrays = list(arraysWithin([args, list(kwargs.values())]))
         copies = {id(array): array.asnumpy() for array in arrays}
-        sources = [array._asNode() for array in arrays if name not in FORM_ONLY]
-        result = function(*swapped(args, copies), **{key: swapped(value, copies) for key, value in kwargs.items()})
+        sources = [
+            array._asNode() for array in arrays[name in FORM_ONLY and bool(args) and isinstance(args[0], Array) :]
+        ]
+        given, options = swapped(args, copies), {key: swapped(value, copies) for key, value in kwargs.items()}
+        result = function(*given, **options)
 
-        if result is None or kwargs.get("out") is not None:  # It works in place, as shuffle does.
-            if any(node.isTraced for node in sources):
-                raise AutodiffError(f"{name} works in place, where the gradient of a traced array would be lost")
-            for array in arrays:
-                if not np.array_equal(copies[id(array)], array.asnumpy(), equal_nan=True):
+        # It works in place if it returns nothing, as shuffle does, or a later argument, or the first one changed.
+        returned = [
+            x for x, host in zip((*args, *kwargs.values()), (*given, *options.values()), strict=True) if host is result
+        ]
+        if result is None or (returned and isinstance(result, np.ndarray)):
+            changed = [x for x in arrays if not np.array_equal(copies[id(x)], x.asnumpy(), equal_nan=True)]
+            if result is None or changed or not args or returned[-1] is not args[0] or not isinstance(args[0], Array):
+                if any(node.isTraced for node in sources):
+                    raise AutodiffError(f"{name} works in place, where the gradient of a traced array would be lost")
+                for array in changed:
                     array[...] = copies[id(array)]
-            return result
+                if result is None or arrays:
+                    return None if result is None else returned[-1]
         isTyped = kwargs.get("dtype") is not None or any(map(_namesType, args[1:]))
         floats, device = None if isTyped else floatTypeOf(arrays), deviceOf(arrays)
 
@@ -48,7 +59,7 @@ def onHost(function: Callable[..., Any]) -> Callable[..., Any]:
                     raise AutodiffError(f"{name} gives {np.asarray(item).dtype}, which no gradient can pass through")
                 return item
             value = fromHost(item, floats, device)
-            return Array(undifferentiable(f"numpy's {name}", value, sources, "give it one with customop"))
+            return Array(undifferentiable(f"numpy's {label or name}", value, sources, "give it one with customop"))
 
         return adopt(result)
 
@@ -75,13 +86,5 @@ def deviceOf(arrays: list[Array]) -> Device:
     return arrays[0].context.device if arrays else currentDevice()
 
 
-def borrowed(source: Any, name: str) -> Any:
-    """An attribute of NumPy or of one of its modules, with functions made to take and give our arrays."""
-    if name.startswith("_"):
-        raise AttributeError(name)
-    member = getattr(source, name)
-    return onHost(member) if callable(member) and not isinstance(member, type) else member
-
-
 def _namesType(argument: Any) -> bool:
-    return isinstance(argument, type | np.dtype) or (isinstance(argument, str) and argument.startswith("float"))
+    return isinstance(argument, type | np.dtype) or (isinstance(argument, str) and bool(FLOAT_NAME.fullmatch(argument)))

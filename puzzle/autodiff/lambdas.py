@@ -9,20 +9,24 @@ from puzzle.autodiff.array import Array
 from puzzle.autodiff.graph import leaf
 from puzzle.autodiff.transforms import Trace
 from puzzle.cost import Cost
-from puzzle.device.array import GPUArray, numbersIn, upload
+from puzzle.device.array import GPUArray, numbersIn, to_gpu, upload
 from puzzle.errors import CostError, ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.portable import asType, widened
 from puzzle.kernels.vector import total
 from puzzle.modules.layer import Layer, plainShapes
+from puzzle.modules.routing import unconverted
 from puzzle.modules.transient import Transient
 from puzzle.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.variable import Variable
 
+ENCLOSED = "its function uses a traced array from outside, whose gradient would be lost"
+
 
 class Lambda(Layer):
     """y = fn(x, **variables), written with `puzzle.autodiff.numpy`. x and y are arrays or lists of them.
+    Integers in x stay integers.
 
     Each variable is given as its first values, or as a `Variable` to share. They are saved like any module's;
     for `puzzle.load` to rebuild the module, `fn` must be registered.
@@ -36,6 +40,7 @@ class Lambda(Layer):
         if not callable(fn):
             raise ModuleError(f"{self}: expected a function, got {fn!r}")
         self.fn = fn
+        self._inTypes: list[np.dtype] = []
         for key, start in variables.items():
             if hasattr(self, key):
                 raise ModuleError(f"{self}: a variable cannot be named {key!r}, which every module has")
@@ -48,6 +53,8 @@ class Lambda(Layer):
     def updateData(self, data: Any) -> None:
         weights = {key: var.data for key, var in self.vars.items()}
         self._trace = Trace(lambda x, variables: self.fn(x, **variables), [data, weights], asFloats=False)
+        if self._trace.isWatched:
+            raise ModuleError(f"{self}: {ENCLOSED}; make it a variable, and pass it through Function")
         self.data = mapArrays(self._output, self._trace.result)
 
     def updateGrad(self, grad: Any) -> None:
@@ -61,10 +68,14 @@ class Lambda(Layer):
         """The function's operations check their own."""
 
     def dataShapeFrom(self, shape: Any) -> Any:
-        """Found by running the function on zeros."""
+        """Found by running the function on zeros, which are integers where the last input was."""
+        types = iter(self._inTypes)
 
         def blank(shapes: Any) -> Any:
-            return list(map(blank, shapes)) if isinstance(shapes, list) else Array(zeros(shapes, self.calctype))
+            if isinstance(shapes, list):
+                return list(map(blank, shapes))
+            dtype = next(types, SINGLE)
+            return Array(zeros(shapes, self.calctype if dtype.kind == "f" else dtype))
 
         if self._outShapes is not None and plainShapes(shape) == self._inShapes:
             return self._outShapes
@@ -79,6 +90,19 @@ class Lambda(Layer):
 
     def _pulledBack(self, grad: Any) -> Any:
         return self._trace.pullBack([leaf(array) for array in arraysIn(grad)])
+
+    def _onDevice(self, array: Any) -> GPUArray:
+        """Integers stay as they are, since they may be indices."""
+        array = unconverted(array) if isinstance(array, GPUArray) else numbersIn(self, array, ModuleError)
+        return super()._onDevice(array if isinstance(array, GPUArray) or array.dtype.kind == "f" else to_gpu(array))
+
+    def _admitGradient(self, grad: Any) -> Any:
+        return super()._admitGradient(mapArrays(super()._onDevice, grad))
+
+    def _admit(self, data: Any) -> Any:
+        data = super()._admit(data)
+        self._inTypes = [array.dtype for array in arraysIn(data)]
+        return data
 
     def _checkType(self, what: str, dtype: Any) -> None:
         if not isinstance(dtype, np.dtype) or dtype.kind == "f":
@@ -106,6 +130,8 @@ class LambdaCost(Cost):
 
     def calcGrad(self, pred: Any, target: Any) -> Any:
         trace = Trace(lambda x: self._checked(x, target), [mapArrays(widened, pred)])
+        if trace.isWatched:
+            raise CostError(f"{self}: {ENCLOSED}; call the function itself instead")
         self._error = trace.result.asgpuarray()
         types = (array.dtype for array in arraysIn(pred))
         return mapArrays(lambda gradient: asType(-gradient.asgpuarray(), next(types)), trace.pullBack()[0])

@@ -75,10 +75,13 @@ class Tensor(OpTreeNode):
         assign(self._node.value, self.backend._nodeOf(self.backend.array(value, self.dtype) if isHost else value))
         return self
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __getitem__(self, index: Any) -> Tensor:
         if index is not ... and index not in (slice(None), (slice(None),) * 2):
-            raise AutodiffError(f"a tensor is assigned whole, as tensor[:] = value, not at {index!r}")
-        self.set(value)
+            raise AutodiffError(f"a tensor is read and assigned whole, as tensor[:], not at {index!r}")
+        return self
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self[index].set(value)
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype})"
@@ -94,7 +97,11 @@ def _operation(function: Callable[..., Node], arity: int) -> Callable[..., Any]:
 
 
 def _reduction(function: Callable[..., Node]) -> Callable[..., Any]:
-    def method(self: Backend, a: Any, axis: int | None = None, out: Tensor | None = None) -> OpTreeNode:
+    def method(
+        self: Backend, a: Any, axis: int | None = None, out: Tensor | None = None, keepdims: bool = True
+    ) -> OpTreeNode:
+        if not keepdims:
+            raise AutodiffError("a tensor has two axes, so a reduction keeps them")
         return _delivered(self._tree(lambda x: function(x, axis, keepdims=True), a), out)
 
     return method
@@ -133,7 +140,10 @@ class Backend:
     def ones(self, shape: int | Shape, dtype: Any = None, name: str | None = None) -> Tensor:
         return self.zeros(shape, dtype, name).set(1)
 
-    empty = zeros
+    def zeros_like(self, other: OpTreeNode, name: str | None = None) -> Tensor:
+        return self.zeros(other.shape, other.dtype, name)
+
+    empty, empty_like = zeros, zeros_like
 
     negative, sqrt, square, exp, log, tanh = (
         _operation(TABLE[name], 1) for name in ("negative", "sqrt", "square", "exp", "log", "tanh")
@@ -159,7 +169,7 @@ class Backend:
         return numericType(self.default_dtype if dtype is None else np.dtype(dtype))
 
     def _nodeOf(self, operand: Any) -> Node:
-        if isinstance(operand, np.ndarray):
+        if np.ndim(0 if isinstance(operand, OpTreeNode) else operand):
             raise AutodiffError("a tree is made of tensors and numbers; make a tensor of the array with be.array")
         return operand._node if isinstance(operand, OpTreeNode) else number(operand)
 

@@ -1,5 +1,7 @@
 """Functions that turn a function into its gradient."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +37,12 @@ class Trace:
             self._tape.active = False
         self.result = mapLeaves(lambda array: Array(_released(array._node)), self.result)
 
-    def __deepcopy__(self, memo: Any) -> "Trace":
+    @property
+    def isWatched(self) -> bool:
+        """Whether a differentiation around this one needs its results."""
+        return any(node.isTraced for node in self._outputs)
+
+    def __deepcopy__(self, memo: Any) -> Trace:
         return self  # Nothing in it changes.
 
     def pullBack(self, seeds: Sequence[Node | None] | None = None) -> list[Any]:
@@ -63,7 +70,7 @@ class Trace:
 
 def grad_and_loss(func: Callable[..., Any], argnum: int | Sequence[int] = 0) -> Callable[..., tuple[Any, Any]]:
     """As `grad`, but the new function returns (gradient, what `func` returned)."""
-    positions = [argnum] if isinstance(argnum, int) else list(argnum)
+    positions = np.atleast_1d(argnum).tolist()
 
     @functools.wraps(func)
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -130,7 +137,7 @@ def mapLeaves(function: Callable[[Any], Any], data: Any) -> Any:
     """Like `mapArrays`, but it keeps tuples and also enters dicts."""
     if isinstance(data, dict):
         return {key: mapLeaves(function, item) for key, item in data.items()}
-    if isinstance(data, list | tuple) and (isNest(data) or any(isinstance(item, Array | dict) for item in data)):
+    if isinstance(data, list | tuple) and any(isinstance(item, dict) or isNest([item]) for item in data):
         items = [mapLeaves(function, item) for item in data]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
     return function(data)

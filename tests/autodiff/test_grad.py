@@ -241,6 +241,65 @@ def test_the_rest_of_numpy_runs_forward():
     assert grad(lambda y: y * np.argsort(y) + np.ones_like(y))([5.0, 3.0]).tolist() == [1, 0]
 
 
+def test_one_element_is_a_value_so_swaps_work():
+    x = np.arange(3)
+    x[0], x[1] = x[1], x[0]
+
+    assert x.tolist() == [1, 0, 2]
+    x[1:] = x[:-1]
+    assert x.tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: np.add(x, 1, x),
+        lambda x: np.clip(x, 1, 1, out=x),
+        lambda x: numpy.exp(np.zeros(2), out=x),
+        lambda x: x.fill(1) or x,
+    ],
+)
+def test_numpy_writes_in_place_where_it_is_asked_to(write):
+    x = np.zeros(2)
+
+    assert write(x) is x
+    assert x.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "expected"),
+    [
+        (lambda x: np.sum(a=x, dtype=np.float64) + x.mean(dtype=float), [1.5, 1.5]),
+        (lambda x: np.append(x, values=x), [2, 2]),
+        (lambda x: np.array(x, copy=True, ndmin=2).transpose(numpy.array([1, 0])).astype(float, copy=False), [1, 1]),
+        (lambda x: np.full_like(x, 3) * x * ((x > 1) ^ (x > 9)), [0, 3]),
+    ],
+)
+def test_other_spellings_are_differentiated(spelling, expected):
+    assert grad(spelling, numpy.int64(0))([1, 2]).tolist() == expected
+
+
+def test_narrow_types_do_not_overflow_on_the_way():
+    assert_allclose(np.softmax(np.array([1, 2], np.uint8)), [0.268941, 0.731059], rtol=1e-5)
+    assert np.var(np.array([600] + [0] * 99, np.float16)) == 3564
+    assert [np.round(np.array(100.5, np.float16), 3).item(), np.round(np.array(2**24 + 1)).item()] == [100.5, 2**24 + 1]
+    assert np.zeros(1, "f8").dtype == np.float64
+
+
+def test_a_star_import_brings_all_of_numpy():
+    names = {}
+    exec("from puzzle.autodiff.numpy import *; from puzzle.autodiff.numpy.random import rand", names)
+
+    assert names["sin"](names["zeros"](1) * names["rand"](1) + names["pi"] / 2).tolist() == [1]
+    assert not hasattr(np, "call")
+
+
+def test_a_custom_gradient_sees_host_arguments_as_they_were():
+    op, gain = customop("numpy")(numpy.multiply).def_grad(lambda y, x, k: lambda g: k * g), numpy.ones(1)
+
+    assert grad(lambda x: (op(x, gain), gain.fill(5))[0])([2.0]) == 1
+
+
 def test_plain_numpy_is_differentiated_where_ours_is():
     assert grad(lambda x: numpy.sum(numpy.ones(2) * numpy.exp(x) + numpy.concatenate([x, x])[:2]))([0.0, 0.0])[0] == 2
 
@@ -273,6 +332,11 @@ def writeInto(array, value):
         (lambda x: math.exp(x[0]), "a traced array cannot become a Python float"),
         (lambda x: numpy.zeros(2).__iadd__(x), "add works in place"),
         (lambda x: numpy.copyto(numpy.zeros(2), x) or x, "copyto works in place"),
+        (lambda x: np.multiply(x, 0, np.zeros(2)), "multiply works in place"),
+        (lambda x: np.cumsum(x, 0, None, numpy.zeros(2)), "cumsum works in place"),
+        (lambda x: np.sum(x, initial=1), "sum with such arguments has no derivative"),
+        (lambda x: x.prod(), "prod has no derivative"),
+        (lambda x: np.full_like(np.ones(2), x[0]), "full_like has no derivative"),
         (lambda x: writeInto(x, 0), "a write in place is not recorded"),
         (lambda x: writeInto(np.zeros(2), x[0]), "a write in place is not recorded"),
         (overwriting(np.multiply), r"shape \(2,\) was written to after it was used"),

@@ -61,6 +61,7 @@ def test_any_module_is_differentiable_in_its_input_and_weights(name, isTrain, rn
 
 def test_a_penalty_counts_as_a_term_of_the_function():
     assert grad(Function(m.Penalty("l2", 0.5)))([[4.0]]) == 1 + 0.5 * 4
+    assert grad(Function(chain(m.Replicate(2), side(m.Identity(), m.Penalty("l2", 0.5)))))([[4.0]]) == 2 + 0.5 * 4
 
 
 def test_running_statistics_move_once_for_each_call():
@@ -93,6 +94,7 @@ def changedMeanwhile(f, x):
         (lambda f, x: grad(lambda w: grad(f)(x, fc_W=w))(x), NoGradientFuncError, "second order"),
         (lambda f, x: f(x=x, fc_weight=x), AutodiffError, r"'fc_weight' is none of \['x', 'fc_W'\]"),
         (lambda f, x: f(x=x, fc_W=np.ones(2)), AutodiffError, r"fc_W of shape \(1, 1\), got \(2,\)"),
+        (lambda f, x: Function(m.Add(), {"a": (1,), "b": (1,)})(x, a=x), AutodiffError, "each once and in that order"),
         (lambda f, x: f(fc_W=x), AutodiffError, "expected the inputs"),
         (lambda f, x: f(np.ones((1, 2))), m.ModuleError, r"\(N, 1\), got \(1, 2\)"),
         (lambda f, x: grad(changedMeanwhile, 1)(f, x), AutodiffError, "was written to"),
@@ -164,6 +166,14 @@ def test_a_lambda_takes_and_gives_lists_and_survives_in_place_neighbours():
     assert numpy.ravel(flat(net.grad)).tolist() == [36, 12]
 
 
+def test_a_lambda_may_index_by_its_input():
+    net = chain(m.Identity(), Lambda(lambda indices, E: E[indices], "table", E=numpy.zeros((3, 1))))
+    net(numpy.array([0, 0, 2]))
+    net.backward([[1], [2], [4]])
+
+    assert (net.getVar("table.E").grad.get().tolist(), net.dataShapeFrom((5,))) == ([[3], [0], [4]], (5, 1))
+
+
 def test_a_lambda_cost_is_the_cost_that_it_spells(rng):
     pred, target = normal(rng, 4, 3), normal(rng, 4, 3)
     for ours, theirs in zip(
@@ -175,6 +185,8 @@ def test_a_lambda_cost_is_the_cost_that_it_spells(rng):
 @pytest.mark.parametrize(
     ("misuse", "error", "message"),
     [
+        (lambda: grad(lambda w: Function(Lambda(lambda x: x * w))([[1.0]]))(2), m.ModuleError, "from outside"),
+        (lambda: grad(lambda w: LambdaCost(lambda p, t: p * w)([1.0], [1.0]))(2), CostError, "from outside"),
         (lambda: Lambda(np.exp, data=1), m.ModuleError, "cannot be named 'data'"),
         (lambda: Lambda(lambda x, W: x @ W, W=numpy.eye(3))([[1, 2]]), m.ModuleError, "Lambda.*matmul cannot take"),
         (lambda: LambdaCost(np.subtract)([[1, 2]], [[1, 2]]), CostError, r"one number, got shape \(1, 2\)"),

@@ -79,7 +79,7 @@ def test_a_tree_has_the_values_of_the_moment_and_may_overwrite_its_own(be):
     x = be.array([[1, 2], [3, 4]])
     tree = x.T * x
     (slope,) = Autodiff(tree, be).get_grad_op_tree([x])
-    x[:] = x + 1
+    x[:] += 1
     be.add(tree, 1, out=x)
 
     assert x.get().tolist() == [[5, 13], [13, 26]]

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import puzzle.autodiff.symbolic as ad
 from puzzle import modules as m
-from puzzle.autodiff import AutodiffError, NoGradientFuncError
+from puzzle.autodiff import AutodiffError, NoGradientFuncError, grad
 from puzzle.autodiff.symbolic import gpu_op, ndarray
 from puzzle.gpuarray import memoryPool
 from tests.helpers import assertClose, chain, normal, numericGradient
@@ -46,6 +46,7 @@ def evaluate(function, values, useGpu=False):
             [[2.362057], [[-0.044349, -0.293205, 0.337554]] * 2, [[0.393014, 0.788014, 0.543014]] * 2],
             1e-6,
         ),
+        (lambda x: (x > 1) - (x > 2), [[2.0, 3.0]], [[1, 0], [0, 0]], 0),
         (lambda x, unrelated: (1 - x) + 8 / x, [[2.0], GRID], [[3], [-3], GRID], 0),
     ],
 )
@@ -110,6 +111,14 @@ def test_a_gradient_may_be_asked_of_an_inner_node():
     assert ad.Executor(ad.gradients(inner * 3 + x, [inner])).run({x: np.ones(2)})[0].tolist() == [3, 3]
 
 
+@pytest.mark.parametrize("outer", [ad.tanh, lambda node: node])
+def test_equal_gradients_are_still_two_nodes(outer):
+    x, y = ad.Variable(), ad.Variable()
+    first, second = ad.gradients(outer(x + y), [x, y])
+
+    assert ad.Executor(ad.gradients(3 * first + 5 * second, [first, second])).run({x: 1, y: 1}) == [3, 5]
+
+
 @pytest.mark.cpuOnly
 def test_runs_reuse_the_plan_and_the_buffers_but_never_a_result():
     x = ad.Variable("x")
@@ -156,6 +165,9 @@ def test_optimizers_follow_their_rules_in_place(kind, options, rule, useGpu):
         (lambda x, y: ad.Executor([x + y]).run({x: 1}), AutodiffError, r"Variable\('y'\) has no value in the feed"),
         (lambda x, y: ad.Executor([x + y]).run({x: [1, 2], y: GRID}), AutodiffError, r"\(2,\) and \(3, 3\)"),
         (lambda x, y: ad.Executor([x]).run({"x": 1}), AutodiffError, "keys are nodes, got 'x'"),
+        (lambda x, y: ad.gradients(x * y, x), AutodiffError, "expected a list of nodes"),
+        (lambda x, y: grad(lambda t: ad.Executor([x]).run({x: t}))(1), AutodiffError, "cannot become a feed"),
+        (lambda x, y: grad(lambda t: gpu_op.relu(t, ndarray.empty(())))(1), AutodiffError, "argument of gpu_op"),
         (lambda x, y: x * GRID, AutodiffError, "feed the array to a Variable"),
         (lambda x, y: ad.SGD(x, [x]), AutodiffError, "expected Parameters"),
         (

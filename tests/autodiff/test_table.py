@@ -41,7 +41,7 @@ UNARY = [
     "ravel",
     "squeeze",
 ]
-UNARY += ["reciprocal", "logical_not", "isfinite", "array", "asarray"]
+UNARY += ["reciprocal", "around", "logical_not", "isfinite", "array", "asarray"]
 POSITIVE = ["sqrt", "log", "log1p", "log2", "log10"]
 BINARY = [
     "add",
@@ -90,6 +90,7 @@ CASES = {
     **{f"{name} along": (named(name, -2, keepdims=True), (2, 3, 2)) for name in REDUCTIONS},
     **{f"power {n}": (lambda m, x, n=n: (abs(x) + 0.5) ** n, (3,)) for n in (0, 1, 2, 3, 4, 5, 0.5, -0.5, -1, -2, 1.7)},
     "power": (lambda m, a, b: m.power(abs(a), b) + 2**b + b**3, (2, 1), (3,)),
+    "pow": (lambda m, a, b: m.pow(abs(a), b), (2,), (2,)),
     "numbers": (lambda m, x: (1 - x) * (2 / x) + 3 % x + x // 0.7 + (+x @ numpy.ones(3)), (3,)),
     "var unbiased": (named("var", (0, 2), ddof=1), (2, 3, 2)),
     "logsumexp": (named("logsumexp", axis=1), (2, 3, 2)),

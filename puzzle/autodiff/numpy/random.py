@@ -1,13 +1,17 @@
 """NumPy's `random`, giving arrays on the current device. It draws from NumPy's global generator."""
 
-from typing import Any
+import typing as _typing
 
-import numpy
+from numpy import random as _random
 
-from puzzle.autodiff.host import borrowed
+from puzzle.autodiff import namespace as _namespace
 
-__all__: list[str] = []
+__all__ = _namespace.functionsAndConstantsOf(_random)
 
 
-def __getattr__(name: str) -> Any:
-    return borrowed(numpy.random, name)
+def __getattr__(name: str) -> _typing.Any:
+    return _namespace.borrowed(_random, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

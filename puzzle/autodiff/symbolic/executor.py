@@ -58,7 +58,7 @@ class Executor:
         return Program(Instance(leaves).of(self.eval_node_list)), leaves
 
     def _values(self, node: Node, value: Any) -> Any:
-        value = value.asgpuarray() if isinstance(value, Array) else value
+        value = value._leaving("a feed", "stop_gradient") if isinstance(value, Array) else value
         return value if isinstance(value, GPUArray) else numbersIn(f"Executor: {node}", value, AutodiffError)
 
     def _placed(self, values: Any, dtype: np.dtype) -> GPUArray:

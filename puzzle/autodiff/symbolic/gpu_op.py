@@ -30,16 +30,20 @@ __all__ = [
     "softmax_cross_entropy",
 ]
 
+LEAVING = "an argument of gpu_op", "stop_gradient"
+
 
 def _into(function: Callable[..., Node], doc: str) -> Callable[..., None]:
     def operation(*arguments: Any) -> None:
         *operands, out = arguments
         if not isinstance(out, Array):
             raise AutodiffError(f"expected an array of `ndarray` to write to, got {type(out).__name__}")
-        result = function(*(leaf(x.asgpuarray(), lazy=True) if isinstance(x, Array) else number(x) for x in operands))
+        result = function(
+            *(leaf(x._leaving(*LEAVING), lazy=True) if isinstance(x, Array) else number(x) for x in operands)
+        )
         if result.shape != out.shape:
             raise AutodiffError(f"the result has shape {result.shape}, but the array to write to has {out.shape}")
-        assign(out.asgpuarray(), result)
+        assign(out._leaving(*LEAVING), result)
 
     operation.__doc__ = doc
     return operation

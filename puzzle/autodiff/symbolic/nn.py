@@ -7,7 +7,7 @@ import numpy as np
 from puzzle.arguments import perAxis
 from puzzle.autodiff import functions, graph
 from puzzle.autodiff.array import call
-from puzzle.autodiff.numpy import asarray
+from puzzle.autodiff.namespace import asarray
 from puzzle.autodiff.ops import elementwise, images
 from puzzle.autodiff.symbolic.nodes import Node, derived
 from puzzle.errors import AutodiffError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -32,7 +32,14 @@ class Node(Arithmetic):
         return f"{type(self).__name__}({self.name!r})"
 
     def _operate(self, name: str, *operands: Any) -> Node:
-        return derived(name, graph.TABLE[name], *operands)
+        def build(*inputs: graph.Node) -> graph.Node:
+            result = graph.TABLE[name](*inputs)  # A comparison gives 0 and 1.
+            return structure.astype(result, dtype=graph.asFloat(graph.promoted(*inputs)))
+
+        return derived(name, build, *operands)
+
+    def __iter__(self) -> NoReturn:
+        raise AutodiffError(f"expected a list of nodes, got {self} alone")
 
 
 class Variable(Node):
@@ -91,7 +98,14 @@ def gradients(output_node: Node, node_list: Iterable[Node]) -> list[Node]:
     """For each node, one for the gradient of the sum of `output_node`. An unrelated node's is zeros."""
     sources = list(node_list)
     together = derived("gradients", lambda y, *xs: reverse.gradients([y], [None], xs), output_node, *sources)
-    return [derived(f"gradient of {x.name}", lambda found, n=n: found[n], together) for n, x in enumerate(sources)]
+    return [
+        derived(f"gradient of {x.name}", lambda found, n=n: _apart(found[n]), together) for n, x in enumerate(sources)
+    ]
+
+
+def _apart(node: graph.Node) -> graph.Node:
+    """Equal gradients may be one node, or a constant, but a gradient may be asked of each."""
+    return structure.identity(node if node.lazy else graph.leaf(node.array(), lazy=True))
 
 
 def matmul(node_A: Node, node_B: Node, trans_A: bool = False, trans_B: bool = False) -> Node:
