@@ -49,6 +49,13 @@ def autogradLogistic() -> Step:
     return lambda: slope(*arrays, autograd.numpy)
 
 
+def productsAlone() -> Step:
+    """The floor: the gradient's two matrix products, by NumPy's BLAS, and nothing else."""
+    w, x, t = regression()
+    byScores = 1 / (1 + numpy.exp(-x @ w)) - t
+    return lambda: (x @ w, x.T @ byScores)[1]
+
+
 def matrices() -> numpy.ndarray:
     return numpy.random.default_rng(0).random((3, 2048, 2048), numpy.float32)
 
@@ -71,7 +78,12 @@ def numpyTree() -> Step:
 
 
 SIDES = {
-    "logistic gradient": {"puzzle": ourLogistic, "PyTorch": torchLogistic, "HIPS autograd": autogradLogistic},
+    "logistic gradient": {
+        "puzzle": ourLogistic,
+        "PyTorch": torchLogistic,
+        "HIPS autograd": autogradLogistic,
+        "its products alone": productsAlone,
+    },
     "fused tree": {"puzzle": ourTree, "NumPy": numpyTree},
 }
 

@@ -12,6 +12,7 @@ from puzzle.autodiff.array import Array, nodesOf
 from puzzle.autodiff.graph import Node, Tape, asFloat, leaf
 from puzzle.autodiff.ops.structure import astype, identity
 from puzzle.autodiff.program import apart
+from puzzle.autodiff.replay import replayed
 from puzzle.autodiff.reverse import gradients
 from puzzle.errors import AutodiffError
 from puzzle.nesting import isNest
@@ -48,10 +49,14 @@ class Trace:
     def pullBack(self, seeds: Sequence[Node | None] | None = None) -> list[Any]:
         """For each argument, the gradient of the sum of the results, each times its seed."""
         with Array(self._outputs[0] if self._outputs else 0).context:
-            nodes = gradients(self._outputs, seeds or [None] * len(self._outputs), self._sources, self._tape)
-            values = apart([node.array() for node in nodes], [seed.value for seed in seeds or () if seed is not None])
-        found = (node if node.isTraced else leaf(value) for node, value in zip(nodes, values, strict=True))
+            values = None if seeds else replayed(self._outputs, self._sources, self._tape)
+            found = iter(self._stepByStep(seeds) if values is None else map(leaf, values))
         return [mapLeaves(lambda _: Array(next(found)), argument) for argument in self._arguments]
+
+    def _stepByStep(self, seeds: Sequence[Node | None] | None) -> list[Node]:
+        nodes = gradients(self._outputs, seeds or [None] * len(self._outputs), self._sources, self._tape)
+        values = apart([node.array() for node in nodes], [seed.value for seed in seeds or () if seed is not None])
+        return [node if node.isTraced else leaf(value) for node, value in zip(nodes, values, strict=True)]
 
     def _watched(self, argument: Any) -> Array:
         (node,) = nodesOf([argument])

@@ -21,12 +21,13 @@ from puzzle.autodiff import (
     grad,
     grad_and_loss,
     quick_grad_check,
+    replay,
     set_context,
 )
 from puzzle.autodiff.numpy import random
 from puzzle.autodiff.statistics import Statistics
 from puzzle.errors import PuzzleError
-from tests.helpers import numericGradient
+from tests.helpers import assertClose, numericGradient
 
 TIED = [[1, 2], [2, 1], [0, 0]]
 
@@ -155,6 +156,36 @@ def test_a_strided_slice_of_the_weights_gets_the_gradient():
 
     assert (gradient.shape, gradient[:, 1::2].any(), gradient[0, :10].asnumpy().shape) == ((500, 500), False, (10,))
     assert float(abs(gradient).sum()) == pytest.approx((loss(1e-6) - loss(-1e-6)) / 2e-6, rel=1e-4)
+
+
+def test_a_fused_reverse_pass_is_kept_by_form_and_follows_every_value(rng):
+    """float64 is never fused."""
+
+    def loss(x, gains, unused, k):
+        return np.sum(np.tanh(x * gains) ** 2 * k, axis=0), np.max(x, axis=1), x + np.where(x > k, x, 0.5)
+
+    replay._programFor.cache_clear()
+    for k in (2, 2, -0.5):
+        x, gains = rng.normal(size=(200, 200)).astype("f"), rng.normal(size=200).astype("f")
+        fused, plain = (grad(loss, [0, 1, 2])(np.array(x, code), np.array(gains, code), 1, k) for code in "fd")
+        for ours, theirs in zip(fused, plain, strict=True):
+            assertClose(ours.asnumpy(), theirs.asnumpy())
+
+    assert replay._programFor.cache_info()[:2] == (1, 2)
+
+
+def test_large_arrays_nest_and_notice_writes_as_small_ones_do():
+    x = np.full(1 << 15, 2.0)
+
+    def overwritten(x, combine):
+        y, gains[0] = combine(x, gains), gains[0] + 1
+        return y
+
+    gains = np.ones(x.shape)
+    assert numpy.all(grad(grad(lambda x: x**3))(x) == 12)
+    assert numpy.all(grad(overwritten)(x, np.add) == 1)
+    with pytest.raises(AutodiffError, match="was written to"):
+        grad(overwritten)(x, np.multiply)
 
 
 def test_arrays_keep_the_context_that_they_were_made_in(contexts):

@@ -210,7 +210,7 @@ FUSABLE = [name for name, op in TABLE.items() if getattr(op, "formula", None)]
 @pytest.mark.parametrize("dtype", [numpy.float32, numpy.float16])
 def test_fused_kernels_and_their_gradients_agree_with_numpy(dtype, rng):
     """Large arrays take each row's kernel, and a lazy graph fuses them."""
-    points = [to_gpu(x.astype(dtype)) for x in numpy.abs(draw([(1 << 15,)] * 3, rng))]
+    points = [to_gpu(x.astype(dtype)) for x in numpy.abs(draw([(1 << 18,)] * 3, rng))]
 
     def everything(nodes):
         arities = {name: getattr(TABLE[name].kernel, "nin", 3 if name == "where" else 1) for name in FUSABLE}

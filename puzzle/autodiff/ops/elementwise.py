@@ -19,6 +19,7 @@ from puzzle.kernels.broadcast import repeatTo
 from puzzle.kernels.dispatch import DOUBLE
 
 FEWEST_FOR_A_KERNEL = 1 << 15  # On the CPU, NumPy is as quick below this, and has nothing to compile.
+FEWEST_FOR_ARITHMETIC = 1 << 18  # A kernel gains on plain arithmetic only by threads and pooled memory.
 
 
 class Elementwise(Op):
@@ -40,6 +41,7 @@ class Elementwise(Op):
         super().__init__(name, self._form, portable, rules(*perInput))
         self.formula = formula
         self._needsFloats, self._givesTruth, self._conditions = needsFloats, givesTruth, int(condition)
+        self._fewest = FEWEST_FOR_A_KERNEL if needsFloats and name != "divide" else FEWEST_FOR_ARITHMETIC
         TABLE[name] = self
 
     def compute(
@@ -47,7 +49,7 @@ class Elementwise(Op):
     ) -> Any:
         Statistics.count(self.name)
         device, arrays = currentDevice(), [x for x in values if isinstance(x, GPUArray)]
-        if (device is not CPU or math.prod(shape) >= FEWEST_FOR_A_KERNEL) and self._suitsKernel(arrays, shape, dtype):
+        if (device is not CPU or math.prod(shape) >= self._fewest) and self._suitsKernel(arrays, shape, dtype):
             return _kernelOf(self, len(values))(*values)
 
         working = self._workingType(inputs) if self._givesTruth else dtype
@@ -64,6 +66,12 @@ class Elementwise(Op):
         return array if array.shape == shape else repeatTo(array, shape)
 
     def _form(self, *inputs: Node) -> Form:
+        model = inputs[-1] if inputs[0].weak else inputs[0]
+        if not (model.weak or self._givesTruth or self._conditions) and model.dtype.kind == "f":
+            other = inputs[0] if model is inputs[-1] else inputs[-1]
+            if (other.weak and not other.shape) or (other.shape == model.shape and other.dtype == model.dtype):
+                return model.shape, model.dtype  # The usual case, and much the quickest.
+
         shapes = {x.shape for x in inputs if x.shape}
         try:
             shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes.pop() if shapes else ()
