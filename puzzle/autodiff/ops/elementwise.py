@@ -11,15 +11,16 @@ import numpy as np
 from puzzle import kernels
 from puzzle.autodiff.graph import BOOL, TABLE, Form, Node, Op, asFloat, constant, promoted, rules
 from puzzle.autodiff.statistics import Statistics
-from puzzle.device.array import GPUArray, Shape, readable, wrap
+from puzzle.device.array import GPUArray, Shape, allocate, readable, wrap
 from puzzle.device.devices import CPU, currentDevice
 from puzzle.device.storage import Storage
 from puzzle.kernels import formula as formulas
 from puzzle.kernels.broadcast import repeatTo
 from puzzle.kernels.dispatch import DOUBLE
 
+FEWEST_POOLED = 1 << 13
 FEWEST_FOR_A_KERNEL = 1 << 15  # On the CPU, NumPy is as quick below this, and has nothing to compile.
-FEWEST_FOR_ARITHMETIC = 1 << 18  # A kernel gains on plain arithmetic only by threads and pooled memory.
+FEWEST_FOR_ARITHMETIC = 1 << 18  # A kernel gains on plain arithmetic only by its threads.
 
 
 class Elementwise(Op):
@@ -48,8 +49,8 @@ class Elementwise(Op):
         self, inputs: Sequence[Node], values: list[Any], attrs: dict[str, Any], shape: Shape, dtype: np.dtype
     ) -> Any:
         Statistics.count(self.name)
-        device, arrays = currentDevice(), [x for x in values if isinstance(x, GPUArray)]
-        if (device is not CPU or math.prod(shape) >= self._fewest) and self._suitsKernel(arrays, shape, dtype):
+        device, size, arrays = currentDevice(), math.prod(shape), [x for x in values if isinstance(x, GPUArray)]
+        if (device is not CPU or size >= self._fewest) and self._suitsKernel(arrays, shape, dtype):
             return _kernelOf(self, len(values))(*values)
 
         working = self._workingType(inputs) if self._givesTruth else dtype
@@ -59,6 +60,10 @@ class Elementwise(Op):
                 readable(x).astype(kind, copy=False) if isinstance(x, GPUArray) else kind.type(x)
                 for x, kind in zip(values, types, strict=False)
             ]
+            if arrays and device is CPU and size >= FEWEST_POOLED and isinstance(self.kernel, np.ufunc):
+                out = allocate(shape, dtype)  # NumPy's own would fault in fresh pages.
+                self.kernel(*operands, out=readable(out))
+                return out
             result = self.kernel(*operands)
         if not arrays:
             return result.item()
