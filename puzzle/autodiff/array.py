@@ -11,7 +11,7 @@ import numpy as np
 
 from puzzle.autodiff import functions
 from puzzle.autodiff.context import Context
-from puzzle.autodiff.graph import BOOL, TABLE, Node, leaf, number
+from puzzle.autodiff.graph import BOOL, TABLE, Node, beforeWriting, leaf, number, settle
 from puzzle.autodiff.operators import ElementwiseEquality
 from puzzle.autodiff.ops import structure
 from puzzle.device.array import GPUArray, Shape, adopted, numericType, overlap, readable, upload, valuesOf, writable
@@ -71,6 +71,7 @@ class Array(ElementwiseEquality):
 
     def asgpuarray(self) -> GPUArray:
         """The same memory, for the rest of puzzle. No gradient passes through it."""
+        settle([self._node])
         return self._node.value  # type: ignore[no-any-return]
 
     def item(self) -> Any:
@@ -124,6 +125,7 @@ class Array(ElementwiseEquality):
                     "a write in place is not recorded, so the gradient would miss it; build the array with "
                     "where, stack or concatenate instead"
                 )
+            beforeWriting()
             shape = structure.indexedShape(self.shape, index := _hostIndex(index))
             while values.ndim > len(shape) and values.shape[0] == 1:
                 values = functions.squeeze(values, 0)

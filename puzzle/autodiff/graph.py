@@ -6,8 +6,10 @@ rules of derivatives are written with the same rows, so they too compute or exte
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -15,7 +17,8 @@ import numpy as np
 
 from puzzle.autodiff.operators import Arithmetic
 from puzzle.autodiff.statistics import Statistics
-from puzzle.device.array import GPUArray, Shape, allocate
+from puzzle.device.array import GPUArray, Shape, allocate, readable, wrap
+from puzzle.device.devices import Device, currentDevice
 from puzzle.errors import AutodiffError, NoGradientFuncError
 from puzzle.kernels.dispatch import SINGLE
 
@@ -26,27 +29,70 @@ Vjp = Callable[["Node", "Node", list[int]], Iterable["Node | None"]]
 
 BOOL, INTEGER = np.dtype(bool), np.dtype(np.int64)
 TABLE: dict[str, Op] = {}
+MOST_PENDING = 32  # Bounds the work that may be done twice.
 
 _serials = itertools.count()
 
 
 class Tape:
-    """One differentiation in progress. While it is `active`, what is computed from its nodes keeps its inputs."""
+    """One differentiation in progress. While it is `active`, what is computed from its nodes keeps its inputs.
 
-    __slots__ = ("active",)
+    Elementwise work on large arrays is put off, so that `compute` can do a stretch of it at once.
+    """
 
-    def __init__(self) -> None:
-        self.active = True
+    __slots__ = ("_token", "active", "compute", "deferred")
+
+    def __init__(self, compute: Callable[[Node], None]) -> None:
+        self.compute, self.active = compute, False
+        self.deferred: list[Node] = []
+
+    def __enter__(self) -> None:
+        self.active, self._token = True, _activeTapes.set((*_activeTapes.get(), self))
+
+    def __exit__(self, *_: object) -> None:
+        _activeTapes.reset(self._token)
+        self.active, self.deferred = False, []
+
+
+_activeTapes = ContextVar[tuple[Tape, ...]]("activeTapes", default=())
+
+
+def beforeWriting() -> None:
+    """What has been put off must see the arrays as they are now."""
+    for tape in _activeTapes.get():
+        settle(tape.deferred)
+        tape.deferred.clear()
+
+
+def settle(nodes: Iterable[Node]) -> None:
+    """Compute those that are pending. In the order in which they were made, none is computed twice."""
+    for node in nodes:
+        if node.pending:
+            node.tapes[0].compute(node)
 
 
 class Node(Arithmetic):
     """`value` is a GPUArray; or a number that stands for every element; or None until it is computed.
 
     A `weak` number came from Python, and takes the type of the arrays that it meets. `version` is that of
-    the array when the node was made: after a write the node no longer is what it was.
+    the array when the node was made: after a write the node no longer is what it was. A `pending` node is
+    still to be computed, by that many operations, and until then its array is a placeholder.
     """
 
-    __slots__ = ("attrs", "dtype", "inputs", "lazy", "op", "serial", "shape", "tapes", "value", "version", "weak")
+    __slots__ = [
+        "attrs",
+        "dtype",
+        "inputs",
+        "lazy",
+        "op",
+        "pending",
+        "serial",
+        "shape",
+        "tapes",
+        "value",
+        "version",
+        "weak",
+    ]
 
     def __init__(self, shape: Shape, dtype: np.dtype, value: Any = None, lazy: bool = False) -> None:
         self.shape, self.dtype, self.value, self.lazy = shape, dtype, value, lazy
@@ -56,7 +102,7 @@ class Node(Arithmetic):
         self.inputs: Sequence[Node] = ()
         self.attrs: dict[str, Any] = {}
         self.tapes: tuple[Tape, ...] = ()
-        self.weak = False
+        self.weak, self.pending = False, 0
 
     @property
     def ndim(self) -> int:
@@ -68,7 +114,7 @@ class Node(Arithmetic):
 
     @property
     def isTraced(self) -> bool:
-        return any(tape.active for tape in self.tapes)
+        return bool(self.tapes) and (self.tapes[0].active or any(tape.active for tape in self.tapes))
 
     @property
     def isStale(self) -> bool:
@@ -76,6 +122,8 @@ class Node(Arithmetic):
 
     def current(self) -> Any:
         """The value, which must be as it was."""
+        if self.pending:
+            settle([self])
         if self.isStale:
             raise AutodiffError(
                 f"an array of shape {self.shape} was written to after it was used, but the gradient needs its "
@@ -117,8 +165,24 @@ class Op:
                 node = Node(shape, dtype, lazy=True)
                 node.op, node.inputs, node.attrs = self, inputs, attrs
                 return node
+        if _activeTapes.get() and self.canWait(inputs, shape, dtype) and any(x.isTraced for x in inputs):
+            return self._deferred(inputs, shape, dtype)
         node = Node(shape, dtype, self.compute(inputs, [x.current() for x in inputs], attrs, shape, dtype))
         return recorded(node, self, inputs, attrs)
+
+    def canWait(self, inputs: Sequence[Node], shape: Shape, dtype: np.dtype) -> bool:
+        """Whether it is worth fusing with its neighbours."""
+        return False
+
+    def _deferred(self, inputs: Sequence[Node], shape: Shape, dtype: np.dtype) -> Node:
+        Statistics.count(self.name)
+        node = recorded(Node(shape, dtype, _placeholder(shape, dtype, currentDevice())), self, inputs, {})
+        node.pending = 1 + sum([x.pending for x in inputs])
+        if node.pending > MOST_PENDING:
+            settle([node])
+        else:
+            node.tapes[0].deferred.append(node)
+        return node
 
     def compute(
         self, inputs: Sequence[Node], values: list[Any], attrs: dict[str, Any], shape: Shape, dtype: np.dtype
@@ -127,6 +191,13 @@ class Op:
         return self.kernel(
             *(filled(x, node.shape, node.dtype) for x, node in zip(values, inputs, strict=True)), **attrs
         )
+
+
+@functools.lru_cache(maxsize=256)
+def _placeholder(shape: Shape, dtype: np.dtype, device: Device) -> GPUArray:
+    """It has a pending node's form, and takes no memory."""
+    nothing = allocate((), dtype).fill(np.nan)
+    return wrap(np.broadcast_to(readable(nothing), shape), nothing._storage)
 
 
 def recorded(node: Node, op: Op, inputs: Sequence[Node], attrs: dict[str, Any]) -> Node:

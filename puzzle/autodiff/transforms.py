@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from puzzle.autodiff.array import Array, nodesOf
-from puzzle.autodiff.graph import Node, Tape, asFloat, leaf
+from puzzle.autodiff.graph import Node, Tape, asFloat, inOrder, leaf, settle
 from puzzle.autodiff.ops.structure import astype, identity
 from puzzle.autodiff.program import apart
-from puzzle.autodiff.replay import replayed
+from puzzle.autodiff.replay import computePending, replayed
 from puzzle.autodiff.reverse import gradients
 from puzzle.errors import AutodiffError
 from puzzle.nesting import isNest
@@ -26,16 +26,14 @@ class Trace:
     """
 
     def __init__(self, function: Callable[..., Any], arguments: Sequence[Any], asFloats: bool = True) -> None:
-        self._tape, self._sources, self._asFloats = Tape(), list[Node](), asFloats
-        self._arguments = [mapLeaves(self._watched, argument) for argument in arguments]
-        try:
+        self._tape, self._sources, self._asFloats = Tape(computePending), list[Node](), asFloats
+        with self._tape:
+            self._arguments = [mapLeaves(self._watched, argument) for argument in arguments]
             result = function(*self._arguments)
             if result is None:
                 raise AutodiffError(f"{getattr(function, '__name__', function)} returned None, which has no gradient")
             self._outputs = list[Node]()
             self.result = mapLeaves(self._noted, result)
-        finally:
-            self._tape.active = False
         self.result = mapLeaves(lambda array: Array(_released(array._node)), self.result)
 
     @property
@@ -49,13 +47,15 @@ class Trace:
     def pullBack(self, seeds: Sequence[Node | None] | None = None) -> list[Any]:
         """For each argument, the gradient of the sum of the results, each times its seed."""
         with Array(self._outputs[0] if self._outputs else 0).context:
-            values = None if seeds else replayed(self._outputs, self._sources, self._tape)
+            seeds = seeds or [None] * len(self._outputs)
+            values = replayed(self._outputs, seeds, self._sources, self._tape)
             found = iter(self._stepByStep(seeds) if values is None else map(leaf, values))
         return [mapLeaves(lambda _: Array(next(found)), argument) for argument in self._arguments]
 
-    def _stepByStep(self, seeds: Sequence[Node | None] | None) -> list[Node]:
-        nodes = gradients(self._outputs, seeds or [None] * len(self._outputs), self._sources, self._tape)
-        values = apart([node.array() for node in nodes], [seed.value for seed in seeds or () if seed is not None])
+    def _stepByStep(self, seeds: Sequence[Node | None]) -> list[Node]:
+        settle(inOrder(self._outputs, lambda node: self._tape in node.tapes))
+        nodes = gradients(self._outputs, seeds, self._sources, self._tape)
+        values = apart([node.array() for node in nodes], [seed.value for seed in seeds if seed is not None])
         return [node if node.isTraced else leaf(value) for node, value in zip(nodes, values, strict=True)]
 
     def _watched(self, argument: Any) -> Array:

@@ -164,14 +164,14 @@ def test_a_fused_reverse_pass_is_kept_by_form_and_follows_every_value(rng):
     def loss(x, gains, unused, k):
         return np.sum(np.tanh(x * gains) ** 2 * k, axis=0), np.max(x, axis=1), x + np.where(x > k, x, 0.5)
 
-    replay._programFor.cache_clear()
+    replay._reverseProgram.cache_clear()
     for k in (2, 2, -0.5):
         x, gains = rng.normal(size=(200, 200)).astype("f"), rng.normal(size=200).astype("f")
         fused, plain = (grad(loss, [0, 1, 2])(np.array(x, code), np.array(gains, code), 1, k) for code in "fd")
         for ours, theirs in zip(fused, plain, strict=True):
             assertClose(ours.asnumpy(), theirs.asnumpy())
 
-    assert replay._programFor.cache_info()[:2] == (1, 2)
+    assert replay._reverseProgram.cache_info()[:2] == (1, 2)
 
 
 def test_large_arrays_nest_and_notice_writes_as_small_ones_do():

@@ -16,7 +16,7 @@ from puzzle.device.devices import CPU, currentDevice
 from puzzle.device.storage import Storage
 from puzzle.kernels import formula as formulas
 from puzzle.kernels.broadcast import repeatTo
-from puzzle.kernels.dispatch import DOUBLE
+from puzzle.kernels.dispatch import DOUBLE, SINGLE
 
 FEWEST_POOLED = 1 << 13
 FEWEST_FOR_A_KERNEL = 1 << 15  # On the CPU, NumPy is as quick below this, and has nothing to compile.
@@ -44,6 +44,12 @@ class Elementwise(Op):
         self._needsFloats, self._givesTruth, self._conditions = needsFloats, givesTruth, int(condition)
         self._fewest = FEWEST_FOR_A_KERNEL if needsFloats and name != "divide" else FEWEST_FOR_ARITHMETIC
         TABLE[name] = self
+
+    def canWait(self, inputs: Sequence[Node], shape: Shape, dtype: np.dtype) -> bool:
+        if math.prod(shape) < FEWEST_FOR_A_KERNEL or dtype != SINGLE or self.formula is None:
+            return False
+        device = currentDevice()  # An array from elsewhere is refused at once, by `compute`.
+        return all(x.isNumber or (x.dtype.kind in "fb" and x.value.device is device) for x in inputs)
 
     def compute(
         self, inputs: Sequence[Node], values: list[Any], attrs: dict[str, Any], shape: Shape, dtype: np.dtype
