@@ -50,7 +50,7 @@ gpu-wheels: .venv/.base
 		h5py platformdirs tqdm pytest pytest-xdist hypothesis nvidia-cudnn-frontend==1.27.0
 	rm .wheels/numpy-*
 
-bench: pytorch
+bench: .venv/.extra-bench-all
 	$(BIN)/python -m benchmarks $(NETS)
 
 # A machine with no C compiler gets one from PyPI.

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 import puzzle
-from benchmarks.cases import chain
+from benchmarks.nets import chain
 from puzzle.cost import CrossEntropy
 from puzzle.modules import Activation, BatchNorm2D, Conv2D, Dropout, Flatten, Linear, MaxPool2D, relu
 

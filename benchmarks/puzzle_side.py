@@ -1,19 +1,24 @@
 """Trains a case with puzzle, after writing its layers, weights and batch to a folder for the peer."""
 
+import dataclasses
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import puzzle
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, Case
 from benchmarks.worker import Memory, serve
+from puzzle.containers import Parallel, Sequential
 from puzzle.cost import CrossEntropy
 from puzzle.gpuarray import memoryPool, to_gpu
 from puzzle.handlers import Trainer
 from puzzle.kernels import allowTF32
 from puzzle.kernels.cpu.library import compiler
+from puzzle.modules import Module
 
 
 class GpuMemory(Memory):
@@ -26,30 +31,51 @@ class GpuMemory(Memory):
         return int(cupy.get_default_memory_pool().total_bytes())  # It shrinks only when told to.
 
 
-def main(name: str, folder: Path, precision: str) -> None:
-    device = puzzle.currentDevice()
-    allowTF32(precision == "tf32")
+def export(module: Module, stem: Path) -> dict[str, Any]:
+    """The tree that `twin.build` reads. Arrays go to files whose names start with `stem`."""
+    if isinstance(module, Sequential | Parallel):
+        children = [export(child, Path(f"{stem}.{index}")) for index, child in enumerate(module.graph)]
+        return {"classname": type(module).__name__, "children": children}
+    arrays = {name: var.data for name, var in module.vars.items()} | module.attrs
+    for name, array in arrays.items():
+        np.save(f"{stem}.{name}.npy", array.get())
+    return {**module.getBlueprint(), "arrays": {name: f"{stem}.{name}.npy" for name in arrays}}
+
+
+def prepare(case: Case, folder: Path, precision: str, tune: bool) -> tuple[Callable[[], object], Callable[[], float]]:
+    """A step, and a function that gives its loss."""
     puzzle.seed(0)
-    case = CASES[name]
     net, optimizer, cost = case.build(), case.optimizer(), CrossEntropy()
     data = np.random.standard_normal(case.batchShape).astype(np.float32)
     labels = np.random.randint(net.dataShapeFrom(data.shape)[1], size=len(data))
 
     np.savez(folder / "batch.npz", data=data, labels=labels)
-    for index, layer in enumerate(net):
-        for varName, var in layer.vars.items():
-            np.save(folder / f"{index}.{varName}.npy", var.data.get())
-    layers = [layer.getBlueprint() for layer in net]
-    recipe = {"layers": layers, "optimizer": type(optimizer).__name__, "rates": optimizer.getAttrDict()}
-    (folder / "recipe.json").write_text(json.dumps({**recipe, "device": str(device), "precision": precision}))
+    recipe = {"net": export(net, folder / "net"), "device": str(puzzle.currentDevice()), "precision": precision}
+    recipe |= {"optimizer": type(optimizer).__name__, "rates": optimizer.getAttrDict()}
+    (folder / "recipe.json").write_text(json.dumps(recipe))
 
-    net.optimizeForShape(data.shape)
+    if tune:
+        net.optimizeForShape(data.shape)
     optimizer.setupOn(net)
     trainer = Trainer(net, cost, optimizer, batchsize=len(data), mixedPrecision=precision == "float16")
-    batch, onCpu = (to_gpu(data), to_gpu(labels)), device is puzzle.cpu()
-    description = f"puzzle {puzzle.__version__} ({compiler().vectorInstructions if onCpu else device._model()})"
-    serve(lambda: trainer.train(*batch), cost.getError, Memory() if onCpu else GpuMemory(), description)
+    batch = to_gpu(data), to_gpu(labels)
+    return lambda: trainer.train(*batch), cost.getError
+
+
+def description() -> str:
+    device = puzzle.currentDevice()
+    return (
+        f"puzzle {puzzle.__version__} ({compiler().vectorInstructions if device is puzzle.cpu() else device._model()})"
+    )
+
+
+def main(name: str, folder: Path, precision: str, batchFactor: int = 1) -> None:
+    allowTF32(precision == "tf32")
+    count, *sample = CASES[name].batchShape
+    case = dataclasses.replace(CASES[name], batchShape=(batchFactor * count, *sample))
+    memory = Memory() if puzzle.currentDevice() is puzzle.cpu() else GpuMemory()
+    serve(*prepare(case, folder, precision, tune=True), memory, description())
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3], *map(int, sys.argv[4:]))

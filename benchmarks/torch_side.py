@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from benchmarks import avx2, twin
 from benchmarks.worker import Memory, serve
 
 FIRST_LOSS_SCALE = 2.0**15  # As in puzzle, so that both sides skip the same steps.
@@ -24,29 +26,6 @@ class GpuMemory(Memory):
         return int(torch.cuda.max_memory_reserved())
 
 
-def buildLayer(blueprint: dict[str, Any], weights: Path) -> Any:
-    def parameter(name: str) -> Any:
-        return torch.from_numpy(np.load(f"{weights}.{name}.npy"))
-
-    scheme = blueprint["scheme"]
-    match blueprint["classname"]:
-        case "Conv2D":
-            geometry = (scheme[key] for key in ("inmaps", "outmaps", "size", "stride", "pad", "dilation", "groups"))
-            layer, weight = nn.Conv2d(*geometry, device="meta"), parameter("W")
-        case "Linear":
-            layer, weight = nn.Linear(scheme["insize"], scheme["outsize"], device="meta"), parameter("W").T
-        case "MaxPool2D":
-            return nn.MaxPool2d(scheme["size"], scheme["stride"], scheme["pad"])
-        case "Activation" if scheme["activation"] == "relu":
-            return nn.ReLU(inplace=True)
-        case "Flatten":
-            return nn.Flatten()
-        case _:
-            raise ValueError(f"no PyTorch twin for {blueprint}")
-    layer.weight, layer.bias = nn.Parameter(weight.contiguous()), nn.Parameter(parameter("b").flatten())
-    return layer
-
-
 def buildOptimizer(name: str, rates: dict[str, float], parameters: Any) -> Any:
     if name == "Adam":
         return torch.optim.Adam(
@@ -57,41 +36,51 @@ def buildOptimizer(name: str, rates: dict[str, float], parameters: Any) -> Any:
     )
 
 
-def main(folder: Path, threads: int) -> None:
-    torch.set_num_threads(threads)
-    recipe, batch = json.loads((folder / "recipe.json").read_text()), np.load(folder / "batch.npz")
-    net = nn.Sequential(*(buildLayer(layer, folder / str(index)) for index, layer in enumerate(recipe["layers"])))
+def prepare(recipe: dict[str, Any], batch: Any, variant: str) -> tuple[Callable[[], object], Callable[[], float]]:
+    """A step, and a function that gives its loss. The variant is eager, compiled or bfloat16."""
     device, isHalf = torch.device(recipe["device"]), recipe["precision"] == "float16"
-    onCpu = device.type == "cpu"
-    if not onCpu:
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = recipe["precision"] == "tf32"
-    net, data, labels = (
-        x.to(device) for x in (net, torch.from_numpy(batch["data"]), torch.from_numpy(batch["labels"]))
-    )
+    data, labels = (torch.from_numpy(batch[name]).to(device) for name in ("data", "labels"))
+    net = twin.build(recipe["net"], inplace=data.ndim != 3).to(device)
     if data.ndim == 4:
-        net, data = net.to(memory_format=torch.channels_last), data.contiguous(memory_format=torch.channels_last)
+        net, data = (x.to(memory_format=torch.channels_last) for x in (net, data))
     optimizer = buildOptimizer(recipe["optimizer"], recipe["rates"], net.parameters())
     loss, scaler = torch.zeros(()), torch.amp.GradScaler(device.type, FIRST_LOSS_SCALE, enabled=isHalf)
+    narrowType = torch.float16 if isHalf else torch.bfloat16 if variant == "bfloat16" else None
+
+    def lossOf(data: Any, labels: Any) -> Any:
+        return nn.functional.cross_entropy(net(data), labels)
+
+    forward = torch.compile(lossOf, dynamic=False) if variant == "compiled" else lossOf
 
     def step() -> None:
         nonlocal loss
         optimizer.zero_grad()
-        with torch.autocast(device.type, torch.float16) if isHalf else contextlib.nullcontext():
-            loss = nn.functional.cross_entropy(net(data), labels)
+        with torch.autocast(device.type, narrowType) if narrowType else contextlib.nullcontext():
+            loss = forward(data, labels)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
 
-    hardware = torch.backends.cpu.get_cpu_capability() if onCpu else torch.cuda.get_device_name()
-    serve(
-        step,
-        lambda: float(loss.item()),
-        Memory() if onCpu else GpuMemory(),
-        f"PyTorch {torch.__version__} ({hardware})",
-    )
+    return step, lambda: float(loss.item())
+
+
+def main(folder: Path, threads: int, variant: str) -> None:
+    torch.set_flush_denormal(True)  # As puzzle's kernels do. It comes first, since threads inherit it as they start.
+    torch.set_num_threads(threads)
+    recipe = json.loads((folder / "recipe.json").read_text())
+    if recipe["device"] == "cpu":
+        memory, hardware = Memory(), avx2.torchInstructions()
+    else:
+        torch.cuda.set_device(recipe["device"])
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = recipe["precision"] == "tf32"
+        memory, hardware = GpuMemory(), torch.cuda.get_device_name()
+    if variant == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        sys.exit("oneDNN has no bfloat16 on this processor, and the fallback would take hours")
+
+    description = f"PyTorch {torch.__version__}, {variant} ({hardware})"
+    serve(*prepare(recipe, np.load(folder / "batch.npz"), variant), memory, description)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

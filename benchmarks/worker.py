@@ -3,12 +3,16 @@
 import json
 import math
 import os
+import re
 import resource
+import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
 
 # Without these, glibc returns large blocks to the system and a peer faults them in again every step.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
@@ -24,6 +28,9 @@ class Memory:
         """Called after the first steps, so that the search for algorithms does not count."""
 
     def peakBytes(self) -> int:
+        status = Path("/proc/self/status")  # On Linux, getrusage starts from the parent's peak.
+        if status.exists() and (found := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
+            return int(found[1]) * 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -47,6 +54,10 @@ def serve(step: Callable[[], object], lastLoss: Callable[[], float], memory: Mem
         print(json.dumps({"seconds": seconds, "peakBytes": memory.peakBytes(), "loss": loss}), flush=True)
 
 
+class WorkerEnded(SystemExit):
+    """Ends the benchmark with its message, unless that can go on without the worker."""
+
+
 class Worker:
     def __init__(self, module: str, arguments: list[str], environment: dict[str, str]) -> None:
         self._module = module
@@ -59,6 +70,12 @@ class Worker:
         )
         self.greeting = self._read()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def time(self, steps: int) -> dict[str, Any]:
         print(steps, file=self._process.stdin, flush=True)
         return self._read()
@@ -69,7 +86,7 @@ class Worker:
     def _read(self) -> dict[str, Any]:
         line = self._process.stdout.readline() if self._process.stdout else ""
         if not line:
-            sys.exit(f"{self._module} ended with status {self._process.wait()}")
+            raise WorkerEnded(f"{self._module} ended with status {self._process.wait()}")
         message: dict[str, Any] = json.loads(line)
         return message
 
@@ -83,3 +100,22 @@ def takeTurns(sides: Sequence[Worker], rounds: int) -> list[list[dict[str, Any]]
             time.sleep(SETTLE_SECONDS)
             results.append(side.time(steps))
     return turns
+
+
+def medianMilliseconds(turns: list[dict[str, Any]]) -> float:
+    return 1000 * float(statistics.median(turn["seconds"] for turn in turns))
+
+
+def startPeers(
+    stack: ExitStack, module: str, arguments: list[str], variants: Sequence[str], environment: dict[str, str]
+) -> dict[str, Worker]:
+    """A worker for each variant, which is its last argument. Any but eager may fail, and is then left out."""
+    peers = {}
+    for variant in variants:
+        try:
+            peers[variant] = stack.enter_context(Worker(module, [*arguments, variant], environment))
+        except WorkerEnded as error:
+            if variant == "eager":
+                raise
+            print(f"The {variant} peer FAILED: {error}", file=sys.stderr)
+    return peers

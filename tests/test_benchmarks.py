@@ -1,0 +1,63 @@
+"""The benchmark's two sides do the same work. Nothing is timed."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks import floor, nets, puzzle_side
+from benchmarks.cases import CASES, Case
+from benchmarks.training import Row, lossesAgree
+from puzzle.models import loadVGG
+from puzzle.modules import Flatten, Linear
+from puzzle.optimizers import SGD, Adam
+
+pytestmark = pytest.mark.cpuOnly
+
+TINY = {name: dataclasses.replace(case, batchShape=(3, *case.batchShape[1:])) for name, case in CASES.items()} | {
+    "vgg16": Case(lambda: nets.chain(loadVGG(None, "11", withLinear=False), Flatten()), (2, 3, 32, 32), SGD),
+    "resnet18": dataclasses.replace(CASES["resnet18"], batchShape=(4, 3, 64, 64)),
+    "mobilenet": dataclasses.replace(CASES["mobilenet"], batchShape=(4, 3, 64, 64)),
+}
+
+
+def firstLosses(step, lastLoss):
+    return [(step(), lastLoss())[1] for _ in range(3)]
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_both_sides_give_the_same_losses(name, tmp_path):
+    pytest.importorskip("torch")
+    from benchmarks import torch_side
+
+    ours = firstLosses(*puzzle_side.prepare(TINY[name], tmp_path, "float32", tune=False))
+    with np.load(tmp_path / "batch.npz") as batch:
+        theirs = firstLosses(*torch_side.prepare(json.loads((tmp_path / "recipe.json").read_text()), batch, "eager"))
+
+    assert lossesAgree(ours, theirs), (ours, theirs)
+
+
+def test_the_peers_do_not_import_puzzle():
+    pytest.importorskip("torch")
+    script = "import sys, benchmarks.torch_side, benchmarks.inference_peers; sys.exit('puzzle' in sys.modules)"
+
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)
+
+
+@pytest.mark.parametrize(("name", "count"), [("resnet18", 11_689_512), ("mobilenet", 4_231_976)])
+def test_nets_have_their_published_sizes(name, count):
+    assert CASES[name].build().numOfParams() == count
+
+
+def test_the_ratio_is_to_the_faster_peer():
+    assert Row(2.0, {"eager": 8.0, "compiled": 6.0}, 0, 0).ratio == 3
+
+
+def test_least_traffic_counts_an_input_of_two_branches_once():
+    case = Case(lambda: nets.chain(*nets.residual(Linear(5, 3), shortcut=Linear(5, 3))), (7, 5), Adam)
+
+    assert floor.leastBytes(case) == 2 * 4 * (4 * 36 + 7 * 5)
