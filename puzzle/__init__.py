@@ -17,6 +17,7 @@ from puzzle import (
 from puzzle.checkpoint import load
 from puzzle.device.devices import Device, cpu, currentDevice, gpu
 from puzzle.gradient_check import gradientCheck
+from puzzle.profiling import profile
 from puzzle.registry import register
 from puzzle.seeding import seed
 from puzzle.timing import timeKernel
@@ -44,6 +45,7 @@ __all__ = [
     "models",
     "modules",
     "optimizers",
+    "profile",
     "register",
     "seed",
     "timeKernel",

@@ -3,6 +3,7 @@
 __all__: list[str] = []
 
 tf32 = False
+winograd = True
 
 # Only `puzzle.compat` changes these, on behalf of PuzzleLib's `Config`.
 globalEvalMode = False  # New modules start in eval mode, and new variables get no gradient.

@@ -13,7 +13,6 @@ from puzzle import checkpoint, cost, datasets, handlers, models, modules, optimi
 from puzzle.containers import Sequential
 from puzzle.device.array import GPUArray
 from puzzle.gradient_check import GradientReport
-from puzzle.handlers.fusion import Schedule
 from puzzle.kernels.ctc import ctcLoss
 from puzzle.kernels.portable import asType
 from puzzle.variable import Variable
@@ -67,14 +66,14 @@ class MnistLoader(datasets.MnistLoader):
 class KeepsArrays(handlers.Handler):
     """A program's own code may read any module in mid-step, so only steps without such code are fused."""
 
-    def _makeSchedule(self) -> Schedule:
+    def _mayFuse(self) -> bool:
         parts = [self, getattr(self, "cost", None), getattr(self, "optimizer", None)]
         parts += [module for _, module in self.module._walk()] + [var.updater for var in self.module.getVarTable()]
         for part in parts:  # It grows on the way, since one Multi may hold another.
             if isinstance(part, modules.Glue) or not (part is None or type(part).__module__.startswith("puzzle.")):
-                return Schedule(self.module, False)
+                return False
             parts += [*getattr(part, "costs", ()), *getattr(part, "hooks", ())]
-        return super()._makeSchedule()
+        return super()._mayFuse()
 
 
 class Trainer(KeepsArrays, handlers.Trainer):

@@ -38,7 +38,7 @@ class Calculator(Handler):
 
     def handleBatch(self, batch: Any, idx: int, state: Outputs) -> None:
         size = len(next(arraysIn(batch)))
-        result = self._schedule.forward(batch, forBackward=False)
+        result = self._schedule.forward(batch)
         if state.arrays is None:
             state.arrays = mapArrays(lambda part: state.allocate((state.count, *part.shape[1:]), part.dtype), result)
         for whole, part in zip(arraysIn(state.arrays), arraysIn(result), strict=True):

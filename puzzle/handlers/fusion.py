@@ -1,239 +1,110 @@
-"""How handlers run a net: built-in neighbours fused, and arrays freed as soon as nothing needs them.
+"""Which neighbours run as one."""
 
-Only our own classes take part, and only as they came: a subclass, or a module with a method replaced,
-runs as it is and keeps its arrays. So does a module that a Glue or a MaxUnpool2D looks at.
-"""
-
-import dataclasses
-import functools
-import itertools
+import collections
 import operator
-from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeGuard
+from collections.abc import Callable
+from typing import Any
 
-from puzzle.containers import Container, Sequential
-from puzzle.device.array import GPUArray
-from puzzle.kernels.conv import POOL_WINDOW, conv2d, conv2dBackward
-from puzzle.modules import Activation, Conv2D, Glue, Linear, MaxPool2D, Module, relu
-from puzzle.modules.activation import reluBackward
-from puzzle.nesting import pin, unpinned
+import numpy as np
 
-METHODS = ("__call__", "updateData", "updateGrad", "accGradParams", "backward", "checkDataShape", "checkGradShape")
-methodsOf = operator.attrgetter(*METHODS)
-STOCK_METHODS = {cls: methodsOf(cls) for cls in (Activation, Conv2D, Linear, MaxPool2D, Sequential)}
+from puzzle.device.devices import CPU, currentDevice
+from puzzle.handlers.dataflow import BATCH_NORMS, Dataflow, Place, isStock, slotsIn
+from puzzle.handlers.stages import ConvStage, ForkStage, LinearStage, NormStage, Stage, SumStage
+from puzzle.kernels.conv import POOL_WINDOW
+from puzzle.modules import Activation, Add, Conv2D, Linear, MaxPool2D, Module, Replicate, clip, leakyRelu, relu
 
+Test = Callable[[Any], bool]
 
-class Place(NamedTuple):
-    """A module, and the position that it has in each container on the way to it, innermost first."""
-
-    module: Module
-    trail: tuple[tuple[Sequential, int], ...]
-    isOurs: bool  # Whether it may be fused, and its arrays freed.
-
-
-class Stage:
-    """One module, or the first of several that run as one."""
-
-    def __init__(self, places: list[Place]) -> None:
-        self.places = places
-        self.module: Any = places[0].module
-        self.frees = places[0].isOurs
-
-    def forward(self, data: Any) -> Any:
-        result = self.module(data)
-        if self.frees:
-            _drop(self.module, self.module._unreadByBackward)
-        return result
-
-    def backward(self, grad: Any, updGrad: bool, momentum: float) -> Any:
-        self.module.backward(grad, updGrad=updGrad, momentum=momentum)
-        return self.module._inputGradient() if updGrad else None
-
-    def free(self) -> None:
-        """Drop the pass's arrays, but for what lets batch norm undo a step that fails later."""
-        for place in self.places if self.frees else ():
-            _drop(place.module, tuple(name for name in place.module._transients if name != "_earlierStatistics"))
-
-    def failure(self, error: Exception) -> Exception:
-        for container, index in self.places[0].trail:
-            error = container._failure(index, container.graph[index], error)
-        return error
+# What stages read from a module when they are made, rather than in each pass.
+SETTINGS: dict[type, Callable[[Any], Any]] = {
+    Activation: operator.attrgetter("activation", "slc", "actArgs"),
+    Conv2D: operator.methodcaller("_convolution"),
+    MaxPool2D: operator.attrgetter("withMask", "size", "stride", "pad"),
+    Replicate: operator.attrgetter("times"),
+}
 
 
-class ConvStage(Stage):
-    """Conv2D with a ReLU, a 2x2 max pooling, or both in either order: the two commute."""
-
-    def __init__(self, places: list[Place]) -> None:
-        super().__init__(places)
-        self.pools = [place.module for place in places if type(place.module) is MaxPool2D]
-        rectifies = len(places) - len(self.pools) > 1
-        self.conv = dataclasses.replace(self.module._convolution().planar, relu=rectifies, pool=bool(self.pools))
-        self.input: Any = None
-        self.trace: GPUArray | None = None
-
-    def forward(self, data: Any) -> GPUArray:
-        layer = self.module
-        self.input = layer._admit(data)
-        for pool in self.pools:
-            pool.checkDataShape(layer.dataShapeFrom(self.input.shape))
-        super().free()
-        result, self.trace = conv2d(self.input, layer.W, layer.b, self.conv, layer.fwdAlgo)
-        self.traceVersion = None if self.trace is None else self.trace.version
-        return result
-
-    def backward(self, grad: Any, updGrad: bool, momentum: float) -> GPUArray | None:
-        layer = self.module
-        if self.trace is not None:
-            self.places[-1].module._checkIntact(self.trace, self.traceVersion)
-        operands = self.input, layer.W, layer._onDevice(grad), self.conv
-        dw, db = (layer._gradientOf(name) if layer.train else None for name in ("W", "b"))
-        together = updGrad and layer.bwdDataAlgo == layer.bwdFilterAlgo
-        dx = conv2dBackward(
-            *operands, layer.bwdFilterAlgo, trace=self.trace, wantInput=together, dw=dw, dbias=db, momentum=momentum
-        )
-        return conv2dBackward(*operands, layer.bwdDataAlgo, trace=self.trace) if updGrad and not together else dx
-
-    def free(self) -> None:
-        self.input = self.trace = None
+def traitsOf(net: Module) -> list[Any]:
+    """All that a schedule depends on. While these stay equal, it can be used again."""
+    traits: list[Any] = [currentDevice()]
+    pending: list[Any] = [net]
+    for module in pending:
+        kind, children = type(module), module._children()
+        traits += module, kind, isStock(module), module.train, module.frozen, module.calctype, *module._watches()
+        for var in module.vars.values():
+            traits += var, var.frozen
+        if children:
+            pending += children.values()
+            traits += len(pending), *getattr(module, "graph", ())
+        elif kind in SETTINGS:
+            traits.append(SETTINGS[kind](module))
+    return traits
 
 
-class LinearStage(Stage):
-    """Linear with a ReLU."""
-
-    def forward(self, data: Any) -> Any:
-        layer = self.module
-        data = layer._admit(data)
-        self.output: Any = layer._project(data, relu=True)
-        self.outputVersion = self.output.version
-        super().free()
-        layer.inData, layer._outShapes = data, self.output.shape
-        return self.output
-
-    def backward(self, grad: Any, updGrad: bool, momentum: float) -> Any:
-        self.places[-1].module._checkIntact(self.output, self.outputVersion)
-        return super().backward(reluBackward(self.module._admitGradient(grad), self.output), updGrad, momentum)
-
-    def free(self) -> None:
-        self.output = None
-        super().free()
+def stagesOf(flow: Dataflow, fuses: bool, forBackward: bool) -> list[Stage]:
+    """In order. A stage stands where the last of its modules did, since by then all its inputs are there."""
+    uses = collections.Counter(slot for place in flow.places for slot in slotsIn(place.source))
+    uses.update(slotsIn(flow.result))
+    soleReaders = {slot: place for place in flow.places for slot in slotsIn(place.source) if uses[slot] == 1}
+    stages: list[Stage] = []
+    taken: set[int] = set()
+    for first in flow.places:
+        if first.slot not in taken:
+            run = Run(first, soleReaders, taken)
+            kind = _fuse(run, forBackward) if fuses and first.isOurs else Stage
+            stages.append((ForkStage if first.isOurs and type(first.module) is Replicate else kind)(run.places))
+    return sorted(stages, key=lambda stage: stage.slot)
 
 
-class Schedule:
-    """The stages of a net. It stands for the net as it is now, and must be made again after a change."""
+class Run:
+    """Places of which each alone reads the one before it."""
 
-    def __init__(self, net: Module, fuse: bool) -> None:
-        self._net = net
-        self._containers: list[Module] = []
-        watched = (inner for _, module in net._walk() for other in module._watches() for _, inner in other._walk())
-        self._watched = set(map(id, watched))
-        if fuse and self._isOpenable(net):
-            net._checkChildren()
-            self._stages = list(_group(list(self._flatten(net, ()))))
-        else:
-            self._stages = [Stage([Place(net, (), isOurs=False)])]
+    def __init__(self, first: Place, soleReaders: dict[int, Place], taken: set[int]) -> None:
+        self.places, self._soleReaders, self._taken = [first], soleReaders, taken
 
-    def forward(self, data: Any, forBackward: bool) -> Any:
-        for container in self._containers:
-            _drop(container, container._transients)
-        for stage in self._stages:
-            try:
-                data = stage.forward(unpinned(data) if stage.module.inplace else data)
-            except Exception as error:
-                if stage.module is self._net:
-                    raise
-                raise stage.failure(error) from error
-            if not forBackward:
-                stage.free()
-            elif stage.places[-1].module.gradUsesOutData:
-                pin(data)
-        return data
-
-    @functools.cached_property
-    def canOverwriteGradients(self) -> bool:
-        """Whether backward writes each variable's gradient exactly once, so that none needs zeroing first."""
-        variables = [var for stage in self._stages for var in stage.module.vars.values()]
-        known = all(
-            stage.frees and stage.module.train and not isinstance(stage.module, Container | Glue)
-            for stage in self._stages
-        )
-        return known and len(set(variables)) == len(variables)
-
-    def backward(self, grad: Any, momentum: float) -> None:
-        """Blend into the variables' gradients. The input's own is not computed."""
-        pin(grad)
-        for stage in reversed(self._learning):
-            try:
-                grad = unpinned(grad) if stage.module.inplace else grad
-                grad = stage.backward(grad, updGrad=stage is not self._learning[0], momentum=momentum)
-            except Exception as error:
-                if stage.module is self._net:
-                    raise
-                raise stage.failure(error) from error
-            stage.free()
-        for stage in self._stages[: -len(self._learning)]:
-            stage.free()
-
-    @functools.cached_property
-    def _learning(self) -> list[Stage]:
-        """The stages from the first with something to learn: gradients need not go further back, into frozen ones."""
-
-        def isIdle(stage: Stage) -> bool:
-            inside = (module for _, module in stage.module._walk())
-            return stage.frees and all(_isStock(m) and all(var.frozen for var in m.vars.values()) for m in inside)
-
-        idle = sum(1 for _ in itertools.takewhile(isIdle, self._stages[:-1]))
-        hasGlue = any(isinstance(module, Glue) for _, module in self._net._walk())  # It may run any module.
-        return self._stages[0 if self._watched or hasGlue else idle :]
-
-    def _isOpenable(self, module: Module) -> TypeGuard[Sequential]:
-        return type(module) is Sequential and bool(module.graph) and self._isOurs(module)
-
-    def _isOurs(self, module: Module) -> bool:
-        return _isStock(module) and id(module) not in self._watched
-
-    def _flatten(self, container: Sequential, trail: tuple[tuple[Sequential, int], ...]) -> Iterator[Place]:
-        self._containers.append(container)
-        for index, child in enumerate(container.graph):
-            if self._isOpenable(child):
-                yield from self._flatten(child, ((container, index), *trail))
-            else:
-                yield Place(child, ((container, index), *trail), self._isOurs(child))
+    def take(self, fits: Test) -> bool:
+        last = self.places[-1]
+        reader = self._soleReaders.get(last.slot)
+        if reader is None or not reader.isOurs or reader.slot in self._taken or not fits(reader.module):
+            return False
+        isWired = _joinsTwo(reader) if type(reader.module) is Add else reader.source == last.slot
+        if isWired and reader.module.calctype == last.module.calctype:
+            self.places.append(reader)
+            self._taken.add(reader.slot)
+        return self.places[-1] is reader
 
 
-def _group(places: list[Place]) -> Iterator[Stage]:
-    start = 0
-    while start < len(places):
-        first, _, fuses = places[start]
-        wanted = {Conv2D: [_isRelu, _isHalvingPool], Linear: [_isRelu]}.get(type(first), []) if fuses else []
-        end = start + 1
-        for module, _, isOurs in places[end : end + len(wanted)]:
-            fits = [test for test in wanted if test(module) and isOurs and module.calctype == first.calctype]
-            if not fits:
-                break
-            wanted.remove(fits[0])
-            end += 1
-
-        if type(first) is Conv2D and fuses:
-            yield ConvStage(places[start:end])
-        else:
-            yield (LinearStage if end > start + 1 else Stage)(places[start:end])
-        start = end
-
-
-def _isStock(module: Module) -> bool:
-    cls = type(module)
-    patched = cls in STOCK_METHODS and methodsOf(cls) != STOCK_METHODS[cls]
-    return module._builtIn and not patched and vars(module).keys().isdisjoint(METHODS)
+def _fuse(run: Run, forBackward: bool) -> type[Stage]:
+    module: Any = run.places[0].module
+    kind, isHalf = type(module), module.calctype == np.float16
+    if kind is Conv2D:
+        if not (forBackward or isHalf):
+            run.take(lambda norm: type(norm) in BATCH_NORMS and not norm._tracks())
+        rectifies = run.take(_isRelu)
+        isDepthwise = module.groups > 1 and module._filters()[1] == 1  # Its kernel does not pool.
+        if not isDepthwise and run.take(_isHalvingPool) and not rectifies:
+            run.take(_isRelu)
+        return ConvStage
+    if kind in BATCH_NORMS and currentDevice() is CPU and not isHalf:  # Elsewhere no kernel does it all.
+        run.take(lambda add: type(add) is Add)
+        run.take(_isClamp)
+        return NormStage
+    if kind is Linear and run.take(_isRelu):
+        return LinearStage
+    return SumStage if kind is Add and _joinsTwo(run.places[0]) and run.take(_isRelu) else Stage
 
 
-def _isRelu(module: Module) -> bool:
-    return type(module) is Activation and module.activation == relu and module.slc is None
+def _joinsTwo(place: Place) -> bool:
+    return isinstance(place.source, list) and [type(item) for item in place.source] == [int, int]
+
+
+def _isClamp(module: Module) -> bool:
+    return type(module) is Activation and module.activation in (relu, leakyRelu, clip) and module.slc is None
+
+
+def _isRelu(module: Any) -> bool:
+    return _isClamp(module) and module.activation == relu
 
 
 def _isHalvingPool(module: Module) -> bool:
     return type(module) is MaxPool2D and not module.withMask and module._window().plane == POOL_WINDOW
-
-
-def _drop(module: Module, names: tuple[str, ...]) -> None:
-    for name in names:
-        vars(module).pop(name, None)

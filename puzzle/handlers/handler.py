@@ -8,7 +8,8 @@ import numpy as np
 from puzzle.arguments import wholeNumber
 from puzzle.errors import HandlerError
 from puzzle.handlers import samples
-from puzzle.handlers.fusion import Schedule
+from puzzle.handlers.fusion import traitsOf
+from puzzle.handlers.schedule import Schedule
 from puzzle.modules import Module
 from puzzle.nesting import arraysIn
 
@@ -21,6 +22,8 @@ class Handler:
     After each batch the net is reset, and then `onBatchFinish` is called with the handler. With `fuse`,
     neighbouring layers run as one and arrays are freed in mid-step; without it every module keeps its own.
     """
+
+    _runsBackward = False
 
     def __init__(
         self, mod: Module, onBatchFinish: Callback | None = None, batchsize: int = 128, *, fuse: bool = True
@@ -35,6 +38,7 @@ class Handler:
         self.fuse = fuse
         self.currBatch = self.totalBatches = self.currMacroBatch = self.totalMacroBatches = 0
         self._cachedSchedule: Schedule | None = None
+        self._traits: Any = None
         self._modeIsTrain: bool | None = None
 
     def __str__(self) -> str:
@@ -81,7 +85,6 @@ class Handler:
         size = wholeNumber(self, "batchsize", self.batchsize, error=HandlerError)
         batches = samples.runs(len(rows), size, self._needsTwoSamples())
         self.totalBatches = len(batches)
-        self._cachedSchedule = None
         for index, (first, end) in enumerate(batches):
             self.currBatch = index + 1
             try:
@@ -96,9 +99,8 @@ class Handler:
     def _callBack(self, callback: Callback | None) -> None:
         if callback is not None:
             callback(self)
-            self._cachedSchedule = None  # The callback may have changed the net,
             if self._modeIsTrain is not None and self.module.train != self._modeIsTrain:
-                self._setMode(self._modeIsTrain)  # or run another handler on it.
+                self._setMode(self._modeIsTrain)  # The callback may have run another handler on the net.
 
     def _setMode(self, train: bool) -> None:
         self._modeIsTrain = train
@@ -109,12 +111,15 @@ class Handler:
 
     @property
     def _schedule(self) -> Schedule:
-        if self._cachedSchedule is None:
-            self._cachedSchedule = self._makeSchedule()
+        """The last one, unless the net has changed since."""
+        fuses = self._mayFuse()
+        traits = fuses, traitsOf(self.module)
+        if self._cachedSchedule is None or traits != self._traits:
+            self._cachedSchedule, self._traits = Schedule(self.module, fuses, self._runsBackward), traits
         return self._cachedSchedule
 
-    def _makeSchedule(self) -> Schedule:
-        return Schedule(self.module, self.fuse)
+    def _mayFuse(self) -> bool:
+        return self.fuse
 
     def _needsTwoSamples(self) -> bool:
         return self.module.train and any(mod._usesBatchStatistics and not mod.frozen for _, mod in self.module._walk())

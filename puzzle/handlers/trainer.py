@@ -20,6 +20,8 @@ class Trainer(Handler):
     float32. Gradients carry `lossScale`, which adapts; a step whose gradients overflow changes no weight.
     """
 
+    _runsBackward = True
+
     def __init__(
         self,
         mod: Module,
@@ -76,7 +78,7 @@ class Trainer(Handler):
 
     def _findGradients(self, batch: Any, accumulates: bool) -> None:
         (data, target), schedule, precision = batch, self._schedule, self._precision
-        pred = schedule.forward(precision.forNet(data), forBackward=True)
+        pred = schedule.forward(precision.forNet(data))
         grad = self.cost._gradientForNet(pred, self.cost(precision.forCost(pred), target, queryError=False))
         if self._uncheckedTargets is not None:
             # It waits for the first prediction, since only that tells how many classes there are.

@@ -38,7 +38,7 @@ class Validator(Handler):
 
     def handleBatch(self, batch: Any, idx: int, state: list[tuple[Any, int]]) -> None:
         data, target = batch
-        error = self.cost.validate(self._schedule.forward(data, forBackward=False), target)
+        error = self.cost.validate(self._schedule.forward(data), target)
         state.append((error, len(next(arraysIn(data)))))
 
     def _begin(self, data: Any, target: Any) -> tuple[list[Any], list[tuple[Any, int]]]:

@@ -1,6 +1,6 @@
 """Operations on device arrays. What is exported here is for writing your own modules, optimizers and fused kernels."""
 
-from puzzle.kernels.conv import ConvAlgo
+from puzzle.kernels.conv import ConvAlgo, allowWinograd
 from puzzle.kernels.dispatch import allowTF32, portableKernels
 from puzzle.kernels.formula import erf, exp, expm1, log, log1p, maximum, minimum, sqrt, tanh, where
 from puzzle.kernels.fused import elementwise
@@ -23,6 +23,7 @@ __all__ = [
     "adagradKer",
     "adamKer",
     "allowTF32",
+    "allowWinograd",
     "classicMomSGDKer",
     "elementwise",
     "erf",

@@ -6,11 +6,13 @@ from enum import StrEnum
 
 import numpy as np
 
+from puzzle import settings
 from puzzle.device.array import GPUArray, Shape, allocate, readable, to_gpu, writable
 from puzzle.errors import ArrayError
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectOutput, expectPerMap, floatType
 from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.weight_cache import WeightCache
 from puzzle.kernels.window import Window
 
 NO_WINNER = 4  # As in cpu/src/conv.h.
@@ -21,7 +23,7 @@ COLUMN_ELEMENTS = 1 << 22  # The portable version unfolds about this many elemen
 
 
 class ConvAlgo(StrEnum):
-    """The tuned algorithms. The Winograd ones take 3x3 filters with stride 1, dilation 1 and one group."""
+    """The tuned algorithms. The Winograd ones take 3x3 and 5x5 filters with stride 1, dilation 1 and one group."""
 
     implicitGemm = "implicitGemm"
     winograd = "winograd"  # Each thread takes tiles through all stages: for small filter banks.
@@ -40,7 +42,7 @@ class Convolution:
     @property
     def algorithms(self) -> tuple[ConvAlgo, ...]:
         window = self.window
-        plain = window.size == (3, 3) and window.stride == window.dilation == (1, 1) and self.groups == 1
+        plain = window.size in ((3, 3), (5, 5)) and window.stride == window.dilation == (1, 1) and self.groups == 1
         return tuple(ConvAlgo) if plain else (ConvAlgo.implicitGemm,)
 
     def outputShape(self, shape: Shape, outMaps: int) -> Shape:
@@ -48,17 +50,31 @@ class Convolution:
         return (shape[0], outMaps, *(POOL_WINDOW.outputSize(*size) if self.pool else size))
 
 
+def allowWinograd(allowed: bool = True) -> None:
+    """Let convolutions use Winograd's algorithm, which is faster but rounds more and spreads a NaN further.
+
+    It is on at first and holds for the whole process. While it is off, a layer's own choice gives way too.
+    """
+    settings.winograd = bool(allowed)
+
+
 def conv2d(
-    x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: Convolution, algo: ConvAlgo | None = None
+    x: GPUArray,
+    w: GPUArray,
+    bias: GPUArray | None,
+    conv: Convolution,
+    algo: ConvAlgo | None = None,
+    cache: WeightCache | None = None,
 ) -> tuple[GPUArray, GPUArray | None]:
     """Return the output for x (N, C, H, W) and w (K, C / groups, *size), and the trace that backward needs.
 
     The trace is the pooling windows' winners if `conv.pool`, else the output if `conv.relu`, else None.
+    A `cache` keeps the filters as the algorithm needs them, for the next call.
     """
     _check("conv2d", x, w, conv, algo)
     if bias is not None:
         expectPerMap("conv2d", "bias", bias, w.shape[0], x.dtype)
-    y, winners = convolve(x, w, bias, conv, algo)
+    y, winners = convolve(x, w, bias, conv, algo, cache)
     return y, winners if conv.pool else y if conv.relu else None
 
 
@@ -109,7 +125,7 @@ def _check(operation: str, x: GPUArray, w: GPUArray, conv: Convolution, algo: Co
 
 @tunable
 def convolve(
-    x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: Convolution, algo: ConvAlgo | None
+    x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: Convolution, algo: ConvAlgo | None, cache: WeightCache | None
 ) -> tuple[GPUArray, GPUArray | None]:
     result = allocate((x.shape[0], w.shape[0], *conv.window.outputSize(*x.shape[2:])), x.dtype)
     y, filters = writable(result), _byGroup(w, conv)

@@ -14,6 +14,7 @@ from puzzle.kernels.conv import ConvAlgo, Convolution, conv2d, conv2dBackward
 from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.layout import asImages, asRows, channelsLast, emptyChannelsLast, fromImages
 from puzzle.kernels.matrix import sumColumns
+from puzzle.kernels.weight_cache import WeightCache
 from puzzle.kernels.window import WindowND, windowOver
 
 
@@ -39,9 +40,16 @@ def convolutionOf(rank: int, size: Shape, stride: Shape, pad: Shape, dilation: S
 
 
 def convForward(
-    x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: ConvolutionND, algo: ConvAlgo | None
+    x: GPUArray,
+    w: GPUArray,
+    bias: GPUArray | None,
+    conv: ConvolutionND,
+    algo: ConvAlgo | None,
+    cache: WeightCache | None = None,
 ) -> GPUArray:
-    return (_forward if conv.window.depth is None else convolveVolumes)(x, w, bias, conv, algo)
+    if conv.window.depth is None:
+        return _forward(x, w, bias, conv, algo, cache)
+    return convolveVolumes(x, w, bias, conv, algo)
 
 
 def convInputGradient(dy: GPUArray, w: GPUArray, shape: Shape, conv: ConvolutionND, algo: ConvAlgo | None) -> GPUArray:
@@ -101,8 +109,15 @@ def volumeFilterGradient(
     writable(dw).swapaxes(1, 2)[...] = readable(sums).reshape(len(w), w.shape[2], w.shape[1], *w.shape[3:])
 
 
-def _forward(x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: ConvolutionND, algo: ConvAlgo | None) -> GPUArray:
-    y, _ = conv2d(_unfoldDepth(x, conv), _planarFilters(w), bias, conv.planar, algo)
+def _forward(
+    x: GPUArray,
+    w: GPUArray,
+    bias: GPUArray | None,
+    conv: ConvolutionND,
+    algo: ConvAlgo | None,
+    cache: WeightCache | None = None,
+) -> GPUArray:
+    y, _ = conv2d(_unfoldDepth(x, conv), _planarFilters(w), bias, conv.planar, algo, cache)
     return fromImages(y, (len(x), len(w), *conv.window.outputSize(x.shape[2:])))
 
 

@@ -16,7 +16,7 @@ def statisticsType(dtype: np.dtype) -> np.dtype:
 
 def batchMoments(x: GPUArray) -> tuple[GPUArray, GPUArray]:
     """Return each map's mean and biased variance, shaped (1, C, 1, ...)."""
-    _check("batchMoments", x)
+    checkPerMap("batchMoments", x)
     mean, variance = (GPUArray(_mapShape(x), statisticsType(x.dtype)) for _ in range(2))
     measureMoments(x, mean, variance)
     return mean, variance
@@ -24,13 +24,13 @@ def batchMoments(x: GPUArray) -> tuple[GPUArray, GPUArray]:
 
 def batchNorm(x: GPUArray, mean: GPUArray, invStd: GPUArray, scale: GPUArray, bias: GPUArray) -> GPUArray:
     """Return scale * (x - mean) * invStd + bias."""
-    _check("batchNorm", x, mean=mean, invStd=invStd, scale=scale, bias=bias)
+    checkPerMap("batchNorm", x, mean=mean, invStd=invStd, scale=scale, bias=bias)
     return normalize(x, mean, invStd, scale, bias)
 
 
 def batchNormSums(x: GPUArray, dy: GPUArray, mean: GPUArray, invStd: GPUArray) -> tuple[GPUArray, GPUArray]:
     """Return the gradients of scale and bias."""
-    _check("batchNormSums", x, mean=mean, invStd=invStd)
+    checkPerMap("batchNormSums", x, mean=mean, invStd=invStd)
     expect("batchNormSums", "dy", dy, x.shape, x.dtype)
     dscale, dbias = (GPUArray(_mapShape(x), mean.dtype) for _ in range(2))
     sumGradients(x, dy, mean, invStd, dscale, dbias)
@@ -41,12 +41,12 @@ def batchNormBackward(
     x: GPUArray, dy: GPUArray, mean: GPUArray, invStd: GPUArray, scale: GPUArray, dscale: GPUArray, dbias: GPUArray
 ) -> GPUArray:
     """Return the gradient of x, given `batchNormSums`; or zeros in their place if the statistics were constants."""
-    _check("batchNormBackward", x, mean=mean, invStd=invStd, scale=scale, dscale=dscale, dbias=dbias)
+    checkPerMap("batchNormBackward", x, mean=mean, invStd=invStd, scale=scale, dscale=dscale, dbias=dbias)
     expect("batchNormBackward", "dy", dy, x.shape, x.dtype)
     return normalizeBackward(x, dy, mean, invStd, scale, dscale, dbias)
 
 
-def _check(operation: str, x: GPUArray, **perMap: GPUArray) -> None:
+def checkPerMap(operation: str, x: GPUArray, **perMap: GPUArray) -> None:
     dtype = statisticsType(floatType(operation, x))
     if x.ndim < 2:
         raise ArrayError(f"{operation}: expected data of shape (N, C, ...), got {x.shape}")

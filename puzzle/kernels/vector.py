@@ -8,7 +8,7 @@ from puzzle.device.array import GPUArray, allocate, isContiguous, readable, to_g
 from puzzle.device.devices import CPU
 from puzzle.device.recall import derive
 from puzzle.kernels.dispatch import tunable
-from puzzle.kernels.formula import Value
+from puzzle.kernels.formula import Value, where
 from puzzle.kernels.fused import elementwise
 
 
@@ -35,6 +35,11 @@ def multiply(x: Value, y: Value) -> Value:
 @elementwise
 def affine(x: Value, factor: Value, offset: Value) -> Value:
     return factor * x + offset
+
+
+@elementwise
+def wherePositive(gradient: Value, output: Value) -> Value:
+    return where(output > 0, gradient, 0)
 
 
 def addAll(arrays: Sequence[GPUArray]) -> GPUArray:

@@ -8,6 +8,7 @@ from puzzle.errors import ModuleError
 from puzzle.kernels import formula
 from puzzle.kernels.formula import Value, exp, expm1, log1p, maximum, minimum, where
 from puzzle.kernels.fused import ElementwiseKernel, elementwise
+from puzzle.kernels.vector import wherePositive
 from puzzle.modules.pointwise import PointwiseModule
 
 
@@ -49,11 +50,6 @@ def tanhBackward(g: Value, y: Value) -> Value:
 @elementwise
 def reluForward(x: Value) -> Value:
     return where(x < 0, 0, x)
-
-
-@elementwise
-def reluBackward(g: Value, y: Value) -> Value:
-    return where(y > 0, g, 0)
 
 
 @elementwise
@@ -105,7 +101,7 @@ class Rule(NamedTuple):
 RULES = {
     sigmoid: Rule(sigmoidForward, sigmoidBackward),
     tanh: Rule(tanhForward, tanhBackward),
-    relu: Rule(reluForward, reluBackward),
+    relu: Rule(reluForward, wherePositive),
     leakyRelu: Rule(leakyReluForward, leakyReluBackward, (0.01,)),
     elu: Rule(eluForward, eluBackward, (1.0,)),
     softPlus: Rule(softPlusForward, softPlusBackward),

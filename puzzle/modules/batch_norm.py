@@ -80,13 +80,7 @@ class BatchNormND(Normalizer):
             self._createVariables(np.random.normal(1.0, spread, shape) if drawn else np.ones(shape))
 
     def updateData(self, data: GPUArray) -> None:
-        self._earlierStatistics = None
-        moments = batchMoments(data) if self._tracks() else (self.mean, self.var)
-        self.savemean, variance = (moment.reshape(self.mean.shape) for moment in moments)
-        self.saveinvvar = inverseDeviation(variance, self.epsilon)
-        self.data = self._delivered(batchNorm(data, self.savemean, self.saveinvvar, self.scale, self.bias), data)
-        if self._tracks():
-            self._track(variance, data.size // self.maps)
+        self.data = self._delivered(batchNorm(data, *self._statisticsFor(data), self.scale, self.bias), data)
 
     def updateGrad(self, grad: GPUArray) -> None:
         # Running statistics are constants, and nothing flows back through them.
@@ -109,6 +103,16 @@ class BatchNormND(Normalizer):
         if not (0 <= self.initFactor <= 1 and 0 <= self.minFactor <= 1):
             got = f"{self.initFactor} and {self.minFactor}"
             raise ModuleError(f"{self}: initFactor and minFactor must be from 0 to 1, got {got}")
+
+    def _statisticsFor(self, data: GPUArray) -> tuple[GPUArray, GPUArray]:
+        """The mean and inverse deviation to normalise by. The running ones move, if the layer tracks them."""
+        self._earlierStatistics = None
+        moments = batchMoments(data) if self._tracks() else (self.mean, self.var)
+        self.savemean, variance = (moment.reshape(self.mean.shape) for moment in moments)
+        self.saveinvvar = inverseDeviation(variance, self.epsilon)
+        if self._tracks():
+            self._track(variance, data.size // self.maps)
+        return self.savemean, self.saveinvvar
 
     def _tracks(self) -> bool:
         return self.train and not self.frozen

@@ -9,6 +9,7 @@ from puzzle.errors import ModuleError
 from puzzle.kernels.conv import ConvAlgo
 from puzzle.kernels.conv_nd import ConvolutionND, convFilterGradient, convForward, convInputGradient, convolutionOf
 from puzzle.kernels.conv_search import tuneConvolution
+from puzzle.kernels.weight_cache import WeightCache
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
 
@@ -31,6 +32,14 @@ class FilterBank(WeightedModule):
         self.fwdAlgo: ConvAlgo | None = None
         self.bwdDataAlgo: ConvAlgo | None = None
         self.bwdFilterAlgo: ConvAlgo | None = None
+        self._cache = WeightCache()
+
+    def trainMode(self) -> None:
+        self._cache.clear()
+        super().trainMode()
+
+    def _cacheInEvalMode(self) -> WeightCache | None:
+        return None if self.train else self._cache
 
     def _createFilters(
         self, inmaps: int, outmaps: int, size: Extent, transposed: bool, scheme: Scheme, wscale: float, empty: bool
@@ -56,7 +65,8 @@ class FilterBank(WeightedModule):
 
     def _fastest(self, shape: Shape, memlimit: int | None) -> tuple[ConvAlgo | None, ConvAlgo | None]:
         """The best algorithms, forward and backward, for the convolution of an input of `shape`."""
-        return tuneConvolution(tuple(shape), self._filters(), self._convolution(), np.dtype(self.calctype), memlimit)
+        problem = tuple(shape), self._filters(), self._convolution(), np.dtype(self.calctype)
+        return tuneConvolution(*problem, memlimit, caches=not self.train)
 
 
 class ConvND(FilterBank):
@@ -88,7 +98,7 @@ class ConvND(FilterBank):
         self._createFilters(inmaps, outmaps, size, False, initscheme, wscale, empty)
 
     def updateData(self, data: GPUArray) -> None:
-        self.data = convForward(data, self.W, self.b, self._convolution(), self.fwdAlgo)
+        self.data = convForward(data, self.W, self.b, self._convolution(), self.fwdAlgo, self._cacheInEvalMode())
 
     def updateGrad(self, grad: GPUArray) -> None:
         self.grad = convInputGradient(grad, self.W, self.inData.shape, self._convolution(), self.bwdDataAlgo)

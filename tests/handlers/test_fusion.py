@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import puzzle
 from puzzle.cost import MSE
 from puzzle.handlers import Calculator
-from puzzle.handlers.fusion import Schedule
+from puzzle.handlers.schedule import Schedule
 from puzzle.kernels import ConvAlgo
 from puzzle.modules import (
     Activation,
@@ -96,7 +96,7 @@ def test_only_stock_neighbours_are_fused():
         *(Linear(1, 1), Activation(relu), Linear(1, 1), patched),
     )
 
-    assert [len(stage.places) for stage in Schedule(net, fuse=True)._stages] == [3, 1, 3, 1, 1, 1, 1, 2, 1, 1]
+    assert [len(stage.places) for stage in Schedule(net, opens=True).stages] == [3, 1, 3, 1, 1, 1, 1, 2, 1, 1]
 
 
 @pytest.mark.parametrize("tied", [False, True])

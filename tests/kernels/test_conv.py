@@ -43,7 +43,7 @@ def pairs(low, high):
 
 
 windows = st.builds(Window, pairs(1, 5), pairs(1, 3), pairs(0, 4), pairs(1, 2))
-winogradWindows = st.builds(Window, st.just((3, 3)), pad=pairs(0, 3))
+winogradWindows = st.builds(Window, st.sampled_from([(3, 3), (5, 5)]), pad=pairs(0, 5))
 mapCounts = st.integers(1, 20) | st.sampled_from([32, 48, 67, 130])
 
 
@@ -203,4 +203,4 @@ def test_the_search_keeps_to_the_memory_limit():
 
 def test_winograd_is_refused_for_other_geometries():
     with pytest.raises(ArrayError, match="must be one of implicitGemm here, got winograd"):
-        conv2d(zeros((1, 1, 6, 6)), zeros((1, 1, 5, 5)), None, Convolution(Window((5, 5))), ConvAlgo.winograd)
+        conv2d(zeros((1, 1, 6, 6)), zeros((1, 1, 3, 5)), None, Convolution(Window((3, 5))), ConvAlgo.winograd)

@@ -3,19 +3,24 @@
 import ctypes
 from typing import Any
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle import settings
+from puzzle.device.array import GPUArray, Shape, allocate
+from puzzle.device.pool import CACHE_LINE
 from puzzle.kernels.conv import WINNER_TYPE, ConvAlgo, Convolution
-from puzzle.kernels.cpu.library import FLOAT, native, runWithWorkspace, source, structure, target
+from puzzle.kernels.cpu.library import BYTE, FLOAT, aligned, native, runWithWorkspace, source, structure, target
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.layout import channelsLast, contiguous, emptyChannelsLast
+from puzzle.kernels.vector import wherePositive
+from puzzle.kernels.weight_cache import WeightCache, stampOf
 
 Conv = structure(
     "images inMaps inH inW outMaps outH outW sizeH sizeW strideH strideW padH padW dilationH dilationW groups "
-    "relu pool staged threads",
-    "x w bias dy y dx dw dbias winners",
+    "relu pool staged isPacked threads",
+    "x w bias dy y dx dw dbias winners packed",
     "scale momentum",
 )
 
+FAMILIES = {"implicitGemm": "direct", "winograd": "winograd", "winogradStaged": "winograd", "depthwise": "depthwise"}
 FEWEST_WINOGRAD_MAPS = 16
 FEWEST_WINOGRAD_TILES = 16
 MOST_PRIVATE_FILTERS = 128 * 128
@@ -25,13 +30,16 @@ def chooseAlgorithm(shape: Shape, outMaps: int, conv: Convolution, backward: boo
     """The fixed rule, which depends on shapes and the thread count alone so that runs repeat."""
     images, inMaps, height, width = shape
     outH, outW = conv.window.outputSize(height, width)
-    tilesPerImage = -(-outH // 4) * -(-outW // 4)
+    if ConvAlgo.winograd not in conv.algorithms:
+        return ConvAlgo.implicitGemm
+    size = conv.window.size[0]
+    tilesPerImage = -(-outH // (7 - size)) * -(-outW // (7 - size))
 
-    # A tile takes 36 products where a pixel takes 9. The transforms must be repaid too: those of the
+    # A tile takes 36 products where a pixel takes 9 or 25. The transforms must be repaid too: those of the
     # tiles by enough maps, and that of the filters by enough tiles.
-    saves = 36 * tilesPerImage * 1.5 < 9 * outH * outW
+    saves = 36 * tilesPerImage * 1.5 < size * size * outH * outW
     repaid = min(inMaps, outMaps) >= FEWEST_WINOGRAD_MAPS and images * tilesPerImage >= FEWEST_WINOGRAD_TILES
-    if ConvAlgo.winograd not in conv.algorithms or not (saves and repaid):
+    if not (saves and repaid):
         return ConvAlgo.implicitGemm
 
     threads = threadCount()
@@ -40,35 +48,50 @@ def chooseAlgorithm(shape: Shape, outMaps: int, conv: Convolution, backward: boo
     return ConvAlgo.winograd if private else ConvAlgo.winogradStaged
 
 
-def _prepare(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo | None, backward: bool) -> tuple[Any, Any]:
-    algo = algo or chooseAlgorithm(shape, outMaps, conv, backward)
-    window = conv.window
+def algorithmName(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo | None, backward: bool) -> str:
+    """What runs when `algo` is asked for."""
+    if 1 < conv.groups == shape[1] == outMaps and not conv.pool:
+        return "depthwise"
+    return (algo or chooseAlgorithm(shape, outMaps, conv, backward)) if settings.winograd else ConvAlgo.implicitGemm
+
+
+def _prepare(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo | None, backward: bool) -> tuple[str, Any]:
+    """The prefix of the kernels' names, and their arguments."""
+    name, window = algorithmName(shape, outMaps, conv, algo, backward), conv.window
     sizes = (*shape, outMaps, *window.outputSize(shape[2], shape[3]))
     geometry = (*window.size, *window.stride, *window.pad, *window.dilation, conv.groups)
-    arguments = Conv(
-        *sizes, *geometry, bool(conv.relu), bool(conv.pool), algo == ConvAlgo.winogradStaged, threadCount()
-    )
-    family = "direct" if algo == ConvAlgo.implicitGemm else "winograd"
-    return getattr(native(), family + ("Backward" if backward else "Forward")), arguments
+    flags = bool(conv.relu), bool(conv.pool), name == ConvAlgo.winogradStaged, False
+    return FAMILIES[name], Conv(*sizes, *geometry, *flags, threadCount())
 
 
 def workspaceBytes(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo, backward: bool) -> int:
-    kernel, arguments = _prepare(shape, outMaps, conv, algo, backward)
+    family, arguments = _prepare(shape, outMaps, conv, algo, backward)
     arguments.dx = arguments.dw = int(backward)  # With no workspace they are only compared with NULL.
-    return int(kernel(ctypes.byref(arguments), None))
+    return int(getattr(native(), family + ("Backward" if backward else "Forward"))(ctypes.byref(arguments), None))
 
 
 def convolve(
-    x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: Convolution, algo: ConvAlgo | None
+    x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: Convolution, algo: ConvAlgo | None, cache: WeightCache | None
 ) -> tuple[GPUArray, GPUArray | None]:
     x, w, bias = channelsLast(x), contiguous(w), None if bias is None else contiguous(bias)
     y = emptyChannelsLast(conv.outputShape(x.shape, w.shape[0]), FLOAT)
     winners = emptyChannelsLast(y.shape, WINNER_TYPE) if conv.pool else None
 
-    kernel, arguments = _prepare(x.shape, w.shape[0], conv, algo, backward=False)
+    family, arguments = _prepare(x.shape, w.shape[0], conv, algo, backward=False)
     arguments.x, arguments.w, arguments.bias = source(x), source(w), source(bias)
     arguments.y, arguments.winners = source(y), source(winners)
+    kernel = getattr(native(), family + "Forward")
+    if cache is None or family == "depthwise":
+        runWithWorkspace(kernel, arguments)
+        return y, winners
+
+    packed = cache.find("packed", stamp := stampOf((family, conv.groups), w))
+    arguments.isPacked = packed is not None
+    if packed is None:
+        packed = allocate((getattr(native(), family + "PackedBytes")(ctypes.byref(arguments)) + CACHE_LINE,), BYTE)
+    arguments.packed = aligned(packed)
     runWithWorkspace(kernel, arguments)
+    cache.keep("packed", stamp, packed)
     return y, winners
 
 
@@ -89,10 +112,12 @@ def convolveBackward(
     w, dy, trace = contiguous(w), channelsLast(dy), None if trace is None else channelsLast(trace)
     dx = emptyChannelsLast(x.shape, FLOAT) if wantInput else None
 
-    kernel, arguments = _prepare(x.shape, w.shape[0], conv, algo, backward=True)
+    family, arguments = _prepare(x.shape, w.shape[0], conv, algo, backward=True)
+    if family == "depthwise" and conv.relu and trace is not None:
+        dy = channelsLast(wherePositive(dy, trace))
     arguments.x, arguments.w, arguments.dy = source(images), source(w), source(dy)
     arguments.y = arguments.winners = source(trace)
     arguments.dx, arguments.dw, arguments.dbias = source(dx), target(dw), target(dbias)
     arguments.scale, arguments.momentum = scale, momentum
-    runWithWorkspace(kernel, arguments)
+    runWithWorkspace(getattr(native(), family + "Backward"), arguments)
     return dx

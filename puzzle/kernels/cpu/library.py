@@ -31,14 +31,20 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "directBackward": WITH_WORKSPACE,
     "winogradForward": WITH_WORKSPACE,
     "winogradBackward": WITH_WORKSPACE,
+    "depthwiseForward": WITH_WORKSPACE,
+    "depthwiseBackward": WITH_WORKSPACE,
+    "directPackedBytes": (INDEX, [POINTER]),
+    "winogradPackedBytes": (INDEX, [POINTER]),
     "poolForward": WITHOUT_WORKSPACE,
     "poolBackward": WITHOUT_WORKSPACE,
     "softmax": WITHOUT_WORKSPACE,
     "softmaxBackward": WITHOUT_WORKSPACE,
     "crossEntropy": WITHOUT_WORKSPACE,
-    "sumColumns": WITHOUT_WORKSPACE,
     "blendColumnSums": WITH_WORKSPACE,
-    "scaleColumns": WITHOUT_WORKSPACE,
+    "batchMoments": WITH_WORKSPACE,
+    "batchNormalize": WITH_WORKSPACE,
+    "batchNormSums": WITH_WORKSPACE,
+    "batchNormBackward": WITH_WORKSPACE,
     "transpose": (None, [POINTER, POINTER, INDEX, INDEX, INDEX, INDEX]),
     "philox": (None, [POINTER, INDEX, ctypes.c_uint64, ctypes.c_uint64, INDEX]),
     "runLoop": (None, [POINTER, POINTER, POINTER, INDEX, INDEX]),
@@ -98,5 +104,10 @@ def runWithWorkspace(kernel: Callable[[Any, int | None], int], arguments: ctypes
         workspace = allocate((size,), BYTE)
     elif workspace is None:
         workspace = _perThread.workspace = allocate((KEPT_WORKSPACE,), BYTE, MemoryPool())  # Pins no shared segment.
-    start = addressOf(workspace)
-    kernel(pointer, start + -start % CACHE_LINE)
+    kernel(pointer, aligned(workspace))
+
+
+def aligned(room: GPUArray) -> int:
+    """The address of its first whole cache line."""
+    start = addressOf(room)
+    return start + -start % CACHE_LINE

@@ -10,19 +10,15 @@ from puzzle.kernels.cuda.columns import blendSums, dense, finishRows
 from puzzle.kernels.cuda.launch import kernel
 from puzzle.kernels.cuda.plans import Geometry, Pass, Plan, planFor
 from puzzle.kernels.dispatch import HALF
-from puzzle.kernels.formula import Value, where
-from puzzle.kernels.fused import elementwise
 from puzzle.kernels.layout import channelsLast, emptyChannelsLast
-from puzzle.kernels.vector import multiply, weightedAdd
+from puzzle.kernels.vector import multiply, weightedAdd, wherePositive
+from puzzle.kernels.weight_cache import WeightCache
 from puzzle.kernels.window import Window
 
 
-@elementwise
-def wherePositive(gradient: Value, output: Value) -> Value:
-    return where(output > 0, gradient, 0)
-
-
-def convolve(x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: Convolution, algo: ConvAlgo | None) -> Any:
+def convolve(
+    x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: Convolution, algo: ConvAlgo | None, cache: WeightCache | None
+) -> Any:
     if (plan := planFor(Pass.forward, planeGeometry(x.shape, w.shape, conv.window), x.dtype)) is None:
         return NotImplemented
     y = plan(x, w)

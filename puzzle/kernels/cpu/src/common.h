@@ -59,14 +59,29 @@ INLINE Vec rectify(Vec x) { return keepWhere(~(x < 0.0f), x); }
 /* Whether x displaces the maximum so far: the first of equals stays, and NaN beats any number. */
 INLINE IntVec beats(Vec x, Vec best) { return ~(x <= best) & (best == best); }
 
-/* Reads `count` floats if that is less than a vector; the other lanes are zero. */
-INLINE Vec load(const float *from, Index count)
+/* Masked moves, by their builtins since <immintrin.h> doubles the time to compile. The sanitizer cannot see them. */
+#if LANES == 16 && defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+INLINE Vec loadPart(const float *from, Index count) { return __builtin_ia32_loadups512_mask(from, (Vec){0}, (1 << count) - 1); }
+INLINE void storePart(float *to, Vec x, Index count) { __builtin_ia32_storeups512_mask(to, x, (1 << count) - 1); }
+#elif LANES == 8 && defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+INLINE IntVec firstLanes(Index count) { return (IntVec){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count; }
+INLINE Vec loadPart(const float *from, Index count) { return __builtin_ia32_maskloadps256((const Vec *)from, firstLanes(count)); }
+INLINE void storePart(float *to, Vec x, Index count) { __builtin_ia32_maskstoreps256((Vec *)to, firstLanes(count), x); }
+#else
+INLINE Vec loadPart(const float *from, Index count)
 {
-    if (count >= LANES)
-        return *(const UnalignedVec *)from;
     Vec x = {0};
     memcpy(&x, from, count * sizeof(float));
     return x;
+}
+
+INLINE void storePart(float *to, Vec x, Index count) { memcpy(to, &x, count * sizeof(float)); }
+#endif
+
+/* Reads `count` floats if that is less than a vector; the other lanes are zero. */
+INLINE Vec load(const float *from, Index count)
+{
+    return count >= LANES ? *(const UnalignedVec *)from : loadPart(from, count);
 }
 
 INLINE void store(float *to, Vec x, Index count)
@@ -74,7 +89,7 @@ INLINE void store(float *to, Vec x, Index count)
     if (count >= LANES)
         *(UnalignedVec *)to = x;
     else
-        memcpy(to, &x, count * sizeof(float));
+        storePart(to, x, count);
 }
 
 /* Hints, towards the first- and the second-level cache. They may point anywhere, as they never fault. */

@@ -10,17 +10,19 @@
  *
  * Forward: y = conv(x, w) + bias; with `relu`, rectified; with `pool`, then max-pooled 2x2, so that y and dy
  * are (images, outH / 2, outW / 2, outMaps), and `winners`, of that shape too, gets each window's winning
- * position (0 to 3), or NO_WINNER where ReLU stops the gradient. bias may be NULL.
+ * position (0 to 3), or NO_WINNER where ReLU stops the gradient. bias may be NULL. If `packed` is not,
+ * the filters are laid out there for the product, unless `isPacked` says that an earlier call did so.
  *
  * Backward: reads dy, and `winners` if `pool`, else y if `relu`. Writes dx, and blends into dw and dbias by
  * `scale` and `momentum`. Each of the three may be NULL, but dbias comes only with dw. */
 typedef struct {
     Index images, inMaps, inH, inW, outMaps, outH, outW;
     Index sizeH, sizeW, strideH, strideW, padH, padW, dilationH, dilationW, groups;
-    Index relu, pool, staged, threads;
+    Index relu, pool, staged, isPacked, threads;
     const float *x, *w, *bias, *dy;
     float *y, *dx, *dw, *dbias;
     uint8_t *winners;
+    char *packed;
     float scale, momentum;
 } Conv;
 

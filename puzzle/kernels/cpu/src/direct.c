@@ -22,16 +22,10 @@ Slice sliceAt(const Conv *conv, Index most, Index index)
 
 Packed takePacked(const Conv *conv, Arena *arena, Index sets)
 {
-    Packed packed = {0};
-    if (isDepthwise(conv)) {
-        packed.width = roundUp(conv->outMaps, LINE_FLOATS);
-        packed.floats = tapsOf(conv) * packed.width;
-    } else {
-        packed.width = panelWidth(groupOutMaps(conv));
-        packed.panelFloats = staggered(windowSize(conv) * packed.width);
-        packed.groupFloats = ceilDiv(groupOutMaps(conv), PANEL) * packed.panelFloats;
-        packed.floats = conv->groups * packed.groupFloats;
-    }
+    Packed packed = {.width = panelWidth(groupOutMaps(conv))};
+    packed.panelFloats = staggered(windowSize(conv) * packed.width);
+    packed.groupFloats = ceilDiv(groupOutMaps(conv), PANEL) * packed.panelFloats;
+    packed.floats = conv->groups * packed.groupFloats;
     packed.data = takeFloats(arena, sets * packed.floats);
     return packed;
 }
@@ -49,7 +43,7 @@ static void packSlice(const void *job, Index index, Index worker)
     Slice slice = sliceAt(conv, PANEL, index);
 
     for (Index first = slice.first, end; first < slice.end; first = end) {
-        end = isDepthwise(conv) ? slice.end : groupEnd(conv, slice, first);
+        end = groupEnd(conv, slice, first);
         float *panel = packed->data + packedOffset(conv, packed, first);
         const float *filters = conv->w + first * taps * inMaps;
         for (Index in = 0; in < inMaps; in++)

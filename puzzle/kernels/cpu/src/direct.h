@@ -17,12 +17,6 @@ INLINE Index windowSize(const Conv *conv) { return tapsOf(conv) * groupInMaps(co
 INLINE Index paddedH(const Conv *conv) { return conv->inH + 2 * conv->padH; }
 INLINE Index paddedW(const Conv *conv) { return conv->inW + 2 * conv->padW; }
 
-/* With one map to a group a product would fill one lane, so these vectorise across the groups instead. */
-INLINE bool isDepthwise(const Conv *conv)
-{
-    return conv->groups > 1 && conv->groups == conv->inMaps && conv->groups == conv->outMaps;
-}
-
 /* Where a tap lies from its window's corner, in a padded image. */
 INLINE Index tapOffset(const Conv *conv, Index tap)
 {
@@ -72,8 +66,7 @@ INLINE Index groupEnd(const Conv *conv, Slice slice, Index map)
     return lesser(slice.end, (map / groupOutMaps(conv) + 1) * groupOutMaps(conv));
 }
 
-/* Filters or their gradient as panels of (windowSize, maps), each group starting a new panel.
- * If depthwise, as one (taps, maps) matrix. */
+/* Filters or their gradient as panels of (windowSize, maps), each group starting a new panel. */
 typedef struct {
     float *data;
     Index width, panelFloats, groupFloats, floats;
@@ -83,8 +76,6 @@ Packed takePacked(const Conv *conv, Arena *arena, Index sets);
 
 INLINE Index packedOffset(const Conv *conv, const Packed *packed, Index map)
 {
-    if (isDepthwise(conv))
-        return map;
     Index inGroup = map % groupOutMaps(conv);
     return map / groupOutMaps(conv) * packed->groupFloats + inGroup / PANEL * packed->panelFloats + inGroup % PANEL;
 }

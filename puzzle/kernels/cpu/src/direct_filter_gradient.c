@@ -14,22 +14,6 @@ typedef struct {
     float *blocks, *biasSums;
 } Plan;
 
-static void addDepthwise(const Plan *plan, const Index *corners, Index pixels, Slice slice, const float *block,
-                         float *sums, bool accumulate)
-{
-    const Index blockRow = plan->blockRow;
-    FOR_VECTORS(map, count, slice.first, slice.end, {
-        for (Index tap = 0; tap < tapsOf(&plan->conv); tap++) {
-            const float *x = plan->x + plan->window[tap] + map, *dy = block + map - slice.first;
-            float *to = sums + tap * plan->sums.width + map;
-            Vec sum = accumulate ? load(to, LANES) : (Vec){0};
-            for (Index i = 0; i < pixels; i++)
-                sum += load(x + corners[i], count) * load(dy + i * blockRow, LANES);
-            store(to, sum, LANES);
-        }
-    });
-}
-
 static void addGroups(const Plan *plan, const Index *corners, Index pixels, Slice slice, const float *block,
                       float *sums, bool accumulate)
 {
@@ -70,8 +54,7 @@ static void sumTask(const void *job, Index task, Index worker)
                 sum += load(block + i * blockRow + map, LANES);
             biasSums[map / LANES] += sum;
         }
-        (isDepthwise(&conv) ? addDepthwise : addGroups)(plan, corners, pixels, slice, block,
-                                                        plan->sums.data + part * plan->sums.floats, first > start);
+        addGroups(plan, corners, pixels, slice, block, plan->sums.data + part * plan->sums.floats, first > start);
     }
     memcpy(plan->biasSums + part * plan->biasRow + slice.first, biasSums, maps * sizeof(float));
 }
@@ -85,7 +68,7 @@ static void blendTask(const void *job, Index index, Index worker)
     Slice slice = sliceAt(conv, PANEL, index);
 
     for (Index first = slice.first, end; first < slice.end; first = end) {
-        end = isDepthwise(conv) ? slice.end : groupEnd(conv, slice, first);
+        end = groupEnd(conv, slice, first);
         float *panel = plan->sums.data + packedOffset(conv, &plan->sums, first);
         for (Index part = 1; part < plan->parts; part++)
             for (float *row = panel; row < panel + taps * inMaps * width; row += width)

@@ -15,19 +15,6 @@ typedef struct {
     float *blocks;
 } Plan;
 
-static void multiplyDepthwise(const Plan *plan, const Index *corners, Index pixels, Slice slice, float *block)
-{
-    const Index taps = tapsOf(&plan->conv), width = plan->filters.width, *window = plan->window;
-    for (Index i = 0; i < pixels; i++)
-        FOR_VECTORS(map, count, slice.first, slice.end, {
-            const float *x = plan->x + corners[i] + map, *w = plan->filters.data + map;
-            Vec sum = {0};
-            for (Index tap = 0; tap < taps; tap++)
-                sum += load(x + window[tap], count) * load(w + tap * width, LANES);
-            store(block + i * plan->blockRow + map - slice.first, sum, LANES);
-        });
-}
-
 static void multiplyGroups(const Plan *plan, const Index *corners, Index pixels, Slice slice, float *block)
 {
     const Conv *conv = &plan->conv;
@@ -76,12 +63,14 @@ static void forwardTask(const void *job, Index task, Index worker)
         }
     }
 
-    (isDepthwise(&conv) ? multiplyDepthwise : multiplyGroups)(plan, corners, cells * cellPixels, slice, block);
+    multiplyGroups(plan, corners, cells * cellPixels, slice, block);
 
     for (Index cell = firstCell; cell < firstCell + cells; cell++, block += cellPixels * blockRow)
         FOR_VECTORS(map, count, slice.first, slice.end,
             finishVector(&conv, block + map - slice.first, blockRow, cell, map, count));
 }
+
+EXPORT Index directPackedBytes(const Conv *conv) { return takePacked(conv, &(Arena){0}, 1).floats * sizeof(float); }
 
 EXPORT Index directForward(const Conv *conv, char *workspace)
 {
@@ -97,14 +86,15 @@ EXPORT Index directForward(const Conv *conv, char *workspace)
 
     Arena arena = {workspace, 0};
     float *padded = takePadded(conv, &arena);
-    plan.filters = takePacked(conv, &arena, 1);
+    plan.filters = takePacked(conv, conv->packed ? &(Arena){conv->packed, 0} : &arena, 1);
     plan.window = takeWindow(conv, &arena);
     plan.blockRows = takeIndices(&arena, BLOCK_PIXELS);
     plan.blocks = takeFloats(&arena, threads * plan.blockCells * plan.cellPixels * plan.blockRow);
     if (workspace) {
         fillMultiples(plan.blockRows, BLOCK_PIXELS, plan.blockRow);
         plan.x = padInput(&plan.conv, padded);
-        packFilters(&plan.conv, &plan.filters);
+        if (!conv->isPacked)
+            packFilters(&plan.conv, &plan.filters);
         parallelFor(forwardTask, &plan, ceilDiv(plan.cells, plan.blockCells) * plan.slices, threads);
     }
     return arena.used;

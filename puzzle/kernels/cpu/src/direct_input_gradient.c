@@ -45,18 +45,6 @@ static void packRun(const void *job, Index task, Index worker)
             }
 }
 
-static void addDepthwise(const Plan *plan, const Index *corners, Index pixels, const float *block, float *canvas)
-{
-    const Index maps = plan->conv.inMaps;
-    for (Index i = 0; i < pixels; i++)
-        for (Index tap = 0; tap < plan->runs; tap++) {
-            float *dx = canvas + corners[i] + plan->runOffsets[tap];
-            const float *dy = block + i * plan->blockRow, *w = plan->filters.data + tap * plan->filters.width;
-            FOR_VECTORS(map, count, 0, maps,
-                store(dx + map, load(dx + map, count) + load(dy + map, LANES) * load(w + map, LANES), count));
-        }
-}
-
 static void addGroups(const Plan *plan, const Index *corners, Index pixels, const float *block, float *canvas)
 {
     const Conv *conv = &plan->conv;
@@ -106,7 +94,7 @@ static void inputGradientTask(const void *job, Index task, Index worker)
         if (plan->sparse)
             addSparseWindows(&plan->conv, &plan->vectors, plan->filters.data, starts, corners, pixels, canvas);
         else
-            (isDepthwise(&conv) ? addDepthwise : addGroups)(plan, corners, pixels, block, canvas);
+            addGroups(plan, corners, pixels, block, canvas);
     }
 
     for (Index image = 0; image < images; image++)
@@ -150,8 +138,6 @@ Index directInputGradient(const Conv *conv, char *workspace)
     if (plan.sparse) {
         plan.vectors = takeWindowVectors(conv, &arena);
         plan.filters.data = takeFloats(&arena, windowChunks(conv) * conv->outMaps * CHUNK_FLOATS);
-    } else if (isDepthwise(conv)) {
-        plan.filters = takePacked(conv, &arena, 1);
     } else {
         plan.filters.width = panelWidth(plan.runLength);
         plan.filters.panelFloats = staggered(groupOutMaps(conv) * plan.filters.width);
@@ -173,8 +159,6 @@ Index directInputGradient(const Conv *conv, char *workspace)
         plan.runOffsets[run] = tapOffset(conv, run * plan.runTaps);
     if (plan.sparse)
         packSparseFilters(conv, &plan.vectors, plan.filters.data);
-    else if (isDepthwise(conv))
-        packFilters(&plan.conv, &plan.filters);
     else
         parallelFor(packRun, &plan, conv->groups * plan.runs, usefulThreads(2.0 * plan.filters.floats, threads));
     parallelFor(inputGradientTask, &plan, ceilDiv(conv->images, plan.taskImages) * plan.bands, threads);

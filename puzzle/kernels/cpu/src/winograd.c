@@ -1,4 +1,4 @@
-/* Convolution by Winograd's F(4x4, 3x3), for 3x3 filters with stride 1, dilation 1 and one group.
+/* Convolution by Winograd's algorithm, for 3x3 and 5x5 filters with stride 1, dilation 1 and one group.
  *
  * Forward, at each of the 36 points:  outputs = inputs * filters, a (tiles, inMaps) by (inMaps, outMaps) product.
  * Backward is its adjoint, so one transform of dy serves both gradients:
@@ -238,7 +238,7 @@ static void makePlan(Plan *plan, Arena *arena)
     plan->inputOffsets = takeOffsets(arena, &plan->inputs, plan->blockTiles);
     plan->outputOffsets = takeOffsets(arena, &plan->outputs, plan->blockTiles);
     if (!plan->backward)
-        plan->filters = takePlanes(arena, inMaps, outMaps, 1);
+        plan->filters = takePlanes(conv->packed ? &(Arena){conv->packed, 0} : arena, inMaps, outMaps, 1);
     if (conv->dx)
         plan->filters = takePlanes(arena, outMaps, inMaps, 1);
     if (conv->dw) {
@@ -263,7 +263,8 @@ static Index convolve(const Conv *conv, char *workspace, bool backward)
         return arena.used;
 
     Index threads = plan.conv.threads;
-    parallelFor(gatherFiltersTask, &plan, ceilDiv(plan.filters.channels, PANEL), threads);
+    if (!conv->isPacked)
+        parallelFor(gatherFiltersTask, &plan, ceilDiv(plan.filters.channels, PANEL), threads);
     if (conv->staged)
         runStaged(&plan);
     else if (backward)
@@ -272,6 +273,11 @@ static Index convolve(const Conv *conv, char *workspace, bool backward)
         parallelFor(forwardBlock, &plan, ceilDiv(plan.tiles, plan.blockTiles), threads);
     parallelFor(scatterFiltersTask, &plan, ceilDiv(plan.filterGradient.channels, PANEL), threads);
     return arena.used;
+}
+
+EXPORT Index winogradPackedBytes(const Conv *conv)
+{
+    return POINTS * takePlanes(&(Arena){0}, conv->inMaps, conv->outMaps, 1).pointFloats * sizeof(float);
 }
 
 EXPORT Index winogradForward(const Conv *conv, char *workspace) { return convolve(conv, workspace, false); }

@@ -1,10 +1,9 @@
-/* Winograd's F(4x4, 3x3): moving images and filters to and from the transformed domain. */
+/* Winograd's F(4x4, 3x3) and F(2x2, 5x5): moving images and filters to and from the transformed domain. */
 #pragma once
 
 #include "conv.h"
 #include "product.h"
 
-#define TILE 4
 #define PATCH 6
 #define POINTS (PATCH * PATCH)
 
@@ -25,7 +24,9 @@ typedef struct {
     Index origin, first, end;
 } Tiles;
 
-INLINE Index tilesPerImage(const Conv *conv) { return ceilDiv(conv->outH, TILE) * ceilDiv(conv->outW, TILE); }
+INLINE int tileFor(Index filterSize) { return PATCH + 1 - filterSize; }
+INLINE Index tilesAcross(const Conv *conv) { return ceilDiv(conv->outW, tileFor(conv->sizeW)); }
+INLINE Index tilesPerImage(const Conv *conv) { return ceilDiv(conv->outH, tileFor(conv->sizeH)) * tilesAcross(conv); }
 
 /* `zeros` holds inMaps zeros, which stand for the padding. */
 void gatherInput(const Conv *conv, const Planes *planes, Tiles tiles, const float *zeros);

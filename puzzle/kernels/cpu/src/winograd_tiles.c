@@ -4,8 +4,10 @@
 #include "winograd.h"
 #include "winograd_transforms.h"
 
-#define TAPS 9
-#define OVERLAP (PATCH - TILE)
+#define MOST_TAPS 25
+#define MOST_TILE 4
+
+typedef void (*Transform)(Vec *, int);
 
 typedef struct {
     Index image, top, left;
@@ -13,8 +15,17 @@ typedef struct {
 
 static Corner cornerOf(const Conv *conv, Index tile)
 {
-    Index across = ceilDiv(conv->outW, TILE), perImage = tilesPerImage(conv);
-    return (Corner){tile / perImage, tile % perImage / across * TILE, tile % across * TILE};
+    Index across = tilesAcross(conv), perImage = tilesPerImage(conv), side = tileFor(conv->sizeH);
+    return (Corner){tile / perImage, tile % perImage / across * side, tile % across * side};
+}
+
+INLINE void stepCorner(const Conv *conv, Corner *corner)
+{
+    if ((corner->left += tileFor(conv->sizeW)) < conv->outW)
+        return;
+    corner->left = 0;
+    if ((corner->top += tileFor(conv->sizeH)) >= conv->outH)
+        *corner = (Corner){corner->image + 1};
 }
 
 /* The pixels of x or dx under a tile, with `outside` for those in the padding. */
@@ -31,23 +42,23 @@ static void locatePatch(const Conv *conv, Corner corner, const float *images, co
 }
 
 /* The offsets of a tile's pixels in y or dy; with pooling, of its 2x2 windows. */
-static void locateResults(const Conv *conv, Corner corner, Index offsets[TILE][TILE])
+INLINE void locateResults(const Conv *conv, Corner corner, Index offsets[MOST_TILE][MOST_TILE])
 {
-    for (int i = 0; i < TILE >> conv->pool; i++)
-        for (int j = 0; j < TILE >> conv->pool; j++)
+    for (int i = 0; i < tileFor(conv->sizeH) >> conv->pool; i++)
+        for (int j = 0; j < tileFor(conv->sizeW) >> conv->pool; j++)
             offsets[i][j] = resultOffset(conv, corner.image, corner.top + (i << conv->pool),
                                          corner.left + (j << conv->pool));
 }
 
 /* The second half of a transform into the planes. */
-INLINE void transformRowsToPoints(void (*transform)(Vec *), Vec half[PATCH][PATCH], int length, float *to,
+INLINE void transformRowsToPoints(Transform transform, int size, Vec half[PATCH][PATCH], int length, float *to,
                                   Index pointFloats)
 {
     for (int i = 0; i < PATCH; i++) {
         Vec line[PATCH];
         UNROLL for (int j = 0; j < length; j++)
             line[j] = half[i][j];
-        transform(line);
+        transform(line, size);
         UNROLL for (int j = 0; j < PATCH; j++, to += pointFloats) {
             store(to, line[j], LANES);
             needLater(to, PANEL);
@@ -56,7 +67,7 @@ INLINE void transformRowsToPoints(void (*transform)(Vec *), Vec half[PATCH][PATC
 }
 
 /* The first half of a transform out of the planes. */
-INLINE void transformColumnsOfPoints(void (*transform)(Vec *), const float *from, Index pointFloats, int length,
+INLINE void transformColumnsOfPoints(Transform transform, int size, const float *from, Index pointFloats, int length,
                                      Vec half[PATCH][PATCH])
 {
     for (int j = 0; j < PATCH; j++) {
@@ -65,7 +76,7 @@ INLINE void transformColumnsOfPoints(void (*transform)(Vec *), const float *from
             line[i] = load(from + (i * PATCH + j) * pointFloats, LANES);
             needLater(from, (i * PATCH + j) * pointFloats + PANEL);
         }
-        transform(line);
+        transform(line, size);
         UNROLL for (int i = 0; i < length; i++)
             half[i][j] = line[i];
     }
@@ -79,76 +90,83 @@ INLINE void gatherInputVector(const float *const pixels[POINTS], Index nextTile,
         Vec line[PATCH];
         UNROLL for (int i = 0; i < PATCH; i++) {
             line[i] = load(pixels[i * PATCH + j] + map, count);
-            if (j >= OVERLAP)
+            if (j >= PATCH - MOST_TILE)
                 needLater(pixels[i * PATCH + j], map + nextTile);
         }
-        transformInput(line);
+        transformInput(line, 0);
         UNROLL for (int i = 0; i < PATCH; i++)
             half[i][j] = line[i];
     }
-    transformRowsToPoints(transformInput, half, PATCH, to, pointFloats);
+    transformRowsToPoints(transformInput, 0, half, PATCH, to, pointFloats);
 }
 
 void gatherInput(const Conv *conv, const Planes *planes, Tiles tiles, const float *zeros)
 {
     const Index maps = conv->inMaps, pointFloats = planes->pointFloats;
-    for (Index tile = tiles.first; tile < tiles.end; tile++) {
+    Corner corner = cornerOf(conv, tiles.first);
+    for (Index tile = tiles.first; tile < tiles.end; tile++, stepCorner(conv, &corner)) {
         const float *pixels[POINTS];
-        locatePatch(conv, cornerOf(conv, tile), conv->x, zeros, pixels);
+        locatePatch(conv, corner, conv->x, zeros, pixels);
         FOR_VECTORS(map, count, 0, maps,
-            gatherInputVector(pixels, TILE * maps, map, count, planeAt(planes, tile - tiles.origin, map), pointFloats));
+            gatherInputVector(pixels, MOST_TILE * maps, map, count, planeAt(planes, tile - tiles.origin, map), pointFloats));
     }
 }
 
-INLINE void scatterOutputVector(const Conv *conv, Index offsets[TILE][TILE], Index map, Index count,
+INLINE void scatterOutputVector(const Conv *conv, int size, Index offsets[MOST_TILE][MOST_TILE], Index map, Index count,
                                 const float *from, Index pointFloats)
 {
     Vec y[PATCH][PATCH], bias = loadBias(conv, map, count);
-    transformColumnsOfPoints(transformOutput, from, pointFloats, TILE, y);
-    for (int i = 0; i < TILE; i++) {
+    transformColumnsOfPoints(transformOutput, size, from, pointFloats, tileFor(size), y);
+    for (int i = 0; i < tileFor(size); i++) {
         Vec line[PATCH];
         UNROLL for (int j = 0; j < PATCH; j++)
             line[j] = y[i][j];
-        transformOutput(line);
-        UNROLL for (int j = 0; j < TILE; j++) {
+        transformOutput(line, size);
+        UNROLL for (int j = 0; j < tileFor(size); j++) {
             line[j] += bias;
             if (conv->pool) {
                 y[i][j] = line[j];
             } else if (offsets[i][j] >= 0) {
                 store(conv->y + offsets[i][j] + map, conv->relu ? rectify(line[j]) : line[j], count);
-                needLater(conv->y, offsets[i][j] + map + TILE * conv->outMaps);
+                needLater(conv->y, offsets[i][j] + map + MOST_TILE * conv->outMaps);
             }
         }
     }
-    for (int i = 0; conv->pool && i < 2; i++)
-        for (int j = 0; j < 2; j++) {
+    for (int i = 0; conv->pool && i < tileFor(size) / 2; i++)
+        for (int j = 0; j < tileFor(size) / 2; j++) {
             Vec window[4] = {y[2 * i][2 * j], y[2 * i][2 * j + 1], y[2 * i + 1][2 * j], y[2 * i + 1][2 * j + 1]};
             if (offsets[i][j] >= 0)
                 storePooled(conv, offsets[i][j] + map, window, count);
         }
 }
 
-void scatterOutput(const Conv *shared, const Planes *planes, Tiles tiles)
+INLINE void scatterOutputTiles(const Conv *conv, int size, const Planes *planes, Tiles tiles)
 {
-    const Conv conv = *shared; /* A local copy cannot alias the stores, so its fields stay in registers. */
     const Index pointFloats = planes->pointFloats;
-    for (Index tile = tiles.first; tile < tiles.end; tile++) {
-        Index offsets[TILE][TILE];
-        locateResults(shared, cornerOf(shared, tile), offsets);
-        FOR_VECTORS(map, count, 0, conv.outMaps,
-            scatterOutputVector(&conv, offsets, map, count, planeAt(planes, tile - tiles.origin, map), pointFloats));
+    Corner corner = cornerOf(conv, tiles.first);
+    for (Index tile = tiles.first; tile < tiles.end; tile++, stepCorner(conv, &corner)) {
+        Index offsets[MOST_TILE][MOST_TILE];
+        locateResults(conv, corner, offsets);
+        FOR_VECTORS(map, count, 0, conv->outMaps,
+            scatterOutputVector(conv, size, offsets, map, count, planeAt(planes, tile - tiles.origin, map), pointFloats));
     }
 }
 
-INLINE void gatherGradientVector(const Conv *conv, Index offsets[TILE][TILE], Index map, Index count, float *to,
+void scatterOutput(const Conv *shared, const Planes *planes, Tiles tiles)
+{
+    const Conv conv = *shared; /* A local copy cannot alias the stores, so its fields stay in registers. */
+    conv.sizeH == 3 ? scatterOutputTiles(&conv, 3, planes, tiles) : scatterOutputTiles(&conv, 5, planes, tiles);
+}
+
+INLINE void gatherGradientVector(const Conv *conv, int size, Index offsets[MOST_TILE][MOST_TILE], Index map, Index count, float *to,
                                  Index pointFloats, float *biasSums)
 {
     Vec half[PATCH][PATCH], sum = {0};
-    for (int j = 0; j < TILE; j++) {
+    for (int j = 0; j < tileFor(size); j++) {
         Vec line[PATCH];
-        UNROLL for (int i = 0; i < TILE; i++) {
+        UNROLL for (int i = 0; i < tileFor(size); i++) {
             Index offset = conv->pool ? offsets[i / 2][j / 2] : offsets[i][j];
-            Index next = offset + map + (TILE >> conv->pool) * conv->outMaps;
+            Index next = offset + map + (MOST_TILE >> conv->pool) * conv->outMaps;
             needLater(conv->dy, next);
             if (conv->pool)
                 needLater(conv->winners, next / 4);
@@ -156,39 +174,48 @@ INLINE void gatherGradientVector(const Conv *conv, Index offsets[TILE][TILE], In
                 needLater(conv->y, next);
             line[i] = offset < 0 ? (Vec){0} : loadGradient(conv, offset + map, i % 2 * 2 + j % 2, count);
         }
-        sum += (line[0] + line[1]) + (line[2] + line[3]);
-        transformOutputAdjoint(line);
+        sum += size == 5 ? line[0] + line[1] : (line[0] + line[1]) + (line[2] + line[3]);
+        transformOutputAdjoint(line, size);
         UNROLL for (int i = 0; i < PATCH; i++)
             half[i][j] = line[i];
     }
     store(biasSums + map, load(biasSums + map, LANES) + sum, LANES);
-    transformRowsToPoints(transformOutputAdjoint, half, TILE, to, pointFloats);
+    transformRowsToPoints(transformOutputAdjoint, size, half, tileFor(size), to, pointFloats);
+}
+
+INLINE void gatherGradientTiles(const Conv *conv, int size, const Planes *planes, Tiles tiles, float *biasSums)
+{
+    const Index pointFloats = planes->pointFloats;
+    Corner corner = cornerOf(conv, tiles.first);
+    for (Index tile = tiles.first; tile < tiles.end; tile++, stepCorner(conv, &corner)) {
+        Index offsets[MOST_TILE][MOST_TILE];
+        locateResults(conv, corner, offsets);
+        FOR_VECTORS(map, count, 0, conv->outMaps,
+            gatherGradientVector(conv, size, offsets, map, count, planeAt(planes, tile - tiles.origin, map),
+                                 pointFloats, biasSums));
+    }
 }
 
 void gatherOutputGradient(const Conv *shared, const Planes *planes, Tiles tiles, float *biasSums)
 {
     const Conv conv = *shared;
-    const Index pointFloats = planes->pointFloats;
-    for (Index tile = tiles.first; tile < tiles.end; tile++) {
-        Index offsets[TILE][TILE];
-        locateResults(shared, cornerOf(shared, tile), offsets);
-        FOR_VECTORS(map, count, 0, conv.outMaps,
-            gatherGradientVector(&conv, offsets, map, count, planeAt(planes, tile - tiles.origin, map),
-                                 pointFloats, biasSums));
-    }
+    if (conv.sizeH == 3)
+        gatherGradientTiles(&conv, 3, planes, tiles, biasSums);
+    else
+        gatherGradientTiles(&conv, 5, planes, tiles, biasSums);
 }
 
 INLINE void scatterGradientVector(const float *const pixels[POINTS], const float *const earlier[POINTS],
                                   Index nextTile, Index map, Index count, const float *from, Index pointFloats)
 {
     Vec half[PATCH][PATCH];
-    transformColumnsOfPoints(transformInputAdjoint, from, pointFloats, PATCH, half);
+    transformColumnsOfPoints(transformInputAdjoint, 0, from, pointFloats, PATCH, half);
     for (int i = 0; i < PATCH; i++) {
         Vec line[PATCH];
         UNROLL for (int j = 0; j < PATCH; j++)
             line[j] = half[i][j];
-        transformInputAdjoint(line);
-        UNROLL for (int j = OVERLAP; j < PATCH; j++)
+        transformInputAdjoint(line, 0);
+        UNROLL for (int j = PATCH - MOST_TILE; j < PATCH; j++)
             needLater(pixels[i * PATCH + j], map + nextTile);
         UNROLL for (int j = 0; j < PATCH; j++)
             store((float *)pixels[i * PATCH + j] + map, line[j] + load(earlier[i * PATCH + j] + map, count), count);
@@ -199,46 +226,55 @@ void scatterInputGradient(const Conv *conv, const Planes *planes, Tiles tiles, I
                           const float *zeros, float *sink)
 {
     const Index pointFloats = planes->pointFloats;
-    for (Index tile = tiles.first; tile < tiles.end; tile++) {
+    Corner corner = cornerOf(conv, tiles.first);
+    for (Index tile = tiles.first; tile < tiles.end; tile++, stepCorner(conv, &corner)) {
         const float *pixels[POINTS], *earlier[POINTS];
-        Corner corner = cornerOf(conv, tile);
         locatePatch(conv, corner, conv->dx, sink, pixels);
         for (int i = 0; i < PATCH; i++)
             UNROLL for (int j = 0; j < PATCH; j++) {
-                bool reached = (i < OVERLAP && corner.top > 0) || (j < OVERLAP && corner.left > 0);
+                bool reached = (i < conv->sizeH - 1 && corner.top > 0) || (j < conv->sizeH - 1 && corner.left > 0);
                 earlier[i * PATCH + j] = reached ? pixels[i * PATCH + j] : zeros;
             }
         FOR_VECTORS(map, count, firstMap, endMap,
-            scatterGradientVector(pixels, earlier, TILE * conv->inMaps, map, count,
+            scatterGradientVector(pixels, earlier, MOST_TILE * conv->inMaps, map, count,
                                   planeAt(planes, tile - tiles.origin, map), pointFloats));
+    }
+}
+
+INLINE void gatherFilterPanel(const Conv *conv, int size, const Planes *planes, Index panel, bool transposed)
+{
+    const Index count = size * size, rows = transposed ? conv->outMaps : conv->inMaps;
+    Index rowStep = transposed ? conv->inMaps * count : count, laneStep = transposed ? count : conv->inMaps * count;
+    Index first = panel * PANEL, lanes = lesser(PANEL, planes->channels - first);
+    _Alignas(CACHE_LINE) float taps[MOST_TAPS][PANEL] = {{0}};
+
+    for (Index row = 0; row < rows; row++) {
+        transposeBlock(taps[0], PANEL, conv->w + first * laneStep + row * rowStep, laneStep, lanes, count);
+        for (Index lane = 0; lane < lanes; lane += LANES) {
+            Vec half[PATCH][PATCH];
+            for (int j = 0; j < size; j++) {
+                Vec line[PATCH];
+                UNROLL for (int i = 0; i < size; i++)
+                    line[i] = load(taps[i * size + j] + lane, LANES);
+                transformFilter(line, size);
+                UNROLL for (int i = 0; i < PATCH; i++)
+                    half[i][j] = line[i];
+            }
+            transformRowsToPoints(transformFilter, size, half, size, planeAt(planes, row, first + lane),
+                                  planes->pointFloats);
+        }
     }
 }
 
 void gatherFilters(const Conv *conv, const Planes *planes, Index panel, bool transposed)
 {
-    Index rows = transposed ? conv->outMaps : conv->inMaps;
-    Index rowStep = transposed ? conv->inMaps * TAPS : TAPS, laneStep = transposed ? TAPS : conv->inMaps * TAPS;
-    Index first = panel * PANEL, lanes = lesser(PANEL, planes->channels - first);
-    _Alignas(CACHE_LINE) float taps[TAPS][PANEL] = {{0}};
-
-    for (Index row = 0; row < rows; row++) {
-        transposeBlock(taps[0], PANEL, conv->w + first * laneStep + row * rowStep, laneStep, lanes, TAPS);
-        for (Index lane = 0; lane < lanes; lane += LANES) {
-            Vec half[PATCH][PATCH];
-            for (int j = 0; j < 3; j++) {
-                Vec line[PATCH];
-                UNROLL for (int i = 0; i < 3; i++)
-                    line[i] = load(taps[i * 3 + j] + lane, LANES);
-                transformFilter(line);
-                UNROLL for (int i = 0; i < PATCH; i++)
-                    half[i][j] = line[i];
-            }
-            transformRowsToPoints(transformFilter, half, 3, planeAt(planes, row, first + lane), planes->pointFloats);
-        }
-    }
+    if (conv->sizeH == 3)
+        gatherFilterPanel(conv, 3, planes, panel, transposed);
+    else
+        gatherFilterPanel(conv, 5, planes, panel, transposed);
 }
 
-void scatterFilterGradient(const Conv *conv, const Planes *planes, Index panel, Index parts)
+INLINE void scatterFilterPanel(const Conv *conv, int size, const Planes *planes, Index panel, Index parts)
 {
     Index first = panel * PANEL, lanes = lesser(PANEL, planes->channels - first);
     Index pointFloats = planes->pointFloats;
@@ -246,21 +282,26 @@ void scatterFilterGradient(const Conv *conv, const Planes *planes, Index panel, 
 
     for (Index row = 0; row < conv->inMaps; row++)
         for (Index lane = 0; lane < lanes; lane += LANES) {
-            Vec taps[TAPS] = {{0}};
+            Vec taps[MOST_TAPS];
             for (Index part = 0; part < parts; part++) {
                 Vec half[PATCH][PATCH];
                 const float *from = planeAt(planes, row, first + lane) + part * POINTS * pointFloats;
-                transformColumnsOfPoints(transformFilterAdjoint, from, pointFloats, 3, half);
-                UNROLL for (int i = 0; i < 3; i++) {
-                    transformFilterAdjoint(half[i]);
-                    UNROLL for (int j = 0; j < 3; j++)
-                        taps[i * 3 + j] += half[i][j];
+                transformColumnsOfPoints(transformFilterAdjoint, size, from, pointFloats, size, half);
+                UNROLL for (int i = 0; i < size; i++) {
+                    transformFilterAdjoint(half[i], size);
+                    UNROLL for (int j = 0; j < size; j++)
+                        taps[i * size + j] = part ? taps[i * size + j] + half[i][j] : half[i][j];
                 }
             }
             for (Index i = 0; i < lesser(LANES, lanes - lane); i++) {
-                float *filter = conv->dw + ((first + lane + i) * conv->inMaps + row) * TAPS;
-                UNROLL for (int tap = 0; tap < TAPS; tap++)
+                float *filter = conv->dw + ((first + lane + i) * conv->inMaps + row) * size * size;
+                UNROLL for (int tap = 0; tap < size * size; tap++)
                     filter[tap] = blend(filter[tap], taps[tap][i], scale, momentum);
             }
         }
+}
+
+void scatterFilterGradient(const Conv *conv, const Planes *planes, Index panel, Index parts)
+{
+    conv->sizeH == 3 ? scatterFilterPanel(conv, 3, planes, panel, parts) : scatterFilterPanel(conv, 5, planes, panel, parts);
 }

@@ -1,0 +1,201 @@
+"""A stage is one module, or several built-in neighbours that run as one."""
+
+import dataclasses
+from typing import Any
+
+from puzzle.device.array import GPUArray
+from puzzle.handlers.dataflow import BATCH_NORMS, Place, Source
+from puzzle.kernels.conv import conv2d, conv2dBackward
+from puzzle.kernels.formula import Value, where
+from puzzle.kernels.fused import elementwise
+from puzzle.kernels.norm_block import Clamp, foldNorm, normBlock, normBlockBackward
+from puzzle.kernels.vector import wherePositive
+from puzzle.modules import Activation, Add, GlobalAvgPool, Linear, MaxPool2D, Module
+from puzzle.modules.conv import ConvND
+from puzzle.modules.normalizer import Normalizer
+from puzzle.modules.pool import PoolND
+
+GIVE_FRESH_GRADIENTS = (ConvND, GlobalAvgPool, Linear, Normalizer, PoolND)
+
+
+class Stage:
+    """It reads `source` and fills `slot`. With `freshGradient`, nothing else holds what its backward returns."""
+
+    def __init__(self, places: list[Place]) -> None:
+        self.places = places
+        self.module: Any = places[0].module
+        self.source: Source = places[0].source
+        self.slot, self.frees = places[-1].slot, places[0].isOurs
+        self.freshGradient = self.frees and isinstance(self.module, GIVE_FRESH_GRADIENTS) and not self.module.inplace
+
+    def forward(self, data: Any) -> Any:
+        result = self.module(data)
+        if self.frees:
+            drop(self.module, self.module._unreadByBackward)
+        return result
+
+    def backward(self, grad: Any, updGrad: bool, momentum: float, isSpare: bool) -> Any:
+        """It may write over `grad` if that `isSpare`."""
+        self.module.backward(grad, updGrad=updGrad, momentum=momentum)
+        return self.module._inputGradient() if updGrad else None
+
+    def free(self) -> None:
+        """Drop the pass's arrays, but for what lets batch norm undo a step that fails later."""
+        for place in self.places if self.frees else ():
+            drop(place.module, place.module._transients, but="_earlierStatistics")
+
+    def failure(self, error: Exception) -> Exception:
+        culprit = next((place for place in self.places if str(place.module) in str(error)), self.places[0])
+        for container, index, child in culprit.trail:
+            error = container._failure(index, child, error)
+        return error
+
+    def _member(self, *kinds: type) -> Any:
+        return next((place.module for place in self.places if type(place.module) in kinds), None)
+
+
+class ForkStage(Stage):
+    """Replicate. The schedule hands its one array to each reader, and sums their gradients."""
+
+    def forward(self, data: Any) -> Any:
+        self.free()
+        return self.module._admit(data)
+
+    def backward(self, grad: Any, updGrad: bool, momentum: float, isSpare: bool) -> Any:
+        self.freshGradient = isSpare
+        return grad
+
+
+class FusedStage(Stage):
+    """`trace` shows backward where the activation let values through. It may be the output itself."""
+
+    input: Any = None
+    trace: Any = None
+
+    def free(self) -> None:
+        self.input = self.trace = None
+        super().free()
+
+    def _keep(self, data: Any, trace: GPUArray | None) -> None:
+        self.input, self.trace, self._traceVersion = data, trace, None if trace is None else trace.version
+
+    def _checkTrace(self) -> None:
+        if self.trace is not None:
+            self.places[-1].module._checkIntact(self.trace, self._traceVersion)
+
+
+class ConvStage(FusedStage):
+    """Conv2D with a ReLU, a 2x2 max pooling, or both in either order: the two commute.
+
+    Where there is no backward pass, a batch norm before those is folded into the filters.
+    """
+
+    def __init__(self, places: list[Place]) -> None:
+        super().__init__(places)
+        self.norm, self.pool = self._member(*BATCH_NORMS), self._member(MaxPool2D)
+        fused = {"relu": self._member(Activation) is not None, "pool": self.pool is not None}
+        self.conv = dataclasses.replace(self.module._convolution().planar, **fused)
+
+    def forward(self, data: Any) -> GPUArray:
+        layer, norm = self.module, self.norm
+        data = layer._admit(data)
+        for follower in filter(None, (norm, self.pool)):
+            follower.checkDataShape(layer.dataShapeFrom(data.shape))
+        self.free()
+        w, b, cache = layer.W, layer.b, layer._cacheInEvalMode()
+        if norm is not None:
+            w, b = foldNorm(w, b, norm.mean, norm.var, norm.scale, norm.bias, norm.epsilon, cache)
+        result, trace = conv2d(data, w, b, self.conv, layer.fwdAlgo, cache)
+        self._keep(data, trace)
+        return result
+
+    def backward(self, grad: Any, updGrad: bool, momentum: float, isSpare: bool) -> GPUArray | None:
+        self._checkTrace()
+        layer = self.module
+        operands = self.input, layer.W, layer._onDevice(grad), self.conv
+        dw, db = (layer._gradientOf(name) if layer.train else None for name in ("W", "b"))
+        together = updGrad and layer.bwdDataAlgo == layer.bwdFilterAlgo
+        dx = conv2dBackward(
+            *operands, layer.bwdFilterAlgo, trace=self.trace, wantInput=together, dw=dw, dbias=db, momentum=momentum
+        )
+        return conv2dBackward(*operands, layer.bwdDataAlgo, trace=self.trace) if updGrad and not together else dx
+
+
+class LinearStage(FusedStage):
+    """Linear with a ReLU."""
+
+    def forward(self, data: Any) -> Any:
+        layer = self.module
+        data = layer._admit(data)
+        result = layer._project(data, relu=True)
+        self.free()
+        self._keep(None, result)
+        layer.inData, layer._outShapes = data, result.shape
+        return result
+
+    def backward(self, grad: Any, updGrad: bool, momentum: float, isSpare: bool) -> Any:
+        self._checkTrace()
+        grad = self.module._admitGradient(grad)
+        return super().backward(wherePositive(grad, self.trace, out=grad if isSpare else None), updGrad, momentum, True)
+
+
+class NormStage(FusedStage):
+    """Batch norm, then perhaps the sum with a shortcut, then perhaps a ReLU, a leaky one or a clip."""
+
+    def __init__(self, places: list[Place]) -> None:
+        super().__init__(places)
+        self.add, activation = self._member(Add), self._member(Activation)
+        self.clamp = None if activation is None else Clamp.of(activation.activation, activation._storedArgs())
+        if self.add is not None:
+            self.source = [self.source, *(item for item in places[1].source if item != places[0].slot)]
+
+    def forward(self, data: Any) -> GPUArray:
+        norm = self.module
+        x, shortcut = norm._admit(data if self.add is None else data[0]), None
+        if self.add is not None:
+            _, shortcut = self.add._admit([x, data[1]])
+        self.free()
+        mean, invStd = norm._statisticsFor(x)
+        result = normBlock(x, shortcut, mean, invStd, norm.scale, norm.bias, self.clamp)
+        self._keep(x, result if self.clamp and self.add else None)  # Without a shortcut, x tells as much.
+        return result
+
+    def backward(self, grad: Any, updGrad: bool, momentum: float, isSpare: bool) -> Any:
+        self._checkTrace()
+        norm = self.module
+        dy = norm._onDevice(grad)
+        operands = self.input, self.trace, dy, norm.savemean, norm.saveinvvar, norm.scale, norm.bias, self.clamp
+        dx, dShortcut, *sums = normBlockBackward(*operands, norm._tracks(), self.add is not None, isSpare)
+        for name, fresh in zip(("scale", "bias"), sums, strict=True):
+            if norm.affine and norm.train:
+                norm._blendGradient(name, fresh, 1.0, momentum)
+        self.freshGradient = isSpare or dShortcut is not dy
+        return dx if self.add is None else [dx, dShortcut]
+
+
+@elementwise
+def rectifiedSum(x: Value, y: Value) -> Value:
+    return where(x + y < 0, 0, x + y)
+
+
+class SumStage(FusedStage):
+    """Add of two arrays, with a ReLU."""
+
+    def forward(self, data: Any) -> GPUArray:
+        result: GPUArray = rectifiedSum(*self.module._admit(data))
+        self.free()
+        self._keep(None, result)
+        return result
+
+    def backward(self, grad: Any, updGrad: bool, momentum: float, isSpare: bool) -> list[GPUArray]:
+        self._checkTrace()
+        grad = self.module._onDevice(grad)
+        self.module.checkGradType(grad.dtype)
+        return [wherePositive(grad, self.trace, out=grad if isSpare else None)] * 2
+
+
+def drop(module: Module, names: tuple[str, ...], but: str | None = None) -> None:
+    attributes = vars(module)
+    for name in names:
+        if name != but:
+            attributes.pop(name, None)

@@ -1,0 +1,77 @@
+"""A profile, and its table."""
+
+from dataclasses import dataclass
+from typing import Any
+
+HEADINGS = (
+    "Layer",
+    "Kind",
+    "Output",
+    "Algorithm",
+    "Forward ms",
+    "GFLOPS",
+    "Backward ms",
+    "GFLOPS",
+    "Output MB",
+    "Weights MB",
+)
+TEXT_COLUMNS = 4
+
+
+@dataclass(frozen=True)
+class LayerProfile:
+    """One layer, or several that run as one. Operations are those of its matrix products, done the direct way."""
+
+    name: str
+    kind: str
+    shape: Any
+    algorithm: str
+    forwardSeconds: float
+    backwardSeconds: float
+    forwardOperations: int
+    backwardOperations: int
+    outputBytes: int
+    weightBytes: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What `profile` found. Print it for the table; `layers` has the rows, in the order in which they run."""
+
+    layers: tuple[LayerProfile, ...]
+
+    @property
+    def seconds(self) -> float:
+        return sum(layer.forwardSeconds + layer.backwardSeconds for layer in self.layers)
+
+    @property
+    def operations(self) -> int:
+        return sum(layer.forwardOperations + layer.backwardOperations for layer in self.layers)
+
+    def __repr__(self) -> str:
+        sums = (
+            sum(values) for values in list(zip(*(vars(x).values() for x in self.layers), strict=True))[TEXT_COLUMNS:]
+        )
+        rows = [HEADINGS, *map(_cells, (*self.layers, LayerProfile("Total", "", "", "", *sums)))]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join((str.ljust if i < TEXT_COLUMNS else str.rjust)(cell, widths[i]) for i, cell in enumerate(row))
+            for row in rows
+        ]
+        rule = "-" * len(lines[0])
+        return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1]])
+
+
+def _cells(layer: LayerProfile) -> tuple[str, ...]:
+    def timing(seconds: float, operations: int) -> tuple[str, str]:
+        return (
+            f"{1e3 * seconds:,.2f}" if seconds else "",
+            f"{operations / seconds / 1e9:,.0f}" if operations and seconds else "",
+        )
+
+    return (
+        *(" ".join(layer.name.split()), layer.kind, str(layer.shape), layer.algorithm),
+        *timing(layer.forwardSeconds, layer.forwardOperations),
+        *timing(layer.backwardSeconds, layer.backwardOperations),
+        *(f"{count / 1e6:,.2f}" if count else "" for count in (layer.outputBytes, layer.weightBytes)),
+    )
