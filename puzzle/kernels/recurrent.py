@@ -1,8 +1,6 @@
 """Recurrent layers: where their weights lie in one flat array, and their passes through time.
 
 The inputs of all steps are projected by one product. A step is then one product and one fused formula.
-Within a sweep each step's arrays are (features, N), which makes every gate a contiguous block and lets
-the product read the recurrent weights where they lie.
 """
 
 from __future__ import annotations
@@ -12,13 +10,13 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from puzzle.device.array import GPUArray, Shape, allocate, permuted
+from puzzle.device.array import GPUArray, Shape, permuted, readable, writable
 from puzzle.errors import ArrayError
-from puzzle.kernels.broadcast import repeatTo
 from puzzle.kernels.formula import Value, exp, tanh, where
-from puzzle.kernels.fused import elementwise
+from puzzle.kernels.fused import ElementwiseKernel, elementwise
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import matmul, sumColumns
+from puzzle.kernels.recurrence import emptySteps, recur, stepwise
 
 Values = tuple[Value, ...]
 
@@ -75,59 +73,72 @@ class RnnLayout:
 class Sweep:
     """One direction of one layer, run on x (T, N, features). Its `output` is (T, N, H).
 
-    Arrays of states have a slot of zeros at each end of time, so step t is slot t + 1 in both directions.
+    Its other arrays are (T, features, N). Those of states have a slot of zeros at each end of time, so step t is
+    slot t + 1 in both directions.
     """
 
     gates: ClassVar[str]
 
     def __init__(self, x: GPUArray, weights: Weights, reverse: bool) -> None:
-        self._x, self._weights = x, weights
-        steps, self._count = x.shape[:2]
-        self._hsize = weights.r.shape[1]
-        self._earlier = slice(2, None) if reverse else slice(None, -2)
-        self._order = [(t, t + 2 if reverse else t) for t in range(steps)][:: -1 if reverse else 1]
+        self._x, self._weights, self._hsize = x, weights, weights.r.shape[1]
+        self._earlier, self._way = slice(2, None) if reverse else slice(None, -2), -1 if reverse else 1
 
         inputs = matmul(_rows(x), weights.w, transposeB=True, bias=self._inputBias())
-        self._gates = _swapped(inputs.reshape(steps, self._count, len(weights.w)))
-        self._h = self._zeroStates()
-        self._forward()
-        self._states = _swapped(self._h)
+        self._gates = stepwise(inputs.reshape(*x.shape[:2], len(weights.w)))
+        self._h = self._emptyStates()
+        self._forward(self._h[1:-1])
+        self._states = _bySample(self._h)
         self.output = self._states[1:-1]
 
     def backward(self, dy: GPUArray, into: Weights, dx: GPUArray | None) -> None:
-        """Set the weights' gradients, and add the input's to `dx`."""
-        dh = self._zeroStates()
-        dh[1:-1] = _swapped(dy)
-        dInputs, dRecurrent = self._backward(dh, contiguous(permuted(self._weights.r, (1, 0))))
-
-        inputRows = _rows(_swapped(dInputs))
-        recurrentRows = inputRows if dRecurrent is dInputs else _rows(_swapped(dRecurrent))
+        """Set the weights' gradients, and add the input's to `dx`. It may write over dy."""
+        dInputs, dRecurrent = self._backward(stepwise(contiguous(dy)))
+        inputRows = _rows(_bySample(dInputs))
+        recurrentRows = inputRows if dRecurrent is dInputs else _rows(_bySample(dRecurrent))
         matmul(inputRows, _rows(self._x), into.w, transposeA=True)
         matmul(recurrentRows, _rows(self._states[self._earlier]), into.r, transposeA=True)
         sumColumns(inputRows, into.bw)
-        sumColumns(recurrentRows, into.br)
+        into.br.set(into.bw) if dRecurrent is dInputs else sumColumns(recurrentRows, into.br)
         if dx is not None:
             matmul(inputRows, self._weights.w, _rows(dx), beta=1.0)
 
-    def _forward(self) -> None:
-        """Fill `_h`, and leave in `_gates` what backward needs."""
+    def _forward(self, h: GPUArray) -> None:
+        """Fill h, and leave in `_gates` what backward needs."""
         raise NotImplementedError
 
-    def _backward(self, dh: GPUArray, rTransposed: GPUArray) -> tuple[GPUArray, GPUArray]:
-        """Return the gradients of the input's and of the state's terms of the gates."""
+    def _backward(self, dh: GPUArray) -> tuple[GPUArray, GPUArray]:
+        """Return the gradients of the input's and of the state's terms of the gates. It may add to dh."""
         raise NotImplementedError
+
+    def _recur(
+        self,
+        backward: bool,
+        states: GPUArray,
+        sums: GPUArray,
+        formula: ElementwiseKernel,
+        inputs: list[GPUArray],
+        outputs: list[GPUArray],
+    ) -> None:
+        way = -self._way if backward else self._way
+        operands = ([array[::way] for array in arrays] for arrays in (inputs, outputs))
+        recur(self._weights.r, backward, states[::way], sums[::way], formula, *operands)
 
     def _inputBias(self) -> GPUArray:
         return self._weights.bw + self._weights.br
 
-    def _zeroStates(self) -> GPUArray:
-        return allocate((len(self._x) + 2, self._hsize, self._count), self._x.dtype).fill(0)
+    def _emptyStates(self) -> GPUArray:
+        states = emptySteps(len(self._x) + 2, self._hsize, self._x)
+        states[:: len(states) - 1].fill(0)
+        return states
 
     def _emptyGates(self) -> GPUArray:
-        return allocate(self._gates.shape, self._gates.dtype)
+        return emptySteps(len(self._x), self._gates.shape[1], self._x)
+
+    def _zeroCarry(self) -> GPUArray:
+        return emptySteps(1, self._hsize, self._x).fill(0)
 
     def _each(self, gates: GPUArray) -> list[GPUArray]:
-        return [gates[first : first + self._hsize] for first in range(0, len(gates), self._hsize)]
+        return [gates[:, first : first + self._hsize] for first in range(0, gates.shape[1], self._hsize)]
 
 
 def _sigmoid(x: Value) -> Value:
@@ -139,14 +150,12 @@ class ReluSweep(Sweep):
     step = elementwise(lambda a: where(a < 0, 0, a))
     stepBack = elementwise(lambda dh, h: where(h > 0, dh, 0))
 
-    def _forward(self) -> None:
-        for t, before in self._order:
-            self.step(matmul(self._weights.r, self._h[before], self._gates[t], beta=1.0), out=self._h[t + 1])
+    def _forward(self, h: GPUArray) -> None:
+        self._recur(False, h, self._gates, self.step, [self._gates], [h])
 
-    def _backward(self, dh: GPUArray, rTransposed: GPUArray) -> tuple[GPUArray, GPUArray]:
+    def _backward(self, dh: GPUArray) -> tuple[GPUArray, GPUArray]:
         dGates = self._emptyGates()
-        for t, before in reversed(self._order):
-            matmul(rTransposed, self.stepBack(dh[t + 1], self._h[t + 1], out=dGates[t]), dh[before], beta=1.0)
+        self._recur(True, dGates, dh, self.stepBack, [dh, self._h[1:-1]], [dGates])
         return dGates, dGates
 
 
@@ -172,18 +181,14 @@ def lstmStepBack(i: Value, f: Value, g: Value, o: Value, before: Value, c: Value
 class LstmSweep(Sweep):
     gates = "ifco"
 
-    def _forward(self) -> None:
-        self._c = self._zeroStates()
-        for t, before in self._order:
-            gates = self._each(matmul(self._weights.r, self._h[before], self._gates[t], beta=1.0))
-            lstmStep(*gates, self._c[before], out=(*gates, self._c[t + 1], self._h[t + 1]))
+    def _forward(self, h: GPUArray) -> None:
+        self._c, gates = self._emptyStates(), self._each(self._gates)
+        self._recur(False, h, self._gates, lstmStep, [*gates, self._c[self._earlier]], [*gates, self._c[1:-1], h])
 
-    def _backward(self, dh: GPUArray, rTransposed: GPUArray) -> tuple[GPUArray, GPUArray]:
-        dGates, dc = self._emptyGates(), dh[0].copy()
-        for t, before in reversed(self._order):
-            kept = *self._each(self._gates[t]), self._c[before], self._c[t + 1]
-            lstmStepBack(*kept, dh[t + 1], dc, out=(*self._each(dGates[t]), dc))
-            matmul(rTransposed, dGates[t], dh[before], beta=1.0)
+    def _backward(self, dh: GPUArray) -> tuple[GPUArray, GPUArray]:
+        dGates, dc = self._emptyGates(), self._zeroCarry()
+        kept = *self._each(self._gates), self._c[self._earlier], self._c[1:-1]
+        self._recur(True, dGates, dh, lstmStepBack, [*kept, dh, dc], [*self._each(dGates), dc])
         return dGates, dGates
 
 
@@ -195,10 +200,11 @@ def gruStep(r: Value, z: Value, n: Value, hr: Value, hz: Value, hn: Value, befor
 
 
 @elementwise
-def gruStepBack(r: Value, z: Value, n: Value, hn: Value, before: Value, dh: Value, dBefore: Value) -> Values:
+def gruStepBack(r: Value, z: Value, n: Value, hn: Value, before: Value, dh: Value, direct: Value) -> Values:
+    dh = dh + direct  # What the next step took from this one's state past its gates.
     dn = dh * (1 - z) * (1 - n * n)
     dr, dz = dn * hn * r * (1 - r), dh * (before - n) * z * (1 - z)
-    return dr, dz, dn, dr, dz, dn * r, dBefore + dh * z
+    return dr, dz, dn, dr, dz, dn * r, dh * z
 
 
 class GruSweep(Sweep):
@@ -209,20 +215,17 @@ class GruSweep(Sweep):
     def _inputBias(self) -> GPUArray:
         return self._weights.bw
 
-    def _forward(self) -> None:
-        self._terms = repeatTo(self._weights.br.reshape(-1, 1), self._gates.shape)
-        for t, before in self._order:
-            gates, h = self._each(self._gates[t]), self._h[before]
-            terms = self._each(matmul(self._weights.r, h, self._terms[t], beta=1.0))
-            gruStep(*gates, *terms, h, out=(*gates, self._h[t + 1]))
+    def _forward(self, h: GPUArray) -> None:
+        self._terms, gates = self._emptyGates(), self._each(self._gates)
+        writable(self._terms)[...] = readable(self._weights.br)[:, None]
+        inputs = [*gates, *self._each(self._terms), self._h[self._earlier]]
+        self._recur(False, h, self._terms, gruStep, inputs, [*gates, h])
 
-    def _backward(self, dh: GPUArray, rTransposed: GPUArray) -> tuple[GPUArray, GPUArray]:
-        dGates, dTerms = self._emptyGates(), self._emptyGates()
-        for t, before in reversed(self._order):
-            kept = *self._each(self._gates[t]), self._terms[t, 2 * self._hsize :], self._h[before]
-            dBefore = dh[before]
-            gruStepBack(*kept, dh[t + 1], dBefore, out=(*self._each(dGates[t]), *self._each(dTerms[t]), dBefore))
-            matmul(rTransposed, dTerms[t], dBefore, beta=1.0)
+    def _backward(self, dh: GPUArray) -> tuple[GPUArray, GPUArray]:
+        dGates, dTerms, direct = self._emptyGates(), self._emptyGates(), self._zeroCarry()
+        kept = *self._each(self._gates), self._each(self._terms)[2], self._h[self._earlier]
+        results = [*self._each(dGates), *self._each(dTerms), direct]
+        self._recur(True, dTerms, dh, gruStepBack, [*kept, dh, direct], results)
         return dGates, dTerms
 
 
@@ -233,5 +236,5 @@ def _rows(sequence: GPUArray) -> GPUArray:
     return sequence.reshape(-1, sequence.shape[2])
 
 
-def _swapped(matrices: GPUArray) -> GPUArray:
-    return contiguous(permuted(matrices, (0, 2, 1)))
+def _bySample(steps: GPUArray) -> GPUArray:
+    return contiguous(permuted(steps, (0, 2, 1)))

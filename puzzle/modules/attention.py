@@ -9,7 +9,6 @@ from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.attention import Attention
 from puzzle.kernels.matrix import matmul, sumColumns
-from puzzle.kernels.vector import addAll
 from puzzle.modules.dropout import RandomDrop
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.layer import Layer, plainShapes
@@ -71,18 +70,19 @@ class MultiHeadAttention(Layer):
     def updateData(self, data: Any) -> None:
         projections = [self._project(part, x) for part, x in zip("qkv", self._sources(data), strict=True)]
         count, length, _ = projections[0].shape
-        drop = RandomDrop((count * self.heads, length, projections[1].shape[1]), self.dropout * self.train)
+        kept = None
+        if self.dropout and self.train:
+            shape = count * self.heads, length, projections[1].shape[1]
+            kept = RandomDrop(shape, self.dropout)(zeros(shape, np.promote_types(self.calctype, np.float32)).fill(1))
         mask = self._checkedMask(data[-1]) if self.masked else None
-        self._attention = Attention(projections, self.heads, mask, self.causal, drop)
+        self._attention = Attention(projections, self.heads, mask, self.causal, kept)
         self.weights, self.data = self._attention.weights, self._project("o", self._attention.output)
 
     def updateGrad(self, grad: GPUArray) -> None:
         inputs, gradients = self._inputs(self.inData), self._once(grad, self._projectionGradients)
-        terms = [self._projectBack(part, dy) for part, dy in zip("qkv", gradients, strict=True)]
-        sums = [
-            addAll([term for term, source in zip(terms, SOURCES[len(inputs)], strict=True) if source == index])
-            for index in range(len(inputs))
-        ]
+        sums: list[Any] = [None] * len(inputs)
+        for part, dy, index in zip("qkv", gradients, SOURCES[len(inputs)], strict=True):
+            sums[index] = self._projectBack(part, dy, sums[index])
         self.grad = sums + [zerosLike(self.inData[-1])] * self.masked if isinstance(self.inData, list) else sums[0]
 
     def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
@@ -139,8 +139,9 @@ class MultiHeadAttention(Layer):
         bias = self.vars[f"b{part}"].data if self.useBias else None
         return likeRows(matmul(asMatrix(x), self.vars[f"W{part}"].data, bias=bias), x)
 
-    def _projectBack(self, part: str, dy: GPUArray) -> GPUArray:
-        return likeRows(matmul(asMatrix(dy), self.vars[f"W{part}"].data, transposeB=True), dy)
+    def _projectBack(self, part: str, dy: GPUArray, addTo: GPUArray | None = None) -> GPUArray:
+        out, beta = (None, 0.0) if addTo is None else (asMatrix(addTo), 1.0)
+        return likeRows(matmul(asMatrix(dy), self.vars[f"W{part}"].data, out, transposeB=True, beta=beta), dy)
 
     def _projectionGradients(self, grad: GPUArray) -> list[GPUArray]:
         gradients: list[GPUArray] = self._attention.backward(self._projectBack("o", grad))

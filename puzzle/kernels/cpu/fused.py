@@ -12,10 +12,10 @@ import numpy as np
 from puzzle.device.array import GPUArray, addressOf
 from puzzle.kernels.cpu.cache import loadLibrary
 from puzzle.kernels.cpu.compiler import CompilerError
-from puzzle.kernels.cpu.library import compiler, native
+from puzzle.kernels.cpu.library import FLOAT, compiler, native
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.formula import Trace
-from puzzle.kernels.fused import Launcher
+from puzzle.kernels.fused import ElementwiseKernel, Launcher
 from puzzle.kernels.loops import Signature, arrangerFor, signatureOf, statements
 
 LOOP = """\
@@ -57,6 +57,13 @@ def prepare(formula: Trace, loops: dict[Signature, Any], args: Sequence[Any], ou
         runLoop(loop, Pointers(*map(addressOf, arrays)), Numbers(*compress(args, areScalars)), size, threadCount())
 
     return launch
+
+
+def loopOverFloats(kernel: ElementwiseKernel) -> Any:
+    """Its C loop for arguments that are all float32 arrays, for other C to call; None if it does not compile."""
+    if (signature := ((True, FLOAT),) * kernel._trace.arguments) not in kernel._loops:
+        kernel._loops[signature] = _compile(kernel._trace, signature)
+    return kernel._loops[signature]
 
 
 def _compile(formula: Trace, signature: Signature) -> Any:

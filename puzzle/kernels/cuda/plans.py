@@ -54,13 +54,13 @@ class Pass(Enum):
 class Plan:
     """A graph whose tensors are all channels-last, and the execution plan in use: None if cuDNN has none."""
 
-    def __init__(self, which: Pass, geometry: Geometry, dtype: np.dtype, tensorCores: bool, limit: int | None) -> None:
+    def __init__(self, which: Pass, geometry: Geometry, dtype: np.dtype, avoided: tuple[str, ...], limit: int | None) -> None:
         _, operands, result = which.value
         self._shapes = [getattr(geometry, name) for name in (*dict(operands).values(), result)]
         self._dtype = dtype
         self._graph: Any = None
         with contextlib.suppress(_cudnn().cudnnGraphNotSupportedError):
-            self._graph = self._graphOf(which, geometry, tensorCores)
+            self._graph = self._graphOf(which, geometry, avoided)
 
         candidates = list(itertools.islice(self._within(limit), 1 if limit is None else MOST_TIMED))
         self.index = self._fastest(candidates) if len(candidates) > 1 else next(iter(candidates), None)
@@ -71,7 +71,7 @@ class Plan:
     def workspaceBytes(self, index: int | None) -> int:
         return int(self._graph.get_workspace_size_plan_at_index(index))
 
-    def _graphOf(self, which: Pass, geometry: Geometry, tensorCores: bool) -> Any:
+    def _graphOf(self, which: Pass, geometry: Geometry, avoided: tuple[str, ...]) -> Any:
         cudnn, (operation, operands, _) = _cudnn(), which.value
         single, notes = cudnn.data_type.FLOAT, cudnn.numerical_note
         stored = cudnn.data_type.HALF if self._dtype == HALF else single
@@ -89,8 +89,7 @@ class Plan:
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        rounding = [] if tensorCores else [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS]
-        graph.deselect_numeric_notes([notes.NONDETERMINISTIC, *rounding])
+        graph.deselect_numeric_notes([notes.NONDETERMINISTIC, *(getattr(notes, name) for name in avoided)])
         return graph
 
     def _within(self, limit: int | None) -> Iterator[int]:
@@ -134,8 +133,9 @@ def planFor(which: Pass, geometry: Geometry, dtype: np.dtype) -> Plan | None:
     """None if the convolution must run without cuDNN."""
     if _cudnn() is None:
         return None
-    tensorCores = dtype != SINGLE or settings.tf32
-    plan = _cachedPlan(currentDevice(), which, geometry, dtype, tensorCores, _limits.get(geometry))
+    avoided: tuple[str, ...] = () if dtype != SINGLE or settings.tf32 else ("TENSOR_CORE", "DOWN_CONVERT_INPUTS")
+    avoided += () if settings.winograd else ("WINOGRAD",)
+    plan = _cachedPlan(currentDevice(), which, geometry, dtype, avoided, _limits.get(geometry))
     if plan.index is None and dtype == SINGLE and not _warned.is_set():  # float16 tries again in float32.
         _warned.set()
         message = f"cuDNN has no plan for {which.name} of {geometry}; puzzle uses its slower portable convolution there"

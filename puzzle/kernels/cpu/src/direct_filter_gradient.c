@@ -102,11 +102,10 @@ Index directFilterGradient(const Conv *conv, char *workspace)
     float *padded = takePadded(conv, &arena);
     plan.sums = takePacked(conv, &arena, plan.parts);
     plan.window = takeWindow(conv, &arena);
-    plan.sumRows = takeIndices(&arena, windowSize(conv));
+    plan.sumRows = takeMultiples(&arena, windowSize(conv), plan.sums.width);
     plan.blocks = takeFloats(&arena, threads * BLOCK_PIXELS * plan.blockRow);
     plan.biasSums = takeFloats(&arena, plan.parts * plan.biasRow);
     if (workspace) {
-        fillMultiples(plan.sumRows, windowSize(conv), plan.sums.width);
         plan.x = padInput(&plan.conv, padded);
         parallelFor(sumTask, &plan, plan.parts * plan.slices, threads);
         parallelFor(blendTask, &plan, sliceCount(conv, PANEL), usefulThreads(2.0 * plan.sums.floats, threads));

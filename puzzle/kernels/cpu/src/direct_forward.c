@@ -88,10 +88,9 @@ EXPORT Index directForward(const Conv *conv, char *workspace)
     float *padded = takePadded(conv, &arena);
     plan.filters = takePacked(conv, conv->packed ? &(Arena){conv->packed, 0} : &arena, 1);
     plan.window = takeWindow(conv, &arena);
-    plan.blockRows = takeIndices(&arena, BLOCK_PIXELS);
+    plan.blockRows = takeMultiples(&arena, BLOCK_PIXELS, plan.blockRow);
     plan.blocks = takeFloats(&arena, threads * plan.blockCells * plan.cellPixels * plan.blockRow);
     if (workspace) {
-        fillMultiples(plan.blockRows, BLOCK_PIXELS, plan.blockRow);
         plan.x = padInput(&plan.conv, padded);
         if (!conv->isPacked)
             packFilters(&plan.conv, &plan.filters);

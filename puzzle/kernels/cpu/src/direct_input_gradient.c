@@ -145,16 +145,14 @@ Index directInputGradient(const Conv *conv, char *workspace)
         plan.filters.floats = conv->groups * plan.runs * plan.filters.groupFloats;
         plan.filters.data = takeFloats(&arena, plan.filters.floats);
     }
-    plan.blockRows = takeIndices(&arena, plan.blockPixels);
-    plan.maps = takeIndices(&arena, groupOutMaps(conv));
+    plan.blockRows = takeMultiples(&arena, plan.blockPixels, plan.blockRow);
+    plan.maps = takeMultiples(&arena, groupOutMaps(conv), 1);
     plan.runOffsets = takeIndices(&arena, plan.runs);
     plan.canvases = takeFloats(&arena, threads * plan.canvasFloats);
     plan.blocks = takeFloats(&arena, threads * plan.blockPixels * plan.blockRow);
     if (!workspace)
         return arena.used;
 
-    fillMultiples(plan.blockRows, plan.blockPixels, plan.blockRow);
-    fillMultiples(plan.maps, groupOutMaps(conv), 1);
     for (Index run = 0; run < plan.runs; run++)
         plan.runOffsets[run] = tapOffset(conv, run * plan.runTaps);
     if (plan.sparse)

@@ -1,9 +1,9 @@
 /* Spreads a loop generated from an elementwise formula over the threads. */
+#include "elementwise.h"
+
 #include "threads.h"
 
 #define TASK_ELEMENTS (64 * 1024)
-
-typedef void (*Loop)(void *const *arrays, const double *scalars, Index begin, Index end);
 
 typedef struct {
     Loop loop;

@@ -1,11 +1,9 @@
 /* The general matrix product: cuts C into blocks for the threads, and packs the operands for multiply(). */
 #include "product.h"
 #include "threads.h"
-#include "transpose.h"
 
 #define ROW_BLOCK 96
 #define FEW_ROWS 32
-#define PREFETCH_ROWS 4
 
 /* c = alpha * a b + beta * c + bias, then ReLU if asked.
  *
@@ -25,32 +23,6 @@ typedef struct {
     Index *aRows, *aDepth, *cRows;
     float *packedA, *packedB;
 } Plan;
-
-static void packB(const Matmul *m, float *packed, Index k0, Index depth, Index j0, Index columns)
-{
-    Index width = panelWidth(columns), panelFloats = depth * width + LINE_FLOATS;
-    Index panels = ceilDiv(columns, PANEL);
-    if (m->bTransposed) {
-        if (columns % LANES)
-            memset(packed + (panels - 1) * panelFloats, 0, panelFloats * sizeof(float));
-        for (Index j = 0; j < columns; j += PANEL)
-            transposeBlock(packed + j / PANEL * panelFloats, width, m->b + (j0 + j) * m->depth + k0, m->depth,
-                           lesser(PANEL, columns - j), depth);
-    } else {
-        for (Index k = 0; k < depth; k++) {
-            const float *row = m->b + (k0 + k) * m->columns + j0;
-            float *to = packed + k * width;
-            Index j = 0;
-            for (; j + PANEL <= columns; j += PANEL, to += panelFloats)
-                UNROLL for (int v = 0; v < PANEL; v += LANES) {
-                    needSoon(row, PREFETCH_ROWS * m->columns + j + v);
-                    store(to + v, load(row + j + v, LANES), LANES);
-                }
-            for (Index v = 0; j + v < columns; v += LANES)
-                store(to + v, load(row + j + v, columns - j - v), LANES);
-        }
-    }
-}
 
 /* Read in place, a transposed A would put each step of the depth in the same cache set. */
 static void packTransposedA(const Plan *plan, float *packed, const float *a, Index depth, Index rows)
@@ -99,7 +71,7 @@ static void multiplyTask(const void *job, Index task, Index worker)
     for (Index k0 = 0; k0 < m->depth; k0 += plan->depthBlock) {
         Index depth = lesser(plan->depthBlock, m->depth - k0), width = panelWidth(columns);
         Index panelFloats = depth * width + LINE_FLOATS;
-        packB(m, packedB, k0, depth, j0, columns);
+        packPanels((Panels){packedB, width, panelFloats}, m->b + (m->bTransposed ? j0 * m->depth + k0 : k0 * m->columns + j0), m->bTransposed ? m->depth : m->columns, m->bTransposed, depth, columns);
         if (m->alpha != 1.0f)
             scaleBlock(packedB, panelFloats, ceilDiv(columns, PANEL), depth * width, m->alpha);
 
@@ -152,15 +124,12 @@ EXPORT Index matmul(const Matmul *m, char *workspace)
     plan.packedBFloats = ceilDiv(plan.taskColumns, PANEL) * (plan.depthBlock * PANEL + LINE_FLOATS);
 
     Arena arena = {workspace, 0};
-    plan.aRows = takeIndices(&arena, ROW_BLOCK);
-    plan.cRows = takeIndices(&arena, ROW_BLOCK);
-    plan.aDepth = takeIndices(&arena, plan.depthBlock);
+    plan.aRows = takeMultiples(&arena, ROW_BLOCK, m->aTransposed ? 1 : m->depth);
+    plan.cRows = takeMultiples(&arena, ROW_BLOCK, m->columns);
+    plan.aDepth = takeMultiples(&arena, plan.depthBlock, m->aTransposed ? plan.packedARow : 1);
     plan.packedA = takeFloats(&arena, threads * plan.packedAFloats);
     plan.packedB = takeFloats(&arena, threads * plan.packedBFloats);
     if (workspace) {
-        fillMultiples(plan.aRows, ROW_BLOCK, m->aTransposed ? 1 : m->depth);
-        fillMultiples(plan.aDepth, plan.depthBlock, m->aTransposed ? plan.packedARow : 1);
-        fillMultiples(plan.cRows, ROW_BLOCK, m->columns);
         plan.tasksEach = ceilDiv(m->rows, plan.taskRows) * ceilDiv(m->columns, plan.taskColumns);
         parallelFor(multiplyTask, &plan, m->matrices * plan.tasksEach, threads);
     }

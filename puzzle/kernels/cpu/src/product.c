@@ -1,6 +1,9 @@
 #include "product.h"
 
+#include "transpose.h"
+
 #define PREFETCH_FLOATS 1024
+#define PREFETCH_ROWS 4
 
 /* The last columns of a row of C, when they do not fill their vectors. */
 static __attribute__((noinline)) void storeRagged(float *restrict c, const float *restrict sums, Index columns,
@@ -121,4 +124,28 @@ void multiply(const Product *product)
             block.accumulate |= k > 0;
             multiplyBlock(block);
         }
+}
+
+void packPanels(Panels panels, const float *b, Index bRow, bool transposed, Index depth, Index columns)
+{
+    const Index width = panels.width, panelFloats = panels.panelFloats;
+    if (transposed) {
+        if (columns % LANES)
+            memset(panels.data + columns / PANEL * panelFloats, 0, depth * width * sizeof(float));
+        for (Index j = 0; j < columns; j += PANEL)
+            transposeBlock(panels.data + j / PANEL * panelFloats, width, b + j * bRow, bRow, lesser(PANEL, columns - j),
+                           depth);
+        return;
+    }
+    for (Index k = 0; k < depth; k++, b += bRow) {
+        float *to = panels.data + k * width;
+        Index j = 0;
+        for (; j + PANEL <= columns; j += PANEL, to += panelFloats)
+            UNROLL for (int v = 0; v < PANEL; v += LANES) {
+                needSoon(b, PREFETCH_ROWS * bRow + j + v);
+                store(to + v, load(b + j + v, LANES), LANES);
+            }
+        for (Index v = 0; j + v < columns; v += LANES)
+            store(to + v, load(b + j + v, columns - j - v), LANES);
+    }
 }

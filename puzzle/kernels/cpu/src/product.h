@@ -42,8 +42,27 @@ void multiply(const Product *product);
 /* The row length of a matrix stored as panels: narrow matrices are not padded to a whole one. */
 INLINE Index panelWidth(Index columns) { return lesser(PANEL, roundUp(columns, LANES)); }
 
-INLINE void fillMultiples(Index *table, Index count, Index step)
+/* B as multiply() reads it fastest. */
+typedef struct {
+    float *data;
+    Index width, panelFloats;
+} Panels;
+
+INLINE Panels takePanels(Arena *arena, Index depth, Index columns, Index sets)
 {
-    for (Index i = 0; i < count; i++)
+    Panels panels = {.width = panelWidth(columns), .panelFloats = staggered(depth * panelWidth(columns))};
+    panels.data = takeFloats(arena, sets * ceilDiv(columns, PANEL) * panels.panelFloats);
+    return panels;
+}
+
+/* b is (depth, columns), or if `transposed` its transpose, with rows `bRow` apart. Ragged vectors get zeros. */
+void packPanels(Panels panels, const float *b, Index bRow, bool transposed, Index depth, Index columns);
+
+/* The table 0, step, 2 * step, ... */
+INLINE Index *takeMultiples(Arena *arena, Index count, Index step)
+{
+    Index *table = takeIndices(arena, count);
+    for (Index i = 0; table && i < count; i++)
         table[i] = i * step;
+    return table;
 }

@@ -1,4 +1,6 @@
 /* Softmax over rows, its gradient, and its fusion with cross-entropy. */
+#include "softmax.h"
+
 #include "functions.h"
 #include "threads.h"
 
@@ -26,7 +28,7 @@ INLINE float sumOfProducts(const float *a, const float *b, Index count)
 }
 
 /* Sets y = exp(x - *peak), where *peak is the largest x, and returns its sum. A NaN shows in the sum. */
-static float exponentiate(const float *restrict x, float *restrict y, Index classes, float *peak)
+static float exponentiate(const float *x, float *y, Index classes, float *peak)
 {
     Vec peaks = splat(x[0]);
     Index i = 0;
@@ -44,20 +46,27 @@ static float exponentiate(const float *restrict x, float *restrict y, Index clas
     return sumOfProducts(y, NULL, classes);
 }
 
+void softmaxOfRow(const float *x, float *y, Index length)
+{
+    float peak, inverse = 1.0f / exponentiate(x, y, length, &peak);
+    for (Index i = 0; i < length; i++)
+        y[i] *= inverse;
+}
+
+void softmaxGradientOfRow(const float *y, const float *dy, float *dx, Index length, float gain)
+{
+    float mean = sumOfProducts(y, dy, length);
+    FOR_VECTORS(i, count, 0, length, store(dx + i, gain * load(y + i, count) * (load(dy + i, count) - mean), count));
+}
+
 static void softmaxRow(const Softmax *s, Index row)
 {
-    float peak, *y = s->y + row * s->classes;
-    float inverse = 1.0f / exponentiate(s->x + row * s->classes, y, s->classes, &peak);
-    for (Index i = 0; i < s->classes; i++)
-        y[i] *= inverse;
+    softmaxOfRow(s->x + row * s->classes, s->y + row * s->classes, s->classes);
 }
 
 static void gradientRow(const Softmax *s, Index row)
 {
-    const float *y = s->y + row * s->classes, *dy = s->dy + row * s->classes;
-    float mean = sumOfProducts(y, dy, s->classes), *dx = s->dx + row * s->classes;
-    for (Index i = 0; i < s->classes; i++)
-        dx[i] = y[i] * (dy[i] - mean);
+    softmaxGradientOfRow(s->y + row * s->classes, s->dy + row * s->classes, s->dx + row * s->classes, s->classes, 1);
 }
 
 static void crossEntropyRow(const Softmax *s, Index row)

@@ -46,12 +46,9 @@ static Planes setOf(Planes planes, Index set)
 
 static Offsets takeOffsets(Arena *arena, const Planes *planes, Index rows)
 {
-    Offsets offsets = {takeIndices(arena, rows), takeIndices(arena, planes->channels)};
-    if (arena->base) {
-        fillMultiples(offsets.rows, rows, planes->width);
-        for (Index channel = 0; channel < planes->channels; channel++)
-            offsets.channels[channel] = planeAt(planes, 0, channel) - planes->data;
-    }
+    Offsets offsets = {takeMultiples(arena, rows, planes->width), takeIndices(arena, planes->channels)};
+    for (Index channel = 0; arena->base && channel < planes->channels; channel++)
+        offsets.channels[channel] = channel / PANEL * planes->panelFloats + channel % PANEL;
     return offsets;
 }
 
