@@ -20,7 +20,7 @@ def hold() -> None:
 
 
 def torchInstructions() -> str:
-    """ATen's, and under a limit oneDNN's and MKL's too, which tell theirs only in their logs."""
+    """ATen's, and under a limit oneDNN's and MKL's, which show only in their logs. MKL names none on AMD."""
     import torch
 
     found = [str(torch.backends.cpu.get_cpu_capability())]

@@ -1,13 +1,14 @@
 """The ratios as a bar chart."""
 
 from pathlib import Path
+from typing import Any
 
 import matplotlib  # type: ignore[import-not-found, unused-ignore]
 from matplotlib.figure import Figure  # type: ignore[import-not-found, unused-ignore]
 
 # Middle tones on no background, which show on both white and black.
 INK, AHEAD, SHORT, MARK = "#7d8590", "#3b8eea", "#9aa4af", "#e8710a"
-STYLE = {
+STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "puzzle",  # The same figures give the same file.
     "font.size": 11,

@@ -69,8 +69,11 @@ def measure(
             with Worker(PEER, [*arguments, "eager"], {}) as frugal:
                 row.peerPeak = min(row.peerPeak, frugal.time(1)["peakBytes"])
 
-        with ExitStack() as stack:
-            if withBfloat16 and (peers := startPeers(stack, PEER, arguments, ["bfloat16"], environment)):
-                (ourTime, peerTime), _ = race(name, ours, list(peers.values()), rounds, coarse=True)
+        if withBfloat16:
+            try:
+                with Worker(PEER, [*arguments, "bfloat16"], environment) as peer:
+                    (ourTime, peerTime), _ = race(name, ours, [peer], rounds, coarse=True)
                 row.bfloat16 = peerTime, peerTime / ourTime
+            except SystemExit as error:  # It is only for information, so the row stands without it.
+                print(f"The bfloat16 peer FAILED: {error}", file=sys.stderr)
     return row

@@ -14,14 +14,16 @@ from benchmarks.cases import CASES, Case
 from benchmarks.training import Row, lossesAgree
 from puzzle.models import loadVGG
 from puzzle.modules import Flatten, Linear
-from puzzle.optimizers import SGD, Adam
+from puzzle.optimizers import SGD, Adam, MomentumSGD
 
 pytestmark = pytest.mark.cpuOnly
 
 TINY = {name: dataclasses.replace(case, batchShape=(3, *case.batchShape[1:])) for name, case in CASES.items()} | {
     "vgg16": Case(lambda: nets.chain(loadVGG(None, "11", withLinear=False), Flatten()), (2, 3, 32, 32), SGD),
-    "resnet18": dataclasses.replace(CASES["resnet18"], batchShape=(4, 3, 64, 64)),
-    "mobilenet": dataclasses.replace(CASES["mobilenet"], batchShape=(4, 3, 64, 64)),
+    # Deep batch norm over a few values magnifies rounding at the usual rate.
+    "resnet18": Case(nets.resNet18, (4, 3, 64, 64), lambda: MomentumSGD(1e-4)),
+    "mobilenet": Case(nets.mobileNet, (4, 3, 64, 64), lambda: MomentumSGD(1e-4)),
+    "transformer": Case(lambda: nets.transformer(tokens=9), (3, 9, 256), Adam),
 }
 
 
