@@ -15,10 +15,14 @@ from tests.helpers import ROOT, environment, runPython
 pytestmark = pytest.mark.slow
 
 TUNED_TESTS = [
-    *(f"tests/kernels/test_{name}.py" for name in ("conv", "elementwise", "matrix", "norm_softmax", "pool", "random")),
+    *(
+        f"tests/kernels/test_{name}.py"
+        for name in ("blocks", "conv", "elementwise", "matrix", "norm_softmax", "pool", "random")
+    ),
     "tests/modules",
     "tests/cost",
     "tests/handlers/test_fusion.py",
+    "tests/handlers/test_branches.py",
 ]
 x86Only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
 

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
-from puzzle.kernels import ConvAlgo
+from puzzle.kernels import ConvAlgo, allowWinograd
 from puzzle.kernels.conv import NO_WINNER, Convolution, conv2d, conv2dBackward
 from puzzle.kernels.conv_search import fastestAlgorithms
 from puzzle.kernels.cpu.conv import workspaceBytes
+from puzzle.kernels.weight_cache import WeightCache
 from puzzle.kernels.window import Window
 from tests.helpers import (
     assertClose,
@@ -204,3 +205,30 @@ def test_the_search_keeps_to_the_memory_limit():
 def test_winograd_is_refused_for_other_geometries():
     with pytest.raises(ArrayError, match="must be one of implicitGemm here, got winograd"):
         conv2d(zeros((1, 1, 6, 6)), zeros((1, 1, 3, 5)), None, Convolution(Window((3, 5))), ConvAlgo.winograd)
+
+
+@pytest.mark.cpuOnly
+@pytest.mark.parametrize(("size", "reached"), [(3, 16), (5, 36)])
+def test_without_winograd_a_nan_reaches_only_the_windows_that_hold_it(size, reached):
+    x, w, conv = zeros((1, 1, 20, 20)), zeros((1, 1, size, size)).fill(1), Convolution(Window((size, size)))
+    x[0, 0, 7, 7] = np.nan
+
+    def count():
+        return np.isnan(conv2d(x, w, None, conv, ConvAlgo.winograd)[0].get()).sum()
+
+    assert size * size <= count() <= reached
+    try:
+        allowWinograd(False)
+        assert count() == size * size
+        assert fastestAlgorithms(x.shape, 1, conv) == (None, None)
+    finally:
+        allowWinograd()
+
+
+@given(cases(windows | winogradWindows, st.integers(1, 2), mapCounts), st.data(), generators)
+def test_cached_filters_give_the_same_bits(case, data, rng):
+    (x, w, bias, _), cache = map(to_gpu, case.draw(rng)), WeightCache()
+    for _ in range(3):
+        algo, rows = data.draw(st.sampled_from(case.conv.algorithms)), data.draw(st.integers(1, len(x)))
+        cached, plain = (conv2d(x[:rows], w, bias, case.conv, algo, kept)[0].get() for kept in (cache, None))
+        np.testing.assert_array_equal(cached, plain)

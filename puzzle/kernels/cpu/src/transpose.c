@@ -7,8 +7,7 @@ typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 #if defined(__clang__)
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-typedef int32_t QuadOrder __attribute__((vector_size(16)));
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (QuadOrder){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(sizeof a)))){__VA_ARGS__})
 #endif
 
 INLINE void transposeFourByFour(float *to, Index toRow, const float *from, Index fromRow)
@@ -23,8 +22,8 @@ INLINE void transposeFourByFour(float *to, Index toRow, const float *from, Index
     *(Quad *)(to + 3 * toRow) = SHUFFLE(abHigh, cdHigh, 2, 3, 6, 7);
 }
 
-void transposeBlock(float *restrict to, Index toRow, const float *restrict from, Index fromRow, Index rows,
-                    Index columns)
+static void transposeByQuads(float *restrict to, Index toRow, const float *restrict from, Index fromRow, Index rows,
+                             Index columns)
 {
     Index i = 0;
     for (; i + 4 <= rows; i += 4) {
@@ -38,6 +37,46 @@ void transposeBlock(float *restrict to, Index toRow, const float *restrict from,
     for (; i < rows; i++)
         for (Index j = 0; j < columns; j++)
             to[j * toRow + i] = from[i * fromRow + j];
+}
+
+#if LANES == 16
+/* Interleaving the two halves of a square, once for each bit of its side, transposes it. */
+INLINE void transposeSquare(float *to, Index toRow, const float *from, Index fromRow, Index rows, Index columns)
+{
+    Vec v[LANES], zipped[LANES];
+    UNROLL for (int i = 0; i < LANES; i++)
+        v[i] = i < rows ? load(from + i * fromRow, columns) : (Vec){0};
+    UNROLL for (int bit = 0; bit < 4; bit++) {
+        UNROLL for (int i = 0; i < 8; i++) {
+            zipped[2 * i] = SHUFFLE(v[i], v[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            zipped[2 * i + 1] = SHUFFLE(v[i], v[i + 8], 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+        }
+        UNROLL for (int i = 0; i < LANES; i++)
+            v[i] = zipped[i];
+    }
+    UNROLL for (int j = 0; j < LANES; j++)
+        if (j < columns)
+            store(to + j * toRow, v[j], rows);
+}
+#endif
+
+void transposeBlock(float *restrict to, Index toRow, const float *restrict from, Index fromRow, Index rows,
+                    Index columns)
+{
+#if LANES == 16
+    if (lesser(rows, LANES) * lesser(columns, LANES) >= 3 * LANES) {
+        for (Index i = 0; i < rows; i += LANES)
+            for (Index j = 0; j < columns; j += LANES) {
+                float *corner = to + j * toRow + i;
+                if (i + LANES <= rows && j + LANES <= columns)
+                    transposeSquare(corner, toRow, from + i * fromRow + j, fromRow, LANES, LANES);
+                else
+                    transposeSquare(corner, toRow, from + i * fromRow + j, fromRow, rows - i, columns - j);
+            }
+        return;
+    }
+#endif
+    transposeByQuads(to, toRow, from, fromRow, rows, columns);
 }
 
 typedef struct {
