@@ -81,8 +81,9 @@ def _fuse(run: Run, forBackward: bool) -> type[Stage]:
         if not (forBackward or isHalf):
             run.take(lambda norm: type(norm) in BATCH_NORMS and not norm._tracks())
         rectifies = run.take(_isRelu)
-        isDepthwise = module.groups > 1 and module._filters()[1] == 1  # Its kernel does not pool.
-        if not isDepthwise and run.take(_isHalvingPool) and not rectifies:
+        isDepthwise = module.groups > 1 and module._filters()[1] == 1
+        pools = not isDepthwise and module.dilation == (1, 1)  # The best kernels for the others do not.
+        if pools and run.take(_isHalvingPool) and not rectifies:
             run.take(_isRelu)
         return ConvStage
     if kind in BATCH_NORMS and currentDevice() is CPU and not isHalf:  # Elsewhere no kernel does it all.

@@ -23,7 +23,7 @@ COLUMN_ELEMENTS = 1 << 22  # The portable version unfolds about this many elemen
 
 
 class ConvAlgo(StrEnum):
-    """The tuned algorithms. The Winograd ones take 3x3 and 5x5 filters with stride 1, dilation 1 and one group."""
+    """The tuned algorithms. The Winograd ones take 3x3 and 5x5 filters with stride 1 and one group."""
 
     implicitGemm = "implicitGemm"
     winograd = "winograd"  # Each thread takes tiles through all stages: for small filter banks.
@@ -42,7 +42,8 @@ class Convolution:
     @property
     def algorithms(self) -> tuple[ConvAlgo, ...]:
         window = self.window
-        plain = window.size in ((3, 3), (5, 5)) and window.stride == window.dilation == (1, 1) and self.groups == 1
+        dilates = window.dilation != (1, 1)
+        plain = window.size in ((3, 3), (5, 5)) and window.stride == (1, 1) and self.groups == 1 and not (dilates and self.pool)
         return tuple(ConvAlgo) if plain else (ConvAlgo.implicitGemm,)
 
     def outputShape(self, shape: Shape, outMaps: int) -> Shape:

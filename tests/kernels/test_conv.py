@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from puzzle.errors import ArrayError
@@ -44,7 +44,7 @@ def pairs(low, high):
 
 
 windows = st.builds(Window, pairs(1, 5), pairs(1, 3), pairs(0, 4), pairs(1, 2))
-winogradWindows = st.builds(Window, st.sampled_from([(3, 3), (5, 5)]), pad=pairs(0, 5))
+winogradWindows = st.builds(Window, st.sampled_from([(3, 3), (5, 5)]), pad=pairs(0, 5), dilation=st.just((1, 1)) | pairs(1, 3))
 mapCounts = st.integers(1, 20) | st.sampled_from([32, 48, 67, 130])
 
 
@@ -112,6 +112,7 @@ def test_depthwise_agrees_with_the_portable_version(case, layout, threads, rng):
 @given(cases(winogradWindows, st.just(1), mapCounts, extra=30), layouts, threadCounts, generators, momenta)
 @pytest.mark.cpuOnly
 def test_winograd_agrees_with_the_portable_version(algo, case, layout, threads, rng, momentum):
+    assume(algo in case.conv.algorithms)
     checkAgainstFloat64(case, algo, layout, threads, rng, momentum)
 
 
@@ -133,6 +134,16 @@ def test_the_backward_pass_over_pooling_winners_agrees_too(case, layout, threads
     shape = (*case.shape[:2], max(height, case.shape[2]), max(width, case.shape[3]))
     pooled = Case(shape, case.outMaps, Convolution(case.conv.window, relu=case.conv.relu, pool=True))
     checkAgainstFloat64(pooled, ConvAlgo.implicitGemm, layout, threads, rng, momentum)
+
+
+@given(cases(st.just(Window((1, 1))), st.just(1), mapCounts | st.just(300), 30), layouts, threadCounts, generators, momenta)
+def test_pointwise_filters_agree_too(case, layout, threads, rng, momentum):
+    checkAgainstFloat64(case, None, layout, threads, rng, momentum)
+
+
+@given(cases(winogradWindows, st.integers(2, 5), mapCounts), layouts, threadCounts, generators)
+def test_groups_with_stride_one_agree_too(case, layout, threads, rng):
+    checkAgainstFloat64(case, None, layout, threads, rng)
 
 
 def test_groups_wider_than_a_slice_agree_too(rng):

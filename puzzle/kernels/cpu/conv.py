@@ -1,6 +1,7 @@
 """Bindings of the convolutions in src/, and the rule that picks one."""
 
 import ctypes
+import math
 from typing import Any
 
 from puzzle import settings
@@ -33,7 +34,8 @@ def chooseAlgorithm(shape: Shape, outMaps: int, conv: Convolution, backward: boo
     if ConvAlgo.winograd not in conv.algorithms:
         return ConvAlgo.implicitGemm
     size = conv.window.size[0]
-    tilesPerImage = -(-outH // (7 - size)) * -(-outW // (7 - size))
+    axes = zip((outH, outW), conv.window.dilation, strict=True)
+    tilesPerImage = math.prod(-(-outputs // ((7 - size) * dilation)) * dilation for outputs, dilation in axes)
 
     # A tile takes 36 products where a pixel takes 9 or 25. The transforms must be repaid too: those of the
     # tiles by enough maps, and that of the filters by enough tiles.

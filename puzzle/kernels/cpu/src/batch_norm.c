@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     BatchNorm n;
-    Index span, spans, stride;
+    Index span, spans, stride, parts;
     float *mean, *gain, *bias, *tilt, *offset, *floatSums;
     double *sums;
 } Plan;
@@ -33,11 +33,12 @@ static Plan planFor(const BatchNorm *n, Arena *arena)
     plan.spans = ceilDiv(n->rows * n->maps, plan.span);
     plan.stride = staggered(plan.span);
     plan.n.threads = usefulThreads(n->rows * n->maps / 3.0, n->threads);
+    plan.parts = balancedParts(n->rows * n->maps / 3.0, plan.span, plan.n.threads);
     float **repeated[] = {&plan.mean, &plan.gain, &plan.bias, &plan.tilt, &plan.offset};
     for (int i = 0; i < 5; i++)
         *repeated[i] = takeFloats(arena, plan.stride);
     plan.floatSums = takeFloats(arena, plan.n.threads * 2 * plan.stride);
-    plan.sums = take(arena, plan.n.threads * 2 * plan.stride * sizeof(double));
+    plan.sums = take(arena, plan.parts * 2 * plan.stride * sizeof(double));
     return plan;
 }
 
@@ -84,12 +85,12 @@ INLINE Vec passedGradient(const Plan *p, Vec x, Index at, Index i, Index count)
 static void sumPart(const void *job, Index part, Index worker)
 {
     const Plan p = *(const Plan *)job;
-    float *plain = p.floatSums + part * 2 * p.stride, *products = plain + p.stride;
+    float *plain = p.floatSums + worker * 2 * p.stride, *products = plain + p.stride;
     double *sums = p.sums + part * 2 * p.stride;
-    const Index end = partStart(p.spans, part + 1, p.n.threads);
+    const Index end = partStart(p.spans, part + 1, p.parts);
     memset(sums, 0, 2 * p.stride * sizeof(double));
 
-    for (Index first = partStart(p.spans, part, p.n.threads); first < end; first += EXACT_SPANS) {
+    for (Index first = partStart(p.spans, part, p.parts); first < end; first += EXACT_SPANS) {
         memset(plain, 0, 2 * p.stride * sizeof(float));
         for (Index span = first; span < lesser(first + EXACT_SPANS, end); span++)
             FOR_VECTORS(i, count, 0, spanLength(&p, span), {
@@ -108,8 +109,8 @@ static void sumPart(const void *job, Index part, Index worker)
 /* Leaves the totals of the maps at the start of the first part's two rows. */
 static void sumAll(const Plan *plan)
 {
-    const Index maps = plan->n.maps, parts = plan->n.threads;
-    parallelFor(sumPart, plan, parts, parts);
+    const Index maps = plan->n.maps, parts = plan->parts;
+    parallelFor(sumPart, plan, parts, plan->n.threads);
     for (Index row = 0; row < 2 * parts; row++)
         for (Index first = row < 2 ? maps : 0; first < plan->span; first += maps)
             for (Index map = 0; map < maps; map++)
@@ -144,7 +145,7 @@ EXPORT Index batchMoments(const BatchNorm *n, char *workspace)
 static void normalizePart(const void *job, Index part, Index worker)
 {
     const Plan p = *(const Plan *)job;
-    for (Index span = partStart(p.spans, part, p.n.threads); span < partStart(p.spans, part + 1, p.n.threads); span++)
+    for (Index span = partStart(p.spans, part, p.parts); span < partStart(p.spans, part + 1, p.parts); span++)
         FOR_VECTORS(i, count, 0, spanLength(&p, span), {
             Index at = span * p.span + i;
             Vec y = affine(&p, centred(&p, at, i, count), i, count);
@@ -161,7 +162,7 @@ EXPORT Index batchNormalize(const BatchNorm *n, char *workspace)
     Plan plan = planFor(n, &arena);
     if (workspace) {
         setAffine(&plan);
-        parallelFor(normalizePart, &plan, plan.n.threads, plan.n.threads);
+        parallelFor(normalizePart, &plan, plan.parts, plan.n.threads);
     }
     return arena.used;
 }
@@ -185,7 +186,7 @@ EXPORT Index batchNormSums(const BatchNorm *n, char *workspace)
 static void backwardPart(const void *job, Index part, Index worker)
 {
     const Plan p = *(const Plan *)job;
-    for (Index span = partStart(p.spans, part, p.n.threads); span < partStart(p.spans, part + 1, p.n.threads); span++)
+    for (Index span = partStart(p.spans, part, p.parts); span < partStart(p.spans, part + 1, p.parts); span++)
         FOR_VECTORS(i, count, 0, spanLength(&p, span), {
             Index at = span * p.span + i;
             Vec x = centred(&p, at, i, count), viaMoments = x * load(p.tilt + i, count) + load(p.offset + i, count);
@@ -207,7 +208,7 @@ EXPORT Index batchNormBackward(const BatchNorm *n, char *workspace)
         }
         repeat(&plan, plan.tilt);
         repeat(&plan, plan.offset);
-        parallelFor(backwardPart, &plan, plan.n.threads, plan.n.threads);
+        parallelFor(backwardPart, &plan, plan.parts, plan.n.threads);
     }
     return arena.used;
 }

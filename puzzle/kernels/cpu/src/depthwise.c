@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     Conv conv;
-    Index tapRow, sumFloats, height, width, sourceImage; /* The last three are of the gather. */
+    Index parts, tapRow, sumFloats, height, width, sourceImage; /* The last three are of the gather. */
     Axis rows, columns;
     const float *source;
     float *result, *filters, *sums;
@@ -126,10 +126,10 @@ static void runPart(const void *job, Index part, Index worker)
 {
     const Plan *plan = job;
     const Conv *c = &plan->conv;
-    const Index rows = c->images * c->outH, end = partStart(rows, part + 1, c->threads);
+    const Index rows = c->images * c->outH, end = partStart(rows, part + 1, plan->parts);
     float *sums = plan->sums + part * plan->sumFloats;
     memset(sums, 0, plan->sumFloats * sizeof(float));
-    for (Index row = partStart(rows, part, c->threads); row < end; row++) {
+    for (Index row = partStart(rows, part, plan->parts); row < end; row++) {
         if (c->dw)
             sumRow(plan, row, sums);
         for (Index i = row * plan->height / c->outH; plan->result && i < (row + 1) * plan->height / c->outH; i++)
@@ -145,7 +145,8 @@ static Index convolve(const Conv *c, char *workspace, bool backward)
         .height = backward ? c->inH : c->outH, .width = backward ? c->inW : c->outW,
         .source = backward ? c->dy : c->x, .result = backward ? c->dx : c->y,
     };
-    Index parts = plan.conv.threads = usefulThreads((double)c->images * c->outH * c->outW * maps * taps / 8, c->threads);
+    double cycles = (double)c->images * c->outH * c->outW * maps * taps / 8;
+    Index threads = usefulThreads(cycles, c->threads), parts = plan.parts = balancedParts(cycles, taps * maps, threads);
     plan.conv.relu = c->relu && !backward;
     plan.sumFloats = c->dw ? (taps + 1) * plan.tapRow : 0;
 
@@ -162,7 +163,7 @@ static Index convolve(const Conv *c, char *workspace, bool backward)
     for (Index tap = 0; tap < taps; tap++)
         for (Index map = 0; map < plan.tapRow; map++)
             plan.filters[tap * plan.tapRow + map] = map < maps ? c->w[map * taps + tap] : 0;
-    parallelFor(runPart, &plan, parts, parts);
+    parallelFor(runPart, &plan, parts, threads);
     if (c->dw) {
         for (Index tap = 0; tap < taps; tap++)
             for (Index map = 0; map < maps; map++) {

@@ -1,6 +1,7 @@
 #include "direct.h"
 
 #include "sparse.h"
+#include "transpose.h"
 
 Index sliceCount(const Conv *conv, Index most)
 {
@@ -46,18 +47,18 @@ static void packSlice(const void *job, Index index, Index worker)
         end = groupEnd(conv, slice, first);
         float *panel = packed->data + packedOffset(conv, packed, first);
         const float *filters = conv->w + first * taps * inMaps;
-        for (Index in = 0; in < inMaps; in++)
-            for (Index tap = 0; tap < taps; tap++) {
-                float *row = panel + (tap * inMaps + in) * width;
-                for (Index lane = 0; lane < roundUp(end - first, LANES); lane++)
-                    row[lane] = lane < end - first ? filters[(lane * inMaps + in) * taps + tap] : 0.0f;
-            }
+        if ((end - first) % LANES)
+            memset(panel, 0, taps * inMaps * width * sizeof(float));
+        if (taps == 1)
+            transposeBlock(panel, width, filters, inMaps, end - first, inMaps);
+        for (Index in = 0; taps > 1 && in < inMaps; in++)
+            transposeBlock(panel + in * width, inMaps * width, filters + in * taps, inMaps * taps, end - first, taps);
     }
 }
 
 void packFilters(const Conv *conv, const Packed *packed)
 {
-    Index threads = usefulThreads(2.0 * packed->floats, conv->threads);
+    Index threads = usefulThreads(packed->floats, conv->threads);
     parallelFor(packSlice, &(Packing){conv, packed}, sliceCount(conv, PANEL), threads);
 }
 
@@ -109,7 +110,9 @@ const float *padInput(const Conv *conv, float *room)
 
 EXPORT Index directBackward(const Conv *conv, char *workspace)
 {
-    Index forInput = conv->dx ? directInputGradient(conv, workspace) : 0;
+    Index forInput = 0;
+    if (conv->dx && !sharesPass(conv))
+        forInput = (suitsGathering(conv) ? gatheredInputGradient : directInputGradient)(conv, workspace);
     if (!conv->dw)
         return forInput;
     return greater(forInput, (suitsSparse(conv) ? sparseFilterGradient : directFilterGradient)(conv, workspace));

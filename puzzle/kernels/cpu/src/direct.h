@@ -102,11 +102,25 @@ INLINE void copyGradient(const Conv *conv, Index image, Index row, Index column,
     });
 }
 
-INLINE Index directThreads(const Conv *conv)
+INLINE double directCycles(const Conv *conv)
 {
-    double products = (double)conv->images * conv->outH * conv->outW * conv->outMaps * (windowSize(conv) + 8);
-    return usefulThreads(products / (2 * LANES), conv->threads);
+    return (double)conv->images * conv->outH * conv->outW * conv->outMaps * (windowSize(conv) + 16) / (2 * LANES);
 }
 
+INLINE Index directThreads(const Conv *conv) { return usefulThreads(directCycles(conv), conv->threads); }
+
+/* Each pixel of y then depends on that of x alone, and the two gradients can share one pass over dy. */
+INLINE bool isPointwise(const Conv *conv)
+{
+    bool unpadded = !conv->padH && !conv->padW && conv->strideH * conv->strideW == 1;
+    return tapsOf(conv) == 1 && unpadded && conv->groups == 1 && !conv->pool;
+}
+
+EXPORT Index directForward(const Conv *conv, char *workspace);
 Index directInputGradient(const Conv *conv, char *workspace);
+Index gatheredInputGradient(const Conv *conv, char *workspace);
+bool suitsGathering(const Conv *conv);
+
+/* It also writes dx, if `sharesPass`. */
 Index directFilterGradient(const Conv *conv, char *workspace);
+bool sharesPass(const Conv *conv);

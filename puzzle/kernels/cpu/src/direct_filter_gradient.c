@@ -1,8 +1,9 @@
 /* dw = windows of x, transposed, * dy. A task sums one slice of maps over one part of the pixels; the parts
  * are then added in order. Large filters give enough slices for the threads, and so need a single part. */
 #include "direct.h"
+#include "transpose.h"
 
-#define SLICE_FLOATS (48 * 1024)
+#define SLICE_FLOATS (64 * 1024)
 #define MOST_SLICE_MAPS 256
 
 typedef struct {
@@ -12,6 +13,8 @@ typedef struct {
     Index *window, *sumRows;
     Index pixels, parts, sliceMaps, slices, blockRow, biasRow;
     float *blocks, *biasSums;
+    Panels filters; /* This and the rest are for dx. */
+    Index *blockRows, *maps;
 } Plan;
 
 static void addGroups(const Plan *plan, const Index *corners, Index pixels, Slice slice, const float *block,
@@ -28,6 +31,24 @@ static void addGroups(const Plan *plan, const Index *corners, Index pixels, Slic
             .cPanel = plan->sums.panelFloats, .accumulate = accumulate,
         });
     }
+}
+
+static Index sliceMapsOf(const Conv *conv)
+{
+    return clamp(SLICE_FLOATS / windowSize(conv) / PANEL * PANEL, 64, MOST_SLICE_MAPS);
+}
+
+bool sharesPass(const Conv *conv) { return conv->dx && conv->dw && isPointwise(conv) && sliceCount(conv, sliceMapsOf(conv)) == 1; }
+
+/* dx = dy * filters for some pixels, whose windows are their own maps. */
+static void multiplyBack(const Plan *plan, const Index *corners, Index pixels, const float *block)
+{
+    multiply(&(Product){
+        .rows = pixels, .columns = plan->conv.inMaps, .depth = plan->conv.outMaps,
+        .a = block, .aRows = plan->blockRows, .aDepth = plan->maps,
+        .b = plan->filters.data, .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
+        .c = plan->conv.dx, .cRows = corners, .cPanel = PANEL,
+    });
 }
 
 static void sumTask(const void *job, Index task, Index worker)
@@ -55,6 +76,8 @@ static void sumTask(const void *job, Index task, Index worker)
             biasSums[map / LANES] += sum;
         }
         addGroups(plan, corners, pixels, slice, block, plan->sums.data + part * plan->sums.floats, first > start);
+        if (plan->maps)
+            multiplyBack(plan, corners, pixels, block);
     }
     memcpy(plan->biasSums + part * plan->biasRow + slice.first, biasSums, maps * sizeof(float));
 }
@@ -75,12 +98,10 @@ static void blendTask(const void *job, Index index, Index worker)
                 for (Index lane = 0; lane < end - first; lane += LANES)
                     store(row + lane, load(row + lane, LANES) + load(row + part * plan->sums.floats + lane, LANES),
                           LANES);
-        for (Index in = 0; in < inMaps; in++)
-            for (Index map = first; map < end; map++) {
-                float *filter = conv->dw + (map * inMaps + in) * taps;
-                for (Index tap = 0; tap < taps; tap++)
-                    filter[tap] = blend(filter[tap], panel[(tap * inMaps + in) * width + map - first], scale, momentum);
-            }
+        Index step = taps == 1 ? inMaps : 1; /* Maps whose weights lie evenly spaced in the panel. */
+        for (Index in = 0; in < inMaps; in += step)
+            blendTransposed(conv->dw + (first * inMaps + in) * taps, inMaps * taps, panel + in * width,
+                            inMaps / step * width, step * taps, end - first, scale, momentum);
     }
     if (index == 0)
         blendBiasGradient(conv, plan->biasSums, plan->parts, plan->biasRow);
@@ -91,9 +112,10 @@ Index directFilterGradient(const Conv *conv, char *workspace)
     Plan plan = {.conv = *conv, .biasRow = staggered(conv->outMaps)};
     Index threads = plan.conv.threads = directThreads(conv);
     plan.pixels = conv->images * (conv->outH >> conv->pool << conv->pool) * (conv->outW >> conv->pool << conv->pool);
-    plan.sliceMaps = clamp(SLICE_FLOATS / windowSize(conv) / PANEL * PANEL, 64, MOST_SLICE_MAPS);
+    plan.sliceMaps = sliceMapsOf(conv);
     plan.slices = sliceCount(conv, plan.sliceMaps);
-    plan.parts = 1;
+    Index tasks = balancedParts(directCycles(conv), windowSize(conv) * lesser(conv->outMaps, plan.sliceMaps) / 2, threads);
+    plan.parts = clamp(tasks / plan.slices, 1, plan.pixels);
     while (plan.parts * plan.slices % threads && plan.parts * plan.slices < 4 * threads && plan.parts < plan.pixels)
         plan.parts++;
     plan.blockRow = staggered(lesser(conv->outMaps, plan.sliceMaps) + (conv->groups > 1 ? LANES : 0));
@@ -105,7 +127,14 @@ Index directFilterGradient(const Conv *conv, char *workspace)
     plan.sumRows = takeMultiples(&arena, windowSize(conv), plan.sums.width);
     plan.blocks = takeFloats(&arena, threads * BLOCK_PIXELS * plan.blockRow);
     plan.biasSums = takeFloats(&arena, plan.parts * plan.biasRow);
+    if (sharesPass(conv)) {
+        plan.filters = takePanels(&arena, conv->outMaps, conv->inMaps, 1);
+        plan.blockRows = takeMultiples(&arena, BLOCK_PIXELS, plan.blockRow);
+        plan.maps = takeMultiples(&arena, conv->outMaps, 1);
+    }
     if (workspace) {
+        if (plan.maps)
+            packPanels(plan.filters, conv->w, conv->inMaps, false, conv->outMaps, conv->inMaps);
         plan.x = padInput(&plan.conv, padded);
         parallelFor(sumTask, &plan, plan.parts * plan.slices, threads);
         parallelFor(blendTask, &plan, sliceCount(conv, PANEL), usefulThreads(2.0 * plan.sums.floats, threads));

@@ -1,5 +1,5 @@
-/* y = windows of x * filters. A task computes a block of pixels by a slice of maps in scratch memory, then
- * adds the bias, rectifies and pools on the way to y. */
+/* y = windows of x * filters. A task computes a block of pixels by a slice of maps: straight into y, or into scratch
+ * memory if it must then be pooled. */
 #include "direct.h"
 
 #define SLICE_MAPS 256
@@ -20,27 +20,23 @@ static void multiplyGroups(const Plan *plan, const Index *corners, Index pixels,
     const Conv *conv = &plan->conv;
     for (Index first = slice.first, end; first < slice.end; first = end) {
         end = groupEnd(conv, slice, first);
-        /* Whole vectors are stored: the next group overwrites the excess, and rows have room for the last's. */
         multiply(&(Product){
-            .rows = pixels, .columns = roundUp(end - first, LANES), .depth = windowSize(conv),
+            .rows = pixels, .columns = end - first, .depth = windowSize(conv),
             .a = plan->x + first / groupOutMaps(conv) * groupInMaps(conv), .aRows = corners, .aDepth = plan->window,
             .b = plan->filters.data + packedOffset(conv, &plan->filters, first),
             .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
             .c = block + first - slice.first, .cRows = plan->blockRows, .cPanel = PANEL,
+            .bias = conv->bias ? conv->bias + first : NULL, .relu = conv->relu && !conv->pool,
         });
     }
 }
 
-INLINE void finishVector(const Conv *conv, const float *sums, Index blockRow, Index cell, Index map, Index count)
+INLINE void poolVector(const Conv *conv, const float *sums, Index blockRow, Index offset, Index count)
 {
-    Vec bias = loadBias(conv, map, count), window[4] = {load(sums, LANES) + bias};
-    if (conv->pool) {
-        UNROLL for (int position = 1; position < 4; position++)
-            window[position] = load(sums + position * blockRow, LANES) + bias;
-        storePooled(conv, cell * conv->outMaps + map, window, count);
-    } else {
-        store(conv->y + cell * conv->outMaps + map, conv->relu ? rectify(window[0]) : window[0], count);
-    }
+    Vec window[4];
+    UNROLL for (int position = 0; position < 4; position++)
+        window[position] = load(sums + position * blockRow, count);
+    storePooled(conv, offset, window, count);
 }
 
 static void forwardTask(const void *job, Index task, Index worker)
@@ -50,7 +46,8 @@ static void forwardTask(const void *job, Index task, Index worker)
     Slice slice = sliceAt(&plan->conv, SLICE_MAPS, task % plan->slices);
     Index firstCell = task / plan->slices * plan->blockCells, cells = lesser(plan->blockCells, plan->cells - firstCell);
     const Index cellPixels = plan->cellPixels, blockRow = plan->blockRow;
-    float *block = plan->blocks + worker * plan->blockCells * cellPixels * blockRow;
+    float *block = conv.pool ? plan->blocks + worker * plan->blockCells * cellPixels * blockRow
+                             : conv.y + firstCell * conv.outMaps + slice.first;
 
     Index corners[BLOCK_PIXELS], right = windowOffset(&conv, 0, 0, 0, 1), down = windowOffset(&conv, 0, 0, 1, 0);
     Cursor at = cursorAt(firstCell, conv.outH >> conv.pool, conv.outW >> conv.pool);
@@ -65,9 +62,9 @@ static void forwardTask(const void *job, Index task, Index worker)
 
     multiplyGroups(plan, corners, cells * cellPixels, slice, block);
 
-    for (Index cell = firstCell; cell < firstCell + cells; cell++, block += cellPixels * blockRow)
+    for (Index cell = firstCell; conv.pool && cell < firstCell + cells; cell++, block += cellPixels * blockRow)
         FOR_VECTORS(map, count, slice.first, slice.end,
-            finishVector(&conv, block + map - slice.first, blockRow, cell, map, count));
+            poolVector(&conv, block + map - slice.first, blockRow, cell * conv.outMaps + map, count));
 }
 
 EXPORT Index directPackedBytes(const Conv *conv) { return takePacked(conv, &(Arena){0}, 1).floats * sizeof(float); }
@@ -77,11 +74,11 @@ EXPORT Index directForward(const Conv *conv, char *workspace)
     Plan plan = {.conv = *conv, .cellPixels = conv->pool ? 4 : 1, .slices = sliceCount(conv, SLICE_MAPS)};
     Index threads = plan.conv.threads = directThreads(conv);
     plan.cells = conv->images * (conv->outH >> conv->pool) * (conv->outW >> conv->pool);
-    plan.blockRow = staggered(lesser(conv->outMaps, SLICE_MAPS) + (conv->groups > 1 ? LANES : 0));
+    plan.blockRow = conv->pool ? staggered(lesser(conv->outMaps, SLICE_MAPS)) : conv->outMaps;
 
     /* A short window wants a block that stays in the first-level cache; a long one, rows to reuse filters on. */
-    Index pixels = windowSize(conv) > 64 ? BLOCK_PIXELS : clamp(BLOCK_FLOATS / 2 / plan.blockRow, 24, BLOCK_PIXELS);
-    pixels = lesser(pixels, ceilDiv(plan.cells * plan.cellPixels * plan.slices, threads));
+    Index pixels = windowSize(conv) > 64 || !conv->pool ? BLOCK_PIXELS : clamp(BLOCK_FLOATS / 2 / plan.blockRow, 24, BLOCK_PIXELS);
+    pixels = lesser(pixels, ceilDiv(plan.cells * plan.cellPixels * plan.slices, threads > 1 ? 4 * threads : 1));
     plan.blockCells = roundUp(pixels, 2 * STRIP) / plan.cellPixels;
 
     Arena arena = {workspace, 0};
@@ -89,7 +86,7 @@ EXPORT Index directForward(const Conv *conv, char *workspace)
     plan.filters = takePacked(conv, conv->packed ? &(Arena){conv->packed, 0} : &arena, 1);
     plan.window = takeWindow(conv, &arena);
     plan.blockRows = takeMultiples(&arena, BLOCK_PIXELS, plan.blockRow);
-    plan.blocks = takeFloats(&arena, threads * plan.blockCells * plan.cellPixels * plan.blockRow);
+    plan.blocks = takeFloats(&arena, conv->pool * threads * plan.blockCells * plan.cellPixels * plan.blockRow);
     if (workspace) {
         plan.x = padInput(&plan.conv, padded);
         if (!conv->isPacked)

@@ -34,6 +34,10 @@ static void packRun(const void *job, Index task, Index worker)
     float *panels = plan->filters.data + task * plan->filters.groupFloats;
     const float *filters = conv->w + task / plan->runs * outMaps * inMaps * taps + task % plan->runs * plan->runTaps;
 
+    if (taps == 1) {
+        packPanels((Panels){panels, width, panelFloats}, filters, inMaps, false, outMaps, inMaps);
+        return;
+    }
     if (plan->runLength % LANES)
         memset(panels, 0, plan->filters.groupFloats * sizeof(float));
     for (Index out = 0; out < outMaps; out++)
@@ -56,8 +60,24 @@ static void addGroups(const Plan *plan, const Index *corners, Index pixels, cons
                 .b = plan->filters.data + (group * plan->runs + run) * plan->filters.groupFloats,
                 .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
                 .c = canvas + plan->runOffsets[run] + group * groupInMaps(conv), .cRows = corners, .cPanel = PANEL,
-                .accumulate = true,
+                .accumulate = !isPointwise(conv),
             });
+}
+
+/* Windows that are single pixels do not overlap, and need no canvas. */
+static void pointwiseTask(const void *job, Index task, Index worker)
+{
+    const Plan *plan = job;
+    const Conv conv = plan->conv;
+    const Index first = task * plan->blockPixels, pixels = lesser(plan->blockPixels, conv.images * conv.outH * conv.outW - first);
+    float *block = plan->blocks + worker * plan->blockPixels * plan->blockRow;
+    Index corners[BLOCK_PIXELS];
+    Cursor at = cursorAt(first, conv.outH, conv.outW);
+    for (Index i = 0; i < pixels; i++, advance(&at)) {
+        corners[i] = (first + i) * conv.inMaps;
+        copyGradient(&conv, at.image, at.row, at.column, (Slice){0, conv.outMaps}, block + i * plan->blockRow);
+    }
+    addGroups(plan, corners, pixels, block, conv.dx);
 }
 
 static void inputGradientTask(const void *job, Index task, Index worker)
@@ -148,7 +168,7 @@ Index directInputGradient(const Conv *conv, char *workspace)
     plan.blockRows = takeMultiples(&arena, plan.blockPixels, plan.blockRow);
     plan.maps = takeMultiples(&arena, groupOutMaps(conv), 1);
     plan.runOffsets = takeIndices(&arena, plan.runs);
-    plan.canvases = takeFloats(&arena, threads * plan.canvasFloats);
+    plan.canvases = takeFloats(&arena, isPointwise(conv) ? 0 : threads * plan.canvasFloats);
     plan.blocks = takeFloats(&arena, threads * plan.blockPixels * plan.blockRow);
     if (!workspace)
         return arena.used;
@@ -159,6 +179,9 @@ Index directInputGradient(const Conv *conv, char *workspace)
         packSparseFilters(conv, &plan.vectors, plan.filters.data);
     else
         parallelFor(packRun, &plan, conv->groups * plan.runs, usefulThreads(2.0 * plan.filters.floats, threads));
-    parallelFor(inputGradientTask, &plan, ceilDiv(conv->images, plan.taskImages) * plan.bands, threads);
+    if (isPointwise(conv))
+        parallelFor(pointwiseTask, &plan, ceilDiv(conv->images * conv->outH * conv->outW, plan.blockPixels), threads);
+    else
+        parallelFor(inputGradientTask, &plan, ceilDiv(conv->images, plan.taskImages) * plan.bands, threads);
     return arena.used;
 }

@@ -3,7 +3,7 @@
 
 #include "threads.h"
 
-#define TASK_ELEMENTS (64 * 1024)
+#define TASK_ELEMENTS (32 * 1024)
 
 typedef struct {
     Loop loop;

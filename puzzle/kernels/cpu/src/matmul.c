@@ -4,6 +4,7 @@
 
 #define ROW_BLOCK 96
 #define FEW_ROWS 32
+#define PREFETCH_ROWS 8
 
 /* c = alpha * a b + beta * c + bias, then ReLU if asked.
  *
@@ -28,7 +29,10 @@ typedef struct {
 static void packTransposedA(const Plan *plan, float *packed, const float *a, Index depth, Index rows)
 {
     for (Index k = 0; k < depth; k++)
-        memcpy(packed + k * plan->packedARow, a + k * plan->m.rows, rows * sizeof(float));
+        FOR_VECTORS(i, count, 0, rows, {
+            needSoon(a, (k + PREFETCH_ROWS) * plan->m.rows + i);
+            store(packed + k * plan->packedARow + i, load(a + k * plan->m.rows + i, count), LANES);
+        });
 }
 
 static void scaleBlock(float *c, Index cRow, Index rows, Index columns, float factor)
@@ -36,17 +40,6 @@ static void scaleBlock(float *c, Index cRow, Index rows, Index columns, float fa
     for (Index i = 0; i < rows; i++)
         for (Index j = 0; j < columns; j++)
             c[i * cRow + j] *= factor;
-}
-
-static void finishBlock(const Matmul *m, float *c, Index rows, Index j0, Index columns)
-{
-    for (Index i = 0; i < rows; i++, c += m->columns)
-        for (Index j = 0; j < columns; j += LANES) {
-            Vec x = load(c + j, columns - j);
-            if (m->bias)
-                x += load(m->bias + j0 + j, columns - j);
-            store(c + j, m->relu ? rectify(x) : x, columns - j);
-        }
 }
 
 static void multiplyTask(const void *job, Index task, Index worker)
@@ -83,12 +76,11 @@ static void multiplyTask(const void *job, Index task, Index worker)
                 .b = packedB, .bRow = width, .bPanel = panelFloats,
                 .c = m->c + i0 * m->columns + j0, .cRows = plan->cRows, .cPanel = PANEL,
                 .accumulate = k0 > 0 || m->beta != 0.0f,
+                .bias = m->bias && k0 == 0 ? m->bias + j0 : NULL, .relu = m->relu && k0 + depth == m->depth,
             };
             if (m->aTransposed)
                 packTransposedA(plan, packedA, m->a + k0 * m->rows + i0, depth, product.rows);
             multiply(&product);
-            if (k0 + depth == m->depth && (m->bias || m->relu))
-                finishBlock(m, product.c, product.rows, j0, columns);
         }
     }
 }

@@ -3,6 +3,8 @@
 
 #include "threads.h"
 
+#define PARTS_PER_THREAD 8
+
 /* in: (images, inH, inW, maps). out, mask: (images, outH, outW, maps). The padding is less than the size.
  *
  * Forward passes read `in` and write `out`; backward passes read the gradient in `out` and write `in`.
@@ -40,7 +42,7 @@ INLINE void maxVector(const Pool *p, const float *image, Window w, Index offset,
             where = chooseInt(better, splatInt(pixel), where);
         }
     store(p->out + offset, best, count);
-    memcpy(p->mask + offset, &where, count * sizeof(int32_t));
+    store((float *)p->mask + offset, (Vec)where, count);
 }
 
 INLINE void averageVector(const Pool *p, const float *image, Window w, Index offset, Index count)
@@ -52,21 +54,27 @@ INLINE void averageVector(const Pool *p, const float *image, Window w, Index off
     store(p->out + offset, sum / divisorOf(p, w), count);
 }
 
+/* `index` counts the rows of all images. */
+static void forwardRow(const Pool *shared, Index index)
+{
+    const Pool p = *shared;
+    const float *image = p.in + index / p.outH * p.inH * p.inW * p.maps;
+    for (Index column = 0, row = index % p.outH; column < p.outW; column++) {
+        Window w = windowAt(&p, row, column);
+        Index offset = (index * p.outW + column) * p.maps;
+        if (p.mask)
+            FOR_VECTORS(map, count, 0, p.maps, maxVector(&p, image + map, w, offset + map, count));
+        else
+            FOR_VECTORS(map, count, 0, p.maps, averageVector(&p, image + map, w, offset + map, count));
+    }
+}
+
 static void forwardPart(const void *job, Index part, Index worker)
 {
-    const Pool p = *(const Pool *)job;
-    Index rows = p.images * p.outH;
-    for (Index i = partStart(rows, part, p.threads); i < partStart(rows, part + 1, p.threads); i++) {
-        const float *image = p.in + i / p.outH * p.inH * p.inW * p.maps;
-        for (Index column = 0, row = i % p.outH; column < p.outW; column++) {
-            Window w = windowAt(&p, row, column);
-            Index offset = (i * p.outW + column) * p.maps;
-            if (p.mask)
-                FOR_VECTORS(map, count, 0, p.maps, maxVector(&p, image + map, w, offset + map, count));
-            else
-                FOR_VECTORS(map, count, 0, p.maps, averageVector(&p, image + map, w, offset + map, count));
-        }
-    }
+    const Pool *p = job;
+    Index rows = p->images * p->outH, parts = PARTS_PER_THREAD * p->threads;
+    for (Index i = partStart(rows, part, parts); i < partStart(rows, part + 1, parts); i++)
+        forwardRow(p, i);
 }
 
 /* Comparing with the mask, rather than indexing by it, is safe whatever it holds. */
@@ -75,7 +83,7 @@ INLINE void spreadVector(const Pool *p, float *image, Window w, Index offset, In
     Vec gradient = load(p->out + offset, count);
     IntVec where = {0};
     if (p->mask)
-        memcpy(&where, p->mask + offset, count * sizeof(int32_t));
+        where = (IntVec)load((const float *)p->mask + offset, count);
     else
         gradient /= divisorOf(p, w);
     for (Index row = w.top; row < w.bottom; row++)
@@ -113,7 +121,7 @@ EXPORT void poolForward(const Pool *pool)
 {
     Pool p = *pool;
     p.threads = poolThreads(pool);
-    parallelFor(forwardPart, &p, p.threads, p.threads);
+    parallelFor(forwardPart, &p, PARTS_PER_THREAD * p.threads, p.threads);
 }
 
 EXPORT void poolBackward(const Pool *pool) { parallelFor(backwardImage, pool, pool->images, poolThreads(pool)); }

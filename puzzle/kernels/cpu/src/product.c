@@ -5,22 +5,40 @@
 #define PREFETCH_FLOATS 1024
 #define PREFETCH_ROWS 4
 
-/* The last columns of a row of C, when they do not fill their vectors. */
-static __attribute__((noinline)) void storeRagged(float *restrict c, const float *restrict sums, Index columns,
-                                                  bool accumulate)
+/* Only the last vector of a row may have fewer lanes. */
+INLINE void storeTile(const Product *p, Vec sums[STRIP][PANEL_VECTORS], float *c, Index lastLanes, const int height,
+                      const int vectors)
 {
-    for (Index j = 0; j < columns; j++)
-        c[j] = accumulate ? c[j] + sums[j] : sums[j];
+    const Index rows = p->rows, *cRows = p->cRows;
+    const bool accumulate = p->accumulate, relu = p->relu;
+    UNROLL for (int i = 0; i < height; i++) {
+        if (i == height - 1 && rows < height)
+            break;
+        float *to = c + cRows[i];
+        if (accumulate)
+            UNROLL for (int j = 0; j < vectors; j++)
+                sums[i][j] += load(to + j * LANES, j == vectors - 1 ? lastLanes : LANES);
+        if (relu)
+            UNROLL for (int j = 0; j < vectors; j++)
+                sums[i][j] = rectify(sums[i][j]);
+        UNROLL for (int j = 0; j < vectors; j++)
+            store(to + j * LANES, sums[i][j], j == vectors - 1 ? lastLanes : LANES);
+    }
 }
 
-/* The micro-kernel: `height` rows by `vectors` vectors of C, of which p->rows by `columns` are stored. */
-INLINE void multiplyTile(const Product *p, const float *const a[STRIP], const float *b, float *c, Index columns,
+/* The micro-kernel: `height` rows by `vectors` vectors of C, of which p->rows by up to `left` columns are stored. */
+INLINE void multiplyTile(const Product *p, const float *const a[STRIP], const float *b, float *c, Index left,
                          const int height, const int vectors)
 {
+    const Index lastLanes = left - (vectors - 1) * LANES;
     Vec sums[STRIP][PANEL_VECTORS];
-    UNROLL for (int i = 0; i < height; i++)
-        UNROLL for (int j = 0; j < vectors; j++)
-            sums[i][j] = (Vec){0};
+    UNROLL for (int j = 0; j < vectors; j++) {
+        Vec start = {0};
+        if (p->bias)
+            start = load(p->bias + p->columns - left + j * LANES, j == vectors - 1 ? lastLanes : LANES);
+        UNROLL for (int i = 0; i < height; i++)
+            sums[i][j] = start;
+    }
 
     UNROLL for (int i = 0; i < height; i++)
         UNROLL for (int j = 0; j < vectors * LANES; j += LINE_FLOATS)
@@ -45,24 +63,10 @@ INLINE void multiplyTile(const Product *p, const float *const a[STRIP], const fl
         b += bRow;
     } while (++offset != end);
 
-    const Index rows = p->rows, *cRows = p->cRows;
-    const bool accumulate = p->accumulate;
-    if (columns == vectors * LANES) {
-        UNROLL for (int i = 0; i < height; i++) {
-            if (i == height - 1 && rows < height)
-                break;
-            float *to = c + cRows[i];
-            UNROLL for (int j = 0; j < vectors; j++)
-                store(to + j * LANES, accumulate ? sums[i][j] + load(to + j * LANES, LANES) : sums[i][j], LANES);
-        }
-    } else {
-        float spilled[STRIP][PANEL];
-        UNROLL for (int i = 0; i < height; i++)
-            UNROLL for (int j = 0; j < vectors; j++)
-                store(spilled[i] + j * LANES, sums[i][j], LANES);
-        for (Index i = 0; i < rows; i++)
-            storeRagged(c + cRows[i], spilled[i], columns, accumulate);
-    }
+    if (lastLanes >= LANES)
+        storeTile(p, sums, c, LANES, height, vectors);
+    else
+        storeTile(p, sums, c, lastLanes, height, vectors);
 }
 
 /* All columns of a product of `height` rows, or of one row fewer. */
@@ -76,7 +80,7 @@ INLINE void multiplyStrip(const Product *p, const int height)
     float *c = p->c;
     for (Index left = p->columns; left > 0; left -= PANEL, b += p->bPanel, c += p->cPanel) {
         if (left > PANEL - LANES)
-            multiplyTile(p, a, b, c, lesser(left, PANEL), height, PANEL_VECTORS);
+            multiplyTile(p, a, b, c, left, height, PANEL_VECTORS);
 #if PANEL_VECTORS == 4
         else if (left > 2 * LANES)
             multiplyTile(p, a, b, c, left, height, 3);
@@ -122,6 +126,8 @@ void multiply(const Product *product)
             block.b += j / PANEL * product->bPanel + k * product->bRow;
             block.c += j / PANEL * product->cPanel;
             block.accumulate |= k > 0;
+            block.bias = k == 0 && product->bias ? product->bias + j : NULL;
+            block.relu &= k + block.depth == product->depth;
             multiplyBlock(block);
         }
 }

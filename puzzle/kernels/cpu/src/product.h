@@ -13,8 +13,13 @@
 #define PANEL (PANEL_VECTORS * LANES)
 
 /* Block sizes. A strip of A stays in the first-level cache, a block of B in the second. */
+#ifndef DEPTH_BLOCK
 #define DEPTH_BLOCK 256
-#define B_BLOCK_FLOATS (LANES == 16 ? 96 * 1024 : 32 * 1024)
+#endif
+#ifndef BB
+#define BB 96
+#endif
+#define B_BLOCK_FLOATS (LANES == 16 ? BB * 1024 : 32 * 1024)
 
 /* C = A B, or C += A B. A is (rows, depth), B is (depth, columns), and
  *
@@ -23,7 +28,8 @@
  *   C[i, j] = c[j / PANEL * cPanel + cRows[i] + j % PANEL]
  *
  * The offset tables let A be a transpose or the windows of an image, with no copy. Rows of B must be
- * readable up to a whole vector. Rows of C may overlap when accumulating. depth > 0. */
+ * readable up to a whole vector. Rows of C may overlap when accumulating. depth > 0.
+ * `bias`, unless it is NULL, is added to each row; `relu` then rectifies C. */
 typedef struct {
     Index rows, columns, depth;
     const float *a;
@@ -33,7 +39,8 @@ typedef struct {
     float *c;
     const Index *cRows;
     Index cPanel;
-    bool accumulate;
+    const float *bias;
+    bool accumulate, relu;
 } Product;
 
 /* Runs on the calling thread. */

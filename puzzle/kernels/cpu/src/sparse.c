@@ -70,7 +70,7 @@ typedef struct {
     Conv conv;
     const float *x;
     WindowVectors vectors;
-    Index cells, blockCells, listTerms, sumFloats, biasRow;
+    Index parts, cells, blockCells, listTerms, sumFloats, biasRow;
     Term *terms;
     Index *counts;
     float *sums, *biasSums;
@@ -124,9 +124,9 @@ static __attribute__((noinline)) void addChunk(const Plan *plan, Index chunk, co
 static void sumPart(const void *job, Index part, Index worker)
 {
     const Plan *plan = job;
-    const Index maps = plan->conv.outMaps, parts = plan->conv.threads, end = partStart(plan->cells, part + 1, parts);
-    Term *terms = plan->terms + part * maps * plan->listTerms;
-    Index *counts = plan->counts + part * plan->biasRow;
+    const Index maps = plan->conv.outMaps, parts = plan->parts, end = partStart(plan->cells, part + 1, parts);
+    Term *terms = plan->terms + worker * maps * plan->listTerms;
+    Index *counts = plan->counts + worker * plan->biasRow;
     float *sums = plan->sums + part * plan->sumFloats, *biasSums = plan->biasSums + part * plan->biasRow;
     memset(sums, 0, plan->sumFloats * sizeof(float));
     memset(biasSums, 0, plan->biasRow * sizeof(float));
@@ -147,18 +147,19 @@ static void blendPart(const void *job, Index part, Index worker)
         for (Index i = 0; i < size; i++) {
             const float *sums = plan->sums + plan->vectors.filterPlaces[i] + map * CHUNK_FLOATS;
             float total = sums[0];
-            for (Index other = 1; other < parts; other++)
+            for (Index other = 1; other < plan->parts; other++)
                 total += sums[other * plan->sumFloats];
             conv.dw[map * size + i] = blend(conv.dw[map * size + i], total, conv.scale, conv.momentum);
         }
     if (part == 0)
-        blendBiasGradient(&conv, plan->biasSums, parts, plan->biasRow);
+        blendBiasGradient(&conv, plan->biasSums, plan->parts, plan->biasRow);
 }
 
 Index sparseFilterGradient(const Conv *conv, char *workspace)
 {
     Plan plan = {.conv = *conv, .biasRow = staggered(conv->outMaps)};
-    Index parts = plan.conv.threads = directThreads(conv);
+    Index threads = plan.conv.threads = directThreads(conv);
+    Index parts = plan.parts = balancedParts(directCycles(conv) / 2, conv->outMaps * windowSize(conv), threads);
     plan.cells = conv->images * (conv->outH / 2) * (conv->outW / 2);
     /* Every map passes over the pixels of a block, which should stay in the first-level cache. */
     plan.blockCells = clamp(BLOCK_FLOATS / (4 * conv->inMaps), FEWEST_BLOCK_CELLS, MOST_BLOCK_CELLS);
@@ -168,14 +169,14 @@ Index sparseFilterGradient(const Conv *conv, char *workspace)
     Arena arena = {workspace, 0};
     float *padded = takePadded(conv, &arena);
     plan.vectors = takeWindowVectors(conv, &arena);
-    plan.terms = take(&arena, parts * conv->outMaps * plan.listTerms * sizeof(Term));
-    plan.counts = takeIndices(&arena, parts * plan.biasRow);
+    plan.terms = take(&arena, threads * conv->outMaps * plan.listTerms * sizeof(Term));
+    plan.counts = takeIndices(&arena, threads * plan.biasRow);
     plan.sums = takeFloats(&arena, parts * plan.sumFloats);
     plan.biasSums = takeFloats(&arena, parts * plan.biasRow);
     if (workspace) {
         plan.x = padInput(&plan.conv, padded);
-        parallelFor(sumPart, &plan, parts, parts);
-        parallelFor(blendPart, &plan, parts, parts);
+        parallelFor(sumPart, &plan, parts, threads);
+        parallelFor(blendPart, &plan, threads, threads);
     }
     return arena.used;
 }

@@ -24,7 +24,10 @@ static struct {
     _Alignas(CACHE_LINE) _Atomic uint64_t ticket;
     Task run;
     const void *job;
-    Index tasks;
+    Index tasks, threads;
+    struct {
+        _Alignas(CACHE_LINE) _Atomic Index next;
+    } shares[MAX_THREADS];
     _Alignas(CACHE_LINE) _Atomic Index unfinished;
     _Atomic int sleepers;
     _Atomic bool busy;
@@ -69,6 +72,17 @@ static bool offersWork(uint64_t ticket, Index worker)
     return UNCLAIMED(ticket) > 0 && worker < (Index)(ticket >> LIMIT_SHIFT);
 }
 
+/* Each worker starts on a run of tasks of its own, so it meets the same memory in kernel after kernel, and then helps
+ * the others. The caller has made a claim, so a task is left somewhere. */
+static Index nextTask(Index worker)
+{
+    for (Index share = worker;; share = (share + 1) % pool.threads) {
+        Index task = atomic_fetch_add(&pool.shares[share].next, 1);
+        if (task < partStart(pool.tasks, share + 1, pool.threads))
+            return task;
+    }
+}
+
 static bool runUnclaimed(Index worker)
 {
     bool ran = false;
@@ -76,7 +90,7 @@ static bool runUnclaimed(Index worker)
     while (offersWork(ticket, worker)) {
         if (!atomic_compare_exchange_weak(&pool.ticket, &ticket, ticket - 1))
             continue;
-        pool.run(pool.job, pool.tasks - UNCLAIMED(ticket), worker);
+        pool.run(pool.job, nextTask(worker), worker);
         atomic_fetch_sub(&pool.unfinished, 1);
         ticket = atomic_load(&pool.ticket);
         ran = true;
@@ -142,6 +156,9 @@ static void runOnPool(Task run, const void *job, Index tasks, Index threads)
     pool.run = run;
     pool.job = job;
     pool.tasks = tasks;
+    pool.threads = threads;
+    for (Index share = 0; share < threads; share++)
+        atomic_store_explicit(&pool.shares[share].next, partStart(tasks, share, threads), memory_order_relaxed);
     atomic_store(&pool.unfinished, tasks);
     atomic_store(&pool.ticket, (uint64_t)threads << LIMIT_SHIFT | (uint64_t)tasks);
     if (atomic_load(&pool.sleepers) > 0) {

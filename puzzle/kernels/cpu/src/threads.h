@@ -25,3 +25,11 @@ INLINE Index usefulThreads(double cycles, Index threads)
     double repaid = cycles / cyclesPerThread;
     return repaid >= threads ? threads : greater(1, (Index)repaid);
 }
+
+/* Into how many parts to cut that work, if each costs `overhead` cycles more. Cores differ in speed, as when they are
+ * shared, and with several parts each the faster ones take more. */
+INLINE Index balancedParts(double cycles, double overhead, Index threads)
+{
+    double each = cycles / threads / (cyclesPerThread + 40 * overhead);
+    return threads == 1 ? 1 : threads * (each >= 12 ? 12 : greater(1, (Index)each));
+}

@@ -64,7 +64,7 @@ void transposeBlock(float *restrict to, Index toRow, const float *restrict from,
                     Index columns)
 {
 #if LANES == 16
-    if (lesser(rows, LANES) * lesser(columns, LANES) >= 3 * LANES) {
+    if (lesser(rows, LANES) * lesser(columns, LANES) >= 6 * LANES) {
         for (Index i = 0; i < rows; i += LANES)
             for (Index j = 0; j < columns; j += LANES) {
                 float *corner = to + j * toRow + i;
@@ -77,6 +77,18 @@ void transposeBlock(float *restrict to, Index toRow, const float *restrict from,
     }
 #endif
     transposeByQuads(to, toRow, from, fromRow, rows, columns);
+}
+
+void blendTransposed(float *to, Index toRow, const float *from, Index fromRow, Index rows, Index columns, float scale,
+                     float momentum)
+{
+    if (scale == 1 && momentum == 0) {
+        transposeBlock(to, toRow, from, fromRow, rows, columns);
+        return;
+    }
+    for (Index j = 0; j < columns; j++)
+        for (Index i = 0; i < rows; i++)
+            to[j * toRow + i] = blend(to[j * toRow + i], from[i * fromRow + j], scale, momentum);
 }
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* Convolution by Winograd's algorithm, for 3x3 and 5x5 filters with stride 1, dilation 1 and one group.
+/* Convolution by Winograd's algorithm, for 3x3 and 5x5 filters with stride 1 and one group. It pools only without dilation.
  *
  * Forward, at each of the 36 points:  outputs = inputs * filters, a (tiles, inMaps) by (inMaps, outMaps) product.
  * Backward is its adjoint, so one transform of dy serves both gradients:
@@ -160,7 +160,7 @@ static Index imagesInBlock(const Plan *plan)
 /* Threads cannot share the tiles of an image in dx, so with few images they share out its maps. */
 static Index mapSlices(const Plan *plan)
 {
-    Index slices = imagesInBlock(plan) >= 4 * plan->parts ? 1 : plan->parts;
+    Index slices = imagesInBlock(plan) >= 4 * plan->conv.threads ? 1 : plan->conv.threads;
     return lesser(slices, ceilDiv(plan->conv.inMaps, PANEL));
 }
 
@@ -220,13 +220,14 @@ static void makePlan(Plan *plan, Arena *arena)
     Conv *conv = &plan->conv;
     Index inMaps = conv->inMaps, outMaps = conv->outMaps;
     plan->tiles = conv->images * tilesPerImage(conv);
-    conv->threads = usefulThreads((double)plan->tiles * POINTS * (inMaps + 16) * (outMaps + 16) / (2 * LANES),
-                                  conv->threads);
-    plan->parts = conv->staged ? conv->threads : lesser(conv->threads, conv->images);
+    double cycles = (double)plan->tiles * POINTS * (inMaps + 16) * (outMaps + 16) / (2 * LANES);
+    conv->threads = usefulThreads(cycles, conv->threads);
+    plan->parts = balancedParts(cycles, conv->dw && !conv->staged ? POINTS * inMaps * outMaps / 2 : 0, conv->threads);
+    plan->parts = lesser(plan->parts, conv->staged ? 4 * conv->threads : conv->images);
     if (conv->staged) {
         plan->blockTiles = evenBlock(plan->tiles, clamp(STAGED_BLOCK_FLOATS / (inMaps + outMaps), 96, 288), STRIP);
     } else {
-        plan->blockTiles = evenBlock(ceilDiv(plan->tiles, conv->threads), privateBlockTiles(conv), STRIP);
+        plan->blockTiles = evenBlock(ceilDiv(plan->tiles, plan->backward ? plan->parts : conv->threads), privateBlockTiles(conv), STRIP);
     }
 
     Index sets = conv->staged ? 1 : conv->threads;

@@ -25,8 +25,12 @@ typedef struct {
 } Tiles;
 
 INLINE int tileFor(Index filterSize) { return PATCH + 1 - filterSize; }
-INLINE Index tilesAcross(const Conv *conv) { return ceilDiv(conv->outW, tileFor(conv->sizeW)); }
-INLINE Index tilesPerImage(const Conv *conv) { return ceilDiv(conv->outH, tileFor(conv->sizeH)) * tilesAcross(conv); }
+
+/* With a dilation, that many tiles interleave along an axis. */
+INLINE Index tilesAlong(Index outputs, Index size, Index dilation) { return ceilDiv(outputs, tileFor(size) * dilation) * dilation; }
+INLINE Index tilesAcross(const Conv *conv) { return tilesAlong(conv->outW, conv->sizeW, conv->dilationW); }
+INLINE Index tilesDown(const Conv *conv) { return tilesAlong(conv->outH, conv->sizeH, conv->dilationH); }
+INLINE Index tilesPerImage(const Conv *conv) { return tilesDown(conv) * tilesAcross(conv); }
 
 /* `zeros` holds inMaps zeros, which stand for the padding. */
 void gatherInput(const Conv *conv, const Planes *planes, Tiles tiles, const float *zeros);

@@ -13,32 +13,38 @@ typedef struct {
     Index image, top, left;
 } Corner;
 
+INLINE Index tileStart(Index index, Index side, Index dilation)
+{
+    return dilation == 1 ? index * side : index / dilation * side * dilation + index % dilation;
+}
+
 static Corner cornerOf(const Conv *conv, Index tile)
 {
     Index across = tilesAcross(conv), perImage = tilesPerImage(conv), side = tileFor(conv->sizeH);
-    return (Corner){tile / perImage, tile % perImage / across * side, tile % across * side};
+    Index top = tileStart(tile % perImage / across, side, conv->dilationH);
+    return (Corner){tile / perImage, top, tileStart(tile % across, side, conv->dilationW)};
 }
 
-INLINE void stepCorner(const Conv *conv, Corner *corner)
+/* Moves on to that tile, which is the next one, and along a row does it without dividing. */
+INLINE void stepCorner(const Conv *conv, Corner *corner, Index tile)
 {
-    if ((corner->left += tileFor(conv->sizeW)) < conv->outW)
-        return;
-    corner->left = 0;
-    if ((corner->top += tileFor(conv->sizeH)) >= conv->outH)
-        *corner = (Corner){corner->image + 1};
+    corner->left += tileFor(conv->sizeW);
+    if (corner->left >= conv->outW || conv->dilationW > 1)
+        *corner = cornerOf(conv, tile);
 }
 
 /* The pixels of x or dx under a tile, with `outside` for those in the padding. */
 static void locatePatch(const Conv *conv, Corner corner, const float *images, const float *outside,
                         const float *pixels[POINTS])
 {
-    for (int i = 0; i < PATCH; i++)
-        UNROLL for (int j = 0; j < PATCH; j++) {
-            Index row = corner.top - conv->padH + i, column = corner.left - conv->padW + j;
-            bool inside = (uint64_t)row < (uint64_t)conv->inH && (uint64_t)column < (uint64_t)conv->inW;
-            Index pixel = (corner.image * conv->inH + row) * conv->inW + column;
-            pixels[i * PATCH + j] = inside ? images + pixel * conv->inMaps : outside;
-        }
+    const Index top = corner.top - conv->padH, left = corner.left - conv->padW, maps = conv->inMaps;
+    const Index height = conv->inH, width = conv->inW, down = conv->dilationH, right = conv->dilationW;
+    for (int i = 0; i < PATCH; i++) {
+        Index row = top + i * down, start = ((corner.image * height + row) * width + left) * maps;
+        uint64_t inside = (uint64_t)row < (uint64_t)height ? width : 0;
+        UNROLL for (int j = 0; j < PATCH; j++)
+            pixels[i * PATCH + j] = (uint64_t)(left + j * right) < inside ? images + (start + j * right * maps) : outside;
+    }
 }
 
 /* The offsets of a tile's pixels in y or dy; with pooling, of its 2x2 windows. */
@@ -46,8 +52,8 @@ INLINE void locateResults(const Conv *conv, Corner corner, Index offsets[MOST_TI
 {
     for (int i = 0; i < tileFor(conv->sizeH) >> conv->pool; i++)
         for (int j = 0; j < tileFor(conv->sizeW) >> conv->pool; j++)
-            offsets[i][j] = resultOffset(conv, corner.image, corner.top + (i << conv->pool),
-                                         corner.left + (j << conv->pool));
+            offsets[i][j] = resultOffset(conv, corner.image, corner.top + (i << conv->pool) * conv->dilationH,
+                                         corner.left + (j << conv->pool) * conv->dilationW);
 }
 
 /* The second half of a transform into the planes. */
@@ -104,7 +110,7 @@ void gatherInput(const Conv *conv, const Planes *planes, Tiles tiles, const floa
 {
     const Index maps = conv->inMaps, pointFloats = planes->pointFloats;
     Corner corner = cornerOf(conv, tiles.first);
-    for (Index tile = tiles.first; tile < tiles.end; tile++, stepCorner(conv, &corner)) {
+    for (Index tile = tiles.first; tile < tiles.end; stepCorner(conv, &corner, ++tile)) {
         const float *pixels[POINTS];
         locatePatch(conv, corner, conv->x, zeros, pixels);
         FOR_VECTORS(map, count, 0, maps,
@@ -144,7 +150,7 @@ INLINE void scatterOutputTiles(const Conv *conv, int size, const Planes *planes,
 {
     const Index pointFloats = planes->pointFloats;
     Corner corner = cornerOf(conv, tiles.first);
-    for (Index tile = tiles.first; tile < tiles.end; tile++, stepCorner(conv, &corner)) {
+    for (Index tile = tiles.first; tile < tiles.end; stepCorner(conv, &corner, ++tile)) {
         Index offsets[MOST_TILE][MOST_TILE];
         locateResults(conv, corner, offsets);
         FOR_VECTORS(map, count, 0, conv->outMaps,
@@ -187,7 +193,7 @@ INLINE void gatherGradientTiles(const Conv *conv, int size, const Planes *planes
 {
     const Index pointFloats = planes->pointFloats;
     Corner corner = cornerOf(conv, tiles.first);
-    for (Index tile = tiles.first; tile < tiles.end; tile++, stepCorner(conv, &corner)) {
+    for (Index tile = tiles.first; tile < tiles.end; stepCorner(conv, &corner, ++tile)) {
         Index offsets[MOST_TILE][MOST_TILE];
         locateResults(conv, corner, offsets);
         FOR_VECTORS(map, count, 0, conv->outMaps,
@@ -227,12 +233,12 @@ void scatterInputGradient(const Conv *conv, const Planes *planes, Tiles tiles, I
 {
     const Index pointFloats = planes->pointFloats;
     Corner corner = cornerOf(conv, tiles.first);
-    for (Index tile = tiles.first; tile < tiles.end; tile++, stepCorner(conv, &corner)) {
+    for (Index tile = tiles.first; tile < tiles.end; stepCorner(conv, &corner, ++tile)) {
         const float *pixels[POINTS], *earlier[POINTS];
         locatePatch(conv, corner, conv->dx, sink, pixels);
         for (int i = 0; i < PATCH; i++)
             UNROLL for (int j = 0; j < PATCH; j++) {
-                bool reached = (i < conv->sizeH - 1 && corner.top > 0) || (j < conv->sizeH - 1 && corner.left > 0);
+                bool reached = (i < conv->sizeH - 1 && corner.top >= conv->dilationH) || (j < conv->sizeH - 1 && corner.left >= conv->dilationW);
                 earlier[i * PATCH + j] = reached ? pixels[i * PATCH + j] : zeros;
             }
         FOR_VECTORS(map, count, firstMap, endMap,
@@ -293,11 +299,8 @@ INLINE void scatterFilterPanel(const Conv *conv, int size, const Planes *planes,
                         taps[i * size + j] = part ? taps[i * size + j] + half[i][j] : half[i][j];
                 }
             }
-            for (Index i = 0; i < lesser(LANES, lanes - lane); i++) {
-                float *filter = conv->dw + ((first + lane + i) * conv->inMaps + row) * size * size;
-                UNROLL for (int tap = 0; tap < size * size; tap++)
-                    filter[tap] = blend(filter[tap], taps[tap][i], scale, momentum);
-            }
+            blendTransposed(conv->dw + ((first + lane) * conv->inMaps + row) * size * size, conv->inMaps * size * size,
+                            (const float *)taps, LANES, size * size, lesser(LANES, lanes - lane), scale, momentum);
         }
 }
 
