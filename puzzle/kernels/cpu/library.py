@@ -18,7 +18,7 @@ INDEX, POINTER = ctypes.c_int64, ctypes.c_void_p
 BYTE = np.dtype(np.uint8)
 FLOAT = np.dtype(np.float32)
 
-KEPT_WORKSPACE = 2 << 20  # Each Python thread keeps this much, as small kernels would notice an allocation.
+KEPT_WORKSPACE = 4 << 20  # Each Python thread keeps this much, as small kernels would notice an allocation.
 _perThread = threading.local()
 
 WITH_WORKSPACE = (INDEX, [POINTER, POINTER])

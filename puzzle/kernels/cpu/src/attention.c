@@ -143,7 +143,7 @@ static Index attendBy(Task run, const Attention *a, char *workspace)
     Index shared = arena.used;
     plan.byKey = takePanels(&arena, a->size, a->keys, 1);
     plan.byFeature = takePanels(&arena, tokens, a->size, 1);
-    plan.scores = takeFloats(&arena, a->queries * plan.scoreRow);
+    plan.scores = takeFloats(&arena, apart(a->queries * plan.scoreRow));
     plan.workerFloats = (arena.used - shared) / sizeof(float);
     takeFloats(&arena, (threads - 1) * plan.workerFloats);
     if (workspace)

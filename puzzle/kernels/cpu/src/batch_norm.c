@@ -36,8 +36,8 @@ static Plan planFor(const BatchNorm *n, Arena *arena)
     plan.parts = balancedParts(n->rows * n->maps / 3.0, plan.span, plan.n.threads);
     float **repeated[] = {&plan.mean, &plan.gain, &plan.bias, &plan.tilt, &plan.offset};
     for (int i = 0; i < 5; i++)
-        *repeated[i] = takeFloats(arena, plan.stride);
-    plan.floatSums = takeFloats(arena, plan.n.threads * 2 * plan.stride);
+        *repeated[i] = takeFloats(arena, i < 4 ? plan.stride : apart(plan.stride));
+    plan.floatSums = takeFloats(arena, plan.n.threads * apart(2 * plan.stride));
     plan.sums = take(arena, plan.parts * 2 * plan.stride * sizeof(double));
     return plan;
 }
@@ -85,7 +85,7 @@ INLINE Vec passedGradient(const Plan *p, Vec x, Index at, Index i, Index count)
 static void sumPart(const void *job, Index part, Index worker)
 {
     const Plan p = *(const Plan *)job;
-    float *plain = p.floatSums + worker * 2 * p.stride, *products = plain + p.stride;
+    float *plain = p.floatSums + worker * apart(2 * p.stride), *products = plain + p.stride;
     double *sums = p.sums + part * 2 * p.stride;
     const Index end = partStart(p.spans, part + 1, p.parts);
     memset(sums, 0, 2 * p.stride * sizeof(double));

@@ -22,8 +22,8 @@ static void sumPart(const void *job, Index part, Index worker)
     const Plan *plan = job;
     const Columns c = plan->c;
     const Index end = partStart(c.rows, part + 1, c.threads);
-    float *run = plan->floatSums + part * staggered(c.columns);
-    double *sums = plan->sums + part * staggered(c.columns);
+    float *run = plan->floatSums + part * apart(c.columns);
+    double *sums = plan->sums + part * apart(c.columns);
     memset(sums, 0, c.columns * sizeof(double));
     for (Index first = partStart(c.rows, part, c.threads); first < end; first += EXACT_ROWS) {
         memset(run, 0, staggered(c.columns) * sizeof(float));
@@ -38,7 +38,7 @@ static void sumPart(const void *job, Index part, Index worker)
 EXPORT Index blendColumnSums(const Columns *c, char *workspace)
 {
     Plan plan = {.c = *c};
-    Index parts = plan.c.threads = usefulThreads(c->rows * c->columns / 4.0, c->threads), stride = staggered(c->columns);
+    Index parts = plan.c.threads = usefulThreads(c->rows * c->columns / 4.0, c->threads), stride = apart(c->columns);
     Arena arena = {workspace, 0};
     plan.floatSums = takeFloats(&arena, parts * stride);
     plan.sums = take(&arena, parts * stride * sizeof(double));

@@ -47,6 +47,9 @@ INLINE Index evenBlock(Index total, Index most, Index unit)
 /* An odd number of cache lines, so that successive rows fall in different cache sets. */
 INLINE Index staggered(Index floats) { return (ceilDiv(floats, LINE_FLOATS) | 1) * LINE_FLOATS; }
 
+/* The step between the threads' own arrays of this size. Prefetching past the end of one must not reach the next. */
+INLINE Index apart(Index floats) { return staggered(floats + 8192); }
+
 INLINE Vec splat(float x) { return x - (Vec){0}; }
 INLINE IntVec splatInt(int32_t x) { return x + (IntVec){0}; }
 INLINE IntVec chooseInt(IntVec mask, IntVec yes, IntVec no) { return (mask & yes) | (~mask & no); }

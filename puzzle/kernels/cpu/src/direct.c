@@ -26,7 +26,7 @@ Packed takePacked(const Conv *conv, Arena *arena, Index sets)
     Packed packed = {.width = panelWidth(groupOutMaps(conv))};
     packed.panelFloats = staggered(windowSize(conv) * packed.width);
     packed.groupFloats = ceilDiv(groupOutMaps(conv), PANEL) * packed.panelFloats;
-    packed.floats = conv->groups * packed.groupFloats;
+    packed.floats = apart(conv->groups * packed.groupFloats);
     packed.data = takeFloats(arena, sets * packed.floats);
     return packed;
 }

@@ -58,7 +58,7 @@ static void sumTask(const void *job, Index task, Index worker)
     const Index part = task / plan->slices, blockRow = plan->blockRow;
     Slice slice = sliceAt(&plan->conv, plan->sliceMaps, task % plan->slices);
     Index start = partStart(plan->pixels, part, plan->parts), end = partStart(plan->pixels, part + 1, plan->parts);
-    float *block = plan->blocks + worker * BLOCK_PIXELS * blockRow;
+    float *block = plan->blocks + worker * apart(BLOCK_PIXELS * blockRow);
     Index maps = slice.end - slice.first, corners[BLOCK_PIXELS];
     Vec biasSums[MOST_SLICE_MAPS / LANES] = {{0}};
 
@@ -125,7 +125,7 @@ Index directFilterGradient(const Conv *conv, char *workspace)
     plan.sums = takePacked(conv, &arena, plan.parts);
     plan.window = takeWindow(conv, &arena);
     plan.sumRows = takeMultiples(&arena, windowSize(conv), plan.sums.width);
-    plan.blocks = takeFloats(&arena, threads * BLOCK_PIXELS * plan.blockRow);
+    plan.blocks = takeFloats(&arena, threads * apart(BLOCK_PIXELS * plan.blockRow));
     plan.biasSums = takeFloats(&arena, plan.parts * plan.biasRow);
     if (sharesPass(conv)) {
         plan.filters = takePanels(&arena, conv->outMaps, conv->inMaps, 1);

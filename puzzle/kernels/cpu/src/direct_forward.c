@@ -46,7 +46,7 @@ static void forwardTask(const void *job, Index task, Index worker)
     Slice slice = sliceAt(&plan->conv, SLICE_MAPS, task % plan->slices);
     Index firstCell = task / plan->slices * plan->blockCells, cells = lesser(plan->blockCells, plan->cells - firstCell);
     const Index cellPixels = plan->cellPixels, blockRow = plan->blockRow;
-    float *block = conv.pool ? plan->blocks + worker * plan->blockCells * cellPixels * blockRow
+    float *block = conv.pool ? plan->blocks + worker * apart(plan->blockCells * cellPixels * blockRow)
                              : conv.y + firstCell * conv.outMaps + slice.first;
 
     Index corners[BLOCK_PIXELS], right = windowOffset(&conv, 0, 0, 0, 1), down = windowOffset(&conv, 0, 0, 1, 0);
@@ -86,7 +86,7 @@ EXPORT Index directForward(const Conv *conv, char *workspace)
     plan.filters = takePacked(conv, conv->packed ? &(Arena){conv->packed, 0} : &arena, 1);
     plan.window = takeWindow(conv, &arena);
     plan.blockRows = takeMultiples(&arena, BLOCK_PIXELS, plan.blockRow);
-    plan.blocks = takeFloats(&arena, conv->pool * threads * plan.blockCells * plan.cellPixels * plan.blockRow);
+    plan.blocks = takeFloats(&arena, conv->pool * threads * apart(plan.blockCells * plan.cellPixels * plan.blockRow));
     if (workspace) {
         plan.x = padInput(&plan.conv, padded);
         if (!conv->isPacked)

@@ -70,7 +70,7 @@ static void pointwiseTask(const void *job, Index task, Index worker)
     const Plan *plan = job;
     const Conv conv = plan->conv;
     const Index first = task * plan->blockPixels, pixels = lesser(plan->blockPixels, conv.images * conv.outH * conv.outW - first);
-    float *block = plan->blocks + worker * plan->blockPixels * plan->blockRow;
+    float *block = plan->blocks + worker * apart(plan->blockPixels * plan->blockRow);
     Index corners[BLOCK_PIXELS];
     Cursor at = cursorAt(first, conv.outH, conv.outW);
     for (Index i = 0; i < pixels; i++, advance(&at)) {
@@ -87,7 +87,7 @@ static void inputGradientTask(const void *job, Index task, Index worker)
     Index firstImage = task / plan->bands * plan->taskImages;
     Index images = lesser(plan->taskImages, conv.images - firstImage);
     float *canvas = plan->canvases + worker * plan->canvasFloats;
-    float *block = plan->blocks + worker * plan->blockPixels * plan->blockRow;
+    float *block = plan->blocks + worker * apart(plan->blockPixels * plan->blockRow);
 
     /* The band is rows [top, bottom) of the padded image; output rows [firstRow, endRow) reach it. */
     Index top = conv.padH + task % plan->bands * plan->bandRows;
@@ -140,7 +140,7 @@ static void chooseTasks(Plan *plan)
 
     Index most = greater(1, BLOCK_PIXELS / (conv->outH * conv->outW));
     plan->taskImages = evenBlock(ceilDiv(conv->images, threads), most, 1);
-    plan->canvasFloats = staggered(plan->taskImages * plan->canvasRows * rowFloats);
+    plan->canvasFloats = apart(plan->taskImages * plan->canvasRows * rowFloats);
     plan->blockRow = staggered(conv->outMaps * (plan->sparse ? sizeof(Term) / sizeof(float) : 1));
     plan->blockPixels = clamp(BLOCK_FLOATS / plan->blockRow / STRIP * STRIP, 16 * STRIP, BLOCK_PIXELS);
 }
@@ -169,7 +169,7 @@ Index directInputGradient(const Conv *conv, char *workspace)
     plan.maps = takeMultiples(&arena, groupOutMaps(conv), 1);
     plan.runOffsets = takeIndices(&arena, plan.runs);
     plan.canvases = takeFloats(&arena, isPointwise(conv) ? 0 : threads * plan.canvasFloats);
-    plan.blocks = takeFloats(&arena, threads * plan.blockPixels * plan.blockRow);
+    plan.blocks = takeFloats(&arena, threads * apart(plan.blockPixels * plan.blockRow));
     if (!workspace)
         return arena.used;
 

@@ -114,9 +114,9 @@ static void rowsPart(const void *job, Index part, Index worker)
     const GroupNorm *n = &plan->n;
     Index rows = n->samples * n->groups, allMaps = n->groups * n->maps;
     if (plan->parts)
-        memset(plan->parts + part * 2 * allMaps, 0, 2 * allMaps * sizeof(double));
+        memset(plan->parts + part * apart(2 * allMaps), 0, 2 * allMaps * sizeof(double));
     for (Index row = partStart(rows, part, n->threads); row < partStart(rows, part + 1, n->threads); row++) {
-        Index own = part * 2 * allMaps + row % n->groups * n->maps;
+        Index own = part * apart(2 * allMaps) + row % n->groups * n->maps;
         if (plan->parts)
             backwardRow(n, row, plan->parts + own, plan->parts + own + allMaps);
         else
@@ -146,12 +146,12 @@ EXPORT Index groupNormBackward(const GroupNorm *n, char *workspace)
     Plan plan = planFor(n);
     Index allMaps = n->groups * n->maps, threads = plan.n.threads;
     Arena arena = {workspace, 0};
-    plan.parts = take(&arena, threads * 2 * allMaps * sizeof(double));
+    plan.parts = take(&arena, threads * apart(2 * allMaps) * sizeof(double));
     if (workspace) {
         parallelFor(rowsPart, &plan, threads, threads);
         for (Index part = 1; part < threads; part++)
             for (Index i = 0; i < 2 * allMaps; i++)
-                plan.parts[i] += plan.parts[part * 2 * allMaps + i];
+                plan.parts[i] += plan.parts[part * apart(2 * allMaps) + i];
         for (Index i = 0; i < allMaps; i++) {
             n->dscale[i] = plan.parts[i];
             n->dbias[i] = plan.parts[allMaps + i];

@@ -4,6 +4,8 @@
 
 #define ROW_BLOCK 96
 #define FEW_ROWS 32
+#define LONG_ROW 1024
+#define TRANSPOSED_DEPTH 320
 #define PREFETCH_ROWS 8
 
 /* c = alpha * a b + beta * c + bias, then ReLU if asked.
@@ -21,7 +23,9 @@ typedef struct {
 typedef struct {
     Matmul m;
     Index tasksEach, taskRows, taskColumns, depthBlock, packedARow, packedAFloats, packedBFloats;
+    bool streamsB;
     Index *aRows, *aDepth, *cRows;
+    const float **lastPacked; /* For each worker, where the block of B that it holds begins. */
     float *packedA, *packedB;
 } Plan;
 
@@ -42,45 +46,51 @@ static void scaleBlock(float *c, Index cRow, Index rows, Index columns, float fa
             c[i * cRow + j] *= factor;
 }
 
+/* A block of B, times alpha. Tasks below one another find it packed already. */
+static Panels blockOfB(const Plan *plan, Index worker, const float *b, Index k0, Index depth, Index j0, Index columns)
+{
+    const Matmul *m = &plan->m;
+    b += m->bTransposed ? j0 * m->depth + k0 : k0 * m->columns + j0;
+    if (plan->streamsB && k0 + depth < m->depth) /* The last rows cannot be read up to a whole vector. */
+        return (Panels){(float *)b, m->columns, PANEL};
+
+    Panels panels = {plan->packedB + worker * plan->packedBFloats, panelWidth(columns), staggered(depth * panelWidth(columns))};
+    if (plan->lastPacked[worker * LINE_FLOATS] != b) {
+        plan->lastPacked[worker * LINE_FLOATS] = b;
+        packPanels(panels, b, m->bTransposed ? m->depth : m->columns, m->bTransposed, depth, columns);
+        if (m->alpha != 1.0f)
+            scaleBlock(panels.data, panels.panelFloats, ceilDiv(columns, PANEL), depth * panels.width, m->alpha);
+    }
+    return panels;
+}
+
 static void multiplyTask(const void *job, Index task, Index worker)
 {
     const Plan *plan = job;
-    Matmul one = plan->m, *m = &one;
-    Index matrix = task / plan->tasksEach;
-    task %= plan->tasksEach;
-    m->a += matrix * m->rows * m->depth;
-    m->b += matrix * m->depth * m->columns;
-    m->c += matrix * m->rows * m->columns;
-
-    Index across = ceilDiv(m->columns, plan->taskColumns);
-    Index firstRow = task / across * plan->taskRows, endRow = lesser(firstRow + plan->taskRows, m->rows);
-    Index j0 = task % across * plan->taskColumns, columns = lesser(plan->taskColumns, m->columns - j0);
-    float *packedA = plan->packedA + worker * plan->packedAFloats;
-    float *packedB = plan->packedB + worker * plan->packedBFloats;
+    const Matmul *m = &plan->m;
+    const Index matrix = task / plan->tasksEach, down = ceilDiv(m->rows, plan->taskRows);
+    const float *a = m->a + matrix * m->rows * m->depth, *b = m->b + matrix * m->depth * m->columns;
+    Index firstRow = task % down * plan->taskRows, endRow = lesser(firstRow + plan->taskRows, m->rows);
+    Index j0 = task % plan->tasksEach / down * plan->taskColumns, columns = lesser(plan->taskColumns, m->columns - j0);
+    float *c = m->c + matrix * m->rows * m->columns + j0, *packedA = plan->packedA + worker * plan->packedAFloats;
 
     if (m->beta != 0.0f && m->beta != 1.0f)
-        scaleBlock(m->c + firstRow * m->columns + j0, m->columns, endRow - firstRow, columns, m->beta);
+        scaleBlock(c + firstRow * m->columns, m->columns, endRow - firstRow, columns, m->beta);
 
     for (Index k0 = 0; k0 < m->depth; k0 += plan->depthBlock) {
-        Index depth = lesser(plan->depthBlock, m->depth - k0), width = panelWidth(columns);
-        Index panelFloats = depth * width + LINE_FLOATS;
-        packPanels((Panels){packedB, width, panelFloats}, m->b + (m->bTransposed ? j0 * m->depth + k0 : k0 * m->columns + j0), m->bTransposed ? m->depth : m->columns, m->bTransposed, depth, columns);
-        if (m->alpha != 1.0f)
-            scaleBlock(packedB, panelFloats, ceilDiv(columns, PANEL), depth * width, m->alpha);
-
+        Index depth = lesser(plan->depthBlock, m->depth - k0);
+        Panels panels = blockOfB(plan, worker, b, k0, depth, j0, columns);
         for (Index i0 = firstRow; i0 < endRow; i0 += ROW_BLOCK) {
-            Product product = {
-                .rows = lesser(ROW_BLOCK, endRow - i0), .columns = columns, .depth = depth,
-                .a = m->aTransposed ? packedA : m->a + i0 * m->depth + k0,
-                .aRows = plan->aRows, .aDepth = plan->aDepth,
-                .b = packedB, .bRow = width, .bPanel = panelFloats,
-                .c = m->c + i0 * m->columns + j0, .cRows = plan->cRows, .cPanel = PANEL,
-                .accumulate = k0 > 0 || m->beta != 0.0f,
-                .bias = m->bias && k0 == 0 ? m->bias + j0 : NULL, .relu = m->relu && k0 + depth == m->depth,
-            };
+            Index rows = lesser(ROW_BLOCK, endRow - i0);
             if (m->aTransposed)
-                packTransposedA(plan, packedA, m->a + k0 * m->rows + i0, depth, product.rows);
-            multiply(&product);
+                packTransposedA(plan, packedA, a + k0 * m->rows + i0, depth, rows);
+            multiply(&(Product){
+                .rows = rows, .columns = columns, .depth = depth,
+                .a = m->aTransposed ? packedA : a + i0 * m->depth + k0, .aRows = plan->aRows, .aDepth = plan->aDepth,
+                .b = panels.data, .bRow = panels.width, .bPanel = panels.panelFloats,
+                .c = c + i0 * m->columns, .cRows = plan->cRows, .cPanel = PANEL, .accumulate = k0 > 0 || m->beta != 0.0f,
+                .bias = m->bias && k0 == 0 ? m->bias + j0 : NULL, .relu = m->relu && k0 + depth == m->depth,
+            });
         }
     }
 }
@@ -89,31 +99,33 @@ static void chooseBlocks(Plan *plan)
 {
     const Matmul *m = &plan->m;
 
-    /* With few rows the time goes to reading B, which is fastest in long runs of its memory. */
-    Index mostDepth = m->rows > FEW_ROWS ? DEPTH_BLOCK : m->bTransposed ? 4 * DEPTH_BLOCK : DEPTH_BLOCK / 4;
+    /* With few rows the time goes to reading B, which is fastest in place, a few long rows at a time. */
+    plan->streamsB = m->rows <= FEW_ROWS && !m->bTransposed && m->columns > LONG_ROW && m->alpha == 1.0f;
+    Index mostDepth = plan->streamsB ? clamp(m->rows, 8, 32) : m->aTransposed ? TRANSPOSED_DEPTH : DEPTH_BLOCK;
     plan->depthBlock = evenBlock(m->depth, mostDepth, 1);
 
-    /* Threads share out the columns where they can, so that no block of B is packed twice. */
-    Index across = ceilDiv(m->columns, greater(PANEL, B_BLOCK_FLOATS / plan->depthBlock));
-    if (m->columns >= m->rows)
+    /* Threads share out the longer side, since the operand along the other is read by them all. */
+    Index across = ceilDiv(m->columns, greater(PANEL, B_BLOCK_FLOATS / plan->depthBlock / PANEL * PANEL));
+    if (m->columns > m->rows)
         across = roundUp(across, m->threads);
     plan->taskColumns = roundUp(ceilDiv(m->columns, across), PANEL);
     across = ceilDiv(m->columns, plan->taskColumns);
 
+    /* If the depth is one block, B is not packed again for the next task, and so tasks can be small. */
     bool balanced = across % m->threads == 0 || across >= 8 * m->threads;
-    Index down = balanced ? 1 : lesser(m->threads, ceilDiv(m->rows, 4 * STRIP));
-    plan->taskRows = roundUp(ceilDiv(m->rows, down), STRIP);
+    Index down = m->depth == plan->depthBlock ? ceilDiv(12 * m->threads, across) : balanced ? 1 : m->threads;
+    plan->taskRows = roundUp(ceilDiv(m->rows, m->threads == 1 ? 1 : down), 4 * STRIP);
 }
 
 EXPORT Index matmul(const Matmul *m, char *workspace)
 {
     Plan plan = {.m = *m, .packedARow = staggered(ROW_BLOCK)};
-    double cycles = (double)m->matrices * (m->rows + 8) * m->columns * m->depth / (2 * LANES);
+    double cycles = (double)m->matrices * (m->rows + 8) * roundUp(m->columns, LANES) * (m->depth + 8) / (2 * LANES);
     Index threads = usefulThreads(cycles, m->threads);
     plan.m.threads = ceilDiv(threads, m->matrices); /* Those that share one matrix. */
     chooseBlocks(&plan);
-    plan.packedAFloats = m->aTransposed ? plan.depthBlock * plan.packedARow : 0;
-    plan.packedBFloats = ceilDiv(plan.taskColumns, PANEL) * (plan.depthBlock * PANEL + LINE_FLOATS);
+    plan.packedAFloats = m->aTransposed ? apart(plan.depthBlock * plan.packedARow) : 0;
+    plan.packedBFloats = apart(ceilDiv(plan.taskColumns, PANEL) * staggered(plan.depthBlock * PANEL));
 
     Arena arena = {workspace, 0};
     plan.aRows = takeMultiples(&arena, ROW_BLOCK, m->aTransposed ? 1 : m->depth);
@@ -121,7 +133,9 @@ EXPORT Index matmul(const Matmul *m, char *workspace)
     plan.aDepth = takeMultiples(&arena, plan.depthBlock, m->aTransposed ? plan.packedARow : 1);
     plan.packedA = takeFloats(&arena, threads * plan.packedAFloats);
     plan.packedB = takeFloats(&arena, threads * plan.packedBFloats);
+    plan.lastPacked = take(&arena, threads * LINE_FLOATS * sizeof(float *));
     if (workspace) {
+        memset(plan.lastPacked, 0, threads * LINE_FLOATS * sizeof(float *));
         plan.tasksEach = ceilDiv(m->rows, plan.taskRows) * ceilDiv(m->columns, plan.taskColumns);
         parallelFor(multiplyTask, &plan, m->matrices * plan.tasksEach, threads);
     }

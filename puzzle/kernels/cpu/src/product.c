@@ -44,7 +44,8 @@ INLINE void multiplyTile(const Product *p, const float *const a[STRIP], const fl
         UNROLL for (int j = 0; j < vectors * LANES; j += LINE_FLOATS)
             needSoon(c, p->cRows[lesser(i, p->rows - 1)] + j);
 
-    const Index bRow = p->bRow;
+    /* A wide B that is read in place comes a few rows at a time, and the next few lie straight below. */
+    const Index bRow = p->bRow, ahead = bRow > PREFETCH_FLOATS ? p->depth * bRow : PREFETCH_FLOATS;
     const Index *offset = p->aDepth, *end = offset + p->depth;
     _Pragma("GCC unroll 4") do {
         Index k = *offset;
@@ -52,8 +53,8 @@ INLINE void multiplyTile(const Product *p, const float *const a[STRIP], const fl
         UNROLL for (int j = 0; j < vectors; j++)
             row[j] = load(b + j * LANES, LANES);
 #if LANES == 16 /* Rows of several cache lines outrun the hardware's own prefetcher. */
-        UNROLL for (int j = 0; j < vectors; j++)
-            needSoon(b, PREFETCH_FLOATS + j * LANES);
+        UNROLL for (int j = 0; j < vectors * LANES; j += LINE_FLOATS)
+            needSoon(b, ahead + j);
 #endif
         UNROLL for (int i = 0; i < height; i++) {
             Vec factor = splat(a[i][k]);

@@ -13,13 +13,8 @@
 #define PANEL (PANEL_VECTORS * LANES)
 
 /* Block sizes. A strip of A stays in the first-level cache, a block of B in the second. */
-#ifndef DEPTH_BLOCK
-#define DEPTH_BLOCK 256
-#endif
-#ifndef BB
-#define BB 96
-#endif
-#define B_BLOCK_FLOATS (LANES == 16 ? BB * 1024 : 32 * 1024)
+#define DEPTH_BLOCK (LANES == 16 ? 1024 : 512)
+#define B_BLOCK_FLOATS (LANES == 16 ? 96 * 1024 : 48 * 1024)
 
 /* C = A B, or C += A B. A is (rows, depth), B is (depth, columns), and
  *

@@ -125,9 +125,9 @@ static void sumPart(const void *job, Index part, Index worker)
 {
     const Plan *plan = job;
     const Index maps = plan->conv.outMaps, parts = plan->parts, end = partStart(plan->cells, part + 1, parts);
-    Term *terms = plan->terms + worker * maps * plan->listTerms;
-    Index *counts = plan->counts + worker * plan->biasRow;
-    float *sums = plan->sums + part * plan->sumFloats, *biasSums = plan->biasSums + part * plan->biasRow;
+    Term *terms = plan->terms + worker * apart(maps * plan->listTerms);
+    Index *counts = plan->counts + worker * apart(maps);
+    float *sums = plan->sums + part * apart(plan->sumFloats), *biasSums = plan->biasSums + part * plan->biasRow;
     memset(sums, 0, plan->sumFloats * sizeof(float));
     memset(biasSums, 0, plan->biasRow * sizeof(float));
 
@@ -148,7 +148,7 @@ static void blendPart(const void *job, Index part, Index worker)
             const float *sums = plan->sums + plan->vectors.filterPlaces[i] + map * CHUNK_FLOATS;
             float total = sums[0];
             for (Index other = 1; other < plan->parts; other++)
-                total += sums[other * plan->sumFloats];
+                total += sums[other * apart(plan->sumFloats)];
             conv.dw[map * size + i] = blend(conv.dw[map * size + i], total, conv.scale, conv.momentum);
         }
     if (part == 0)
@@ -169,9 +169,9 @@ Index sparseFilterGradient(const Conv *conv, char *workspace)
     Arena arena = {workspace, 0};
     float *padded = takePadded(conv, &arena);
     plan.vectors = takeWindowVectors(conv, &arena);
-    plan.terms = take(&arena, threads * conv->outMaps * plan.listTerms * sizeof(Term));
-    plan.counts = takeIndices(&arena, threads * plan.biasRow);
-    plan.sums = takeFloats(&arena, parts * plan.sumFloats);
+    plan.terms = take(&arena, threads * apart(conv->outMaps * plan.listTerms) * sizeof(Term));
+    plan.counts = takeIndices(&arena, threads * apart(conv->outMaps));
+    plan.sums = takeFloats(&arena, parts * apart(plan.sumFloats));
     plan.biasSums = takeFloats(&arena, parts * plan.biasRow);
     if (workspace) {
         plan.x = padInput(&plan.conv, padded);

@@ -13,6 +13,10 @@
 
 #define STAGED_BLOCK_FLOATS (256 * 1024)
 
+/* Hardware prefetchers follow the stride between points far past the last one. Without a gap they take the next
+ * thread's planes out of its cache, which costs up to a third of the speed. */
+#define GAP_POINTS 48
+
 /* The offsets that present some planes to multiply() as A or C. */
 typedef struct {
     Index *rows, *channels;
@@ -28,19 +32,20 @@ typedef struct {
     Tiles block; /* The staged schedule's current block. */
 } Plan;
 
-static Planes takePlanes(Arena *arena, Index rows, Index channels, Index sets)
+static Planes takePlanes(Arena *arena, Index rows, Index channels, Index sets, Index gap)
 {
     Planes planes = {.channels = channels, .width = panelWidth(channels)};
     planes.panelFloats = staggered(rows * planes.width);
     planes.pointFloats = staggered(ceilDiv(channels, PANEL) * planes.panelFloats);
-    planes.data = takeFloats(arena, sets * POINTS * planes.pointFloats);
+    planes.setFloats = (POINTS + (sets > 1 ? gap : 0)) * planes.pointFloats;
+    planes.data = takeFloats(arena, sets * planes.setFloats);
     return planes;
 }
 
 static Planes setOf(Planes planes, Index set)
 {
     if (planes.data)
-        planes.data += set * POINTS * planes.pointFloats;
+        planes.data += set * planes.setFloats;
     return planes;
 }
 
@@ -94,10 +99,10 @@ static void gatherTiles(const Plan *plan, Tiles tiles, Index set, Index part)
     if (!plan->backward || plan->conv.dw)
         gatherInput(&plan->conv, &inputs, tiles, plan->zeros);
     if (plan->backward)
-        gatherOutputGradient(&plan->conv, &outputs, tiles, plan->biasSums + part * staggered(outputs.channels));
+        gatherOutputGradient(&plan->conv, &outputs, tiles, plan->biasSums + part * apart(outputs.channels));
 }
 
-static float *sinkOf(const Plan *plan, Index worker) { return plan->sinks + worker * staggered(plan->conv.inMaps); }
+static float *sinkOf(const Plan *plan, Index worker) { return plan->sinks + worker * apart(plan->conv.inMaps); }
 
 static void forwardBlock(const void *job, Index index, Index worker)
 {
@@ -204,7 +209,7 @@ static void scatterFiltersTask(const void *job, Index panel, Index worker)
     const Plan *plan = job;
     scatterFilterGradient(&plan->conv, &plan->filterGradient, panel, filterGradientSets(plan));
     if (panel == 0)
-        blendBiasGradient(&plan->conv, plan->biasSums, plan->parts, staggered(plan->conv.outMaps));
+        blendBiasGradient(&plan->conv, plan->biasSums, plan->parts, apart(plan->conv.outMaps));
 }
 
 /* What fits in the core's cache beside the filters; or, if little does, enough to repay streaming them. */
@@ -231,25 +236,26 @@ static void makePlan(Plan *plan, Arena *arena)
     }
 
     Index sets = conv->staged ? 1 : conv->threads;
-    plan->inputs = takePlanes(arena, plan->blockTiles, inMaps, sets);
-    plan->outputs = takePlanes(arena, plan->blockTiles, outMaps, sets);
+    plan->inputs = takePlanes(arena, plan->blockTiles, inMaps, sets, GAP_POINTS);
+    plan->outputs = takePlanes(arena, plan->blockTiles, outMaps, sets, GAP_POINTS);
     plan->inputOffsets = takeOffsets(arena, &plan->inputs, plan->blockTiles);
     plan->outputOffsets = takeOffsets(arena, &plan->outputs, plan->blockTiles);
     if (!plan->backward)
-        plan->filters = takePlanes(conv->packed ? &(Arena){conv->packed, 0} : arena, inMaps, outMaps, 1);
+        plan->filters = takePlanes(conv->packed ? &(Arena){conv->packed, 0} : arena, inMaps, outMaps, 1, 0);
     if (conv->dx)
-        plan->filters = takePlanes(arena, outMaps, inMaps, 1);
+        plan->filters = takePlanes(arena, outMaps, inMaps, 1, 0);
     if (conv->dw) {
-        plan->filterGradient = takePlanes(arena, inMaps, outMaps, filterGradientSets(plan));
+        plan->filterGradient = takePlanes(arena, inMaps, outMaps, filterGradientSets(plan), 0);
         plan->filterOffsets = takeOffsets(arena, &plan->filterGradient, inMaps);
     }
 
-    Index zeroed = arena->used;
-    plan->zeros = takeFloats(arena, inMaps);
-    plan->sinks = takeFloats(arena, conv->threads * staggered(inMaps));
-    plan->biasSums = takeFloats(arena, plan->parts * staggered(outMaps));
-    if (arena->base)
-        memset(plan->zeros, 0, arena->used - zeroed);
+    plan->zeros = takeFloats(arena, apart(inMaps));
+    plan->sinks = takeFloats(arena, conv->threads * apart(inMaps));
+    plan->biasSums = takeFloats(arena, plan->parts * apart(outMaps));
+    for (Index i = 0; arena->base && i <= conv->threads; i++) /* The sinks follow the zeros. */
+        memset(plan->zeros + i * apart(inMaps), 0, inMaps * sizeof(float));
+    for (Index part = 0; arena->base && plan->backward && part < plan->parts; part++)
+        memset(plan->biasSums + part * apart(outMaps), 0, staggered(outMaps) * sizeof(float));
 }
 
 static Index convolve(const Conv *conv, char *workspace, bool backward)
@@ -275,7 +281,7 @@ static Index convolve(const Conv *conv, char *workspace, bool backward)
 
 EXPORT Index winogradPackedBytes(const Conv *conv)
 {
-    return POINTS * takePlanes(&(Arena){0}, conv->inMaps, conv->outMaps, 1).pointFloats * sizeof(float);
+    return POINTS * takePlanes(&(Arena){0}, conv->inMaps, conv->outMaps, 1, 0).pointFloats * sizeof(float);
 }
 
 EXPORT Index winogradForward(const Conv *conv, char *workspace) { return convolve(conv, workspace, false); }

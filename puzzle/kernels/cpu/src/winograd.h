@@ -11,7 +11,7 @@
  * place as either operand. A row is a tile of an image or, for filters, a channel of the other side. */
 typedef struct {
     float *data;
-    Index channels, width, panelFloats, pointFloats;
+    Index channels, width, panelFloats, pointFloats, setFloats;
 } Planes;
 
 INLINE float *planeAt(const Planes *planes, Index row, Index channel)

@@ -291,7 +291,7 @@ INLINE void scatterFilterPanel(const Conv *conv, int size, const Planes *planes,
             Vec taps[MOST_TAPS];
             for (Index part = 0; part < parts; part++) {
                 Vec half[PATCH][PATCH];
-                const float *from = planeAt(planes, row, first + lane) + part * POINTS * pointFloats;
+                const float *from = planeAt(planes, row, first + lane) + part * planes->setFloats;
                 transformColumnsOfPoints(transformFilterAdjoint, size, from, pointFloats, size, half);
                 UNROLL for (int i = 0; i < size; i++) {
                     transformFilterAdjoint(half[i], size);
