@@ -19,7 +19,8 @@ def isNest(data: Any) -> bool:
 
 
 def mapArrays(function: Callable[[Any], Any], data: Any) -> Any:
-    return [mapArrays(function, item) for item in data] if isNest(data) else function(data)
+    isList = isinstance(data, (list, tuple)) and isNest(data)  # The first test saves most calls.
+    return [mapArrays(function, item) for item in data] if isList else function(data)
 
 
 def arraysIn(data: Any) -> Iterator[Any]:

@@ -79,7 +79,7 @@ class MeanCost(ArrayCost):
         return asType(self._descent(pred, target.reshape(pred.shape), 1 / pred.size), pred.dtype)
 
     def calcError(self, pred: GPUArray, target: GPUArray) -> None:
-        self._record(total(self._loss(pred, target.reshape(pred.shape))) * (len(pred) / pred.size))
+        self._recordSum(self._loss(pred, target.reshape(pred.shape)), len(pred) / pred.size)
 
     def calcVal(self, pred: GPUArray, target: GPUArray) -> float:
         return float(total(self._loss(pred, target.reshape(pred.shape)))) / pred.size

@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, adopted, misplaced, numbersIn, to_gpu, upload
+from puzzle.device.array import GPUArray, adopted, misplaced, numbersIn, readable, to_gpu, upload, writable
 from puzzle.device.devices import currentDevice
 from puzzle.device.recall import recalled
 from puzzle.errors import CostError
@@ -101,6 +101,12 @@ class Cost:
     def _record(self, batchError: GPUArray) -> None:
         self.devErr.set(batchError)
         self.accumErr += self.devErr
+
+    @np.errstate(all="ignore")
+    def _recordSum(self, losses: GPUArray, factor: float) -> None:
+        error, accumulated = readable(losses).sum(dtype=np.float64) * factor, writable(self.accumErr)
+        writable(self.devErr)[...] = error
+        accumulated += error
 
     def _admit(self, pred: Any, target: Any) -> tuple[Any, Any]:
         return mapArrays(self._onDevice, pred), mapArrays(self._onDevice, target)

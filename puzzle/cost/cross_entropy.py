@@ -8,7 +8,6 @@ from puzzle.errors import CostError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.portable import asType, widened
 from puzzle.kernels.softmax import crossEntropy
-from puzzle.kernels.vector import total
 
 
 class CrossEntropy(ClassCost):
@@ -35,7 +34,7 @@ class CrossEntropy(ClassCost):
     def calcError(self, pred: GPUArray, target: GPUArray) -> None:
         if self._losses is None:  # A subclass has its own calcGrad.
             CrossEntropy.calcGrad(self, pred, target)
-        self._record(total(self._losses) * (len(pred) / target.size))
+        self._recordSum(self._losses, len(pred) / target.size)
         self._losses = None
 
     def checkDataShape(self, pred: GPUArray, target: GPUArray) -> None:

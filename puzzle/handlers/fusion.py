@@ -90,7 +90,8 @@ def _fuse(run: Run, forBackward: bool) -> type[Stage]:
         run.take(lambda add: type(add) is Add)
         run.take(_isClamp)
         return NormStage
-    if kind is Linear and run.take(_isRelu):
+    if kind is Linear:
+        run.take(_isRelu)
         return LinearStage
     return SumStage if kind is Add and _joinsTwo(run.places[0]) and run.take(_isRelu) else Stage
 

@@ -64,7 +64,7 @@ class Handler:
         """
         data, count = samples.asSamples(self, data)
         size = wholeNumber(self, "macroBatchSize", macroBatchSize, error=HandlerError)
-        macroBatches = samples.runs(count, size, self._needsTwoSamples())
+        macroBatches = samples.runs(count, size, self._needsTwoSamples)
         inMemory = all(map(samples.isInMemory, arraysIn(data)))
         order = _order(count if inMemory else len(macroBatches), random)
 
@@ -83,7 +83,7 @@ class Handler:
 
     def _handleRows(self, data: Any, rows: np.ndarray, state: Any) -> None:
         size = wholeNumber(self, "batchsize", self.batchsize, error=HandlerError)
-        batches = samples.runs(len(rows), size, self._needsTwoSamples())
+        batches = samples.runs(len(rows), size, self._needsTwoSamples)
         self.totalBatches = len(batches)
         for index, (first, end) in enumerate(batches):
             self.currBatch = index + 1

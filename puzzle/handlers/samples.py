@@ -1,5 +1,6 @@
 """Cutting data along axis 0."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -60,9 +61,9 @@ def gather(data: Any, rows: np.ndarray) -> Any:
     return mapArrays(lambda array: takeRows(array, rows) if isinstance(array, GPUArray) else array[rows], data)
 
 
-def runs(count: int, size: int, joinLoneSample: bool) -> list[tuple[int, int]]:
+def runs(count: int, size: int, joinsLoneSample: Callable[[], bool]) -> list[tuple[int, int]]:
     """(first, end) of each run of `size` samples; the last is shorter, or longer if it took in a lone one."""
     starts = list(range(0, count, size))
-    if joinLoneSample and size > 1 and count > 1 and count % size == 1:
+    if size > 1 and count > 1 and count % size == 1 and joinsLoneSample():
         starts.pop()
     return list(zip(starts, [*starts[1:], count], strict=True))

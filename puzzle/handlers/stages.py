@@ -6,16 +6,19 @@ from typing import Any
 from puzzle.device.array import GPUArray
 from puzzle.handlers.dataflow import BATCH_NORMS, Place, Source
 from puzzle.kernels.conv import conv2d, conv2dBackward
+from puzzle.kernels.dense import denseBackward
 from puzzle.kernels.formula import Value, where
 from puzzle.kernels.fused import elementwise
+from puzzle.kernels.layout import channelsLast
 from puzzle.kernels.norm_block import Clamp, foldNorm, normBlock, normBlockBackward
 from puzzle.kernels.vector import wherePositive
-from puzzle.modules import Activation, Add, GlobalAvgPool, Linear, MaxPool2D, Module
+from puzzle.modules import Activation, Add, Concat, GlobalAvgPool, Linear, MaxPool2D, Module
 from puzzle.modules.conv import ConvND
+from puzzle.modules.linear import asMatrix, likeRows
 from puzzle.modules.normalizer import Normalizer
 from puzzle.modules.pool import PoolND
 
-GIVE_FRESH_GRADIENTS = (ConvND, GlobalAvgPool, Linear, Normalizer, PoolND)
+GIVE_FRESH_GRADIENTS = (Concat, ConvND, GlobalAvgPool, Linear, Normalizer, PoolND)
 
 
 class Stage:
@@ -95,10 +98,12 @@ class ConvStage(FusedStage):
         self.norm, self.pool = self._member(*BATCH_NORMS), self._member(MaxPool2D)
         fused = {"relu": self._member(Activation) is not None, "pool": self.pool is not None}
         self.conv = dataclasses.replace(self.module._convolution().planar, **fused)
+        if self.conv.pool and self.conv.window.size != (3, 3) and self.module.train:
+            self.module._optimizeAs(self.conv)  # Visiting only the winners may now beat Winograd.
 
     def forward(self, data: Any) -> GPUArray:
         layer, norm = self.module, self.norm
-        data = layer._admit(data)
+        data = channelsLast(layer._admit(data))  # Here, or backward would convert it again.
         for follower in filter(None, (norm, self.pool)):
             follower.checkDataShape(layer.dataShapeFrom(data.shape))
         self.free()
@@ -122,21 +127,29 @@ class ConvStage(FusedStage):
 
 
 class LinearStage(FusedStage):
-    """Linear with a ReLU."""
+    """Linear, perhaps with a ReLU."""
 
     def forward(self, data: Any) -> Any:
-        layer = self.module
+        layer, rectifies = self.module, len(self.places) > 1
         data = layer._admit(data)
-        result = layer._project(data, relu=True)
+        result = layer._project(data, rectifies)
         self.free()
-        self._keep(None, result)
-        layer.inData, layer._outShapes = data, result.shape
+        self._keep(data, result if rectifies else None)
+        self._shape = result.shape
         return result
 
     def backward(self, grad: Any, updGrad: bool, momentum: float, isSpare: bool) -> Any:
         self._checkTrace()
-        grad = self.module._admitGradient(grad)
-        return super().backward(wherePositive(grad, self.trace, out=grad if isSpare else None), updGrad, momentum, True)
+        layer = self.module
+        if not isinstance(grad, GPUArray) or grad.shape != self._shape:
+            layer._outShapes = self._shape
+            grad = layer._admitGradient(grad)
+        y = None if self.trace is None else asMatrix(self.trace)
+        dw, db = (layer._gradientOf("W"), layer._gradientOf("b")) if layer.train else (None, None)
+        dx = denseBackward(
+            asMatrix(self.input), layer.W, layer.transpose, asMatrix(grad), y, updGrad, dw, db, momentum, isSpare
+        )
+        return None if dx is None else likeRows(dx, grad)
 
 
 class NormStage(FusedStage):

@@ -6,7 +6,7 @@ from puzzle.handlers import samples
 from puzzle.handlers.handler import Callback, Handler
 from puzzle.handlers.precision import FullPrecision, MixedPrecision
 from puzzle.modules import Module
-from puzzle.nesting import shapesOf
+from puzzle.nesting import arraysIn, shapesOf
 from puzzle.optimizers import Optimizer
 
 
@@ -83,7 +83,8 @@ class Trainer(Handler):
         if self._uncheckedTargets is not None:
             # It waits for the first prediction, since only that tells how many classes there are.
             targets, self._uncheckedTargets = self._uncheckedTargets, None
-            self.cost._checkAllTargets(shapesOf(pred), targets)
+            if next(arraysIn(targets)).shape[0] > len(next(arraysIn(target))):
+                self.cost._checkAllTargets(shapesOf(pred), targets)
         overwrites = schedule.canOverwriteGradients and not accumulates
         if not overwrites:
             precision.zeroGradients(self.optimizer)

@@ -20,7 +20,7 @@ def floatType(operation: str, array: GPUArray, ndim: int | None = None) -> np.dt
 def expect(operation: str, name: str, array: GPUArray | None, shape: Shape, dtype: np.dtype) -> None:
     if not isinstance(array, GPUArray):
         raise ArrayError(f"{operation}: {name} must be a GPUArray, got {type(array).__name__}")
-    if array.shape != shape or array.dtype != dtype:
+    if array._data.shape != shape or array._data.dtype != dtype:
         raise ArrayError(f"{operation}: {name} must be {dtype} of shape {shape}, got {array.dtype} of {array.shape}")
 
 
@@ -33,6 +33,7 @@ def expectPerMap(operation: str, name: str, array: GPUArray | None, maps: int, d
 def expectOutput(operation: str, name: str, array: GPUArray, *inputs: GPUArray | None) -> None:
     if not isContiguous(array):
         raise ArrayError(f"{operation}: {name} must be C-contiguous, got strides {array.strides}")
-    if any(other is not None and overlap(array, other) for other in inputs):
-        raise ArrayError(f"{operation}: {name} shares memory with another argument")
+    for other in inputs:
+        if other is not None and overlap(array, other):
+            raise ArrayError(f"{operation}: {name} shares memory with another argument")
     writable(array)

@@ -1,5 +1,6 @@
 """Two-dimensional convolution (cross-correlation), with the bias, ReLU and pooling that may be fused to it."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -23,11 +24,16 @@ COLUMN_ELEMENTS = 1 << 22  # The portable version unfolds about this many elemen
 
 
 class ConvAlgo(StrEnum):
-    """The tuned algorithms. The Winograd ones take 3x3 and 5x5 filters with stride 1 and one group."""
+    """The tuned algorithms. All but the first take one group only.
+
+    `winograd` and `winogradStaged` take 3x3 and 5x5 filters with stride 1. `winogradRows` takes those filters that
+    are tall enough for their stride to gain by it.
+    """
 
     implicitGemm = "implicitGemm"
     winograd = "winograd"  # Each thread takes tiles through all stages: for small filter banks.
     winogradStaged = "winogradStaged"  # The threads share each stage: for large ones.
+    winogradRows = "winogradRows"  # Transforms down the image only: for few maps, large filters and strides.
 
 
 @dataclass(frozen=True)
@@ -39,13 +45,23 @@ class Convolution:
     relu: bool = False
     pool: bool = False
 
-    @property
+    @functools.cached_property
     def algorithms(self) -> tuple[ConvAlgo, ...]:
-        window = self.window
-        dilates = window.dilation != (1, 1)
-        plain = window.size in ((3, 3), (5, 5)) and window.stride == (1, 1) and self.groups == 1 and not (dilates and self.pool)
-        return tuple(ConvAlgo) if plain else (ConvAlgo.implicitGemm,)
+        window, found = self.window, [ConvAlgo.implicitGemm]
+        tiles = window.size in ((3, 3), (5, 5)) and window.stride == (1, 1)
+        if self.groups == 1 and tiles and not (self.pool and window.dilation != (1, 1)):
+            found += ConvAlgo.winograd, ConvAlgo.winogradStaged
+        if self.groups == 1 and window.dilation[0] == 1 and 2 * self.bands <= window.size[0]:
+            found.append(ConvAlgo.winogradRows)
+        return tuple(found)
 
+    @property
+    def bands(self) -> int:
+        """How many sets of three rows, a stride apart, cover a filter."""
+        size, stride = self.window.size[0], self.window.stride[0]
+        return sum(len(range(phase, size, 3 * stride)) for phase in range(min(size, stride)))
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019  It is a value, and every pass asks.
     def outputShape(self, shape: Shape, outMaps: int) -> Shape:
         size = self.window.outputSize(shape[2], shape[3])
         return (shape[0], outMaps, *(POOL_WINDOW.outputSize(*size) if self.pool else size))

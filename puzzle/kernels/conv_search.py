@@ -7,16 +7,18 @@ from collections.abc import Callable
 import numpy as np
 
 from puzzle import settings
-from puzzle.device.array import Shape, allocate
+from puzzle.device.array import Shape, allocate, to_gpu
 from puzzle.device.devices import CPU, currentDevice
-from puzzle.kernels.conv import ConvAlgo, Convolution, conv2d, conv2dBackward
+from puzzle.kernels.conv import NO_WINNER, WINNER_TYPE, ConvAlgo, Convolution, conv2d, conv2dBackward
 from puzzle.kernels.conv_nd import ConvolutionND
 from puzzle.kernels.dispatch import DOUBLE, SINGLE, tunedPathIsOn, tunedVersion
-from puzzle.kernels.layout import emptyChannelsLast
+from puzzle.kernels.layout import channelsLast, emptyChannelsLast
 from puzzle.kernels.weight_cache import WeightCache
 
-ROUNDS = 4
+FEWEST_LAPS, MOST_LAPS, ENOUGH_SECONDS = 4, 40, 0.1
 HOPELESS = 1.6  # An algorithm this many times slower than the best is not timed again.
+MOST_PICTURE_MAPS = 4
+HEAD_START = 1.08  # Of the fixed rule's choice, so that noise alone does not overturn it.
 
 
 def tuneConvolution(
@@ -48,32 +50,38 @@ def fastestAlgorithms(
 def _search(
     shape: Shape, outMaps: int, conv: Convolution, memlimit: int | None, caches: bool
 ) -> tuple[ConvAlgo, ConvAlgo]:
-    # The time does not depend on the values, so nothing is drawn from the user's random generators.
     x = emptyChannelsLast(shape, SINGLE).fill(1)
     dy = emptyChannelsLast(conv.outputShape(shape, outMaps), SINGLE).fill(1)
     w = allocate((outMaps, shape[1] // conv.groups, *conv.window.size), SINGLE).fill(1)
     dw, kept = w.copy(), {algo: WeightCache() for algo in conv.algorithms if caches}
+    trace = None
+    if conv.pool:  # Only here does the time depend on values. They are not drawn from the user's generators.
+        winners = np.random.default_rng(0).integers(NO_WINNER + conv.relu, size=dy.shape, dtype=WINNER_TYPE)
+        trace = channelsLast(to_gpu(winners))
 
-    def affordable(backward: bool) -> list[ConvAlgo]:
+    def fastest(backward: bool, run: Callable[[ConvAlgo], object]) -> ConvAlgo:
         measure = tunedVersion("cpu", "conv", "workspaceBytes")
         needs = {algo: measure(shape, outMaps, conv, algo, backward) for algo in conv.algorithms}
-        return [algo for algo in needs if memlimit is None or needs[algo] <= max(memlimit, min(needs.values()))]
+        affordable = [algo for algo in needs if memlimit is None or needs[algo] <= max(memlimit, min(needs.values()))]
+        return _race(affordable, tunedVersion("cpu", "conv", "chooseAlgorithm")(shape, outMaps, conv, backward), run)
 
+    # So few maps are a picture, and a net's input gets no gradient.
+    wantInput = shape[1] > MOST_PICTURE_MAPS
     return (
-        _race(affordable(False), lambda algo: conv2d(x, w, None, conv, algo, kept.get(algo))),
-        _race(affordable(True), lambda algo: conv2dBackward(x, w, dy, conv, algo, dw=dw)),
+        fastest(False, lambda algo: conv2d(x, w, None, conv, algo, kept.get(algo))),
+        fastest(True, lambda algo: conv2dBackward(x, w, dy, conv, algo, trace=trace, wantInput=wantInput, dw=dw)),
     )
 
 
-def _race(entrants: list[ConvAlgo], run: Callable[[ConvAlgo], object]) -> ConvAlgo:
-    best = dict.fromkeys(entrants, float("inf"))
-    for lap in range(ROUNDS):
-        if len(entrants) == 1:
+def _race(entrants: list[ConvAlgo], favourite: ConvAlgo, run: Callable[[ConvAlgo], object]) -> ConvAlgo:
+    best, end = dict.fromkeys(entrants, float("inf")), time.perf_counter() + ENOUGH_SECONDS
+    for lap in range(MOST_LAPS):
+        if len(entrants) == 1 or (lap >= FEWEST_LAPS and time.perf_counter() > end):
             break
         for algo in entrants:
             start = time.perf_counter()
             run(algo)
-            best[algo] = min(best[algo], time.perf_counter() - start)
+            best[algo] = min(best[algo], (time.perf_counter() - start) / (HEAD_START if algo == favourite else 1))
         if lap:  # The first lap pays for fresh pages.
             entrants = [algo for algo in entrants if best[algo] < HOPELESS * min(best.values())]
     return min(entrants, key=best.__getitem__)

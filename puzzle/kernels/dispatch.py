@@ -85,9 +85,9 @@ def tunable(portable: Callable[P, R]) -> Callable[P, R]:
                 if argument._storage.device is not device:
                     raise misplaced(argument)
                 data = argument._data
-                if data.dtype == HALF:
-                    isHalf = True
-                if data.dtype == DOUBLE or not data.size:
+                if (dtype := data.dtype) is not SINGLE:  # Quicker than comparing, and nearly always enough.
+                    isHalf, tuned = isHalf or dtype == HALF, tuned and dtype != DOUBLE
+                if not data.size:
                     tuned = False
         if tuned and not (isHalf and device is CPU) and tunedPathIsOn(device):
             twin = tunedVersion(device.kind, family, name)
@@ -98,6 +98,17 @@ def tunable(portable: Callable[P, R]) -> Callable[P, R]:
             return _inSinglePrecision(run, args)
         with np.errstate(all="ignore"):  # Like the tuned kernels, let inf and NaN speak for themselves.
             return portable(*args, **kwargs)
+
+    return run
+
+
+def tunableInAnyType(portable: Callable[P, R]) -> Callable[P, R]:
+    """As `tunable`, for a portable version that takes float16 as it is, going by its first argument."""
+    tuned = tunable(portable)
+
+    @functools.wraps(portable)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (portable if args[0].dtype == HALF else tuned)(*args, **kwargs)  # type: ignore[attr-defined]
 
     return run
 

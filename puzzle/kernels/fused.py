@@ -16,7 +16,7 @@ from puzzle.kernels.formula import OPERATIONS, Trace, comparesIntegers, trace
 from puzzle.kernels.layout import emptyLike
 
 Argument = GPUArray | float | np.number
-Launcher = Callable[[Sequence[Argument], list[GPUArray]], None]
+Launcher = Callable[[Sequence[Argument], Sequence[GPUArray]], None]
 
 MOST_PLANS = 1024
 
@@ -25,7 +25,7 @@ MOST_PLANS = 1024
 class Plan:
     dtype: np.dtype
     tunable: bool
-    model: int  # The array whose shape and layout the outputs take.
+    model: int  # The argument whose shape and layout the outputs take.
     launch: Launcher | None = None
 
 
@@ -48,32 +48,32 @@ class ElementwiseKernel:
         return trace(self._formula)
 
     def __call__(self, *args: Argument, out: GPUArray | Sequence[GPUArray] | None = None) -> Any:
-        arrays = [arg for arg in args if isinstance(arg, GPUArray)]
-        outs: list[Any] = list(out) if isinstance(out, (tuple, list)) else [out]
+        outs: Sequence[Any] = () if out is None else out if isinstance(out, (tuple, list)) else (out,)
 
         # Calls repeat every step, so the checks and choices for each form of call are made once.
         device = currentDevice()
-        form = (device, tuple(map(formOf, args)), None if out is None else tuple(map(formOf, outs)))
-        plan = self._plans.get(form) or self._makePlan(form, args, arrays, None if out is None else outs)
+        form = (device, len(args), out is None, *map(formOf, (*args, *outs)))
+        plan = self._plans.get(form) or self._makePlan(form, args, None if out is None else outs)
 
         if out is None:
-            outs = [emptyLike(arrays[plan.model], plan.dtype) for _ in self._trace.results]
+            outs = [emptyLike(args[plan.model], plan.dtype) for _ in self._trace.results]  # type: ignore[arg-type]
         for array in outs:
-            writable(array)
+            array._forWriting()
         tuned = plan.tunable and tunedPathIsOn(device)
         if tuned and plan.launch is None:
             plan.launch = tunedVersion(device.kind, "fused", "prepare")(self._trace, self._loops, args, outs)
             plan.tunable = plan.launch is not None
-        if tuned and plan.launch is not None and (out is None or _alignedOrApart(outs, arrays)):
+        if tuned and plan.launch is not None and (out is None or _alignedOrApart(outs, args)):
             plan.launch(args, outs)
         else:
             _runPortable(self._trace, args, outs, DOUBLE if plan.dtype == DOUBLE else SINGLE)
         return tuple(outs) if self._trace.returnsTuple else outs[0]
 
-    def _makePlan(self, form: Any, args: Sequence[Argument], arrays: list[GPUArray], outs: Any) -> Plan:
+    def _makePlan(self, form: Any, args: Sequence[Argument], outs: Any) -> Plan:
+        arrays = [arg for arg in args if isinstance(arg, GPUArray)]
         self._check(args, arrays)
-        model = next((index for index, array in enumerate(arrays) if array.ndim), 0)
-        like = arrays[model]
+        like = next((array for array in arrays if array.ndim), arrays[0])
+        model = next(index for index, arg in enumerate(args) if arg is like)
         dtype = max([x.dtype for x in arrays if x.dtype.kind == "f" and x.ndim == like.ndim], default=SINGLE)
         if outs is not None:
             self._checkOutputs(outs, like)
@@ -95,12 +95,13 @@ class ElementwiseKernel:
         for array in arrays:
             readable(array)  # Refuses one on another device.
 
-    def _checkOutputs(self, outs: list[GPUArray], like: GPUArray) -> None:
+    def _checkOutputs(self, outs: Sequence[GPUArray], like: GPUArray) -> None:
         if len(outs) != len(self._trace.results):
             raise ArrayError(f"{self._name}: expected {len(self._trace.results)} arrays in `out`, got {len(outs)}")
         for array in outs:
             isFloat = isinstance(array, GPUArray) and array.dtype.kind == "f"
             expect(self._name, "out", array, like.shape, array.dtype if isFloat else SINGLE)
+            readable(array)
 
 
 def elementwise(formula: Callable[..., Any]) -> ElementwiseKernel:
@@ -121,18 +122,20 @@ def elementwise(formula: Callable[..., Any]) -> ElementwiseKernel:
     return ElementwiseKernel(formula)
 
 
-def _alignedOrApart(outs: list[GPUArray], arrays: list[GPUArray]) -> bool:
+def _alignedOrApart(outs: Sequence[GPUArray], args: Sequence[Argument]) -> bool:
     """A fused loop may write over an input only element for element."""
-    return all(
-        (addressOf(array), array.strides, array.dtype) == (addressOf(out), out.strides, out.dtype)
-        for out in outs
-        for array in arrays
-        if array is not out and overlap(array, out)
-    )
+    for array in args:
+        if isinstance(array, GPUArray):
+            storage = array._storage
+            for out in outs:
+                meet = out is not array and (out._storage is storage or storage.exported) and overlap(array, out)
+                if meet and (addressOf(array), array.strides, array.dtype) != (addressOf(out), out.strides, out.dtype):
+                    return False
+    return True
 
 
 @np.errstate(all="ignore")
-def _runPortable(formula: Trace, args: Sequence[Argument], outs: list[GPUArray], real: np.dtype) -> None:
+def _runPortable(formula: Trace, args: Sequence[Argument], outs: Sequence[GPUArray], real: np.dtype) -> None:
     raw: list[Any] = [readable(arg) if isinstance(arg, GPUArray) else arg for arg in args]
     types = [getattr(value, "dtype", real) for value in raw]
     values: list[Any] = [real.type(x) if np.isscalar(x) else x.astype(real, copy=False) for x in raw]

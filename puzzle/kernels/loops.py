@@ -21,7 +21,7 @@ def signatureOf(args: Sequence[Argument], out: GPUArray) -> Signature:
     )
 
 
-def arrangerFor(outs: list[GPUArray]) -> Callable[[GPUArray], GPUArray] | None:
+def arrangerFor(outs: Sequence[GPUArray]) -> Callable[[GPUArray], GPUArray] | None:
     """What brings an input into the outputs' memory order; None if they have no dense one in common."""
     if all(map(isContiguous, outs)):
         return contiguous

@@ -8,6 +8,7 @@ import numpy as np
 from puzzle.device.array import GPUArray, Shape, allocate, isContiguous, readable, writable
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
+from puzzle.kernels.dispatch import tunableInAnyType
 from puzzle.kernels.layout import emptyChannelsLast, isChannelsLast
 from puzzle.kernels.portable import portable
 
@@ -46,17 +47,25 @@ def concatenate(arrays: Sequence[GPUArray], axis: int, out: GPUArray | None = No
     for array in arrays:
         expect("concatenate", "each array", array, array.shape, arrays[0].dtype)
     expect("concatenate", "out", out, shape, arrays[0].dtype)
-    np.concatenate([readable(array) for array in arrays], axis, out=writable(out))
+    joinOrSplit(out, arrays, axisIndex(axis, out.ndim), False)
     return out
 
 
 def split(array: GPUArray, sizes: Sequence[int], axis: int) -> list[GPUArray]:
     """Cut an array along an axis into copies of the given sizes."""
     parts = [_emptyAs(array, shape) for shape in splitShapes(array.shape, sizes, axis)]
-    ends = list(itertools.accumulate(sizes))[:-1]
-    for part, values in zip(parts, np.split(readable(array), ends, axis), strict=True):
-        writable(part)[...] = values
+    joinOrSplit(array, parts, axisIndex(axis, array.ndim), True)
     return parts
+
+
+@tunableInAnyType
+def joinOrSplit(whole: GPUArray, parts: Sequence[GPUArray], axis: int, splits: bool) -> None:
+    if not splits:
+        np.concatenate([readable(part) for part in parts], axis, out=writable(whole))
+        return
+    ends = list(itertools.accumulate(part.shape[axis] for part in parts))[:-1]
+    for part, values in zip(parts, np.split(readable(whole), ends, axis), strict=True):
+        writable(part)[...] = values
 
 
 def tile(array: GPUArray, times: int, axis: int) -> GPUArray:

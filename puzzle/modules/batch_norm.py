@@ -4,10 +4,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from puzzle.arguments import realNumber, wholeNumber
-from puzzle.device.array import GPUArray, Shape
+from puzzle.device.array import GPUArray, Shape, allocate
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
-from puzzle.kernels.blend import blendInto
 from puzzle.kernels.formula import Value, sqrt, where
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.norm import batchMoments, batchNorm, batchNormBackward, batchNormSums
@@ -25,14 +24,16 @@ def inverseDeviation(variance: Value, epsilon: Value) -> Value:
 
 
 @elementwise
-def blendedIfFinite(
-    mean: Value, var: Value, batchMean: Value, batchVar: Value, factor: Value, varFactor: Value
-) -> tuple[Value, Value]:
-    def blended(running: Value, update: Value) -> Value:
-        finite = (abs(batchMean) < math.inf) & (batchVar < math.inf)
-        return where(finite, where(factor < 1, (1 - factor) * running, 0) + update, running)
+def movedStatistics(
+    mean: Value, var: Value, batchMean: Value, batchVar: Value, factor: Value, varFactor: Value, skipsOverflow: Value
+) -> tuple[Value, ...]:
+    """The new running statistics, and the old."""
 
-    return blended(mean, factor * batchMean), blended(var, varFactor * batchVar)
+    def blended(running: Value, update: Value) -> Value:
+        counts = ((abs(batchMean) < math.inf) & (batchVar < math.inf)) | (skipsOverflow < 1)
+        return where(counts, where(factor < 1, (1 - factor) * running, 0) + update, running)
+
+    return blended(mean, factor * batchMean), blended(var, varFactor * batchVar), mean, var
 
 
 class BatchNormND(Normalizer):
@@ -108,7 +109,8 @@ class BatchNormND(Normalizer):
         """The mean and inverse deviation to normalise by. The running ones move, if the layer tracks them."""
         self._earlierStatistics = None
         moments = batchMoments(data) if self._tracks() else (self.mean, self.var)
-        self.savemean, variance = (moment.reshape(self.mean.shape) for moment in moments)
+        shape = self.mean.shape
+        self.savemean, variance = (x if x.shape == shape else x.reshape(shape) for x in moments)
         self.saveinvvar = inverseDeviation(variance, self.epsilon)
         if self._tracks():
             self._track(variance, data.size // self.maps)
@@ -118,15 +120,14 @@ class BatchNormND(Normalizer):
         return self.train and not self.frozen
 
     def _track(self, variance: GPUArray, count: int) -> None:
-        self._earlierStatistics = self.mean.copy(), self.var.copy()
+        running = self.mean, self.var
+        earlier = allocate(self.mean.shape, self.mean.dtype), allocate(self.var.shape, self.var.dtype)
+        factor = max(self.initFactor / (self.numOfProps + 1), self.minFactor)
+        skipsOverflow = isinstance(lossScale.get(), GPUArray)  # In mixed precision, training goes on after one.
+        rates = factor, factor * count / (count - 1), float(skipsOverflow)
+        movedStatistics(*running, self.savemean, variance, *rates, out=(*running, *earlier))
+        self._earlierStatistics = earlier
         self.numOfProps += 1
-        factor = max(self.initFactor / self.numOfProps, self.minFactor)
-        varFactor, running = factor * count / (count - 1), (self.mean, self.var)
-        if isinstance(lossScale.get(), GPUArray):  # In mixed precision, training goes on after an overflow.
-            blendedIfFinite(*running, self.savemean, variance, factor, varFactor, out=running)
-        else:
-            blendInto(self.mean, self.savemean, factor, 1 - factor)
-            blendInto(self.var, variance, varFactor, 1 - factor)
 
     def _undoForward(self) -> None:
         if self._earlierStatistics is not None:

@@ -5,10 +5,11 @@ import numpy as np
 
 from puzzle.arguments import perAxis, wholeNumber
 from puzzle.device.array import GPUArray, Shape
+from puzzle.device.devices import CPU, currentDevice
 from puzzle.errors import ModuleError
-from puzzle.kernels.conv import ConvAlgo
+from puzzle.kernels.conv import ConvAlgo, Convolution
 from puzzle.kernels.conv_nd import ConvolutionND, convFilterGradient, convForward, convInputGradient, convolutionOf
-from puzzle.kernels.conv_search import tuneConvolution
+from puzzle.kernels.conv_search import fastestAlgorithms, tuneConvolution
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
@@ -79,6 +80,8 @@ class ConvND(FilterBank):
     They are for the CPU; on a GPU, cuDNN chooses.
     """
 
+    _tuning: tuple[Shape, int | None, ConvAlgo | None] | None = None
+
     def __init__(
         self,
         inmaps: int,
@@ -121,6 +124,14 @@ class ConvND(FilterBank):
         self.dataShapeFrom(shape)
         self.fwdAlgo, self.bwdDataAlgo = self._fastest(shape, memlimit)
         self.bwdFilterAlgo = self.bwdDataAlgo
+        self._tuning = tuple(shape), memlimit, self.bwdDataAlgo
+
+    def _optimizeAs(self, fused: Convolution) -> None:
+        """Choose the backward algorithm again for a fused form, if it is still the choice of `optimizeForShape`."""
+        if self._tuning is not None:
+            (shape, memlimit, chosen), self._tuning = self._tuning, None
+            if chosen is not None and chosen == self.bwdDataAlgo == self.bwdFilterAlgo and currentDevice() is CPU:
+                self.bwdDataAlgo = self.bwdFilterAlgo = fastestAlgorithms(shape, len(self.W), fused, memlimit)[1]
 
 
 class Conv1D(ConvND):

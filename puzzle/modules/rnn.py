@@ -136,7 +136,9 @@ class RNN(WeightedModule):
             drop = RandomDrop(sequence.shape, self.dropout if self.train and first else 0)
             sequence = drop(sequence)
             sweeps = [SWEEPS[self.mode](sequence, weights[first + j], reverse=j == 1) for j in range(directions)]
-            sequence = concatenate([sweep.output for sweep in sweeps], axis=2)
+            outputs = [sweep.output for sweep in sweeps]
+            isPrivate = directions == 1 and not self.getSequences  # Then no later layer can write to it.
+            sequence = outputs[0] if isPrivate else concatenate(outputs, axis=2)
             layers.append((drop, sweeps))
 
         self._layers, self.fulldata = layers, asType(sequence, data.dtype)
@@ -182,7 +184,8 @@ class RNN(WeightedModule):
         into = self.descRnn.stacked(dw)
         for layer, (drop, sweeps) in reversed(list(enumerate(self._layers))):
             dx = zeros((*dy.shape[:2], into[layer * directions].w.shape[1]), dtype) if layer or wantInput else None
-            for j, part in enumerate(split(dy, [self.hsize] * directions, axis=2)):
+            isOurs = directions == 1 and dy is not grad
+            for j, part in enumerate([dy] if isOurs else split(dy, [self.hsize] * directions, axis=2)):
                 sweeps[j].backward(part, into[layer * directions + j], dx)
             dy = None if dx is None else drop(dx)
         self._unroundedDw, self.dw = dw, asType(dw, self.W.dtype)

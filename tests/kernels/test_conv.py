@@ -44,7 +44,10 @@ def pairs(low, high):
 
 
 windows = st.builds(Window, pairs(1, 5), pairs(1, 3), pairs(0, 4), pairs(1, 2))
-winogradWindows = st.builds(Window, st.sampled_from([(3, 3), (5, 5)]), pad=pairs(0, 5), dilation=st.just((1, 1)) | pairs(1, 3))
+winogradWindows = st.builds(
+    Window, st.sampled_from([(3, 3), (5, 5)]), pad=pairs(0, 5), dilation=st.just((1, 1)) | pairs(1, 3)
+)
+tallWindows = st.builds(Window, pairs(2, 11), pairs(1, 4), pairs(0, 5), st.sampled_from([(1, 1), (1, 2)]))
 mapCounts = st.integers(1, 20) | st.sampled_from([32, 48, 67, 130])
 
 
@@ -136,7 +139,9 @@ def test_the_backward_pass_over_pooling_winners_agrees_too(case, layout, threads
     checkAgainstFloat64(pooled, ConvAlgo.implicitGemm, layout, threads, rng, momentum)
 
 
-@given(cases(st.just(Window((1, 1))), st.just(1), mapCounts | st.just(300), 30), layouts, threadCounts, generators, momenta)
+@given(
+    cases(st.just(Window((1, 1))), st.just(1), mapCounts | st.just(300), 30), layouts, threadCounts, generators, momenta
+)
 def test_pointwise_filters_agree_too(case, layout, threads, rng, momentum):
     checkAgainstFloat64(case, None, layout, threads, rng, momentum)
 
@@ -144,6 +149,13 @@ def test_pointwise_filters_agree_too(case, layout, threads, rng, momentum):
 @given(cases(winogradWindows, st.integers(2, 5), mapCounts), layouts, threadCounts, generators)
 def test_groups_with_stride_one_agree_too(case, layout, threads, rng):
     checkAgainstFloat64(case, None, layout, threads, rng)
+
+
+@pytest.mark.cpuOnly
+@given(cases(tallWindows, st.just(1), mapCounts, extra=20), layouts, threadCounts, generators, momenta)
+def test_winograd_by_rows_agrees_with_the_portable_version(case, layout, threads, rng, momentum):
+    assume(ConvAlgo.winogradRows in case.conv.algorithms)
+    checkAgainstFloat64(case, ConvAlgo.winogradRows, layout, threads, rng, momentum)
 
 
 def test_groups_wider_than_a_slice_agree_too(rng):
@@ -214,7 +226,7 @@ def test_the_search_keeps_to_the_memory_limit():
 
 
 def test_winograd_is_refused_for_other_geometries():
-    with pytest.raises(ArrayError, match="must be one of implicitGemm here, got winograd"):
+    with pytest.raises(ArrayError, match="must be one of implicitGemm, winogradRows here, got winograd"):
         conv2d(zeros((1, 1, 6, 6)), zeros((1, 1, 3, 5)), None, Convolution(Window((3, 5))), ConvAlgo.winograd)
 
 

@@ -1,6 +1,7 @@
 """Bindings of the convolutions in src/, and the rule that picks one."""
 
 import ctypes
+import functools
 import math
 from typing import Any
 
@@ -21,33 +22,55 @@ Conv = structure(
     "scale momentum",
 )
 
-FAMILIES = {"implicitGemm": "direct", "winograd": "winograd", "winogradStaged": "winograd", "depthwise": "depthwise"}
+FAMILIES = {
+    "implicitGemm": "direct",
+    "winograd": "winograd",
+    "winogradStaged": "winograd",
+    "winogradRows": "rows",
+    "depthwise": "depthwise",
+}
 FEWEST_WINOGRAD_MAPS = 16
 FEWEST_WINOGRAD_TILES = 16
+FEWEST_ROWS_DEPTH = 24
+FEWEST_ROWS_PIXELS = 1024
+MOST_SPARSE_FILTERS = 32 * 32
 MOST_PRIVATE_FILTERS = 128 * 128
 
 
 def chooseAlgorithm(shape: Shape, outMaps: int, conv: Convolution, backward: bool) -> ConvAlgo:
     """The fixed rule, which depends on shapes and the thread count alone so that runs repeat."""
-    images, inMaps, height, width = shape
-    outH, outW = conv.window.outputSize(height, width)
-    if ConvAlgo.winograd not in conv.algorithms:
-        return ConvAlgo.implicitGemm
-    size = conv.window.size[0]
-    axes = zip((outH, outW), conv.window.dilation, strict=True)
-    tilesPerImage = math.prod(-(-outputs // ((7 - size) * dilation)) * dilation for outputs, dilation in axes)
-
-    # A tile takes 36 products where a pixel takes 9 or 25. The transforms must be repaid too: those of the
-    # tiles by enough maps, and that of the filters by enough tiles.
-    saves = 36 * tilesPerImage * 1.5 < size * size * outH * outW
-    repaid = min(inMaps, outMaps) >= FEWEST_WINOGRAD_MAPS and images * tilesPerImage >= FEWEST_WINOGRAD_TILES
-    if not (saves and repaid):
-        return ConvAlgo.implicitGemm
+    images, inMaps = shape[:2]
+    window, (outH, outW) = conv.window, conv.window.outputSize(*shape[2:])
+    if backward and conv.pool and window.size == (5, 5) and inMaps * outMaps <= MOST_SPARSE_FILTERS:
+        return ConvAlgo.implicitGemm  # It visits only the pooling's winners.
+    if not _suitsTiles(images, min(inMaps, outMaps), outH, outW, conv):
+        # A stripe of four rows takes six products for each band, and its transforms must be repaid by their depth.
+        saves = 6 * conv.bands * -(-outH // 4) * 1.25 < window.size[0] * outH
+        repaid = (
+            conv.bands * window.size[1] * inMaps >= FEWEST_ROWS_DEPTH and images * outH * outW >= FEWEST_ROWS_PIXELS
+        )
+        return (
+            ConvAlgo.winogradRows
+            if ConvAlgo.winogradRows in conv.algorithms and saves and repaid
+            else ConvAlgo.implicitGemm
+        )
 
     threads = threadCount()
     imagesDivide = -images % threads <= images // 8  # Backward, a thread takes whole images.
     private = inMaps * outMaps <= MOST_PRIVATE_FILTERS and (imagesDivide or not backward)
     return ConvAlgo.winograd if private else ConvAlgo.winogradStaged
+
+
+def _suitsTiles(images: int, maps: int, outH: int, outW: int, conv: Convolution) -> bool:
+    if ConvAlgo.winograd not in conv.algorithms:
+        return False
+    size, axes = conv.window.size[0], zip((outH, outW), conv.window.dilation, strict=True)
+    tilesPerImage = math.prod(-(-outputs // ((7 - size) * dilation)) * dilation for outputs, dilation in axes)
+
+    # A tile takes 36 products where a pixel takes 9 or 25. The transforms must be repaid too: those of the
+    # tiles by enough maps, and that of the filters by enough tiles.
+    saves = 36 * tilesPerImage * 1.5 < size * size * outH * outW
+    return saves and maps >= FEWEST_WINOGRAD_MAPS and images * tilesPerImage >= FEWEST_WINOGRAD_TILES
 
 
 def algorithmName(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo | None, backward: bool) -> str:
@@ -59,11 +82,20 @@ def algorithmName(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo 
 
 def _prepare(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo | None, backward: bool) -> tuple[str, Any]:
     """The prefix of the kernels' names, and their arguments."""
+    family, sizes = _planned(shape, outMaps, conv, algo, backward, threadCount(), settings.winograd)
+    return family, Conv.from_buffer_copy(sizes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _planned(
+    shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo | None, backward: bool, threads: int, winograd: bool
+) -> tuple[str, Any]:
+    """`winograd` is here so that the cache follows the switch."""
     name, window = algorithmName(shape, outMaps, conv, algo, backward), conv.window
     sizes = (*shape, outMaps, *window.outputSize(shape[2], shape[3]))
     geometry = (*window.size, *window.stride, *window.pad, *window.dilation, conv.groups)
     flags = bool(conv.relu), bool(conv.pool), name == ConvAlgo.winogradStaged, False
-    return FAMILIES[name], Conv(*sizes, *geometry, *flags, threadCount())
+    return FAMILIES[name], Conv(*sizes, *geometry, *flags, threads)
 
 
 def workspaceBytes(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo, backward: bool) -> int:

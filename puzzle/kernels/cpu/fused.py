@@ -1,7 +1,7 @@
 """Writes the C loop for an elementwise formula, and runs it through src/elementwise.c."""
 
-import ctypes
 import math
+import struct
 import warnings
 from collections.abc import Sequence
 from itertools import compress
@@ -36,7 +36,9 @@ EXPORT void loop(void *const *arrays, const double *scalars, Index begin, Index 
 """
 
 
-def prepare(formula: Trace, loops: dict[Signature, Any], args: Sequence[Any], outs: list[GPUArray]) -> Launcher | None:
+def prepare(
+    formula: Trace, loops: dict[Signature, Any], args: Sequence[Any], outs: Sequence[GPUArray]
+) -> Launcher | None:
     """A function that runs the formula on arguments of this form; None if they need the portable version."""
     if (arrange := arrangerFor(outs)) is None:
         return None
@@ -48,13 +50,14 @@ def prepare(formula: Trace, loops: dict[Signature, Any], args: Sequence[Any], ou
     areArrays = [isArray for isArray, _ in signature]
     areScalars = [not isArray for isArray in areArrays]
     arranged = all(arrange(arg) is arg for arg in compress(args, areArrays))
-    Pointers, Numbers = ctypes.c_void_p * (sum(areArrays) + len(outs)), ctypes.c_double * sum(areScalars)
+    # Far quicker than ctypes' arrays.
+    pointers, numbers = struct.Struct(f"{sum(areArrays) + len(outs)}P").pack, struct.Struct(f"{sum(areScalars)}d").pack
     runLoop, size = native().runLoop, outs[0].size
 
-    def launch(args: Sequence[Any], outs: list[GPUArray]) -> None:
+    def launch(args: Sequence[Any], outs: Sequence[GPUArray]) -> None:
         inputs = compress(args, areArrays)
         arrays = [*(inputs if arranged else map(arrange, inputs)), *outs]
-        runLoop(loop, Pointers(*map(addressOf, arrays)), Numbers(*compress(args, areScalars)), size, threadCount())
+        runLoop(loop, pointers(*map(addressOf, arrays)), numbers(*compress(args, areScalars)), size, threadCount())
 
     return launch
 

@@ -6,7 +6,7 @@ from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.layout import contiguous
 
 Matmul = structure("matrices rows columns depth aTransposed bTransposed relu threads", "a b bias c", "alpha beta")
-Columns = structure("rows columns threads", "a out", "scale momentum")
+Columns = structure("rows columns threads", "a y passed out", "scale momentum")
 
 
 def multiplyInto(
@@ -28,5 +28,5 @@ def multiplyInto(
 
 def sumColumnsInto(out: GPUArray, matrix: GPUArray, alpha: float, beta: float) -> None:
     matrix = contiguous(matrix)
-    arguments = Columns(*matrix.shape, threadCount(), source(matrix), target(out), alpha, beta)
+    arguments = Columns(*matrix.shape, threadCount(), source(matrix), None, None, target(out), alpha, beta)
     runWithWorkspace(native().blendColumnSums, arguments)

@@ -26,7 +26,9 @@ KERNEL formula({parameters})
 """
 
 
-def prepare(formula: Trace, kernels: dict[Any, Any], args: Sequence[Argument], outs: list[GPUArray]) -> Launcher | None:
+def prepare(
+    formula: Trace, kernels: dict[Any, Any], args: Sequence[Argument], outs: Sequence[GPUArray]
+) -> Launcher | None:
     """A function that runs the formula on arguments of this form; None if they need the portable version."""
     if (arrange := arrangerFor(outs)) is None:
         return None
@@ -36,7 +38,7 @@ def prepare(formula: Trace, kernels: dict[Any, Any], args: Sequence[Argument], o
         kernels[key] = Kernel(writeKernel(formula, *key), "formula")
     kernel = kernels[key]
 
-    def launch(args: Sequence[Any], outs: list[GPUArray]) -> None:
+    def launch(args: Sequence[Any], outs: Sequence[GPUArray]) -> None:
         inputs = [arrange(arg) if isArray else arg for arg, (isArray, _) in zip(args, signature, strict=True)]
         kernel.overPacks(size, size, *inputs, *outs)
 

@@ -54,7 +54,9 @@ class Pass(Enum):
 class Plan:
     """A graph whose tensors are all channels-last, and the execution plan in use: None if cuDNN has none."""
 
-    def __init__(self, which: Pass, geometry: Geometry, dtype: np.dtype, avoided: tuple[str, ...], limit: int | None) -> None:
+    def __init__(
+        self, which: Pass, geometry: Geometry, dtype: np.dtype, avoided: tuple[str, ...], limit: int | None
+    ) -> None:
         _, operands, result = which.value
         self._shapes = [getattr(geometry, name) for name in (*dict(operands).values(), result)]
         self._dtype = dtype

@@ -3,11 +3,13 @@
 
 #define EXACT_ROWS 64 /* Floats are summed over this many rows, and those sums as doubles. */
 
-/* out[j] = momentum * out[j] + scale * the sum over i of a[i, j]. a: (rows, columns), row-major. */
+/* out[j] = momentum * out[j] + scale * the sum over i of a[i, j]. a: (rows, columns), row-major.
+ *
+ * Given the output y of a ReLU, a is first taken back through it, into `passed`, which may be a. out may then be NULL. */
 typedef struct {
     Index rows, columns, threads;
-    const float *a;
-    float *out;
+    const float *a, *y;
+    float *passed, *out;
     float scale, momentum;
 } Columns;
 
@@ -28,8 +30,13 @@ static void sumPart(const void *job, Index part, Index worker)
     for (Index first = partStart(c.rows, part, c.threads); first < end; first += EXACT_ROWS) {
         memset(run, 0, staggered(c.columns) * sizeof(float));
         for (Index row = first; row < lesser(first + EXACT_ROWS, end); row++)
-            FOR_VECTORS(j, count, 0, c.columns,
-                store(run + j, load(run + j, LANES) + load(c.a + row * c.columns + j, count), LANES));
+            FOR_VECTORS(j, count, 0, c.columns, {
+                Index at = row * c.columns + j;
+                Vec a = load(c.a + at, count);
+                if (c.y)
+                    store(c.passed + at, a = keepWhere(load(c.y + at, count) > 0.0f, a), count);
+                store(run + j, load(run + j, LANES) + a, LANES);
+            });
         for (Index j = 0; j < c.columns; j++)
             sums[j] += run[j];
     }
@@ -46,7 +53,7 @@ EXPORT Index blendColumnSums(const Columns *c, char *workspace)
         return arena.used;
 
     parallelFor(sumPart, &plan, parts, parts);
-    for (Index j = 0; j < c->columns; j++) {
+    for (Index j = 0; c->out && j < c->columns; j++) {
         double total = 0;
         for (Index part = 0; part < parts; part++)
             total += plan.sums[part * stride + j];

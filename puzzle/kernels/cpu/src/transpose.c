@@ -60,9 +60,21 @@ INLINE void transposeSquare(float *to, Index toRow, const float *from, Index fro
 }
 #endif
 
+/* A constant count lets the compiler vectorise it. */
+INLINE void interleave(float *restrict to, const float *restrict from, Index fromRow, const int rows, Index columns)
+{
+    for (Index j = 0; j < columns; j++)
+        UNROLL for (int i = 0; i < rows; i++)
+            to[j * rows + i] = from[i * fromRow + j];
+}
+
 void transposeBlock(float *restrict to, Index toRow, const float *restrict from, Index fromRow, Index rows,
                     Index columns)
 {
+    if (rows == 3 && toRow == 3) { /* The colours of a picture. */
+        interleave(to, from, fromRow, 3, columns);
+        return;
+    }
 #if LANES == 16
     if (lesser(rows, LANES) * lesser(columns, LANES) >= 6 * LANES) {
         for (Index i = 0; i < rows; i += LANES)

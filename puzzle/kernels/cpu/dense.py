@@ -1,0 +1,36 @@
+"""A fully connected layer's backward pass on src/columns.c and src/matmul.c."""
+
+from puzzle.device.array import GPUArray, addressOf, allocate
+from puzzle.kernels.cpu.library import FLOAT, native, runWithWorkspace, source, target
+from puzzle.kernels.cpu.matrix import Columns, Matmul
+from puzzle.kernels.cpu.threads import threadCount
+from puzzle.kernels.layout import contiguous
+
+
+def propagate(
+    x: GPUArray,
+    w: GPUArray,
+    transposed: bool,
+    dy: GPUArray,
+    y: GPUArray | None,
+    dx: GPUArray | None,
+    dw: GPUArray | None,
+    db: GPUArray | None,
+    momentum: float,
+    dyIsSpare: bool,
+) -> None:
+    library, threads, (rows, insize), outsize = native(), threadCount(), x.shape, dy.shape[1]
+    x, w, dy, y = contiguous(x), contiguous(w), contiguous(dy), None if y is None else contiguous(y)
+    passed = dy if y is None or dyIsSpare else allocate(dy.shape, FLOAT)
+    gradient = addressOf(passed)
+
+    if y is not None or db is not None:
+        arguments = Columns(rows, outsize, threads, addressOf(dy), source(y), gradient, target(db), 1, momentum)
+        runWithWorkspace(library.blendColumnSums, arguments)
+    if dx is not None:
+        sizes = 1, rows, insize, outsize, False, not transposed, False, threads
+        runWithWorkspace(library.matmul, Matmul(*sizes, gradient, addressOf(w), None, target(dx), 1, 0))
+    if dw is not None:
+        operands = (gradient, addressOf(x)) if transposed else (addressOf(x), gradient)
+        sizes = 1, w.shape[0], w.shape[1], rows, True, False, False, threads
+        runWithWorkspace(library.matmul, Matmul(*sizes, *operands, None, target(dw), 1, momentum))
