@@ -1,11 +1,15 @@
-/* The steps of a recurrent layer. The weights are packed once, and each thread keeps its share of them in its own
- * cache: a task takes some units through the product and then, while they are at hand, through the cell's formula. */
+/* The steps of a recurrent layer. The weights are packed once. A step takes some samples and units through the product
+ * and then, while they are at hand, through the cell's formula.
+ *
+ * Samples are independent, so given enough of them each thread takes its own through all time and waits for no other.
+ * Otherwise the threads share out the units, keep their part of the weights in cache, and meet after every step. */
 #include "elementwise.h"
 #include "product.h"
 #include "threads.h"
 
 #define MOST_OPERANDS 16
 #define ROW_BLOCK 96
+#define LEAST_OWN_ROWS 24
 
 /* Feature j of sample n at step t is data[t * step + n * row + j]. */
 typedef struct {
@@ -26,14 +30,14 @@ typedef struct {
 
 typedef struct {
     Recurrence r;
-    Index step, panels, slices, rowParts;
+    Index step, panels, packSlices, slices, rowParts;
     Panels packed;
     Index *aRows, *aDepth, *cRows;
 } Plan;
 
-static Index unitStart(const Plan *plan, Index slice)
+static Index unitStart(const Plan *plan, Index slice, Index slices)
 {
-    return lesser(partStart(plan->panels, slice, plan->slices) * PANEL, plan->r.units);
+    return lesser(partStart(plan->panels, slice, slices) * PANEL, plan->r.units);
 }
 
 static Panels panelsOf(const Plan *plan, Index gate, Index unit)
@@ -47,7 +51,8 @@ static void packSlice(const void *job, Index slice, Index worker)
 {
     const Plan *plan = job;
     const Recurrence *r = &plan->r;
-    Index first = unitStart(plan, slice), units = unitStart(plan, slice + 1) - first;
+    Index first = unitStart(plan, slice, plan->packSlices);
+    Index units = unitStart(plan, slice + 1, plan->packSlices) - first;
     for (Index gate = 0, j = first; gate < r->gates; gate++, j += r->units)
         packPanels(panelsOf(plan, gate, first), r->weights + j * (r->transposed ? 1 : r->depth),
                    r->transposed ? r->gates * r->units : r->depth, !r->transposed, r->depth, units);
@@ -55,12 +60,10 @@ static void packSlice(const void *job, Index slice, Index worker)
 
 INLINE float *rowOf(Steps steps, Index step, Index row) { return steps.data + step * steps.step + row * steps.row; }
 
-static void stepTask(const void *job, Index task, Index worker)
+static void takeStep(const Plan *plan, Index t, Index slice, Index part)
 {
-    const Plan *plan = job;
     const Recurrence *r = &plan->r;
-    const Index t = plan->step, slice = task % plan->slices, part = task / plan->slices;
-    const Index first = unitStart(plan, slice), end = unitStart(plan, slice + 1);
+    const Index first = unitStart(plan, slice, plan->slices), end = unitStart(plan, slice + 1, plan->slices);
     const Index endRow = partStart(r->rows, part + 1, plan->rowParts);
 
     for (Index top = partStart(r->rows, part, plan->rowParts); top < endRow; top += ROW_BLOCK) {
@@ -84,14 +87,36 @@ static void stepTask(const void *job, Index task, Index worker)
     }
 }
 
+static void stepTask(const void *job, Index task, Index worker)
+{
+    const Plan *plan = job;
+    takeStep(plan, plan->step, task % plan->slices, task / plan->slices);
+}
+
+static void throughTimeTask(const void *job, Index part, Index worker)
+{
+    const Plan *plan = job;
+    for (Index t = 0; t < plan->r.steps; t++)
+        takeStep(plan, t, 0, part);
+}
+
+static Index unitSlices(const Recurrence *r, Index panels, Index threads)
+{
+    if (r->rows >= LEAST_OWN_ROWS * threads)
+        return 1;
+    Index slices = lesser(threads, panels);
+    while (r->rows >= 2 * STRIP * threads && slices > 1 && (threads % slices || r->units % (slices * PANEL)))
+        slices--; /* The units do not share out evenly, but the samples do. */
+    return slices;
+}
+
 EXPORT Index recur(const Recurrence *r, char *workspace)
 {
     Plan plan = {.r = *r, .panels = ceilDiv(r->units, PANEL)};
     double cycles = (double)(r->rows + 4) * r->gates * r->units * (r->depth + 64) / (2 * LANES);
     Index threads = usefulThreads(cycles, r->threads);
-    plan.slices = lesser(threads, plan.panels);
-    while (r->rows >= 2 * STRIP * threads && (threads % plan.slices || r->units % (plan.slices * PANEL)) && plan.slices > 1)
-        plan.slices--; /* The units do not share out evenly, but the samples do. */
+    plan.packSlices = lesser(threads, plan.panels);
+    plan.slices = unitSlices(r, plan.panels, threads);
     plan.rowParts = lesser(threads / plan.slices, r->rows);
 
     Arena arena = {workspace, 0};
@@ -100,9 +125,12 @@ EXPORT Index recur(const Recurrence *r, char *workspace)
     plan.cRows = takeMultiples(&arena, ROW_BLOCK, r->sequences[1].row);
     plan.aDepth = takeMultiples(&arena, r->depth, 1);
     if (workspace) {
-        parallelFor(packSlice, &plan, plan.slices, threads);
-        for (; plan.step < r->steps; plan.step++)
-            parallelFor(stepTask, &plan, plan.slices * plan.rowParts, threads);
+        parallelFor(packSlice, &plan, plan.packSlices, threads);
+        if (plan.slices == 1)
+            parallelFor(throughTimeTask, &plan, plan.rowParts, threads);
+        else
+            for (; plan.step < r->steps; plan.step++)
+                parallelFor(stepTask, &plan, plan.slices * plan.rowParts, threads);
     }
     return arena.used;
 }
