@@ -4,9 +4,10 @@
 
 #define PREFETCH_FLOATS 1024
 #define PREFETCH_ROWS 4
+#define TALL_STRIP 8 /* For products one vector wide, where six sums would wait on their own multiply-adds. */
 
 /* Only the last vector of a row may have fewer lanes. */
-INLINE void storeTile(const Product *p, Vec sums[STRIP][PANEL_VECTORS], float *c, Index lastLanes, const int height,
+INLINE void storeTile(const Product *p, Vec sums[TALL_STRIP][PANEL_VECTORS], float *c, Index lastLanes, const int height,
                       const int vectors)
 {
     const Index rows = p->rows, *cRows = p->cRows;
@@ -27,11 +28,11 @@ INLINE void storeTile(const Product *p, Vec sums[STRIP][PANEL_VECTORS], float *c
 }
 
 /* The micro-kernel: `height` rows by `vectors` vectors of C, of which p->rows by up to `left` columns are stored. */
-INLINE void multiplyTile(const Product *p, const float *const a[STRIP], const float *b, float *c, Index left,
+INLINE void multiplyTile(const Product *p, const float *const a[], const float *b, float *c, Index left,
                          const int height, const int vectors)
 {
     const Index lastLanes = left - (vectors - 1) * LANES;
-    Vec sums[STRIP][PANEL_VECTORS];
+    Vec sums[TALL_STRIP][PANEL_VECTORS];
     UNROLL for (int j = 0; j < vectors; j++) {
         Vec start = {0};
         if (p->bias)
@@ -53,7 +54,7 @@ INLINE void multiplyTile(const Product *p, const float *const a[STRIP], const fl
         UNROLL for (int j = 0; j < vectors; j++)
             row[j] = load(b + j * LANES, LANES);
 #if LANES == 16 /* Rows of several cache lines outrun the hardware's own prefetcher. */
-        UNROLL for (int j = 0; j < vectors * LANES; j += LINE_FLOATS)
+        UNROLL for (int j = 0; j < vectors * LANES && height != TALL_STRIP; j += LINE_FLOATS)
             needSoon(b, ahead + j);
 #endif
         UNROLL for (int i = 0; i < height; i++) {
@@ -73,14 +74,16 @@ INLINE void multiplyTile(const Product *p, const float *const a[STRIP], const fl
 /* All columns of a product of `height` rows, or of one row fewer. */
 INLINE void multiplyStrip(const Product *p, const int height)
 {
-    const float *a[STRIP];
+    const float *a[TALL_STRIP];
     UNROLL for (int i = 0; i < height; i++)
         a[i] = p->a + p->aRows[lesser(i, p->rows - 1)];
 
     const float *b = p->b;
     float *c = p->c;
     for (Index left = p->columns; left > 0; left -= PANEL, b += p->bPanel, c += p->cPanel) {
-        if (left > PANEL - LANES)
+        if (height == TALL_STRIP)
+            multiplyTile(p, a, b, c, left, height, 1);
+        else if (left > PANEL - LANES)
             multiplyTile(p, a, b, c, left, height, PANEL_VECTORS);
 #if PANEL_VECTORS == 4
         else if (left > 2 * LANES)
@@ -93,6 +96,7 @@ INLINE void multiplyStrip(const Product *p, const int height)
     }
 }
 
+static __attribute__((noinline)) void multiplyEightRows(const Product *p) { multiplyStrip(p, TALL_STRIP); }
 static __attribute__((noinline)) void multiplySixRows(const Product *p) { multiplyStrip(p, 6); }
 static __attribute__((noinline)) void multiplyFourRows(const Product *p) { multiplyStrip(p, 4); }
 static __attribute__((noinline)) void multiplyTwoRows(const Product *p) { multiplyStrip(p, 2); }
@@ -102,7 +106,11 @@ static void multiplyBlock(Product block)
     for (Index left = block.rows; left > 0; left -= block.rows) {
         /* Two rows are too few to hide the latency of a multiply-add, so eight go as four and four. */
         block.rows = left == 7 || left == 8 ? 4 : lesser(left, STRIP);
-        if (block.rows > 4)
+        if (block.columns <= LANES && left > STRIP)
+            block.rows = left == 9 || left == 10 ? STRIP : lesser(left, TALL_STRIP);
+        if (block.rows > STRIP)
+            multiplyEightRows(&block);
+        else if (block.rows > 4)
             multiplySixRows(&block);
         else if (block.rows > 2)
             multiplyFourRows(&block);
