@@ -91,6 +91,15 @@ class MemoryPool:
         for device in list(opened.values()):
             device._freeHeld()
 
+    def _joinIdle(self) -> None:
+        """Trade scattered idle segments for a roomy one, whose gaps can join. Its untouched pages cost nothing."""
+        with self._lock:
+            gaps = self._checkOutGaps()
+            idle = [size for start, (size, _) in self._segments.items() if gaps.sizes.get(start) == size]
+            if sum(idle) > 1.25 * max(idle, default=0):
+                self._grow(gaps, 2 * sum(idle))
+            self._gaps = gaps
+
     def _lease(self, nbytes: int) -> Lease:
         # An odd number of lines, so that arrays of equal size do not compete for the same cache sets.
         size = (-(-nbytes // CACHE_LINE) | 1) * CACHE_LINE

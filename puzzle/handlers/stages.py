@@ -96,6 +96,7 @@ class ConvStage(FusedStage):
     def __init__(self, places: list[Place]) -> None:
         super().__init__(places)
         self.norm, self.pool = self._member(*BATCH_NORMS), self._member(MaxPool2D)
+        self._checkedShape: Any = None
         fused = {"relu": self._member(Activation) is not None, "pool": self.pool is not None}
         self.conv = dataclasses.replace(self.module._convolution().planar, **fused)
         if self.conv.pool and self.conv.window.size != (3, 3) and self.module.train:
@@ -104,8 +105,10 @@ class ConvStage(FusedStage):
     def forward(self, data: Any) -> GPUArray:
         layer, norm = self.module, self.norm
         data = channelsLast(layer._admit(data))  # Here, or backward would convert it again.
-        for follower in filter(None, (norm, self.pool)):
-            follower.checkDataShape(layer.dataShapeFrom(data.shape))
+        if data.shape != self._checkedShape:
+            for follower in filter(None, (norm, self.pool)):
+                follower.checkDataShape(layer.dataShapeFrom(data.shape))
+            self._checkedShape = data.shape
         self.free()
         w, b, cache = layer.W, layer.b, layer._cacheInEvalMode()
         if norm is not None:

@@ -9,6 +9,7 @@ import numpy as np
 from puzzle import settings
 from puzzle.device.array import Shape, allocate, to_gpu
 from puzzle.device.devices import CPU, currentDevice
+from puzzle.device.pool import memoryPool
 from puzzle.kernels.conv import NO_WINNER, WINNER_TYPE, ConvAlgo, Convolution, conv2d, conv2dBackward
 from puzzle.kernels.conv_nd import ConvolutionND
 from puzzle.kernels.dispatch import DOUBLE, SINGLE, tunedPathIsOn, tunedVersion
@@ -18,6 +19,7 @@ from puzzle.kernels.weight_cache import WeightCache
 FEWEST_LAPS, MOST_LAPS, ENOUGH_SECONDS = 4, 40, 0.1
 HOPELESS = 1.6  # An algorithm this many times slower than the best is not timed again.
 MOST_PICTURE_MAPS = 4
+USUAL_MEMLIMIT = 128 << 20  # Or what the fixed rule's choice needs: a mere trial must not set the process's peak.
 HEAD_START = 1.08  # Of the fixed rule's choice, so that noise alone does not overturn it.
 
 
@@ -43,7 +45,9 @@ def fastestAlgorithms(
     """
     if len(conv.algorithms) == 1 or 0 in shape or not settings.winograd or not tunedPathIsOn():
         return None, None
-    return _search(shape, outMaps, conv, memlimit, caches)
+    winners = _search(shape, outMaps, conv, memlimit, caches)
+    memoryPool._joinIdle()  # The trials leave segments that were cut to their sizes, not to those of a step.
+    return winners
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,8 +66,9 @@ def _search(
     def fastest(backward: bool, run: Callable[[ConvAlgo], object]) -> ConvAlgo:
         measure = tunedVersion("cpu", "conv", "workspaceBytes")
         needs = {algo: measure(shape, outMaps, conv, algo, backward) for algo in conv.algorithms}
-        affordable = [algo for algo in needs if memlimit is None or needs[algo] <= max(memlimit, min(needs.values()))]
-        return _race(affordable, tunedVersion("cpu", "conv", "chooseAlgorithm")(shape, outMaps, conv, backward), run)
+        favourite = tunedVersion("cpu", "conv", "chooseAlgorithm")(shape, outMaps, conv, backward)
+        limit = max(USUAL_MEMLIMIT, needs[favourite]) if memlimit is None else max(memlimit, min(needs.values()))
+        return _race([algo for algo in needs if needs[algo] <= limit], favourite, run)
 
     # So few maps are a picture, and a net's input gets no gradient.
     wantInput = shape[1] > MOST_PICTURE_MAPS

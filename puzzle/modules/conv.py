@@ -6,7 +6,7 @@ import numpy as np
 from puzzle.arguments import perAxis, wholeNumber
 from puzzle.device.array import GPUArray, Shape
 from puzzle.device.devices import CPU, currentDevice
-from puzzle.errors import ModuleError
+from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.conv import ConvAlgo, Convolution
 from puzzle.kernels.conv_nd import ConvolutionND, convFilterGradient, convForward, convInputGradient, convolutionOf
 from puzzle.kernels.conv_search import fastestAlgorithms, tuneConvolution
@@ -113,8 +113,10 @@ class ConvND(FilterBank):
     def dataShapeFrom(self, shape: Shape) -> Shape:
         outmaps, inmaps = self._filters()[:2]
         self._expectMaps(shape, self._rank, inmaps * self.groups)
-        with self._blamed():
+        try:  # Every pass comes here, and `_blamed` would double its time.
             return (shape[0], outmaps, *self._convolution().window.outputSize(shape[2:]))
+        except ArrayError as error:
+            raise ModuleError(f"{self}: {error}") from None
 
     def gradShapeFrom(self, shape: Shape) -> Shape:
         smallest = (shape[0], self._filters()[1] * self.groups, *self._convolution().window.inputSize(shape[2:]))

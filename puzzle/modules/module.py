@@ -156,7 +156,10 @@ class Module:
         self._checkType("a gradient", dtype)
 
     def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
-        """Time the algorithms that need at most `memlimit` bytes of workspace on this input, and keep the best."""
+        """Time the algorithms that need at most `memlimit` bytes of workspace on this input, and keep the best.
+
+        On a CPU the default is 128 MiB, or what the algorithm that would run otherwise needs.
+        """
 
     def setVar(self, name: str, var: Variable) -> None:
         """Register a variable, and bind its array as `self.<name>`. Two modules given one variable are tied."""
@@ -350,9 +353,10 @@ class Module:
         return dtype
 
     def _admit(self, data: Any) -> Any:
-        data = mapArrays(self._onDevice, data)
-        self.checkDataType(mapArrays(_typeOf, data))
-        if self._builtIn and not self._takesLists and isinstance(data, list):
+        data = self._onDevice(data) if isinstance(data, GPUArray) else mapArrays(self._onDevice, data)
+        isList = isinstance(data, list)
+        self.checkDataType(mapArrays(_typeOf, data) if isList else data.dtype)
+        if isList and self._builtIn and not self._takesLists:
             raise ModuleError(f"{self}: expected one array, got a list of {len(list(arraysIn(data)))}")
         shapes = shapesOf(data)
         self.checkDataShape(shapes)

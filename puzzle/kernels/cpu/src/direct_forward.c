@@ -3,6 +3,7 @@
 #include "direct.h"
 
 #define SLICE_MAPS 256
+#define SHORT_WINDOW 64
 #define BLOCK_FLOATS (12 * 1024)
 
 typedef struct {
@@ -11,7 +12,7 @@ typedef struct {
     Packed filters;
     Index *window, *blockRows;
     /* A cell is one pixel of y: a pixel of the convolution or, with pooling, four. */
-    Index cells, blockCells, cellPixels, blockRow, slices;
+    Index cells, blockCells, cellPixels, blockRow, sliceMaps, slices;
     float *blocks;
 } Plan;
 
@@ -25,6 +26,7 @@ static void multiplyGroups(const Plan *plan, const Index *corners, Index pixels,
             .a = plan->x + first / groupOutMaps(conv) * groupInMaps(conv), .aRows = corners, .aDepth = plan->window,
             .b = plan->filters.data + packedOffset(conv, &plan->filters, first),
             .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
+            .bNext = plan->blockCells >= plan->cells ? ceilDiv(end - first, PANEL) * plan->filters.panelFloats : 0,
             .c = block + first - slice.first, .cRows = plan->blockRows, .cPanel = PANEL,
             .bias = conv->bias ? conv->bias + first : NULL, .relu = conv->relu && !conv->pool,
         });
@@ -43,7 +45,7 @@ static void forwardTask(const void *job, Index task, Index worker)
 {
     const Plan *plan = job;
     const Conv conv = plan->conv;
-    Slice slice = sliceAt(&plan->conv, SLICE_MAPS, task % plan->slices);
+    Slice slice = sliceAt(&plan->conv, plan->sliceMaps, task % plan->slices);
     Index firstCell = task / plan->slices * plan->blockCells, cells = lesser(plan->blockCells, plan->cells - firstCell);
     const Index cellPixels = plan->cellPixels, blockRow = plan->blockRow;
     float *block = conv.pool ? plan->blocks + worker * apart(plan->blockCells * cellPixels * blockRow)
@@ -71,14 +73,23 @@ EXPORT Index directPackedBytes(const Conv *conv) { return takePacked(conv, &(Are
 
 EXPORT Index directForward(const Conv *conv, char *workspace)
 {
-    Plan plan = {.conv = *conv, .cellPixels = conv->pool ? 4 : 1, .slices = sliceCount(conv, SLICE_MAPS)};
+    Plan plan = {.conv = *conv, .cellPixels = conv->pool ? 4 : 1, .sliceMaps = SLICE_MAPS};
     Index threads = plan.conv.threads = directThreads(conv);
     plan.cells = conv->images * (conv->outH >> conv->pool) * (conv->outW >> conv->pool);
+
+    /* Each block of pixels reads all its filters, so with few pixels the threads share out the maps instead. */
+    Index tasks = threads > 1 ? 4 * threads : 1, blocks = ceilDiv(plan.cells * plan.cellPixels, BLOCK_PIXELS);
+    while (plan.sliceMaps > PANEL && windowSize(conv) > SHORT_WINDOW && blocks * sliceCount(conv, plan.sliceMaps) < tasks)
+        plan.sliceMaps /= 2;
+    plan.slices = sliceCount(conv, plan.sliceMaps);
     plan.blockRow = conv->pool ? staggered(lesser(conv->outMaps, SLICE_MAPS)) : conv->outMaps;
 
     /* A short window wants a block that stays in the first-level cache; a long one, rows to reuse filters on. */
-    Index pixels = windowSize(conv) > 64 || !conv->pool ? BLOCK_PIXELS : clamp(BLOCK_FLOATS / 2 / plan.blockRow, 24, BLOCK_PIXELS);
-    pixels = lesser(pixels, ceilDiv(plan.cells * plan.cellPixels * plan.slices, threads > 1 ? 4 * threads : 1));
+    Index pixels = BLOCK_PIXELS;
+    if (conv->pool && windowSize(conv) <= SHORT_WINDOW)
+        pixels = clamp(BLOCK_FLOATS / 2 / plan.blockRow, 24, BLOCK_PIXELS);
+    pixels = lesser(pixels, ceilDiv(plan.cells * plan.cellPixels * plan.slices, tasks));
+    pixels = evenBlock(plan.cells * plan.cellPixels, pixels, 1);
     plan.blockCells = roundUp(pixels, 2 * STRIP) / plan.cellPixels;
 
     Arena arena = {workspace, 0};

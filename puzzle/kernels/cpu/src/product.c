@@ -29,7 +29,7 @@ INLINE void storeTile(const Product *p, Vec sums[TALL_STRIP][PANEL_VECTORS], flo
 
 /* The micro-kernel: `height` rows by `vectors` vectors of C, of which p->rows by up to `left` columns are stored. */
 INLINE void multiplyTile(const Product *p, const float *const a[], const float *b, float *c, Index left,
-                         const int height, const int vectors)
+                         const int height, const int vectors, const bool fetches)
 {
     const Index lastLanes = left - (vectors - 1) * LANES;
     Vec sums[TALL_STRIP][PANEL_VECTORS];
@@ -47,7 +47,8 @@ INLINE void multiplyTile(const Product *p, const float *const a[], const float *
 
     /* A wide B that is read in place comes a few rows at a time, and the next few lie straight below. */
     const Index bRow = p->bRow, ahead = bRow > PREFETCH_FLOATS ? p->depth * bRow : PREFETCH_FLOATS;
-    const Index *offset = p->aDepth, *end = offset + p->depth;
+    const float *later = shifted(b, p->bNext);
+    const Index pace = p->pace, *offset = p->aDepth, *end = offset + p->depth;
     _Pragma("GCC unroll 4") do {
         Index k = *offset;
         Vec row[PANEL_VECTORS];
@@ -57,6 +58,10 @@ INLINE void multiplyTile(const Product *p, const float *const a[], const float *
         UNROLL for (int j = 0; j < vectors * LANES && height != TALL_STRIP; j += LINE_FLOATS)
             needSoon(b, ahead + j);
 #endif
+        if (fetches) {
+            needLater(later, 0);
+            later = shifted(later, pace);
+        }
         UNROLL for (int i = 0; i < height; i++) {
             Vec factor = splat(a[i][k]);
             UNROLL for (int j = 0; j < vectors; j++)
@@ -82,17 +87,19 @@ INLINE void multiplyStrip(const Product *p, const int height)
     float *c = p->c;
     for (Index left = p->columns; left > 0; left -= PANEL, b += p->bPanel, c += p->cPanel) {
         if (height == TALL_STRIP)
-            multiplyTile(p, a, b, c, left, height, 1);
+            multiplyTile(p, a, b, c, left, height, 1, false);
+        else if (LANES == 16 && left > PANEL - LANES && p->pace)
+            multiplyTile(p, a, b, c, left, height, PANEL_VECTORS, true);
         else if (left > PANEL - LANES)
-            multiplyTile(p, a, b, c, left, height, PANEL_VECTORS);
+            multiplyTile(p, a, b, c, left, height, PANEL_VECTORS, false);
 #if PANEL_VECTORS == 4
         else if (left > 2 * LANES)
-            multiplyTile(p, a, b, c, left, height, 3);
+            multiplyTile(p, a, b, c, left, height, 3, false);
         else if (left > LANES)
-            multiplyTile(p, a, b, c, left, height, 2);
+            multiplyTile(p, a, b, c, left, height, 2, false);
 #endif
         else
-            multiplyTile(p, a, b, c, left, height, 1);
+            multiplyTile(p, a, b, c, left, height, 1, false);
     }
 }
 
@@ -103,6 +110,8 @@ static __attribute__((noinline)) void multiplyTwoRows(const Product *p) { multip
 
 static void multiplyBlock(Product block)
 {
+    /* The strips fetch a part of the next block of B each, so that it arrives behind the arithmetic. */
+    block.pace = block.bNext && block.bRow <= PANEL ? ceilDiv(block.bRow, ceilDiv(block.rows, STRIP)) : 0;
     for (Index left = block.rows; left > 0; left -= block.rows) {
         /* Two rows are too few to hide the latency of a multiply-add, so eight go as four and four. */
         block.rows = left == 7 || left == 8 ? 4 : lesser(left, STRIP);
@@ -118,6 +127,7 @@ static void multiplyBlock(Product block)
             multiplyTwoRows(&block);
         block.aRows += block.rows;
         block.cRows += block.rows;
+        block.bNext += block.depth * block.pace;
     }
 }
 
@@ -132,7 +142,14 @@ void multiply(const Product *product)
             block.columns = lesser(columnBlock, product->columns - j);
             block.depth = lesser(depthBlock, product->depth - k);
             block.aDepth += k;
-            block.b += j / PANEL * product->bPanel + k * product->bRow;
+            Index start = j / PANEL * product->bPanel + k * product->bRow;
+            block.b += start;
+            if (k + depthBlock < product->depth)
+                block.bNext = depthBlock * product->bRow;
+            else if (j + columnBlock < product->columns)
+                block.bNext = (j + columnBlock) / PANEL * product->bPanel - start;
+            else if (product->bNext)
+                block.bNext -= start;
             block.c += j / PANEL * product->cPanel;
             block.accumulate |= k > 0;
             block.bias = k == 0 && product->bias ? product->bias + j : NULL;

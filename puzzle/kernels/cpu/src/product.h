@@ -24,18 +24,20 @@
  *
  * The offset tables let A be a transpose or the windows of an image, with no copy. Rows of B must be
  * readable up to a whole vector. Rows of C may overlap when accumulating. depth > 0.
- * `bias`, unless it is NULL, is added to each row; `relu` then rectifies C. */
+ * `bias`, unless it is NULL, is added to each row; `relu` then rectifies C.
+ * `bNext` is a hint: how far from this B lies the one of the caller's next product, or 0. */
 typedef struct {
     Index rows, columns, depth;
     const float *a;
     const Index *aRows, *aDepth;
     const float *b;
-    Index bRow, bPanel;
+    Index bRow, bPanel, bNext;
     float *c;
     const Index *cRows;
     Index cPanel;
     const float *bias;
     bool accumulate, relu;
+    Index pace; /* multiply()'s own. */
 } Product;
 
 /* Runs on the calling thread. */

@@ -66,6 +66,7 @@ static void multiplyPlanes(Product product, Index point, const Planes *a, const 
     product.c = c->data + point * c->pointFloats;
     product.bRow = b->width;
     product.bPanel = b->panelFloats;
+    product.bNext = b->pointFloats;
     product.cPanel = c->panelFloats;
     multiply(&product);
 }
