@@ -80,6 +80,9 @@ def _fuse(run: Run, forBackward: bool) -> type[Stage]:
     if kind is Conv2D:
         if not (forBackward or isHalf):
             run.take(lambda norm: type(norm) in BATCH_NORMS and not norm._tracks())
+            if currentDevice() is CPU and run.take(lambda add: type(add) is Add):
+                run.take(_isRelu)
+                return ConvStage
         rectifies = run.take(_isRelu)
         isDepthwise = module.groups > 1 and module._filters()[1] == 1
         pools = not isDepthwise and module.dilation == (1, 1)  # The best kernels for the others do not.

@@ -1,11 +1,12 @@
 """A stage is one module, or several built-in neighbours that run as one."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 from puzzle.device.array import GPUArray
 from puzzle.handlers.dataflow import BATCH_NORMS, Place, Source
-from puzzle.kernels.conv import conv2d, conv2dBackward
+from puzzle.kernels.conv import conv2d, conv2dBackward, conv2dOnto
 from puzzle.kernels.dense import denseBackward
 from puzzle.kernels.formula import Value, where
 from puzzle.kernels.fused import elementwise
@@ -17,6 +18,7 @@ from puzzle.modules.conv import ConvND
 from puzzle.modules.linear import asMatrix, likeRows
 from puzzle.modules.normalizer import Normalizer
 from puzzle.modules.pool import PoolND
+from puzzle.nesting import mapArrays, shapesOf
 
 GIVE_FRESH_GRADIENTS = (Concat, ConvND, GlobalAvgPool, Linear, Normalizer, PoolND)
 
@@ -75,6 +77,14 @@ class FusedStage(Stage):
     input: Any = None
     trace: Any = None
 
+    def _takeShortcut(self) -> Any:
+        """The stage's Add, if it has one. Its other term then follows the input in `source`."""
+        for before, place in itertools.pairwise(self.places):
+            if type(place.module) is Add:
+                self.source = [self.source, *(item for item in place.source if item != before.slot)]
+                return place.module
+        return None
+
     def free(self) -> None:
         self.input = self.trace = None
         super().free()
@@ -90,12 +100,13 @@ class FusedStage(Stage):
 class ConvStage(FusedStage):
     """Conv2D with a ReLU, a 2x2 max pooling, or both in either order: the two commute.
 
-    Where there is no backward pass, a batch norm before those is folded into the filters.
+    Where there is no backward pass, a batch norm before those is folded into the filters, and the sum with a
+    shortcut may stand for the pooling.
     """
 
     def __init__(self, places: list[Place]) -> None:
         super().__init__(places)
-        self.norm, self.pool = self._member(*BATCH_NORMS), self._member(MaxPool2D)
+        self.norm, self.pool, self.add = self._member(*BATCH_NORMS), self._member(MaxPool2D), self._takeShortcut()
         self._checkedShape: Any = None
         fused = {"relu": self._member(Activation) is not None, "pool": self.pool is not None}
         self.conv = dataclasses.replace(self.module._convolution().planar, **fused)
@@ -104,6 +115,7 @@ class ConvStage(FusedStage):
 
     def forward(self, data: Any) -> GPUArray:
         layer, norm = self.module, self.norm
+        data, shortcut = (data, None) if self.add is None else data
         data = channelsLast(layer._admit(data))  # Here, or backward would convert it again.
         if data.shape != self._checkedShape:
             for follower in filter(None, (norm, self.pool)):
@@ -113,6 +125,8 @@ class ConvStage(FusedStage):
         w, b, cache = layer.W, layer.b, layer._cacheInEvalMode()
         if norm is not None:
             w, b = foldNorm(w, b, norm.mean, norm.var, norm.scale, norm.bias, norm.epsilon, cache)
+        if self.add is not None:
+            return conv2dOnto(data, w, b, self._admitShortcut(shortcut, data), self.conv, layer.fwdAlgo, cache)
         result, trace = conv2d(data, w, b, self.conv, layer.fwdAlgo, cache)
         self._keep(data, trace)
         return result
@@ -127,6 +141,13 @@ class ConvStage(FusedStage):
             *operands, layer.bwdFilterAlgo, trace=self.trace, wantInput=together, dw=dw, dbias=db, momentum=momentum
         )
         return conv2dBackward(*operands, layer.bwdDataAlgo, trace=self.trace) if updGrad and not together else dx
+
+    def _admitShortcut(self, shortcut: Any, data: GPUArray) -> GPUArray:
+        array: GPUArray = mapArrays(self.add._onDevice, shortcut)
+        if (shape := shapesOf(array)) != (wanted := self.conv.outputShape(data.shape, len(self.module.W))):
+            self.add.checkDataShape([wanted, shape])
+        self.add.checkDataType(array.dtype)
+        return array
 
 
 class LinearStage(FusedStage):
@@ -160,10 +181,8 @@ class NormStage(FusedStage):
 
     def __init__(self, places: list[Place]) -> None:
         super().__init__(places)
-        self.add, activation = self._member(Add), self._member(Activation)
+        self.add, activation = self._takeShortcut(), self._member(Activation)
         self.clamp = None if activation is None else Clamp.of(activation.activation, activation._storedArgs())
-        if self.add is not None:
-            self.source = [self.source, *(item for item in places[1].source if item != places[0].slot)]
 
     def forward(self, data: Any) -> GPUArray:
         norm = self.module

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import numpy as np
@@ -95,6 +95,24 @@ def conv2d(
     return y, winners if conv.pool else y if conv.relu else None
 
 
+def conv2dOnto(
+    x: GPUArray,
+    w: GPUArray,
+    bias: GPUArray | None,
+    shortcut: GPUArray,
+    conv: Convolution,
+    algo: ConvAlgo | None = None,
+    cache: WeightCache | None = None,
+) -> GPUArray:
+    """The output of `conv2d` with a shortcut added before the ReLU."""
+    if conv.pool:
+        raise ArrayError("conv2d: a shortcut cannot be fused with pooling")
+    expect("conv2d", "shortcut", shortcut, _check("conv2d", x, w, conv, algo), x.dtype)
+    if bias is not None:
+        expectPerMap("conv2d", "bias", bias, w.shape[0], x.dtype)
+    return convolveOnto(x, w, bias, shortcut, conv, algo, cache)
+
+
 def conv2dBackward(
     x: GPUArray,
     w: GPUArray,
@@ -158,6 +176,24 @@ def convolve(
     windows = np.stack(list(POOL_WINDOW.taps(y)))
     best, winners = windows.max(axis=0), windows.argmax(axis=0).astype(WINNER_TYPE)
     return to_gpu(best), to_gpu(np.where(best > 0, winners, NO_WINNER) if conv.relu else winners)
+
+
+@tunable
+def convolveOnto(
+    x: GPUArray,
+    w: GPUArray,
+    bias: GPUArray | None,
+    shortcut: GPUArray,
+    conv: Convolution,
+    algo: ConvAlgo | None,
+    cache: WeightCache | None,
+) -> GPUArray:
+    y, _ = convolve(x, w, bias, replace(conv, relu=False), algo, cache)
+    sums = writable(y)
+    sums += readable(shortcut)
+    if conv.relu:
+        np.maximum(sums, 0, out=sums)
+    return y
 
 
 @tunable

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puzzle.device.array import addressOf, readable
+from puzzle.device.array import GPUArray, addressOf, readable
 from puzzle.device.pool import MemoryPool
 from puzzle.gpuarray import empty
 from tests.helpers import runPython
@@ -107,3 +107,18 @@ def test_interrupts_are_neither_lost_nor_harmful():
         print(memoryPool.heldBytes)
     """
     assert runPython(script).stdout.strip() == "0"
+
+
+def test_idle_segments_are_joined_once_and_live_arrays_stay():
+    pool = MemoryPool()
+    kept = GPUArray(5 << 20, np.uint8, pool).fill(7)
+    scattered = [GPUArray(5 << 20, np.uint8, pool) for _ in range(3)]
+    del scattered
+    pool._joinIdle()
+    held = pool.heldBytes
+    pool._joinIdle()
+
+    assert pool.heldBytes == held
+    wide = GPUArray(15 << 20, np.uint8, pool).fill(1)
+    assert pool.heldBytes == pytest.approx(held - wide.nbytes, abs=256)
+    assert (kept.get() == 7).all()

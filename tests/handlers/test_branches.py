@@ -139,7 +139,7 @@ def test_a_residual_block_fuses_alike_however_it_is_wired():
     for net in (graph, residual(*layers())):
         assert kindsOf(net)[1:] == ["Conv2D", "BatchNorm2D+Activation", "Conv2D", "BatchNorm2D+Add+Activation"]
         net.evalMode()
-        assert kindsOf(net, False)[1:] == ["Conv2D+BatchNorm2D+Activation", "Conv2D+BatchNorm2D", "Add+Activation"]
+        assert kindsOf(net, False)[1:] == ["Conv2D+BatchNorm2D+Activation", "Conv2D+BatchNorm2D+Add+Activation"]
 
 
 def test_a_failure_in_a_fused_join_names_its_place_and_changes_nothing(rng):
@@ -149,6 +149,8 @@ def test_a_failure_in_a_fused_join_names_its_place_and_changes_nothing(rng):
     with pytest.raises(ModuleError, match=r"outer\), child 0: .* child 2: Module Add .* arrays of one shape"):
         trainerOf(net, MSE()).train(x, x)
     assert stateOf(net) == before
+    with pytest.raises(ModuleError, match=r"outer\), child 0: .* child 2: Module Add .* arrays of one shape"):
+        Calculator(net).calc(x)
 
 
 EDITS = {

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import ConvAlgo, allowWinograd
-from puzzle.kernels.conv import NO_WINNER, Convolution, conv2d, conv2dBackward
+from puzzle.kernels.conv import NO_WINNER, Convolution, conv2d, conv2dBackward, conv2dOnto
 from puzzle.kernels.conv_search import fastestAlgorithms
 from puzzle.kernels.cpu.conv import workspaceBytes
 from puzzle.kernels.weight_cache import WeightCache
@@ -117,6 +117,19 @@ def test_depthwise_agrees_with_the_portable_version(case, layout, threads, rng):
 def test_winograd_agrees_with_the_portable_version(algo, case, layout, threads, rng, momentum):
     assume(algo in case.conv.algorithms)
     checkAgainstFloat64(case, algo, layout, threads, rng, momentum)
+
+
+@given(cases(windows | winogradWindows, st.integers(1, 2), mapCounts), layouts, threadCounts, generators)
+def test_every_algorithm_adds_a_shortcut_before_the_relu(case, layout, threads, rng):
+    assume(not case.conv.pool)
+    x, w, bias, shortcut = case.draw(rng)
+    total = conv2d(*wide(x, w, bias), Convolution(case.conv.window, case.conv.groups))[0].get() + shortcut
+
+    for algo in case.conv.algorithms:
+        with onThreads(threads):
+            y = conv2dOnto(to_gpu(x), to_gpu(w), to_gpu(bias), laidOut(shortcut, layout), case.conv, algo)
+        expected = np.maximum(total, 0) if case.conv.relu else total
+        np.testing.assert_allclose(y.get(), expected, rtol=1e-5, atol=3e-5 * w[0].size ** 0.5)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

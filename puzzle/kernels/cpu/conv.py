@@ -18,7 +18,7 @@ from puzzle.kernels.weight_cache import WeightCache, stampOf
 Conv = structure(
     "images inMaps inH inW outMaps outH outW sizeH sizeW strideH strideW padH padW dilationH dilationW groups "
     "relu pool staged isPacked threads",
-    "x w bias dy y dx dw dbias winners packed",
+    "x w bias shortcut dy y dx dw dbias winners packed",
     "scale momentum",
 )
 
@@ -105,7 +105,13 @@ def workspaceBytes(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo
 
 
 def convolve(
-    x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: Convolution, algo: ConvAlgo | None, cache: WeightCache | None
+    x: GPUArray,
+    w: GPUArray,
+    bias: GPUArray | None,
+    conv: Convolution,
+    algo: ConvAlgo | None,
+    cache: WeightCache | None,
+    shortcut: GPUArray | None = None,
 ) -> tuple[GPUArray, GPUArray | None]:
     x, w, bias = channelsLast(x), contiguous(w), None if bias is None else contiguous(bias)
     y = emptyChannelsLast(conv.outputShape(x.shape, w.shape[0]), FLOAT)
@@ -113,7 +119,7 @@ def convolve(
 
     family, arguments = _prepare(x.shape, w.shape[0], conv, algo, backward=False)
     arguments.x, arguments.w, arguments.bias = source(x), source(w), source(bias)
-    arguments.y, arguments.winners = source(y), source(winners)
+    arguments.y, arguments.winners, arguments.shortcut = source(y), source(winners), source(shortcut)
     kernel = getattr(native(), family + "Forward")
     if cache is None or family == "depthwise":
         runWithWorkspace(kernel, arguments)
@@ -127,6 +133,20 @@ def convolve(
     runWithWorkspace(kernel, arguments)
     cache.keep("packed", stamp, packed)
     return y, winners
+
+
+def convolveOnto(
+    x: GPUArray,
+    w: GPUArray,
+    bias: GPUArray | None,
+    shortcut: GPUArray,
+    conv: Convolution,
+    algo: ConvAlgo | None,
+    cache: WeightCache | None,
+) -> Any:
+    if algorithmName(x.shape, w.shape[0], conv, algo, backward=False) == "depthwise":
+        return NotImplemented
+    return convolve(x, w, bias, conv, algo, cache, channelsLast(shortcut))[0]
 
 
 def convolveBackward(

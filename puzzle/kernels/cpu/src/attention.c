@@ -89,7 +89,8 @@ static void forwardHead(const void *job, Index task, Index worker)
 
     compare(&h, a->q, a->k);
     for (Index query = 0; query < a->queries; query++) {
-        float *restrict scores = h.scores + query * h.plan->scoreRow, *weights = a->weights + h.ofWeights + query * keys;
+        float *restrict scores = h.scores + query * h.plan->scoreRow;
+        float *weights = a->weights + h.ofWeights + query * keys;
         Index seen = keys;
         for (Index j = 0; j < keys; j++)
             scores[j] *= gain;
@@ -134,7 +135,8 @@ static Index attendBy(Task run, const Attention *a, char *workspace)
 {
     Plan plan = {.a = *a, .scoreRow = staggered(a->keys)};
     Index tasks = a->samples * a->heads, tokens = greater(a->queries, a->keys);
-    Index threads = usefulThreads((double)tasks * a->queries * a->keys * (a->size + 32) / LANES, lesser(a->threads, tasks));
+    Index threads = usefulThreads((double)tasks * a->queries * a->keys * (a->size + 32) / LANES,
+                                  lesser(a->threads, tasks));
 
     Arena arena = {workspace, 0};
     plan.ones = takeMultiples(&arena, greater(tokens, a->size), 1);

@@ -62,8 +62,16 @@ static void setAffine(const Plan *plan)
 }
 
 INLINE Index spanLength(const Plan *p, Index span) { return lesser(p->span, p->n.rows * p->n.maps - span * p->span); }
-INLINE Vec centred(const Plan *p, Index at, Index i, Index count) { return load(p->n.x + at, count) - load(p->mean + i, count); }
-INLINE Vec affine(const Plan *p, Vec x, Index i, Index count) { return x * load(p->gain + i, count) + load(p->bias + i, count); }
+
+INLINE Vec centred(const Plan *p, Index at, Index i, Index count)
+{
+    return load(p->n.x + at, count) - load(p->mean + i, count);
+}
+
+INLINE Vec affine(const Plan *p, Vec x, Index i, Index count)
+{
+    return x * load(p->gain + i, count) + load(p->bias + i, count);
+}
 
 INLINE Vec clamped(const BatchNorm *n, Vec y)
 {

@@ -5,7 +5,8 @@
 
 /* out[j] = momentum * out[j] + scale * the sum over i of a[i, j]. a: (rows, columns), row-major.
  *
- * Given the output y of a ReLU, a is first taken back through it, into `passed`, which may be a. out may then be NULL. */
+ * Given the output y of a ReLU, a is first taken back through it, into `passed`, which may be a.
+ * out may then be NULL. */
 typedef struct {
     Index rows, columns, threads;
     const float *a, *y;

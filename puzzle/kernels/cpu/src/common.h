@@ -64,11 +64,17 @@ INLINE IntVec beats(Vec x, Vec best) { return ~(x <= best) & (best == best); }
 
 /* Masked moves, by their builtins since <immintrin.h> doubles the time to compile. The sanitizer cannot see them. */
 #if LANES == 16 && defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
-INLINE Vec loadPart(const float *from, Index count) { return __builtin_ia32_loadups512_mask(from, (Vec){0}, (1 << count) - 1); }
+INLINE Vec loadPart(const float *from, Index count)
+{
+    return __builtin_ia32_loadups512_mask(from, (Vec){0}, (1 << count) - 1);
+}
 INLINE void storePart(float *to, Vec x, Index count) { __builtin_ia32_storeups512_mask(to, x, (1 << count) - 1); }
 #elif LANES == 8 && defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
 INLINE IntVec firstLanes(Index count) { return (IntVec){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count; }
-INLINE Vec loadPart(const float *from, Index count) { return __builtin_ia32_maskloadps256((const Vec *)from, firstLanes(count)); }
+INLINE Vec loadPart(const float *from, Index count)
+{
+    return __builtin_ia32_maskloadps256((const Vec *)from, firstLanes(count));
+}
 INLINE void storePart(float *to, Vec x, Index count) { __builtin_ia32_maskstoreps256((Vec *)to, firstLanes(count), x); }
 #else
 INLINE Vec loadPart(const float *from, Index count)

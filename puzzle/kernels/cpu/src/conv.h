@@ -12,6 +12,7 @@
  * are (images, outH / 2, outW / 2, outMaps), and `winners`, of that shape too, gets each window's winning
  * position (0 to 3), or NO_WINNER where ReLU stops the gradient. bias may be NULL. If `packed` is not,
  * the filters are laid out there for the product, unless `isPacked` says that an earlier call did so.
+ * `shortcut` is NULL or, without `pool`, an array like y that is added to it before the ReLU.
  *
  * Backward: reads dy, and `winners` if `pool`, else y if `relu`. Writes dx, and blends into dw and dbias by
  * `scale` and `momentum`. Each of the three may be NULL, but dbias comes only with dw. */
@@ -19,7 +20,7 @@ typedef struct {
     Index images, inMaps, inH, inW, outMaps, outH, outW;
     Index sizeH, sizeW, strideH, strideW, padH, padW, dilationH, dilationW, groups;
     Index relu, pool, staged, isPacked, threads;
-    const float *x, *w, *bias, *dy;
+    const float *x, *w, *bias, *shortcut, *dy;
     float *y, *dx, *dw, *dbias;
     uint8_t *winners;
     char *packed;
@@ -57,6 +58,14 @@ INLINE IntVec loadWinners(const uint8_t *from, Index count)
 INLINE Vec loadBias(const Conv *conv, Index map, Index count)
 {
     return conv->bias ? load(conv->bias + map, count) : (Vec){0};
+}
+
+/* Stores up to a vector of channels of one pixel, where there is no pooling. */
+INLINE void storeResult(const Conv *conv, Index offset, Vec sum, Index count)
+{
+    if (conv->shortcut)
+        sum += load(conv->shortcut + offset, count);
+    store(conv->y + offset, conv->relu ? rectify(sum) : sum, count);
 }
 
 /* Stores up to a vector of channels of one pooling window, whose values come in row-major order. */

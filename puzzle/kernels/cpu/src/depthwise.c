@@ -49,7 +49,8 @@ INLINE void gatherVectors(const Plan *p, const float *image, Index row, Index co
     Vec sums[CHUNK];
     UNROLL for (int v = 0; v < vectors; v++)
         sums[v] = loadBias(&p->conv, map + v * LANES, count);
-    const Tap *first = p->columns.taps + p->columns.starts[column], *end = p->columns.taps + p->columns.starts[column + 1];
+    const Tap *first = p->columns.taps + p->columns.starts[column];
+    const Tap *end = p->columns.taps + p->columns.starts[column + 1];
     for (Index i = p->rows.starts[row]; i < p->rows.starts[row + 1]; i++) {
         const float *line = image + p->rows.taps[i].source + map, *weights = p->filters + p->rows.taps[i].weight + map;
         for (const Tap *tap = first; tap != end; tap++)
@@ -113,7 +114,8 @@ static void sumRow(const Plan *plan, Index index, float *sums)
         for (Index i = 0; i < c->sizeH && first < end; i++) {
             Index row = index % c->outH * c->strideH + i * c->dilationH - c->padH;
             if (row >= 0 && row < c->inH)
-                sumLine(sums + (i * c->sizeW + j) * plan->tapRow, image + (row * c->inW + first * c->strideW + reach) * maps,
+                sumLine(sums + (i * c->sizeW + j) * plan->tapRow,
+                        image + (row * c->inW + first * c->strideW + reach) * maps,
                         c->strideW * maps, dy + first * maps, maps, end - first);
         }
     }

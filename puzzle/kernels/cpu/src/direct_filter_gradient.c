@@ -38,7 +38,10 @@ static Index sliceMapsOf(const Conv *conv)
     return clamp(SLICE_FLOATS / windowSize(conv) / PANEL * PANEL, 64, MOST_SLICE_MAPS);
 }
 
-bool sharesPass(const Conv *conv) { return conv->dx && conv->dw && isPointwise(conv) && sliceCount(conv, sliceMapsOf(conv)) == 1; }
+bool sharesPass(const Conv *conv)
+{
+    return conv->dx && conv->dw && isPointwise(conv) && sliceCount(conv, sliceMapsOf(conv)) == 1;
+}
 
 /* dx = dy * filters for some pixels, whose windows are their own maps. */
 static void multiplyBack(const Plan *plan, const Index *corners, Index pixels, const float *block)
@@ -114,7 +117,8 @@ Index directFilterGradient(const Conv *conv, char *workspace)
     plan.pixels = conv->images * (conv->outH >> conv->pool << conv->pool) * (conv->outW >> conv->pool << conv->pool);
     plan.sliceMaps = sliceMapsOf(conv);
     plan.slices = sliceCount(conv, plan.sliceMaps);
-    Index tasks = balancedParts(directCycles(conv), windowSize(conv) * lesser(conv->outMaps, plan.sliceMaps) / 2, threads);
+    Index tasks = balancedParts(directCycles(conv), windowSize(conv) * lesser(conv->outMaps, plan.sliceMaps) / 2,
+                                threads);
     plan.parts = clamp(tasks / plan.slices, 1, plan.pixels);
     while (plan.parts * plan.slices % threads && plan.parts * plan.slices < 4 * threads && plan.parts < plan.pixels)
         plan.parts++;

@@ -28,6 +28,7 @@ static void multiplyGroups(const Plan *plan, const Index *corners, Index pixels,
             .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
             .bNext = plan->blockCells >= plan->cells ? ceilDiv(end - first, PANEL) * plan->filters.panelFloats : 0,
             .c = block + first - slice.first, .cRows = plan->blockRows, .cPanel = PANEL,
+            .accumulate = conv->shortcut != NULL,
             .bias = conv->bias ? conv->bias + first : NULL, .relu = conv->relu && !conv->pool,
         });
     }
@@ -62,6 +63,8 @@ static void forwardTask(const void *job, Index task, Index worker)
         }
     }
 
+    for (Index row = 0; conv.shortcut && row < cells * blockRow; row += blockRow)
+        memcpy(block + row, conv.shortcut + (block - conv.y) + row, (slice.end - slice.first) * sizeof(float));
     multiplyGroups(plan, corners, cells * cellPixels, slice, block);
 
     for (Index cell = firstCell; conv.pool && cell < firstCell + cells; cell++, block += cellPixels * blockRow)
@@ -79,7 +82,8 @@ EXPORT Index directForward(const Conv *conv, char *workspace)
 
     /* Each block of pixels reads all its filters, so with few pixels the threads share out the maps instead. */
     Index tasks = threads > 1 ? 4 * threads : 1, blocks = ceilDiv(plan.cells * plan.cellPixels, BLOCK_PIXELS);
-    while (plan.sliceMaps > PANEL && windowSize(conv) > SHORT_WINDOW && blocks * sliceCount(conv, plan.sliceMaps) < tasks)
+    while (plan.sliceMaps > PANEL && windowSize(conv) > SHORT_WINDOW
+           && blocks * sliceCount(conv, plan.sliceMaps) < tasks)
         plan.sliceMaps /= 2;
     plan.slices = sliceCount(conv, plan.sliceMaps);
     plan.blockRow = conv->pool ? staggered(lesser(conv->outMaps, SLICE_MAPS)) : conv->outMaps;

@@ -33,7 +33,8 @@ static void preparePart(const void *job, Index part, Index worker)
     for (Index pixel = first; (c.relu || c.pool) && pixel < end; pixel++, advance(&at)) {
         Index offset = resultOffset(&c, at.image, at.row, at.column);
         FOR_VECTORS(map, count, 0, c.outMaps, {
-            Vec gradient = offset < 0 ? (Vec){0} : loadGradient(&c, offset + map, at.row % 2 * 2 + at.column % 2, count);
+            int position = at.row % 2 * 2 + at.column % 2;
+            Vec gradient = offset < 0 ? (Vec){0} : loadGradient(&c, offset + map, position, count);
             store(plan->gradient + pixel * c.outMaps + map, gradient, count);
         });
     }
@@ -48,8 +49,9 @@ Index gatheredInputGradient(const Conv *c, char *workspace)
     plan.gradient = takeFloats(&arena, masks ? c->images * c->outH * c->outW * c->outMaps : 0);
     plan.turned = (Conv){
         c->images, c->outMaps, c->outH, c->outW, c->inMaps, c->inH, c->inW, c->sizeH, c->sizeW, 1, 1,
-        marginOf(c->sizeH, c->dilationH, c->padH), marginOf(c->sizeW, c->dilationW, c->padW), c->dilationH, c->dilationW,
-        c->groups, .threads = c->threads, .x = masks ? plan.gradient : c->dy, .w = plan.filters, .y = c->dx,
+        marginOf(c->sizeH, c->dilationH, c->padH), marginOf(c->sizeW, c->dilationW, c->padW),
+        c->dilationH, c->dilationW, c->groups,
+        .threads = c->threads, .x = masks ? plan.gradient : c->dy, .w = plan.filters, .y = c->dx,
     };
     plan.conv.threads = directThreads(c);
     if (workspace)

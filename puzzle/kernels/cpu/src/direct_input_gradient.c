@@ -69,7 +69,8 @@ static void pointwiseTask(const void *job, Index task, Index worker)
 {
     const Plan *plan = job;
     const Conv conv = plan->conv;
-    const Index first = task * plan->blockPixels, pixels = lesser(plan->blockPixels, conv.images * conv.outH * conv.outW - first);
+    const Index first = task * plan->blockPixels;
+    const Index pixels = lesser(plan->blockPixels, conv.images * conv.outH * conv.outW - first);
     float *block = plan->blocks + worker * apart(plan->blockPixels * plan->blockRow);
     Index corners[BLOCK_PIXELS];
     Cursor at = cursorAt(first, conv.outH, conv.outW);

@@ -18,7 +18,8 @@ static void copyRows(const void *job, Index task, Index worker)
     for (Index row = task * taskRows(&j), end = lesser(row + taskRows(&j), j.rows); row < end; row++) {
         float *whole = j.whole + row * j.width;
         for (Index i = 0; i < j.count; whole += j.widths[i++]) {
-            float *part = j.parts[i] + row * j.widths[i], *to = j.splits ? part : whole, *from = j.splits ? whole : part;
+            float *part = j.parts[i] + row * j.widths[i];
+            float *to = j.splits ? part : whole, *from = j.splits ? whole : part;
             FOR_VECTORS(at, count, 0, j.widths[i], store(to + at, load(from + at, count), count));
         }
     }

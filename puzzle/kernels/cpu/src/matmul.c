@@ -54,7 +54,8 @@ static Panels blockOfB(const Plan *plan, Index worker, const float *b, Index k0,
     if (plan->streamsB && k0 + depth < m->depth) /* The last rows cannot be read up to a whole vector. */
         return (Panels){(float *)b, m->columns, PANEL};
 
-    Panels panels = {plan->packedB + worker * plan->packedBFloats, panelWidth(columns), staggered(depth * panelWidth(columns))};
+    Panels panels = {plan->packedB + worker * plan->packedBFloats, panelWidth(columns),
+                     staggered(depth * panelWidth(columns))};
     if (plan->lastPacked[worker * LINE_FLOATS] != b) {
         plan->lastPacked[worker * LINE_FLOATS] = b;
         packPanels(panels, b, m->bTransposed ? m->depth : m->columns, m->bTransposed, depth, columns);
@@ -88,7 +89,8 @@ static void multiplyTask(const void *job, Index task, Index worker)
                 .rows = rows, .columns = columns, .depth = depth,
                 .a = m->aTransposed ? packedA : a + i0 * m->depth + k0, .aRows = plan->aRows, .aDepth = plan->aDepth,
                 .b = panels.data, .bRow = panels.width, .bPanel = panels.panelFloats,
-                .c = c + i0 * m->columns, .cRows = plan->cRows, .cPanel = PANEL, .accumulate = k0 > 0 || m->beta != 0.0f,
+                .c = c + i0 * m->columns, .cRows = plan->cRows, .cPanel = PANEL,
+                .accumulate = k0 > 0 || m->beta != 0.0f,
                 .bias = m->bias && k0 == 0 ? m->bias + j0 : NULL, .relu = m->relu && k0 + depth == m->depth,
             });
         }

@@ -7,8 +7,8 @@
 #define TALL_STRIP 8 /* For products one vector wide, where six sums would wait on their own multiply-adds. */
 
 /* Only the last vector of a row may have fewer lanes. */
-INLINE void storeTile(const Product *p, Vec sums[TALL_STRIP][PANEL_VECTORS], float *c, Index lastLanes, const int height,
-                      const int vectors)
+INLINE void storeTile(const Product *p, Vec sums[TALL_STRIP][PANEL_VECTORS], float *c, Index lastLanes,
+                      const int height, const int vectors)
 {
     const Index rows = p->rows, *cRows = p->cRows;
     const bool accumulate = p->accumulate, relu = p->relu;

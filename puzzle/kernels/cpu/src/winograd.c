@@ -1,4 +1,5 @@
-/* Convolution by Winograd's algorithm, for 3x3 and 5x5 filters with stride 1 and one group. It pools only without dilation.
+/* Convolution by Winograd's algorithm, for 3x3 and 5x5 filters with stride 1 and one group.
+ * It pools only without dilation.
  *
  * Forward, at each of the 36 points:  outputs = inputs * filters, a (tiles, inMaps) by (inMaps, outMaps) product.
  * Backward is its adjoint, so one transform of dy serves both gradients:
@@ -233,7 +234,8 @@ static void makePlan(Plan *plan, Arena *arena)
     if (conv->staged) {
         plan->blockTiles = evenBlock(plan->tiles, clamp(STAGED_BLOCK_FLOATS / (inMaps + outMaps), 96, 288), STRIP);
     } else {
-        plan->blockTiles = evenBlock(ceilDiv(plan->tiles, plan->backward ? plan->parts : conv->threads), privateBlockTiles(conv), STRIP);
+        plan->blockTiles = evenBlock(ceilDiv(plan->tiles, plan->backward ? plan->parts : conv->threads),
+                                     privateBlockTiles(conv), STRIP);
     }
 
     Index sets = conv->staged ? 1 : conv->threads;

@@ -27,7 +27,11 @@ typedef struct {
 INLINE int tileFor(Index filterSize) { return PATCH + 1 - filterSize; }
 
 /* With a dilation, that many tiles interleave along an axis. */
-INLINE Index tilesAlong(Index outputs, Index size, Index dilation) { return ceilDiv(outputs, tileFor(size) * dilation) * dilation; }
+INLINE Index tilesAlong(Index outputs, Index size, Index dilation)
+{
+    return ceilDiv(outputs, tileFor(size) * dilation) * dilation;
+}
+
 INLINE Index tilesAcross(const Conv *conv) { return tilesAlong(conv->outW, conv->sizeW, conv->dilationW); }
 INLINE Index tilesDown(const Conv *conv) { return tilesAlong(conv->outH, conv->sizeH, conv->dilationH); }
 INLINE Index tilesPerImage(const Conv *conv) { return tilesDown(conv) * tilesAcross(conv); }

@@ -141,7 +141,7 @@ static void scatterStripe(const Plan *plan, Index stripe, const float *outputs)
             } else {
                 UNROLL for (int i = 0; i < STRIPE; i++)
                     if (starts[i] >= 0)
-                        store(c.y + starts[i] + at, c.relu ? rectify(left[i]) : left[i], count);
+                        storeResult(&c, starts[i] + at, left[i], count);
             }
         });
 }
@@ -167,7 +167,8 @@ static void gatherGradientStripe(const Plan *plan, Index stripe, float *outputs,
         });
 }
 
-static void multiplyPoint(const Plan *plan, Index pixels, const float *inputs, float *outputs, Panels filters, bool adds)
+static void multiplyPoint(const Plan *plan, Index pixels, const float *inputs, float *outputs, Panels filters,
+                          bool adds)
 {
     Product forward = {
         .rows = pixels, .depth = plan->depth, .aRows = plan->corners, .aDepth = plan->window,
@@ -189,7 +190,8 @@ static void runPart(const void *job, Index part, Index worker)
 {
     const Plan *plan = job;
     const Conv *c = &plan->conv;
-    const Index start = partStart(plan->stripes, part, plan->parts), end = partStart(plan->stripes, part + 1, plan->parts);
+    const Index start = partStart(plan->stripes, part, plan->parts);
+    const Index end = partStart(plan->stripes, part + 1, plan->parts);
     const Index stripeFloats = c->outW * plan->mapFloats;
     float *inputs = plan->scratch + worker * plan->workerFloats, *outputs = inputs + POINTS * plan->inputFloats;
     float *biasSums = plan->biasSums + part * apart(plan->mapFloats);
@@ -203,8 +205,8 @@ static void runPart(const void *job, Index part, Index worker)
                 gatherGradientStripe(plan, first + i, outputs + i * stripeFloats, biasSums);
         }
         for (int point = 0; point < POINTS; point++)
-            multiplyPoint(plan, count * c->outW, inputs + point * plan->inputFloats, outputs + point * plan->outputFloats,
-                          filtersAt(plan, c->dw ? part : 0, point), first > start);
+            multiplyPoint(plan, count * c->outW, inputs + point * plan->inputFloats,
+                          outputs + point * plan->outputFloats, filtersAt(plan, c->dw ? part : 0, point), first > start);
         for (Index i = 0; !c->dw && i < count; i++)
             scatterStripe(plan, first + i, outputs + i * stripeFloats);
     }
@@ -259,8 +261,10 @@ static Index convolve(const Conv *c, char *workspace)
     plan.workerFloats = apart(POINTS * plan.inputFloats + 4 * POINTS * plan.outputFloats);
 
     double cycles = (double)plan.stripes * c->outW * POINTS * plan.mapFloats * (plan.depth + 16) / (2 * LANES);
-    Index threads = usefulThreads(cycles, c->threads), rowThreads = usefulThreads(8.0 * plan.depth * c->outMaps, threads);
-    plan.parts = lesser(plan.stripes, balancedParts(cycles, c->dw ? POINTS * plan.depth * plan.mapFloats / 2 : 0, threads));
+    Index threads = usefulThreads(cycles, c->threads);
+    Index rowThreads = usefulThreads(8.0 * plan.depth * c->outMaps, threads);
+    plan.parts = lesser(plan.stripes, balancedParts(cycles, c->dw ? POINTS * plan.depth * plan.mapFloats / 2 : 0,
+                                                    threads));
 
     Arena arena = {workspace, 0};
     plan.filters = takePanels(c->packed ? &(Arena){c->packed, 0} : &arena, plan.depth, c->outMaps, POINTS);

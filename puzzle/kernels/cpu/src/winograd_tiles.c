@@ -43,7 +43,8 @@ static void locatePatch(const Conv *conv, Corner corner, const float *images, co
         Index row = top + i * down, start = ((corner.image * height + row) * width + left) * maps;
         uint64_t inside = (uint64_t)row < (uint64_t)height ? width : 0;
         UNROLL for (int j = 0; j < PATCH; j++)
-            pixels[i * PATCH + j] = (uint64_t)(left + j * right) < inside ? images + (start + j * right * maps) : outside;
+            pixels[i * PATCH + j] = (uint64_t)(left + j * right) < inside ? images + (start + j * right * maps)
+                : outside;
     }
 }
 
@@ -114,7 +115,8 @@ void gatherInput(const Conv *conv, const Planes *planes, Tiles tiles, const floa
         const float *pixels[POINTS];
         locatePatch(conv, corner, conv->x, zeros, pixels);
         FOR_VECTORS(map, count, 0, maps,
-            gatherInputVector(pixels, MOST_TILE * maps, map, count, planeAt(planes, tile - tiles.origin, map), pointFloats));
+            gatherInputVector(pixels, MOST_TILE * maps, map, count, planeAt(planes, tile - tiles.origin, map),
+                              pointFloats));
     }
 }
 
@@ -133,8 +135,10 @@ INLINE void scatterOutputVector(const Conv *conv, int size, Index offsets[MOST_T
             if (conv->pool) {
                 y[i][j] = line[j];
             } else if (offsets[i][j] >= 0) {
-                store(conv->y + offsets[i][j] + map, conv->relu ? rectify(line[j]) : line[j], count);
+                storeResult(conv, offsets[i][j] + map, line[j], count);
                 needLater(conv->y, offsets[i][j] + map + MOST_TILE * conv->outMaps);
+                if (conv->shortcut)
+                    needLater(conv->shortcut, offsets[i][j] + map + MOST_TILE * conv->outMaps);
             }
         }
     }
@@ -154,7 +158,8 @@ INLINE void scatterOutputTiles(const Conv *conv, int size, const Planes *planes,
         Index offsets[MOST_TILE][MOST_TILE];
         locateResults(conv, corner, offsets);
         FOR_VECTORS(map, count, 0, conv->outMaps,
-            scatterOutputVector(conv, size, offsets, map, count, planeAt(planes, tile - tiles.origin, map), pointFloats));
+            scatterOutputVector(conv, size, offsets, map, count, planeAt(planes, tile - tiles.origin, map),
+                                pointFloats));
     }
 }
 
@@ -164,8 +169,8 @@ void scatterOutput(const Conv *shared, const Planes *planes, Tiles tiles)
     conv.sizeH == 3 ? scatterOutputTiles(&conv, 3, planes, tiles) : scatterOutputTiles(&conv, 5, planes, tiles);
 }
 
-INLINE void gatherGradientVector(const Conv *conv, int size, Index offsets[MOST_TILE][MOST_TILE], Index map, Index count, float *to,
-                                 Index pointFloats, float *biasSums)
+INLINE void gatherGradientVector(const Conv *conv, int size, Index offsets[MOST_TILE][MOST_TILE], Index map,
+                                 Index count, float *to, Index pointFloats, float *biasSums)
 {
     Vec half[PATCH][PATCH], sum = {0};
     for (int j = 0; j < tileFor(size); j++) {
@@ -238,7 +243,8 @@ void scatterInputGradient(const Conv *conv, const Planes *planes, Tiles tiles, I
         locatePatch(conv, corner, conv->dx, sink, pixels);
         for (int i = 0; i < PATCH; i++)
             UNROLL for (int j = 0; j < PATCH; j++) {
-                bool reached = (i < conv->sizeH - 1 && corner.top >= conv->dilationH) || (j < conv->sizeH - 1 && corner.left >= conv->dilationW);
+                bool reached = (i < conv->sizeH - 1 && corner.top >= conv->dilationH)
+                    || (j < conv->sizeH - 1 && corner.left >= conv->dilationW);
                 earlier[i * PATCH + j] = reached ? pixels[i * PATCH + j] : zeros;
             }
         FOR_VECTORS(map, count, firstMap, endMap,
@@ -306,5 +312,8 @@ INLINE void scatterFilterPanel(const Conv *conv, int size, const Planes *planes,
 
 void scatterFilterGradient(const Conv *conv, const Planes *planes, Index panel, Index parts)
 {
-    conv->sizeH == 3 ? scatterFilterPanel(conv, 3, planes, panel, parts) : scatterFilterPanel(conv, 5, planes, panel, parts);
+    if (conv->sizeH == 3)
+        scatterFilterPanel(conv, 3, planes, panel, parts);
+    else
+        scatterFilterPanel(conv, 5, planes, panel, parts);
 }

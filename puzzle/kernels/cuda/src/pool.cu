@@ -1,6 +1,7 @@
 /* Pooling of channels-last images, and the 2x2 pooling that follows a convolution.
  *
- * A thread takes one pack of one pixel: `count` is their number in the array that is written, `packs` that in a pixel. */
+ * A thread takes one pack of one pixel: `count` is their number in the array that is written,
+ * `packs` that in a pixel. */
 
 struct Window {
     Index inH, inW, outH, outW, sizeH, sizeW, strideH, strideW, padH, padW;
