@@ -12,7 +12,10 @@ from puzzle import (
     kernels,
     models,
     modules,
+    onnx,
     optimizers,
+    statistics,
+    visual,
 )
 from puzzle.checkpoint import load
 from puzzle.device.devices import Device, cpu, currentDevice, gpu
@@ -44,9 +47,12 @@ __all__ = [
     "load",
     "models",
     "modules",
+    "onnx",
     "optimizers",
     "profile",
     "register",
     "seed",
+    "statistics",
     "timeKernel",
+    "visual",
 ]

@@ -9,7 +9,10 @@ __all__ = [
     "CostError",
     "DatasetError",
     "DeviceError",
+    "DivergenceError",
+    "ExportError",
     "HandlerError",
+    "MissingExtraError",
     "ModuleError",
     "NoGradientFuncError",
     "NodeError",
@@ -70,5 +73,17 @@ class HandlerError(PuzzleError):
     """Data cannot be cut into batches."""
 
 
+class DivergenceError(HandlerError):
+    """The loss became NaN or infinite."""
+
+
 class DatasetError(PuzzleError):
     """A data file is missing or damaged."""
+
+
+class ExportError(PuzzleError):
+    """A net holds something that the other format cannot express."""
+
+
+class MissingExtraError(PuzzleError, ImportError):
+    """A feature needs a library or a program that is not installed."""

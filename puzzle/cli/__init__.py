@@ -7,7 +7,9 @@ from pathlib import Path
 
 import puzzle
 from puzzle.cli.demo import runDemo
+from puzzle.cli.export import addExport
 from puzzle.cli.info import printInfo
+from puzzle.cli.show import addShow
 from puzzle.errors import PuzzleError
 
 __all__ = ["main"]
@@ -17,17 +19,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="puzzle", description="A deep-learning toolkit.")
     parser.add_argument("--version", action="version", version=f"puzzle {puzzle.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="show the device, threads, compiler and cache, and whether the tuned path is on")
+    about = "show the device, threads, compiler and cache, and whether the tuned path is on"
+    commands.add_parser("info", help=about).set_defaults(run=lambda args: printInfo())
     demo = commands.add_parser("demo", help="train a small convolutional net on handwritten digits")
     demo.add_argument("--data", type=Path, metavar="DIR", help="train on the four MNIST-format files in DIR instead")
     demo.add_argument("--epochs", type=_positive, metavar="N", help="passes over the data (default: by its size)")
+    demo.set_defaults(run=lambda args: runDemo(args.data, args.epochs))
+    addShow(commands)
+    addExport(commands)
     args = parser.parse_args(argv)
 
     try:
-        if args.command == "info":
-            printInfo()
-        else:
-            runDemo(args.data, args.epochs)
+        args.run(args)
     except PuzzleError as error:
         print(f"puzzle: error: {error}", file=sys.stderr)
         return 1

@@ -4,7 +4,7 @@ from types import ModuleType
 from typing import Any
 
 from puzzle import containers, cost, errors, gpuarray, handlers, kernels, models, modules, optimizers
-from puzzle.compat import backend, habits
+from puzzle.compat import backend, data, habits, visual
 from puzzle.kernels.vector import affine, multiply, weightedAdd
 from puzzle.modules import activation, batch_norm, conv, deconv, gated, local_norm, pool
 from puzzle.variable import Variable
@@ -57,6 +57,8 @@ NAMES: dict[str, Members] = {
     **_package("Optimizers", _from(optimizers) | HOOKS, Hooks={}),
     **_package("Handlers", _from(handlers) | _from(habits, "Trainer Validator Calculator")),
     **_package("Datasets", _from(habits, "MnistLoader")),
+    **data.NAMES,
+    **visual.NAMES,
     "Models": {},
     **_package("Models.Nets", {name: loader for net in NETS.values() for name, loader in net.items()}, **NETS),
     "Blueprint": _from(habits, "BlueprintFactory load") | _from(errors, "BlueprintError"),

@@ -1,0 +1,7 @@
+"""`puzzle export`."""
+
+from typing import Any
+
+
+def addExport(commands: Any) -> None:
+    pass

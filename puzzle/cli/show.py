@@ -1,0 +1,7 @@
+"""`puzzle show`."""
+
+from typing import Any
+
+
+def addShow(commands: Any) -> None:
+    pass

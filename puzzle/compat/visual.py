@@ -1,0 +1,5 @@
+"""Names."""
+
+from typing import Any
+
+NAMES: dict[str, dict[str, Any]] = {}

@@ -1,0 +1,3 @@
+"""Writing a net as an ONNX model."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Pictures of nets, filters and results."""
+
+__all__: list[str] = []
