@@ -268,3 +268,12 @@ def test_cached_filters_give_the_same_bits(case, data, rng):
         algo, rows = data.draw(st.sampled_from(case.conv.algorithms)), data.draw(st.integers(1, len(x)))
         cached, plain = (conv2d(x[:rows], w, bias, case.conv, algo, kept)[0].get() for kept in (cache, None))
         np.testing.assert_array_equal(cached, plain)
+
+
+@pytest.mark.cpuOnly
+def test_cached_filters_follow_a_change_of_geometry(rng):
+    x, w, cache = normal(rng, 1, 3, 20, 20), normal(rng, 5, 3, 9, 9), WeightCache()
+    operands = to_gpu(x), to_gpu(w), None
+    for stride in (2, 1, 3):
+        conv = Convolution(Window((9, 9), (stride, stride)))
+        assertClose(conv2d(*operands, conv, ConvAlgo.winogradRows, cache)[0], conv2d(*wide(x, w), None, conv)[0], 1e-4)

@@ -125,7 +125,7 @@ def convolve(
         runWithWorkspace(kernel, arguments)
         return y, winners
 
-    packed = cache.find("packed", stamp := stampOf((family, conv.groups), w))
+    packed = cache.find("packed", stamp := stampOf((family, conv.groups, conv.window), w))
     arguments.isPacked = packed is not None
     if packed is None:
         packed = allocate((getattr(native(), family + "PackedBytes")(ctypes.byref(arguments)) + CACHE_LINE,), BYTE)
