@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.containers import Parallel, Sequential
 from puzzle.device.devices import CPU, currentDevice
 from puzzle.handlers.dataflow import BATCH_NORMS, Dataflow, Place, isStock, slotsIn
 from puzzle.handlers.stages import ConvStage, ForkStage, LinearStage, NormStage, Stage, SumStage
@@ -17,7 +18,7 @@ Test = Callable[[Any], bool]
 
 # What stages read from a module when they are made, rather than in each pass.
 SETTINGS: dict[type, Callable[[Any], Any]] = {
-    Activation: operator.attrgetter("activation", "slc", "actArgs"),
+    Activation: lambda module: (module.activation, module.slc, *module.actArgs),
     Conv2D: operator.methodcaller("_convolution"),
     MaxPool2D: operator.attrgetter("withMask", "size", "stride", "pad"),
     Replicate: operator.attrgetter("times"),
@@ -30,12 +31,14 @@ def traitsOf(net: Module) -> list[Any]:
     pending: list[Any] = [net]
     for module in pending:
         kind, children = type(module), module._children()
-        traits += module, kind, isStock(module), module.train, module.frozen, module.calctype, *module._watches()
+        # Modules go by id, as a user's may define ==. Holding each keeps its id from being given to another.
+        traits += id(module), module, kind, isStock(module), module.train, module.frozen, module.calctype
+        traits += map(id, module._watches())
         for var in module.vars.values():
             traits += var, var.frozen
         if children:
             pending += children.values()
-            traits += len(pending), *getattr(module, "graph", ())
+            traits += len(pending), *map(id, module.graph if kind in (Sequential, Parallel) else ())
         elif kind in SETTINGS:
             traits.append(SETTINGS[kind](module))
     return traits

@@ -30,6 +30,7 @@ class Schedule:
         uses, lastReaders = collections.Counter(slot for slot, _ in reads), dict(reads)
         self._shared = {slot for slot, count in uses.items() if count > 1}
         self._spent = {stage: [x for x in slotsIn(stage.source) if lastReaders[x] is stage] for stage in self.stages}
+        self._delayed = [stage for stage in self.stages if stage.slot - stage.places[0].slot >= len(stage.places)]
         if forBackward:
             # A Glue may run any module.
             self._planBackward(bool(flow.watched) or any(isinstance(module, Glue) for _, module in net._walk()))
@@ -37,6 +38,8 @@ class Schedule:
     def forward(self, data: Any) -> Any:
         for container in self._containers:
             drop(container, container._transients)
+        for stage in self._delayed:  # Another branch runs first, and must not take their arrays for this pass's.
+            stage.free()
         values = {INPUT: data}
         for stage in self.stages:
             data = _gathered(values, stage.source)

@@ -108,6 +108,7 @@ class ConvStage(FusedStage):
         super().__init__(places)
         self.norm, self.pool, self.add = self._member(*BATCH_NORMS), self._member(MaxPool2D), self._takeShortcut()
         self._checkedShape: Any = None
+        self._innerShape: Any = None  # Of the convolution's own output.
         fused = {"relu": self._member(Activation) is not None, "pool": self.pool is not None}
         self.conv = dataclasses.replace(self.module._convolution().planar, **fused)
         if self.conv.pool and self.conv.window.size != (3, 3) and self.module.train:
@@ -118,15 +119,18 @@ class ConvStage(FusedStage):
         data, shortcut = (data, None) if self.add is None else data
         data = channelsLast(layer._admit(data))  # Here, or backward would convert it again.
         if data.shape != self._checkedShape:
+            shape = layer.dataShapeFrom(data.shape)
             for follower in filter(None, (norm, self.pool)):
-                follower.checkDataShape(layer.dataShapeFrom(data.shape))
-            self._checkedShape = data.shape
+                follower.checkDataShape(shape)
+            self._checkedShape, self._innerShape = data.shape, shape
+        if self.pool is not None:
+            self.pool._inShapes = self._innerShape  # For `gradShapeFrom`.
         self.free()
         w, b, cache = layer.W, layer.b, layer._cacheInEvalMode()
         if norm is not None:
             w, b = foldNorm(w, b, norm.mean, norm.var, norm.scale, norm.bias, norm.epsilon, cache)
         if self.add is not None:
-            return conv2dOnto(data, w, b, self._admitShortcut(shortcut, data), self.conv, layer.fwdAlgo, cache)
+            return conv2dOnto(data, w, b, self._admitShortcut(shortcut), self.conv, layer.fwdAlgo, cache)
         result, trace = conv2d(data, w, b, self.conv, layer.fwdAlgo, cache)
         self._keep(data, trace)
         return result
@@ -142,11 +146,12 @@ class ConvStage(FusedStage):
         )
         return conv2dBackward(*operands, layer.bwdDataAlgo, trace=self.trace) if updGrad and not together else dx
 
-    def _admitShortcut(self, shortcut: Any, data: GPUArray) -> GPUArray:
+    def _admitShortcut(self, shortcut: Any) -> GPUArray:
         array: GPUArray = mapArrays(self.add._onDevice, shortcut)
-        if (shape := shapesOf(array)) != (wanted := self.conv.outputShape(data.shape, len(self.module.W))):
-            self.add.checkDataShape([wanted, shape])
+        if (shape := shapesOf(array)) != self._innerShape:
+            self.add.checkDataShape([self._innerShape, shape])
         self.add.checkDataType(array.dtype)
+        self.add._inShapes = [shape, shape]
         return array
 
 

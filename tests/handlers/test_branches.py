@@ -1,5 +1,6 @@
 """Fusion across forks and joins, and through batch norm."""
 
+import dataclasses
 from unittest import mock
 
 import numpy as np
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 import puzzle
 from puzzle import modules as m
 from puzzle import settings
-from puzzle.containers import Graph
+from puzzle.containers import Container, Graph
 from puzzle.cost import MSE, CrossEntropy
 from puzzle.handlers import Calculator
 from puzzle.handlers.schedule import Schedule
@@ -208,3 +209,65 @@ def test_evaluation_transforms_weights_once_and_training_frees_them(rng):
     assert all(net[0]._cache._entries[name][1] is value for name, (_, value) in first.items())
     net.trainMode()
     assert not net[0]._cache._entries
+
+
+def test_a_container_of_the_user_may_have_any_attribute_named_graph(rng):
+    class Wrapper(Container):
+        def __init__(self):
+            super().__init__()
+            start = m.Identity().node()
+            self.graph = Graph(start, m.MulAddConst(2, 1).node(start))
+            self.append(self.graph)
+
+        def updateData(self, data):
+            self.data = self.graph(data)
+
+    x = normal(rng, 2, 3)
+    assertClose(Calculator(chain(Wrapper())).calc(x), 2 * x + 1)
+
+
+def test_a_kept_schedule_tells_apart_modules_that_compare_equal():
+    @dataclasses.dataclass
+    class Affine(m.Module):
+        gain: float = dataclasses.field(compare=False)
+
+        def __post_init__(self):
+            super().__init__()
+
+        def updateData(self, data):
+            self.data = self.gain * data + 1
+
+    net, x = chain(m.MulAddConst(2, 1), Affine(3)), np.ones((1, 1), np.float32)
+    calculator = Calculator(net)
+    assert calculator.calcFromHost(x) == 10
+    net.pop()
+    net.append(Affine(5))
+    assert calculator.calcFromHost(x) == 16
+
+
+def test_a_kept_schedule_follows_arguments_that_are_edited_in_place():
+    net, x = chain(m.BatchNorm(1, epsilon=0, sscale=0), m.Activation(m.leakyRelu)), np.float32([[-4]])
+    calculator, net[1].actArgs = Calculator(net), [0.25]
+    assert calculator.calcFromHost(x) == -1
+    net[1].actArgs[0] = 0.5
+    assert calculator.calcFromHost(x) == -2
+
+
+@pytest.mark.parametrize("follower", [m.Identity, m.MaxPool2D])
+def test_fused_modules_remember_the_shape_of_their_input(follower, rng):
+    net = chain(residual(m.Conv2D(3, 3, 3, pad=1), m.BatchNorm2D(3)), m.Conv2D(3, 3, 1), follower())
+    shape, calculator = (2, 3, 5, 5), Calculator(net)
+    for _ in range(2):
+        calculator.calc(normal(rng, *shape))
+        assert net.gradShapeFrom(net.dataShapeFrom(shape)) == shape
+        net(normal(rng, 2, 3, 8, 8))
+
+
+@pytest.mark.cpuOnly
+def test_reading_a_module_that_waits_for_its_join_names_the_way_out(rng):
+    norm, x = m.BatchNorm2D(2), normal(rng, 2, 2, 3, 3)
+    net = chain(m.Replicate(2), side(norm, Hook(lambda _: norm.data.get())), m.Add())
+
+    with pytest.raises(ModuleError, match=r"`data` was fused away .* fuse=False"):
+        trainerOf(net, MSE()).train(x, x)
+    trainerOf(net, MSE(), fuse=False).train(x, x)
