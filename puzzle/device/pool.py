@@ -1,5 +1,6 @@
 """The pool that big buffers come from, so that a training step touches no fresh pages."""
 
+import contextlib
 import os
 import threading
 import weakref
@@ -97,7 +98,8 @@ class MemoryPool:
             gaps = self._checkOutGaps()
             idle = [size for start, (size, _) in self._segments.items() if gaps.sizes.get(start) == size]
             if sum(idle) > 1.25 * max(idle, default=0):
-                self._grow(gaps, 2 * sum(idle))
+                with contextlib.suppress(MemoryError):  # Nothing needs that much yet.
+                    self._grow(gaps, 2 * sum(idle))
             self._gaps = gaps
 
     def _lease(self, nbytes: int) -> Lease:

@@ -122,3 +122,18 @@ def test_idle_segments_are_joined_once_and_live_arrays_stay():
     wide = GPUArray(15 << 20, np.uint8, pool).fill(1)
     assert pool.heldBytes == pytest.approx(held - wide.nbytes, abs=256)
     assert (kept.get() == 7).all()
+
+
+def test_joining_idle_segments_gives_way_when_memory_is_short(monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    pool = MemoryPool()
+    scattered = [GPUArray(5 << 20, np.uint8, pool) for _ in range(3)]
+    del scattered
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "empty", refuse)
+        pool._joinIdle()
+
+    assert pool.heldBytes == 0
+    assert (GPUArray(5 << 20, np.uint8, pool).fill(7).get() == 7).all()
