@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.arguments import wholeNumber
-from puzzle.device.array import GPUArray, allocate, to_gpu
+from puzzle.device.array import GPUArray, allocate, numbersIn, to_gpu
 from puzzle.device.devices import CPU, currentDevice
 from puzzle.errors import PuzzleError
 from puzzle.gradient_check.sandbox import Sandbox
@@ -15,7 +15,7 @@ from puzzle.handlers.schedule import Schedule
 from puzzle.handlers.stages import ConvStage, ForkStage, Stage
 from puzzle.kernels.dispatch import tunedPathIsOn, tunedVersion
 from puzzle.kernels.layout import emptyLike
-from puzzle.modules import Module
+from puzzle.modules import Activation, Module
 from puzzle.modules.conv import ConvND, FilterBank
 from puzzle.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.profiling.arithmetic import operationsOf
@@ -38,7 +38,10 @@ def profile(net: Module, data: Any, *, train: bool = True, fuse: bool = True, ro
     with Sandbox(module for _, module in net._walk()):
         net.trainMode() if train else net.evalMode()
         schedule = Schedule(net, opens=True, forBackward=train, fuses=fuse)
-        watches = [Stopwatch(stage) for stage in schedule.stages if not isinstance(stage, ForkStage)]
+        stages = [stage for stage in schedule.stages if not isinstance(stage, ForkStage)]
+        watches = [Stopwatch(stage) for stage in stages or schedule.stages]
+        for stage in () if fuse else stages:  # As in a handler, every module then keeps its arrays.
+            stage.frees = stage.freshGradient = False
         for _ in range(rounds + 1):
             result = schedule.forward(mapArrays(lambda array: array.copy(), data))
             if train:
@@ -63,7 +66,7 @@ class Stopwatch:
         operations = operationsOf(modules[0], self._updGrad)
         return LayerProfile(
             path or str(modules[0].name or ""),
-            "+".join(str(getattr(x, "activation", type(x).__name__)) for x in modules),
+            "+".join(str(x.activation) if isinstance(x, Activation) else type(x).__name__ for x in modules),
             self._shape,
             _algorithmOf(self.stage, bool(backward)),
             *(forward, backward, operations[0], operations[1] if backward else 0, self._bytes),
@@ -91,9 +94,16 @@ def _batchOf(data: Any, net: Module) -> Any:
     if isinstance(data, tuple) and all(isinstance(size, int | np.integer) for size in data):
         shape = [wholeNumber("profile", "each size in a shape", size, error=PuzzleError) for size in data]
         return to_gpu(np.random.default_rng(0).standard_normal(shape).astype(net.calctype))
-    if isinstance(data, list | tuple) and all(isinstance(x, tuple) or hasattr(x, "shape") for x in data):
+    if isinstance(data, list | tuple) and all(map(_isInput, data)):
         return [_batchOf(item, net) for item in data]
-    return data if isinstance(data, GPUArray) else np.asarray(data)
+    return data if isinstance(data, GPUArray) else numbersIn("profile", data, PuzzleError)
+
+
+def _isInput(item: Any) -> bool:
+    """A shape, an array or a list of such, rather than a row of numbers."""
+    if isinstance(item, list):
+        return all(map(_isInput, item))
+    return isinstance(item, tuple) or (hasattr(item, "shape") and not isinstance(item, np.generic))
 
 
 def _gradientFor(result: Any) -> GPUArray:

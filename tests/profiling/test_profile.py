@@ -6,6 +6,7 @@ from puzzle import modules as m
 from puzzle.errors import PuzzleError
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels import ConvAlgo
+from tests.handlers.test_fusion import Hook
 from tests.helpers import chain, normal, side, stateOf
 
 
@@ -82,6 +83,7 @@ def test_several_inputs_indices_and_a_lone_layer():
     [
         (("net", (1, 2)), {}, "expected a module, got str"),
         ((m.Linear(2, 2), (1, 2)), {"rounds": 0}, "rounds"),
+        ((m.Linear(2, 2), [[1], [1, 2]]), {}, "profile: expected an array of numbers"),
         ((m.Linear(2, 2), (0, 2)), {}, "each size in a shape"),
         ((chain(m.Linear(2, 2)), (1, 3)), {}, r"expected data of shape \(N, 2\)"),
     ],
@@ -89,3 +91,26 @@ def test_several_inputs_indices_and_a_lone_layer():
 def test_bad_input_names_the_cause(arguments, options, message):
     with pytest.raises(PuzzleError, match=message):
         puzzle.profile(*arguments, **options)
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_without_fusion_a_module_may_read_another(train):
+    layer = m.Linear(2, 3)
+    net = chain(layer, m.Activation(m.relu), Hook(lambda _: layer.data.get()))
+
+    assert len(puzzle.profile(net, (4, 2), train=train, fuse=False, rounds=1).layers) == 3
+
+
+def test_a_module_of_the_user_is_listed_by_its_class():
+    hook = Hook()
+    hook.activation = np.tanh
+
+    assert puzzle.profile(hook, (1, 2), rounds=1).layers[0].kind == "Hook"
+
+
+def test_inputs_may_be_nested_and_a_net_may_only_fork():
+    net = side(side(m.Linear(2, 3), m.Linear(2, 4)), m.Linear(2, 5))
+    report = puzzle.profile(net, [[(1, 2), np.ones((6, 2))], (7, 2)], rounds=1)
+
+    assert report.layers[0].shape == [[(1, 3), (6, 4)], (7, 5)]
+    assert "Replicate" in str(puzzle.profile(m.Replicate(2), (1, 2), rounds=1))
