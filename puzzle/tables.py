@@ -30,7 +30,7 @@ def table(headings: Row, rows: Iterable[Row], totals: Iterable[Row] = (), textCo
     def line(row: Row) -> str:
         gaps = (" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
         cells = (x + gap if i < textColumns else gap + x for i, (x, gap) in enumerate(zip(row, gaps, strict=True)))
-        return "  ".join(cells).rstrip()
+        return "  ".join(cells)
 
     rule = "-" * (sum(widths) + 2 * (len(widths) - 1))
     return f"\n{rule}\n".join("\n".join(map(line, part)) for part in parts if part)

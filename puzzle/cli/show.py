@@ -1,7 +1,93 @@
-"""`puzzle show`."""
+"""`puzzle show`: the net in a checkpoint."""
 
+import argparse
+import json
+import math
+import re
+from pathlib import Path
 from typing import Any
+
+from puzzle.checkpoint import hdf, load
+from puzzle.errors import BlueprintError, CheckpointError, PuzzleError
+from puzzle.modules.outline import brief, tree
+from puzzle.tables import plain, table
+from puzzle.visual import drawNet
 
 
 def addShow(commands: Any) -> None:
-    pass
+    show = commands.add_parser("show", help="print the net in a checkpoint, and summarise or draw it")
+    show.add_argument("checkpoint", type=Path, help="a file that a net's save() wrote")
+    about = "print each layer's output shape and arithmetic for an input such as 1,3,224,224; repeat for several inputs"
+    show.add_argument("--shape", type=_shape, action="append", metavar="N,C,H,W", help=about)
+    show.add_argument("--draw", type=Path, metavar="FILE", help="draw the net into a .svg, .png, .pdf or .dot file")
+    show.add_argument("--depth", type=int, metavar="N", help="draw the containers N levels down as one box each")
+    show.set_defaults(run=lambda args: showCheckpoint(args.checkpoint, args.shape, args.draw, args.depth))
+
+
+def showCheckpoint(path: Path, shapes: list[tuple[int, ...]] | None, drawing: Path | None, depth: int | None) -> None:
+    if depth is not None and drawing is None:
+        raise PuzzleError("--depth is for a drawing; add --draw FILE")
+    try:
+        _show(path, shapes[0] if shapes and len(shapes) == 1 else shapes, drawing, depth)
+    except PuzzleError as error:  # The message may quote the file, which may hold anything.
+        raise PuzzleError(plain(error, 1000)) from error
+
+
+def _show(path: Path, shape: Any, drawing: Path | None, depth: int | None) -> None:
+    try:
+        net = load(path)
+    except BlueprintError as error:
+        with hdf.explaining("show", "read", path), hdf.reading(path) as file:
+            print(_contents(file))
+        reason = f"the net cannot be rebuilt here: {plain(error.__cause__ or error, 1000)}"
+        if shape or drawing:
+            raise PuzzleError(f"{'--shape' if shape else '--draw'} needs the net itself, but {reason}") from error
+        print(f"\nThat is what the file holds; {reason}")
+        return
+
+    print(net.summary(shape) if shape else f"{net!r}\n\n{net.numOfParams():,} parameters")
+    if drawing is not None:
+        drawNet(net, drawing, shape=shape, depth=depth)
+
+
+def _contents(file: hdf.Reader) -> str:
+    """What can be told without building anything."""
+    if "links" not in file:
+        isOptimizer = any(key.endswith(".states") for key in file.keys)
+        raise CheckpointError("it holds an optimizer's state, and no net" if isOptimizer else "it holds no net")
+    rows, sizes = [], dict[int, int]()
+    for name in sorted(file.under("links"), key=lambda name: file.integer(f"links/{name}")):
+        shape, dtype = file.form(f"params/{(number := file.integer(f'links/{name}'))}")
+        mark, sizes[number] = "(tied) " * (number in sizes), math.prod(shape)
+        rows.append((name.removeprefix("."), str(shape), dtype.name, f"{mark}{sizes[number]:,}"))
+    total = "Total", "", "", f"{sum(sizes.values()):,}"
+    return _structure(file) + table(("Variable", "Shape", "Type", "Parameters"), rows, [total], textColumns=3)
+
+
+def _structure(file: hdf.Reader) -> str:
+    """The blueprint as a tree, or nothing if there is none that can be read."""
+
+    def call(blueprint: Any) -> str:
+        arguments = (blueprint.get("scheme") or {}).items()
+        words = (f"{name}={brief(value)}" for name, value in arguments if name != "name" and value is not None)
+        return f"{blueprint['classname']}({', '.join(words)})"
+
+    def below(item: tuple[Any, Any]) -> list[tuple[str, tuple[Any, Any]]]:
+        blueprint, details = item
+        children, inner, graph = blueprint.get("modules", {}), details.get("modules", {}), blueprint.get("graph")
+        order = graph if isinstance(graph, list) else inner or children  # The blueprint's own keys are sorted.
+        return [(f"{name}: {call(children[name])}", (children[name], inner.get(name, {}))) for name in order]
+
+    try:
+        root = json.loads(file.array("blueprint").item())
+        details = json.loads(file.array("details").item()) if "details" in file else {}
+        return tree(call(root), (root, details), below) + "\n\n"
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return ""
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[,x]\s*", text.strip("()[], "))
+    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected sizes of at least 1, as in 1,3,224,224; got {text!r}")
+    return tuple(map(int, sizes))

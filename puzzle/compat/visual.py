@@ -1,5 +1,191 @@
-"""Names."""
+"""PuzzleLib's Statistics, Visual and Board, as thin layers over `puzzle.statistics` and `puzzle.visual`.
 
+Unlike PuzzleLib's, every function here also takes GPUArrays, makes the folder that it writes to, and raises a
+`PuzzleError` (which is what `VisualError` names) for bad input.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
 from typing import Any
 
-NAMES: dict[str, dict[str, Any]] = {}
+import numpy as np
+
+from puzzle import statistics, visual
+from puzzle.errors import PuzzleError
+from puzzle.extras import need
+from puzzle.images import GREY_MODES
+from puzzle.modules import Module
+from puzzle.plotting import PathLike, formatOf, savePicture
+from puzzle.visual import drawing, pictures
+
+Matrix = list[list[int]]
+
+
+def confusion(labels: Any, predictions: Any, dim: int = 0, log: bool = True) -> Matrix:
+    """Differences: the log is puzzle's table; a negative class, unequal lengths or no samples are errors."""
+    found = statistics.confusion(labels, predictions, dim if dim > 0 else None)
+    if log:
+        print(found)
+    counts: Matrix = found.counts.tolist()
+    return counts
+
+
+def precision(cm: Matrix, log: bool = True, verbose: bool = True) -> tuple[float, list[float]]:
+    """A class that was never predicted counts 1.0, as in PuzzleLib. Difference: the log's wording."""
+    return _meanOf("precision", _fromCounts("precision", cm).precision, log, verbose)
+
+
+def recall(cm: Matrix, log: bool = True, verbose: bool = True) -> tuple[float, list[float]]:
+    """A class with no samples counts 1.0, as in PuzzleLib. Difference: the log's wording."""
+    return _meanOf("recall", _fromCounts("recall", cm).recall, log, verbose)
+
+
+def accuracy(cm: Matrix, log: bool = True) -> float:
+    """Differences: the log's wording; a matrix of zeros gives NaN."""
+    share = _fromCounts("accuracy", cm).accuracy
+    if log:
+        print(f"Accuracy: {share:.6f}")
+    return share
+
+
+def fullstats(
+    labels: Any, predictions: Any, dim: int = 0, printing: bool = True, verbose: bool = True
+) -> tuple[Matrix, float, float, list[float], list[float]]:
+    cm = confusion(labels, predictions, dim, printing)
+    (meanPrecision, precisions), (meanRecall, recalls) = precision(cm, printing, verbose), recall(cm, printing, verbose)
+    return cm, meanPrecision, meanRecall, precisions, recalls
+
+
+def loadImage(
+    filename: PathLike, shape: Any = None, normalize: bool = True, mapsToFront: bool = True, contiguous: bool = True
+) -> np.ndarray:
+    """`shape` is (width, height), and `normalize` gives 2x / max(x) - 1, as in PuzzleLib.
+
+    Differences: the picture is turned upright by its EXIF tag; it is laid over white where it is transparent, not
+    stripped of its alpha; palette, CMYK and 16-bit files give their colours; resizing works on current Pillow.
+    """
+    return imageToArray(pictures.opened("loadImage", filename), shape, normalize, mapsToFront, contiguous)
+
+
+def loadImageFromBytes(
+    bytebuffer: bytes, shape: Any = None, normalize: bool = True, mapsToFront: bool = True, contiguous: bool = True
+) -> np.ndarray:
+    """As `loadImage`, with its differences."""
+    return imageToArray(pictures.opened("loadImageFromBytes", bytebuffer), shape, normalize, mapsToFront, contiguous)
+
+
+def imageToArray(
+    img: Any, shape: Any = None, normalize: bool = True, mapsToFront: bool = True, contiguous: bool = True
+) -> np.ndarray:
+    """Alpha is dropped, as in PuzzleLib. Difference: palette and CMYK images give their colours."""
+    if not isinstance(img, need("PIL.Image", "imageToArray").Image):
+        raise PuzzleError(f"imageToArray: expected a Pillow image, got {type(img).__name__}")
+    img = img.convert("RGBA") if img.mode == "P" else img  # Pillow warns of the direct way if it has transparency.
+    size = shape[::-1] if isinstance(shape, tuple | list) else shape
+    pixels = pictures.pixelsOf("imageToArray", img.convert("L" if img.mode in GREY_MODES else "RGB"), size)
+    if mapsToFront:
+        pixels = pixels.transpose(2, 0, 1)[None]
+    if normalize:
+        pixels = pixels.astype(np.float32) * 2 / max(1, int(pixels.max())) - 1
+    return np.ascontiguousarray(pixels) if contiguous else pixels
+
+
+def showImage(img: Any, filename: PathLike, rollMaps: bool = True) -> None:
+    """Differences: every type but uint8 is stretched from black to white; a constant image is grey."""
+    values = pictures.numbersOf("showImage", img)
+    visual.drawImage(values if rollMaps or values.ndim < 3 else np.moveaxis(values, -1, -3), filename)
+
+
+def showImageBatch(batch: Any, filebase: PathLike, ext: str = "png", rollMaps: bool = True) -> None:
+    """Writes `<filebase>-1.<ext>` and so on, each as `showImage` does."""
+    if (values := pictures.numbersOf("showImageBatch", batch)).ndim != 4:
+        raise PuzzleError(f"showImageBatch: expected a batch with four axes, got shape {values.shape}")
+    for number, image in enumerate(values, 1):
+        showImage(image, f"{os.fspath(filebase)}-{number}.{ext.lstrip('.')}", rollMaps)
+
+
+def showFilters(filters: Any, filename: PathLike, offset: int = 4, normalize: bool = True) -> None:
+    """A row for each filter and a grey tile for each of its maps, with the differences of `showImageBasedFilters`."""
+    values = _filters("showFilters", filters)
+    showImageBasedFilters(values.reshape(-1, 1, *values.shape[2:]), filename, values.shape[1], offset, normalize)
+
+
+def showImageBasedFilters(
+    filters: Any, filename: PathLike, cols: int = 16, offset: int = 4, normalize: bool = True
+) -> None:
+    """Differences: the ground is white; without `normalize` the tiles share one scale; 1x1 filters are drawn too."""
+    values = _filters("showImageBasedFilters", filters)
+    if values.shape[1] not in (1, 3, 4):
+        raise PuzzleError(f"showImageBasedFilters: expected 1, 3 or 4 maps, got shape {values.shape}; use showFilters")
+    pictures.sheetOf("showImageBasedFilters", pictures.asBytes(values, each=normalize), filename, cols, offset, zoom=1)
+
+
+def whiten(batch: Any, epsilon: float = 1e-2, PCA: bool = False) -> np.ndarray:
+    """Differences: the batch itself is never changed; with `PCA` a component's sign may be the opposite."""
+    return visual.whiten(batch, epsilon, PCA)
+
+
+def drawBoard(
+    net: Module,
+    filename: PathLike,
+    view: bool = True,
+    fmt: str = "svg",
+    modulesOnly: bool = False,
+    name: str | None = None,
+    fontname: str = "Consolas",
+    fullnames: bool = True,
+) -> None:
+    """Writes Graphviz's source to `filename`, and the picture to `<filename>.<fmt>`.
+
+    Differences: the drawing is that of `puzzle.visual.drawNet`, where Identity and Replicate are only arrows;
+    `modulesOnly` leaves out the containers' frames; `view` opens a viewer only when the output is a terminal, and
+    lacking one is no error.
+    """
+    target = f"{os.fspath(filename)}.{fmt}"
+    kind = formatOf("drawBoard", target, drawing.FORMATS)
+    graph = drawing.Drawing("drawBoard", net, title=name, font=fontname, frames=not modulesOnly, fullNames=fullnames)
+    savePicture("drawBoard", filename, drawing.rendered("drawBoard", graph.graph, "dot"))
+    savePicture("drawBoard", target, drawing.rendered("drawBoard", graph.graph, kind))
+    if view and sys.stdout.isatty():
+        with contextlib.suppress(OSError, RuntimeError):
+            need("graphviz", "drawBoard").view(os.path.abspath(target), quiet=True)
+
+
+def _fromCounts(user: str, cm: Matrix) -> statistics.Confusion:
+    counts = pictures.numbersOf(user, cm)
+    if counts.shape != counts.shape[:1] * 2 or not counts.ndim:
+        raise PuzzleError(f"{user}: expected a square matrix, got shape {counts.shape}")
+    return statistics.Confusion(counts, tuple(map(str, range(len(counts)))))
+
+
+def _meanOf(measure: str, shares: np.ndarray, log: bool, verbose: bool) -> tuple[float, list[float]]:
+    values: list[float] = np.nan_to_num(shares, nan=1.0).tolist()
+    mean = sum(values) / len(values)
+    if log:
+        lines = [f"{measure.title()} of class {index}: {value:.6f}" for index, value in enumerate(values) if verbose]
+        print(*lines, f"Mean {measure}: {mean:.6f}", sep="\n")
+    return mean, values
+
+
+def _filters(user: str, filters: Any) -> np.ndarray:
+    if (values := pictures.numbersOf(user, filters)).ndim != 4:
+        raise PuzzleError(f"{user}: expected filters of shape (outmaps, inmaps, H, W), got {values.shape}")
+    return values
+
+
+def _named(*functions: Any) -> dict[str, Any]:
+    return {function.__name__: function for function in functions}
+
+
+NAMES: dict[str, dict[str, Any]] = {
+    "Statistics": _named(confusion, precision, recall, accuracy, fullstats),
+    "Visual": {
+        **_named(loadImage, loadImageFromBytes, imageToArray, whiten),
+        **_named(showImage, showImageBatch, showFilters, showImageBasedFilters),
+        "VisualError": PuzzleError,
+    },
+    "Board": _named(drawBoard),
+}

@@ -212,6 +212,20 @@ class Graph(Container):
             return None
         return {"name": arguments["name"]} if arguments and self._takesNodes() else arguments
 
+    def _parts(self) -> list[tuple[str, Module]]:
+        return list(zip(self.nodes, self._order, strict=True))
+
+    def _links(self) -> dict[str, str]:
+        def ends(word: str, positions: list[int]) -> dict[int, str]:
+            return {at: f"{word} {index}" if len(positions) > 1 else word for index, at in enumerate(positions)}
+
+        names, links = list(self.nodes), {}
+        inputs, outputs = ends("input", self._firsts), ends(" -> output", self._lasts)
+        for at, step in enumerate(self._steps):
+            sources = ", ".join(names[j] if slot is None else f"{names[j]}[{slot}]" for j, slot in step.sources)
+            links[names[at]] = f" <- {sources or inputs[at]}{outputs.get(at, '')}"
+        return links
+
     def _wiring(self) -> dict[str, Any]:
         names = list(self.nodes)
         wiring: dict[str, Any] = {

@@ -83,6 +83,9 @@ class OrderedContainer(Container):
     def _restoreChild(self, mod: Module) -> None:
         OrderedContainer._insert(self, mod, len(self.graph), acquire=False)
 
+    def _parts(self) -> list[tuple[str, Module]]:
+        return list(zip(self._namesInOrder(), self.graph, strict=True))
+
     def _wiring(self) -> dict[str, Any]:
         return {"graph": self._namesInOrder()}
 

@@ -148,6 +148,9 @@ class Activation(PointwiseModule):
     def updateGrad(self, grad: GPUArray) -> None:
         self.grad = self._apply(RULES[self.activation].backward, self.slc, grad, self.data, *self._storedArgs())
 
+    def _kind(self) -> str:
+        return str(self.activation)
+
     def _storedArgs(self) -> list[float]:
         """Rounded as the output is, so that backward recognises a value that was clipped to a bound."""
         return [float(self.calctype(arg)) for arg in self.actArgs]

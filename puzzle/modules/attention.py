@@ -1,3 +1,4 @@
+import math
 from typing import Any
 
 import numpy as np
@@ -122,6 +123,11 @@ class MultiHeadAttention(Layer):
         if self.masked and isNest(data) and not isinstance(data[-1], GPUArray):
             data = [*data[:-1], to_gpu(numbersIn(self, data[-1], ModuleError))]
         return super()._admit(data)
+
+    def _multiplyAdds(self, shape: Any) -> tuple[int, int, int]:
+        queries, keys, _ = self._sources(shape)
+        ofQueries, ofKeys = (math.prod(part) * self.size for part in (queries, keys))
+        return ofQueries + 2 * ofKeys, ofQueries, 2 * math.prod(queries) * keys[1]
 
     def _inputs(self, data: Any) -> list[Any]:
         return [data] if not isinstance(data, list) else data[:-1] if self.masked else data

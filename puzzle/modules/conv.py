@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -127,6 +128,9 @@ class ConvND(FilterBank):
         self.fwdAlgo, self.bwdDataAlgo = self._fastest(shape, memlimit)
         self.bwdFilterAlgo = self.bwdDataAlgo
         self._tuning = tuple(shape), memlimit, self.bwdDataAlgo
+
+    def _multiplyAdds(self, shape: Shape) -> tuple[int, int, int]:
+        return shape[0] * math.prod(self.dataShapeFrom(shape)[2:]) * self.W.size, 0, 0
 
     def _optimizeAs(self, fused: Convolution) -> None:
         """Choose the backward algorithm again for a fused form, if it is still the choice of `optimizeForShape`."""

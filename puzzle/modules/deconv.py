@@ -1,3 +1,5 @@
+import math
+
 from puzzle.arguments import perAxis
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
@@ -71,6 +73,9 @@ class DeconvND(FilterBank):
     def optimizeForShape(self, shape: Shape, memlimit: int | None = None) -> None:
         self.bwdDataAlgo, self.fwdAlgo = self._fastest(self.dataShapeFrom(shape), memlimit)
         self.bwdFilterAlgo = self.fwdAlgo
+
+    def _multiplyAdds(self, shape: Shape) -> tuple[int, int, int]:
+        return shape[0] * math.prod(shape[2:]) * self.W.size, 0, 0
 
     def _requireVariables(self) -> None:
         super()._requireVariables()

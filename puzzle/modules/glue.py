@@ -20,6 +20,7 @@ class Glue(Router):
     """
 
     movesData = False
+    _runsUsersCode = True
 
     def __init__(
         self,

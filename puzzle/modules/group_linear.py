@@ -1,3 +1,4 @@
+import math
 from enum import StrEnum
 
 from puzzle.arguments import oneOf, wholeNumber
@@ -96,6 +97,9 @@ class GroupLinear(WeightedModule):
     def gradShapeFrom(self, shape: Shape) -> Shape:
         groups = 1 if self.inmode == GroupMode.one else shape[1 - self.batchDim]
         return (*self._ordered(shape[self.batchDim], groups), self._currentSizes()[0])
+
+    def _multiplyAdds(self, shape: Shape) -> tuple[int, int, int]:
+        return math.prod(self.dataShapeFrom(shape)) * shape[-1] if self.useW else 0, 0, 0
 
     def _requireVariables(self) -> None:
         super()._requireVariables()

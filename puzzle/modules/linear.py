@@ -1,3 +1,5 @@
+import math
+
 from puzzle.arguments import wholeNumber
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
@@ -55,6 +57,9 @@ class Linear(WeightedModule):
 
     def gradShapeFrom(self, shape: Shape) -> Shape:
         return (*shape[:-1], self._currentSizes()[0])
+
+    def _multiplyAdds(self, shape: Shape) -> tuple[int, int, int]:
+        return math.prod(self.dataShapeFrom(shape)) * shape[-1], 0, 0
 
     def _project(self, data: GPUArray, relu: bool = False) -> GPUArray:
         return likeRows(matmul(asMatrix(data), self.W, transposeB=self.transpose, bias=self.b, relu=relu), data)

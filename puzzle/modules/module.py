@@ -19,6 +19,8 @@ from puzzle.kernels.layout import contiguous
 from puzzle.kernels.vector import addScaled
 from puzzle.modules.construction import argumentsOf, recording, registered
 from puzzle.modules.init_schemes import createTensorWithScheme
+from puzzle.modules.outline import outlineOf
+from puzzle.modules.summary import Summary, summaryOf
 from puzzle.modules.transient import Transient
 from puzzle.nesting import arraysIn, mapArrays, shapesOf, zerosLike
 from puzzle.node import Node
@@ -66,6 +68,7 @@ class Module:
     _readsOutput: ClassVar[bool] = False  # Backward then checks that nothing has written to it.
     _usesBatchStatistics: ClassVar[bool] = False  # It may need more than one sample to train on.
     _takesLists: ClassVar[bool] = False
+    _runsUsersCode: ClassVar[bool] = False  # Ours, but its passes are functions that it was given.
     _counters: ClassVar[tuple[str, ...]] = ()  # Integer attributes that a checkpoint keeps.
     _hasInnerTie = False  # Two of its names are for one variable.
 
@@ -92,6 +95,9 @@ class Module:
 
     def __str__(self) -> str:
         return f"Module {type(self).__name__} (name: {self.name})"
+
+    def __repr__(self) -> str:
+        return outlineOf(self)
 
     def __call__(self, data: Any) -> Any:
         """Run the forward pass. NumPy arrays are copied to the device and converted by value."""
@@ -228,6 +234,14 @@ class Module:
         size = sum(var.data.nbytes for var in self.getVarTable())
         return size if unit is None else size / {MemoryUnit.kb: 1024, MemoryUnit.mb: 1024**2}[MemoryUnit(unit)]
 
+    def summary(self, shape: Any) -> Summary:
+        """Each layer's output shape, parameters and arithmetic, as a `Summary`, which prints as a table.
+
+        `shape` includes the batch; for several inputs it is a list of shapes. The net is left as it was. Nothing
+        runs unless a module of your own lacks `dataShapeFrom`; that one is tried on zeros, in eval mode.
+        """
+        return summaryOf(self, shape)
+
     def trainMode(self) -> None:
         self.train = True
         self.reset()
@@ -303,6 +317,21 @@ class Module:
 
     def _children(self) -> Mapping[str, Module] | None:
         return None
+
+    def _parts(self) -> list[tuple[str, Module]]:
+        """The modules that it runs, with their names, in running order if that is known."""
+        return list((self._children() or {}).items())
+
+    def _links(self) -> dict[str, str]:
+        """For `repr`, how each of its parts is wired."""
+        return {}
+
+    def _kind(self) -> str:
+        return type(self).__name__
+
+    def _multiplyAdds(self, shape: Any) -> tuple[int, int, int]:
+        """In a forward pass: of weights with the input; of weights with something computed inside; and of two such."""
+        return 0, 0, 0
 
     def _wiring(self) -> dict[str, Any]:
         return {}

@@ -168,6 +168,11 @@ class RNN(WeightedModule):
         last = shape[0] if isinstance(plainShapes(shape), list) else shape
         return self._inShapes[0], last[0], self.insize
 
+    def _multiplyAdds(self, shape: Shape) -> tuple[int, int, int]:
+        steps, weights = shape[0] * shape[1], self.descRnn.stacked(self.W)
+        first = sum(part.w.size for part in weights[: self.descRnn.directions])
+        return steps * first, steps * (sum(part.w.size + part.r.size for part in weights) - first), 0
+
     def _ends(self, sequence: GPUArray) -> list[GPUArray]:
         """Views of each direction's last state."""
         return [sequence[-1, :, : self.hsize], sequence[0, :, self.hsize :]][: self.descRnn.directions]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from puzzle.tables import table
+
 HEADINGS = (
     "Layer",
     "Kind",
@@ -52,14 +54,8 @@ class Profile:
         sums = (
             sum(values) for values in list(zip(*(vars(x).values() for x in self.layers), strict=True))[TEXT_COLUMNS:]
         )
-        rows = [HEADINGS, *map(_cells, (*self.layers, LayerProfile("Total", "", "", "", *sums)))]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join((str.ljust if i < TEXT_COLUMNS else str.rjust)(cell, widths[i]) for i, cell in enumerate(row))
-            for row in rows
-        ]
-        rule = "-" * len(lines[0])
-        return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1]])
+        total = LayerProfile("Total", "", "", "", *sums)
+        return table(HEADINGS, map(_cells, self.layers), [_cells(total)], TEXT_COLUMNS)
 
 
 def _cells(layer: LayerProfile) -> tuple[str, ...]:

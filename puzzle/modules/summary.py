@@ -1,0 +1,105 @@
+"""A net's shapes, parameters and arithmetic, layer by layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from puzzle.modules.outline import shapeText
+from puzzle.modules.tracing import checkedShapes, isOpaque, partsIn, traced
+from puzzle.tables import plain, table
+from puzzle.variable import Variable
+
+if TYPE_CHECKING:
+    from puzzle.modules.module import Module
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """One row of a `Summary`. `shape` is its output's, or None if the data never reaches it.
+
+    Of its `parameters`, so many are `frozen`, and so many `tied` to an earlier row. `operations` are those of a
+    forward pass's matrix products, done the direct way, with a multiply-add as two; None for a user's own code.
+    """
+
+    name: str
+    kind: str
+    shape: Any
+    parameters: int
+    frozen: int
+    tied: int
+    operations: int | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `Module.summary` found. Print it for the table; `layers` has the rows. Totals count a variable once."""
+
+    layers: tuple[LayerSummary, ...]
+    inputShape: Any
+    outputShape: Any
+    parameters: int
+    frozen: int
+    weightBytes: int
+
+    @property
+    def trainable(self) -> int:
+        return self.parameters - self.frozen
+
+    @property
+    def operations(self) -> int:
+        return sum(layer.operations or 0 for layer in self.layers)
+
+    def __repr__(self) -> str:
+        rows = [("(input)", "", shapeText(self.inputShape), "", ""), *map(_cells, self.layers)]
+        total = "Total", "", shapeText(self.outputShape), f"{self.parameters:,}", _rounded(self.operations)
+        body = table(("Layer", "Kind", "Output", "Parameters", "Operations"), rows, [total], textColumns=3)
+        notes = f"{self.trainable:,} trainable, {self.frozen:,} frozen; the weights take {_rounded(self.weightBytes)}B"
+        if any(layer.operations is None for layer in self.layers):
+            notes += "\nThe total leaves out the operations marked ?"
+        return f"{body}\n{notes}"
+
+
+def summaryOf(net: Module, shape: Any) -> Summary:
+    net.getVarTable()  # Refuses a faulty net.
+    shape = checkedShapes(f"{net}, summary", shape)
+    shapes, seen, layers = traced(net, shape), set[Variable](), []
+    for path, module in partsIn(net):
+        if module._parts() and not module.vars and not isOpaque(module):
+            continue
+        own, (given, result) = set(module.vars.values()), shapes.get(id(module), (None, None))
+        layers.append(
+            LayerSummary(
+                *(path or str(module.name or ""), module._kind(), result),
+                *(_size(own), _size(filter(isHeld, own)), _size(own & seen)),
+                0 if given is None else None if isOpaque(module) else 2 * sum(module._multiplyAdds(given)),
+            )
+        )
+        seen |= own
+    weightBytes = sum(var.data.nbytes for var in seen)
+    return Summary(tuple(layers), shape, shapes[id(net)][1], _size(seen), _size(filter(isHeld, seen)), weightBytes)
+
+
+def isHeld(var: Variable) -> bool:
+    """Whether it was frozen, in puzzle's way or by PuzzleLib's rate of zero."""
+    return var.frozen or var.learnRate == 0
+
+
+def _size(variables: Iterable[Variable]) -> int:
+    return sum(var.data.size for var in variables)
+
+
+def _cells(layer: LayerSummary) -> tuple[str, ...]:
+    shares = ("frozen", layer.frozen), ("tied", layer.tied)
+    marks = ", ".join(word if count == layer.parameters else f"partly {word}" for word, count in shares if count)
+    return (
+        *(plain(layer.name, 48), layer.kind, plain(shapeText(layer.shape), 60)),
+        f"({marks}) " * bool(marks) + (f"{layer.parameters:,}" if layer.parameters else ""),
+        "?" if layer.operations is None else _rounded(layer.operations) if layer.operations else "",
+    )
+
+
+def _rounded(count: int) -> str:
+    power = sum(count >= 999.995 * 1000**step for step in range(5))
+    return f"{count / 1000**power:,.2f} {' kMGTP'[power]}" if power else f"{count} "
