@@ -6,19 +6,30 @@ import numpy as np
 
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import HandlerError
-from puzzle.handlers import samples
+from puzzle.handlers import samples, streams
 from puzzle.handlers.handler import Callback, Handler
 from puzzle.nesting import arraysIn, mapArrays
 
 
 @dataclass
 class Outputs:
-    """Room for all samples' outputs, made when the first batch shows their shapes."""
+    """Room for all samples' outputs, made when the first batch shows their shapes.
+
+    Where the `count` is not known, it is 0, and the room doubles as needed.
+    """
 
     count: int
     allocate: Callable[[Shape, np.dtype], Any]
     arrays: Any = None
     filled: int = 0
+
+    def resize(self, count: int) -> None:
+        def moved(old: Any) -> Any:
+            new = self.allocate((count, *old.shape[1:]), old.dtype)
+            new[: self.filled] = old[: self.filled]
+            return new
+
+        self.arrays, self.count = mapArrays(moved, self.arrays), count
 
 
 class Calculator(Handler):
@@ -28,6 +39,8 @@ class Calculator(Handler):
         """Return device arrays."""
         data, outputs = self._begin(data, GPUArray)
         self.handle(data, outputs, random=False)
+        if outputs.filled < outputs.count:
+            outputs.resize(outputs.filled)
         return outputs.arrays
 
     def calcFromHost(self, data: Any, macroBatchSize: int = 10000, onMacroBatchFinish: Callback | None = None) -> Any:
@@ -41,6 +54,8 @@ class Calculator(Handler):
         result = self._schedule.forward(batch)
         if state.arrays is None:
             state.arrays = mapArrays(lambda part: state.allocate((state.count, *part.shape[1:]), part.dtype), result)
+        if state.filled + size > state.count:
+            state.resize(2 * state.filled + size)
         for whole, part in zip(arraysIn(state.arrays), arraysIn(result), strict=True):
             if part.shape != (expected := (size, *whole.shape[1:])):
                 raise HandlerError(f"{self}: expected an output of shape {expected} for this batch, got {part.shape}")
@@ -48,6 +63,6 @@ class Calculator(Handler):
         state.filled += size
 
     def _begin(self, data: Any, allocate: Callable[[Shape, np.dtype], Any]) -> tuple[Any, Outputs]:
-        data, count = samples.asSamples(self, data)
+        data, count = (data, 0) if streams.isStream(data) else samples.asSamples(self, data)
         self._setMode(train=False)
         return data, Outputs(count, allocate)

@@ -1,13 +1,13 @@
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from puzzle.arguments import wholeNumber
 from puzzle.errors import HandlerError
-from puzzle.handlers import samples
+from puzzle.handlers import samples, streams
 from puzzle.handlers.fusion import traitsOf
 from puzzle.handlers.schedule import Schedule
 from puzzle.modules import Module
@@ -21,9 +21,15 @@ class Handler:
 
     After each batch the net is reset, and then `onBatchFinish` is called with the handler. With `fuse`,
     neighbouring layers run as one and arrays are freed in mid-step; without it every module keeps its own.
+
+    Data is an array, a memory map, an HDF5 dataset, a pandas frame or an `ImageFolder`; a list of those, for a net
+    with several inputs; or an iterable of ready batches. Unless `prefetch` is set to False, another thread reads
+    ahead whatever is not in memory.
     """
 
+    prefetch = True
     _runsBackward = False
+    _isStopping = False
 
     def __init__(
         self, mod: Module, onBatchFinish: Callback | None = None, batchsize: int = 128, *, fuse: bool = True
@@ -46,8 +52,17 @@ class Handler:
 
     def handle(self, data: Any, state: Any = None, random: bool = True) -> None:
         """Go through the data once, with the samples shuffled if `random`."""
+        if streams.isStream(data):
+            batches = data if isinstance(data, streams.Batches) else streams.Batches(self, data, paired=False)
+            self._handleBatches(self._ahead(batches), batches.count, state)
+            return
         data, count = samples.asSamples(self, data)
-        self._handleRows(samples.load(data, 0, count), _order(count, random), state)
+        if (size := streams.bytesOnDisk(data)) <= streams.MOST_LOADED_BYTES:
+            self._handleRows(samples.loaded(data) if size else data, _order(count, random), state)
+            return
+        runs = self._runs(count)
+        windowed = streams.inWindows(data, runs, random, self.module.train, self._ahead)
+        self._handleBatches(self._ahead(windowed) if _isSlow(data) else windowed, len(runs), state)
 
     def handleFromHost(
         self,
@@ -62,10 +77,12 @@ class Handler:
         Data in memory is shuffled as a whole. Data on disk is read in runs of neighbouring samples, so
         there the order of the macro-batches is shuffled, and the samples within each.
         """
+        if streams.isStream(data):
+            raise HandlerError(f"{self}: batches from an iterable are not cut into macro-batches; use the plain method")
         data, count = samples.asSamples(self, data)
         size = wholeNumber(self, "macroBatchSize", macroBatchSize, error=HandlerError)
         macroBatches = samples.runs(count, size, self._needsTwoSamples)
-        inMemory = all(map(samples.isInMemory, arraysIn(data)))
+        inMemory = not any(map(samples.isOnDisk, arraysIn(data)))
         order = _order(count if inMemory else len(macroBatches), random)
 
         self.totalMacroBatches = len(macroBatches)
@@ -77,24 +94,39 @@ class Handler:
                 first, end = macroBatches[order[number]]
                 self._handleRows(samples.load(data, first, end), _order(end - first, random), state)
             self._callBack(onMacroBatchFinish)
+            if self._isStopping:
+                break
 
     def handleBatch(self, batch: Any, idx: int, state: Any) -> None:
         raise NotImplementedError(f"{self} does not define handleBatch")
 
     def _handleRows(self, data: Any, rows: np.ndarray, state: Any) -> None:
+        runs, isSlow = self._runs(len(rows)), _isSlow(data)
+        source = samples.readersOf(data, self.module.train) if isSlow else data
+        batches = (samples.gather(source, rows[first:end]) for first, end in runs)
+        self._handleBatches(self._ahead(batches) if isSlow else batches, len(runs), state)
+
+    def _runs(self, count: int) -> list[tuple[int, int]]:
         size = wholeNumber(self, "batchsize", self.batchsize, error=HandlerError)
-        batches = samples.runs(len(rows), size, self._needsTwoSamples)
-        self.totalBatches = len(batches)
-        for index, (first, end) in enumerate(batches):
+        return samples.runs(count, size, self._needsTwoSamples)
+
+    def _ahead(self, items: Iterable[Any]) -> Iterator[Any]:
+        return streams.prefetched(items) if self.prefetch else iter(items)
+
+    def _handleBatches(self, batches: Iterator[Any], count: int, state: Any) -> None:
+        self.totalBatches = count
+        for index, batch in enumerate(batches):
             self.currBatch = index + 1
             try:
-                self.handleBatch(samples.gather(data, rows[first:end]), index, state)
+                self.handleBatch(batch, index, state)
             except BaseException:
                 self._cachedSchedule = None  # Its stages may hold on to arrays.
                 raise
             finally:
                 self.module.reset()
             self._callBack(self.onBatchFinish)
+            if self._isStopping:
+                break
 
     def _callBack(self, callback: Callback | None) -> None:
         if callback is not None:
@@ -127,3 +159,7 @@ class Handler:
 
 def _order(count: int, random: bool) -> np.ndarray:
     return np.random.permutation(count) if random else np.arange(count)
+
+
+def _isSlow(data: Any) -> bool:
+    return any(map(samples.isSlow, arraysIn(data)))

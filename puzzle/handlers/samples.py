@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, adopted, misplaced
+from puzzle.device.array import NUMERIC_KINDS, GPUArray, adopted, misplaced
 from puzzle.device.devices import currentDevice
 from puzzle.errors import HandlerError
 from puzzle.kernels.vector import takeRows
@@ -22,12 +22,29 @@ def _asArrays(owner: object, data: Any) -> Any:
     def asArray(array: Any) -> Any:
         if isinstance(array := adopted(array), GPUArray) and array.device is not currentDevice():
             raise HandlerError(f"{owner}: {misplaced(array)}")
+        if hasattr(array, "iloc"):
+            return _fromPandas(owner, array)
         try:
             return array if hasattr(array, "shape") and hasattr(array, "dtype") else np.asarray(array)
         except ValueError as error:
             raise HandlerError(f"{owner}: expected arrays, got {type(array).__name__}: {error}") from None
 
     return mapArrays(asArray, data)
+
+
+def _fromPandas(owner: object, table: Any) -> np.ndarray:
+    """Columns of mixed or nullable types would come as Python objects. Missing values become NaN."""
+    if (values := np.asarray(table)).dtype.kind in NUMERIC_KINDS:
+        return values
+    for name, column in table.items() if table.ndim == 2 else [(table.name, table)]:
+        try:
+            if column.dtype.kind in "mM":
+                raise TypeError("it holds times")
+            column.to_numpy(np.float64, na_value=np.nan)
+        except (TypeError, ValueError) as error:
+            cure = "drop it, or turn it into numbers, as `.astype('category').cat.codes` does"
+            raise HandlerError(f"{owner}: the column {name!r} is not numeric ({error}); {cure}") from None
+    return np.asarray(table.astype("Float64").to_numpy(np.float64, na_value=np.nan))
 
 
 def _commonLength(owner: object, data: Any) -> int:
@@ -51,13 +68,46 @@ def isInMemory(array: Any) -> bool:
     return isinstance(array, GPUArray | np.ndarray)
 
 
+def isLazy(array: Any) -> bool:
+    """Whether it makes any samples on demand, as an image folder does. Its `_reader(training)` takes the rows."""
+    return hasattr(array, "_reader")
+
+
+def isOnDisk(array: Any) -> bool:
+    """Whether it is best read in runs of neighbouring samples."""
+    return not (isInMemory(array) or isLazy(array) or isinstance(array, Reader))
+
+
+def isSlow(array: Any) -> bool:
+    return isinstance(array, np.memmap) or isLazy(array)
+
+
+class Reader:
+    """One pass over lazy data, in which each sample is augmented alike whenever it is read."""
+
+    def __init__(self, source: Any, training: bool) -> None:
+        self.shape, self._read = source.shape, source._reader(training)
+
+    def __getitem__(self, rows: np.ndarray) -> Any:
+        return self._read(rows)
+
+
+def readersOf(data: Any, training: bool) -> Any:
+    return mapArrays(lambda array: Reader(array, training) if isLazy(array) else array, data)
+
+
+def loaded(data: Any) -> Any:
+    """With what was on disk now in memory."""
+    return mapArrays(lambda array: np.asarray(array[: array.shape[0]]) if isOnDisk(array) else array, data)
+
+
 def load(data: Any, first: int, end: int) -> Any:
     """A run of samples, in memory."""
     return mapArrays(lambda array: array[first:end] if isInMemory(array) else np.asarray(array[first:end]), data)
 
 
 def gather(data: Any, rows: np.ndarray) -> Any:
-    """A copy of some samples of data in memory, which a net may then do with as it likes."""
+    """A copy of some samples, which a net may then do with as it likes."""
     return mapArrays(lambda array: takeRows(array, rows) if isinstance(array, GPUArray) else array[rows], data)
 
 

@@ -1,9 +1,14 @@
+import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from puzzle.cost import Cost
 from puzzle.errors import HandlerError
-from puzzle.handlers import samples
+from puzzle.handlers import streams
+from puzzle.handlers.fitting import Fitting
 from puzzle.handlers.handler import Callback, Handler
+from puzzle.handlers.history import History
+from puzzle.handlers.measures import Metric, Watch
 from puzzle.handlers.precision import FullPrecision, MixedPrecision
 from puzzle.modules import Module
 from puzzle.nesting import arraysIn, shapesOf
@@ -20,7 +25,11 @@ class Trainer(Handler):
     float32. Gradients carry `lossScale`, which adapts; a step whose gradients overflow changes no weight.
     """
 
+    history: History | None = None  # Of the last `fit`, even one that was cut short.
+
     _runsBackward = True
+    _watch: Watch | None = None
+    _batchesPerStep = 1
 
     def __init__(
         self,
@@ -39,6 +48,7 @@ class Trainer(Handler):
         self.cost = cost
         self.optimizer = optimizer
         self._uncheckedTargets: Any = None
+        self._pending: list[int] = []  # The sizes of the batches whose gradients await a step.
         self._precision = MixedPrecision() if mixedPrecision else FullPrecision()
 
     @property
@@ -51,9 +61,60 @@ class Trainer(Handler):
         """How many steps have overflowed under `mixedPrecision`."""
         return self._precision.skippedSteps()
 
-    def train(self, data: Any, target: Any, random: bool = True) -> None:
-        """Train for one epoch, with the samples shuffled if `random`."""
+    def train(self, data: Any, target: Any = None, random: bool = True) -> None:
+        """Train for one epoch, with the samples shuffled if `random`.
+
+        Without `target`, the data is an `ImageFolder`, or an iterable of (data, target) batches, which are taken as
+        they come and checked one by one.
+        """
         self.handle(self._begin(data, target), random=random)
+        self._step()
+
+    def fit(
+        self,
+        data: Any,
+        labels: Any = None,
+        epochs: int = 1,
+        validation: Any = None,
+        *,
+        metrics: Iterable[str | Metric] | Mapping[str, Metric] | None = None,
+        schedule: str | Callable[[int], float] | None = None,
+        accumulate: int = 1,
+        monitor: str | None = None,
+        higherIsBetter: bool | None = None,
+        patience: int | None = None,
+        keepBest: bool | str | os.PathLike[str] = False,
+        callbacks: Callback | Iterable[Callback] = (),
+        logDir: str | os.PathLike[str] | None = None,
+        progress: bool | None = None,
+        stopOnNaN: bool = True,
+        random: bool = True,
+    ) -> History:
+        """Call `train` for some epochs, measure each, and return the `History`. The net is left in eval mode.
+
+        - `validation`: (data, labels), an `ImageFolder`, or an iterable of batches; it is measured after each epoch.
+        - `metrics`: "accuracy", and functions of a batch's (predictions, labels) as NumPy arrays that return a mean.
+          By default a classifier gets "accuracy".
+        - `schedule`: a function from the steps of this call to a factor on the rate; or "cosine", which warms up over
+          the first twentieth of the steps and then falls to zero.
+        - `accumulate`: how many batches make one step, which takes the mean gradient of all their samples.
+        - `monitor`: the column that tells the best epoch; "valLoss", or without validation "loss". For a metric of your
+          own, give `higherIsBetter` too.
+        - `patience`: stop after so many epochs with no new best.
+        - `keepBest`: end with the best epoch's weights. Given a path, also save the net there at each new best.
+        - `callbacks`: called with the trainer after each epoch. They may read its `history`, and call its `stop`.
+        - `logDir`: write each epoch's figures there for TensorBoard.
+        - `progress`: show a bar; by default only on a terminal.
+        - `stopOnNaN`: if a batch's loss is NaN or infinite, take no step on it, and raise a `DivergenceError` that
+          names the first layer to produce such a value.
+        """
+        fitting = Fitting(self, data, labels, epochs, validation, metrics, accumulate, stopOnNaN)
+        fitting.judgeBy(monitor, higherIsBetter, patience, keepBest)
+        return fitting.run(schedule, callbacks, logDir, progress, random)
+
+    def stop(self) -> None:
+        """From a callback: end the current `fit` or `train` after this batch."""
+        self._isStopping = True
 
     def trainFromHost(
         self,
@@ -65,33 +126,57 @@ class Trainer(Handler):
     ) -> None:
         """As `train`, but data on disk, such as an HDF5 dataset, is read one macro-batch at a time."""
         self.handleFromHost(self._begin(data, target), None, macroBatchSize, onMacroBatchFinish, random)
+        self._step()
 
     def handleBatch(self, batch: Any, idx: int, state: Any) -> None:
-        accumulates = not self._zeroesOnlyTheNet()
         try:
             with self._precision.passes(self.module):
-                self._findGradients(batch, accumulates)
+                self._findGradients(*batch)
         except BaseException:
+            self._pending.clear()
             self.module._undoForward()
             raise
-        self._precision.update(self.optimizer, accumulates)
+        if len(self._pending) >= self._batchesPerStep:
+            self._step()
 
-    def _findGradients(self, batch: Any, accumulates: bool) -> None:
-        (data, target), schedule, precision = batch, self._schedule, self._precision
-        pred = schedule.forward(precision.forNet(data))
-        grad = self.cost._gradientForNet(pred, self.cost(precision.forCost(pred), target, queryError=False))
+    def _findGradients(self, data: Any, target: Any) -> None:
+        schedule, precision, watch = self._schedule, self._precision, self._watch
+        data = precision.forNet(data)
+        if watch is not None:
+            watch.beforeForward(data)
+        pred = schedule.forward(data)
+        grad = self.cost._gradientForNet(pred, self.cost(scores := precision.forCost(pred), target, queryError=False))
+        size = len(next(arraysIn(target)))
         if self._uncheckedTargets is not None:
             # It waits for the first prediction, since only that tells how many classes there are.
             targets, self._uncheckedTargets = self._uncheckedTargets, None
-            if next(arraysIn(targets)).shape[0] > len(next(arraysIn(target))):
+            if next(arraysIn(targets)).shape[0] > size:
                 self.cost._checkAllTargets(shapesOf(pred), targets)
-        overwrites = schedule.canOverwriteGradients and not accumulates
-        if not overwrites:
+        if watch is not None:
+            watch.afterCost(data, scores, target)
+
+        overwrites = not self._pending and schedule.canOverwriteGradients and self._zeroesOnlyTheNet()
+        if self._pending:  # The sum is kept in units of the latest batch, so batches of one size need no scaling.
+            self._scaleGradients(self._pending[-1] / size)
+        elif not overwrites:
             precision.zeroGradients(self.optimizer)
         schedule.backward(precision.forBackward(grad), momentum=0.0 if overwrites else 1.0)
+        self._pending.append(size)
 
-    def _begin(self, data: Any, target: Any) -> list[Any]:
-        pair = samples.asPair(self, data, target)
+    def _step(self) -> None:
+        pending, self._pending = self._pending, []
+        if len(pending) > 1:
+            with self._precision.passes(self.module):
+                self._scaleGradients(pending[-1] / sum(pending))
+        if pending:
+            self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
+
+    def _scaleGradients(self, factor: float) -> None:
+        for var in self.module.getVarTable() if factor != 1 else ():
+            var._scaleGradient(factor)
+
+    def _begin(self, data: Any, target: Any) -> Any:
+        pair = streams.labelled(self, data, target)
         if self.optimizer.module is None:
             raise HandlerError(f"{self}: the optimizer has no net; call optimizer.setupOn(net) first")
         other = self.optimizer.module
@@ -99,7 +184,8 @@ class Trainer(Handler):
             raise HandlerError(f"{self}: the optimizer was set up on another net, {other}")
 
         self.optimizer._checkRates()
-        self._uncheckedTargets = pair[1]
+        self._uncheckedTargets = pair[1] if isinstance(pair, list) else None
+        self._pending, self._isStopping = [], False
         self.cost.resetAccumulator()
         self._setMode(train=True)
         return pair

@@ -5,7 +5,7 @@ import numpy as np
 
 from puzzle.cost import Cost
 from puzzle.errors import HandlerError
-from puzzle.handlers import samples
+from puzzle.handlers import streams
 from puzzle.handlers.handler import Callback, Handler
 from puzzle.modules import Module
 from puzzle.nesting import arraysIn
@@ -23,7 +23,8 @@ class Validator(Handler):
         self.cost = cost
         self.error: Any = None
 
-    def validate(self, data: Any, target: Any) -> Any:
+    def validate(self, data: Any, target: Any = None) -> Any:
+        """Without `target`, the data is an `ImageFolder` or an iterable of (data, target) batches."""
         pair, results = self._begin(data, target)
         self.handle(pair, results, random=False)
         return self._finish(results)
@@ -41,8 +42,8 @@ class Validator(Handler):
         error = self.cost.validate(self._schedule.forward(data), target)
         state.append((error, len(next(arraysIn(data)))))
 
-    def _begin(self, data: Any, target: Any) -> tuple[list[Any], list[tuple[Any, int]]]:
-        pair = samples.asPair(self, data, target)
+    def _begin(self, data: Any, target: Any) -> tuple[Any, list[tuple[Any, int]]]:
+        pair = streams.labelled(self, data, target)
         self._setMode(train=False)
         return pair, []
 

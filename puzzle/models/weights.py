@@ -1,9 +1,11 @@
 """Where a model's weights come from."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any
 
+from puzzle.checkpoint import loadSafetensors
 from puzzle.containers import Sequential
 from puzzle.modules import InitScheme
 from puzzle.modules.init_schemes import Scheme
@@ -16,6 +18,8 @@ def withWeights(
     """Load a checkpoint if there is one; else draw by the model's `default`, unless the caller has a preference."""
     with contextlib.nullcontext() if modelpath is None else weightsAboutToBeLoaded():
         net = build(default if requested == InitScheme.none else requested)
-    if modelpath is not None:
+    if isinstance(modelpath, str | os.PathLike) and os.fspath(modelpath).endswith(".safetensors"):
+        loadSafetensors(net, modelpath)
+    elif modelpath is not None:
         net.load(modelpath, assumeUniqueNames=unique)
     return net

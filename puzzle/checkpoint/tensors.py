@@ -1,0 +1,102 @@
+"""Weights alone, in the safetensors format."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from puzzle.checkpoint.protocol import Saved
+from puzzle.device.array import GPUArray
+from puzzle.errors import CheckpointError
+from puzzle.extras import need
+from puzzle.files import writeAtomically
+
+TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1"}
+TYPES |= {"U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1", "BOOL": "?"}
+MOST_LISTED = 4
+
+
+def saveSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:
+    """Write a net's variables, running statistics and counters, atomically. The net's structure is not stored.
+
+    The keys are dotted paths, as `getVar` takes them. A tied variable is stored under its first.
+    """
+    tensors = {key: array.get() for key, array in _arraysOf(net).items()}
+    tensors |= {key: np.array(getattr(*place), np.int64) for key, place in _countersOf(net).items()}
+    content = need("safetensors.numpy", "saveSafetensors").save(tensors)
+    try:
+        writeAtomically(Path(path), content)
+    except OSError as error:
+        raise CheckpointError(f"{net}: cannot save {os.fspath(path)!r}: {error.strerror}") from error
+
+
+def loadSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:
+    """Fill a net from a file with the keys that `saveSafetensors` writes: all of it, or nothing."""
+    fill(net, readTensors(net, path), f"{net}: cannot load {os.fspath(path)!r}")
+
+
+def readTensors(user: object, path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    library, failure = need("safetensors", user), f"{user}: cannot load {os.fspath(path)!r}"
+    try:
+        stored = library.deserialize(Path(path).read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"{failure}: {error.strerror}") from error
+    except library.SafetensorError as error:
+        raise CheckpointError(f"{failure}: it is damaged, or not a safetensors file ({error})") from error
+
+    tensors = {}
+    for key, tensor in stored:
+        if tensor["dtype"] == "BF16":  # The upper half of a float32.
+            values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
+        elif tensor["dtype"] in TYPES:
+            values = np.frombuffer(tensor["data"], TYPES[tensor["dtype"]])
+        else:
+            raise CheckpointError(f"{failure}: {key!r} is of the type {tensor['dtype']}, which NumPy lacks")
+        tensors[key] = values.reshape(tensor["shape"])
+    return tensors
+
+
+def fill(net: Saved, tensors: Mapping[str, np.ndarray], failure: str) -> None:
+    arrays, counters = _arraysOf(net), _countersOf(net)
+    if missing := [key for key in arrays if key not in tensors]:
+        raise CheckpointError(f"{failure}: it lacks {listed(missing)}")
+    if spare := sorted(tensors.keys() - arrays.keys() - counters.keys()):
+        raise CheckpointError(f"{failure}: the net has no place for {listed(spare)}")
+    for key, values in tensors.items():
+        like: Any = arrays.get(key, np.int64(0))
+        shape, dtype = like.shape, like.dtype
+        if values.shape != shape or (values.dtype.kind == "f") != (dtype.kind == "f"):
+            raise CheckpointError(f"{failure}: {key!r} is {values.dtype} {values.shape}, but must be {dtype} {shape}")
+        if dtype.kind == "f" and abs(values[np.isfinite(values)]).max(initial=0) > float(np.finfo(dtype).max):
+            raise CheckpointError(f"{failure}: {key!r} has values that are too large for {dtype}")
+
+    for key, array in arrays.items():
+        array.set(tensors[key])
+    for key, (module, name) in counters.items():
+        setattr(module, name, int(tensors[key])) if key in tensors else module._guessCounters()
+
+
+def listed(keys: list[str]) -> str:
+    return ", ".join(map(repr, keys[:MOST_LISTED])) + f" and {len(keys) - MOST_LISTED} more" * (len(keys) > MOST_LISTED)
+
+
+def _arraysOf(net: Saved) -> dict[str, GPUArray]:
+    arrays: dict[str, GPUArray] = {}
+    seen: set[int] = set()
+    for path, module in net._walk():
+        for name, array in ({name: var.data for name, var in module.vars.items()} | module.attrs).items():
+            if isinstance(array, GPUArray) and id(array) not in seen:
+                seen.add(id(array))
+                if arrays.setdefault(key := _keyOf(path, name), array) is not array:
+                    raise CheckpointError(f"{net}: two arrays would share the key {key!r}")
+    return arrays
+
+
+def _countersOf(net: Saved) -> dict[str, tuple[Any, str]]:
+    return {_keyOf(path, name): (module, name) for path, module in net._walk() for name in module._counters}
+
+
+def _keyOf(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name

@@ -1,0 +1,64 @@
+"""Finding the pictures in a folder with a subfolder for each class."""
+
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from puzzle.errors import DatasetError
+
+OWNER = "ImageFolder"
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+SUFFIXES |= {".ppm", ".pgm", ".pbm"}
+UNREADABLE = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}
+SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+
+
+def picturesByClass(root: Path, classes: Sequence[str] | None) -> dict[str, list[Path]]:
+    """In the order of `classes`, or else of their names."""
+    found: dict[str, list[Path]] = {}
+    try:
+        for entry in _entries(root):
+            if entry.is_dir():
+                found.setdefault(composed(entry.name), []).extend(_pictures(entry, {root.resolve()}))
+            elif entry.suffix.lower() in SUFFIXES:
+                raise DatasetError(f"{OWNER}: {entry} has no class; put it in a subfolder that names one")
+    except OSError as error:
+        raise DatasetError(f"{OWNER}: cannot read the folder {error.filename}: {error.strerror}") from error
+
+    if not any(found.values()):
+        raise DatasetError(f"{OWNER}: {root} has no pictures; expected a subfolder of them for each class")
+    if classes is None:
+        if empty := [name for name, files in found.items() if not files]:
+            raise DatasetError(f"{OWNER}: {root / empty[0]} has no pictures; remove it, or give `classes`")
+        return found
+    names = [] if isinstance(classes, str) else [composed(str(name)) for name in classes]
+    if not names or len(set(names)) < len(names):
+        raise DatasetError(f"{OWNER}: classes must be a list of different names, got {classes!r}")
+    if strangers := [name for name, files in found.items() if files and name not in names]:
+        raise DatasetError(f"{OWNER}: the folder {root / strangers[0]} is not among the classes that were given")
+    return {name: found.get(name, []) for name in names}
+
+
+def composed(name: str) -> str:
+    """macOS stores an accent apart from its letter, and the same folder must give the same labels everywhere."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _entries(folder: Path) -> list[Path]:
+    names = (name for name in os.listdir(folder) if not name.startswith(".") and name not in SYSTEM_FOLDERS)
+    return [folder / name for name in sorted(names, key=composed)]
+
+
+def _pictures(folder: Path, above: set[Path]) -> Iterator[Path]:
+    if (place := folder.resolve()) in above:  # A link leads back.
+        return
+    entries = _entries(folder)
+    twins = {entry.stem for entry in entries if entry.suffix.lower() in SUFFIXES}  # Cameras save a JPEG beside a raw.
+    for entry in entries:
+        if entry.is_dir():
+            yield from _pictures(entry, above | {place})
+        elif entry.suffix.lower() in SUFFIXES:
+            yield entry
+        elif entry.suffix.lower() in UNREADABLE and entry.stem not in twins:
+            raise DatasetError(f"{OWNER}: {entry} is in a format that Pillow cannot read; convert it to JPEG")

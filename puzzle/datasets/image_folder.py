@@ -1,0 +1,139 @@
+"""A folder of pictures as data for the handlers."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from puzzle.arguments import realNumber, wholeNumber
+from puzzle.datasets.image_files import OWNER, picturesByClass
+from puzzle.datasets.transforms import IMAGENET_MEAN, IMAGENET_STD, Preparation
+from puzzle.device.array import allocate
+from puzzle.errors import DatasetError
+from puzzle.extras import need
+from puzzle.images import readImage
+from puzzle.kernels.cpu.threads import threadCount
+from puzzle.kernels.random import RandomGenerator, globalRng
+
+MOST_LISTED = 20
+
+
+class ImageFolder:
+    """The pictures under `root`, with a subfolder for each class. Handlers take it as data that has its own labels.
+
+    Each is read when it is needed, as float32 (3, *size), or with `grey` (1, *size). It is scaled until it just covers
+    `size`, or until its shorter side is `resize`; cropped in the middle; and normalised as (pixel / 255 - mean) / std,
+    by default as for ImageNet. In train mode only, `randomCrop` moves the crop, `smallestCrop` lets it shrink to that
+    share of its area, and `flip` mirrors half of the pictures. Those draws follow `seed`, or else `puzzle.seed`.
+
+    `classes` has the subfolders' names in sorted order, unless you give it; `labels` and `files` have one item for each
+    picture. Indexing gives pictures as they are in eval mode.
+    """
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        size: int | tuple[int, int] = 224,
+        *,
+        resize: int | None = None,
+        randomCrop: bool = False,
+        smallestCrop: float = 1.0,
+        flip: bool = False,
+        grey: bool = False,
+        mean: Any = IMAGENET_MEAN,
+        std: Any = IMAGENET_STD,
+        classes: Sequence[str] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        need("PIL.Image", OWNER)
+        self._preparation = Preparation(OWNER, size, resize, randomCrop, smallestCrop, flip, grey, mean, std)
+        self._rng = globalRng if seed is None else RandomGenerator(wholeNumber(OWNER, "seed", seed, 0, DatasetError))
+        self.root = Path(root).expanduser().absolute()
+        found = picturesByClass(self.root, classes)
+        self.classes = list(found)
+        self.files = [file for files in found.values() for file in files]
+        self.labels = np.arange(len(found), dtype=np.int32).repeat([len(files) for files in found.values()])
+
+    def __repr__(self) -> str:
+        return f"ImageFolder({os.fspath(self.root)!r}): {len(self):,} pictures of {len(self.classes):,} classes"
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows = np.arange(len(self))[index]
+        return self._reader(training=False)(rows.ravel()).reshape(*rows.shape, *self.shape[1:])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self._preparation.shape
+
+    def split(self, share: float = 0.2, seed: int = 0) -> tuple[Self, Self]:
+        """The pictures to train on, and a `share` of each class, drawn by `seed`, to validate on."""
+        share = realNumber(OWNER, "share", share, 1, DatasetError)
+        rng = np.random.default_rng(wholeNumber(OWNER, "seed", seed, 0, DatasetError))
+        heldOut = np.zeros(len(self), bool)
+        for label in range(len(self.classes)):
+            rows = rng.permutation(np.flatnonzero(self.labels == label))
+            heldOut[rows[: min(max(round(share * len(rows)), share > 0), len(rows) - 1)]] = True
+        if not heldOut.any():
+            raise DatasetError(f"{OWNER}: a share of {share} leaves nothing to validate on; each class keeps a picture")
+        return self._part(~heldOut), self._part(heldOut)
+
+    def read(self, *paths: str | os.PathLike[str]) -> np.ndarray:
+        """Any picture files as one batch, prepared as this folder's are in eval mode."""
+        return self._batchOf(paths, [None] * len(paths))
+
+    def check(self) -> None:
+        """Decode every picture now, and raise one error that names those that are damaged."""
+
+        def fault(file: Path) -> str | None:
+            try:
+                readImage(OWNER, file, atLeast=1)
+            except DatasetError as error:
+                return str(error)
+            return None
+
+        if faults := list(filter(None, _onAllCores(fault, self.files))):
+            lines = faults[:MOST_LISTED] + [f"and {len(faults) - MOST_LISTED} more"] * (len(faults) > MOST_LISTED)
+            raise DatasetError("\n".join(lines))
+
+    def _part(self, chosen: np.ndarray) -> Self:
+        part = copy.copy(self)
+        part.files, part.labels = [self.files[row] for row in np.flatnonzero(chosen)], self.labels[chosen]
+        return part
+
+    def _reader(self, training: bool) -> Callable[[np.ndarray], np.ndarray]:
+        """A picture's draws depend on the pass and its own number alone, not on batches or threads."""
+        key = None
+        if training and self._preparation.isRandom:
+            self._rng.fillInteger(words := allocate((4,), np.dtype(np.uint32)))
+            key = words.get().view(np.uint64)
+
+        def generatorFor(row: int) -> np.random.Generator | None:
+            return None if key is None else np.random.Generator(np.random.Philox(counter=[0, 0, 0, row], key=key))
+
+        return lambda rows: self._batchOf([self.files[row] for row in rows], list(map(generatorFor, rows)))
+
+    def _batchOf(self, files: Sequence[Any], generators: Sequence[np.random.Generator | None]) -> np.ndarray:
+        batch, preparation = np.empty((len(files), *self.shape[1:]), self.dtype), self._preparation
+
+        def fill(index: int) -> None:
+            image = readImage(OWNER, files[index], atLeast=preparation.enoughPixels)
+            preparation.apply(image, batch[index], generators[index])
+
+        _onAllCores(fill, range(len(files)))
+        return batch
+
+
+def _onAllCores(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """Pillow lets go of the interpreter while it decodes and resizes."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threadCount()) as pool:
+        return list(pool.map(work, items))

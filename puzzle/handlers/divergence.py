@@ -1,0 +1,59 @@
+"""Finding where a loss stopped being finite."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from puzzle.device.array import valuesOf
+from puzzle.modules import Module
+from puzzle.nesting import arraysIn
+
+
+def causeOf(net: Module, cost: object, data: Any, target: Any) -> str:
+    """Replay a batch through the plain net, and say what first holds NaN or an infinity."""
+    for what, arrays in (("data", data), ("labels", target)):
+        if fault := _faultIn(arrays):
+            return f"there is {fault} in the batch's {what}"
+
+    findings: list[str] = []
+    modules = list(net._walk())
+    patches = [vars(module).get("updateData") for _, module in modules]
+    try:
+        for path, module in modules:  # Each is looked at as it ends, before another can write over its output.
+            vars(module)["updateData"] = _watched(module, path, findings)
+        with np.errstate(all="ignore"):
+            net(data)
+    finally:
+        for (_, module), patch in zip(modules, patches, strict=True):
+            del vars(module)["updateData"]
+            if patch is not None:
+                vars(module)["updateData"] = patch
+    return findings[0] if findings else f"every layer's output is finite, so it arises in {cost}"
+
+
+def _watched(module: Module, path: str, findings: list[str]) -> Callable[[Any], None]:
+    forward = module.updateData
+
+    def updateData(data: Any) -> None:
+        largest = max((float(abs(values).max(initial=0)) for values in _floatsIn(data)), default=0)
+        forward(data)
+        if not findings and (fault := _faultIn(module.data)):
+            state = {name: var.data for name, var in module.vars.items()}
+            spoilt = [f"whose {name} holds {x} already" for name, array in state.items() if (x := _faultIn(array))]
+            place = f" at {path!r}" if path and path != module.name else ""
+            reason = spoilt[0] if spoilt else f"from inputs of up to {largest:.3g}"
+            findings.append(f"the first layer to give {fault} is {module}{place}, {reason}; a lower rate may help")
+
+    return updateData
+
+
+def _floatsIn(data: Any) -> list[np.ndarray]:
+    return [values for values in map(valuesOf, arraysIn(data)) if values.dtype.kind == "f"]
+
+
+def _faultIn(data: Any) -> str | None:
+    arrays = _floatsIn(data)
+    if any(np.isnan(values).any() for values in arrays):
+        return "NaN"
+    return "an infinity" if any(np.isinf(values).any() for values in arrays) else None

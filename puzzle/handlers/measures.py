@@ -1,0 +1,144 @@
+"""What `fit` measures on each batch."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from puzzle.cost import BCE, Cost, L1Hinge
+from puzzle.cost.array_cost import ClassCost
+from puzzle.device.array import valuesOf
+from puzzle.errors import DivergenceError, HandlerError
+from puzzle.handlers import samples, streams
+from puzzle.handlers.divergence import causeOf
+from puzzle.handlers.handler import Handler
+from puzzle.handlers.history import ofValidation
+from puzzle.kernels.random import globalRng
+from puzzle.modules import Module
+from puzzle.nesting import arraysIn, mapArrays, pin, shapesOf
+
+Metric = Callable[[Any, Any], float]
+
+COUNT_MISTAKES = (BCE, ClassCost, L1Hinge)  # The costs that validate by the share of wrong labels.
+RESERVED = ("loss", "learnRate", "seconds")
+
+
+def totalOf(error: Any) -> float:
+    """A Multi's errors come as a list."""
+    return sum(map(totalOf, error)) if isinstance(error, list | tuple) else float(error)
+
+
+def metricsFrom(owner: object, cost: Cost, given: Any) -> dict[str, Metric]:
+    """Each by its name, as a function of the arrays that the cost gets."""
+    if given is None:
+        given = ["accuracy"] * isinstance(cost, COUNT_MISTAKES)
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [given]
+    named = given.items() if isinstance(given, Mapping) else [(getattr(x, "__name__", x), x) for x in given]
+
+    metrics: dict[str, Metric] = {}
+    for name, metric in named:
+        if metric == "accuracy" and not isinstance(cost, COUNT_MISTAKES):
+            raise HandlerError(f"{owner}: {cost} counts no wrong labels, so give accuracy as a function of your own")
+        if metric != "accuracy" and not callable(metric):
+            raise HandlerError(
+                f"{owner}: a metric is 'accuracy' or a function of (predictions, labels), got {metric!r}"
+            )
+        taken = [*RESERVED, *metrics]
+        if not isinstance(name, str) or {name, ofValidation(name)} & {*taken, *map(ofValidation, taken)}:
+            raise HandlerError(f"{owner}: the metric {name!r} needs a name of its own; give `metrics` as a dict")
+        metrics[name] = _onHost(owner, name, metric) if callable(metric) else lambda *pair: 1 - cost.validate(*pair)
+    return metrics
+
+
+def _onHost(owner: object, name: str, metric: Metric) -> Metric:
+    def measure(*pair: Any) -> float:
+        value = metric(*(mapArrays(lambda array: valuesOf(array).copy(), part) for part in pair))
+        try:
+            return float(value)
+        except (TypeError, ValueError):
+            got = f"an array of shape {value.shape}" if hasattr(value, "shape") else repr(value)
+            raise HandlerError(f"{owner}: the metric {name!r} must return one number, got {got}") from None
+
+    return measure
+
+
+class Means:
+    """Of each metric over the samples so far."""
+
+    def __init__(self, metrics: dict[str, Metric]) -> None:
+        self._metrics, self._sums, self._count = metrics, dict.fromkeys(metrics, 0.0), 0
+
+    def add(self, pred: Any, target: Any) -> None:
+        size = len(next(arraysIn(target)))
+        for name, metric in self._metrics.items():
+            self._sums[name] += size * metric(pred, target)
+        self._count += size
+
+    def withLoss(self, cost: Cost) -> dict[str, float]:
+        count = self._count or math.nan  # A subclass of Trainer may run its batches in its own way.
+        return {"loss": totalOf(cost.getMeanError())} | {name: total / count for name, total in self._sums.items()}
+
+
+class Watch:
+    """Looks on as a Trainer runs one epoch."""
+
+    def __init__(self, trainer: Any, epoch: int, means: Means, stopsOnNaN: bool, onBatch: Callable[[], object]) -> None:
+        self._trainer, self._epoch, self._means = trainer, epoch, means
+        self._stopsOnNaN, self._onBatch = stopsOnNaN, onBatch
+
+    def beforeForward(self, data: Any) -> None:
+        """Keep what a replay would need."""
+        pin(data)
+        self._generator = dict(vars(globalRng))
+
+    def afterCost(self, data: Any, pred: Any, target: Any) -> None:
+        trainer = self._trainer
+        if self._stopsOnNaN and not math.isfinite(loss := totalOf(trainer.cost.getError())):
+            trainer.module._undoForward()
+            vars(globalRng).update(self._generator)
+            cause = causeOf(trainer.module, trainer.cost, data, target)
+            raise DivergenceError(
+                f"{trainer}: the loss is {loss} in batch {trainer.currBatch} of epoch {self._epoch}: {cause}"
+            )
+        self._means.add(pred, target)
+        self._onBatch()
+
+
+class Assessor(Handler):
+    """Measures the loss and the metrics on one set of data, in eval mode."""
+
+    def __init__(self, mod: Module, cost: Cost, metrics: dict[str, Metric], given: Any) -> None:
+        super().__init__(mod)
+        self._cost, self._metrics = cost, metrics
+        areBatches = isinstance(given, list) and all(isinstance(item, list | tuple) for item in given)
+        if isinstance(given, list | tuple) and len(given) == 2 and not areBatches:
+            self.data = samples.asPair(self, *given)
+        elif areBatches or samples.isLazy(given) or streams.isStream(given):
+            self.data = streams.labelled(self, given, None)
+        else:
+            wanted = "(data, labels), an ImageFolder or an iterable of batches"
+            raise HandlerError(f"{self}: expected {wanted}, got {type(given).__name__}")
+
+    def __str__(self) -> str:
+        return "Trainer.fit, validation"
+
+    def check(self) -> None:
+        """Try a few samples and all labels now, so that a fault does not wait until an epoch has been spent."""
+        if isinstance(self.data, list):
+            data, target = samples.load(self.data, 0, self.batchsize)
+            self._setMode(train=False)
+            shapes = shapesOf(pred := self._schedule.forward(mapArrays(lambda array: array.copy(), data)))
+            self.module.reset()
+            self._cost.validate(pred, target)
+            self._cost._checkAllTargets(shapes, self.data[1])
+
+    def measure(self) -> dict[str, float]:
+        self._setMode(train=False)
+        self._cost.resetAccumulator()
+        self.handle(self.data, means := Means(self._metrics), random=False)
+        return {ofValidation(name): value for name, value in means.withLoss(self._cost).items()}
+
+    def handleBatch(self, batch: Any, idx: int, state: Means) -> None:
+        pred = self._schedule.forward(batch[0])
+        self._cost(pred, batch[1], queryError=False)
+        state.add(pred, batch[1])

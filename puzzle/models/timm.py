@@ -1,0 +1,124 @@
+"""The ResNets of timm (Wightman, 2019), built from the shapes of their weights."""
+
+import itertools
+import os
+import re
+from typing import Any
+
+import numpy as np
+
+from puzzle.arguments import wholeNumber
+from puzzle.checkpoint.tensors import fill, listed, readTensors
+from puzzle.containers import Sequential
+from puzzle.errors import CheckpointError, ModuleError
+from puzzle.models.hub import CONFIG, OWNER, WEIGHTS, fileOf, readConfig
+from puzzle.models.resnet import chain, residual
+from puzzle.modules import Activation, BatchNorm2D, Conv2D, GlobalAvgPool, Linear, MaxPool2D, Module, relu
+from puzzle.variable import weightsAboutToBeLoaded
+
+# Other members of the family differ in ways that their weights do not all show.
+ARCHITECTURES = re.compile(r"resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d")
+NORM_KEYS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+INPUT_FACTS = {"mean": "mean", "std": "std", "inputShape": "input_size"}
+
+
+def pretrained(
+    nameOrFolder: str | os.PathLike[str], classes: int | None = None, *, revision: str | None = None
+) -> Sequential:
+    """One of timm's ResNets, Wide ResNets or ResNeXts, with its trained weights, in eval mode.
+
+    Give its name on Hugging Face, such as "timm/resnet18.a1_in1k", perhaps with a `revision`; or a folder that holds
+    its config.json and model.safetensors. The net takes images of any size, and ends in a Linear named "fc". With
+    `classes`, that head is a new one with so many outputs; with 0, the net has none, and gives the pooled features.
+    `net.getAttr` gives the "mean", "std" and "inputShape" that it was trained with.
+    """
+    classes = None if classes is None else wholeNumber(OWNER, "classes", classes, 0)
+    config = readConfig(fileOf(nameOrFolder, CONFIG, revision))
+    if not ARCHITECTURES.fullmatch(architecture := config["architecture"]) or _changedArguments(config):
+        known = "resnet18 to resnet152, wide_resnet and resnext, as timm builds them by default"
+        raise CheckpointError(f"{OWNER}: {os.fspath(nameOrFolder)!r} is a {architecture}, but only {known} can be had")
+
+    path = fileOf(nameOrFolder, WEIGHTS, revision)
+    builder = Builder(readTensors(OWNER, path), f"{OWNER}: cannot load {os.fspath(path)!r}")
+    with weightsAboutToBeLoaded():
+        net = builder.resNet(architecture)
+    if classes is not None:
+        if "fc" in net:
+            net.pop()
+        if classes:
+            net.append(Linear(builder.maps, classes, name="fc"))
+    facts = config.get("pretrained_cfg")
+    for name, key in INPUT_FACTS.items():
+        if isinstance(facts, dict) and key in facts:
+            net.setAttr(name, np.array(facts[key]))
+    net.evalMode()
+    return net
+
+
+def _changedArguments(config: dict[str, Any]) -> bool:
+    harmless = {"num_classes", "in_chans", "drop_rate", "drop_path_rate", "zero_init_last"}
+    return config.get("global_pool", "avg") != "avg" or not harmless.issuperset(config.get("model_args") or ())
+
+
+class Builder:
+    """It uses up the tensors, and `maps` follows the width of what it has built so far."""
+
+    def __init__(self, tensors: dict[str, np.ndarray], failure: str) -> None:
+        self._tensors = {key: value for key, value in tensors.items() if not key.endswith("num_batches_tracked")}
+        self._failure = failure
+        self.maps = 0
+
+    def resNet(self, name: str) -> Sequential:
+        try:
+            net = chain(*self._normed("conv1", "bn1", 2), Activation(relu), MaxPool2D(3, 2, 1), name=name)
+            net.extend([*map(self._stage, range(1, 5)), GlobalAvgPool(name="pool")])
+            if "fc.weight" in self._tensors:
+                weights = self._take("fc.weight", 2)
+                net.append(head := Linear(self.maps, len(weights), name="fc"))
+                fill(head, {"W": weights.T, "b": self._take("fc.bias", 1)}, f"{self._failure}, in fc")
+            net.dataShapeFrom((1, net["conv1"].W.shape[1], 224, 224))
+        except CheckpointError:
+            raise
+        except ModuleError as error:
+            raise CheckpointError(f"{self._failure}: its layers do not fit together: {error}") from error
+        if self._tensors:
+            raise CheckpointError(f"{self._failure}: a {name} has no place for {listed(sorted(self._tensors))}")
+        return net
+
+    def _stage(self, number: int) -> Sequential:
+        stage = Sequential(f"layer{number}")
+        for index in itertools.count():
+            if index and f"layer{number}.{index}.conv1.weight" not in self._tensors:
+                break
+            stage.append(self._block(f"layer{number}.{index}", stride=2 if number > 1 and not index else 1))
+        return stage
+
+    def _block(self, path: str, stride: int) -> Sequential:
+        inmaps, shortcut = self.maps, None
+        if f"{path}.downsample.0.weight" in self._tensors:
+            shortcut = chain(*self._normed(f"{path}.downsample.0", f"{path}.downsample.1", stride, ("conv", "bn")))
+        self.maps, body = inmaps, []
+        for number, step in enumerate((1, stride, 1) if f"{path}.conv3.weight" in self._tensors else (stride, 1), 1):
+            names = f"conv{number}", f"bn{number}"
+            body += [*self._normed(f"{path}.{names[0]}", f"{path}.{names[1]}", step, names), Activation(relu)]
+        return residual(chain(*body[:-1]), shortcut)
+
+    def _normed(self, conv: str, norm: str, stride: int, names: tuple[str, str] | None = None) -> list[Module]:
+        weights, names = self._take(f"{conv}.weight", 4), names or (conv, norm)
+        outmaps, groupMaps, size, _ = weights.shape
+        inmaps, self.maps = self.maps or groupMaps, outmaps
+        filters = Conv2D(
+            inmaps, outmaps, size, stride, size // 2, useBias=False, name=names[0], groups=inmaps // groupMaps
+        )
+        fill(filters, {"W": weights}, f"{self._failure}, in {conv}")
+        statistics = {ours: self._take(f"{norm}.{key}", 1).reshape(1, -1, 1, 1) for ours, key in NORM_KEYS.items()}
+        normalizer: Module = BatchNorm2D(outmaps, name=names[1])
+        fill(normalizer, statistics, f"{self._failure}, in {norm}")
+        return [filters, normalizer]
+
+    def _take(self, key: str, rank: int) -> np.ndarray:
+        values = self._tensors.pop(key, None)
+        if values is None or values.ndim != rank or not values.size:
+            got = "it lacks that" if values is None else f"it has the shape {values.shape}"
+            raise CheckpointError(f"{self._failure}: expected {key!r} with {rank} axes, but {got}")
+        return values
