@@ -1,3 +1,6 @@
 """Writing a net as an ONNX model."""
 
-__all__: list[str] = []
+from puzzle.errors import ExportError
+from puzzle.onnx.exporter import export
+
+__all__ = ["ExportError", "export"]
