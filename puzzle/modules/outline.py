@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -83,7 +83,7 @@ def tree(heading: str, root: T, below: Callable[[T], Sequence[tuple[str, T]]]) -
     return "\n".join(shown)
 
 
-def callOf(module: Module, named: bool = False) -> str:
+def callOf(module: Module, named: bool = False, without: Collection[str] = ()) -> str:
     """As in "Conv2D(3, 64, 3, pad=1)": the arguments that have no default, and those that differ from theirs."""
     parameters, words = inspect.signature(type(module).__init__).parameters, []
     try:
@@ -92,7 +92,7 @@ def callOf(module: Module, named: bool = False) -> str:
         return f"{type(module).__name__}(...)"
     for name, value in arguments.items():
         parameter = parameters.get(name)
-        if name == "name" or parameter is None:
+        if name in ("name", *without) or parameter is None:
             continue
         if parameter.kind is parameter.VAR_POSITIONAL:
             words += [brief(item) for item in value or ()]

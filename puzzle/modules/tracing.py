@@ -42,7 +42,8 @@ def checkedShapes(user: object, shape: Any) -> Any:
 def isOpaque(module: Module) -> bool:
     """Whether its forward pass is, or runs, a user's code."""
     home = _definer(module, "updateData", "__call__").__module__
-    return module._runsUsersCode or not home.startswith(("puzzle.modules.", "puzzle.containers."))
+    isOurs = home.startswith(("puzzle.modules.", "puzzle.containers.")) and home != "puzzle.modules.module"
+    return module._runsUsersCode or not isOurs
 
 
 def partsIn(net: Module, path: str = "") -> Iterator[tuple[str, Module]]:

@@ -13,7 +13,7 @@ from puzzle.extras import need
 from puzzle.modules import Identity, Module, Replicate
 from puzzle.modules.outline import callOf, shapeText
 from puzzle.modules.summary import isHeld
-from puzzle.modules.tracing import checkedShapes, isOpaque, traced
+from puzzle.modules.tracing import checkedShapes, isOpaque, partsIn, traced
 from puzzle.plotting import PathLike, formatOf, savePicture
 from puzzle.tables import plain
 
@@ -138,7 +138,9 @@ class Drawing:
         return value
 
     def _layer(self, module: Module, value: Any, path: tuple[str, ...], canvas: Any) -> Source:
-        lines = [callOf(module)]
+        lines = [callOf(module, without=("initscheme", "wscale"))]
+        if module._parts() and not isOpaque(module):
+            lines = [f"{type(module).__name__} of {sum(not part._parts() for _, part in partsIn(module)):,} layers"]
         if path and (self._fullNames or module._parts() or not path[-1].isdecimal()):
             lines.insert(0, self._name(path))
         facts = [shapeText(self._shapes[id(module)][1])] if id(module) in self._shapes else []

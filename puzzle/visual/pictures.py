@@ -17,6 +17,7 @@ from puzzle.plotting import PathLike, formatOf, savePicture
 FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG", "bmp": "BMP", "gif": "GIF", "tif": "TIFF", "tiff": "TIFF"}
 FORMATS |= {"webp": "WEBP", "ppm": "PPM", "pgm": "PPM"}
 COMFORTABLE_SIDE = 900  # Pixels. Tiles are enlarged until the sheet nears this.
+LEAST_TILE, LARGEST_SIDE = 12, 4000  # They are enlarged to the first too, unless the sheet would outgrow the second.
 
 
 def loadImage(source: PathLike | bytes, size: int | tuple[int, int] | None = None) -> np.ndarray:
@@ -41,7 +42,12 @@ def drawImage(image: Any, path: PathLike | None = None) -> Any:
 
 
 def drawImages(
-    images: Any, path: PathLike | None = None, *, cols: int | None = None, gap: int = 4, zoom: int | None = None
+    images: Any,
+    path: PathLike | None = None,
+    *,
+    cols: int | None = None,
+    gap: int | None = None,
+    zoom: int | None = None,
 ) -> Any:
     """A batch (N, C, H, W), or one sample's maps (N, H, W), as a sheet of tiles; otherwise like `drawImage`.
 
@@ -60,7 +66,7 @@ def drawFilters(
     path: PathLike | None = None,
     *,
     cols: int | None = None,
-    gap: int = 2,
+    gap: int | None = None,
     zoom: int | None = None,
     normalize: bool = True,
 ) -> Any:
@@ -126,17 +132,21 @@ def asBytes(tiles: np.ndarray, each: bool = True, aboutZero: bool = False) -> np
     return np.asarray(np.rint(255 * np.nan_to_num(levels).clip(0, 1)), np.uint8)
 
 
-def sheetOf(user: str, tiles: np.ndarray, path: PathLike | None, cols: int | None, gap: int, zoom: int | None) -> Any:
+def sheetOf(
+    user: str, tiles: np.ndarray, path: PathLike | None, cols: int | None, gap: int | None, zoom: int | None
+) -> Any:
     """Tiles of uint8 (N, C, H, W) on white, as a Pillow image."""
     Image = need("PIL.Image", user)
     count, maps, height, width = tiles.shape
     cols = math.ceil(math.sqrt(count * height / width)) if cols is None else cols
     cols = min(count, wholeNumber(user, "cols", cols, error=PuzzleError))
-    rows, gap = math.ceil(count / cols), wholeNumber(user, "gap", gap, 0, PuzzleError)
+    rows = math.ceil(count / cols)
     if zoom is None:
-        room = (min(32, (COMFORTABLE_SIDE // n - gap) // side) for n, side in ((rows, height), (cols, width)))
-        zoom = max(1, min(room))
+        side = max(rows * height, cols * width) * 7 / 6  # With the gaps.
+        legible = min(math.ceil(LEAST_TILE / max(height, width)), LARGEST_SIDE / side)
+        zoom = int(max(1, legible, min(32, COMFORTABLE_SIDE / side)))
     zoom = wholeNumber(user, "zoom", zoom, error=PuzzleError)
+    gap = wholeNumber(user, "gap", min(16, zoom * max(height, width) // 6 + 1) if gap is None else gap, 0, PuzzleError)
     down, across = height * zoom + gap, width * zoom + gap
     if (pixels := (rows * down + gap) * (cols * across + gap)) > MOST_PIXELS:
         raise PuzzleError(f"{user}: the picture would have {pixels:,} pixels, over {MOST_PIXELS:,}; draw a part")
