@@ -1,0 +1,147 @@
+"""The files in a folder, a zip or a tar, behind one interface. Nothing is ever unpacked to the disk."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from puzzle.datasets.idx import CHUNK_BYTES
+from puzzle.datasets.reading import checkSize, readAll, reading
+from puzzle.errors import DatasetError
+
+MOST_FILES = 1 << 24
+MOST_PADDING = 1 << 26
+CLUTTER = re.compile(r"(?:^|[/\\])(?:__MACOSX[/\\]|\.(?!\.?[/\\]))")  # Hidden names, but not ./ or ../
+
+
+class Bundle:
+    """`members` are the files that `wanted` accepts, by name, with each of at most `mostBytes`."""
+
+    kind = ""
+
+    def __init__(self, path: Path, wanted: Callable[[str], bool], mostBytes: int) -> None:
+        self.path, self.wanted, self.mostBytes = path, wanted, mostBytes
+        self.members: dict[str, Any] = {}
+        with contextlib.ExitStack() as self._resources, reading(path, self.kind):
+            for count, (name, size, member) in enumerate(self._entries()):
+                if count == MOST_FILES:
+                    raise DatasetError(f"{path} holds too many files: the limit is {MOST_FILES:,}")
+                if self._accepts(name):
+                    checkSize(self.describe(name), size, mostBytes)
+                    self.members[name] = member
+            opened = self._resources.pop_all()
+        self._resources = opened
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def describe(self, name: str) -> str:
+        return f"{name} in {self.path}"
+
+    def expect(self, names: list[str]) -> None:
+        """These will be read, perhaps out of order."""
+
+    def read(self, name: str) -> bytes:
+        if name not in self.members:
+            raise DatasetError(f"{self.path} has no {name}")
+        with reading(self.describe(name)), self._open(name) as stream:
+            return readAll(stream, self.describe(name), self.mostBytes)
+
+    def _accepts(self, name: str) -> bool:
+        return not CLUTTER.search(name) and self.wanted(name)
+
+    def _entries(self) -> Iterator[tuple[str, int, Any]]:
+        """Each file's name, size and handle."""
+        raise NotImplementedError
+
+    def _open(self, name: str) -> IO[bytes]:
+        raise NotImplementedError
+
+
+class Folder(Bundle):
+    """In the order of the names. Links are followed, but not round a loop."""
+
+    def describe(self, name: str) -> str:
+        return str(self.path / name)
+
+    def _entries(self) -> Iterator[tuple[str, int, Any]]:
+        return self._walk(self.path, "", ())
+
+    def _walk(self, folder: Path, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, int, Any]]:
+        if (real := os.path.realpath(folder)) in above:
+            return
+        with reading(folder):
+            entries = sorted(folder.iterdir())
+        for entry in entries:
+            name = prefix + entry.name
+            if not CLUTTER.search(f"{name}/") and entry.is_dir():
+                yield from self._walk(entry, f"{name}/", (*above, real))
+            elif self._accepts(name):
+                if not entry.is_file():
+                    raise DatasetError(f"{entry} cannot be read: it is a broken link, or not an ordinary file")
+                yield name, entry.stat().st_size, entry
+
+    def _open(self, name: str) -> IO[bytes]:
+        return (self.path / name).open("rb")
+
+
+class Zip(Bundle):
+    kind = "a zip archive"
+
+    def _entries(self) -> Iterator[tuple[str, int, Any]]:
+        import zipfile
+
+        self._zip = self._resources.enter_context(zipfile.ZipFile(self._source()))
+        return ((member.filename, member.file_size, member) for member in self._zip.infolist() if not member.is_dir())
+
+    def _source(self) -> Path | IO[bytes]:
+        return self.path
+
+    def _open(self, name: str) -> IO[bytes]:
+        if self.members[name].flag_bits & 1:
+            raise DatasetError(f"{self.describe(name)} cannot be read: it needs a password")
+        return self._zip.open(self.members[name])
+
+
+class Tar(Bundle):
+    """Plain, or packed with gzip, bzip2 or xz."""
+
+    kind = "a tar archive"
+
+    def __init__(self, path: Path, wanted: Callable[[str], bool], mostBytes: int) -> None:
+        super().__init__(path, wanted, mostBytes)
+        self._held: dict[str, bytes] = {}
+
+    def expect(self, names: list[str]) -> None:
+        """Each step back would unpack the archive from its start again, so they are all read now."""
+        expected = set(names)
+        self._held = {name: self.read(name) for name in self.members if name in expected}
+
+    def read(self, name: str) -> bytes:
+        return self._held[name] if name in self._held else super().read(name)
+
+    def _entries(self) -> Iterator[tuple[str, int, Any]]:
+        import tarfile
+
+        self._tar = self._resources.enter_context(tarfile.open(self.path))  # noqa: SIM115
+        for member in self._tar:
+            if member.isfile() or member.islnk() or member.issym():
+                yield member.name.removeprefix("./"), member.size, member
+
+        # tarfile takes a cut or damaged header for the end, and stops short of gzip's checksum.
+        stream: Any = self._tar.fileobj
+        stream.seek(self._tar.offset)
+        padding = 0
+        while padding <= MOST_PADDING and (chunk := stream.read(CHUNK_BYTES)):
+            if any(chunk):
+                raise ValueError(f"it has a bad header near byte {self._tar.offset:,}")
+            padding += len(chunk)
+        if not 0 < padding <= MOST_PADDING:
+            raise ValueError("it ends early")
+
+    def _open(self, name: str) -> IO[bytes]:
+        if (stream := self._tar.extractfile(self.members[name])) is None:  # In spite of its name, it writes nothing.
+            raise ValueError("it is a link to something other than a file")
+        return stream

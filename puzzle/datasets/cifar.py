@@ -1,0 +1,116 @@
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from puzzle.datasets.bundles import Bundle, Folder, Tar
+from puzzle.datasets.cache import CachingLoader, Writer, samplesFrom
+from puzzle.datasets.plain_pickle import integersOf, unpickle
+from puzzle.datasets.reading import findFile
+from puzzle.errors import DatasetError
+
+if TYPE_CHECKING:
+    import h5py
+
+BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
+UNPACKED = "cifar-10-batches-py"
+MOST_BYTES = 1 << 28  # A real batch has 30 MiB.
+
+
+class Cifar10Loader(CachingLoader):
+    """Reads the Python version of CIFAR-10, from its archive or unpacked. Its pickles cannot run code.
+
+    `onSample(pixels)`, if given, makes each sample from its 3,072 uint8 values. Or `onSampleBatch(pixels, count)`
+    makes `count` samples from an array (count, 3072). `cachename` is the HDF5 file kept beside the archive.
+    """
+
+    _archiveOrder = False
+
+    def __init__(
+        self,
+        onSample: Callable[[np.ndarray], np.ndarray] | None = None,
+        onSampleBatch: Callable[[np.ndarray, int], np.ndarray] | None = None,
+        cachename: str = "cifar10.hdf",
+    ) -> None:
+        self.onSample = onSample
+        self.onSampleBatch = onSampleBatch
+        self.cachename = cachename
+
+    def load(
+        self, path: str | os.PathLike[str], compress: str | None = "gzip", log: bool = True
+    ) -> tuple[h5py.Dataset, h5py.Dataset]:
+        """Return float32 images (N, 3, 32, 32) from -1 to 1 and int32 labels, as HDF5 datasets.
+
+        `path` is `cifar-10-python.tar.gz` or `.tar`, the folder unpacked from it, or a folder that holds either.
+        The training set comes first, and `data.attrs["trainSize"]` is where the test set starts. The cache
+        behaves as `MnistLoader`'s does.
+        """
+        path = Path(path).expanduser()
+        source = _find(path)
+        files = [source] if source.is_file() else [source / name for name in BATCHES]
+        settings = ("cifar10", self._archiveOrder) if self.onSample is None and self.onSampleBatch is None else None
+        cache = (path.parent if path.is_file() else path) / self.cachename
+        message = f"Reading {source}" if log else None
+        hdf = self._open(cache, files, settings, lambda writer: self._fill(writer, source), compress, message)
+        return hdf["data"], hdf["labels"]
+
+    def _fill(self, writer: Writer, source: Path) -> None:
+        kind = Tar if source.is_file() else Folder
+        with contextlib.closing(kind(source, lambda name: PurePosixPath(name).name in BATCHES, MOST_BYTES)) as bundle:
+            names = [PurePosixPath(name).name for name in bundle.members]
+            if wrong := [name for name in BATCHES if names.count(name) != 1]:
+                raise DatasetError(
+                    f"{source} is not the Python version of CIFAR-10: "
+                    f"expected one {wrong[0]} in it, got {names.count(wrong[0])}"
+                )
+            batches = {name: _readBatch(bundle, member) for name, member in zip(names, bundle.members, strict=True)}
+
+        order = names if self._archiveOrder else BATCHES
+        for name in order:
+            data = self._samples(batches[name][0])
+            if "data" in writer.hdf and data.shape[1:] != writer.hdf["data"].shape[1:]:
+                raise DatasetError(f"{self}: onSample and onSampleBatch must return samples of one shape")
+            writer.append("data", data)
+        writer.hdf["data"].attrs["trainSize"] = sum(len(batches[name][1]) for name in BATCHES[:-1])
+        writer.hdf["labels"] = np.concatenate([batches[name][1] for name in order]).astype(np.int32)
+
+    def _samples(self, pixels: np.ndarray) -> np.ndarray:
+        if self.onSampleBatch is not None:
+            data = samplesFrom(f"{self}: onSampleBatch", self.onSampleBatch(pixels.copy(), len(pixels)))
+            if len(data) != len(pixels):
+                raise DatasetError(f"{self}: onSampleBatch must return {len(pixels)} samples, got {len(data)}")
+        elif self.onSample is not None:
+            data = samplesFrom(f"{self}: onSample", [self.onSample(row) for row in pixels.copy()])
+        else:
+            data = pixels.reshape(-1, 3, 32, 32) / np.float32(127.5) - 1
+        return data.astype(np.float32, copy=False)
+
+
+def _find(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if archive := findFile(path, "cifar-10-python.tar", "cifar-10-python.tgz"):
+        return archive
+    for folder in (path, path / UNPACKED):
+        if (folder / BATCHES[0]).is_file():
+            return folder
+    raise DatasetError(f"{path} has no cifar-10-python.tar.gz, cifar-10-python.tar or {UNPACKED}")
+
+
+def _readBatch(bundle: Bundle, member: str) -> tuple[np.ndarray, np.ndarray]:
+    name = bundle.describe(member)
+    batch = unpickle(bundle.read(member), name)
+    pixels = batch.get("data") if isinstance(batch, dict) else None
+    if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8 or pixels.shape[1:] != (3072,) or not pixels.size:
+        raise DatasetError(f"{name} is not a batch of CIFAR-10: expected a dict whose 'data' is uint8 (N, 3072)")
+    labels = integersOf(batch.get("labels"), f"'labels' of {name}")
+    if len(labels) != len(pixels):
+        raise DatasetError(f"{name} has {len(pixels)} images, but {len(labels)} labels")
+    if (stray := labels[(labels < 0) | (labels > 9)]).size:
+        raise DatasetError(f"{name} is damaged: expected labels from 0 to 9, got {stray[0]}")
+    return pixels, labels

@@ -1,0 +1,201 @@
+"""Loaders that make one dataset of the files in folders or archives."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from puzzle.arguments import wholeNumber
+from puzzle.datasets.bundles import Bundle, Folder, Tar, Zip
+from puzzle.datasets.cache import CachingLoader, Writer, samplesFrom, textsOf
+from puzzle.errors import DatasetError
+from puzzle.images import readImage
+
+if TYPE_CHECKING:
+    import h5py
+
+PathLike = str | os.PathLike[str]
+MOST_BYTES = 1 << 30
+PACK_BYTES = 1 << 26
+NAMES = "puzzle.filenames"
+
+
+class FileLoader(CachingLoader):
+    """What the path, zip and tar loaders share."""
+
+    _bundle: type[Bundle]
+
+    def __init__(
+        self,
+        onFile: Callable[[Any], np.ndarray] | None = None,
+        exts: str | Iterable[str] | None = None,
+        dataname: str | None = None,
+        cachename: PathLike | None = None,
+        onFileList: Callable[[list[str]], Iterable[str]] | None = None,
+    ) -> None:
+        given = ["png", "jpg", "jpeg"] if exts is None else [exts] if isinstance(exts, str) else list(exts)
+        if not given or not all(isinstance(ext, str) for ext in given):
+            raise DatasetError(f"{self}: exts must be endings of file names, such as ['png', 'bmp'], got {exts!r}")
+        self.onFile = onFile
+        self.exts = ["." + ext.lower().lstrip("*.") for ext in given]
+        self.dataname = dataname or "data"
+        self.cachename = cachename
+        self.onFileList = onFileList
+        self.filenames: list[str] = []
+
+    def load(
+        self,
+        inputnames: PathLike | Sequence[PathLike],
+        maxsamples: int | None = None,
+        filepacksize: int = 5000,
+        compress: str | None = "gzip",
+        log: bool = True,
+    ) -> h5py.Dataset:
+        """Return the first `maxsamples` samples of one input or several, as an HDF5 dataset.
+
+        Afterwards `filenames[i]` is the file that sample i came from. At most `filepacksize` files wait in memory
+        to be written. The cache lies beside the first input, by default under its name plus `.hdf`, and behaves as
+        `MnistLoader`'s does: with an `onFile` or an `onFileList` the dataset lives in memory.
+        """
+        limit = None if maxsamples is None else wholeNumber(self, "maxsamples", maxsamples, error=DatasetError)
+        packSize = wholeNumber(self, "filepacksize", filepacksize, error=DatasetError)
+        inputs = [inputnames] if isinstance(inputnames, str | os.PathLike) else inputnames
+        if not (paths := [Path(os.path.abspath(os.path.expanduser(name))) for name in inputs]):
+            raise DatasetError(f"{self}: expected at least one input, got none")
+
+        cache = paths[0].parent / os.path.expanduser(self.cachename or f"{paths[0].name}.hdf")
+        settings = ("files", self.exts, self.dataname, limit) if self.onFile is self.onFileList is None else None
+        message = f"Reading {', '.join(map(str, paths))}" if log else None
+        files = (file for path in paths for file in self._filesBehind(path))
+        hdf = self._open(
+            cache, files, settings, lambda writer: self._fill(writer, paths, limit, packSize), compress, message
+        )
+        self.filenames = textsOf(hdf[NAMES])
+        return hdf[self.dataname]
+
+    def _filesBehind(self, path: Path) -> Iterable[Path]:
+        return [path]
+
+    def _list(self, path: Path) -> Bundle:
+        return self._bundle(path, lambda name: name.lower().endswith(tuple(self.exts)), MOST_BYTES)
+
+    def _fill(self, writer: Writer, paths: list[Path], limit: int | None, packSize: int) -> None:
+        with contextlib.ExitStack() as stack:
+            bundles = [stack.enter_context(contextlib.closing(self._list(path))) for path in paths]
+            files = [(bundle, name) for bundle in bundles for name in self._chosen(bundle)][:limit]
+            pack: list[np.ndarray] = []
+            names: list[str] = []
+            packed = 0
+            for name, samples in self._alike(files):
+                pack.append(samples[: None if limit is None else limit - len(names)])
+                names += [name] * len(pack[-1])
+                packed += samples.nbytes
+                if len(names) == limit:
+                    break
+                if len(pack) == packSize or packed >= PACK_BYTES:
+                    writer.append(self.dataname, np.concatenate(pack))
+                    pack, packed = [], 0
+            if pack:
+                writer.append(self.dataname, np.concatenate(pack))
+        writer.putTexts(NAMES, names)
+
+    def _chosen(self, bundle: Bundle) -> list[str]:
+        if not (names := list(bundle.members)):
+            raise DatasetError(f"{self}: {bundle.path} has no files that end in {', '.join(self.exts)}")
+        if self.onFileList is not None and not (names := list(self.onFileList(names) or ())):
+            raise DatasetError(f"{self}: onFileList must return some of the names in {bundle.path}, got none")
+        if unknown := [name for name in names if name not in bundle.members]:
+            raise DatasetError(f"{self}: onFileList returned {unknown[0]!r}, which it was not given for {bundle.path}")
+        return names
+
+    def _alike(self, files: list[tuple[Bundle, str]]) -> Iterator[tuple[str, np.ndarray]]:
+        """Each file's samples, all of the first one's shape and type."""
+        if self.onFileList is not None:
+            for bundle in dict.fromkeys(bundle for bundle, _ in files):
+                bundle.expect([name for owner, name in files if owner is bundle])
+        colour = self.onFile is None and any(self._image(*file).mode == "RGB" for file in files)
+        first = None
+        for bundle, name in files:
+            samples = (
+                self._pixels(bundle, name, colour) if self.onFile is None else self._made(self.onFile, bundle, name)
+            )
+            first = samples[:0] if first is None else first
+            if samples.shape[1:] != first.shape[1:] or samples.dtype != first.dtype:
+                raise DatasetError(
+                    f"{self}: {bundle.describe(name)} gives {samples.dtype} samples of shape {samples.shape[1:]}, but "
+                    f"{files[0][0].describe(files[0][1])} gives {first.dtype} of {first.shape[1:]}; "
+                    "pass an onFile that makes them alike"
+                )
+            yield name, samples
+
+    def _image(self, bundle: Bundle, name: str) -> Any:
+        return readImage(self, io.BytesIO(bundle.read(name)), bundle.describe(name))
+
+    def _pixels(self, bundle: Bundle, name: str, colour: bool) -> np.ndarray:
+        pixels = np.atleast_3d(self._image(bundle, name).convert("RGB" if colour else "L"))
+        return np.asarray(pixels.transpose(2, 0, 1)[None] / np.float32(127.5) - 1)
+
+    def _made(self, onFile: Callable[[Any], np.ndarray], bundle: Bundle, name: str) -> np.ndarray:
+        argument = self._argument(bundle, name)
+        try:
+            made = onFile(argument)
+        except Exception as error:
+            raise DatasetError(f"{self}: onFile failed on {bundle.describe(name)}: {error!r}") from error
+        return samplesFrom(f"{self}: onFile, given {bundle.describe(name)},", made).copy()  # It may reuse its array.
+
+    def _argument(self, bundle: Bundle, name: str) -> Any:
+        file = io.BytesIO(bundle.read(name))
+        file.name = name
+        return file
+
+
+class PathLoader(FileLoader):
+    """Reads the files in folders and their subfolders, in the order of their names. Hidden ones are skipped.
+
+    Files count if they end in one of `exts`, in any case: png, jpg and jpeg by default. Each is a picture, which
+    becomes a float32 sample (C, H, W) from -1 to 1; C is 1 if all are grey, else 3. Or `onFile` makes an array of
+    one or more samples, (n, ...), from the open file, or from its path if `doOpen` is False. `onFileList` is given
+    an input's file names, and returns those to read, in order. `dataname` is the dataset's name in the cache.
+    """
+
+    _bundle = Folder
+
+    def __init__(
+        self,
+        onFile: Callable[[Any], np.ndarray] | None = None,
+        exts: str | Iterable[str] | None = None,
+        dataname: str | None = None,
+        cachename: PathLike | None = None,
+        onFileList: Callable[[list[str]], Iterable[str]] | None = None,
+        doOpen: bool = True,
+    ) -> None:
+        super().__init__(onFile, exts, dataname, cachename, onFileList)
+        self.doOpen = doOpen
+
+    def _filesBehind(self, path: Path) -> Iterable[Path]:
+        return self._list(path).members.values()
+
+    def _argument(self, bundle: Bundle, name: str) -> Any:
+        if not self.doOpen:
+            return bundle.describe(name)
+        file = super()._argument(bundle, name)
+        file.name = bundle.describe(name)
+        return file
+
+
+class ZipLoader(FileLoader):
+    """As `PathLoader`, for the files in zip archives, in their order there. Nothing is unpacked to the disk."""
+
+    _bundle = Zip
+
+
+class TarLoader(FileLoader):
+    """As `ZipLoader`, for tar archives: plain, or packed with gzip, bzip2 or xz."""
+
+    _bundle = Tar

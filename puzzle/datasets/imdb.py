@@ -1,0 +1,110 @@
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from puzzle.arguments import wholeNumber
+from puzzle.datasets.cache import CachingLoader, Writer, textsOf
+from puzzle.datasets.imdb_files import MOST_VOCABULARY, findFiles, readReviews, readWordIndex
+from puzzle.errors import DatasetError
+
+if TYPE_CHECKING:
+    import h5py
+
+MOST_CELLS = 1 << 32  # Padded to its longest review, the real set has 125 million.
+BLOCK_CELLS = 1 << 22
+SETTINGS = ("numwords", "skiptop", "maxlen", "padchar", "startchar", "oovchar", "indexFrom")
+
+
+class IMDBLoader(CachingLoader):
+    """Reads the IMDB reviews from `imdb.npz` and `imdb_word_index.json`. Their pickles cannot run code.
+
+    A word's id is its rank by frequency plus `indexFrom`. Ids below `skiptop`, or from `numwords` up, become
+    `oovchar`, or are dropped if that is None. A review starts with `startchar` unless that is None, and is then
+    cut, or padded with `padchar`, on the left to `maxlen`: by default the length of the longest.
+    """
+
+    def __init__(
+        self,
+        numwords: int | None = None,
+        skiptop: int = 0,
+        maxlen: int | None = None,
+        padchar: int = 0,
+        startchar: int | None = 1,
+        oovchar: int | None = 2,
+        indexFrom: int = 3,
+    ) -> None:
+        self.numwords = None if numwords is None else self._checked("numwords", numwords, 1)
+        self.skiptop = self._checked("skiptop", skiptop)
+        self.maxlen = None if maxlen is None else self._checked("maxlen", maxlen, 1)
+        self.padchar = self._checked("padchar", padchar, -1)  # An Embedder gives zeros for -1.
+        self.startchar = None if startchar is None else self._checked("startchar", startchar)
+        self.oovchar = None if oovchar is None else self._checked("oovchar", oovchar, -1)
+        self.indexFrom = self._checked("indexFrom", indexFrom, -1)
+        self.cachename = "imdb.hdf"
+        if self.numwords is not None and (marker := max(self._markers())) >= self.numwords:
+            raise DatasetError(
+                f"{self}: numwords must exceed padchar, startchar and oovchar ({marker}), got {numwords}"
+            )
+
+    def load(
+        self, path: str | os.PathLike[str], compress: str | None = "gzip", log: bool = True
+    ) -> tuple[h5py.Dataset, h5py.Dataset, np.ndarray]:
+        """Return int32 ids (N, maxlen) and int32 labels as HDF5 datasets, and an array of each id's word.
+
+        The training set comes first, and `data.attrs["trainSize"]` is where the test set starts. Each is
+        shuffled, in the same way every time. The cache, `imdb.hdf`, behaves as `MnistLoader`'s does.
+        """
+        folder = Path(path).expanduser()
+        files = findFiles(folder)
+        settings = ("imdb", *(getattr(self, name) for name in SETTINGS))
+        message = f"Reading IMDB files in {folder}" if log else None
+        hdf = self._open(
+            folder / self.cachename, files, settings, lambda writer: self._fill(writer, *files), compress, message
+        )
+        return hdf["data"], hdf["labels"], np.array(textsOf(hdf["vocabulary"]), object)
+
+    def _checked(self, name: str, value: int, least: int = 0) -> int:
+        if wholeNumber(self, name, value, least, DatasetError) > MOST_VOCABULARY:
+            raise DatasetError(f"{self}: {name} must be at most {MOST_VOCABULARY:,}, got {value}")
+        return int(value)
+
+    def _markers(self) -> dict[int, str]:
+        markers = {self.oovchar: "<oov>", self.startchar: "<start>", self.padchar: "<pad>"}
+        return {index: word for index, word in markers.items() if index is not None}
+
+    def _fill(self, writer: Writer, reviewFile: Path, indexFile: Path) -> None:
+        words = {rank + self.indexFrom: word for rank, word in readWordIndex(indexFile).items()} | self._markers()
+        train, test = readReviews(reviewFile)
+        shuffler = np.random.RandomState(0)  # Not the global one: a run must not depend on finding a cache.
+        order = [(part, row) for part in (train, test) for row in shuffler.permutation(len(part.labels))]
+        texts = [self._encoded(part.texts[row]) for part, row in order]
+
+        width = self.maxlen or max(1, *map(len, texts))
+        if len(texts) * width > MOST_CELLS:
+            raise DatasetError(
+                f"{self}: {len(texts):,} reviews of {width:,} words from {reviewFile} are over the limit of "
+                f"{MOST_CELLS:,} in all; set a lower maxlen"
+            )
+        step = max(1, BLOCK_CELLS // width)
+        for first in range(0, len(texts), step):
+            writer.append("data", self._padded(texts[first : first + step], width))
+        writer.hdf["data"].attrs["trainSize"] = len(train.labels)
+        writer.hdf["labels"] = np.array([part.labels[row] for part, row in order], np.int32)
+        size = self.numwords or 1 + max(*words, *(int(text.max(initial=0)) for text in texts))
+        writer.putTexts("vocabulary", [words.get(index, "") for index in range(size)])
+
+    def _encoded(self, ranks: np.ndarray) -> np.ndarray:
+        ids = ranks + self.indexFrom
+        known = (ids >= self.skiptop) & (ids < (self.numwords or np.inf))
+        ids = ids[known] if self.oovchar is None else np.where(known, ids, self.oovchar)
+        return ids if self.startchar is None else np.concatenate([[self.startchar], ids])
+
+    def _padded(self, texts: list[np.ndarray], width: int) -> np.ndarray:
+        block = np.full((len(texts), width), self.padchar, np.int32)
+        for row, text in zip(block, texts, strict=True):
+            row[max(0, width - len(text)) :] = text[-width:]
+        return block

@@ -1,0 +1,53 @@
+"""Reading files that may be damaged or huge, with errors that name them."""
+
+import contextlib
+import gzip
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from puzzle.datasets.idx import CHUNK_BYTES, GZIP_MAGIC
+from puzzle.errors import DatasetError
+
+
+@contextlib.contextmanager
+def reading(name: object, kind: str = "") -> Iterator[None]:
+    """Decoders raise errors of many kinds for damaged data. Users' functions must run outside this block."""
+    try:
+        yield
+    except DatasetError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise DatasetError(f"{name} cannot be read: {error.strerror}") from error
+        reason = str(error).partition("\n")[0][:200] or type(error).__name__
+        raise DatasetError(f"{name} is damaged{f', or not {kind}' if kind else ''}: {reason}") from error
+
+
+def checkSize(name: object, size: int, mostBytes: int) -> None:
+    if size > mostBytes:
+        raise DatasetError(f"{name} is too large: the limit is {mostBytes >> 20:,} MiB")
+
+
+def readAll(stream: IO[bytes] | gzip.GzipFile, name: object, mostBytes: int) -> bytes:
+    """Memory grows with what the stream really holds, up to the limit."""
+    content = io.BytesIO()
+    while chunk := stream.read(CHUNK_BYTES):
+        checkSize(name, content.tell() + len(chunk), mostBytes)
+        content.write(chunk)
+    return content.getvalue()
+
+
+def readFile(path: Path, mostBytes: int) -> bytes:
+    """The content says if it is gzipped, as browsers unzip without renaming."""
+    with reading(path), path.open("rb") as file:
+        checkSize(path, path.stat().st_size, mostBytes)
+        return readAll(gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file, path, mostBytes)
+
+
+def findFile(folder: Path, *names: str) -> Path | None:
+    """The first of the names that the folder has, in any case of letters, with `.gz` or without."""
+    with reading(folder):
+        files = {entry.name.lower(): entry for entry in sorted(folder.iterdir()) if entry.is_file()}
+    return next((files[name + end] for name in names for end in ("", ".gz") if name + end in files), None)

@@ -1,0 +1,40 @@
+"""A classifier's scores on labelled data."""
+
+from typing import Any
+
+import numpy as np
+
+from puzzle.datasets.splits import classesOf
+from puzzle.errors import DatasetError
+from puzzle.handlers import Calculator
+from puzzle.modules import Module
+from puzzle.statistics import Confusion, confusion
+
+
+def validate(
+    net: Module, valData: Any, valLabels: Any, dim: int = 0, batchsize: int = 128, log: bool = False
+) -> tuple[float, float, float]:
+    """Return the precision and the recall, each a mean over the classes that have one, and the accuracy.
+
+    The net's highest score is its answer. `dim` is the number of classes, or 0 to go by the labels and the
+    answers. `log` prints the confusion matrix.
+    """
+    found = confusionOf(Calculator(net, batchsize=batchsize), valData, valLabels, dim, log)
+    return float(np.nanmean(found.precision)), float(np.nanmean(found.recall)), found.accuracy
+
+
+def confusionOf(calculator: Calculator, data: Any, labels: Any, dim: int, log: bool) -> Confusion:
+    classes = classesOf("validate", labels, dim)
+    scores = calculator.calcFromHost(data)
+    if not isinstance(scores, np.ndarray) or scores.size != len(scores) * max(2, *scores.shape[1:], 0):
+        got = scores.shape if isinstance(scores, np.ndarray) else "several outputs"
+        raise DatasetError(f"validate: expected the net to give scores (N, C) for two or more classes, got {got}")
+    scores = scores.reshape(len(scores), -1)
+    if len(scores) != len(classes):
+        raise DatasetError(f"validate: expected a label for each of {len(scores)} samples, got {len(classes)}")
+    if np.isnan(scores).any():
+        raise DatasetError(f"validate: the net gives NaN for sample {np.isnan(scores).any(axis=1).argmax()}")
+    found = confusion(classesOf("validate", classes, dim or scores.shape[1]), scores.argmax(axis=1), dim or None)
+    if log:
+        print(found)
+    return found

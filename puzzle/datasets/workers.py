@@ -1,0 +1,101 @@
+"""Running transformers on the shares of a chunk, in other processes."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from puzzle.errors import DatasetError
+from puzzle.kernels.random import globalRng
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ProcessPoolExecutor
+
+
+class Workers:
+    """A pool that starts when it is first needed, and again after it was closed or lost a process."""
+
+    def __init__(self, owner: str, count: int) -> None:
+        self.owner, self.count = owner, count
+        self._pool: ProcessPoolExecutor | None = None
+
+    def start(self, transformers: Sequence[Any], chunk: Any, rng: np.random.Generator) -> Callable[[], Any]:
+        """Returns a function that waits for the transformed chunk."""
+        from concurrent.futures import ProcessPoolExecutor  # Unlike multiprocessing's pool, it notices a death.
+
+        try:
+            program = pickle.dumps(transformers)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise DatasetError(
+                f"{self.owner}: a transformer cannot be sent to the workers ({error}); "
+                "define it at the top level of a module, and keep no open files in it"
+            ) from error
+        pool = self._pool = self._pool or ProcessPoolExecutor(self.count)
+        with self._noticingDeaths():
+            futures = [
+                pool.submit(_work, program, share, index, rng.integers(1 << 32, size=6).tolist())
+                for index, share in enumerate(_shares(chunk, self.count))
+            ]
+        return lambda: self._joined(futures)
+
+    def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.shutdown(cancel_futures=True)
+
+    @contextlib.contextmanager
+    def _noticingDeaths(self) -> Iterator[None]:
+        from concurrent.futures import BrokenExecutor, CancelledError
+
+        try:
+            yield
+        except CancelledError:
+            raise DatasetError(f"{self.owner}: the pool was closed before the chunk was ready") from None
+        except BrokenExecutor as error:
+            self.close()
+            raise DatasetError(
+                f"{self.owner}: a worker died. It crashed, ran out of memory, "
+                "or imported a script that lacks `if __name__ == '__main__':`"
+            ) from error
+
+    def _joined(self, futures: list[Future[Any]]) -> Any:
+        with self._noticingDeaths():
+            shares = [future.result() for future in futures]
+        if any(share is None for share in shares):
+            raise DatasetError(f"{self.owner}: a transformer must return its batch, got None")
+        try:
+            if isinstance(shares[0], list | tuple):
+                return tuple(np.concatenate(parts) for parts in zip(*shares, strict=True))
+            return np.concatenate(shares)
+        except ValueError as error:
+            raise DatasetError(f"{self.owner}: the workers' batches cannot be joined along axis 0: {error}") from None
+
+
+def _shares(chunk: Any, count: int) -> list[Any]:
+    if chunk is None:
+        return [None] * count
+    if not isinstance(chunk, list | tuple):
+        return np.array_split(chunk, min(count, len(chunk)))
+    return [list(parts) for parts in zip(*(_shares(np.asarray(part), count) for part in chunk), strict=True)]
+
+
+def _work(program: bytes, batch: Any, index: int, entropy: list[int]) -> Any:
+    """Seeds go with the share, not the process, so that scheduling changes nothing."""
+    np.random.seed(entropy[:2])
+    random.seed(entropy[2] << 32 | entropy[3])
+    globalRng.seed(entropy[4] << 32 | entropy[5])
+    try:
+        for transformer in pickle.loads(program):
+            batch = transformer(batch, index)
+    except Exception as error:
+        try:
+            pickle.loads(pickle.dumps(error))
+        except Exception:  # On its way back it would break the pool, and be lost.
+            raise DatasetError(f"A transformer raised {type(error).__name__}: {error}") from error
+        raise
+    return batch
