@@ -69,7 +69,7 @@ def fill(net: Saved, tensors: Mapping[str, np.ndarray], failure: str) -> None:
         shape, dtype = like.shape, like.dtype
         if values.shape != shape or (values.dtype.kind == "f") != (dtype.kind == "f"):
             raise CheckpointError(f"{failure}: {key!r} is {values.dtype} {values.shape}, but must be {dtype} {shape}")
-        if dtype.kind == "f" and abs(values[np.isfinite(values)]).max(initial=0) > float(np.finfo(dtype).max):
+        if dtype.kind == "f" and float(abs(values[np.isfinite(values)]).max(initial=0)) > float(np.finfo(dtype).max):
             raise CheckpointError(f"{failure}: {key!r} has values that are too large for {dtype}")
 
     for key, array in arrays.items():

@@ -49,6 +49,13 @@ def test_resnet50_has_the_published_size_and_names(rng):
     assert net(normal(rng, 1, 3, 224, 224)).shape == (1, 1000)
 
 
+@pytest.mark.parametrize(("layers", "parameters"), [(18, 11_689_512), (34, 21_797_672)])
+def test_the_shallow_resnets_have_the_published_sizes(layers, parameters):
+    net = loadResNet(None, layers)
+
+    assert (net.numOfParams(), net.dataShapeFrom((2, 3, 224, 224))) == (parameters, (2, 1000))
+
+
 def test_a_model_loads_its_checkpoint_and_draws_nothing(tmp_path):
     net = loadLeNet(None)
     net.save(tmp_path / "lenet.hdf", compress=None)
