@@ -55,7 +55,8 @@ class Confusion:
         longest = max(map(len, names)) if count <= MOST_NAMED else 4
         side, margin = min(10.0, max(3.6, 0.52 * count + 0.8)), 0.075 * longest
         slanted = 0.085 * longest > side / count
-        figure = newFigure("Confusion.plot", figsize=(side + margin + 2.0, side + 0.7 * margin * slanted + 1.2))
+        size = side + margin + 2.0, side + 0.7 * margin * slanted + 1.2
+        figure = newFigure("Confusion.plot", figsize=size, layout="compressed")  # The default clips a square's labels.
         axes = figure.add_subplot()
         shares = np.nan_to_num(_shares(self.counts, self.counts.sum(axis=1, keepdims=True)))
         pixels = _pooled(shares, 400)
@@ -70,6 +71,7 @@ class Confusion:
             axes.set_xticks(range(count), names, **style, **slant)
             axes.set_yticks(range(count), names, **style)
             axes.tick_params(length=0)
+            self._writeMargins(axes, style)
         if count <= MOST_NUMBERED:
             self._writeNumbers(axes, shares, min(10.0, 95 * side / count / len(f"{self.counts.max():,}")))
         ticks = [0, 0.01, 0.1, 0.25, 0.5, 0.75, 1]
@@ -83,11 +85,14 @@ class Confusion:
         for row, column in np.argwhere(self.counts):
             colour = "white" if shares[row, column] > 0.4 else "black"
             axes.text(column, row, f"{self.counts[row, column]:,}", ha="center", va="center", color=colour, size=size)
+
+    def _writeMargins(self, axes: Any, style: dict[str, Any]) -> None:
         places = range(len(self.classes))
         right, top = axes.secondary_yaxis("right"), axes.secondary_xaxis("top")
         for edge, values in ((right, self.recall), (top, self.precision)):
-            edge.set_ticks(places, [_percent(value, 0) for value in values], fontsize=9, **AS_TEXT)
+            edge.set_ticks(places, [_percent(value, 0) for value in values], **style)
             edge.tick_params(length=0)
+        top.tick_params(labelrotation=90 if len(places) > MOST_NUMBERED else 0)
         right.set_ylabel("Recall")
         top.set_xlabel("Precision")
 

@@ -60,6 +60,18 @@ def test_names_stay_text_in_the_plot(tmp_path):
     assert {textsIn(path).count(name) for name in names} == {2}
 
 
+@pytest.mark.parametrize("count", [2, 3, 10, 37])
+def test_the_plot_gives_precision_and_recall_and_clips_no_label(count):
+    pytest.importorskip("matplotlib")
+    figure = confusion([0, *range(count)], [1, *range(count)], [f"c{index}" for index in range(count)]).plot()
+    figure.canvas.draw()
+
+    right, top = figure.axes[0].child_axes
+    assert [label.get_text() for label in right.get_yticklabels()[:2]] == ["50%", "100%"]
+    assert [label.get_text() for label in top.get_xticklabels()[:2]] == ["100%", "50%"]
+    assert all(figure.bbox_inches.contains(*corner) for corner in figure.get_tightbbox().corners())
+
+
 def test_a_lone_mistake_among_many_classes_is_still_drawn():
     pytest.importorskip("matplotlib")
     labels = np.arange(1000)
