@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import puzzle
-from puzzle import checkpoint, cost, datasets, handlers, models, modules, optimizers
+from puzzle import checkpoint, cost, handlers, models, modules, optimizers
 from puzzle.containers import Sequential
 from puzzle.device.array import GPUArray
 from puzzle.gradient_check import GradientReport
@@ -55,12 +55,6 @@ class WeightDecay(optimizers.WeightDecay):
 
     def _factor(self, var: Variable) -> float:
         return var.wc
-
-
-class MnistLoader(datasets.MnistLoader):
-    """The test set comes first."""
-
-    _testFirst = True
 
 
 class KeepsArrays(handlers.Handler):

@@ -3,6 +3,7 @@
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import NoReturn
 
 from puzzle import settings
 from puzzle.compat.config import Config
@@ -16,7 +17,14 @@ class Missing:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name.startswith(f"{ROOT}."):
-            raise ImportError(f"puzzle.compat has no {name}; docs/puzzlelib.md lists what it has", name=name)
+            raise ImportError(_notProvided(name), name=name)
+
+
+class Part(ModuleType):
+    """A module of the table."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_notProvided(f"{self.__name__}.{name}"))
 
 
 def install() -> None:
@@ -26,10 +34,10 @@ def install() -> None:
     if ROOT in sys.modules:
         raise ImportError("puzzle.compat: PuzzleLib itself has been imported already; call install() before that")
 
-    made = {ROOT: ModuleType(ROOT), f"{ROOT}.Config": Config(f"{ROOT}.Config")}
+    made: dict[str, ModuleType] = {ROOT: Part(ROOT), f"{ROOT}.Config": Config(f"{ROOT}.Config")}
     for path, members in NAMES.items():
-        made[f"{ROOT}.{path}"] = module = ModuleType(f"{ROOT}.{path}")
-        vars(module).update(members, __all__=list(members))
+        made[f"{ROOT}.{path}"] = part = Part(f"{ROOT}.{path}")
+        vars(part).update(members, __all__=list(members))
     for name, module in made.items():
         module.__path__, module.__spec__ = [], ModuleSpec(name, None, is_package=True)
         parent, _, child = name.rpartition(".")
@@ -39,3 +47,7 @@ def install() -> None:
     sys.modules.update(made)
     sys.meta_path.insert(0, Missing())
     settings.defaultWc = 0.0
+
+
+def _notProvided(name: str) -> str:
+    return f"{name} is not provided by puzzle.compat; docs/puzzlelib.md lists what is"

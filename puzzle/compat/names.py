@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from puzzle import containers, cost, errors, gpuarray, handlers, kernels, models, modules, optimizers
+from puzzle import containers, cost, datasets, errors, gpuarray, handlers, kernels, models, modules, optimizers
 from puzzle.compat import backend, data, habits, visual
 from puzzle.kernels.vector import affine, multiply, weightedAdd
 from puzzle.modules import activation, batch_norm, conv, deconv, gated, local_norm, pool
@@ -40,6 +40,8 @@ LAYERS = _from(modules) | _from(habits, "FactorType")
 ARRAYS = "copy minimum maximum dtypesSupported fillUniform fillNormal getDeviceName timeKernel SharedArray"
 BLAS = "mulMatrixOnMatrix sumOnMatrix toVectorAddVector addVectorToVector dot vectorL1Norm"
 HOOKS = _from(optimizers, "Hook") | _from(habits, "WeightDecay")
+LOADERS = _from(datasets, "IMDBLoader PathLoader TarLoader ZipLoader") | _from(data, "Cifar10Loader MnistLoader")
+PROVIDERS = "Generator Merger Provider Serial Transformer"
 NETS = {"LeNet": _from(models, "loadLeNet"), "VGG": _from(habits, "loadVGG"), "ResNet": _from(habits, "loadResNet")}
 
 NAMES: dict[str, Members] = {
@@ -56,8 +58,10 @@ NAMES: dict[str, Members] = {
     **_package("Cost", _from(cost) | _from(habits, "CrossEntropy SVM CTC")),
     **_package("Optimizers", _from(optimizers) | HOOKS, Hooks={}),
     **_package("Handlers", _from(handlers) | _from(habits, "Trainer Validator Calculator")),
-    **_package("Datasets", _from(habits, "MnistLoader")),
-    **data.NAMES,
+    **_package("Datasets", LOADERS),
+    "Datasets.Utils": _from(datasets, "splitData permutateData replicateData") | _from(data, "validate"),
+    "Transformers": {},
+    **{f"Transformers.{name}": _from(datasets, name) for name in PROVIDERS.split()},
     **visual.NAMES,
     "Models": {},
     **_package("Models.Nets", {name: loader for net in NETS.values() for name, loader in net.items()}, **NETS),

@@ -1,18 +1,21 @@
 """The files in a folder, a zip or a tar, behind one interface. Nothing is ever unpacked to the disk."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from puzzle.datasets.idx import CHUNK_BYTES
-from puzzle.datasets.reading import checkSize, readAll, reading
+from puzzle.datasets.reading import CHUNK_BYTES, checkSize, readAll, reading
 from puzzle.errors import DatasetError
 
 MOST_FILES = 1 << 24
+MOST_TAR_BYTES = 1 << 42
+MOST_HEADER_BYTES = 1 << 17  # For a long name or extended attributes, which tarfile reads whole.
 MOST_PADDING = 1 << 26
+WINDOW_BYTES = 1 << 28
 CLUTTER = re.compile(r"(?:^|[/\\])(?:__MACOSX[/\\]|\.(?!\.?[/\\]))")  # Hidden names, but not ./ or ../
 
 
@@ -40,8 +43,8 @@ class Bundle:
     def describe(self, name: str) -> str:
         return f"{name} in {self.path}"
 
-    def expect(self, names: list[str]) -> None:
-        """These will be read, perhaps out of order."""
+    def readEach(self, names: list[str]) -> Iterator[bytes]:
+        return map(self.read, names)
 
     def read(self, name: str) -> bytes:
         if name not in self.members:
@@ -100,9 +103,17 @@ class Zip(Bundle):
         return self.path
 
     def _open(self, name: str) -> IO[bytes]:
-        if self.members[name].flag_bits & 1:
+        import zipfile
+
+        member = self.members[name]
+        if member.flag_bits & 1:
             raise DatasetError(f"{self.describe(name)} cannot be read: it needs a password")
-        return self._zip.open(self.members[name])
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # zipfile unpacks others unbounded.
+            raise DatasetError(
+                f"{self.describe(name)} cannot be read: it is packed by method {member.compress_type}; "
+                "pack it again with the usual one, Deflate"
+            )
+        return self._zip.open(member)
 
 
 class Tar(Bundle):
@@ -110,23 +121,41 @@ class Tar(Bundle):
 
     kind = "a tar archive"
 
-    def __init__(self, path: Path, wanted: Callable[[str], bool], mostBytes: int) -> None:
+    def __init__(
+        self, path: Path, wanted: Callable[[str], bool], mostBytes: int, mostInAll: int = MOST_TAR_BYTES
+    ) -> None:
+        self._mostInAll = mostInAll
         super().__init__(path, wanted, mostBytes)
-        self._held: dict[str, bytes] = {}
 
-    def expect(self, names: list[str]) -> None:
-        """Each step back would unpack the archive from its start again, so they are all read now."""
-        expected = set(names)
-        self._held = {name: self.read(name) for name in self.members if name in expected}
-
-    def read(self, name: str) -> bytes:
-        return self._held[name] if name in self._held else super().read(name)
+    def readEach(self, names: list[str]) -> Iterator[bytes]:
+        """Each step back unpacks the archive from its start again, so many files are read at once, in its order."""
+        offsets = {name: self.members[name].offset for name in names}
+        if names == sorted(names, key=offsets.__getitem__):
+            yield from super().readEach(names)
+            return
+        ends = itertools.accumulate(self.members[name].size for name in names)
+        for _, pairs in itertools.groupby(zip(names, ends, strict=True), lambda pair: pair[1] // WINDOW_BYTES):
+            window = [name for name, _ in pairs]
+            held = {name: self.read(name) for name in sorted(set(window), key=offsets.__getitem__)}
+            yield from map(held.__getitem__, window)
 
     def _entries(self) -> Iterator[tuple[str, int, Any]]:
         import tarfile
 
-        self._tar = self._resources.enter_context(tarfile.open(self.path))  # noqa: SIM115
+        class Header(tarfile.TarInfo):
+            def _proc_member(self, tar: tarfile.TarFile) -> Any:  # tarfile's hook for subclasses.
+                if self.type in b"xXgLK" and not 0 <= self.size <= MOST_HEADER_BYTES:
+                    raise ValueError(f"a header claims {self.size:,} bytes, and the limit is {MOST_HEADER_BYTES:,}")
+                return super()._proc_member(tar)  # type: ignore[misc]
+
+        try:
+            self._tar = self._resources.enter_context(tarfile.open(self.path, tarinfo=Header))  # noqa: SIM115
+        except tarfile.ReadError:  # Its text lists every decoder's complaint.
+            raise ValueError("its first header cannot be read") from None
         for member in self._tar:
+            if member.size < 0 or self._tar.offset <= member.offset:  # It would send tarfile back, for ever.
+                raise ValueError(f"{member.name} claims a negative size")
+            checkSize(f"{self.path}, unpacked,", self._tar.offset, self._mostInAll)
             if member.isfile() or member.islnk() or member.issym():
                 yield member.name.removeprefix("./"), member.size, member
 
@@ -135,7 +164,7 @@ class Tar(Bundle):
         stream.seek(self._tar.offset)
         padding = 0
         while padding <= MOST_PADDING and (chunk := stream.read(CHUNK_BYTES)):
-            if any(chunk):
+            if chunk.strip(b"\0"):
                 raise ValueError(f"it has a bad header near byte {self._tar.offset:,}")
             padding += len(chunk)
         if not 0 < padding <= MOST_PADDING:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from puzzle.datasets.bundles import Bundle, Folder, Tar
-from puzzle.datasets.cache import CachingLoader, Writer, samplesFrom
+from puzzle.datasets.cache import CachingLoader, samplesFrom
+from puzzle.datasets.cache_file import Writer
 from puzzle.datasets.plain_pickle import integersOf, unpickle
 from puzzle.datasets.reading import findFile
 from puzzle.errors import DatasetError
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
 
 BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 UNPACKED = "cifar-10-batches-py"
-MOST_BYTES = 1 << 28  # A real batch has 30 MiB.
+MOST_BYTES = 1 << 27  # A real batch has 30 MiB.
+MOST_ARCHIVE_BYTES = 1 << 30
 
 
 class Cifar10Loader(CachingLoader):
@@ -47,21 +49,23 @@ class Cifar10Loader(CachingLoader):
         """Return float32 images (N, 3, 32, 32) from -1 to 1 and int32 labels, as HDF5 datasets.
 
         `path` is `cifar-10-python.tar.gz` or `.tar`, the folder unpacked from it, or a folder that holds either.
-        The training set comes first, and `data.attrs["trainSize"]` is where the test set starts. The cache
-        behaves as `MnistLoader`'s does.
+        The training set comes first, and `data.attrs["trainSize"]` is where the test set starts.
         """
         path = Path(path).expanduser()
         source = _find(path)
         files = [source] if source.is_file() else [source / name for name in BATCHES]
         settings = ("cifar10", self._archiveOrder) if self.onSample is None and self.onSampleBatch is None else None
         cache = (path.parent if path.is_file() else path) / self.cachename
-        message = f"Reading {source}" if log else None
-        hdf = self._open(cache, files, settings, lambda writer: self._fill(writer, source), compress, message)
+        hdf = self._open(cache, files, settings, lambda writer: self._fill(writer, source), compress, log)
         return hdf["data"], hdf["labels"]
 
     def _fill(self, writer: Writer, source: Path) -> None:
-        kind = Tar if source.is_file() else Folder
-        with contextlib.closing(kind(source, lambda name: PurePosixPath(name).name in BATCHES, MOST_BYTES)) as bundle:
+        opened = (
+            Tar(source, _isBatch, MOST_BYTES, MOST_ARCHIVE_BYTES)
+            if source.is_file()
+            else Folder(source, BATCHES.__contains__, MOST_BYTES)
+        )
+        with contextlib.closing(opened) as bundle:
             names = [PurePosixPath(name).name for name in bundle.members]
             if wrong := [name for name in BATCHES if names.count(name) != 1]:
                 raise DatasetError(
@@ -72,10 +76,7 @@ class Cifar10Loader(CachingLoader):
 
         order = names if self._archiveOrder else BATCHES
         for name in order:
-            data = self._samples(batches[name][0])
-            if "data" in writer.hdf and data.shape[1:] != writer.hdf["data"].shape[1:]:
-                raise DatasetError(f"{self}: onSample and onSampleBatch must return samples of one shape")
-            writer.append("data", data)
+            writer.append("data", self._samples(batches[name][0]))
         writer.hdf["data"].attrs["trainSize"] = sum(len(batches[name][1]) for name in BATCHES[:-1])
         writer.hdf["labels"] = np.concatenate([batches[name][1] for name in order]).astype(np.int32)
 
@@ -100,6 +101,10 @@ def _find(path: Path) -> Path:
         if (folder / BATCHES[0]).is_file():
             return folder
     raise DatasetError(f"{path} has no cifar-10-python.tar.gz, cifar-10-python.tar or {UNPACKED}")
+
+
+def _isBatch(name: str) -> bool:
+    return PurePosixPath(name).name in BATCHES
 
 
 def _readBatch(bundle: Bundle, member: str) -> tuple[np.ndarray, np.ndarray]:

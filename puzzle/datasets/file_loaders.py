@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +15,8 @@ import numpy as np
 
 from puzzle.arguments import wholeNumber
 from puzzle.datasets.bundles import Bundle, Folder, Tar, Zip
-from puzzle.datasets.cache import CachingLoader, Writer, samplesFrom, textsOf
+from puzzle.datasets.cache import CachingLoader, samplesFrom
+from puzzle.datasets.cache_file import Writer, textsOf
 from puzzle.errors import DatasetError
 from puzzle.images import readImage
 
@@ -42,6 +45,8 @@ class FileLoader(CachingLoader):
         given = ["png", "jpg", "jpeg"] if exts is None else [exts] if isinstance(exts, str) else list(exts)
         if not given or not all(isinstance(ext, str) for ext in given):
             raise DatasetError(f"{self}: exts must be endings of file names, such as ['png', 'bmp'], got {exts!r}")
+        if dataname is not None and (not isinstance(dataname, str) or not re.fullmatch(r"\w[\w -]*", dataname)):
+            raise DatasetError(f"{self}: dataname must be a plain name, such as 'images', got {dataname!r}")
         self.onFile = onFile
         self.exts = ["." + ext.lower().lstrip("*.") for ext in given]
         self.dataname = dataname or "data"
@@ -60,8 +65,7 @@ class FileLoader(CachingLoader):
         """Return the first `maxsamples` samples of one input or several, as an HDF5 dataset.
 
         Afterwards `filenames[i]` is the file that sample i came from. At most `filepacksize` files wait in memory
-        to be written. The cache lies beside the first input, by default under its name plus `.hdf`, and behaves as
-        `MnistLoader`'s does: with an `onFile` or an `onFileList` the dataset lives in memory.
+        to be written. The cache lies beside the first input, by default under its name plus `.hdf`.
         """
         limit = None if maxsamples is None else wholeNumber(self, "maxsamples", maxsamples, error=DatasetError)
         packSize = wholeNumber(self, "filepacksize", filepacksize, error=DatasetError)
@@ -71,10 +75,9 @@ class FileLoader(CachingLoader):
 
         cache = paths[0].parent / os.path.expanduser(self.cachename or f"{paths[0].name}.hdf")
         settings = ("files", self.exts, self.dataname, limit) if self.onFile is self.onFileList is None else None
-        message = f"Reading {', '.join(map(str, paths))}" if log else None
         files = (file for path in paths for file in self._filesBehind(path))
         hdf = self._open(
-            cache, files, settings, lambda writer: self._fill(writer, paths, limit, packSize), compress, message
+            cache, files, settings, lambda writer: self._fill(writer, paths, limit, packSize), compress, log
         )
         self.filenames = textsOf(hdf[NAMES])
         return hdf[self.dataname]
@@ -116,15 +119,13 @@ class FileLoader(CachingLoader):
 
     def _alike(self, files: list[tuple[Bundle, str]]) -> Iterator[tuple[str, np.ndarray]]:
         """Each file's samples, all of the first one's shape and type."""
-        if self.onFileList is not None:
-            for bundle in dict.fromkeys(bundle for bundle, _ in files):
-                bundle.expect([name for owner, name in files if owner is bundle])
-        colour = self.onFile is None and any(self._image(*file).mode == "RGB" for file in files)
+        colour = self.onFile is None and any(self._image(*file).mode == "RGB" for file in self._contents(files))
         first = None
-        for bundle, name in files:
-            samples = (
-                self._pixels(bundle, name, colour) if self.onFile is None else self._made(self.onFile, bundle, name)
-            )
+        for bundle, name, file in self._contents(files):
+            if self.onFile is None:
+                samples = _scaled(self._image(bundle, name, file).convert("RGB" if colour else "L"))
+            else:
+                samples = self._made(self.onFile, bundle, name, file)
             first = samples[:0] if first is None else first
             if samples.shape[1:] != first.shape[1:] or samples.dtype != first.dtype:
                 raise DatasetError(
@@ -134,25 +135,26 @@ class FileLoader(CachingLoader):
                 )
             yield name, samples
 
-    def _image(self, bundle: Bundle, name: str) -> Any:
-        return readImage(self, io.BytesIO(bundle.read(name)), bundle.describe(name))
+    def _contents(self, files: list[tuple[Bundle, str]]) -> Iterator[tuple[Bundle, str, Any]]:
+        for bundle, group in itertools.groupby(files, lambda file: file[0]):
+            names = [name for _, name in group]
+            for name, content in zip(names, bundle.readEach(names), strict=True):
+                file = io.BytesIO(content)
+                file.name = self._fileName(bundle, name)
+                yield bundle, name, file
 
-    def _pixels(self, bundle: Bundle, name: str, colour: bool) -> np.ndarray:
-        pixels = np.atleast_3d(self._image(bundle, name).convert("RGB" if colour else "L"))
-        return np.asarray(pixels.transpose(2, 0, 1)[None] / np.float32(127.5) - 1)
+    def _fileName(self, bundle: Bundle, name: str) -> str:
+        return name
 
-    def _made(self, onFile: Callable[[Any], np.ndarray], bundle: Bundle, name: str) -> np.ndarray:
-        argument = self._argument(bundle, name)
+    def _image(self, bundle: Bundle, name: str, file: Any) -> Any:
+        return readImage(self, file, bundle.describe(name))
+
+    def _made(self, onFile: Callable[[Any], np.ndarray], bundle: Bundle, name: str, file: Any) -> np.ndarray:
         try:
-            made = onFile(argument)
+            made = onFile(file)
         except Exception as error:
             raise DatasetError(f"{self}: onFile failed on {bundle.describe(name)}: {error!r}") from error
-        return samplesFrom(f"{self}: onFile, given {bundle.describe(name)},", made).copy()  # It may reuse its array.
-
-    def _argument(self, bundle: Bundle, name: str) -> Any:
-        file = io.BytesIO(bundle.read(name))
-        file.name = name
-        return file
+        return samplesFrom(f"{self}: onFile, given {bundle.describe(name)},", made)
 
 
 class PathLoader(FileLoader):
@@ -181,12 +183,13 @@ class PathLoader(FileLoader):
     def _filesBehind(self, path: Path) -> Iterable[Path]:
         return self._list(path).members.values()
 
-    def _argument(self, bundle: Bundle, name: str) -> Any:
-        if not self.doOpen:
-            return bundle.describe(name)
-        file = super()._argument(bundle, name)
-        file.name = bundle.describe(name)
-        return file
+    def _contents(self, files: list[tuple[Bundle, str]]) -> Iterator[tuple[Bundle, str, Any]]:
+        if self.doOpen:
+            return super()._contents(files)
+        return ((bundle, name, bundle.describe(name)) for bundle, name in files)
+
+    def _fileName(self, bundle: Bundle, name: str) -> str:
+        return bundle.describe(name)
 
 
 class ZipLoader(FileLoader):
@@ -199,3 +202,8 @@ class TarLoader(FileLoader):
     """As `ZipLoader`, for tar archives: plain, or packed with gzip, bzip2 or xz."""
 
     _bundle = Tar
+
+
+def _scaled(image: Any) -> np.ndarray:
+    """A picture as float32 (1, C, H, W) from -1 to 1."""
+    return np.asarray(np.atleast_3d(image).transpose(2, 0, 1)[None] / np.float32(127.5) - 1)

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from puzzle.datasets.reading import CHUNK_BYTES, GZIP_MAGIC
 from puzzle.errors import DatasetError
 
-GZIP_MAGIC = b"\x1f\x8b"
 UNSIGNED_BYTE_MAGIC = b"\x00\x00\x08"
 MOST_BYTES = 1 << 34
-CHUNK_BYTES = 1 << 24
 
 
 def readIdx(path: Path, ndim: int) -> np.ndarray:

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from puzzle.arguments import wholeNumber
-from puzzle.datasets.cache import CachingLoader, Writer, textsOf
+from puzzle.datasets.cache import CachingLoader
+from puzzle.datasets.cache_file import Writer, textsOf
 from puzzle.datasets.imdb_files import MOST_VOCABULARY, findFiles, readReviews, readWordIndex
 from puzzle.errors import DatasetError
 
 if TYPE_CHECKING:
     import h5py
 
-MOST_CELLS = 1 << 32  # Padded to its longest review, the real set has 125 million.
+MOST_CELLS = 1 << 30  # Padded to its longest review, the real set has 125 million.
 BLOCK_CELLS = 1 << 22
 SETTINGS = ("numwords", "skiptop", "maxlen", "padchar", "startchar", "oovchar", "indexFrom")
 
@@ -56,14 +57,13 @@ class IMDBLoader(CachingLoader):
         """Return int32 ids (N, maxlen) and int32 labels as HDF5 datasets, and an array of each id's word.
 
         The training set comes first, and `data.attrs["trainSize"]` is where the test set starts. Each is
-        shuffled, in the same way every time. The cache, `imdb.hdf`, behaves as `MnistLoader`'s does.
+        shuffled, in the same way every time. The cache is `imdb.hdf`, beside the files.
         """
         folder = Path(path).expanduser()
         files = findFiles(folder)
         settings = ("imdb", *(getattr(self, name) for name in SETTINGS))
-        message = f"Reading IMDB files in {folder}" if log else None
         hdf = self._open(
-            folder / self.cachename, files, settings, lambda writer: self._fill(writer, *files), compress, message
+            folder / self.cachename, files, settings, lambda writer: self._fill(writer, *files), compress, log
         )
         return hdf["data"], hdf["labels"], np.array(textsOf(hdf["vocabulary"]), object)
 

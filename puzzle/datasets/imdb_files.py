@@ -13,10 +13,12 @@ from puzzle.datasets.plain_pickle import integersOf, lengthOf, readNpy
 from puzzle.datasets.reading import findFile, readFile, reading
 from puzzle.errors import DatasetError
 
-# The real set has files of under 20 MiB, 6 million words in each half, and 88,584 different ones.
-MOST_BYTES = 1 << 28
-MOST_WORDS = 1 << 27
-MOST_VOCABULARY = 1 << 24
+# Each half of the real set has under 20 MiB, 25,000 reviews and 6 million words. Its index has 88,584, in 1.6 MiB.
+MOST_BYTES = 1 << 27
+MOST_INDEX_BYTES = 1 << 25
+MOST_REVIEWS = 1 << 19
+MOST_WORDS = 1 << 25
+MOST_VOCABULARY = 1 << 22
 
 
 class Reviews(NamedTuple):
@@ -28,7 +30,7 @@ class _Npz(Zip):
     kind = "an .npz file"
 
     def _source(self) -> IO[bytes]:
-        return io.BytesIO(readFile(self.path, MOST_BYTES))
+        return io.BytesIO(readFile(self.path, 2 * MOST_BYTES))
 
 
 def findFiles(folder: Path) -> list[Path]:
@@ -50,7 +52,7 @@ def readReviews(path: Path) -> tuple[Reviews, Reviews]:
 def readWordIndex(path: Path) -> dict[int, str]:
     """Each rank's word."""
     with reading(path, "JSON"):
-        pairs = json.loads(readFile(path, MOST_BYTES), object_pairs_hook=tuple)  # A dict would hide a repeated word.
+        pairs = json.loads(readFile(path, MOST_INDEX_BYTES), object_pairs_hook=tuple)  # A dict would hide repeats.
     if not isinstance(pairs, tuple) or not pairs:
         raise DatasetError(f'{path} is not a word index: expected an object such as {{"the": 1, "and": 2}}')
     words: dict[int, str] = {}
@@ -66,9 +68,12 @@ def readWordIndex(path: Path) -> dict[int, str]:
 def _readPart(npz: Zip, textFile: str, labelFile: str) -> Reviews:
     name, labelName = npz.describe(textFile), npz.describe(labelFile)
     rows = readNpy(npz.read(textFile), name)
-    labels = integersOf(readNpy(npz.read(labelFile), labelName), labelName)
+    answers = readNpy(npz.read(labelFile), labelName)
     if not (isinstance(rows, list) or (isinstance(rows, np.ndarray) and rows.ndim == 2)) or not len(rows):
         raise DatasetError(f"{name} is not an array of reviews, each a list of integers")
+    if max(len(rows), lengthOf(answers)) > MOST_REVIEWS:
+        raise DatasetError(f"{name} or its {labelFile} is too large: the limit is {MOST_REVIEWS:,} reviews")
+    labels = integersOf(answers, labelName)
     if len(rows) != len(labels):
         raise DatasetError(f"{name} has {len(rows)} reviews, but {labelFile} has {len(labels)} labels")
     if (stray := labels[(labels < 0) | (labels > 1)]).size:

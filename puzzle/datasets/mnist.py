@@ -7,18 +7,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from puzzle.datasets.cache import CachingLoader, Writer, samplesFrom
+from puzzle.datasets.cache import CachingLoader, samplesFrom
+from puzzle.datasets.cache_file import Writer
 from puzzle.datasets.mnist_files import findFiles, readSplits, scaled
 
 if TYPE_CHECKING:
     import h5py
+
+BLOCK_SAMPLES = 1 << 13
 
 
 class MnistLoader(CachingLoader):
     """Reads MNIST, Fashion-MNIST and other sets in their format, gzipped or not.
 
     `onSample`, if given, makes each sample from its image's flat uint8 pixels. `cachename` is the HDF5
-    file that is kept beside the originals.
+    file that is kept beside the originals, as by every `CachingLoader`.
     """
 
     _testFirst = False
@@ -34,16 +37,13 @@ class MnistLoader(CachingLoader):
     ) -> tuple[h5py.Dataset, h5py.Dataset]:
         """Return float32 images (N, 1, H, W) from 0 to 1 and int32 labels, as HDF5 datasets; `data[:]` is an array.
 
-        The training set comes first, and `data.attrs["trainSize"]` is where the test set starts. The
-        cache is rebuilt when the originals change. The datasets live in memory instead if the folder is
-        read-only, if another program's file has the cache's name, or if there is an `onSample`.
+        The training set comes first, and `data.attrs["trainSize"]` is where the test set starts.
         """
         folder = Path(path).expanduser()
         files = findFiles(folder)
         settings = ("mnist", self._testFirst) if self.onSample is None else None
-        message = f"Reading MNIST files in {folder}" if log else None
         hdf = self._open(
-            folder / self.cachename, files, settings, lambda writer: self._fill(writer, files), compress, message
+            folder / self.cachename, files, settings, lambda writer: self._fill(writer, files), compress, log
         )
         return hdf["data"], hdf["labels"]
 
@@ -51,10 +51,13 @@ class MnistLoader(CachingLoader):
         train, test = readSplits(files)
         splits = (test, train) if self._testFirst else (train, test)
         images = np.concatenate([split.images for split in splits])
-        if self.onSample is None:
-            data = scaled(images)
-        else:
-            data = samplesFrom(f"{self}: onSample", [self.onSample(image.ravel()) for image in images])
-        writer.append("data", data.astype(np.float32, copy=False))
+        for first in range(0, len(images), BLOCK_SAMPLES):
+            writer.append("data", self._samples(images[first : first + BLOCK_SAMPLES]))
         writer.hdf["data"].attrs["trainSize"] = len(train.labels)
         writer.hdf["labels"] = np.concatenate([split.labels for split in splits]).astype(np.int32)
+
+    def _samples(self, images: np.ndarray) -> np.ndarray:
+        if self.onSample is None:
+            return scaled(images)
+        made = [self.onSample(image.ravel()) for image in images]
+        return samplesFrom(f"{self}: onSample", made).astype(np.float32, copy=False)

@@ -22,6 +22,8 @@ INSTRUCTIONS = """PROTO FRAME STOP MARK NONE NEWTRUE NEWFALSE INT BININT BININT1
     STRING BINSTRING SHORT_BINSTRING UNICODE BINUNICODE SHORT_BINUNICODE BINBYTES SHORT_BINBYTES BINBYTES8
     EMPTY_TUPLE TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_LIST LIST APPEND APPENDS EMPTY_DICT DICT SETITEM SETITEMS
     GET BINGET LONG_BINGET PUT BINPUT LONG_BINPUT MEMOIZE GLOBAL STACK_GLOBAL REDUCE"""
+SMALL_INTEGERS = ("INT", "BININT", "BININT1", "BININT2")
+MOST_STEPS = 1 << 21  # Other than those: each can turn a byte into an object. A half of IMDB takes 100,000.
 NUMPY_MODULES = re.compile(r"numpy(\._?core\.(multiarray|numeric))?")
 
 
@@ -104,11 +106,22 @@ def _checkingKeys(load: Callable[[Any], None], first: int) -> Callable[[Any], No
     return checked
 
 
+def _counted(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    def counted(unpickler: Any) -> None:
+        unpickler.steps += 1
+        if unpickler.steps > MOST_STEPS:
+            raise _Refused(f"more than {MOST_STEPS:,} steps")
+        load(unpickler)
+
+    return counted
+
+
 def _instructions() -> _Instructions:
     known: dict[int, Any] = pickle._Unpickler.dispatch
     table = {name: known[getattr(pickle, name)[0]] for name in INSTRUCTIONS.split()}
     table |= {name: _checkingKeys(table[name], at) for name, at in (("DICT", 0), ("SETITEMS", 0), ("SETITEM", -2))}
     table |= {"BUILD": _build, "BYTEARRAY8": table["BINBYTES8"]}  # The original allocates whatever size is claimed.
+    table |= {name: _counted(load) for name, load in table.items() if name not in SMALL_INTEGERS}
     return _Instructions({getattr(pickle, name)[0]: load for name, load in table.items()})
 
 
@@ -117,7 +130,7 @@ class _Unpickler(pickle._Unpickler):
 
     def __init__(self, content: bytes) -> None:
         super().__init__(io.BytesIO(content), encoding="bytes")
-        self._room = len(content)
+        self.steps, self._room = 0, len(content)
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes for Python 2.

@@ -33,6 +33,7 @@ class Provider:
         self.transformers: list[Callable[[Any, int], Any]] = []
         self._workers = Workers(str(self), self.numofthreads)
         self._wait: Callable[[], Any] | None = None
+        self._rng = np.random.default_rng(0)
 
     def __str__(self) -> str:
         return type(self).__name__
@@ -54,7 +55,9 @@ class Provider:
 
     def prepareData(self, chunksize: int = 20000, **options: Any) -> None:
         """Start on the next chunk, and return without waiting for the workers."""
-        self._wait = self._start(self._count("chunksize", chunksize), _generator(), options)
+        chunksize = self._count("chunksize", chunksize)
+        self._reseed()
+        self._wait = self._start(chunksize, options)
 
     def getData(self) -> Any:
         """Wait for the chunk, and return its data, or (data, labels). A worker's error is raised here."""
@@ -74,8 +77,7 @@ class Provider:
         chunksize = max(1, self._count("chunksize", chunksize) // batchsize) * batchsize
         total = self._samples() if chunks is None else self._count("chunks", chunks) * chunksize
         sizes = [min(chunksize, total - first) for first in range(0, total, chunksize)]
-        # The seed is drawn as iteration begins: a thread that prefetches must not touch the global generator.
-        return _Epochs(lambda: self._epoch(batchsize, sizes, chunks is None, _generator(), options))
+        return _Epochs(lambda: self._epoch(batchsize, sizes, chunks is None, options))
 
     def closePool(self) -> None:
         """End the workers."""
@@ -90,27 +92,27 @@ class Provider:
     def _rewind(self) -> None:
         pass
 
-    def _next(self, chunksize: int, rng: np.random.Generator, options: dict[str, Any]) -> Any:
-        return self.getNextChunk(chunksize, **options)
+    def _reseed(self) -> None:
+        self._rng = np.random.default_rng(np.random.randint(1 << 32, size=2, dtype=np.uint32))
 
-    def _start(self, chunksize: int, rng: np.random.Generator, options: dict[str, Any]) -> Callable[[], Any]:
-        chunk = self._next(chunksize, rng, options)
+    def _start(self, chunksize: int, options: dict[str, Any]) -> Callable[[], Any]:
+        program = self._workers.programOf(self.transformers)  # First, so that its failure skips no samples.
+        chunk = self.getNextChunk(chunksize, **options)
         if self.transformers:
-            return self._workers.start(self.transformers, chunk, rng)
+            return self._workers.start(program, chunk, self._rng)
         if chunk is None:
             raise DatasetError(f"{self}: add a transformer that makes the data")
         return lambda: chunk
 
-    def _epoch(
-        self, batchsize: int, sizes: list[int], rewind: bool, rng: np.random.Generator, options: dict[str, Any]
-    ) -> Iterator[Any]:
+    def _epoch(self, batchsize: int, sizes: list[int], rewind: bool, options: dict[str, Any]) -> Iterator[Any]:
+        self._reseed()  # Once: later chunks are started by a handler's other thread, which must not draw globally.
         if rewind:
             self._rewind()
-        wait = self._start(sizes[0], rng, options)
+        wait = self._start(sizes[0], options)
         for following in [*sizes[1:], None]:
             chunk = wait()
             if following is not None:
-                wait = self._start(following, rng, options)
+                wait = self._start(following, options)
             several = isinstance(chunk, list | tuple)
             for first in range(0, len(chunk[0] if several else chunk), batchsize):
                 rows = slice(first, first + batchsize)
@@ -172,27 +174,20 @@ class Merger(Provider):
         """
         super().prepareData(chunksize, ratios=ratios, randomize=randomize, permutate=permutate)
 
-    def getNextChunk(self, chunksize: int, **options: Any) -> Any:
-        return self._next(chunksize, _generator(), options)
-
-    def _next(self, chunksize: int, rng: np.random.Generator, options: dict[str, Any]) -> Any:
-        return self._mix(chunksize, rng, **options)
-
-    def _mix(
+    def getNextChunk(  # type: ignore[override]
         self,
         chunksize: int,
-        rng: np.random.Generator,
         ratios: Sequence[float] | None = None,
         randomize: bool = False,
         permutate: bool = True,
     ) -> Any:
         shares = self._shares(ratios)
         if randomize:
-            counts = rng.multinomial(chunksize, shares)
+            counts = self._rng.multinomial(chunksize, shares)
         else:
             counts = np.diff(np.rint(shares.cumsum() * chunksize).astype(int), prepend=0)
         runs = list(zip(self.datasets, self.indices, counts.tolist(), strict=True))
-        order = rng.permutation(chunksize) if permutate else slice(None)
+        order = self._rng.permutation(chunksize) if permutate else slice(None)
         data = np.concatenate([_run(*run) for run in runs if run[2]])[order]
         self.indices = [(index + count) % len(dataset) for dataset, index, count in runs]
         if self.labelIds is None:
@@ -222,10 +217,6 @@ class _Epochs:
 
     def __iter__(self) -> Iterator[Any]:
         return self._begin()
-
-
-def _generator() -> np.random.Generator:
-    return np.random.default_rng(np.random.randint(1 << 32, size=2, dtype=np.uint32))
 
 
 def _run(source: Any, first: int, count: int) -> np.ndarray:

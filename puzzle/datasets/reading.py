@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from puzzle.datasets.idx import CHUNK_BYTES, GZIP_MAGIC
 from puzzle.errors import DatasetError
+
+GZIP_MAGIC = b"\x1f\x8b"
+CHUNK_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
@@ -18,6 +20,8 @@ def reading(name: object, kind: str = "") -> Iterator[None]:
         yield
     except DatasetError:
         raise
+    except MemoryError as error:
+        raise DatasetError(f"{name} cannot be read: there is not enough memory") from error
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:
             raise DatasetError(f"{name} cannot be read: {error.strerror}") from error

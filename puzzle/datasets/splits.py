@@ -36,7 +36,8 @@ def splitData(
         aside[group[: int(share * (smallest if uniformVal else len(group)) + 1e-9)]] = True  # 0.29 * 100 < 29
     if share and not aside.any():
         whole = f"{count} samples" if labels is None else f"each class, of which the smallest has {smallest},"
-        raise DatasetError(f"splitData: a share of {share:g} of {whole} leaves nothing for validation")
+        cure = "; try uniformVal=False" if uniformVal and len(groups) > 1 else ""
+        raise DatasetError(f"splitData: a share of {share:g} of {whole} leaves nothing for validation{cure}")
     sources = [_inMemory(source) for source in (data, labels) if source is not None]
     return tuple(_rows(source, rows) for source in sources for rows in (order[~aside], order[aside]))
 

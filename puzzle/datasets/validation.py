@@ -26,9 +26,12 @@ def validate(
 def confusionOf(calculator: Calculator, data: Any, labels: Any, dim: int, log: bool) -> Confusion:
     classes = classesOf("validate", labels, dim)
     scores = calculator.calcFromHost(data)
-    if not isinstance(scores, np.ndarray) or scores.size != len(scores) * max(2, *scores.shape[1:], 0):
-        got = scores.shape if isinstance(scores, np.ndarray) else "several outputs"
-        raise DatasetError(f"validate: expected the net to give scores (N, C) for two or more classes, got {got}")
+    if not isinstance(scores, np.ndarray):
+        raise DatasetError("validate: expected the net to give one array of scores, got several")
+    if sum(side > 1 for side in scores.shape[1:]) != 1:  # (N, C, 1, 1) will do.
+        raise DatasetError(
+            f"validate: expected the net to give scores (N, C) for two or more classes, got {scores.shape}"
+        )
     scores = scores.reshape(len(scores), -1)
     if len(scores) != len(classes):
         raise DatasetError(f"validate: expected a label for each of {len(scores)} samples, got {len(classes)}")

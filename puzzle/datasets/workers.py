@@ -24,17 +24,19 @@ class Workers:
         self.owner, self.count = owner, count
         self._pool: ProcessPoolExecutor | None = None
 
-    def start(self, transformers: Sequence[Any], chunk: Any, rng: np.random.Generator) -> Callable[[], Any]:
-        """Returns a function that waits for the transformed chunk."""
-        from concurrent.futures import ProcessPoolExecutor  # Unlike multiprocessing's pool, it notices a death.
-
+    def programOf(self, transformers: Sequence[Any]) -> bytes:
         try:
-            program = pickle.dumps(transformers)
+            return pickle.dumps(transformers)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise DatasetError(
                 f"{self.owner}: a transformer cannot be sent to the workers ({error}); "
                 "define it at the top level of a module, and keep no open files in it"
             ) from error
+
+    def start(self, program: bytes, chunk: Any, rng: np.random.Generator) -> Callable[[], Any]:
+        """Returns a function that waits for the transformed chunk."""
+        from concurrent.futures import ProcessPoolExecutor  # Unlike multiprocessing's pool, it notices a death.
+
         pool = self._pool = self._pool or ProcessPoolExecutor(self.count)
         with self._noticingDeaths():
             futures = [

@@ -102,20 +102,25 @@ def test_nodes_are_reached_through_their_submodule():
 @pytest.mark.parametrize(
     ("statement", "missing"),
     [
-        ("import PuzzleLib.Board", "Board"),
-        ("from PuzzleLib import Statistics", "Statistics"),
-        ("from PuzzleLib.Visual import showImage", "Visual"),
-        ("from PuzzleLib.Grid import runGrid", "Grid"),
-        ("from PuzzleLib.Transformers.Serial import Serial", "Transformers"),
-        ("from PuzzleLib.Datasets import Cifar10Loader", "Datasets.Cifar10Loader"),
-        ("from PuzzleLib.Datasets.Utils import splitData", "Datasets.Utils"),
+        ("import PuzzleLib.Converter", "Converter"),
+        ("from PuzzleLib import Cuda", "Cuda"),
+        ("from PuzzleLib.Datasets import SmallNorbLoader", "Datasets.SmallNorbLoader"),
+        ("from PuzzleLib.Models.Misc.RBM import RBM", "Models.Misc"),
+        ("from PuzzleLib.Models.Nets import loadInceptionBN", "Models.Nets.loadInceptionBN"),
         ("from PuzzleLib.Models.Nets.UNet import loadUNet", "Models.Nets.UNet"),
         ("from PuzzleLib.Backend.Dnn import convNd", "Backend.Dnn.convNd"),
     ],
 )
 def test_a_missing_part_is_named_with_the_page_to_read(statement, missing):
-    with pytest.raises(ImportError, match=f"has no PuzzleLib.{missing}; docs/puzzlelib.md lists"):
+    with pytest.raises(ImportError, match=f"PuzzleLib.{missing} is not provided .*; docs/puzzlelib.md lists"):
         exec(statement)
+
+
+def test_a_missing_attribute_is_named_too():
+    from PuzzleLib.Models import Nets
+
+    with pytest.raises(AttributeError, match=r"PuzzleLib\.Models\.Nets\.loadUNet is not provided"):
+        Nets.loadUNet(None)
 
 
 def test_other_missing_modules_fail_as_usual():
