@@ -33,7 +33,7 @@ def runExport(source: Path, shapes: list[Any], target: Path | None, fixedBatch: 
     onnx = need("onnx", "puzzle export")
     net = load(source)
     target = target or source.with_suffix(".onnx")
-    if target.resolve() == source.resolve():
+    if target.expanduser().resolve() == source.expanduser().resolve():
         raise ExportError(f"{str(target)!r} is the checkpoint itself; name another file with --output")
     model = modelOf(net, shapes if len(shapes) > 1 else shapes[0], fixedBatch)
     writeModel(model, target)

@@ -1,7 +1,7 @@
 """From a net to a file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +20,31 @@ from puzzle.onnx.walk import Walk, leaves, mapLeaves, refusals
 MOST_LISTED = 5
 
 
-def export(net: Module, inputShape: Sequence[Any], path: str | os.PathLike[str], *, fixedBatch: bool = False) -> None:
+def export(
+    net: Module,
+    inputShape: Sequence[Any],
+    path: str | os.PathLike[str],
+    *,
+    fixedBatch: bool = False,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     """Write the net's forward pass in eval mode to `path`, atomically, as a float32 ONNX model of opset 17.
 
     `inputShape` is a shape with its batch axis, or lists of shapes nested as the net's input is. The model takes any
     batch size, unless `fixedBatch` is set. None marks the batch axis; with no None it is the first, or the second of
     time-major data for an `RNN`. The inputs and outputs are "input" and "output", or "input0", "input1", ... depth
-    first. An `Embedder`'s indices are int64, and an attention mask is bool.
+    first. An `Embedder`'s indices are int64, and an attention mask is bool. `metadata` is text to keep in the file,
+    such as the names of the classes.
 
     The net is neither run nor changed. A module with a forward pass of your own is an `ExportError` that names it.
     """
     if not isinstance(path, str | os.PathLike):
         raise ExportError(f"export expected the path of a file to write, got {type(path).__name__}")
-    writeModel(modelOf(net, inputShape, fixedBatch), Path(path))
+    entries = _checkedMetadata({} if metadata is None else metadata)
+    model = modelOf(net, inputShape, fixedBatch)
+    for key, value in entries.items():
+        model.metadata_props.add(key=key, value=value)
+    writeModel(model, Path(path))
 
 
 def modelOf(net: Module, inputShape: Any, fixedBatch: bool) -> Any:
@@ -53,11 +65,23 @@ def modelOf(net: Module, inputShape: Any, fixedBatch: bool) -> Any:
 
 
 def writeModel(model: Any, path: Path) -> None:
-    content = model.SerializeToString()
+    content, target = model.SerializeToString(), path.expanduser()
     try:
-        writeAtomically(path, content)
+        if target.exists() and not target.is_file():
+            raise OSError("it exists, and is not a regular file")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        writeAtomically(target, content)
     except (OSError, ValueError) as error:
         raise ExportError(f"cannot write {str(path)!r}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _checkedMetadata(metadata: Any) -> dict[bytes, bytes]:
+    try:
+        return {str.encode(key): str.encode(value) for key, value in metadata.items()}
+    except (AttributeError, TypeError, UnicodeError):
+        raise ExportError(
+            f"metadata must map text to text, which json.dumps can make of a list; got {metadata!r:.80}"
+        ) from None
 
 
 def _checkExportable(net: Module) -> None:

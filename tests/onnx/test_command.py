@@ -39,7 +39,7 @@ def test_it_takes_nested_inputs_a_fixed_batch_and_another_file():
         (["model.hdf", "--input-shape", "N,4"], "expected data of shape (N, 3)"),
         (["model.hdf", "--input-shape", "N,0"], "positive whole numbers"),
         (["model.hdf", "--input-shape", "N,3", "-o", "./model.hdf"], "is the checkpoint itself"),
-        (["model.hdf", "--input-shape", "N,3", "-o", "absent/model.onnx"], "cannot write"),
+        (["model.hdf", "--input-shape", "N,3", "-o", "model.hdf/model.onnx"], "cannot write"),
     ],
 )
 def test_a_failure_is_one_line_and_writes_nothing(arguments, cause, capsys, tmp_path):

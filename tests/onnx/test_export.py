@@ -17,7 +17,7 @@ from puzzle.gpuarray import empty
 from puzzle.kernels.random import globalRng
 from puzzle.onnx import export
 from tests.helpers import ROOT, chain, normal, runPython, side, stateOf
-from tests.onnx.runtime import assertAgrees, assertExports, exported, operators, shaken
+from tests.onnx.runtime import assertAgrees, assertExports, exported, operators, shaken, started
 
 
 class Doubler(m.Module):
@@ -201,9 +201,41 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
 
 
 def test_a_bad_path_is_explained(tmp_path):
-    for path in (tmp_path / "missing" / "net.onnx", tmp_path, None):
+    (tmp_path / "file").touch()
+    for path in (tmp_path / "file" / "net.onnx", tmp_path, None):
         with pytest.raises(ExportError, match=r"cannot write|expected the path"):
             export(m.Gelu(), (1, 3), path)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no named pipes")
+def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+
+    with pytest.raises(ExportError, match="not a regular file"):
+        export(m.Gelu(), (1, 3), path)
+    assert path.is_fifo()
+
+
+def test_the_path_may_start_at_home_and_name_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    export(m.Gelu(), (1, 3), "~/models/net.onnx")
+
+    assert (tmp_path / "models" / "net.onnx").is_file()
+
+
+def test_metadata_reaches_the_runtime():
+    metadata = {"classes": '["café", "猫"]', "empty": ""}
+
+    assert started(exported(m.Gelu(), (1, 3), metadata=metadata)).get_modelmeta().custom_metadata_map == metadata
+
+
+@pytest.mark.parametrize("metadata", [["cat"], {"classes": ["cat"]}, {0: "cat"}, {"name": "\udcff"}])
+def test_metadata_that_is_not_text_is_refused(metadata, tmp_path):
+    with pytest.raises(ExportError, match="metadata must map text to text"):
+        export(m.Gelu(), (1, 3), tmp_path / "net.onnx", metadata=metadata)
+    assert not list(tmp_path.iterdir())
 
 
 def test_without_the_extra_the_error_says_what_to_install(tmp_path, monkeypatch):
