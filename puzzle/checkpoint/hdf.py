@@ -8,10 +8,12 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
+from puzzle.checkpoint.limits import Allowance
+from puzzle.checkpoint.screening import checkDepth, listKeys, readText, screen
 from puzzle.device.array import NUMERIC_KINDS, GPUArray, Shape, valuesOf
 from puzzle.errors import CheckpointError, PuzzleError
 from puzzle.files import writeAtomically
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 VERSION_KEY = "formatVersion"
-HDF_FAILURES = (OSError, KeyError, RuntimeError, TypeError, ValueError, MemoryError)
+HDF_FAILURES = (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError, MemoryError)
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Contents:
     def add(self, key: str, value: Any, compress: str | None = None) -> None:
         if normalized(key) in self.datasets:
             raise CheckpointError(f"two things would have the key {key!r}")
+        checkDepth(normalized(key))
         self.datasets[normalized(key)] = _storable(key, value), compress
 
 
@@ -69,7 +72,7 @@ def closing(target: Any, close: bool) -> contextlib.AbstractContextManager[objec
 @contextlib.contextmanager
 def explaining(owner: object, action: str, place: Any) -> Iterator[None]:
     """Restate whatever goes wrong with a file as a `CheckpointError` that names it."""
-    if isOpenFile(place) and not place:
+    if not isinstance(place, str | os.PathLike) and isOpenFile(place) and not place:
         raise CheckpointError(
             f"{owner}: cannot {action} a closed file; a net's save and load close theirs, unless given isRoot=False"
         )
@@ -111,13 +114,14 @@ def write(target: Any, contents: Contents) -> bytes | None:
 
 
 class Reader:
-    """The datasets of an open file. Links to other places or files are never followed."""
+    """The datasets of an open file of `size` bytes. Links to other places or files are never followed."""
 
     def __init__(self, file: h5py.Group) -> None:
         self._file = file
-        names: list[str | bytes] = []
-        file.visit(names.append)
-        self.keys = dict.fromkeys(name for name in names if isinstance(name, str))
+        self.size: int = file.file.id.get_filesize()
+        self._allowance = Allowance.ofFile(self.size, "bytes")
+        self._forms: dict[str, tuple[Shape, np.dtype]] = {}  # Of the datasets that have passed screening.
+        self.keys = listKeys(file, self._allowance)
         self._members: dict[str, list[str]] = {}
         for key in self.keys:
             self._members.setdefault(key.partition("/")[0], []).append(key)
@@ -135,16 +139,19 @@ class Reader:
         """The keys of the datasets in a group, relative to it."""
         prefix = normalized(group) + "/"
         members = [key for key in self._members.get(prefix.partition("/")[0], ()) if key.startswith(prefix)]
-        return [key.removeprefix(prefix) for key in members if hasattr(self._file[key], "shape")]
+        return [key.removeprefix(prefix) for key in members if self.keys[key]]
 
     def form(self, key: str) -> tuple[Shape, np.dtype]:
-        dataset = self._dataset(key)
-        return dataset.shape, dataset.dtype
+        if normalized(key) not in self._forms:
+            self._dataset(key)
+        return self._forms[normalized(key)]
 
     def array(self, key: str) -> np.ndarray:
         """Numbers as they are; text as Python strings, or as one NumPy string if it has no dimensions."""
         dataset = self._dataset(key)
-        return np.asarray(dataset.asstr("utf-8")[()] if dataset.dtype.kind == "O" else dataset[()])
+        return (
+            readText(dataset, key, self._allowance, self.size) if dataset.dtype.kind == "O" else np.asarray(dataset[()])
+        )
 
     def fitting(self, key: str, shape: Shape, dtype: np.dtype, what: str) -> np.ndarray:
         """An array that can be copied without loss into one of this shape and type."""
@@ -160,17 +167,25 @@ class Reader:
 
     def integer(self, key: str) -> int:
         shape, dtype = self.form(key)
-        if shape != () or dtype.kind not in "iu" or (value := int(self.array(key))) < 0:
-            raise CheckpointError(f"{key!r} must be one integer of at least 0")
+        if shape != () or dtype.kind not in "iu" or not 0 <= (value := int(self.array(key))) < 1 << 63:
+            raise CheckpointError(f"{key!r} must be one integer of at least 0 and below 2**63")
         return value
 
     def _dataset(self, key: str) -> h5py.Dataset:
-        dataset = self._file[normalized(key)] if key in self else None
-        if dataset is None or getattr(dataset, "shape", None) is None:
+        if not self.keys.get(place := normalized(key)):
             raise CheckpointError(f"it has no dataset {key!r}")
-        if dataset.external or dataset.is_virtual:
-            raise CheckpointError(f"{key!r} is kept in another file")
+        dataset = self._file[place]
+        if place not in self._forms:
+            screen(dataset, key, self._allowance)
+            self._forms[place] = dataset.shape, dataset.dtype
         return dataset
+
+
+def openRegular(path: Path) -> BinaryIO:
+    """A pipe could block for ever, and a device never end."""
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise CheckpointError("it is not a regular file")
+    return path.open("rb")
 
 
 @contextlib.contextmanager
@@ -183,7 +198,7 @@ def reading(source: Any) -> Iterator[Reader]:
         return
     if not isinstance(source, bytes | bytearray | memoryview | str | os.PathLike):
         raise CheckpointError(f"expected a path, bytes or an open h5py file, got {type(source).__name__}")
-    stream = Path(source).expanduser().open("rb") if isinstance(source, str | os.PathLike) else io.BytesIO(source)
+    stream = openRegular(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else io.BytesIO(source)
     with stream:
         try:
             file = h5py.File(stream, "r")
@@ -210,6 +225,7 @@ def _fill(file: h5py.Group, contents: Contents) -> None:
     import h5py
 
     for group in contents.groups:
+        checkDepth(normalized(group))
         file.require_group(normalized(group))
     for key, (array, compress) in contents.datasets.items():
         dtype = h5py.string_dtype() if array.dtype.kind == "O" else array.dtype

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import inspect
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from puzzle.checkpoint import hdf
 from puzzle.checkpoint.blueprint import describeAlone, pathsIn
+from puzzle.checkpoint.limits import MOST_BLUEPRINT_WEIGHTS, Allowance, weightsWithin
+from puzzle.checkpoint.protocol import Saved
 from puzzle.checkpoint.state import Entry, entriesOf, loadState, missingKeys, parameterKey
-from puzzle.checkpoint.values import Path, decode
+from puzzle.checkpoint.values import Path, decode, dtypeNamed
 from puzzle.device.array import GPUArray
 from puzzle.errors import BlueprintError, CheckpointError
 from puzzle.gpuarray import to_gpu, zeros
@@ -37,7 +38,9 @@ def load(source: Any, name: str | None = None, assumeUniqueNames: bool = False) 
         blueprint, details = _json(file, "blueprint"), _json(file, "details") if "details" in file else {}
         if name not in (None, root := details.get("root", name)):
             raise BlueprintError(f"its blueprint is of the net {root!r}, not of {name!r}{OTHER_WAY}")
-        with weightsAboutToBeLoaded():
+        if not isinstance(details.get("root", ""), str):
+            raise BlueprintError(f"the name of its net must be text, got {root!r:.80}")
+        with weightsAboutToBeLoaded(), weightsWithin(Allowance.ofFile(file.size, "weights")):
             builder = Builder(blueprint, details)
             net = builder.build()
 
@@ -58,7 +61,8 @@ def load(source: Any, name: str | None = None, assumeUniqueNames: bool = False) 
 
 def build(blueprint: Tree) -> Any:
     """A net with fresh weights, from what `getBlueprint()` returned."""
-    return Builder(blueprint, {}).build()
+    with weightsWithin(Allowance(MOST_BLUEPRINT_WEIGHTS, "weights", "a blueprint")):
+        return Builder(blueprint, {}).build()
 
 
 class Builder:
@@ -145,7 +149,7 @@ class Builder:
             elif self._modules[inner] is not made[name]:
                 raise BlueprintError(f"{_shown(inner)} is referred to before its container makes it{OTHER_WAY}")
 
-        if (calctype := np.dtype(details.get("calctype", module.calctype))) != module.calctype:
+        if "calctype" in details and (calctype := dtypeNamed(details["calctype"])) != module.calctype:
             (module.calcMode if module._children() is None else module._convertVariables)(calctype.type)
 
 
@@ -153,7 +157,11 @@ class Builder:
 def _wellFormed() -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+    except CheckpointError:
+        raise
+    except RecursionError as error:
+        raise BlueprintError("the blueprint is nested deeper than Python's recursion limit allows") from error
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise BlueprintError(f"the blueprint is malformed ({type(error).__name__}: {error})") from error
 
 
@@ -168,6 +176,14 @@ def _agrees(made: Tree, saved: Tree) -> bool:
 def _supplyState(entry: Entry, file: hdf.Reader, details: Tree, names: list[str], known: dict[str, Variable]) -> None:
     """Make what the constructor did not: variables and attributes that were set later, and the ties."""
     module = entry.module
+    for name in sorted({*names, *details.get("attrs", {})} - module.vars.keys() - module.attrs.keys()):
+        if (
+            name.startswith("__")
+            or name in Saved.__annotations__
+            or inspect.isroutine(getattr(type(module), name, None))
+        ):
+            raise BlueprintError(f"{entry.key}.{name} would replace a part of the module itself{OTHER_WAY}")
+
     for name in names:
         key, current = parameterKey(file, entry, name), module.vars.get(name)
         if key not in known:
@@ -176,7 +192,7 @@ def _supplyState(entry: Entry, file: hdf.Reader, details: Tree, names: list[str]
             if tuple(shape) != file.form(key)[0]:
                 raise CheckpointError(f"{entry.key}.{name} should have shape {tuple(shape)}, not {file.form(key)[0]}")
             if current is None or built != (tuple(shape), dtype) or current in known.values():
-                known[key] = Variable(zeros(shape, dtype))
+                known[key] = Variable(zeros(shape, dtypeNamed(str(dtype))))
             else:
                 known[key] = current
         if known[key] is not current:
@@ -205,9 +221,14 @@ def _fit(entries: list[Entry], file: hdf.Reader, stored: Mapping[str, list[str]]
 
 
 def _json(file: hdf.Reader, key: str) -> Tree:
+    shape, dtype = file.form(key)
+    if math.prod(shape) * dtype.itemsize > file.size:  # Parsed, it would take many times its length.
+        raise BlueprintError(f"its {key} claims to be longer than the file")
     try:
         tree = json.loads(file.array(key).item())
-    except (ValueError, TypeError, RecursionError) as error:
+    except RecursionError:
+        raise BlueprintError(f"its {key} is nested deeper than Python's recursion limit allows") from None
+    except (ValueError, TypeError) as error:
         raise BlueprintError(f"its {key} is not JSON ({error})") from None
     if not isinstance(tree, dict):
         raise BlueprintError(f"its {key} is not a JSON object")

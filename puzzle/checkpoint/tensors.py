@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.checkpoint.hdf import explaining, openRegular
 from puzzle.checkpoint.protocol import Saved
 from puzzle.device.array import GPUArray
 from puzzle.errors import CheckpointError
@@ -26,10 +27,10 @@ def saveSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:
     tensors = {key: array.get() for key, array in _arraysOf(net).items()}
     tensors |= {key: np.array(getattr(*place), np.int64) for key, place in _countersOf(net).items()}
     content = need("safetensors.numpy", "saveSafetensors").save(tensors)
-    try:
-        writeAtomically(Path(path), content)
-    except OSError as error:
-        raise CheckpointError(f"{net}: cannot save {os.fspath(path)!r}: {error.strerror}") from error
+    with explaining(net, "save", path):
+        if (target := Path(path).expanduser()).exists() and not target.is_file():
+            raise CheckpointError("it exists, and is not a regular file")
+        writeAtomically(target, content)
 
 
 def loadSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:
@@ -38,26 +39,24 @@ def loadSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:
 
 
 def readTensors(user: object, path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    library, failure = need("safetensors", user), f"{user}: cannot load {os.fspath(path)!r}"
-    try:
-        stored = library.deserialize(Path(path).read_bytes())
-    except OSError as error:
-        raise CheckpointError(f"{failure}: {error.strerror}") from error
-    except library.SafetensorError as error:
-        raise CheckpointError(f"{failure}: it is damaged, or not a safetensors file ({error})") from error
-
-    tensors = {}
-    for key, tensor in stored:
-        if tensor["dtype"] == "BF16":  # The upper half of a float32.
-            values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-        elif tensor["dtype"] in TYPES:
-            values = np.frombuffer(tensor["data"], TYPES[tensor["dtype"]])
-        else:
-            raise CheckpointError(f"{failure}: {key!r} is of the type {tensor['dtype']}, which NumPy lacks")
-        tensors[key] = values.reshape(tensor["shape"])
-    return tensors
+    library = need("safetensors", user)
+    with explaining(user, "load", path), openRegular(Path(path).expanduser()) as file:
+        try:
+            stored = library.deserialize(file.read())
+        except library.SafetensorError as error:
+            raise CheckpointError(f"it is damaged, or not a safetensors file ({error})") from error
+        return {key: _valuesOf(key, tensor).reshape(tensor["shape"]) for key, tensor in stored}
 
 
+def _valuesOf(key: str, tensor: Mapping[str, Any]) -> np.ndarray:
+    if tensor["dtype"] == "BF16":  # The upper half of a float32.
+        return (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
+    if tensor["dtype"] not in TYPES:
+        raise CheckpointError(f"{key!r} is of the type {tensor['dtype']}, which NumPy lacks")
+    return np.frombuffer(tensor["data"], TYPES[tensor["dtype"]])
+
+
+@np.errstate(all="ignore")  # A warning about some NaN, raised as an error, would leave the net half filled.
 def fill(net: Saved, tensors: Mapping[str, np.ndarray], failure: str) -> None:
     arrays, counters = _arraysOf(net), _countersOf(net)
     if missing := [key for key in arrays if key not in tensors]:
@@ -69,6 +68,10 @@ def fill(net: Saved, tensors: Mapping[str, np.ndarray], failure: str) -> None:
         shape, dtype = like.shape, like.dtype
         if values.shape != shape or (values.dtype.kind == "f") != (dtype.kind == "f"):
             raise CheckpointError(f"{failure}: {key!r} is {values.dtype} {values.shape}, but must be {dtype} {shape}")
+        if dtype.kind != "f" and (values.astype(dtype) != values).any():
+            raise CheckpointError(f"{failure}: {key!r} has values that {dtype} cannot hold")
+        if key not in arrays and values < 0:
+            raise CheckpointError(f"{failure}: the counter {key!r} must be at least 0, got {values}")
         if dtype.kind == "f" and float(abs(values[np.isfinite(values)]).max(initial=0)) > float(np.finfo(dtype).max):
             raise CheckpointError(f"{failure}: {key!r} has values that are too large for {dtype}")
 

@@ -18,6 +18,9 @@ Path = tuple[str, ...]
 
 LARGEST_ARRAY = 1 << 16
 MOST_NESTING = 32
+NUMBER_TYPES = {
+    dtype.name: dtype for dtype in map(np.dtype, "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"])
+}
 
 
 def encode(value: Any, paths: Mapping[int, Path], exact: bool, depth: int = 0) -> Any:
@@ -87,6 +90,18 @@ def _encodeReference(value: Any, paths: Mapping[int, Path]) -> dict[str, Any]:
     return {"$missing": f"of type {type(value).__name__}, which a blueprint cannot hold"}
 
 
+def dtypeNamed(name: Any) -> np.dtype:
+    """NumPy's own parser would also make records and strings, of any size."""
+    if not isinstance(name, str) or name not in NUMBER_TYPES:
+        raise BlueprintError(f"{name!r:.80} is not the name of a number type")
+    return NUMBER_TYPES[name]
+
+
+@np.errstate(all="raise", under="ignore")
+def _arrayOf(numbers: list[Any], dtype: np.dtype) -> np.ndarray:
+    return np.array(numbers, dtype)
+
+
 def decode(value: Any, moduleAt: Callable[[Path], Any]) -> Any:
     if isinstance(value, list):
         return [decode(item, moduleAt) for item in value]
@@ -103,12 +118,12 @@ def decode(value: Any, moduleAt: Callable[[Path], Any]) -> Any:
         case "$slice", list(bounds):
             return slice(*decode(bounds, moduleAt))
         case "$array" | "$deviceArray" as tag, [str(dtype), list(shape), list(numbers)]:
-            array = to_gpu(np.array(numbers, dtype).reshape(shape))
+            array = to_gpu(_arrayOf(numbers, dtypeNamed(dtype)).reshape(shape))
             return array.get() if tag == "$array" else array
         case "$ellipsis", _:
             return ...
         case "$dtype", str(name):
-            return np.dtype(name).type
+            return dtypeNamed(name).type
         case "$module", list(path):
             return moduleAt(tuple(path))
         case "$function", str(name):

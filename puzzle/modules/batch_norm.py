@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from puzzle.arguments import realNumber, wholeNumber
+from puzzle.checkpoint.limits import reserveWeights
 from puzzle.device.array import GPUArray, Shape, allocate
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
@@ -72,6 +73,7 @@ class BatchNormND(Normalizer):
         self._setInplace(inplace)
 
         shape = (1, self.maps, *[1] * max(2, self._rank))
+        reserveWeights((4, self.maps))
         self.mean: GPUArray
         self.var: GPUArray
         self.setAttr("mean", zeros(shape))

@@ -13,6 +13,7 @@ from puzzle.modules.layer import LearningSwitch
 from puzzle.modules.routing import unconverted
 from puzzle.modules.weighted import WeightedModule
 from puzzle.nesting import isNest
+from puzzle.variable import aboutToBeLoaded
 
 
 class Embedder(WeightedModule):
@@ -46,7 +47,7 @@ class Embedder(WeightedModule):
 
         self.setAttr("vocab", np.array(words, object))
         weights = createTensorWithScheme(initscheme, (vocabulary, self.embsize), wscale, factorTranspose=True)
-        if onVocabulary is not None:
+        if onVocabulary is not None and not aboutToBeLoaded.get():  # Or a file could have any registered one called.
             onVocabulary(weights)
         self._createVariables(weights, ())
         self.learnable = learnable

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from puzzle.arguments import several, wholeNumber
+from puzzle.checkpoint.limits import reserveWeights
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.group_norm import groupNorm, groupNormBackward
@@ -34,6 +35,10 @@ class SampleNorm(Normalizer):
         self.scalegrad, self.biasgrad = (part.reshape(self.scale.shape) for part in sums)
         return [self.scalegrad, self.biasgrad, dx.reshape(grad.shape)]
 
+    def _createNeutral(self, shape: Shape) -> None:
+        reserveWeights((2, math.prod(shape)))
+        self._createVariables(np.ones(shape))
+
     def _grouped(self, array: GPUArray) -> GPUArray:
         """As (samples, groups, maps of a group, positions)."""
         raise NotImplementedError
@@ -47,7 +52,7 @@ class LayerNorm(SampleNorm):
     ) -> None:
         super().__init__(name, epsilon, affine)
         self.size = several(self, "size", size, np.size(size) or 1)
-        self._createVariables(np.ones(self.size))
+        self._createNeutral(self.size)
 
     def _checkShape(self, shape: Shape) -> None:
         self._expect(tuple(shape[-len(self.size) :]) == self.size, f"(..., {str(list(self.size))[1:-1]})", shape)
@@ -66,7 +71,7 @@ class GroupNorm(SampleNorm):
         self.groups, self.maps = wholeNumber(self, "groups", groups), wholeNumber(self, "maps", maps)
         if self.maps % self.groups:
             raise ModuleError(f"{self}: maps ({maps}) must divide by groups ({groups})")
-        self._createVariables(np.ones(self.maps))
+        self._createNeutral((self.maps,))
 
     def _checkShape(self, shape: Shape) -> None:
         self._expect(tuple(shape[1:2]) == (self.maps,) and 0 not in shape[2:], f"(N, {self.maps}, ...)", shape)
@@ -81,7 +86,7 @@ class InstanceNorm2D(SampleNorm):
     def __init__(self, numOfMaps: int, epsilon: float = 1e-5, affine: bool = True, name: str | None = None) -> None:
         super().__init__(name, epsilon, affine)
         self.numOfMaps = wholeNumber(self, "numOfMaps", numOfMaps)
-        self._createVariables(np.ones((1, self.numOfMaps, 1, 1)))
+        self._createNeutral((1, self.numOfMaps, 1, 1))
 
     def _checkShape(self, shape: Shape) -> None:
         self._expectMaps(shape, 2, self.numOfMaps)

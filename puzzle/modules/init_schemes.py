@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from puzzle.arguments import realNumber
+from puzzle.checkpoint.limits import reserveWeights
 from puzzle.device.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.variable import aboutToBeLoaded
@@ -62,6 +63,7 @@ def createTensorWithScheme(
     if kind in (InitScheme.gaussian, InitScheme.uniform):
         realNumber(f"initscheme {kind}", "wscale", wscale)
 
+    reserveWeights(shape)
     weights = np.zeros(shape, dtype)
     for start in range(0, 0 if aboutToBeLoaded.get() else weights.size, CHUNK):
         chunk = weights.reshape(-1)[start : start + CHUNK]

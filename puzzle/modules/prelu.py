@@ -1,6 +1,7 @@
 import numpy as np
 
 from puzzle.arguments import wholeNumber
+from puzzle.checkpoint.limits import reserveWeights
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.broadcast import slopeBelowZero, slopeGradient
@@ -20,7 +21,8 @@ class PRelu(SameShapeModule):
     def __init__(self, maps: int, inplace: bool = False, sharedMaps: bool = False, name: str | None = None) -> None:
         super().__init__(name)
         self.maps, self.sharedMaps = wholeNumber(self, "maps", maps), sharedMaps
-        self.setVar("slopes", Variable(np.full(1 if sharedMaps else self.maps, 0.25, np.float32)))
+        reserveWeights(shape := (1 if sharedMaps else self.maps,))
+        self.setVar("slopes", Variable(np.full(shape, 0.25, np.float32)))
         self._setInplace(inplace)
 
     def updateData(self, data: GPUArray) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.checkpoint.limits import reserveWeights
 from puzzle.device.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
@@ -28,6 +29,7 @@ class WeightedModule(Layer):
         if weights is not None:
             self.setVar("W", Variable(weights))
         if self.useBias:
+            reserveWeights(biasShape)
             self.setVar("b", Variable(zeros(biasShape)))
 
     def _requireVariables(self) -> None:
