@@ -6,27 +6,38 @@ from typing import Any
 import numpy as np
 
 from puzzle.device.array import GPUArray
+from puzzle.errors import ArrayError
 
 __all__: list[str] = []
+
+MOST_DEPTH = 256
+TOO_DEEP = f"lists of data may be nested at most {MOST_DEPTH} deep, and cannot contain themselves"
 
 
 def isNest(data: Any) -> bool:
     if not isinstance(data, (list, tuple)):
         return False
+    depth = 0
     while isinstance(data, (list, tuple)) and data:
-        data = data[0]
+        data, depth = data[0], depth + 1
+        if depth > MOST_DEPTH:
+            raise ArrayError(TOO_DEEP)
     return hasattr(data, "shape") and not isinstance(data, np.generic)
 
 
-def mapArrays(function: Callable[[Any], Any], data: Any) -> Any:
+def mapArrays(function: Callable[[Any], Any], data: Any, depth: int = 0) -> Any:
     isList = isinstance(data, (list, tuple)) and isNest(data)  # The first test saves most calls.
-    return [mapArrays(function, item) for item in data] if isList else function(data)
+    if isList and depth == MOST_DEPTH:
+        raise ArrayError(TOO_DEEP)
+    return [mapArrays(function, item, depth + 1) for item in data] if isList else function(data)
 
 
-def arraysIn(data: Any) -> Iterator[Any]:
+def arraysIn(data: Any, depth: int = 0) -> Iterator[Any]:
     if isNest(data):
+        if depth == MOST_DEPTH:
+            raise ArrayError(TOO_DEEP)
         for item in data:
-            yield from arraysIn(item)
+            yield from arraysIn(item, depth + 1)
     else:
         yield data
 

@@ -52,7 +52,7 @@ class Container(Module):
 
     def __contains__(self, item: object) -> bool:
         """Whether it has this child, or one of this name."""
-        return item in (self.modules if isinstance(item, str) else self.modules.values())
+        return item in self.modules if isinstance(item, str) else any(item is mod for mod in self.modules.values())
 
     def backward(
         self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 1.0
@@ -152,7 +152,11 @@ class Container(Module):
             raise ContainerError(f"{self}: a child's name must be a string or None, got {mod.name!r}")
         if mod._adoptions and any(child is mod for child in self.modules.values()):
             raise self._usedTwice(mod)
-        if any(inner is self for _, inner in mod._walk()):
+        try:
+            containsSelf = any(inner is self for _, inner in mod._walk())
+        except RecursionError:
+            raise self._tooDeep(mod) from None
+        if containsSelf:
             raise ContainerError(f"{self}: it cannot contain itself")
 
     def _adopt(self, mod: Module, acquire: bool) -> str:
@@ -257,6 +261,9 @@ class Container(Module):
                     raise ContainerError(f"{self}: two modules have the path {path!r}; rename the one with a dot")
                 seen |= {id(module), path} if module.vars else {id(module)}
             self._checkedAt = edit
+
+    def _tooDeep(self, mod: Module) -> ContainerError:
+        return ContainerError(f"{self}: {mod} is nested deeper than Python's recursion limit allows")
 
     def _usedTwice(self, mod: Module) -> ContainerError:
         return ContainerError(

@@ -37,7 +37,7 @@ class OrderedContainer(Container):
         return self.graph[index]
 
     def getModuleIndex(self, name: str) -> int:
-        return self.graph.index(self[name])
+        return self._indexOf(self[name])
 
     def append(self, mod: Module, acquire: bool = True) -> Self:
         self._insert(mod, len(self.graph), acquire)
@@ -61,7 +61,11 @@ class OrderedContainer(Container):
 
     def removeModule(self, mod: Module) -> None:
         super().removeModule(mod)
-        self.graph.remove(mod)
+        del self.graph[self._indexOf(mod)]
+
+    def _indexOf(self, mod: Module) -> int:
+        """By identity, since a user's modules may compare equal."""
+        return [id(child) for child in self.graph].index(id(mod))
 
     def _emptyPart(self, part: slice) -> OrderedContainer:
         raise NotImplementedError

@@ -82,7 +82,10 @@ class Sequential(OrderedContainer):
 
     def _insert(self, mod: Module, index: int, acquire: bool) -> None:
         if isinstance(mod, Module):
-            self._checkOverwrite(self.graph[:index], [mod], self.graph[index:])
+            try:
+                self._checkOverwrite(self.graph[:index], [mod], self.graph[index:])
+            except RecursionError:
+                raise self._tooDeep(mod) from None
         super()._insert(mod, index, acquire)
 
     def _inputGradient(self) -> Any:

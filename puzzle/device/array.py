@@ -21,6 +21,8 @@ Shape = tuple[int, ...]
 
 SMALLEST_POOLED = 16 << 10  # Below this, malloc is quicker and faults no pages.
 LARGEST_REMEMBERED = 4 << 20  # The host keeps what it sends to a GPU up to this size: see recall.py.
+MOST_DIMENSIONS = 64  # NumPy's.
+MOST_BYTES = 1 << 62
 NUMERIC_KINDS = "biuf"
 RESHAPED_COPY = (
     "this array is a read-only copy, which reshape() or ravel() made because the original's layout "
@@ -45,10 +47,14 @@ class GPUArray:
         dims = tuple(map(operator.index, shape)) if isinstance(shape, Iterable) else (operator.index(shape),)
         if any(size < 0 for size in dims):
             raise ArrayError(f"a shape has no negative sizes, got {dims}")
+        if len(dims) > MOST_DIMENSIONS:
+            raise ArrayError(f"an array has at most {MOST_DIMENSIONS} dimensions, got {len(dims)}")
         self._allocate(dims, numericType(np.dtype(dtype)), allocator or memoryPool, currentDevice())
 
     def _allocate(self, shape: Shape, dtype: np.dtype, pool: MemoryPool, device: Device) -> None:
         nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes > MOST_BYTES:
+            raise ArrayError(f"an array of {dtype} and shape {shape} is past the limit of 2**62 bytes")
         self._storage = Storage(device)
         if nbytes < SMALLEST_POOLED or pool.limit == 0 or device is not CPU:
             self._data: np.ndarray = device._empty(shape, dtype)  # On a GPU it is CuPy's, which has NumPy's interface.

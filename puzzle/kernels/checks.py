@@ -6,6 +6,11 @@ from puzzle.device.array import GPUArray, Shape, isContiguous, overlap, writable
 from puzzle.errors import ArrayError
 
 
+def checkPositions(operation: str, size: int) -> None:
+    if size > 1 << 31:
+        raise ArrayError(f"{operation}: positions are int32, so the axis may be at most 2**31 long, got {size}")
+
+
 def floatType(operation: str, array: GPUArray, ndim: int | None = None) -> np.dtype:
     """The type of the array that sets an operation's type."""
     if not isinstance(array, GPUArray):

@@ -4,6 +4,7 @@ import numpy as np
 
 from puzzle.device.array import GPUArray, Shape, readable, to_gpu, writable
 from puzzle.device.recall import recalled
+from puzzle.kernels.checks import checkPositions
 from puzzle.kernels.dispatch import tunedVersion
 from puzzle.kernels.portable import portable
 
@@ -11,6 +12,7 @@ from puzzle.kernels.portable import portable
 @portable
 def topK(x: np.ndarray, count: int, axis: int) -> tuple[np.ndarray, np.ndarray]:
     """The largest values along an axis in ascending order, and their int32 positions. NaN beats any number."""
+    checkPositions("topK", x.shape[axis])
     order = np.argsort(x, axis, kind="stable").swapaxes(0, axis)[-count:].swapaxes(0, axis)
     return np.take_along_axis(x, order, axis), order.astype(np.int32)
 

@@ -7,6 +7,7 @@ import numpy as np
 from puzzle.device.array import GPUArray, allocate, isContiguous, readable, to_gpu, writable
 from puzzle.device.devices import CPU
 from puzzle.device.recall import derive
+from puzzle.kernels.checks import checkPositions
 from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.formula import Value, where
 from puzzle.kernels.fused import elementwise
@@ -75,6 +76,7 @@ def total(array: GPUArray) -> GPUArray:
 
 def bestClasses(scores: GPUArray) -> GPUArray:
     """The int32 position of the first maximum along axis 1."""
+    checkPositions("bestClasses", scores.shape[1])
     return to_gpu(readable(scores).argmax(axis=1).astype(np.int32))
 
 

@@ -242,3 +242,19 @@ def test_a_module_that_has_left_its_container_takes_the_next_ones_name():
     second.extend([first.pop(), first[:].pop()])
 
     assert (second["3"].name, second["4"].name) == ("3", "0")
+
+
+def test_children_that_compare_equal_are_told_apart():
+    class Alike(Linear):
+        def __eq__(self, other):
+            return isinstance(other, Alike)
+
+        __hash__ = None
+
+    first, second = Alike(1, 1, name="first"), Alike(1, 1, name="second")
+    net = chain(first, second)
+    assert net.getModuleIndex("second") == 1
+
+    net.removeModule(second)
+    assert [child.name for child in net] == ["first"]
+    assert second not in net
