@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import shutil
 import subprocess
 import sys
@@ -74,11 +75,45 @@ def test_it_runs_without_a_usable_home(home):
     assert result.stdout.strip() == "42"
 
 
-def test_a_cache_that_others_can_write_to_is_not_used(cache):
-    cache.chmod(0o777)
+@pytest.mark.parametrize(("levelsUp", "mode"), [(0, 0o777), (0, 0o1777), (0, 0o770), (1, 0o777), (2, 0o777)])
+def test_a_cache_that_others_can_write_to_or_swap_is_not_used(cache, levelsUp, mode):
+    [cache, *cache.parents][levelsUp].chmod(mode)
 
     assert loadLibrary(findCompiler(), ANSWER).answer() == 42
     assert not list(cache.iterdir())
+
+
+@pytest.mark.parametrize("mode", [0o755, 0o775, 0o1777])
+def test_a_folder_like_a_home_or_tmp_may_hold_the_cache(cache, mode):
+    os.chown(cache.parent, -1, os.getgid())
+    cache.parent.chmod(mode)
+
+    assert cacheFolder() == cache
+
+
+def test_another_users_cache_is_not_used(cache, monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda: cache.stat().st_uid + 1)
+
+    assert cacheFolder() is None
+
+
+def test_the_cache_is_private_whatever_the_umask(tmp_path):
+    runPython("import os; os.umask(0)" + LOAD_ANSWER, PUZZLE_CACHE_DIR=tmp_path / "new")
+
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")] == [0o700] * 4
+
+
+@pytest.mark.parametrize("opened", ["entry", "library"])
+def test_a_library_that_others_could_have_planted_is_not_loaded(cache, opened):
+    loadLibrary(findCompiler(), {"answer.c": ANSWER["answer.c"].replace("42", "13")})
+    (planted,) = cache.glob("*/*.so")
+    runPython(LOAD_ANSWER)
+    (honest,) = set(cache.glob("*/*.so")) - {planted}
+    honest.unlink()
+    planted = planted.rename(honest.with_name(planted.name))
+    (planted if opened == "library" else planted.parent).chmod(0o777)
+
+    assert runPython(LOAD_ANSWER).stdout.strip() == "42"
 
 
 def test_the_key_covers_source_flags_compiler_and_cpu(cache):
