@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import platform
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,8 @@ from puzzle.gpuarray import to_gpu
 from puzzle.kernels.conv import Convolution, conv2d
 from puzzle.kernels.cpu import threads
 from puzzle.kernels.window import Window
+from puzzle.modules import Conv2D
+from puzzle.optimizers import Adam
 from tests.helpers import normal, onThreads, runPython
 
 pytestmark = pytest.mark.cpuOnly
@@ -38,6 +41,22 @@ def test_python_threads_may_run_kernels_at_once():
     with onThreads(3), ThreadPoolExecutor(4) as executor:
         expected = [convolve(seed) for seed in range(40)]
         assert np.array_equal(list(executor.map(convolve, range(40))), expected)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64", "arm64"), reason="flushes nothing")
+def test_every_thread_flushes_denormals_so_that_they_cost_no_time():
+    conv, optimizer = Conv2D(64, 64, 3, useBias=False), Adam()
+    optimizer.setupOn(conv)
+    conv.W.fill(1e-40)
+    with onThreads(3):
+        assert not conv(np.ones((4, 64, 12, 12))).get().any()
+
+        conv.getVar("W").grad.fill(1e-35)
+        for _ in range(100):
+            optimizer.update()
+            optimizer.zeroGradParams()
+
+    assert not any(array.get().any() for array in optimizer._states.public["W"].values())
 
 
 def test_flushing_denormals_does_not_leak():
