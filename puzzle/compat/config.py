@@ -3,10 +3,10 @@
 import enum
 import logging
 import sys
-from types import ModuleType
 from typing import Any
 
 from puzzle import settings
+from puzzle.compat.part import Part
 from puzzle.device.devices import CPU, chooseDefault, currentDevice, gpu
 from puzzle.errors import DeviceError, PuzzleError
 
@@ -28,7 +28,7 @@ def isCPUBased(backend: Backend) -> bool:
     return backend in (Backend.cpu, Backend.intel)
 
 
-class Config(ModuleType):
+class Config(Part):
     """A module whose switches are puzzle's own, where it has them. Its checks cannot be turned off."""
 
     def __init__(self, name: str) -> None:
@@ -46,9 +46,7 @@ class Config(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name == "backend":  # Unset, it is the best at hand.
             return Backend.cpu if currentDevice() is CPU else Backend.cuda
-        if name not in SHARED:
-            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return getattr(settings, name)
+        return getattr(settings, name) if name in SHARED else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "backend":

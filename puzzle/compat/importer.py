@@ -2,12 +2,11 @@
 
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import NoReturn
 
 from puzzle import settings
 from puzzle.compat.config import Config
 from puzzle.compat.names import NAMES
+from puzzle.compat.part import Part, notProvided
 
 ROOT = "PuzzleLib"
 
@@ -17,14 +16,7 @@ class Missing:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name.startswith(f"{ROOT}."):
-            raise ImportError(_notProvided(name), name=name)
-
-
-class Part(ModuleType):
-    """A module of the table."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(_notProvided(f"{self.__name__}.{name}"))
+            raise ImportError(notProvided(name), name=name)
 
 
 def install() -> None:
@@ -34,7 +26,7 @@ def install() -> None:
     if ROOT in sys.modules:
         raise ImportError("puzzle.compat: PuzzleLib itself has been imported already; call install() before that")
 
-    made: dict[str, ModuleType] = {ROOT: Part(ROOT), f"{ROOT}.Config": Config(f"{ROOT}.Config")}
+    made = {ROOT: Part(ROOT), f"{ROOT}.Config": Config(f"{ROOT}.Config")}
     for path, members in NAMES.items():
         made[f"{ROOT}.{path}"] = part = Part(f"{ROOT}.{path}")
         vars(part).update(members, __all__=list(members))
@@ -47,7 +39,3 @@ def install() -> None:
     sys.modules.update(made)
     sys.meta_path.insert(0, Missing())
     settings.defaultWc = 0.0
-
-
-def _notProvided(name: str) -> str:
-    return f"{name} is not provided by puzzle.compat; docs/puzzlelib.md lists what is"

@@ -16,6 +16,7 @@ MOST_TAR_BYTES = 1 << 42
 MOST_HEADER_BYTES = 1 << 17  # For a long name or extended attributes, which tarfile reads whole.
 MOST_PADDING = 1 << 26
 WINDOW_BYTES = 1 << 28
+PACKINGS = {"r:gz": rb"\x1f\x8b", "r:bz2": rb"BZh.1AY&SY", "r:xz": rb"\xfd7zXZ\x00"}
 CLUTTER = re.compile(r"(?:^|[/\\])(?:__MACOSX[/\\]|\.(?!\.?[/\\]))")  # Hidden names, but not ./ or ../
 
 
@@ -148,10 +149,10 @@ class Tar(Bundle):
                     raise ValueError(f"a header claims {self.size:,} bytes, and the limit is {MOST_HEADER_BYTES:,}")
                 return super()._proc_member(tar)  # type: ignore[misc]
 
-        try:
-            self._tar = self._resources.enter_context(tarfile.open(self.path, tarinfo=Header))  # noqa: SIM115
-        except tarfile.ReadError:  # Its text lists every decoder's complaint.
-            raise ValueError("its first header cannot be read") from None
+        file = self._resources.enter_context(self.path.open("rb"))
+        # Left to guess, tarfile tries the old .lzma format too, which takes any bytes for a size to allocate.
+        mode: Any = next((mode for mode, start in PACKINGS.items() if re.match(start, file.peek(16), re.S)), "r:")
+        self._tar = self._resources.enter_context(tarfile.open(fileobj=file, mode=mode, tarinfo=Header))  # noqa: SIM115
         for member in self._tar:
             if member.size < 0 or self._tar.offset <= member.offset:  # It would send tarfile back, for ever.
                 raise ValueError(f"{member.name} claims a negative size")

@@ -58,10 +58,10 @@ class _Refused(Exception):
 
 
 def _text(value: Any) -> str:
-    """Python 2's strings arrive as bytes."""
+    """Python 2's strings arrive as bytes. No name is long, and a pickle can have one string decoded many times."""
     if not isinstance(value, str | bytes):
         raise _Refused(f"a {type(value).__name__} in place of a name")
-    return value if isinstance(value, str) else value.decode("latin-1")
+    return value[:100] if isinstance(value, str) else value[:100].decode("latin-1")
 
 
 def _fromBuffer(content: Any, kind: Any, shape: Any, order: Any) -> _Array:

@@ -147,7 +147,7 @@ def test_a_link_in_a_tar_reaches_only_its_own_members(tmp_path):
         (ZipLoader, zipBytes(NUMBERS)[:-30], "is damaged, or not a zip archive"),
         (ZipLoader, zipBytes(NUMBERS, zipfile.ZIP_STORED).replace(b"5 6 7", b"5 0 7"), "e.txt in .* Bad CRC"),
         (ZipLoader, zipBytes(NUMBERS, zipfile.ZIP_BZIP2), "packed by method 12; pack it again"),
-        (TarLoader, zipBytes(NUMBERS), "not a tar archive: its first header cannot be read"),
+        (TarLoader, zipBytes(NUMBERS), "is damaged, or not a tar archive"),
         (TarLoader, tarBytes(NUMBERS)[:1024], "it ends early"),
         (TarLoader, tarBytes(NUMBERS).replace(b"e.txt", b"f.txt"), "a bad header near byte"),
         (TarLoader, tarBytes(NUMBERS, "gz")[:-8] + bytes(8), "CRC check failed"),

@@ -1,0 +1,18 @@
+"""A module under `PuzzleLib`."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+
+class Part(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(notProvided(f"{self.__name__}.{name}"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A function that is sent to another process takes along the modules that it uses."""
+        return importlib.import_module, (self.__name__,)
+
+
+def notProvided(name: str) -> str:
+    return f"{name} is not provided by puzzle.compat; docs/puzzlelib.md lists what is"
