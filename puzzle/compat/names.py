@@ -4,7 +4,7 @@ from types import ModuleType
 from typing import Any
 
 from puzzle import containers, cost, datasets, errors, gpuarray, handlers, kernels, models, modules, optimizers
-from puzzle.compat import backend, data, habits, visual
+from puzzle.compat import backend, data, grid, habits, visual
 from puzzle.kernels.vector import affine, multiply, weightedAdd
 from puzzle.modules import activation, batch_norm, conv, deconv, gated, local_norm, pool
 from puzzle.variable import Variable
@@ -63,6 +63,7 @@ NAMES: dict[str, Members] = {
     "Transformers": {},
     **{f"Transformers.{name}": _from(datasets, name) for name in PROVIDERS.split()},
     **visual.NAMES,
+    "Grid": _from(grid, "runGrid"),
     "Models": {},
     **_package("Models.Nets", {name: loader for net in NETS.values() for name, loader in net.items()}, **NETS),
     "Blueprint": _from(habits, "BlueprintFactory load") | _from(errors, "BlueprintError"),
