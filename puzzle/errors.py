@@ -9,6 +9,7 @@ __all__ = [
     "CostError",
     "DatasetError",
     "DeviceError",
+    "DistributedError",
     "DivergenceError",
     "ExportError",
     "HandlerError",
@@ -75,6 +76,10 @@ class HandlerError(PuzzleError):
 
 class DivergenceError(HandlerError):
     """The loss became NaN or infinite."""
+
+
+class DistributedError(PuzzleError):
+    """The ranks of a job cannot go on together."""
 
 
 class DatasetError(PuzzleError):

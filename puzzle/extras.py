@@ -9,9 +9,11 @@ __all__: list[str] = []
 
 EXTRAS = {
     "PIL": "images",
+    "cloudpickle": "mpi",
     "graphviz": "plots",
     "huggingface_hub": "pretrained",
     "matplotlib": "plots",
+    "mpi4py": "mpi",
     "onnx": "onnx",
     "safetensors": "pretrained",
     "tensorboardX": "tensorboard",

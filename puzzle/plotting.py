@@ -42,12 +42,8 @@ def formatOf(user: object, path: PathLike, formats: Collection[str]) -> str:
 
 def savePicture(user: object, path: PathLike, content: bytes) -> None:
     """Write a file whole or not at all, making its folder if need be."""
-    target = Path(path).expanduser()
     try:
-        if target.exists() and not target.is_file():
-            raise OSError("it exists, and is not a regular file")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        writeAtomically(target, content)
+        writeAtomically(Path(path), content)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise PuzzleError(f"{user}: cannot write {os.fspath(path)!r}: {cause}") from error

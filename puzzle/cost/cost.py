@@ -98,6 +98,10 @@ class Cost:
         """The gradient with an array for each of the prediction's, as the net that made it needs."""
         return grad
 
+    def _walk(self) -> list["Cost"]:
+        """Itself, and the costs that it is made of."""
+        return [self]
+
     def _record(self, batchError: GPUArray) -> None:
         self.devErr.set(batchError)
         self.accumErr += self.devErr

@@ -54,6 +54,9 @@ class Multi(Cost):
         for cost, *pair in self._each(predShapes, targets):
             cost._checkAllTargets(*pair)
 
+    def _walk(self) -> list[Cost]:
+        return [self, *(inner for cost in self.costs for inner in cost._walk())]
+
     def _each(self, pred: Any, target: Any) -> Iterator[tuple[Any, Any, Any]]:
         for name, given in (("predictions", pred), ("targets", target)):
             if not isinstance(given, list | tuple) or len(given) != len(self.costs) or not given:

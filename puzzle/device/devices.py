@@ -83,6 +83,7 @@ class Device:
 
 
 CPU = Device()
+LOCAL_RANK_VARIABLES = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "PALS_LOCAL_RANKID", "SLURM_LOCALID")
 
 _entered = ContextVar[tuple[Device, ...]]("entered", default=())
 _default: Device | None = None
@@ -147,8 +148,13 @@ def visibleGpus() -> tuple[int, str | None]:
 
 
 def _initialDefault() -> Device:
-    if not (setting := os.environ.get("PUZZLE_DEVICE")):
-        return gpu() if visibleGpus()[0] else CPU
+    """The ranks of a host take its GPUs in turn. The launcher tells which this is, before MPI could."""
+    setting = os.environ.get("PUZZLE_DEVICE") or ""
+    if setting.strip().lower() in ("", "cuda") and (count := visibleGpus()[0]):
+        place = next((os.environ[name] for name in LOCAL_RANK_VARIABLES if name in os.environ), "")
+        return gpu(int(place) % count if place.isdecimal() else 0)
+    if not setting:
+        return CPU
     try:
         return deviceNamed(setting)
     except DeviceError as error:

@@ -1,9 +1,9 @@
 """The loop of `Trainer.fit`."""
 
 import contextlib
+import logging
 import math
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,11 @@ from typing import Any
 from puzzle.arguments import wholeNumber
 from puzzle.errors import HandlerError
 from puzzle.handlers import streams
-from puzzle.handlers.history import History, ofValidation, openLog
+from puzzle.handlers.generators import Generators
+from puzzle.handlers.history import BOOKKEEPING, History, ofValidation, openLog
 from puzzle.handlers.measures import Assessor, Means, Watch, metricsFrom
+from puzzle.handlers.resume import Keeper, Place
+from puzzle.handlers.run_file import Progress, RunFile
 from puzzle.nesting import arraysIn
 from puzzle.optimizers import CosineDecay, WarmUp
 
@@ -34,8 +37,9 @@ class Fitting:
         metrics: Any,
         accumulate: int,
         stopOnNaN: bool,
+        random: bool,
     ) -> None:
-        self._trainer, self._given, self._stopOnNaN = trainer, (data, labels), stopOnNaN
+        self._trainer, self._given, self._stopOnNaN, self._random = trainer, (data, labels), stopOnNaN, bool(random)
         self._epochs = wholeNumber(OWNER, "epochs", epochs, error=HandlerError)
         self._accumulate = wholeNumber(OWNER, "accumulate", accumulate, error=HandlerError)
         self._metrics = metricsFrom(OWNER, trainer.cost, metrics)
@@ -44,7 +48,7 @@ class Fitting:
         if validation is not None:
             self._assessor = Assessor(trainer.module, trainer.cost, self._metrics, validation)
             self._assessor.batchsize, self._assessor.prefetch = trainer.batchsize, trainer.prefetch
-            self._assessor.fuse = trainer._mayFuse()
+            self._assessor.fuse, self._assessor._comm = trainer._mayFuse(), trainer.comm
 
         for source in (self._data, self._assessor and self._assessor.data):
             if isinstance(source, streams.Batches) and source.runsOnce and self._epochs > 1:
@@ -53,6 +57,7 @@ class Fitting:
     def judgeBy(self, monitor: str | None, higherIsBetter: bool | None, patience: int | None, keepBest: Any) -> None:
         names = ["loss", *self._metrics]
         columns = {name: name for name in names} | {ofValidation(name): name for name in names if self._assessor}
+        self._columns = [*columns, *BOOKKEEPING]
         self._monitor = ("valLoss" if self._assessor else "loss") if monitor is None else monitor
         if self._monitor not in columns:
             raise HandlerError(f"{OWNER}: monitor must be one of {', '.join(columns)}, got {monitor!r}")
@@ -63,11 +68,25 @@ class Fitting:
 
         if not isinstance(keepBest, bool | str | os.PathLike):
             raise HandlerError(f"{OWNER}: keepBest must be True, False or a path, got {keepBest!r}")
-        self._keepsBest, self._path = keepBest is not False, None if isinstance(keepBest, bool) else Path(keepBest)
-        if self._path is not None and (self._path.is_dir() or not self._path.parent.is_dir()):
+        self._keepsBest = keepBest is not False
+        self._path = None if isinstance(keepBest, bool) else Path(keepBest).expanduser()
+        if self._path and not self._trainer.comm.rank and (self._path.is_dir() or not self._path.parent.is_dir()):
             raise HandlerError(f"{OWNER}: keepBest must be a file in a folder that exists, got {self._path}")
 
-    def run(self, schedule: Any, callbacks: Any, logDir: Any, progress: bool | None, random: bool) -> History:
+    def keepIn(self, checkpoint: Any, every: int | None) -> None:
+        if not isinstance(checkpoint, str | os.PathLike | None):
+            raise HandlerError(f"{OWNER}: checkpoint must be a path, got {checkpoint!r}")
+        self._checkpoint = None if checkpoint is None else Path(checkpoint).expanduser().absolute()
+        self._every = None if every is None else wholeNumber(OWNER, "checkpointEvery", every, error=HandlerError)
+        self._isSeekable = not isinstance(self._data, streams.Batches)
+        if every is not None and checkpoint is None:
+            raise HandlerError(f"{OWNER}: checkpointEvery needs a path as checkpoint")
+        if self._checkpoint and self._path and self._checkpoint.resolve() == self._path.resolve():
+            raise HandlerError(f"{OWNER}: checkpoint and keepBest need a file each, but both are {self._path}")
+        if every is not None and not self._isSeekable and not self._trainer.comm.rank:
+            logging.getLogger("puzzle").warning("%s: an iterable of batches is saved between epochs only", OWNER)
+
+    def run(self, schedule: Any, callbacks: Any, logDir: Any, showsBar: bool | None) -> History:
         trainer, net = self._trainer, self._trainer.module
         callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         if not all(map(callable, callbacks)):
@@ -75,30 +94,47 @@ class Fitting:
         if self._assessor is not None:
             self._assessor.check()
         trainer._begin(*self._given)  # Its checks; and train mode, on which the number of batches depends.
-        batches = self._countBatches()
-        schedule = self._scheduleFrom(schedule, batches)
+        self._batches, self._showsBar = self._countBatches(), False if trainer.comm.rank else showsBar
+        schedule = self._scheduleFrom(schedule, self._batches)
+        self._generators = Generators(net, self._data)
+        self._keeper = Keeper(trainer, self._runFile(), self._every, self._isSeekable)
 
-        best: Any = None
-        with self._adjusted(schedule), contextlib.nullcontext() if logDir is None else openLog(OWNER, logDir) as log:
-            history = trainer.history = History()
-            for epoch in range(1, self._epochs + 1):
-                history._append(self._runEpoch(epoch, batches, progress, random))
+        with contextlib.ExitStack() as stack:
+            log = None if logDir is None or trainer.comm.rank else stack.enter_context(openLog(OWNER, logDir))
+            stack.enter_context(self._keeper.holdingSignals())
+            progress = self._keeper.open(len(Means(trainer.cost, self._metrics).read()))
+            stack.enter_context(self._adjusted(schedule, progress.firstStep))
+            history = trainer.history = progress.history
+            while history.epochs < self._epochs and history.epochs - (history.bestEpoch or 0) < self._patience:
+                isWhole = self._runEpoch(progress)
                 if log is not None:
-                    history._write(log, epoch)
-                if self._isBest(history):
-                    history.bestEpoch = epoch
-                    if self._keepsBest:
-                        best = net.save(self._path, compress=None, withBlueprint=bool(self._path)) or self._path
+                    history._write(log, history.epochs)
+                self._judge(progress)
                 for callback in callbacks:
                     callback(trainer)
-                if trainer._isStopping or epoch - (history.bestEpoch or 0) >= self._patience:
+                trainer._agreeToStop()
+                if isWhole:
+                    self._keeper.afterEpoch(progress)
+                if trainer._isStopping:
                     break
-                batches = batches or trainer.currBatch
 
-        if best is not None and history.bestEpoch != history.epochs:
-            net.load(best)
+        if self._keepsBest and progress.best is not None and history.bestEpoch != history.epochs:
+            net.load(progress.best)
         net.evalMode()
         return history
+
+    def _runFile(self) -> RunFile | None:
+        if self._checkpoint is None:
+            return None
+        trainer, samples = self._trainer, next(arraysIn(self._data)).shape[0] if self._isSeekable else None
+        settings = {
+            "optimizer": type(trainer.optimizer).__name__,
+            "mixedPrecision": bool(trainer._precision.state().size),
+            "columns": self._columns,
+            "monitor": self._monitor,
+        }
+        batching = {"samples": samples, "random": self._random}
+        return RunFile(self._checkpoint, trainer, self._generators, settings, batching)
 
     def _countBatches(self) -> int:
         if isinstance(self._data, streams.Batches):
@@ -117,38 +153,56 @@ class Fitting:
         return WarmUp(warm, then=CosineDecay(steps - warm))
 
     @contextlib.contextmanager
-    def _adjusted(self, schedule: Callable[[int], float] | None) -> Iterator[None]:
+    def _adjusted(self, schedule: Callable[[int], float] | None, start: int) -> Iterator[None]:
         trainer, optimizer = self._trainer, self._trainer.optimizer
-        own, start = optimizer.schedule, optimizer.t
+        own = optimizer.schedule
         try:
             trainer._batchesPerStep = self._accumulate
             if schedule is not None:
                 optimizer.schedule = lambda step: schedule(step - start)
             yield
         finally:
-            trainer._batchesPerStep, trainer._watch, trainer._isStopping = 1, None, False
+            trainer._batchesPerStep, trainer._watch, trainer._isStopping, trainer._firstBatch = 1, None, False, 0
             if schedule is not None:
                 optimizer.schedule = own
 
-    def _runEpoch(self, epoch: int, batches: int, progress: bool | None, random: bool) -> dict[str, float]:
+    def _runEpoch(self, progress: Progress) -> bool:
+        """Add its row to the history. False if `stop` has cut it short, and a checkpoint holds the place."""
         from tqdm import tqdm
 
-        trainer, means = self._trainer, Means(self._metrics)
-        start, rate = time.perf_counter(), trainer.optimizer.currentRate
-        quiet = None if progress is None else not progress
-        with tqdm(desc=f"Epoch {epoch}/{self._epochs}", total=batches or None, unit="batch", disable=quiet) as bar:
+        trainer, number, keeper = self._trainer, progress.history.epochs + 1, self._keeper
+        place, progress.position = Place(trainer, self._generators, self._metrics, progress.position), None
+        title, quiet = f"Epoch {number}/{self._epochs}", None if self._showsBar is None else not self._showsBar
+        done, total = trainer._firstBatch, self._batches or None
+        with tqdm(desc=title, initial=done, total=total, unit="batch", disable=quiet) as bar:
 
             def advance() -> None:
                 if bar.update():  # Only when it redraws, as reading the loss waits for a GPU.
-                    bar.set_postfix(means.withLoss(trainer.cost))
+                    bar.set_postfix(place.means.row())
 
-            trainer._watch = Watch(trainer, epoch, means, self._stopOnNaN, advance)
-            trainer.train(*self._given, random=random)
-            trainer._watch = None
-            row = means.withLoss(trainer.cost) | (self._assessor.measure() if self._assessor else {})
+            def afterStep() -> None:
+                keeper.afterStep(progress, place.position)
+
+            trainer._watch = Watch(trainer, number, place.means, self._stopOnNaN, place.enter, advance, afterStep)
+            trainer.train(*self._given, random=self._random)
+            trainer._watch, trainer._firstBatch, self._batches = None, 0, self._batches or trainer.currBatch
+
+            row, end = place.means.row(), place.position()
+            isWhole = not self._isSeekable or trainer.currBatch == trainer.totalBatches
+            keeper.withinEpoch(progress, lambda: end, isDue=not isWhole)
+            if self._assessor is not None:
+                self._assessor.onBatchFinish = lambda _: keeper.withinEpoch(progress, lambda: end)
+                row |= self._assessor.measure()
             bar.set_postfix(row)
-        return row | {"learnRate": rate, "seconds": time.perf_counter() - start}
+        progress.history._append(row | {"learnRate": end.learnRate, "seconds": place.seconds})
+        return isWhole
 
-    def _isBest(self, history: History) -> bool:
+    def _judge(self, progress: Progress) -> None:
+        history = progress.history
         values = [self._sign * value for value in history[self._monitor]]
-        return not math.isnan(values[-1]) and (history.bestEpoch is None or values[-1] < values[history.bestEpoch - 1])
+        if math.isnan(values[-1]) or (history.bestEpoch is not None and values[-1] >= values[history.bestEpoch - 1]):
+            return
+        history.bestEpoch, net = history.epochs, self._trainer.module
+        progress.best = net.save(compress=None, withBlueprint=False) if self._keepsBest else None
+        if self._path is not None and not self._trainer.comm.rank:
+            net.save(self._path, compress=None)

@@ -7,11 +7,13 @@ import numpy as np
 
 from puzzle.arguments import wholeNumber
 from puzzle.errors import HandlerError
-from puzzle.handlers import samples, streams
+from puzzle.handlers import replicas, samples, streams
 from puzzle.handlers.fusion import traitsOf
 from puzzle.handlers.schedule import Schedule
+from puzzle.kernels.random import Part
 from puzzle.modules import Module
-from puzzle.nesting import arraysIn
+from puzzle.nesting import arraysIn, mapArrays
+from puzzle.ranks import ALONE
 
 Callback = Callable[[Any], object]
 
@@ -30,6 +32,9 @@ class Handler:
     prefetch = True
     _runsBackward = False
     _isStopping = False
+    _comm = ALONE
+    _part: Part | None = None  # Of the current batch, if the ranks share it.
+    _firstBatch = 0  # A resumed epoch passes over those before it.
 
     def __init__(
         self, mod: Module, onBatchFinish: Callback | None = None, batchsize: int = 128, *, fuse: bool = True
@@ -54,15 +59,16 @@ class Handler:
         """Go through the data once, with the samples shuffled if `random`."""
         if streams.isStream(data):
             batches = data if isinstance(data, streams.Batches) else streams.Batches(self, data, paired=False)
-            self._handleBatches(self._ahead(batches), batches.count, state)
+            self._handleBatches(map(self._partOfBatch, self._ahead(batches)), batches.count, state)
             return
         data, count = samples.asSamples(self, data)
         if (size := streams.bytesOnDisk(data)) <= streams.MOST_LOADED_BYTES:
             self._handleRows(samples.loaded(data) if size else data, _order(count, random), state)
             return
         runs = self._runs(count)
-        windowed = streams.inWindows(data, runs, random, self.module.train, self._ahead)
-        self._handleBatches(self._ahead(windowed) if _isSlow(data) else windowed, len(runs), state)
+        windowed = streams.inWindows(data, runs, self._firstBatch, random, self.module.train, self._ahead)
+        parts = (self._partOfRows(*pair) for pair in windowed)
+        self._handleBatches(self._ahead(parts) if _isSlow(data) else parts, len(runs), state)
 
     def handleFromHost(
         self,
@@ -103,8 +109,19 @@ class Handler:
     def _handleRows(self, data: Any, rows: np.ndarray, state: Any) -> None:
         runs, isSlow = self._runs(len(rows)), _isSlow(data)
         source = samples.readersOf(data, self.module.train) if isSlow else data
-        batches = (samples.gather(source, rows[first:end]) for first, end in runs)
+        batches = (self._partOfRows(source, rows[first:end]) for first, end in runs[self._firstBatch :])
         self._handleBatches(self._ahead(batches) if isSlow else batches, len(runs), state)
+
+    def _partOfRows(self, data: Any, rows: np.ndarray) -> tuple[Any, Part | None]:
+        part = self._partOf(len(rows))
+        return samples.gather(data, rows if part is None else rows[part.span]), part
+
+    def _partOfBatch(self, batch: Any) -> tuple[Any, Part | None]:
+        part = self._partOf(len(next(arraysIn(batch))))
+        return batch if part is None else mapArrays(lambda array: array[part.span], batch), part
+
+    def _partOf(self, total: int) -> Part | None:
+        return None if self._comm.size == 1 else replicas.partOf(total, self._comm, 1 + self._needsTwoSamples())
 
     def _runs(self, count: int) -> list[tuple[int, int]]:
         size = wholeNumber(self, "batchsize", self.batchsize, error=HandlerError)
@@ -113,9 +130,11 @@ class Handler:
     def _ahead(self, items: Iterable[Any]) -> Iterator[Any]:
         return streams.prefetched(items) if self.prefetch else iter(items)
 
-    def _handleBatches(self, batches: Iterator[Any], count: int, state: Any) -> None:
-        self.totalBatches = count
-        for index, batch in enumerate(batches):
+    def _handleBatches(self, batches: Iterator[tuple[Any, Part | None]], count: int, state: Any) -> None:
+        """By now all that an epoch draws for its order and its augmentation has been drawn."""
+        self.totalBatches, self.currBatch = count, self._firstBatch
+        self._beforeBatches()
+        for index, (batch, self._part) in enumerate(batches, self._firstBatch):  # noqa: B020
             self.currBatch = index + 1
             try:
                 self.handleBatch(batch, index, state)
@@ -125,14 +144,26 @@ class Handler:
             finally:
                 self.module.reset()
             self._callBack(self.onBatchFinish)
+            self._afterBatch()
             if self._isStopping:
                 break
+
+    def _beforeBatches(self) -> None:
+        pass
+
+    def _afterBatch(self) -> None:
+        pass
 
     def _callBack(self, callback: Callback | None) -> None:
         if callback is not None:
             callback(self)
             if self._modeIsTrain is not None and self.module.train != self._modeIsTrain:
                 self._setMode(self._modeIsTrain)  # The callback may have run another handler on the net.
+        if self._comm.size > 1:
+            self._agreeToStop()
+
+    def _agreeToStop(self) -> None:
+        self._isStopping = any(self._comm._meet("the end of a callback", self._isStopping))
 
     def _setMode(self, train: bool) -> None:
         self._modeIsTrain = train

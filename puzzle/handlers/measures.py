@@ -1,14 +1,18 @@
 """What `fit` measures on each batch."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from puzzle.cost import BCE, Cost, L1Hinge
 from puzzle.cost.array_cost import ClassCost
 from puzzle.device.array import valuesOf
 from puzzle.errors import DivergenceError, HandlerError
-from puzzle.handlers import samples, streams
+from puzzle.handlers import replicas, samples, streams
 from puzzle.handlers.divergence import causeOf
 from puzzle.handlers.handler import Handler
 from puzzle.handlers.history import ofValidation
@@ -63,10 +67,10 @@ def _onHost(owner: object, name: str, metric: Metric) -> Metric:
 
 
 class Means:
-    """Of each metric over the samples so far."""
+    """Of the loss and of each metric, over the samples so far."""
 
-    def __init__(self, metrics: dict[str, Metric]) -> None:
-        self._metrics, self._sums, self._count = metrics, dict.fromkeys(metrics, 0.0), 0
+    def __init__(self, cost: Cost, metrics: dict[str, Metric]) -> None:
+        self._cost, self._metrics, self._sums, self._count = cost, metrics, dict.fromkeys(metrics, 0.0), 0.0
 
     def add(self, pred: Any, target: Any) -> None:
         size = len(next(arraysIn(target)))
@@ -74,17 +78,40 @@ class Means:
             self._sums[name] += size * metric(pred, target)
         self._count += size
 
-    def withLoss(self, cost: Cost) -> dict[str, float]:
+    def row(self) -> dict[str, float]:
         count = self._count or math.nan  # A subclass of Trainer may run its batches in its own way.
-        return {"loss": totalOf(cost.getMeanError())} | {name: total / count for name, total in self._sums.items()}
+        loss = totalOf(self._cost.getMeanError())
+        return {"loss": loss} | {name: total / count for name, total in self._sums.items()}
+
+    def read(self) -> np.ndarray:
+        """All the sums that the means are made of: the metrics', and then each cost's."""
+        ofCosts = [x for cost in self._cost._walk() for x in (float(cost.accumErr), cost.numOfSamples)]
+        return np.array([self._count, *self._sums.values(), *ofCosts])
+
+    def write(self, sums: np.ndarray, latest: np.ndarray | None = None) -> None:
+        """The reverse of `read`. `latest` is what the last batch has added."""
+        first = 1 + len(self._sums)
+        self._count, *totals = sums[:first].tolist()
+        self._sums = dict(zip(self._sums, totals, strict=True))
+        for cost, place in zip(self._cost._walk(), range(first, len(sums), 2), strict=True):
+            cost.accumErr.fill(sums[place])
+            cost.numOfSamples = int(sums[place + 1])
+            if latest is not None:
+                cost.devErr.fill(latest[place])
+                cost.batchsize = int(latest[place + 1])
 
 
+@dataclass
 class Watch:
     """Looks on as a Trainer runs one epoch."""
 
-    def __init__(self, trainer: Any, epoch: int, means: Means, stopsOnNaN: bool, onBatch: Callable[[], object]) -> None:
-        self._trainer, self._epoch, self._means = trainer, epoch, means
-        self._stopsOnNaN, self._onBatch = stopsOnNaN, onBatch
+    trainer: Any
+    epoch: int
+    means: Means
+    stopsOnNaN: bool
+    onStart: Callable[[], object]
+    onBatch: Callable[[], object]
+    onStep: Callable[[], object]
 
     def beforeForward(self, data: Any) -> None:
         """Keep what a replay would need."""
@@ -92,16 +119,16 @@ class Watch:
         self._generator = dict(vars(globalRng))
 
     def afterCost(self, data: Any, pred: Any, target: Any) -> None:
-        trainer = self._trainer
-        if self._stopsOnNaN and not math.isfinite(loss := totalOf(trainer.cost.getError())):
+        trainer = self.trainer
+        if self.stopsOnNaN and not math.isfinite(loss := totalOf(trainer.cost.getError())):
             trainer.module._undoForward()
             vars(globalRng).update(self._generator)
             cause = causeOf(trainer.module, trainer.cost, data, target)
             raise DivergenceError(
-                f"{trainer}: the loss is {loss} in batch {trainer.currBatch} of epoch {self._epoch}: {cause}"
+                f"{trainer}: the loss is {loss} in batch {trainer.currBatch} of epoch {self.epoch}: {cause}"
             )
-        self._means.add(pred, target)
-        self._onBatch()
+        self.means.add(pred, target)
+        self.onBatch()
 
 
 class Assessor(Handler):
@@ -135,10 +162,11 @@ class Assessor(Handler):
     def measure(self) -> dict[str, float]:
         self._setMode(train=False)
         self._cost.resetAccumulator()
-        self.handle(self.data, means := Means(self._metrics), random=False)
-        return {ofValidation(name): value for name, value in means.withLoss(self._cost).items()}
+        self.handle(self.data, means := Means(self._cost, self._metrics), random=False)
+        return {ofValidation(name): value for name, value in means.row().items()}
 
     def handleBatch(self, batch: Any, idx: int, state: Means) -> None:
-        pred = self._schedule.forward(batch[0])
-        self._cost(pred, batch[1], queryError=False)
-        state.add(pred, batch[1])
+        with contextlib.nullcontext() if self._part is None else replicas.pooled(self._comm, self._part, state):
+            pred = self._schedule.forward(batch[0])
+            self._cost(pred, batch[1], queryError=False)
+            state.add(pred, batch[1])

@@ -48,6 +48,12 @@ class FullPrecision:
     def skippedSteps(self) -> int:
         return 0
 
+    def state(self) -> np.ndarray:
+        return np.empty(0)
+
+    def restore(self, state: np.ndarray) -> None:
+        pass
+
 
 class Shadow:
     """What stands in for a variable's arrays during a pass. Norms keep float32, and there only the gradient differs."""
@@ -124,6 +130,13 @@ class MixedPrecision(FullPrecision):
 
     def skippedSteps(self) -> int:
         return int(float(self._scaler.skipped))
+
+    def state(self) -> np.ndarray:
+        return np.array([float(array) for array in self._scaler.state])
+
+    def restore(self, state: np.ndarray) -> None:
+        for array, value in zip(self._scaler.state, state.tolist(), strict=True):
+            array.fill(value)
 
     def _shadowOf(self, var: Variable, dtype: np.dtype) -> Shadow:
         shadow = self._shadows.get(var)

@@ -102,11 +102,12 @@ def bytesOnDisk(data: Any) -> int:
 def inWindows(
     data: Any,
     runs: list[tuple[int, int]],
+    skipped: int,
     random: bool,
     training: bool,
     ahead: Callable[[Iterable[Any]], Iterator[Any]],
-) -> Iterator[Any]:
-    """The batches of data on disk, which is read a window at a time.
+) -> Iterator[tuple[Any, np.ndarray]]:
+    """For each batch after the `skipped` ones, a window of data on disk that has been read, and the batch's rows.
 
     With `random` a window is made of pieces from all over the data, and is then shuffled. All that is drawn here,
     before any other thread starts.
@@ -119,13 +120,14 @@ def inWindows(
     for window in windows if random else ():
         np.random.shuffle(order[window[0][0] : window[-1][1]])
     readers = samples.readersOf(data, training)
+    windows = [rest for number, window in enumerate(windows) if (rest := window[max(0, skipped - number * size) :])]
 
     def read(window: list[tuple[int, int]]) -> tuple[Any, Any]:
         rows = np.sort(order[window[0][0] : window[-1][1]])
         return window, mapArrays(lambda array: Buffer(array, rows) if samples.isOnDisk(array) else array, readers)
 
     loaded = ahead(map(read, windows))
-    return (samples.gather(held, order[first:end]) for window, held in loaded for first, end in window)
+    return ((held, order[first:end]) for window, held in loaded for first, end in window)
 
 
 def _scatteredPieces(data: Any, count: int, sampleBytes: int) -> np.ndarray:

@@ -4,15 +4,16 @@ from typing import Any
 
 from puzzle.cost import Cost
 from puzzle.errors import HandlerError
-from puzzle.handlers import streams
+from puzzle.handlers import replicas, streams
 from puzzle.handlers.fitting import Fitting
 from puzzle.handlers.handler import Callback, Handler
 from puzzle.handlers.history import History
-from puzzle.handlers.measures import Metric, Watch
+from puzzle.handlers.measures import Means, Metric, Watch
 from puzzle.handlers.precision import FullPrecision, MixedPrecision
 from puzzle.modules import Module
 from puzzle.nesting import arraysIn, shapesOf
 from puzzle.optimizers import Optimizer
+from puzzle.ranks import ALONE, Communicator
 
 
 class Trainer(Handler):
@@ -23,6 +24,9 @@ class Trainer(Handler):
 
     With `mixedPrecision` a float32 net runs its passes in float16, on copies of its weights, while its own stay
     float32. Gradients carry `lossScale`, which adapts; a step whose gradients overflow changes no weight.
+
+    With `comm`, from `puzzle.distributed.world()`, every rank is given the same data and takes a part of each batch.
+    `batchsize` is that of the whole batch, and the cost's errors are the whole batch's too.
     """
 
     history: History | None = None  # Of the last `fit`, even one that was cut short.
@@ -41,15 +45,27 @@ class Trainer(Handler):
         *,
         fuse: bool = True,
         mixedPrecision: bool = False,
+        comm: Communicator | None = None,
     ) -> None:
         super().__init__(mod, onBatchFinish, batchsize, fuse=fuse)
         if not isinstance(cost, Cost) or not isinstance(optimizer, Optimizer):
             raise HandlerError(f"{self}: expected a Cost and an Optimizer, got {cost!r} and {optimizer!r}")
+        if not isinstance(comm, Communicator | None):
+            raise HandlerError(f"{self}: comm must be what puzzle.distributed.world() returns, got {comm!r}")
+        if optimizer.nodeinfo is not None and (comm is not None or mixedPrecision):
+            raise HandlerError(f"{self}: with comm or mixedPrecision, give the optimizer no nodeinfo; comm replaces it")
+        self._comm = comm or ALONE
         self.cost = cost
         self.optimizer = optimizer
         self._uncheckedTargets: Any = None
         self._pending: list[int] = []  # The sizes of the batches whose gradients await a step.
+        self._computed: list[int] = []  # Those of this rank's parts of them, where it had any.
         self._precision = MixedPrecision() if mixedPrecision else FullPrecision()
+
+    @property
+    def comm(self) -> Communicator:
+        """The ranks that train together; by default, this process alone."""
+        return self._comm
 
     @property
     def lossScale(self) -> float:
@@ -67,8 +83,9 @@ class Trainer(Handler):
         Without `target`, the data is an `ImageFolder`, or an iterable of (data, target) batches, which are taken as
         they come and checked one by one.
         """
-        self.handle(self._begin(data, target), random=random)
-        self._step()
+        with self._comm._together():
+            self.handle(self._begin(data, target), random=random)
+            self._step()
 
     def fit(
         self,
@@ -89,6 +106,8 @@ class Trainer(Handler):
         progress: bool | None = None,
         stopOnNaN: bool = True,
         random: bool = True,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpointEvery: int | None = None,
     ) -> History:
         """Call `train` for some epochs, measure each, and return the `History`. The net is left in eval mode.
 
@@ -107,10 +126,15 @@ class Trainer(Handler):
         - `progress`: show a bar; by default only on a terminal.
         - `stopOnNaN`: if a batch's loss is NaN or infinite, take no step on it, and raise a `DivergenceError` that
           names the first layer to produce such a value.
+        - `checkpoint`: save the whole state to this file after each epoch, and on Ctrl-C or SIGTERM. If the file
+          exists, go on from it; `epochs` counts those that it has behind it.
+        - `checkpointEvery`: also save after every so many steps. An iterable of batches is saved between epochs only.
         """
-        fitting = Fitting(self, data, labels, epochs, validation, metrics, accumulate, stopOnNaN)
-        fitting.judgeBy(monitor, higherIsBetter, patience, keepBest)
-        return fitting.run(schedule, callbacks, logDir, progress, random)
+        with self._comm._together():
+            fitting = Fitting(self, data, labels, epochs, validation, metrics, accumulate, stopOnNaN, random)
+            fitting.judgeBy(monitor, higherIsBetter, patience, keepBest)
+            fitting.keepIn(checkpoint, checkpointEvery)
+            return fitting.run(schedule, callbacks, logDir, progress)
 
     def stop(self) -> None:
         """From a callback: end the current `fit` or `train` after this batch."""
@@ -125,19 +149,38 @@ class Trainer(Handler):
         random: bool = True,
     ) -> None:
         """As `train`, but data on disk, such as an HDF5 dataset, is read one macro-batch at a time."""
-        self.handleFromHost(self._begin(data, target), None, macroBatchSize, onMacroBatchFinish, random)
-        self._step()
+        with self._comm._together():
+            self.handleFromHost(self._begin(data, target), None, macroBatchSize, onMacroBatchFinish, random)
+            self._step()
 
     def handleBatch(self, batch: Any, idx: int, state: Any) -> None:
         try:
             with self._precision.passes(self.module):
-                self._findGradients(*batch)
+                if self._part is None:
+                    self._findGradients(*batch)
+                else:
+                    means = Means(self.cost, {}) if self._watch is None else self._watch.means
+                    with replicas.pooled(self._comm, self._part, means):
+                        self._findGradients(*batch)
         except BaseException:
-            self._pending.clear()
+            self._pending, self._computed = [], []
             self.module._undoForward()
             raise
+        self._part = None
         if len(self._pending) >= self._batchesPerStep:
             self._step()
+
+    def _beforeBatches(self) -> None:
+        if self._watch is not None:
+            self._watch.onStart()
+
+    def _afterBatch(self) -> None:
+        if self._part is not None:
+            raise HandlerError(
+                f"{self}: with comm, a handleBatch of your own must call Trainer's, which shares the step"
+            )
+        if self._watch is not None and not self._pending:
+            self._watch.onStep()
 
     def _findGradients(self, data: Any, target: Any) -> None:
         schedule, precision, watch = self._schedule, self._precision, self._watch
@@ -155,21 +198,29 @@ class Trainer(Handler):
         if watch is not None:
             watch.afterCost(data, scores, target)
 
-        overwrites = not self._pending and schedule.canOverwriteGradients and self._zeroesOnlyTheNet()
-        if self._pending:  # The sum is kept in units of the latest batch, so batches of one size need no scaling.
-            self._scaleGradients(self._pending[-1] / size)
+        self._pending.append(size if self._part is None else self._part.total)
+        if self._part is not None and not self._part.counts:
+            return
+
+        overwrites = not self._computed and schedule.canOverwriteGradients and self._zeroesOnlyTheNet()
+        if self._computed:  # The sum is kept in units of the latest batch, so batches of one size need no scaling.
+            self._scaleGradients(self._computed[-1] / size)
         elif not overwrites:
             precision.zeroGradients(self.optimizer)
         schedule.backward(precision.forBackward(grad), momentum=0.0 if overwrites else 1.0)
-        self._pending.append(size)
+        self._computed.append(size)
 
     def _step(self) -> None:
-        pending, self._pending = self._pending, []
-        if len(pending) > 1:
+        pending, computed, self._pending, self._computed = self._pending, self._computed, [], []
+        if not pending:
+            return
+        if len(computed) > 1 or self._comm.size > 1:
             with self._precision.passes(self.module):
-                self._scaleGradients(pending[-1] / sum(pending))
-        if pending:
-            self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
+                if len(computed) > 1:
+                    self._scaleGradients(computed[-1] / sum(computed))
+                if self._comm.size > 1:
+                    replicas.blendGradients(self._comm, self.module, sum(computed) / sum(pending))
+        self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
 
     def _scaleGradients(self, factor: float) -> None:
         for var in self.module.getVarTable() if factor != 1 else ():
@@ -185,7 +236,10 @@ class Trainer(Handler):
 
         self.optimizer._checkRates()
         self._uncheckedTargets = pair[1] if isinstance(pair, list) else None
-        self._pending, self._isStopping = [], False
+        if self._comm.size > 1:
+            facts = {"batchsize": self.batchsize, "count of steps": self.optimizer.t}
+            replicas.align(self, self._comm, self.module, pair, facts)
+        self._pending, self._computed, self._part, self._isStopping = [], [], None, False
         self.cost.resetAccumulator()
         self._setMode(train=True)
         return pair

@@ -1,8 +1,10 @@
 """Random numbers on the device, from the counter-based generator Philox4x32-10."""
 
+import math
 import operator
 import os
-from typing import Any, SupportsIndex
+from contextvars import ContextVar
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -15,6 +17,25 @@ WORD = np.dtype(np.uint32)
 LOW_BITS = 0xFFFFFFFF
 MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+BLOCK_BYTES = 16
+BLOCKS_ABREAST = 32  # As in src/philox.c, whose first block must be a multiple of it.
+
+
+class Part(NamedTuple):
+    """The samples that one process takes of a batch of `total`. Unless it `counts`, they only keep it in step."""
+
+    first: int
+    size: int
+    total: int
+    counts: bool = True
+
+    @property
+    def span(self) -> slice:
+        return slice(self.first, self.first + self.size)
+
+
+# While it is set, a draw for some samples gives them what the draw for the whole batch would.
+partOfBatch = ContextVar[Part | None]("partOfBatch", default=None)
 
 
 class RandomGenerator:
@@ -41,37 +62,63 @@ class RandomGenerator:
             raise ArrayError(
                 f"fillInteger: expected a GPUArray of integers, got {getattr(array, 'dtype', type(array))}"
             )
-        words = allocate((-(-array.nbytes // WORD.itemsize),), WORD)
-        draw, self._draws = self._draws, self._draws + 1
-        philox(words, self._key, draw)
-        array.set(words.view(array.dtype)[: array.size].reshape(array.shape))
+        self._fill(array, _batchAxisOf(array.shape))
 
     def fillUniform(self, array: GPUArray, low: float = 0.0, high: float = 1.0) -> None:
         """Fill a float array, in logical order, with values spread evenly from `low` to `high`."""
         dtype = floatType("fillUniform", array)
-        array.set(low + (high - low) * self._fractions(array.shape, dtype))
+        array.set(low + (high - low) * self._fractions(array.shape, _batchAxisOf(array.shape), dtype))
 
     def fillNormal(self, array: GPUArray, mean: float = 0.0, sigma: float = 1.0) -> None:
         """Fill a float array, in logical order, from a normal distribution."""
         dtype = floatType("fillNormal", array)
-        radius, turn = self._fractions((2, *array.shape), dtype)  # The method of Box and Muller.
+        axis = _batchAxisOf(array.shape) + 1
+        radius, turn = self._fractions((2, *array.shape), axis, dtype)  # The method of Box and Muller.
         array.set(mean + sigma * np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * turn))
 
-    def _fractions(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    def _fractions(self, shape: Shape, batchAxis: int, dtype: np.dtype) -> np.ndarray:
         """From 0 up to 1, with 24 bits whatever the type, so that a seed gives one noise in every precision."""
         words = allocate(shape, WORD)
-        self.fillInteger(words)
+        self._fill(words, batchAxis)
         return (readable(words) >> 8).astype(np.promote_types(dtype, np.float32)) * 2.0**-24
+
+    def _fill(self, array: GPUArray, batchAxis: int) -> None:
+        """Each sample of the batch may take several places along `batchAxis`."""
+        draw, self._draws = self._draws, self._draws + 1
+        shape, part = array.shape, partOfBatch.get()
+        if part is None or batchAxis >= len(shape) or shape[batchAxis] % part.size:
+            array.set(self._values(draw, 0, shape, array.dtype))
+        elif math.prod(shape[:batchAxis]) == 1:
+            array.set(self._values(draw, array.nbytes // part.size * part.first, shape, array.dtype))
+        else:
+            places = shape[batchAxis] // part.size
+            whole = self._values(
+                draw, 0, (*shape[:batchAxis], places * part.total, *shape[batchAxis + 1 :]), array.dtype
+            )
+            array.set(whole[(slice(None),) * batchAxis + (slice(places * part.first, places * part.span.stop),)])
+
+    def _values(self, draw: int, firstByte: int, shape: Shape, dtype: np.dtype) -> GPUArray:
+        groups, skipped = divmod(firstByte, BLOCKS_ABREAST * BLOCK_BYTES)
+        first, size = skipped // dtype.itemsize, math.prod(shape)
+        words = allocate((-(-(skipped + size * dtype.itemsize) // WORD.itemsize),), WORD)
+        philox(words, self._key, draw, groups * BLOCKS_ABREAST)
+        return words.view(dtype)[first : first + size].reshape(shape)
+
+
+def _batchAxisOf(shape: Shape) -> int:
+    """A guess. If it is wrong, the ranks still draw apart, but no longer as one process would."""
+    part = partOfBatch.get()
+    return shape.index(part.size) if part is not None and part.size in shape else 0
 
 
 globalRng = RandomGenerator()
 
 
 @tunable
-def philox(words: GPUArray, key: int, stream: int) -> None:
-    """Words 4b to 4b + 3 are the output for the counter (b, stream), each half with its low word first."""
+def philox(words: GPUArray, key: int, stream: int, firstBlock: int = 0) -> None:
+    """Words 4b to 4b + 3 are the output for the counter (firstBlock + b, stream), each half with its low word first."""
     out = writable(words)
-    blocks: np.ndarray = np.arange(-(-words.size // 4), dtype=np.uint64, like=out)
+    blocks: np.ndarray = np.arange(-(-words.size // 4), dtype=np.uint64, like=out) + firstBlock
     c0, c1 = blocks & LOW_BITS, blocks >> 32
     c2, c3 = np.full_like(blocks, stream & LOW_BITS), np.full_like(blocks, stream >> 32)
     k0, k1 = key & LOW_BITS, key >> 32

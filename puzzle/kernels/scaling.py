@@ -55,6 +55,10 @@ class LossScaler:
         starts = FIRST_SCALE, 0, 0  # They stay on the host until a step shows which device is meant.
         self.scale, self._streak, self.skipped = (upload(np.array(start), SINGLE, device=CPU) for start in starts)
 
+    @property
+    def state(self) -> tuple[GPUArray, ...]:
+        return self.scale, self._streak, self.skipped
+
     def scaled(self, gradient: GPUArray, dtype: np.dtype) -> GPUArray:
         result: GPUArray = multiply(gradient, self.scale, out=emptyLike(gradient, dtype))
         return result
@@ -62,7 +66,7 @@ class LossScaler:
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         if self.scale.device is not currentDevice():
-            self.scale, self._streak, self.skipped = map(to_gpu, (self.scale, self._streak, self.skipped))
+            self.scale, self._streak, self.skipped = map(to_gpu, self.state)
         token = lossScale.set(self.scale)
         try:
             yield
@@ -78,8 +82,7 @@ class LossScaler:
                 plusUnscaled(gradient, source, self.scale, finite, out=gradient)
             else:
                 unscaled(source, self.scale, finite, out=gradient)
-        state = self.scale, self._streak, self.skipped
-        adapted(*state, finite, out=state)
+        adapted(*self.state, finite, out=self.state)
 
         token = stepCounts.set(finite)
         try:

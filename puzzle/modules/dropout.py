@@ -9,7 +9,7 @@ from puzzle.gpuarray import empty
 from puzzle.kernels.broadcast import repeatTo
 from puzzle.kernels.formula import Value
 from puzzle.kernels.fused import elementwise
-from puzzle.kernels.random import RandomGenerator, globalRng
+from puzzle.kernels.random import RandomGenerator, globalRng, partOfBatch
 from puzzle.modules.pointwise import PointwiseModule
 from puzzle.modules.transient import Transient
 
@@ -52,7 +52,8 @@ class Dropout(PointwiseModule):
         self.rands = None
         if self.train:
             self.rands = empty(math.prod(self._drawnShape(data.shape)), self._randsType())
-            self.rng.fillInteger(self.rands)
+            shaped = self.rands if partOfBatch.get() is None else self.rands.reshape(self._drawnShape(data.shape))
+            self.rng.fillInteger(shaped)  # The shape shows where the batch lies.
         self.data = self._drop(data)
 
     def updateGrad(self, grad: GPUArray) -> None:
@@ -85,10 +86,10 @@ class Dropout2D(Dropout):
 class RandomDrop:
     """Dropout inside another layer: one mask, to apply to the data and later to its gradient."""
 
-    def __init__(self, shape: Shape, p: float) -> None:
+    def __init__(self, shape: Shape, p: float, batchAxis: int = 0) -> None:
         self._p, self._rands = p, empty(shape if p else 0, np.uint32)
         if p:
-            globalRng.fillInteger(self._rands)
+            globalRng._fill(self._rands, batchAxis)
 
     def __call__(self, array: GPUArray) -> GPUArray:
         partition = np.uint32((1 - self._p) * np.iinfo(np.uint32).max)

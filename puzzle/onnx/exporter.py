@@ -65,12 +65,9 @@ def modelOf(net: Module, inputShape: Any, fixedBatch: bool) -> Any:
 
 
 def writeModel(model: Any, path: Path) -> None:
-    content, target = model.SerializeToString(), path.expanduser()
+    content = model.SerializeToString()
     try:
-        if target.exists() and not target.is_file():
-            raise OSError("it exists, and is not a regular file")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        writeAtomically(target, content)
+        writeAtomically(path, content)
     except (OSError, ValueError) as error:
         raise ExportError(f"cannot write {str(path)!r}: {getattr(error, 'strerror', None) or error}") from error
 

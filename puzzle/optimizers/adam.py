@@ -4,6 +4,7 @@ from typing import Any
 from puzzle.kernels.updates import adamKer
 from puzzle.optimizers.optimizer import Optimizer, runningSums
 from puzzle.optimizers.states import State
+from puzzle.ranks import NodeInfo
 from puzzle.variable import Variable
 
 
@@ -29,7 +30,7 @@ class Adam(Optimizer):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
-        nodeinfo: None = None,
+        nodeinfo: NodeInfo | None = None,
     ) -> None:
         super().__init__(nodeinfo)
         self._setRate("alpha", alpha)
@@ -70,7 +71,7 @@ class AdamW(Adam):
         beta2: float = 0.999,
         epsilon: float = 1e-8,
         weightDecay: float = 1e-2,
-        nodeinfo: None = None,
+        nodeinfo: NodeInfo | None = None,
     ) -> None:
         super().__init__(alpha, beta1, beta2, epsilon, nodeinfo)
         self._setRate("weightDecay", weightDecay)

@@ -5,6 +5,7 @@ from typing import Any
 from puzzle.kernels.updates import adadeltaKer, adagradKer, rmspropGravesKer, rmspropKer, smorms3Ker
 from puzzle.optimizers.optimizer import Optimizer, runningSums
 from puzzle.optimizers.states import State
+from puzzle.ranks import NodeInfo
 from puzzle.variable import Variable
 
 
@@ -13,7 +14,7 @@ class AdaGrad(Optimizer):
 
     epsilon: float
 
-    def __init__(self, learnRate: float = 1e-3, epsilon: float = 1e-8, nodeinfo: None = None) -> None:
+    def __init__(self, learnRate: float = 1e-3, epsilon: float = 1e-8, nodeinfo: NodeInfo | None = None) -> None:
         super().__init__(nodeinfo)
         self._setRate("learnRate", learnRate)
         self._setRate("epsilon", epsilon)
@@ -35,7 +36,7 @@ class AdaDelta(Optimizer):
     epsilon: float
     _ownsLearnRate = False
 
-    def __init__(self, rho: float = 0.95, epsilon: float = 1e-6, nodeinfo: None = None) -> None:
+    def __init__(self, rho: float = 0.95, epsilon: float = 1e-6, nodeinfo: NodeInfo | None = None) -> None:
         super().__init__(nodeinfo)
         self._setRate("learnRate", 1.0)
         self._setRate("rho", rho, below=1)
@@ -56,7 +57,7 @@ class RMSProp(Optimizer):
     epsilon: float
 
     def __init__(
-        self, learnRate: float = 1e-3, factor: float = 0.9, epsilon: float = 1e-5, nodeinfo: None = None
+        self, learnRate: float = 1e-3, factor: float = 0.9, epsilon: float = 1e-5, nodeinfo: NodeInfo | None = None
     ) -> None:
         super().__init__(nodeinfo)
         self._setRate("learnRate", learnRate)
@@ -86,7 +87,7 @@ class RMSPropGraves(Optimizer):
         alpha: float = 0.95,
         momRate: float = 0.9,
         epsilon: float = 1e-4,
-        nodeinfo: None = None,
+        nodeinfo: NodeInfo | None = None,
     ) -> None:
         super().__init__(nodeinfo)
         self._setRate("learnRate", learnRate)
@@ -110,7 +111,7 @@ class SMORMS3(Optimizer):
 
     epsilon: float
 
-    def __init__(self, learnRate: float = 1e-3, epsilon: float = 1e-16, nodeinfo: None = None) -> None:
+    def __init__(self, learnRate: float = 1e-3, epsilon: float = 1e-16, nodeinfo: NodeInfo | None = None) -> None:
         super().__init__(nodeinfo)
         self._setRate("learnRate", learnRate)
         self._setRate("epsilon", epsilon)

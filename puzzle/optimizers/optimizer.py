@@ -12,23 +12,27 @@ from puzzle.kernels.norm import statisticsType
 from puzzle.modules.module import Module
 from puzzle.optimizers import storage
 from puzzle.optimizers.states import GlobalStates, LocalStates, State
+from puzzle.ranks import NodeInfo
 from puzzle.variable import Variable
 
 
 class Optimizer:
     """The base of every optimizer. Hyperparameters are attributes, and may be changed between steps.
 
-    `schedule`, if set, is a function from the number of steps taken to a factor on `learnRate`.
+    `schedule`, if set, is a function from the number of steps taken to a factor on `learnRate`. With the
+    `nodeinfo` of `puzzle.distributed.runGrid`, each step takes the mean of the nodes' gradients.
     A subclass overrides `updateVar` and, if it keeps arrays for each variable, `setupState`.
     """
 
     learnRate: float
+    nodeinfo: NodeInfo | None = None
     _ownsLearnRate: ClassVar[bool] = True  # False where PuzzleLib's files hold something else by that name.
     _countsMissedSteps: ClassVar[bool] = False  # True where the rule reads `_ownSteps`.
 
-    def __init__(self, nodeinfo: None = None) -> None:
-        if nodeinfo is not None:
-            raise OptimizerError(f"{self}: this release trains in one process, so nodeinfo must be None")
+    def __init__(self, nodeinfo: NodeInfo | None = None) -> None:
+        if not isinstance(nodeinfo, NodeInfo | None):
+            raise OptimizerError(f"{self}: nodeinfo must be None or what runGrid gives its target, got {nodeinfo!r}")
+        self.nodeinfo = nodeinfo
         self.module: Module | None = None
         self.hooks: list[Callable[..., object]] = []
         self.schedule: Callable[[int], float] | None = None
@@ -66,6 +70,8 @@ class Optimizer:
         for var in mod.getVarTable():
             if var.data.device is not currentDevice():
                 raise OptimizerError(f"{self}: {misplaced(var.data)}")
+        if self.nodeinfo is not None:
+            self.nodeinfo.comm._copyFromFirst(self, [var.data for var in mod.getVarTable()])
         states = GlobalStates() if useGlobalState else LocalStates()
         states.match(mod, self.setupState)
         self.module, self.t, self._states = mod, 0, states
@@ -85,6 +91,9 @@ class Optimizer:
         states, base, rate = self._matched(), self.learnRate, self.currentRate
         merge = all(type(hook).__module__.startswith("puzzle.") for hook in self.hooks)  # Ours treat elements alike.
         steps = [step for step in states.steps(merge) if not step[0].frozen]
+        if self.nodeinfo is not None and self.nodeinfo.gridsize > 1:
+            gradients = [var.grad for var, _, _ in steps if var.grad is not None]
+            self.nodeinfo.comm._blend(gradients, 1 / self.nodeinfo.gridsize)
         for hook in self.hooks:
             if hasattr(hook, "beforeStep"):
                 hook.beforeStep([var for var, _, _ in steps if var._learns])

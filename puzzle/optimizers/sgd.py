@@ -6,13 +6,14 @@ from puzzle.gpuarray import zeros
 from puzzle.kernels.updates import classicMomSGDKer, nesterovMomSGDKer, toVectorAddVectorKer
 from puzzle.optimizers.optimizer import Optimizer
 from puzzle.optimizers.states import State
+from puzzle.ranks import NodeInfo
 from puzzle.variable import Variable
 
 
 class SGD(Optimizer):
     """W += lr * g."""
 
-    def __init__(self, learnRate: float = 1e-3, nodeinfo: None = None) -> None:
+    def __init__(self, learnRate: float = 1e-3, nodeinfo: NodeInfo | None = None) -> None:
         super().__init__(nodeinfo)
         self._setRate("learnRate", learnRate)
 
@@ -26,7 +27,7 @@ class MomentumSGD(SGD):
     momRate: float
     _rule = classicMomSGDKer
 
-    def __init__(self, learnRate: float = 1e-3, momRate: float = 0.9, nodeinfo: None = None) -> None:
+    def __init__(self, learnRate: float = 1e-3, momRate: float = 0.9, nodeinfo: NodeInfo | None = None) -> None:
         super().__init__(learnRate, nodeinfo)
         self._setRate("momRate", momRate)
 

@@ -246,7 +246,7 @@ def test_tensorboard_gets_each_epoch_as_it_ends(blobs, tmp_path):
         while content:  # Each record is a length, its checksum, an event and its checksum.
             (size,) = struct.unpack("<Q", content[:8])
             event, content = events.Event.FromString(content[12 : 12 + size]), content[16 + size :]
-            found |= {event.step: x.simple_value for x in event.summary.value if x.tag == "valLoss"}
+            found.update((event.step, x.simple_value) for x in event.summary.value if x.tag == "valLoss")
         return found
 
     history = trainerOf(classifier()).fit(*blobs, 3, blobs, logDir=tmp_path / "live")

@@ -205,7 +205,7 @@ def test_a_variable_with_an_updater_updates_itself():
         (lambda: SGD(-1), "learnRate must be .* got -1"),
         (lambda: SGD(float("nan")), "got nan"),
         (lambda: Adam(beta1=1), "beta1 must be .* below 1, got 1"),
-        (lambda: SGD(nodeinfo=object()), "nodeinfo must be None"),
+        (lambda: SGD(nodeinfo=object()), "nodeinfo must be None or what runGrid gives"),
         (lambda: SGD().addHook(o.WeightDecay), "expected a hook"),
         (lambda: o.ClipGradNorm(0), "maxNorm must be above 0"),
         (lambda: o.StepDecay(0), "every must be an integer of at least 1, got 0"),

@@ -53,7 +53,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "batchNormSums": WITH_WORKSPACE,
     "batchNormBackward": WITH_WORKSPACE,
     "transpose": (None, [POINTER, POINTER, INDEX, INDEX, INDEX, INDEX]),
-    "philox": (None, [POINTER, INDEX, ctypes.c_uint64, ctypes.c_uint64, INDEX]),
+    "philox": (None, [POINTER, INDEX, INDEX, ctypes.c_uint64, ctypes.c_uint64, INDEX]),
     "runLoop": (None, [POINTER, POINTER, POINTER, INDEX, INDEX]),
 }
 

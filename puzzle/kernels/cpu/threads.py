@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from puzzle import settings
 from puzzle.errors import PuzzleError
 
 MAX_THREADS = 256  # As in src/threads.h.
@@ -19,14 +20,17 @@ def threadCount() -> int:
             raise PuzzleError(f"PUZZLE_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, got {setting!r}")
         return int(setting)
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limits = [cores, MAX_THREADS, *cgroupQuotas()]
+    limits = [len(allowedCores()), settings.mostThreads or MAX_THREADS, MAX_THREADS, *cgroupQuotas()]
 
     # OpenMP allows a list, with a count for each level of nesting. A bad value is not ours to refuse.
     outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if outermost.isdecimal() and int(outermost) > 0:
         limits.append(int(outermost))
     return min(limits)
+
+
+def allowedCores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def cgroupQuotas(root: Path = Path("/")) -> Iterator[int]:

@@ -4,5 +4,5 @@ from puzzle.device.array import GPUArray
 from puzzle.kernels.cuda.launch import THREADS, blocksFor, kernel
 
 
-def philox(words: GPUArray, key: int, stream: int) -> None:
-    kernel("philox", "philox")([blocksFor(words.size, 4 * THREADS)], words.size, words, key, stream)
+def philox(words: GPUArray, key: int, stream: int, firstBlock: int = 0) -> None:
+    kernel("philox", "philox")([blocksFor(words.size, 4 * THREADS)], words.size, firstBlock, words, key, stream)

@@ -6,7 +6,7 @@
 
 typedef struct {
     uint32_t *out;
-    Index count;
+    Index count, firstBlock;
     uint64_t key, stream;
 } Draw;
 
@@ -38,13 +38,15 @@ static void drawTask(const void *job, Index task, Index worker)
     Index end = lesser((task + 1) * TASK_BLOCKS, ceilDiv(draw->count, 4));
     for (Index block = task * TASK_BLOCKS; block < end; block += BATCH) {
         uint32_t batch[4 * BATCH];
-        drawBatch(draw, block, batch);
+        drawBatch(draw, draw->firstBlock + block, batch);
         memcpy(draw->out + 4 * block, batch, lesser(4 * BATCH, draw->count - 4 * block) * sizeof(uint32_t));
     }
 }
 
-/* out[4 b .. 4 b + 3] = Philox(counter = (b, stream), key), cut off at `count`. */
-EXPORT void philox(uint32_t *out, Index count, uint64_t key, uint64_t stream, Index threads)
+/* out[4 b .. 4 b + 3] = Philox(counter = (firstBlock + b, stream), key), cut off at `count`.
+ *
+ * `firstBlock` is a multiple of BATCH, so that no batch carries into the counter's second word. */
+EXPORT void philox(uint32_t *out, Index count, Index firstBlock, uint64_t key, uint64_t stream, Index threads)
 {
-    parallelFor(drawTask, &(Draw){out, count, key, stream}, ceilDiv(count, 4 * TASK_BLOCKS), threads);
+    parallelFor(drawTask, &(Draw){out, count, firstBlock, key, stream}, ceilDiv(count, 4 * TASK_BLOCKS), threads);
 }

@@ -1,8 +1,9 @@
 /* Philox4x32-10, word for word as in kernels/random.py. */
-KERNEL philox(Index count, Uint32 *words, Uint64 key, Uint64 stream)
+KERNEL philox(Index count, Index firstBlock, Uint32 *words, Uint64 key, Uint64 stream)
 {
     FOR_EACH(block, (count + 3) / 4) {
-        Uint32 c[4] = {(Uint32)block, (Uint32)(block >> 32), (Uint32)stream, (Uint32)(stream >> 32)};
+        const Index counter = firstBlock + block;
+        Uint32 c[4] = {(Uint32)counter, (Uint32)(counter >> 32), (Uint32)stream, (Uint32)(stream >> 32)};
         Uint32 k0 = (Uint32)key, k1 = (Uint32)(key >> 32);
         for (int round = 0; round < 10; round++) {
             const Uint64 p0 = (Uint64)c[0] * 0xD2511F53u, p1 = (Uint64)c[2] * 0xCD9E8D57u;

@@ -1,0 +1,72 @@
+"""Finding the other ranks, and sharing a host with them."""
+
+import atexit
+import collections
+import functools
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from puzzle import settings
+from puzzle.distributed.mpi import MpiCommunicator
+from puzzle.errors import DistributedError
+from puzzle.extras import need
+from puzzle.kernels.cpu.threads import allowedCores, cgroupQuotas, threadCount
+from puzzle.ranks import ALONE, Communicator
+
+OWNER = "puzzle.distributed.world"
+FORWARDING_SECONDS = 1  # On an abort, the launcher drops whatever output it has not passed on yet.
+SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+LAUNCH_VARIABLES = (*SIZE_VARIABLES, "PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID")
+
+
+@functools.cache
+def world() -> Communicator:
+    """All the processes that `mpiexec` started, for `Trainer(..., comm=world())`; without `mpiexec`, this one alone.
+
+    From now on the ranks of a host share its cores, and an exception that nothing catches ends the whole job.
+    """
+    if not isLaunched():
+        return ALONE
+    mpi = need("mpi4py.MPI", OWNER)
+    size = mpi.COMM_WORLD.Get_size()
+    if size == 1:
+        if claimed := [os.environ[name] for name in SIZE_VARIABLES if os.environ.get(name, "1") != "1"]:
+            raise DistributedError(
+                f"{OWNER}: {claimed[0]} ranks were started, but MPI sees this one alone; "
+                "use the mpiexec of the MPI library that mpi4py loads"
+            )
+        return ALONE
+
+    comm = MpiCommunicator(mpi, need("mpi4py.util.pkl5", OWNER).Intracomm(mpi.COMM_WORLD.Dup()))
+    atexit.register(comm._leave)
+    sys.excepthook = functools.partial(_reportAndAbort, comm, sys.excepthook)
+
+    host = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
+    masks = host.allgather(allowedCores())
+    settings.mostThreads = shareOfCores(masks, host.Get_rank(), min(cgroupQuotas(), default=None))
+    threadCount.cache_clear()
+    host.Free()
+    return comm
+
+
+def isLaunched() -> bool:
+    return "mpi4py.MPI" in sys.modules or any(name in os.environ for name in LAUNCH_VARIABLES)
+
+
+def shareOfCores(masks: Sequence[set[int]], rank: int, quota: int | None) -> int:
+    """Each core counts in equal parts for the ranks that may use it, so cores that were bound to one are its own."""
+    users = collections.Counter(core for mask in masks for core in mask)
+    bySharers = collections.Counter(users[core] for core in masks[rank])
+    cores = sum(count // sharers for sharers, count in bySharers.items())
+    return max(1, cores if quota is None else min(cores, quota // len(masks)))
+
+
+def _reportAndAbort(comm: MpiCommunicator, report: Any, *error: Any) -> None:
+    report(*error)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(FORWARDING_SECONDS)
+    comm._abort()

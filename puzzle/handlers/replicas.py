@@ -1,0 +1,72 @@
+"""Keeping the ranks' copies of a net alike, while each takes a part of every batch."""
+
+import contextlib
+import logging
+import zlib
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from puzzle.device.array import GPUArray
+from puzzle.handlers.generators import Generators
+from puzzle.kernels.random import Part, partOfBatch
+from puzzle.modules import Module
+from puzzle.nesting import arraysIn
+from puzzle.ranks import Communicator
+
+
+class Sums(Protocol):
+    def read(self) -> np.ndarray: ...
+
+    def write(self, sums: np.ndarray, latest: np.ndarray | None = None) -> None: ...
+
+
+def partOf(total: int, comm: Communicator, fewest: int) -> Part:
+    """Parts differ by one sample at most. Ranks that would get less than `fewest` repeat the first few instead."""
+    takers = max(1, min(comm.size, total // fewest))
+    if comm.rank >= takers:
+        return Part(0, min(fewest, total), total, counts=False)
+    first, end = (total * place // takers for place in (comm.rank, comm.rank + 1))
+    return Part(first, end - first, total)
+
+
+def align(owner: object, comm: Communicator, net: Module, data: Any, facts: dict[str, Any]) -> None:
+    """Check that the ranks agree on the data and the `facts`, and give all of them rank 0's net and generators."""
+    arrays = list(arraysIn(data)) if isinstance(data, list) else []
+    comm._expectAlike(owner, {"shapes of data": [tuple(array.shape) for array in arrays], **facts})
+    if arrays and type(arrays[-1]) is np.ndarray:
+        digests = comm._meet("a comparison of labels", zlib.crc32(arrays[-1].tobytes()))
+        if len(set(digests)) > 1 and not comm.rank:
+            cure = "give each rank all of the data, and call puzzle.seed before any random split"
+            logging.getLogger("puzzle").warning("%s: the ranks hold different labels; %s", owner, cure)
+
+    modules, generators = [module for _, module in net._walk()], Generators(net, data)
+    held = [attr for module in modules for attr in module.attrs.values() if isinstance(attr, GPUArray)]
+    comm._copyFromFirst(owner, [var.data for var in net.getVarTable()] + held)
+    counters = [(module, name) for module in modules for name in module._counters]
+    states, counts = comm.broadcast((generators.states(), [getattr(*counter) for counter in counters]))
+    generators.restore(states)
+    for counter, count in zip(counters, counts, strict=True):
+        setattr(*counter, count)
+
+
+@contextlib.contextmanager
+def pooled(comm: Communicator, part: Part, sums: Sums) -> Iterator[None]:
+    """The block runs one rank's part of a batch. Afterwards the `sums` are as if it had run the whole."""
+    before, token = sums.read(), partOfBatch.set(part)
+    try:
+        yield
+    finally:
+        partOfBatch.reset(token)
+    gain = sums.read() - before if part.counts else np.zeros_like(before)
+    latest = np.sum(comm._meet("the end of a batch", gain.tolist()), axis=0)
+    sums.write(before + latest, latest)
+
+
+def blendGradients(comm: Communicator, net: Module, share: float) -> None:
+    """Running statistics go along, so that the copies are alike after every step."""
+    gradients = [var.grad for var in net.getVarTable() if var.grad is not None and not var.frozen]
+    tracking = [module for _, module in net._walk() if module._usesBatchStatistics and not module.frozen]
+    statistics = [attr for module in tracking for attr in module.attrs.values() if isinstance(attr, GPUArray)]
+    comm._blend(gradients + statistics, share)

@@ -1,0 +1,130 @@
+"""What the ranks run: `mpiexec -n N python -m tests.distributed.jobs NAME FOLDER ...`. Each saves what it returns."""
+
+import os
+import pickle
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import puzzle
+from puzzle import modules as m
+from puzzle.cost import MSE, CrossEntropy, Multi
+from puzzle.distributed import world
+from puzzle.errors import PuzzleError
+from puzzle.handlers import Trainer
+from puzzle.kernels.cpu.threads import threadCount
+from puzzle.optimizers import Adam, ClipGradNorm, MomentumSGD
+from tests.handlers import long_run
+from tests.handlers.long_run import data
+from tests.handlers.test_streams import inMemoryFile, smallWindows
+from tests.helpers import chain, side
+
+
+def convNet():
+    first = [m.Conv2D(2, 5, 3), m.Activation(m.tanh), m.Dropout2D(0.2), m.NoiseInjector(noisetype="gaussian")]
+    return chain(*first, m.Flatten(), m.Dropout(0.3), m.Linear(180, 3))
+
+
+def sequenceNet():
+    attention, rnn = m.MultiHeadAttention(16, 2, dropout=0.2), m.RNN(16, 6, layers=2, mode="gru", dropout=0.2)
+    return chain(m.Reshape((-1, 8, 16), showWarnings=False), attention, m.SwapAxes(0, 1), rnn, m.Linear(6, 3))
+
+
+def trainerOf(make=convNet, cost=CrossEntropy, optimizer=None, batchsize=8, **options):
+    puzzle.seed(world().rank)  # Rank 0's weights and generators must win.
+    (optimizer := optimizer or MomentumSGD(0.02)).setupOn(net := make(), options.pop("useGlobalState", False))
+    return Trainer(net, cost(), optimizer, batchsize=batchsize, comm=world(), **options)
+
+
+def resultOf(trainer):
+    arrays = [var.data for var in trainer.module.getVarTable()]
+    arrays += [attr for _, module in trainer.module._walk() for attr in module.attrs.values()]
+    history = [values for name, values in (trainer.history or {}).items() if name != "seconds"]
+    figures = [trainer.optimizer.t, *np.ravel([trainer.cost.getError(), trainer.cost.getMeanError()])]
+    return np.concatenate([*(array.get().ravel() for array in arrays), np.ravel(history), figures])
+
+
+def agreement(folder):
+    """Ways to train, by name. 41 samples leave a last batch of one, and batches of 8 do not divide by 3."""
+    (x, y), trainers = data(41), {}
+
+    def add(name, *arguments, **options):
+        return trainers.setdefault(name, trainerOf(*arguments, **options))
+
+    add("train").train(x, y)
+    add("from host").trainFromHost(x, y, macroBatchSize=17)
+    add("fit").fit(x, y, 3, data(17), schedule="cosine", keepBest=folder / "best.hdf", logDir=folder / "log")
+    add("accumulated", batchsize=2).fit(x, y, 2, accumulate=4)
+    add("sequences", sequenceNet, batchsize=7).fit(x, y, 2)
+    add("iterable").fit([(x[a:b], y[a:b]) for a, b in [(0, 7), (7, 8), (8, 30)]], epochs=2)
+    add("stopped", onBatchFinish=lambda t: t.currBatch == 3 and world().rank == world().size - 1 and t.stop()).fit(x, y)
+    for name, scale in [("mixed", 2**8), ("overflowing", 2**20)]:
+        add(name, mixedPrecision=True)._precision.restore(np.array([scale, 0, 0]))
+        trainers[name].fit(x, y, 2)
+    add("norm", lambda: chain(m.Flatten(), m.Linear(128, 3), m.BatchNorm(3)), batchsize=19).fit(x, y, 2)
+
+    add("clipped", optimizer=Adam(1e-3, epsilon=1e-4), useGlobalState=True).optimizer.addHook(ClipGradNorm(0.1))
+    trainers["clipped"].module[0].freeze()
+    trainers["clipped"].fit(x, y, 2)
+
+    def twoHeads():
+        return chain(m.Flatten(), m.Replicate(2), side(m.Linear(128, 3), m.Linear(128, 2)))
+
+    add("two costs", twoHeads, lambda: Multi().append(CrossEntropy()).append(MSE())).fit(x, [y, x[:, :, 0, 0]], 2)
+    with inMemoryFile() as file, smallWindows(9000, 1500):
+        add("on disk").fit(file.create_dataset("x", data=x), y, 2)
+    return {name: resultOf(trainer) for name, trainer in trainers.items()} | {"threads": threadCount()}
+
+
+def caught(folder):
+    """Each fault arises on one rank, or in the difference between two. The job goes on after all of them."""
+    (x, y), isLast, messages = data(16), world().rank == world().size - 1, []
+
+    class Own(Trainer):
+        def handleBatch(self, batch, idx, state):
+            pass
+
+    spoilt, trainer = x.copy(), trainerOf()
+    spoilt[7] = np.nan
+    for attempt in (
+        lambda: trainerOf(onBatchFinish=lambda _: isLast and {}["key"]).fit(x, y),
+        lambda: trainerOf().fit(spoilt, y, random=False),
+        lambda: trainerOf().fit(x, y, epochs=0 if isLast else 1),
+        lambda: trainerOf().train(x[isLast:], y[isLast:]),
+        lambda: trainerOf(batchsize=8 + isLast).train(x, y),
+        lambda: trainerOf(lambda: chain(m.Flatten(), m.Linear(128, 3 + isLast))).train(x, y),
+        lambda: trainerOf().train([(x, y)] * (1 + isLast)),
+        lambda: trainerOf().fit(x, y, checkpoint=folder),
+        lambda: Own(trainer.module, trainer.cost, trainer.optimizer, comm=world()).train(x, y),
+    ):
+        try:
+            attempt()
+        except (PuzzleError, KeyError) as error:
+            messages.append(f"{type(error).__name__}: {error}")
+    return messages, world().mean(world().rank), world().broadcast(f"of rank {world().rank}")
+
+
+def fails(folder, how):
+    """The last rank fails in the middle of a run, or while the others are busy with something else."""
+
+    def fail(trainer):
+        if trainer.optimizer.t == 3 and world().rank == world().size - 1:
+            {"raise": lambda: 1 / 0, "exit": sys.exit, "kill": lambda: os.kill(os.getpid(), signal.SIGKILL)}[how]()
+
+    if how == "outside":
+        time.sleep(100 / (world().size - 1 - world().rank))
+    if how == "leave" and world().rank:
+        return
+    trainerOf(onBatchFinish=fail).fit(*data(), 1000)
+
+
+def longRun(folder, *arguments):
+    long_run.main(folder / "run.hdf", *arguments, comm=world())
+
+
+if __name__ == "__main__":
+    result = globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
+    Path(sys.argv[2], f"{world().rank}.result").write_bytes(pickle.dumps(result))
