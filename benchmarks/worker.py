@@ -34,10 +34,16 @@ class Memory:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def serve(step: Callable[[], object], lastLoss: Callable[[], float], memory: Memory, description: str) -> None:
+def serve(
+    step: Callable[[], object],
+    lastLoss: Callable[[], float],
+    memory: Memory,
+    description: str,
+    checkedSteps: int = CHECKED_STEPS,
+) -> None:
     """Report the first losses; then, for each count on standard input, time that many steps."""
     losses = []
-    for _ in range(CHECKED_STEPS):
+    for _ in range(checkedSteps):
         step()
         losses.append(lastLoss())
     memory.forgetSetUp()

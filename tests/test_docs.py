@@ -17,12 +17,13 @@ def runPage(name):
     return namespace
 
 
-def test_the_readme_trains_a_classifier(capsys):
-    runPage("README.md")
-    *_, verdict, accuracy = capsys.readouterr().out.splitlines()
+def test_the_readme_trains_a_classifier(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = runPage("README.md")
+    lines = capsys.readouterr().out.splitlines()
 
-    assert verdict == "Passed."
-    assert float(accuracy.split()[-1]) > 0.9
+    assert "Passed." in lines
+    assert max(page["history"]["valAccuracy"]) > 0.9
 
 
 def test_the_guide_fits_its_function():
@@ -50,6 +51,15 @@ def test_the_autodiff_page_runs_and_its_assertions_hold():
     page = runPage("docs/autodiff.md")
 
     assert page["twin"](page["data"]).get().tolist() == page["net"](page["data"]).get().tolist()
+
+
+def test_the_training_pages_learn_and_resume(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = runPage("docs/distributed.md"), runPage("docs/distributed.md")
+
+    assert max(runPage("docs/training.md")["history"]["valAccuracy"]) > 0.9
+    assert first["history"]["accuracy"][-1] > 0.85
+    assert second["history"] == first["history"]
 
 
 def test_the_reference_is_up_to_date_and_has_every_public_class():
