@@ -38,7 +38,7 @@ def withTorch(net: Any, data: Any, variant: str) -> Peer:
 
 
 def withOnnxRuntime(net: Any, data: Any, path: Path, threads: int) -> Peer:
-    import onnxruntime  # type: ignore[import-not-found, import-untyped, unused-ignore]
+    import onnxruntime
 
     with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the conversation.
         torch.onnx.export(net, (data,), path, input_names=["data"], verbose=False)

@@ -102,7 +102,7 @@ class Fitting:
         with contextlib.ExitStack() as stack:
             log = None if logDir is None or trainer.comm.rank else stack.enter_context(openLog(OWNER, logDir))
             stack.enter_context(self._keeper.holdingSignals())
-            progress = self._keeper.open(len(Means(trainer.cost, self._metrics).read()))
+            progress = self._keeper.open(Means(trainer.cost, self._metrics))
             stack.enter_context(self._adjusted(schedule, progress.firstStep))
             history = trainer.history = progress.history
             while history.epochs < self._epochs and history.epochs - (history.bestEpoch or 0) < self._patience:

@@ -88,6 +88,10 @@ class Means:
         ofCosts = [x for cost in self._cost._walk() for x in (float(cost.accumErr), cost.numOfSamples)]
         return np.array([self._count, *self._sums.values(), *ofCosts])
 
+    def couldBe(self, sums: np.ndarray) -> bool:
+        """Whether, as a result of `read`, they have counts of samples where those belong."""
+        return all(0 <= count < math.inf for count in (sums[0], *sums[2 + len(self._sums) :: 2]))
+
     def write(self, sums: np.ndarray, latest: np.ndarray | None = None) -> None:
         """The reverse of `read`. `latest` is what the last batch has added."""
         first = 1 + len(self._sums)

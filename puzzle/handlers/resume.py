@@ -50,9 +50,9 @@ class Keeper:
     def holdingSignals(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._file is None else self._interrupts.held()
 
-    def open(self, sums: int) -> Progress:
+    def open(self, means: Means) -> Progress:
         """A new run is saved at once, so that a path that cannot be written shows before any time is spent."""
-        progress = None if self._file is None else self._file.load(sums)
+        progress = None if self._file is None else self._file.load(means)
         if progress is None:
             progress = Progress(self._trainer.optimizer.t)
             if self._file is not None:

@@ -14,6 +14,7 @@ from puzzle.errors import CheckpointError
 from puzzle.files import removeLeftovers, writeAtomically
 from puzzle.handlers.generators import Generators, States, checked
 from puzzle.handlers.history import History
+from puzzle.handlers.measures import Means
 from puzzle.kernels.conv import ConvAlgo
 from puzzle.modules.conv import FilterBank
 
@@ -68,7 +69,7 @@ class RunFile:
         with hdf.explaining(OWNER, "save", self._path):
             writeAtomically(self._path, image.getbuffer())
 
-    def load(self, sums: int) -> Progress | None:
+    def load(self, means: Means) -> Progress | None:
         """Restore everything, or nothing; None if there is no file yet. Only rank 0 needs to see the file."""
         comm, content = self._trainer.comm, None
         with hdf.explaining(OWNER, "resume from", self._path):
@@ -84,10 +85,10 @@ class RunFile:
             with hdf.reading(content) as file:
                 if "run/settings" not in file:
                     raise CheckpointError("it is not the checkpoint of a run; name another file, or delete this one")
-                progress, generators = self._readProgress(file, sums), self._readGenerators(file, "current")
+                progress, generators = self._readProgress(file, means), self._readGenerators(file, "current")
                 rates, frozen, scaler = (_like(file, *pair) for pair in self._figures().items())
                 algorithms = self._readAlgorithms(file)
-            self._loadWeights(content)
+            self._loadWeights(content, progress.best)
 
         self._generators.restore(generators)
         self._trainer._precision.restore(scaler)
@@ -134,7 +135,7 @@ class RunFile:
             "lossScale": self._trainer._precision.state(),
         }
 
-    def _readProgress(self, file: hdf.Reader, sums: int) -> Progress:
+    def _readProgress(self, file: hdf.Reader, means: Means) -> Progress:
         stored, isMidway = _json(file, "settings", dict), "run/batches" in file
         for name, value in (self._settings | self._batchingNow() if isMidway else self._settings).items():
             if stored.get(name) != value:
@@ -145,18 +146,18 @@ class RunFile:
         epochs = min((*file.form("run/history")[0], 0, 0)[1], MOST_EPOCHS)
         for row in file.fitting("run/history", (len(columns), epochs), DOUBLE, "the history").T:
             progress.history._append(dict(zip(columns, map(float, row), strict=True)))
-        if (best := file.integer("run/bestEpoch")) > epochs or progress.firstStep > file.integer(
-            f"{OPTIMIZER}.attrs/t"
-        ):
+        best, steps = file.integer("run/bestEpoch"), file.integer(f"{OPTIMIZER}.attrs/t")
+        if best > epochs or progress.firstStep > steps:
             raise CheckpointError("its counts of steps and epochs do not fit together")
         progress.history.bestEpoch = best or None
         progress.best = _bytes(file, "best") or None
 
         if isMidway:
-            learnRate, seconds, *totals = _like(file, "epoch", np.empty(2 + sums, DOUBLE)).tolist()
+            learnRate, seconds, *totals = _like(file, "epoch", np.empty(2 + len(means.read()), DOUBLE)).tolist()
             generators = self._readGenerators(file, "opening"), self._readGenerators(file, "current")
             progress.position = Position(file.integer("run/batches"), *generators, np.array(totals), learnRate, seconds)
-            if not 0 < progress.position.batches <= math.ceil(stored["samples"] / stored["batchsize"]):
+            isInside = 0 < progress.position.batches <= math.ceil(stored["samples"] / stored["batchsize"])
+            if not (isInside and means.couldBe(progress.position.sums)):
                 raise CheckpointError("its position lies outside an epoch")
         return progress
 
@@ -169,11 +170,13 @@ class RunFile:
             raise CheckpointError(f"it is of a net with {len(stored)} convolutions, not {len(self._convolutions())}")
         return [[None if name is None else ConvAlgo(name) for name in row] for row in stored]
 
-    def _loadWeights(self, content: bytes) -> None:
+    def _loadWeights(self, content: bytes, best: bytes | None) -> None:
         net, optimizer = self._trainer.module, self._trainer.optimizer
         earlier = net.save(compress=None, withBlueprint=False)
-        net.load(content)
         try:
+            if best is not None:
+                net.load(best)  # Damage must show now, and not when the run is over.
+            net.load(content)
             optimizer.load(content, OPTIMIZER)
         except BaseException:
             net.load(earlier)
