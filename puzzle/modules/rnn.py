@@ -4,6 +4,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.arguments import oneOf, realNumber, wholeNumber
+from puzzle.checkpoint.limits import reserveWeights
 from puzzle.device.array import GPUArray, Shape, overlap
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import concatenate, empty, split, zeros
@@ -17,6 +18,8 @@ from puzzle.modules.weighted import WeightedModule
 from puzzle.variable import Variable, aboutToBeLoaded
 
 Params = dict[str, GPUArray]
+
+MOST_LAYERS = 4096
 
 
 class RNNMode(StrEnum):
@@ -84,6 +87,8 @@ class RNN(WeightedModule):
         super().__init__(name, useBias=False)
         self.insize, self.hsize = wholeNumber(self, "insize", insize), wholeNumber(self, "hsize", hsize)
         self.layers = wholeNumber(self, "layers", layers)
+        if self.layers > MOST_LAYERS:
+            raise ModuleError(f"{self}: layers must be at most {MOST_LAYERS}, got {layers}")
         self.mode = oneOf(self, "mode", mode, RNNMode)
         self.direction = oneOf(self, "direction", direction, DirectionMode)
         self.dropout = realNumber(self, "dropout", dropout, below=1)
@@ -94,7 +99,8 @@ class RNN(WeightedModule):
         directions = 2 if self.direction == DirectionMode.bi else 1
         self.descRnn = RnnLayout(self.insize, self.hsize, self.layers, directions, self.mode.value)
         self._params: tuple[GPUArray, dict[int, Params]] | None = None
-        self.setVar("W", Variable(zeros(self.descRnn.size)))
+        reserveWeights(shape := (self.descRnn.size,))
+        self.setVar("W", Variable(zeros(shape)))
         for views in () if aboutToBeLoaded.get() else self.descRnn.byGate(self.W):
             for key, view in views.items():
                 if key.startswith("w"):
@@ -133,7 +139,7 @@ class RNN(WeightedModule):
         sequence = widened(data)
         layers: list[tuple[RandomDrop, list[Sweep]]] = []
         for first in range(0, len(weights), directions):
-            drop = RandomDrop(sequence.shape, self.dropout if self.train and first else 0)
+            drop = RandomDrop(sequence.shape, self.dropout if self.train and first else 0, batchAxis=1)
             sequence = drop(sequence)
             sweeps = [SWEEPS[self.mode](sequence, weights[first + j], reverse=j == 1) for j in range(directions)]
             outputs = [sweep.output for sweep in sweeps]
