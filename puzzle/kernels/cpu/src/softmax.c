@@ -13,7 +13,7 @@ typedef struct {
     float scale;
 } Softmax;
 
-INLINE float sumOfProducts(const float *a, const float *b, Index count)
+INLINE float sumOfRun(const float *a, const float *b, Index count)
 {
     Vec sums = {0};
     Index i = 0;
@@ -24,6 +24,16 @@ INLINE float sumOfProducts(const float *a, const float *b, Index count)
         sum += b ? a[i] * b[i] : a[i];
     for (int lane = 0; lane < LANES; lane++)
         sum += sums[lane];
+    return sum;
+}
+
+/* A float stops growing after 2^24 equal terms, so a long row is summed in runs. */
+INLINE float sumOfProducts(const float *a, const float *b, Index count)
+{
+    const Index run = 1 << 14;
+    double sum = 0;
+    for (Index i = 0; i < count; i += run)
+        sum += sumOfRun(a + i, b ? b + i : NULL, lesser(run, count - i));
     return sum;
 }
 
