@@ -5,7 +5,7 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 	$$name -c '$(IS_RECENT)' 2>/dev/null && echo $$name && break; done)
 BIN = .venv/bin
 
-.PHONY: demo test lint pytorch reference test-builds test-cuda test-gpu gpu-wheels bench
+.PHONY: demo test lint pytorch reference test-sanitizers test-huge test-builds test-cuda test-gpu gpu-wheels bench
 
 demo: .venv/.base
 	$(BIN)/puzzle demo
@@ -24,6 +24,12 @@ pytorch: .venv/.extra-bench
 
 reference: .venv/.base
 	$(BIN)/python docs/make_reference.py
+
+test-sanitizers: .venv/.extra-test
+	$(BIN)/python -m pytest -m sanitizers tests/builds
+
+test-huge: .venv/.extra-test
+	$(BIN)/python -m pytest -m huge tests/kernels
 
 test-builds: .venv/.extra-dev .venv/.extra-zig
 	$(BIN)/python -m pytest -m slow

@@ -14,16 +14,18 @@ from tests.helpers import ROOT, environment, runPython
 
 pytestmark = pytest.mark.slow
 
+KERNEL_TESTS = [
+    f"tests/kernels/test_{name}.py"
+    for name in ("blocks", "conv", "elementwise", "matrix", "norm_softmax", "pool", "random")
+]
 TUNED_TESTS = [
-    *(
-        f"tests/kernels/test_{name}.py"
-        for name in ("blocks", "conv", "elementwise", "matrix", "norm_softmax", "pool", "random")
-    ),
+    *KERNEL_TESTS,
     "tests/modules",
     "tests/cost",
     "tests/handlers/test_fusion.py",
     "tests/handlers/test_branches.py",
 ]
+needsSanitizers = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux")
 x86Only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
 
 
@@ -31,9 +33,16 @@ def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
 
 
-def runTunedTests(**settings):
+def sanitized(flags):
+    """The settings that build the kernels with AddressSanitizer."""
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    flags = f"{flags} -fsanitize=address"
+    return {"CC": "gcc", "PUZZLE_CFLAGS": flags, "LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+
+
+def runTunedTests(tests=TUNED_TESTS, **settings):
     assert "tuned path:          on" in runPython("from puzzle.cli import main; main(['info'])", **settings).stdout
-    command = [sys.executable, "-m", "pytest", "-xq", "--capture=sys", "-p", "no:cacheprovider", *TUNED_TESTS]
+    command = [sys.executable, "-m", "pytest", "-xq", "--capture=sys", "-p", "no:cacheprovider", *tests]
     result = subprocess.run(command, cwd=ROOT, env=environment(**settings), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-5000:]
 
@@ -54,9 +63,36 @@ def test_other_vector_widths(flags):
 @needs("gcc")
 @pytest.mark.parametrize("lanes", [8, 16])
 def test_under_the_sanitizers(lanes):
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    flags = f"-O1 -g -DLANES={lanes} -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all"
-    runTunedTests(CC="gcc", PUZZLE_CFLAGS=flags, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
+    runTunedTests(**sanitized(f"-O1 -g -DLANES={lanes} -fsanitize=undefined -fno-sanitize-recover=all"))
+
+
+@pytest.mark.sanitizers
+@needsSanitizers
+def test_a_few_cases_of_each_kernel_under_the_address_sanitizer():
+    # Unoptimised, since compiling takes most of the time.
+    chosen = "(agree or match_numpy or layout or draws or batch_norm or sweeps or attention) and not many_blocks"
+    runTunedTests([*KERNEL_TESTS, "-k", chosen], PUZZLE_TEST_EXAMPLES=6, **sanitized("-O0 -g1"))
+
+
+@pytest.mark.sanitizers
+@needsSanitizers
+def test_the_thread_pool_under_the_thread_sanitizer(tmp_path):
+    sources = [ROOT / "tests/builds/pool_stress.c", SOURCE_FOLDER / "threads.c"]
+    flags = ["-std=gnu11", "-O1", "-g", "-fsanitize=thread", "-pthread", f"-I{SOURCE_FOLDER}"]
+    subprocess.run(["gcc", *flags, *sources, "-o", tmp_path / "stress"], check=True)
+
+    def run(*arguments):
+        command = [tmp_path / "stress", *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        if "FATAL: ThreadSanitizer" in result.stderr or result.returncode < 0:
+            # Older runtimes cannot cope with how widely newer kernels scatter addresses.
+            command = ["setarch", platform.machine(), "--addr-no-randomize", *command]
+            result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+        return result
+
+    sound, racy = run(), run("share-scratch")
+    assert (sound.returncode, sound.stderr) == (0, "")
+    assert "data race" in racy.stderr
 
 
 @needs("clang")
