@@ -28,9 +28,7 @@ def saveSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:
     tensors |= {key: np.array(getattr(*place), np.int64) for key, place in _countersOf(net).items()}
     content = need("safetensors.numpy", "saveSafetensors").save(tensors)
     with explaining(net, "save", path):
-        if (target := Path(path).expanduser()).exists() and not target.is_file():
-            raise CheckpointError("it exists, and is not a regular file")
-        writeAtomically(target, content)
+        writeAtomically(Path(path), content)
 
 
 def loadSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:

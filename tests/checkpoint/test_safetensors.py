@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-import puzzle
 from puzzle import modules as m
 from puzzle.checkpoint import CheckpointError, loadSafetensors, saveSafetensors
 from puzzle.models import loadLeNet
@@ -63,6 +62,7 @@ def test_bad_paths_and_other_files_are_named(tmp_path):
 
     with pytest.raises(CheckpointError, match=r"net\.hdf': it is damaged, or not a safetensors file"):
         loadSafetensors(net, tmp_path / "net.hdf")
-    for action in (loadSafetensors, saveSafetensors):
-        with pytest.raises(puzzle.errors.CheckpointError, match="No such file"):
-            action(net, tmp_path / "no/such.safetensors")
+    with pytest.raises(CheckpointError, match="No such file"):
+        loadSafetensors(net, tmp_path / "no/such.safetensors")
+    with pytest.raises(CheckpointError, match="not a regular file"):
+        saveSafetensors(net, tmp_path)
