@@ -98,18 +98,14 @@ def write(target: Any, contents: Contents) -> bytes | None:
         return None
     if not (target is None or isinstance(target, str | os.PathLike)):
         raise CheckpointError(f"expected a path, an open h5py file or None, got {type(target).__name__}")
-    path = None if target is None else Path(target).expanduser()
-    if path is not None and path.exists() and not path.is_file():
-        raise CheckpointError("it exists, and is not a regular file")
 
     # Built in memory, because HDF5 does not recover from a write that fails.
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
         _fill(file, contents)
-    if path is None:
+    if target is None:
         return image.getvalue()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    writeAtomically(path, image.getbuffer())
+    writeAtomically(Path(target), image.getbuffer())
     return None
 
 
