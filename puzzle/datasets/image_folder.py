@@ -1,5 +1,7 @@
 """A folder of pictures as data for the handlers."""
 
+from __future__ import annotations
+
 import copy
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +17,6 @@ from puzzle.device.array import allocate
 from puzzle.errors import DatasetError
 from puzzle.extras import need
 from puzzle.images import readImage
-from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.random import RandomGenerator, globalRng
 
 MOST_LISTED = 20
@@ -134,6 +135,8 @@ class ImageFolder:
 def _onAllCores(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     """Pillow lets go of the interpreter while it decodes and resizes."""
     from concurrent.futures import ThreadPoolExecutor
+
+    from puzzle.kernels.cpu.threads import threadCount
 
     with ThreadPoolExecutor(threadCount()) as pool:
         return list(pool.map(work, items))

@@ -1,5 +1,7 @@
 """From a decoded picture to a net's input: crop, resize, flip and normalise."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

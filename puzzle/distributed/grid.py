@@ -2,10 +2,8 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -72,6 +70,9 @@ def findMpiexec() -> str | None:
 
 
 def _spawn(size: int, messages: list[Any]) -> None:
+    import subprocess
+    import tempfile
+
     need("mpi4py", OWNER)
     pickler = need("cloudpickle", OWNER)  # It sends a script's own functions whole, so the script is not run again.
     if (mpiexec := findMpiexec()) is None:

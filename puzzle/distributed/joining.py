@@ -13,7 +13,6 @@ from puzzle import settings
 from puzzle.distributed.mpi import MpiCommunicator
 from puzzle.errors import DistributedError
 from puzzle.extras import need
-from puzzle.kernels.cpu.threads import allowedCores, cgroupQuotas, threadCount
 from puzzle.ranks import ALONE, Communicator
 
 OWNER = "puzzle.distributed.world"
@@ -43,13 +42,18 @@ def world() -> Communicator:
     comm = MpiCommunicator(mpi, need("mpi4py.util.pkl5", OWNER).Intracomm(mpi.COMM_WORLD.Dup()))
     atexit.register(comm._leave)
     sys.excepthook = functools.partial(_reportAndAbort, comm, sys.excepthook)
+    _shareHost(mpi)
+    return comm
+
+
+def _shareHost(mpi: Any) -> None:
+    from puzzle.kernels.cpu.threads import allowedCores, cgroupQuotas, threadCount
 
     host = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
     masks = host.allgather(allowedCores())
     settings.mostThreads = shareOfCores(masks, host.Get_rank(), min(cgroupQuotas(), default=None))
     threadCount.cache_clear()
     host.Free()
-    return comm
 
 
 def isLaunched() -> bool:

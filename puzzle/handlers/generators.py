@@ -49,4 +49,6 @@ def checked(states: States) -> States:
         words, position = states[name][:TWISTER_WORDS], states[name][TWISTER_WORDS]
         if not (((words >= 0) & (words < 1 << 32)).all() and (words[1:] >= 1).any() and 0 <= position <= TWISTER_WORDS):
             raise CheckpointError(f"the state of the generator {name!r} is damaged")
+    if (states["device"][:, 1] >= 1 << 63).any():
+        raise CheckpointError("the count of a generator's draws is damaged")
     return states
