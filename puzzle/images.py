@@ -1,5 +1,6 @@
 """Decoding a picture as a viewer would show it."""
 
+import contextlib
 import os
 from typing import IO, Any
 
@@ -14,6 +15,9 @@ __all__: list[str] = []
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 MOST_PIXELS = 1 << 28
 GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16L", "I;16B")
+ORIENTATION = 0x0112
+TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 
 
 def readImage(
@@ -23,18 +27,31 @@ def readImage(
 
     Errors call it `name`, or by its path. With `atLeast`, a JPEG may come reduced, with no side shorter than that.
     """
-    Image, ImageOps = need("PIL.Image", user), need("PIL.ImageOps", user)
+    Image = need("PIL.Image", user)
     Image.init()
     try:
-        with Image.open(source, formats=[kind for kind in FORMATS if kind in Image.OPEN]) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is to be turned.
+        with (
+            open(source, "rb") if isinstance(source, str | os.PathLike) else contextlib.nullcontext(source) as file,
+            Image.open(file, formats=[kind for kind in FORMATS if kind in Image.OPEN]) as image,
+        ):
             if image.width * image.height > MOST_PIXELS:
                 raise ValueError(f"it has {image.width}x{image.height} pixels, and the limit is {MOST_PIXELS:,}")
             if atLeast is not None:
                 image.draft(None, (atLeast, atLeast))
-            return _flattened(Image, ImageOps.exif_transpose(image))
+            return _flattened(Image, _upright(Image, image))
     except Exception as error:  # Decoders raise errors of many kinds for damaged data.
         reason = "it is damaged, or not a picture" if isinstance(error, Image.UnidentifiedImageError) else error
         raise DatasetError(f"{user}: cannot read the image {source if name is None else name}: {reason}") from error
+
+
+def _upright(Image: Any, image: Any) -> Any:
+    """Pillow's own function writes the EXIF anew, and so fails on the sloppy fields that viewers overlook."""
+    image.load()  # A TIFF turns itself here.
+    turn = None
+    with contextlib.suppress(Exception):
+        turn = TURNS.get(image.getexif().get(ORIENTATION))
+    return image.copy() if turn is None else image.transpose(Image.Transpose[turn])
 
 
 def _flattened(Image: Any, image: Any) -> Any:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 VERSION_KEY = "formatVersion"
+SAFETENSORS = ".safetensors"
 HDF_FAILURES = (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError, MemoryError)
 
 
@@ -98,6 +99,8 @@ def write(target: Any, contents: Contents) -> bytes | None:
         return None
     if not (target is None or isinstance(target, str | os.PathLike)):
         raise CheckpointError(f"expected a path, an open h5py file or None, got {type(target).__name__}")
+    if target is not None and Path(target).suffix == SAFETENSORS:
+        raise CheckpointError("this would be HDF5 under the name of another format; call saveSafetensors")
 
     # Built in memory, because HDF5 does not recover from a write that fails.
     image = io.BytesIO()
@@ -199,6 +202,10 @@ def reading(source: Any) -> Iterator[Reader]:
         try:
             file = h5py.File(stream, "r")
         except (OSError, OverflowError) as error:
+            if isinstance(source, str | os.PathLike) and Path(source).suffix == SAFETENSORS:
+                raise CheckpointError(
+                    "it is not HDF5; for safetensors, build the net and call loadSafetensors"
+                ) from None
             raise CheckpointError(f"it is cut short, damaged or not HDF5 at all ({error})") from None
         with file:
             yield Reader(file)

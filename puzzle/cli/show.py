@@ -18,7 +18,7 @@ def addShow(commands: Any) -> None:
     show = commands.add_parser("show", help="print the net in a checkpoint, and summarise or draw it")
     show.add_argument("checkpoint", type=Path, help="a file that a net's save() wrote")
     about = "print each layer's output shape and arithmetic for an input such as 1,3,224,224; repeat for several inputs"
-    show.add_argument("--shape", type=_shape, action="append", metavar="N,C,H,W", help=about)
+    show.add_argument("--shape", "--input-shape", type=_shape, action="append", metavar="N,C,H,W", help=about)
     show.add_argument("--draw", type=Path, metavar="FILE", help="draw the net into a .svg, .png, .pdf or .dot file")
     show.add_argument("--depth", type=int, metavar="N", help="draw the containers N levels down as one box each")
     show.set_defaults(run=lambda args: showCheckpoint(args.checkpoint, args.shape, args.draw, args.depth))
@@ -87,7 +87,7 @@ def _structure(file: hdf.Reader) -> str:
 
 
 def _shape(text: str) -> tuple[int, ...]:
-    sizes = re.split(r"\s*[,x]\s*", text.strip("()[], "))
+    sizes = re.split(r"\s*[,x]\s*", re.sub(r"^(None|N|n)", "1", text.strip("()[], ")))
     if not all(size.isdecimal() and int(size) > 0 for size in sizes):
         raise argparse.ArgumentTypeError(f"expected sizes of at least 1, as in 1,3,224,224; got {text!r}")
     return tuple(map(int, sizes))

@@ -9,8 +9,10 @@ from puzzle.errors import DatasetError
 
 OWNER = "ImageFolder"
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
-SUFFIXES |= {".ppm", ".pgm", ".pbm"}
+SUFFIXES |= {".ppm", ".pgm", ".pbm", ".pnm", ".mpo"}
 UNREADABLE = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}
+UNREADABLE |= {".jp2", ".tga", ".psd", ".dcm"}
+SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 
 
@@ -29,6 +31,8 @@ def picturesByClass(root: Path, classes: Sequence[str] | None) -> dict[str, list
     if not any(found.values()):
         raise DatasetError(f"{OWNER}: {root} has no pictures; expected a subfolder of them for each class")
     if classes is None:
+        if len(found) > 1 and SPLITS.issuperset(name.lower() for name in found):
+            raise DatasetError(f"{OWNER}: {root} holds {' and '.join(found)}, which look like splits; give one of them")
         if empty := [name for name, files in found.items() if not files]:
             raise DatasetError(f"{OWNER}: {root / empty[0]} has no pictures; remove it, or give `classes`")
         return found
@@ -61,4 +65,4 @@ def _pictures(folder: Path, above: set[Path]) -> Iterator[Path]:
         elif entry.suffix.lower() in SUFFIXES:
             yield entry
         elif entry.suffix.lower() in UNREADABLE and entry.stem not in twins:
-            raise DatasetError(f"{OWNER}: {entry} is in a format that Pillow cannot read; convert it to JPEG")
+            raise DatasetError(f"{OWNER}: {entry} is in a format that is not read; convert it to JPEG")

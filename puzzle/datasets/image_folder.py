@@ -88,6 +88,8 @@ class ImageFolder:
 
     def read(self, *paths: str | os.PathLike[str]) -> np.ndarray:
         """Any picture files as one batch, prepared as this folder's are in eval mode."""
+        if strangers := [path for path in paths if not isinstance(path, str | os.PathLike)]:
+            raise DatasetError(f"{OWNER}: read takes paths, as in read(*paths), got {type(strangers[0]).__name__}")
         return self._batchOf(paths, [None] * len(paths))
 
     def check(self) -> None:

@@ -6,8 +6,19 @@ from typing import Any
 import numpy as np
 
 from puzzle.device.array import valuesOf
+from puzzle.errors import DivergenceError
 from puzzle.modules import Module
 from puzzle.nesting import arraysIn
+
+LOWER_RATE = "a lower rate may help"
+BY_A_STEP = f"as a step has left it; {LOWER_RATE}, and gradientCheck would find a later layer whose gradient is wrong"
+
+
+def checkWeights(owner: object, net: Module) -> None:
+    """No loss shows what the last step has done."""
+    for var, paths in net.getVarTable().items():
+        if var._learns and (fault := _faultIn(var.data)):
+            raise DivergenceError(f"{owner}: the variable {paths[0]!r} holds {fault}, {BY_A_STEP}")
 
 
 def causeOf(net: Module, cost: object, data: Any, target: Any) -> str:
@@ -42,8 +53,8 @@ def _watched(module: Module, path: str, findings: list[str]) -> Callable[[Any], 
             state = {name: var.data for name, var in module.vars.items()}
             spoilt = [f"whose {name} holds {x} already" for name, array in state.items() if (x := _faultIn(array))]
             place = f" at {path!r}" if path and path != module.name else ""
-            reason = spoilt[0] if spoilt else f"from inputs of up to {largest:.3g}"
-            findings.append(f"the first layer to give {fault} is {module}{place}, {reason}; a lower rate may help")
+            reason = f"{spoilt[0]}, {BY_A_STEP}" if spoilt else f"from inputs of up to {largest:.3g}; {LOWER_RATE}"
+            findings.append(f"the first layer to give {fault} is {module}{place}, {reason}")
 
     return updateData
 

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from puzzle.arguments import wholeNumber
-from puzzle.errors import HandlerError
-from puzzle.handlers import streams
+from puzzle.checkpoint.hdf import SAFETENSORS
+from puzzle.errors import DivergenceError, HandlerError
+from puzzle.handlers import samples, streams
+from puzzle.handlers.divergence import checkWeights
 from puzzle.handlers.generators import Generators
 from puzzle.handlers.history import BOOKKEEPING, History, ofValidation, openLog
 from puzzle.handlers.measures import Assessor, Means, Watch, metricsFrom
@@ -46,7 +48,8 @@ class Fitting:
         self._data = streams.labelled(OWNER, data, labels)
         self._assessor = None
         if validation is not None:
-            self._assessor = Assessor(trainer.module, trainer.cost, self._metrics, validation)
+            _checkClasses(data, validation)
+            self._assessor = Assessor(trainer.module, trainer.cost, self._metrics, validation, stopOnNaN)
             self._assessor.batchsize, self._assessor.prefetch = trainer.batchsize, trainer.prefetch
             self._assessor.fuse, self._assessor._comm = trainer._mayFuse(), trainer.comm
 
@@ -72,6 +75,8 @@ class Fitting:
         self._path = None if isinstance(keepBest, bool) else Path(keepBest).expanduser()
         if self._path and not self._trainer.comm.rank and (self._path.is_dir() or not self._path.parent.is_dir()):
             raise HandlerError(f"{OWNER}: keepBest must be a file in a folder that exists, got {self._path}")
+        if self._path and self._path.suffix == SAFETENSORS:
+            raise HandlerError(f"{OWNER}: keepBest writes HDF5; give True, and call saveSafetensors afterwards")
 
     def keepIn(self, checkpoint: Any, every: int | None) -> None:
         if not isinstance(checkpoint, str | os.PathLike | None):
@@ -84,7 +89,7 @@ class Fitting:
         if self._checkpoint and self._path and self._checkpoint.resolve() == self._path.resolve():
             raise HandlerError(f"{OWNER}: checkpoint and keepBest need a file each, but both are {self._path}")
         if every is not None and not self._isSeekable and not self._trainer.comm.rank:
-            logging.getLogger("puzzle").warning("%s: an iterable of batches is saved between epochs only", OWNER)
+            _warn("an iterable of batches is saved between epochs only")
 
     def run(self, schedule: Any, callbacks: Any, logDir: Any, showsBar: bool | None) -> History:
         trainer, net = self._trainer, self._trainer.module
@@ -97,13 +102,14 @@ class Fitting:
         self._batches, self._showsBar = self._countBatches(), False if trainer.comm.rank else showsBar
         schedule = self._scheduleFrom(schedule, self._batches)
         self._generators = Generators(net, self._data)
-        self._keeper = Keeper(trainer, self._runFile(), self._every, self._isSeekable)
+        self._keeper = Keeper(trainer, self._runFile(), self._every, self._isSeekable, self._checkWeights)
 
         with contextlib.ExitStack() as stack:
             log = None if logDir is None or trainer.comm.rank else stack.enter_context(openLog(OWNER, logDir))
             stack.enter_context(self._keeper.holdingSignals())
             progress = self._keeper.open(Means(trainer.cost, self._metrics))
             stack.enter_context(self._adjusted(schedule, progress.firstStep))
+            stack.enter_context(self._endingWithBest(progress))
             history = trainer.history = progress.history
             while history.epochs < self._epochs and history.epochs - (history.bestEpoch or 0) < self._patience:
                 isWhole = self._runEpoch(progress)
@@ -118,22 +124,37 @@ class Fitting:
                 if trainer._isStopping:
                     break
 
-        if self._keepsBest and progress.best is not None and history.bestEpoch != history.epochs:
-            net.load(progress.best)
         net.evalMode()
         return history
+
+    @contextlib.contextmanager
+    def _endingWithBest(self, progress: Progress) -> Iterator[None]:
+        net, history = self._trainer.module, progress.history
+        try:
+            yield
+        except (DivergenceError, KeyboardInterrupt) as error:
+            if self._keepsBest and progress.best is not None:
+                net.load(progress.best)
+                error.add_note(f"The net has the weights of its best epoch, number {history.bestEpoch}.")
+            raise
+        if self._keepsBest and progress.best is not None and history.bestEpoch != history.epochs:
+            net.load(progress.best)
+
+    def _checkWeights(self) -> None:
+        if self._stopOnNaN:
+            checkWeights(OWNER, self._trainer.module)
 
     def _runFile(self) -> RunFile | None:
         if self._checkpoint is None:
             return None
-        trainer, samples = self._trainer, next(arraysIn(self._data)).shape[0] if self._isSeekable else None
+        trainer, count = self._trainer, next(arraysIn(self._data)).shape[0] if self._isSeekable else None
         settings = {
             "optimizer": type(trainer.optimizer).__name__,
             "mixedPrecision": bool(trainer._precision.state().size),
             "columns": self._columns,
             "monitor": self._monitor,
         }
-        batching = {"samples": samples, "random": self._random}
+        batching = {"samples": count, "random": self._random}
         return RunFile(self._checkpoint, trainer, self._generators, settings, batching)
 
     def _countBatches(self) -> int:
@@ -187,6 +208,7 @@ class Fitting:
             trainer.train(*self._given, random=self._random)
             trainer._watch, trainer._firstBatch, self._batches = None, 0, self._batches or trainer.currBatch
 
+            self._checkWeights()
             row, end = place.means.row(), place.position()
             isWhole = not self._isSeekable or trainer.currBatch == trainer.totalBatches
             keeper.withinEpoch(progress, lambda: end, isDue=not isWhole)
@@ -200,9 +222,26 @@ class Fitting:
     def _judge(self, progress: Progress) -> None:
         history = progress.history
         values = [self._sign * value for value in history[self._monitor]]
+        if math.isnan(values[-1]) and not self._trainer.comm.rank:
+            _warn(f"{self._monitor} is NaN in epoch {history.epochs}, which therefore cannot be the best")
         if math.isnan(values[-1]) or (history.bestEpoch is not None and values[-1] >= values[history.bestEpoch - 1]):
             return
         history.bestEpoch, net = history.epochs, self._trainer.module
         progress.best = net.save(compress=None, withBlueprint=False) if self._keepsBest else None
         if self._path is not None and not self._trainer.comm.rank:
             net.save(self._path, compress=None)
+
+
+def _checkClasses(data: Any, validation: Any) -> None:
+    """Two image folders number their classes by the subfolders that each happens to have."""
+    if samples.isLazy(data) and samples.isLazy(validation) and data.classes != validation.classes:
+        odd = sorted(set(data.classes) ^ set(validation.classes))
+        difference = f"in {odd[0]!r}" if odd else "in their order"
+        raise HandlerError(
+            f"{OWNER}: the classes of the two folders differ {difference}, so their labels would not match; "
+            "give the validation folder classes=train.classes"
+        )
+
+
+def _warn(message: str) -> None:
+    logging.getLogger("puzzle").warning("%s: %s", OWNER, message)

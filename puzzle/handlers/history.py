@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,38 +14,28 @@ BOOKKEEPING = ("learnRate", "seconds")
 PANELS_ACROSS = 3
 
 
-class History(Mapping[str, list[float]]):
-    """What `Trainer.fit` returns: a list of each epoch's values under each name. It prints as a table.
+class History(dict[str, list[float]]):
+    """What `Trainer.fit` returns: a dict with a list of the epochs' values under each name. It prints as a table.
 
     The names are "loss" and each metric, as means over the epoch's batches; the same on the validation data, as
     "valLoss", "valAccuracy" and so on; "learnRate" at the epoch's start; and "seconds". `bestEpoch` counts from 1.
     """
 
-    def __init__(self) -> None:
-        self.bestEpoch: int | None = None
-        self._columns: dict[str, list[float]] = {}
+    bestEpoch: int | None = None
 
-    def __getitem__(self, name: str) -> list[float]:
-        if name not in self._columns:
-            raise KeyError(f"the history has no {name!r}, only {', '.join(self._columns)}")
-        return self._columns[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._columns)
-
-    def __len__(self) -> int:
-        return len(self._columns)
+    def __missing__(self, name: str) -> list[float]:
+        raise KeyError(f"the history has no {name!r}, only {', '.join(self)}")
 
     def __repr__(self) -> str:
         rows = [
             [f"{epoch}{' (best)' * (epoch == self.bestEpoch)}", *(f"{value:.4g}" for value in values)]
-            for epoch, values in enumerate(zip(*self._columns.values(), strict=True), 1)
+            for epoch, values in enumerate(zip(*self.values(), strict=True), 1)
         ]
-        return table(["epoch", *self._columns], rows)
+        return table(["epoch", *self], rows)
 
     @property
     def epochs(self) -> int:
-        return len(self._columns.get("loss", ()))
+        return len(self.get("loss", ()))
 
     def plot(self, path: PathLike | None = None) -> Any:
         """Return a matplotlib Figure with a panel for the loss and for each metric; and save it, if given a path."""
@@ -80,10 +69,10 @@ class History(Mapping[str, list[float]]):
 
     def _append(self, row: dict[str, float]) -> None:
         for name, value in row.items():
-            self._columns.setdefault(name, []).append(value)
+            self.setdefault(name, []).append(value)
 
     def _write(self, log: Any, epoch: int) -> None:
-        for name, values in self._columns.items():
+        for name, values in self.items():
             log.add_scalar(name, values[epoch - 1], epoch)
         log.flush()
 

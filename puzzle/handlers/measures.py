@@ -138,10 +138,12 @@ class Watch:
 class Assessor(Handler):
     """Measures the loss and the metrics on one set of data, in eval mode."""
 
-    def __init__(self, mod: Module, cost: Cost, metrics: dict[str, Metric], given: Any) -> None:
+    def __init__(self, mod: Module, cost: Cost, metrics: dict[str, Metric], given: Any, stopsOnNaN: bool) -> None:
         super().__init__(mod)
-        self._cost, self._metrics = cost, metrics
+        self._cost, self._metrics, self._stopsOnNaN = cost, metrics, stopsOnNaN
         areBatches = isinstance(given, list) and all(isinstance(item, list | tuple) for item in given)
+        if areBatches and len(given) == 2 and any(len(item) != 2 for item in given):
+            areBatches = False
         if isinstance(given, list | tuple) and len(given) == 2 and not areBatches:
             self.data = samples.asPair(self, *given)
         elif areBatches or samples.isLazy(given) or streams.isStream(given):
@@ -171,6 +173,10 @@ class Assessor(Handler):
 
     def handleBatch(self, batch: Any, idx: int, state: Means) -> None:
         with contextlib.nullcontext() if self._part is None else replicas.pooled(self._comm, self._part, state):
+            pin(batch[0])  # For a replay.
             pred = self._schedule.forward(batch[0])
             self._cost(pred, batch[1], queryError=False)
+            if self._stopsOnNaN and not math.isfinite(loss := totalOf(self._cost.getError())):
+                cause = causeOf(self.module, self._cost, *batch)
+                raise DivergenceError(f"{self}: the loss is {loss} in batch {self.currBatch}: {cause}")
             state.add(pred, batch[1])

@@ -41,11 +41,16 @@ class Place:
 
 
 class Keeper:
-    """Without a file it does nothing. `isSeekable` tells whether an epoch can be taken up in its middle."""
+    """Without a file it does nothing. `isSeekable` tells whether an epoch can be taken up in its middle.
 
-    def __init__(self, trainer: Any, file: RunFile | None, every: int | None, isSeekable: bool) -> None:
+    `check` raises if the state is not fit to replace the last one.
+    """
+
+    def __init__(
+        self, trainer: Any, file: RunFile | None, every: int | None, isSeekable: bool, check: Callable[[], None]
+    ) -> None:
         self._trainer, self._file, self._every, self._isSeekable = trainer, file, every, isSeekable
-        self._interrupts = Interrupts()
+        self._check, self._interrupts = check, Interrupts()
 
     def holdingSignals(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._file is None else self._interrupts.held()
@@ -68,6 +73,7 @@ class Keeper:
         if self._file is not None:
             signal = self._agreedSignal()
             if self._isSeekable and (isDue or signal):
+                self._check()
                 self._file.save(Progress(progress.firstStep, progress.history, progress.best, position()))
             self._heed(signal)
 

@@ -11,6 +11,8 @@ from puzzle.errors import HandlerError
 from puzzle.kernels.vector import takeRows
 from puzzle.nesting import arraysIn, mapArrays
 
+MOST_DESCRIBED = 8
+
 
 def asSamples(owner: object, data: Any) -> tuple[Any, int]:
     """Return the data as arrays, leaving those on disk where they are, and their common length."""
@@ -25,11 +27,16 @@ def _asArrays(owner: object, data: Any) -> Any:
         if hasattr(array, "iloc"):
             return _fromPandas(owner, array)
         try:
-            return array if hasattr(array, "shape") and hasattr(array, "dtype") else np.asarray(array)
-        except ValueError as error:
+            return array if hasattr(array, "shape") and _hasOurType(array) else np.asarray(array)
+        except (ValueError, TypeError, RuntimeError) as error:
             raise HandlerError(f"{owner}: expected arrays, got {type(array).__name__}: {error}") from None
 
     return mapArrays(asArray, data)
+
+
+def _hasOurType(array: Any) -> bool:
+    """PyTorch's tensors have types of their own, and are best taken as the NumPy arrays that they can become."""
+    return hasattr(array, "dtype") and (isinstance(array.dtype, np.dtype) or not hasattr(array, "__array__"))
 
 
 def _fromPandas(owner: object, table: Any) -> np.ndarray:
@@ -50,7 +57,13 @@ def _fromPandas(owner: object, table: Any) -> np.ndarray:
 def _commonLength(owner: object, data: Any) -> int:
     shapes = [tuple(array.shape) for array in arraysIn(data)]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
-        described = " and ".join(map(str, shapes))
+        described = " and ".join(map(str, shapes[:MOST_DESCRIBED]))
+        if len(shapes) > MOST_DESCRIBED:
+            described += (
+                f" and {len(shapes) - MOST_DESCRIBED} more; a list is a net's inputs, so np.stack one of samples"
+            )
+        elif () in shapes[1:]:
+            described += "; if that number is the epochs, name it so"
         raise HandlerError(f"{owner}: expected arrays with the same number of samples along axis 0, got {described}")
     if not shapes[0][0]:
         raise HandlerError(f"{owner}: expected at least one sample, got data of shape {shapes[0]}")

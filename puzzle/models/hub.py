@@ -19,6 +19,8 @@ def fileOf(source: str | os.PathLike[str], file: str, revision: str | None) -> P
         raise CheckpointError(f"{OWNER}: expected a model's name or a folder, got {source!r}")
     if (folder := Path(source).expanduser()).is_dir():
         return folder / file
+    if folder.is_file():
+        raise CheckpointError(f"{OWNER}: {os.fspath(source)!r} is a file; give the folder with {CONFIG} and {WEIGHTS}")
     if not isinstance(source, str) or not HUB_NAME.fullmatch(source):
         raise CheckpointError(
             f"{OWNER}: {os.fspath(source)!r} is neither a folder nor a name such as 'timm/resnet18.a1_in1k'"

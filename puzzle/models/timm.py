@@ -19,7 +19,7 @@ from puzzle.variable import weightsAboutToBeLoaded
 # Other members of the family differ in ways that their weights do not all show.
 ARCHITECTURES = re.compile(r"resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d")
 NORM_KEYS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
-INPUT_FACTS = {"mean": "mean", "std": "std", "inputShape": "input_size"}
+INPUT_FACTS = {"mean": ("mean", float), "std": ("std", float), "inputShape": ("input_size", int)}
 
 
 def pretrained(
@@ -48,9 +48,12 @@ def pretrained(
         if classes:
             net.append(Linear(builder.maps, classes, name="fc"))
     facts = config.get("pretrained_cfg")
-    for name, key in INPUT_FACTS.items():
+    for name, (key, kind) in INPUT_FACTS.items():
         if isinstance(facts, dict) and key in facts:
-            net.setAttr(name, np.array(facts[key]))
+            try:
+                net.setAttr(name, np.array(facts[key], float).astype(kind))
+            except (TypeError, ValueError):
+                raise CheckpointError(f"{OWNER}: {key} in {CONFIG} must be numbers, got {facts[key]!r:.80}") from None
     net.evalMode()
     return net
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import puzzle
 from puzzle import modules as m
 from puzzle.checkpoint import CheckpointError, loadSafetensors, saveSafetensors
 from puzzle.models import loadLeNet
@@ -66,3 +67,13 @@ def test_bad_paths_and_other_files_are_named(tmp_path):
         loadSafetensors(net, tmp_path / "no/such.safetensors")
     with pytest.raises(CheckpointError, match="not a regular file"):
         saveSafetensors(net, tmp_path)
+
+
+def test_the_two_formats_are_not_taken_for_each_other(tmp_path):
+    net, path = puzzle.modules.Linear(2, 2), tmp_path / "net.safetensors"
+    with pytest.raises(CheckpointError, match="call saveSafetensors"):
+        net.save(path)
+
+    saveSafetensors(net, path)
+    with pytest.raises(CheckpointError, match="call loadSafetensors"):
+        puzzle.load(path)

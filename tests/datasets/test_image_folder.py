@@ -1,3 +1,4 @@
+import struct
 import unicodedata
 
 import numpy as np
@@ -11,7 +12,7 @@ from puzzle import modules as m
 from puzzle.cost import CrossEntropy
 from puzzle.datasets import DatasetError
 from puzzle.datasets.image_folder import ImageFolder
-from puzzle.handlers import Calculator, Validator
+from puzzle.handlers import Calculator, HandlerError, Validator
 from puzzle.optimizers import Adam
 from tests.handlers.test_handlers import trainerOf
 from tests.handlers.test_streams import Recorder
@@ -23,6 +24,7 @@ RAW = {"mean": 0, "std": 1 / 255}
 ROWS, COLUMNS = np.mgrid[:24, :32]
 COLOUR = np.dstack([8 * COLUMNS, 10 * ROWS, 255 - 4 * (ROWS + COLUMNS)]).astype(np.uint8)
 GREY = COLOUR[..., 2]
+SLOPPY_EXIF = b"Exif\0\0II*\0" + struct.pack("<IH HHII HHI4s I", 8, 2, 274, 3, 1, 6, 282, 2, 3, b"72", 0)
 
 
 def save(path, picture=COLOUR, **options):
@@ -56,6 +58,10 @@ AS_SAVED = {
     "turned left.jpg": (np.rot90(COLOUR), COLOUR, oriented(6)),
     "turned right.jpg": (np.rot90(COLOUR, -1), COLOUR, oriented(8)),
     "turned.tif": (np.rot90(COLOUR), COLOUR, {"exif": oriented(6)["exif"]}),
+    "turned grey.tif": (np.rot90(GREY), GREY, {"exif": oriented(6)["exif"]}),
+    "text for a number.jpg": (np.rot90(COLOUR), COLOUR, {"exif": SLOPPY_EXIF, "quality": 98}),
+    "junk for exif.png": (COLOUR, COLOUR, {"exif": b"Exif\0\0not at all"}),
+    "any map.pnm": (COLOUR, COLOUR, {}),
     "mirrored.png": (COLOUR[:, ::-1], COLOUR, oriented(2)),
     "grey.png": (GREY, GREY, {}),
     "grey.jpg": (GREY, GREY, {"quality": 98}),
@@ -82,6 +88,29 @@ def test_a_picture_is_read_as_a_viewer_shows_it(name, tmp_path):
 
     lossy = "quality" in options and not name.endswith("png")
     np.testing.assert_allclose(read, np.broadcast_to(np.atleast_3d(shown), read.shape), atol=9 if lossy else 1e-3)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("tag", range(1, 9))
+def test_every_orientation_is_undone_as_pillow_would(tag, suffix, tmp_path):
+    from PIL import ImageOps
+
+    for name in ("a/1.png", f"b/1.{suffix}"):
+        save(tmp_path / name, GREY, exif=oriented(tag)["exif"])
+    with Image.open(tmp_path / "a/1.png") as stored:
+        np.testing.assert_array_equal(images.readImage("", tmp_path / name), ImageOps.exif_transpose(stored))
+
+
+def test_folders_that_would_give_the_wrong_labels_are_refused(tmp_path):
+    for name in ("train/blue", "train/red", "val/red"):
+        save(tmp_path / name / "1.png")
+    trainer, train = trainerOf(chain(m.Flatten(), m.Linear(12, 2))), ImageFolder(tmp_path / "train", 2)
+
+    with pytest.raises(DatasetError, match="train and val, which look like splits"):
+        ImageFolder(tmp_path)
+    with pytest.raises(HandlerError, match=r"differ in 'blue'.*classes=train\.classes"):
+        trainer.fit(train, validation=ImageFolder(tmp_path / "val", 2))
+    assert trainer.fit(train, validation=ImageFolder(tmp_path / "val", 2, classes=train.classes)).epochs == 1
 
 
 def test_a_folder_as_people_have_it(tmp_path):

@@ -1,4 +1,5 @@
 import io
+import json
 import math
 import re
 import struct
@@ -162,6 +163,47 @@ def test_a_nan_stops_training_before_its_step_and_names_the_first_layer(onDevice
         trainer.fit(to_gpu(x) if onDevice else x, x.repeat(2, 1), 3, random=False)
     assert (len(states), stateOf(net)) == (3, states[-1])
     assert all("updateData" not in vars(module) for _, module in net._walk())
+
+
+def test_a_nan_in_validation_or_in_the_monitored_metric_is_not_silent(blobs, caplog):
+    spoilt = blobs[0].copy()
+    spoilt[140, 2] = np.nan
+    with pytest.raises(DivergenceError, match=r"validation: the loss is nan in batch 2: .* the batch's data"):
+        trainerOf(chain(m.Linear(4, 3))).fit(*blobs, 3, (spoilt, blobs[1]))
+
+    trainerOf(classifier()).fit(*blobs, metrics={"odd": lambda *_: math.nan}, monitor="odd", higherIsBetter=True)
+    assert "odd is NaN in epoch 1" in caplog.text
+
+
+@pytest.mark.parametrize("every", [None, 1])
+def test_weights_that_a_step_has_spoilt_are_neither_kept_nor_saved(every, blobs, tmp_path):
+    def spoil(trainer):
+        if trainer.optimizer.t == 4:
+            net[0].W.fill(np.nan)
+
+    states, options = [], {"keepBest": True, "checkpoint": tmp_path / "run.hdf", "checkpointEvery": every}
+    trainer = trainerOf(net := classifier(), onBatchFinish=spoil)
+
+    with pytest.raises(DivergenceError, match=r"'0.W' holds NaN, as a step has left it(.|\n)*best epoch, number 1"):
+        trainer.fit(*blobs, 2, callbacks=lambda _: states.append(stateOf(net)), **options)
+    assert [stateOf(net)] == states
+    assert np.isfinite(puzzle.load(tmp_path / "run.hdf")[0].W.get()).all()
+
+
+def test_the_history_is_a_plain_dict_to_other_libraries(blobs):
+    history = trainerOf(classifier()).fit(*blobs, 2, validation=[part.tolist() for part in blobs])
+
+    assert json.loads(json.dumps(history)) == history
+    assert pytest.importorskip("pandas").DataFrame(history).shape == (2, 6)
+
+
+def test_pytorch_tensors_train_as_their_arrays_do(blobs):
+    def run(*data):
+        puzzle.seed(0)
+        (trainer := trainerOf(classifier())).fit(*data, validation=data)
+        return stateOf(trainer.module)
+
+    assert run(*map(pytest.importorskip("torch").tensor, blobs)) == run(*blobs)
 
 
 def test_the_replay_draws_the_same_dropout():
