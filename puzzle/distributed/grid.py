@@ -13,6 +13,7 @@ from puzzle.device.devices import chooseDefault, currentDevice, gpu
 from puzzle.distributed.joining import world
 from puzzle.errors import DistributedError, MissingExtraError
 from puzzle.extras import need
+from puzzle.handlers.interrupts import Interrupts
 from puzzle.ranks import NodeInfo
 
 OWNER = "runGrid"
@@ -86,6 +87,8 @@ def _spawn(size: int, messages: list[Any]) -> None:
     with tempfile.TemporaryDirectory(prefix="puzzle-grid-") as folder:
         (job := Path(folder, "job")).write_bytes(content)
         command = [mpiexec, "-n", str(size), sys.executable, "-c", NODE, str(job)]
-        status = subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
+        # A signal is passed on, and then waits for the nodes, which may have to save.
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL) as nodes, Interrupts(nodes.terminate).held():
+            status = nodes.wait()
     if status:
         raise DistributedError(f"{OWNER}: a node failed, and mpiexec ended with status {status}; see its output")

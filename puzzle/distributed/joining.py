@@ -4,19 +4,18 @@ import atexit
 import collections
 import functools
 import os
+import signal
 import sys
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from puzzle import settings
-from puzzle.distributed.mpi import MpiCommunicator
+from puzzle.distributed.mpi import MpiCommunicator, letOutputThrough
 from puzzle.errors import DistributedError
 from puzzle.extras import need
 from puzzle.ranks import ALONE, Communicator
 
 OWNER = "puzzle.distributed.world"
-FORWARDING_SECONDS = 1  # On an abort, the launcher drops whatever output it has not passed on yet.
 SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 LAUNCH_VARIABLES = (*SIZE_VARIABLES, "PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID")
 
@@ -70,7 +69,12 @@ def shareOfCores(masks: Sequence[set[int]], rank: int, quota: int | None) -> int
 
 def _reportAndAbort(comm: MpiCommunicator, report: Any, *error: Any) -> None:
     report(*error)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    time.sleep(FORWARDING_SECONDS)
     comm._abort()
+
+
+@atexit.register
+def _failLoudly() -> None:
+    """Ranks that wait in `world` for one that has raised before it would wait for ever: MPICH heeds only a signal."""
+    if hasattr(sys, "last_value") and os.environ.get("PMI_SIZE", "1") != "1" and "mpi4py.MPI" not in sys.modules:
+        letOutputThrough()
+        os.kill(os.getpid(), signal.SIGKILL)

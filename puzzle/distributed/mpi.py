@@ -2,6 +2,10 @@
 
 import contextlib
 import ctypes
+import sys
+import threading
+import time
+import traceback
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -17,6 +21,8 @@ T = TypeVar("T")
 
 FAILED, ENDED = "a failure", "its end"
 MOST_AT_ONCE = 1 << 28  # MPI counts elements in 32 bits.
+PATIENCE_SECONDS = 20  # Of a rank that has failed, for the others to come and hear of it.
+FORWARDING_SECONDS = 1
 
 
 class MpiCommunicator(Communicator):
@@ -65,10 +71,22 @@ class MpiCommunicator(Communicator):
                 self._meet("the end of a call")
         except BaseException as error:
             if self._depth == 1 and error is not self._news and not self._isMidway and self._leaver is None:
-                self._gather(FAILED, (type(error).__name__, str(error)))
+                self._tell(error)
             raise
         finally:
             self._depth -= 1
+
+    def _tell(self, error: BaseException) -> None:
+        def giveUp() -> None:
+            traceback.print_exception(error)
+            self._abort()
+
+        timer = threading.Timer(PATIENCE_SECONDS, giveUp)
+        timer.start()
+        try:
+            self._gather(FAILED, (type(error).__name__, str(error)))
+        finally:
+            timer.cancel()
 
     def _leave(self) -> None:
         """As the process ends. MPI would wait for the other ranks, and they for this one."""
@@ -80,6 +98,7 @@ class MpiCommunicator(Communicator):
 
     def _abort(self) -> None:
         if not self._mpi.Is_finalized():
+            letOutputThrough()
             self._mpi.COMM_WORLD.Abort(1)
 
     @contextlib.contextmanager
@@ -102,6 +121,13 @@ class MpiCommunicator(Communicator):
         if ENDED in purposes:
             self._leaver = purposes.index(ENDED)
         return purposes, values
+
+
+def letOutputThrough() -> None:
+    """Before the job is ended by force, when the launcher drops whatever it has not passed on yet."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(FORWARDING_SECONDS)
 
 
 def _errorFrom(purposes: list[str], values: list[Any]) -> Exception:

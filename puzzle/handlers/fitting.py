@@ -17,7 +17,7 @@ from puzzle.handlers.generators import Generators
 from puzzle.handlers.history import BOOKKEEPING, History, ofValidation, openLog
 from puzzle.handlers.measures import Assessor, Means, Watch, metricsFrom
 from puzzle.handlers.resume import Keeper, Place
-from puzzle.handlers.run_file import Progress, RunFile
+from puzzle.handlers.run_file import LABELS, Progress, RunFile
 from puzzle.nesting import arraysIn
 from puzzle.optimizers import CosineDecay, WarmUp
 
@@ -88,6 +88,9 @@ class Fitting:
             raise HandlerError(f"{OWNER}: checkpointEvery needs a path as checkpoint")
         if self._checkpoint and self._path and self._checkpoint.resolve() == self._path.resolve():
             raise HandlerError(f"{OWNER}: checkpoint and keepBest need a file each, but both are {self._path}")
+        if checkpoint is not None and getattr(self._trainer.optimizer.nodeinfo, "gridsize", 1) > 1:
+            cure = "give the optimizer none, and the Trainer comm=nodeinfo.comm"
+            raise HandlerError(f"{OWNER}: a checkpoint cannot hold the nodes of an optimizer's nodeinfo; {cure}")
         if every is not None and not self._isSeekable and not self._trainer.comm.rank:
             _warn("an iterable of batches is saved between epochs only")
 
@@ -154,7 +157,8 @@ class Fitting:
             "columns": self._columns,
             "monitor": self._monitor,
         }
-        batching = {"samples": count, "random": self._random}
+        batching = {"samples": count, "batchsize": int(trainer.batchsize), "random": self._random}
+        batching[LABELS] = streams.checksumOfLabels(self._data)
         return RunFile(self._checkpoint, trainer, self._generators, settings, batching)
 
     def _countBatches(self) -> int:
@@ -188,7 +192,7 @@ class Fitting:
                 optimizer.schedule = own
 
     def _runEpoch(self, progress: Progress) -> bool:
-        """Add its row to the history. False if `stop` has cut it short, and a checkpoint holds the place."""
+        """Add its row to the history. False if `stop` has cut it short, so that it is not saved as done."""
         from tqdm import tqdm
 
         trainer, number, keeper = self._trainer, progress.history.epochs + 1, self._keeper
@@ -210,10 +214,10 @@ class Fitting:
 
             self._checkWeights()
             row, end = place.means.row(), place.position()
-            isWhole = not self._isSeekable or trainer.currBatch == trainer.totalBatches
-            keeper.withinEpoch(progress, lambda: end, isDue=not isWhole)
+            isWhole = not trainer._isStopping or trainer.currBatch == trainer.totalBatches
+            keeper.afterTraining(progress, end, isDue=not isWhole)
             if self._assessor is not None:
-                self._assessor.onBatchFinish = lambda _: keeper.withinEpoch(progress, lambda: end)
+                self._assessor.onBatchFinish = lambda _: keeper.afterTraining(progress, end)
                 row |= self._assessor.measure()
             bar.set_postfix(row)
         progress.history._append(row | {"learnRate": end.learnRate, "seconds": place.seconds})

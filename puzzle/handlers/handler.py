@@ -144,15 +144,15 @@ class Handler:
             finally:
                 self.module.reset()
             self._callBack(self.onBatchFinish)
-            self._afterBatch()
-            if self._isStopping:
+            if self._afterBatch() and self._isStopping:
                 break
 
     def _beforeBatches(self) -> None:
         pass
 
-    def _afterBatch(self) -> None:
-        pass
+    def _afterBatch(self) -> bool:
+        """Whether this is a place to stop."""
+        return True
 
     def _callBack(self, callback: Callback | None) -> None:
         if callback is not None:

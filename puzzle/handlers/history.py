@@ -21,7 +21,9 @@ class History(dict[str, list[float]]):
     "valLoss", "valAccuracy" and so on; "learnRate" at the epoch's start; and "seconds". `bestEpoch` counts from 1.
     """
 
-    bestEpoch: int | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.bestEpoch: int | None = None
 
     def __missing__(self, name: str) -> list[float]:
         raise KeyError(f"the history has no {name!r}, only {', '.join(self)}")

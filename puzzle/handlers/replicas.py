@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import zlib
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from puzzle.device.array import GPUArray
 from puzzle.handlers.generators import Generators
+from puzzle.handlers.streams import checksumOfLabels
 from puzzle.kernels.random import Part, partOfBatch
 from puzzle.modules import Module
 from puzzle.nesting import arraysIn
@@ -35,11 +35,9 @@ def align(owner: object, comm: Communicator, net: Module, data: Any, facts: dict
     """Check that the ranks agree on the data and the `facts`, and give all of them rank 0's net and generators."""
     arrays = list(arraysIn(data)) if isinstance(data, list) else []
     comm._expectAlike(owner, {"shapes of data": [tuple(array.shape) for array in arrays], **facts})
-    if arrays and type(arrays[-1]) is np.ndarray:
-        digests = comm._meet("a comparison of labels", zlib.crc32(arrays[-1].tobytes()))
-        if len(set(digests)) > 1 and not comm.rank:
-            cure = "give each rank all of the data, and call puzzle.seed before any random split"
-            logging.getLogger("puzzle").warning("%s: the ranks hold different labels; %s", owner, cure)
+    if len(set(comm._meet("a comparison of labels", checksumOfLabels(data)))) > 1 and not comm.rank:
+        cure = "give each rank all of the data, and call puzzle.seed before any random split"
+        logging.getLogger("puzzle").warning("%s: the ranks hold different labels; %s", owner, cure)
 
     modules, generators = [module for _, module in net._walk()], Generators(net, data)
     held = [attr for module in modules for attr in module.attrs.values() if isinstance(attr, GPUArray)]
@@ -70,3 +68,10 @@ def blendGradients(comm: Communicator, net: Module, share: float) -> None:
     tracking = [module for _, module in net._walk() if module._usesBatchStatistics and not module.frozen]
     statistics = [attr for module in tracking for attr in module.attrs.values() if isinstance(attr, GPUArray)]
     comm._blend(gradients + statistics, share)
+
+
+def blendSelfUpdated(comm: Communicator, net: Module, share: float) -> None:
+    """A variable with an updater has no gradient to share, so it is the results that are averaged."""
+    arrays = [var.data for var in net.getVarTable() if var.hasUpdater and not var.frozen and var.data.dtype.kind == "f"]
+    if arrays:
+        comm._blend(arrays, share)

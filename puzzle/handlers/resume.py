@@ -67,9 +67,14 @@ class Keeper:
 
     def afterStep(self, progress: Progress, position: Callable[[], Position]) -> None:
         isDue = self._every is not None and (self._trainer.optimizer.t - progress.firstStep) % self._every == 0
-        self.withinEpoch(progress, position, isDue)
+        self._withinEpoch(progress, position, isDue)
 
-    def withinEpoch(self, progress: Progress, position: Callable[[], Position], isDue: bool = False) -> None:
+    def afterTraining(self, progress: Progress, position: Position, isDue: bool = False) -> None:
+        """Up to the end of validation. Where this place cannot be saved, a signal waits for that end."""
+        if self._isSeekable:
+            self._withinEpoch(progress, lambda: position, isDue)
+
+    def _withinEpoch(self, progress: Progress, position: Callable[[], Position], isDue: bool) -> None:
         if self._file is not None:
             signal = self._agreedSignal()
             if self._isSeekable and (isDue or signal):

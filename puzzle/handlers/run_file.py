@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,8 @@ from puzzle.kernels.conv import ConvAlgo
 from puzzle.modules.conv import FilterBank
 
 OWNER, OPTIMIZER = "Trainer.fit", "optimizer"
+LABELS = "labelChecksum"
+SEED_FIRST = "call puzzle.seed before any random split"
 PASSES = ("fwdAlgo", "bwdDataAlgo", "bwdFilterAlgo")
 DOUBLE, BYTE = np.dtype(np.float64), np.dtype(np.uint8)
 MOST_EPOCHS = 1_000_000
@@ -87,9 +90,10 @@ class RunFile:
                     raise CheckpointError("it is not the checkpoint of a run; name another file, or delete this one")
                 progress, generators = self._readProgress(file, means), self._readGenerators(file, "current")
                 rates, frozen, scaler = (_like(file, *pair) for pair in self._figures().items())
-                algorithms = self._readAlgorithms(file)
+                algorithms, batchsize = self._readAlgorithms(file), self._readBatchsize(file)
             self._loadWeights(content, progress.best)
 
+        self._trainer.batchsize = batchsize
         self._generators.restore(generators)
         self._trainer._precision.restore(scaler)
         for var, row in zip(self._trainer.module.getVarTable(), rates.tolist(), strict=True):
@@ -105,7 +109,8 @@ class RunFile:
         contents, history, position = hdf.Contents(), progress.history, progress.position
         algorithms = [[getattr(layer, name) for name in PASSES] for layer in self._convolutions()]
         entries = {
-            "settings": _text(self._settings | self._batchingNow()),
+            "settings": _text(self._settings | self._batching),
+            "batchsize": int(self._trainer.batchsize),
             "algorithms": _text(algorithms),
             "firstStep": progress.firstStep,
             "history": np.array([*history.values()], DOUBLE).reshape(len(self._settings["columns"]), history.epochs),
@@ -122,9 +127,6 @@ class RunFile:
             contents.add(f"run/{key}", value)
         return contents
 
-    def _batchingNow(self) -> dict[str, Any]:
-        return self._batching | {"batchsize": int(self._trainer.batchsize)}
-
     def _figures(self) -> dict[str, np.ndarray]:
         """What callbacks may have changed that no other checkpoint holds, and the loss scale."""
         net = self._trainer.module
@@ -137,10 +139,12 @@ class RunFile:
 
     def _readProgress(self, file: hdf.Reader, means: Means) -> Progress:
         stored, isMidway = _json(file, "settings", dict), "run/batches" in file
-        for name, value in (self._settings | self._batchingNow() if isMidway else self._settings).items():
+        for name, value in (self._settings | self._batching if isMidway else self._settings).items():
             if stored.get(name) != value:
-                cure = "run it as before, or delete the file to start afresh"
+                cure = f"{SEED_FIRST if name == LABELS else 'run it as before'}, or delete the file to start afresh"
                 raise CheckpointError(f"that run has {name}={stored.get(name)!r:.200}, and this one {value!r}; {cure}")
+        if stored.get(LABELS) != self._batching[LABELS] and not self._trainer.comm.rank:
+            logging.getLogger("puzzle").warning("%s: the run goes on with other labels; %s", OWNER, SEED_FIRST)
 
         progress, columns = Progress(file.integer("run/firstStep")), self._settings["columns"]
         epochs = min((*file.form("run/history")[0], 0, 0)[1], MOST_EPOCHS)
@@ -156,10 +160,15 @@ class RunFile:
             learnRate, seconds, *totals = _like(file, "epoch", np.empty(2 + len(means.read()), DOUBLE)).tolist()
             generators = self._readGenerators(file, "opening"), self._readGenerators(file, "current")
             progress.position = Position(file.integer("run/batches"), *generators, np.array(totals), learnRate, seconds)
-            isInside = 0 < progress.position.batches <= math.ceil(stored["samples"] / stored["batchsize"])
+            isInside = 0 < progress.position.batches <= math.ceil(stored["samples"] / self._readBatchsize(file))
             if not (isInside and means.couldBe(progress.position.sums)):
                 raise CheckpointError("its position lies outside an epoch")
         return progress
+
+    def _readBatchsize(self, file: hdf.Reader) -> int:
+        """A callback's choice stands, unless the script itself now begins with another."""
+        isSame = _json(file, "settings", dict).get("batchsize") == self._batching["batchsize"]
+        return max(1, file.integer("run/batchsize") if isSame else int(self._batching["batchsize"]))
 
     def _readGenerators(self, file: hdf.Reader, when: str) -> States:
         return checked({name: _like(file, f"{when}/{name}", now) for name, now in self._generators.states().items()})

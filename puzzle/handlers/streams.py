@@ -3,6 +3,7 @@
 import contextvars
 import itertools
 import math
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from typing import Any, TypeVar
 
@@ -92,6 +93,12 @@ def labelled(owner: object, data: Any, target: Any) -> Any:
     if not isStream(data) and not isinstance(data, list | tuple):
         raise HandlerError(f"{owner}: expected labels beside the data, or an iterable of (data, labels) batches")
     return Batches(owner, data, paired=True)
+
+
+def checksumOfLabels(pair: Any) -> int | None:
+    """Of what `labelled` returned, if they are in the host's memory. It tells one random split from another."""
+    labels = next(arraysIn(pair[1])) if isinstance(pair, list) else None
+    return zlib.crc32(np.ascontiguousarray(labels).data) if type(labels) is np.ndarray else None
 
 
 def bytesOnDisk(data: Any) -> int:

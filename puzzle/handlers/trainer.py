@@ -137,7 +137,7 @@ class Trainer(Handler):
             return fitting.run(schedule, callbacks, logDir, progress)
 
     def stop(self) -> None:
-        """From a callback: end the current `fit` or `train` after this batch."""
+        """From a callback: end the current `fit` or `train` after this step."""
         self._isStopping = True
 
     def trainFromHost(
@@ -174,13 +174,14 @@ class Trainer(Handler):
         if self._watch is not None:
             self._watch.onStart()
 
-    def _afterBatch(self) -> None:
+    def _afterBatch(self) -> bool:
         if self._part is not None:
             raise HandlerError(
                 f"{self}: with comm, a handleBatch of your own must call Trainer's, which shares the step"
             )
         if self._watch is not None and not self._pending:
             self._watch.onStep()
+        return not self._pending
 
     def _findGradients(self, data: Any, target: Any) -> None:
         schedule, precision, watch = self._schedule, self._precision, self._watch
@@ -221,6 +222,8 @@ class Trainer(Handler):
                 if self._comm.size > 1:
                     replicas.blendGradients(self._comm, self.module, sum(computed) / sum(pending))
         self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
+        if self._comm.size > 1:
+            replicas.blendSelfUpdated(self._comm, self.module, sum(computed) / sum(pending))
 
     def _scaleGradients(self, factor: float) -> None:
         for var in self.module.getVarTable() if factor != 1 else ():

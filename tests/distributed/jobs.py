@@ -12,7 +12,7 @@ import numpy as np
 import puzzle
 from puzzle import modules as m
 from puzzle.cost import MSE, CrossEntropy, Multi
-from puzzle.distributed import world
+from puzzle.distributed import mpi, world
 from puzzle.errors import PuzzleError
 from puzzle.handlers import Trainer
 from puzzle.kernels.cpu.threads import threadCount
@@ -70,6 +70,13 @@ def agreement(folder):
     trainers["clipped"].module[0].freeze()
     trainers["clipped"].fit(x, y, 2)
 
+    def follow(var, rate):
+        var.data.set(0.9 * var.data.get() + 0.1 * layer.data.get().mean(axis=0))
+
+    layer = add("updater", lambda: chain(m.Flatten(), m.Linear(128, 3), m.Linear(3, 3)), fuse=False).module[1]
+    layer.setVar("centre", puzzle.Variable(np.zeros(3, np.float32), updater=follow))
+    trainers["updater"].fit(x, y, 2)
+
     def twoHeads():
         return chain(m.Flatten(), m.Replicate(2), side(m.Linear(128, 3), m.Linear(128, 2)))
 
@@ -114,6 +121,11 @@ def fails(folder, how):
         if trainer.optimizer.t == 3 and world().rank == world().size - 1:
             {"raise": lambda: 1 / 0, "exit": sys.exit, "kill": lambda: os.kill(os.getpid(), signal.SIGKILL)}[how]()
 
+    if how == "unheard":
+        mpi.PATIENCE_SECONDS = 0.5
+        trainerOf(onBatchFinish=lambda _: time.sleep(100 / (world().size - 1 - world().rank))).fit(*data())
+    if how == "early" and os.environ["PMI_RANK"] == "0":
+        (folder / "missing.npy").read_bytes()
     if how == "outside":
         time.sleep(100 / (world().size - 1 - world().rank))
     if how == "leave" and world().rank:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -82,6 +83,8 @@ def test_a_fault_on_one_rank_is_raised_on_all(tmp_path):
     [
         ("raise", "ZeroDivisionError"),
         ("outside", "ZeroDivisionError"),
+        ("unheard", "ZeroDivisionError"),
+        ("early", "FileNotFoundError"),
         ("exit", "rank 1 raised SystemExit"),
         ("leave", "rank 1 has ended"),
         ("kill", "Killed"),
@@ -143,3 +146,24 @@ def test_a_node_that_fails_is_an_error_of_the_grid():
     job = run(sys.executable, "-c", program, seconds=30)
 
     assert re.search("ZeroDivisionError.*DistributedError: runGrid: a node failed", job.stderr, re.DOTALL)
+
+
+def test_a_signal_to_the_script_of_a_grid_reaches_its_nodes_and_waits_for_them(tmp_path):
+    program = """
+import os, signal, sys, time, puzzle
+from tests.handlers.long_run import data, trainerOf
+
+def train(node, parent):
+    def signalParent(trainer):
+        if trainer.optimizer.t == 3 and not node.index:
+            os.kill(parent, signal.SIGTERM)
+        time.sleep(0.05)
+
+    trainerOf(comm=node.comm, onBatchFinish=signalParent).fit(*data(800), 100, checkpoint=sys.argv[1])
+
+puzzle.distributed.runGrid(train, 2, os.getpid())
+"""
+    job = run(sys.executable, "-c", program, tmp_path / "run.hdf", seconds=30)
+
+    with h5py.File(tmp_path / "run.hdf") as file:
+        assert (job.returncode, file["run/batches"][()] >= 3) == (143, True)

@@ -17,7 +17,7 @@ from puzzle.gpuarray import RandomGenerator, empty, to_gpu
 from puzzle.handlers.replicas import partOf
 from puzzle.kernels.random import Part, partOfBatch
 from puzzle.optimizers import SGD
-from tests.handlers.long_run import trainerOf
+from tests.handlers.long_run import data, trainerOf
 
 
 @pytest.fixture
@@ -40,9 +40,9 @@ def test_each_sample_counts_on_one_rank(total, size, fewest):
 
 
 @given(st.data(), st.integers(1, 9), st.integers(10, 700), st.sampled_from([np.uint8, np.uint16, np.uint32, np.int64]))
-def test_a_part_draws_what_the_whole_batch_would(eitherPath, data, total, width, dtype):
-    first = data.draw(st.integers(0, total - 1))
-    part = Part(first, data.draw(st.integers(1, total - first)), total)
+def test_a_part_draws_what_the_whole_batch_would(eitherPath, drawn, total, width, dtype):
+    first = drawn.draw(st.integers(0, total - 1))
+    part = Part(first, drawn.draw(st.integers(1, total - first)), total)
 
     for before in ((), (11,)):
         whole, mine = empty((*before, total, width), dtype), empty((*before, part.size, width), dtype)
@@ -127,11 +127,18 @@ def test_the_launcher_of_another_mpi_is_refused(unlaunched, monkeypatch):
         world()
 
 
+def onTwoNodes():
+    trainer = trainerOf(optimizer=SGD(nodeinfo=NodeInfo(world())))
+    trainer.optimizer.nodeinfo.gridsize = 2
+    return trainer
+
+
 @pytest.mark.parametrize(
     ("misuse", "error", "message"),
     [
         (lambda: trainerOf(comm=world), HandlerError, r"what puzzle.distributed.world\(\) returns"),
         (lambda: trainerOf(optimizer=SGD(nodeinfo=NodeInfo(world())), comm=world()), HandlerError, "no nodeinfo"),
+        (lambda: onTwoNodes().fit(*data(), checkpoint="run.hdf"), HandlerError, "comm=nodeinfo.comm"),
         (lambda: runGrid(print, 0), DistributedError, "size must be"),
         (lambda: runGrid("train", 2), DistributedError, "expected a function"),
         (lambda: runGrid(print, 2, devices=[0]), DistributedError, "one device for each of 2 nodes"),

@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import multiprocessing
 import os
 import random
 import signal
@@ -144,13 +145,42 @@ def test_a_finished_run_takes_no_step_until_it_gets_more_epochs(tmp_path):
     assert run(50, "b", **impatient) == (0, outcome)
 
 
-def test_stop_in_mid_epoch_is_a_pause(tmp_path):
-    (straight := trainerOf()).fit(*data(), 2)
-    paused = trainerOf(onBatchFinish=lambda trainer: trainer.optimizer.t == 17 and trainer.stop())
-    paused.fit(*data(), 2, checkpoint=tmp_path / "run.hdf")
-    (resumed := trainerOf(2)).fit(*data(), 2, checkpoint=tmp_path / "run.hdf")
+@pytest.mark.parametrize(("accumulate", "iterable"), [(1, False), (2, False), (1, True)])
+def test_stop_in_mid_epoch_is_a_pause(accumulate, iterable, tmp_path):
+    def fit(trainer, path=None):
+        given = [lambda: iter([data(8)] * 13)] if iterable else data()
+        trainer.fit(*given, epochs=2, accumulate=accumulate, checkpoint=path)
+        return outcomeOf(trainer)
 
-    assert (paused.optimizer.t, outcomeOf(resumed)) == (17, outcomeOf(straight))
+    paused = trainerOf(
+        onBatchFinish=lambda trainer: trainer.history.epochs and trainer.currBatch == 3 and trainer.stop()
+    )
+    fit(paused, tmp_path / "run.hdf")
+
+    assert paused.currBatch == 2 + accumulate
+    assert fit(trainerOf(2), tmp_path / "run.hdf") == fit(trainerOf())
+
+
+@pytest.mark.parametrize("batches", [14, 17])
+def test_a_batch_size_that_a_callback_has_changed_is_kept(batches, tmp_path):
+    def fit(trainer, path):
+        options = {"checkpoint": path, "checkpointEvery": path and 3}
+        trainer.fit(*data(), 3, callbacks=lambda x: setattr(x, "batchsize", 2 * x.batchsize), **options)
+
+    straight, resumed = straightAndResumed(tmp_path / "run.hdf", fit, batches)
+    assert resumed == straight
+
+
+def test_another_split_of_the_data_is_noticed(tmp_path, caplog):
+    (x, y), path = data(), tmp_path / "run.hdf"
+    trainerOf(onBatchFinish=lambda trainer: trainer.stop()).fit(x, y, checkpoint=path)
+    with pytest.raises(CheckpointError, match=r"call puzzle\.seed before any random split"):
+        trainerOf().fit(x[::-1], y[::-1], checkpoint=path)
+
+    trainerOf().fit(x, y, checkpoint=path)
+    assert not caplog.text
+    trainerOf().fit(x[::-1], y[::-1], 2, checkpoint=path)
+    assert "goes on with other labels" in caplog.text
 
 
 def test_the_file_is_also_the_checkpoint_of_the_net(tmp_path):
@@ -270,6 +300,32 @@ def test_a_signal_in_validation_saves_and_then_reaches_the_programs_own_handler(
 
     assert fit(trainerOf(2, onBatchFinish=steps.append), tmp_path / "run.hdf") == fit(trainerOf())
     assert (seen, len(steps)) == ([signal.SIGTERM], 13)
+
+
+def test_a_signal_waits_for_the_validation_of_an_iterables_epoch(tmp_path):
+    def spread(scores, labels):
+        if not trainer.module.train:
+            signal.raise_signal(signal.SIGINT)
+        return 0
+
+    with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        (trainer := trainerOf()).fit([data(8)], None, 5, [data(8)], metrics=[spread], checkpoint=tmp_path / "run.hdf")
+    with h5py.File(tmp_path / "run.hdf") as file:
+        assert file["run/history"].shape[1] == 1
+
+
+@pytest.mark.cpuOnly
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_still_be_terminated(tmp_path):
+    def startAndEnd(trainer):
+        (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])).start()
+        child.terminate()
+        child.join()
+        codes.append(child.exitcode)
+
+    codes = []
+    trainerOf().fit(*data(8), 3, callbacks=startAndEnd, checkpoint=tmp_path / "run.hdf")
+    assert codes == [-signal.SIGTERM] * 3
 
 
 def test_a_second_ctrl_c_does_not_wait(tmp_path, monkeypatch):
