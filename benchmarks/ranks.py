@@ -17,7 +17,6 @@ from puzzle.cost import CrossEntropy
 from puzzle.distributed import world
 from puzzle.distributed.grid import findMpiexec
 from puzzle.handlers import Trainer
-from puzzle.handlers.replicas import blendGradients
 
 
 def takeSteps(name: str, steps: int) -> None:
@@ -35,7 +34,7 @@ def takeSteps(name: str, steps: int) -> None:
     trainer.train(data, labels)
     middle = time.perf_counter()
     for _ in range(steps if comm.size > 1 else 0):
-        blendGradients(comm, net, 1 / comm.size)
+        trainer._blendGradients(1 / comm.size)
     figures = {"step": 1000 * (middle - start) / steps, "exchange": 1000 * (time.perf_counter() - middle) / steps}
     if not comm.rank:
         print(json.dumps(figures | {"bytes": 4 * net.numOfParams()}))

@@ -69,17 +69,32 @@ class Communicator:
 
     def _blend(self, arrays: Sequence[GPUArray], share: float) -> None:
         """Replace each array by the sum over the ranks of `share` times it, all in one exchange."""
-        ends = list(itertools.accumulate((array.size for array in arrays), initial=0))
-        flat = allocate((ends[-1],), np.result_type(np.float32, *{array.dtype for array in arrays}))
-        places = [flat[first:end].reshape(x.shape) for x, first, end in zip(arrays, ends, ends[1:], strict=False)]
-        if share:
-            for array, place in zip(arrays, places, strict=True):
-                multiply(array, share, out=place)
-        else:
-            flat.fill(0)  # Not by multiplying, since such a rank's arrays may hold anything.
+        if not arrays:
+            return
+        flat, places = flatRoomFor(arrays, np.result_type(np.float32, *{array.dtype for array in arrays}))
+        for array, place in zip(arrays, places, strict=True):
+            _weigh(array, share, place)
         self._sum(flat)
         for array, place in zip(arrays, places, strict=True):
             multiply(place, 1.0, out=array)
+
+    def _blendInPlace(self, flat: GPUArray, share: float) -> None:
+        _weigh(flat, share, flat)
+        self._sum(flat)
+
+
+def flatRoomFor(arrays: Sequence[GPUArray], dtype: np.dtype) -> tuple[GPUArray, list[GPUArray]]:
+    """A flat array, and a view of it in the shape of each of these."""
+    ends = list(itertools.accumulate((array.size for array in arrays), initial=0))
+    flat = allocate((ends[-1],), dtype)
+    return flat, [flat[first:end].reshape(x.shape) for x, first, end in zip(arrays, ends, ends[1:], strict=False)]
+
+
+def _weigh(array: GPUArray, share: float, out: GPUArray) -> None:
+    if share:
+        multiply(array, share, out=out)
+    else:
+        out.fill(0)  # Not by multiplying, since such a rank's arrays may hold anything.
 
 
 ALONE = Communicator()

@@ -7,13 +7,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from puzzle.device.array import GPUArray
+from puzzle.device.array import GPUArray, addressOf, moveInto
 from puzzle.handlers.generators import Generators
 from puzzle.handlers.streams import checksumOfLabels
+from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.random import Part, partOfBatch
 from puzzle.modules import Module
 from puzzle.nesting import arraysIn
-from puzzle.ranks import Communicator
+from puzzle.optimizers.states import renewViews
+from puzzle.ranks import Communicator, flatRoomFor
 
 
 class Sums(Protocol):
@@ -62,16 +64,32 @@ def pooled(comm: Communicator, part: Part, sums: Sums) -> Iterator[None]:
     sums.write(before + latest, latest)
 
 
-def blendGradients(comm: Communicator, net: Module, share: float) -> None:
-    """Running statistics go along, so that the copies are alike after every step."""
-    gradients = [var.grad for var in net.getVarTable() if var.grad is not None and not var.frozen]
-    tracking = [module for _, module in net._walk() if module._usesBatchStatistics and not module.frozen]
-    statistics = [attr for module in tracking for attr in module.attrs.values() if isinstance(attr, GPUArray)]
-    comm._blend(gradients + statistics, share)
+class Gradients:
+    """Averages a net's gradients. If they `mayMove`, they come to live in the flat buffer, which saves two copies."""
+
+    def __init__(self) -> None:
+        self._flat: Any = None
+        self._addresses: list[int] = []
+
+    def blend(self, comm: Communicator, net: Module, share: float, mayMove: bool) -> None:
+        gradients = [var.grad for var in net.getVarTable() if var.grad is not None and not var.frozen]
+        tracking = [module for _, module in net._walk() if module._usesBatchStatistics and not module.frozen]
+        statistics = [attr for module in tracking for attr in module.attrs.values() if isinstance(attr, GPUArray)]
+        arrays = gradients + statistics  # The latter go along, so that the copies are alike after every step.
+        if not mayMove or {array.dtype for array in arrays} != {SINGLE}:
+            comm._blend(arrays, share)
+            return
+
+        if list(map(addressOf, arrays)) != self._addresses:
+            self._flat, places = flatRoomFor(arrays, SINGLE)
+            for array, place in zip(arrays, places, strict=True):
+                moveInto(array, place)
+            self._addresses = list(map(addressOf, arrays))
+            renewViews(net)
+        comm._blendInPlace(self._flat, share)
 
 
 def blendSelfUpdated(comm: Communicator, net: Module, share: float) -> None:
     """A variable with an updater has no gradient to share, so it is the results that are averaged."""
     arrays = [var.data for var in net.getVarTable() if var.hasUpdater and not var.frozen and var.data.dtype.kind == "f"]
-    if arrays:
-        comm._blend(arrays, share)
+    comm._blend(arrays, share)

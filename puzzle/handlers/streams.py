@@ -155,13 +155,24 @@ class Buffer:
     def __init__(self, array: Any, rows: np.ndarray) -> None:
         self.shape, self._rows = array.shape, rows
         self._values = np.empty((len(rows), *array.shape[1:]), np.asarray(array[:1]).dtype)
-        for first, end in itertools.pairwise([0, *np.flatnonzero(np.diff(rows) > 1) + 1, len(rows)]):
-            run = slice(int(rows[first]), int(rows[end - 1]) + 1)
-            if hasattr(array, "read_direct"):  # h5py's, which saves a copy.
-                array.read_direct(self._values[first:end], run)
-            else:
-                self._values[first:end] = array[run]
+        spans = list(itertools.pairwise([0, *(np.flatnonzero(np.diff(rows) > 1) + 1).tolist(), len(rows)]))
+        if hasattr(getattr(array, "id", None), "get_space"):
+            _readAtOnce(array, [(int(rows[first]), end - first) for first, end in spans], self._values)
+        else:
+            for first, end in spans:
+                self._values[first:end] = array[int(rows[first]) : int(rows[end - 1]) + 1]
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         values: np.ndarray = self._values[np.searchsorted(self._rows, rows)]
         return values
+
+
+def _readAtOnce(dataset: Any, runs: list[tuple[int, int]], out: np.ndarray) -> None:
+    """Runs of (first row, count) of an HDF5 dataset. A read for each would keep taking the interpreter from the net."""
+    from h5py import h5s
+
+    selection, rest = dataset.id.get_space(), out.shape[1:]
+    selection.select_none()
+    for first, count in runs:
+        selection.select_hyperslab((first, *[0] * len(rest)), (1,) * out.ndim, block=(count, *rest), op=h5s.SELECT_OR)
+    dataset.id.read(h5s.create_simple(out.shape), selection, out)

@@ -13,6 +13,7 @@ from puzzle.handlers.precision import FullPrecision, MixedPrecision
 from puzzle.modules import Module
 from puzzle.nesting import arraysIn, shapesOf
 from puzzle.optimizers import Optimizer
+from puzzle.optimizers.states import GlobalStates
 from puzzle.ranks import ALONE, Communicator
 
 
@@ -54,7 +55,7 @@ class Trainer(Handler):
             raise HandlerError(f"{self}: comm must be what puzzle.distributed.world() returns, got {comm!r}")
         if optimizer.nodeinfo is not None and (comm is not None or mixedPrecision):
             raise HandlerError(f"{self}: with comm or mixedPrecision, give the optimizer no nodeinfo; comm replaces it")
-        self._comm = comm or ALONE
+        self._comm, self._gradients = comm or ALONE, replicas.Gradients()
         self.cost = cost
         self.optimizer = optimizer
         self._uncheckedTargets: Any = None
@@ -220,10 +221,14 @@ class Trainer(Handler):
                 if len(computed) > 1:
                     self._scaleGradients(computed[-1] / sum(computed))
                 if self._comm.size > 1:
-                    replicas.blendGradients(self._comm, self.module, sum(computed) / sum(pending))
+                    self._blendGradients(sum(computed) / sum(pending))
         self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
         if self._comm.size > 1:
             replicas.blendSelfUpdated(self._comm, self.module, sum(computed) / sum(pending))
+
+    def _blendGradients(self, share: float) -> None:
+        arePlaced = isinstance(self.optimizer._states, GlobalStates) or isinstance(self._precision, MixedPrecision)
+        self._gradients.blend(self._comm, self.module, share, mayMove=not arePlaced)
 
     def _scaleGradients(self, factor: float) -> None:
         for var in self.module.getVarTable() if factor != 1 else ():

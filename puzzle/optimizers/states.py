@@ -166,10 +166,14 @@ class GlobalStates(LocalStates):
                     _carried(self.byPath[kept[path]], states[path])
                     _carried(shared[kept[path]], pack.state)
         self.packs, self.byPath, self._grouping = packs, states, None
+        renewViews(net)
 
-        for _, module in net._walk():
-            for name, var in module.vars.items():
-                module.setVar(name, var)  # A module may keep views of its variables.
+
+def renewViews(net: Module) -> None:
+    """After variables have moved, since a module may keep views of its own."""
+    for _, module in net._walk():
+        for name, var in module.vars.items():
+            module.setVar(name, var)
 
 
 class ByType(dict[np.dtype, Any]):
