@@ -54,10 +54,9 @@ INLINE void multiplyTile(const Product *p, const float *const a[], const float *
         Vec row[PANEL_VECTORS];
         UNROLL for (int j = 0; j < vectors; j++)
             row[j] = load(b + j * LANES, LANES);
-#if LANES == 16 /* Rows of several cache lines outrun the hardware's own prefetcher. */
-        UNROLL for (int j = 0; j < vectors * LANES && height != TALL_STRIP; j += LINE_FLOATS)
-            needSoon(b, ahead + j);
-#endif
+        if (LANES == 16 && height != TALL_STRIP) /* Rows of several cache lines outrun the hardware's own prefetcher. */
+            UNROLL for (int j = 0; j < vectors * LANES; j += LINE_FLOATS)
+                needSoon(b, ahead + j);
         if (fetches) {
             needLater(later, 0);
             later = shifted(later, pace);
