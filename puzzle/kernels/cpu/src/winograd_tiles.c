@@ -4,7 +4,7 @@
 #include "winograd.h"
 #include "winograd_transforms.h"
 
-#define MOST_TAPS 25
+#define BLOCK_TAPS 144 /* Filters are transposed several rows at a time, which fills whole vectors and cache lines. */
 #define MOST_TILE 4
 
 typedef void (*Transform)(Vec *, int);
@@ -253,27 +253,50 @@ void scatterInputGradient(const Conv *conv, const Planes *planes, Tiles tiles, I
     }
 }
 
+/* Asks for one row's share of the `lanes` runs of filters, each `run` floats long, that begin at `filters`. */
+INLINE void needFilters(const float *filters, Index laneStep, Index lanes, Index run, Index row, Index rows)
+{
+    for (Index lane = partStart(lanes, row, rows); lane < partStart(lanes, row + 1, rows); lane++)
+        for (Index at = 0; at < run; at += LINE_FLOATS)
+            needLater(filters, lane * laneStep + at);
+}
+
+INLINE void gatherFilterRow(int size, float taps[][PANEL], Index lanes, float *to, Index pointFloats)
+{
+    for (Index lane = 0; lane < lanes; lane += LANES) {
+        Vec half[PATCH][PATCH];
+        for (int j = 0; j < size; j++) {
+            Vec line[PATCH];
+            UNROLL for (int i = 0; i < size; i++)
+                line[i] = load(taps[i * size + j] + lane, LANES);
+            transformFilter(line, size);
+            UNROLL for (int i = 0; i < PATCH; i++)
+                half[i][j] = line[i];
+        }
+        transformRowsToPoints(transformFilter, size, half, size, to + lane, pointFloats);
+    }
+}
+
 INLINE void gatherFilterPanel(const Conv *conv, int size, const Planes *planes, Index panel, bool transposed)
 {
     const Index count = size * size, rows = transposed ? conv->outMaps : conv->inMaps;
     Index rowStep = transposed ? conv->inMaps * count : count, laneStep = transposed ? count : conv->inMaps * count;
     Index first = panel * PANEL, lanes = lesser(PANEL, planes->channels - first);
-    _Alignas(CACHE_LINE) float taps[MOST_TAPS][PANEL] = {{0}};
+    const Index block = transposed ? 1 : BLOCK_TAPS / count;
+    _Alignas(CACHE_LINE) float taps[BLOCK_TAPS][PANEL];
+    if (lanes % LANES)
+        memset(taps, 0, sizeof taps);
 
-    for (Index row = 0; row < rows; row++) {
-        transposeBlock(taps[0], PANEL, conv->w + first * laneStep + row * rowStep, laneStep, lanes, count);
-        for (Index lane = 0; lane < lanes; lane += LANES) {
-            Vec half[PATCH][PATCH];
-            for (int j = 0; j < size; j++) {
-                Vec line[PATCH];
-                UNROLL for (int i = 0; i < size; i++)
-                    line[i] = load(taps[i * size + j] + lane, LANES);
-                transformFilter(line, size);
-                UNROLL for (int i = 0; i < PATCH; i++)
-                    half[i][j] = line[i];
-            }
-            transformRowsToPoints(transformFilter, size, half, size, planeAt(planes, row, first + lane),
-                                  planes->pointFloats);
+    for (Index top = 0; top < rows; top += block) {
+        const float *filters = conv->w + first * laneStep + top * rowStep;
+        Index height = lesser(block, rows - top);
+        transposeBlock(taps[0], PANEL, filters, laneStep, lanes, height * count);
+        for (Index row = 0; row < height; row++) {
+            if (transposed)
+                needFilters(shifted(filters, 2 * rowStep), 0, 1, lanes * count, 0, 1);
+            else
+                needFilters(shifted(filters, block * count), laneStep, lanes, block * count, row, block);
+            gatherFilterRow(size, taps + row * count, lanes, planeAt(planes, top + row, first), planes->pointFloats);
         }
     }
 }
@@ -286,28 +309,40 @@ void gatherFilters(const Conv *conv, const Planes *planes, Index panel, bool tra
         gatherFilterPanel(conv, 5, planes, panel, transposed);
 }
 
-INLINE void scatterFilterPanel(const Conv *conv, int size, const Planes *planes, Index panel, Index parts)
+INLINE void scatterFilterRow(int size, const Planes *planes, const float *from, Index parts, Index lanes,
+                             float taps[][PANEL])
 {
-    Index first = panel * PANEL, lanes = lesser(PANEL, planes->channels - first);
-    Index pointFloats = planes->pointFloats;
-    const float scale = conv->scale, momentum = conv->momentum;
-
-    for (Index row = 0; row < conv->inMaps; row++)
-        for (Index lane = 0; lane < lanes; lane += LANES) {
-            Vec taps[MOST_TAPS];
-            for (Index part = 0; part < parts; part++) {
-                Vec half[PATCH][PATCH];
-                const float *from = planeAt(planes, row, first + lane) + part * planes->setFloats;
-                transformColumnsOfPoints(transformFilterAdjoint, size, from, pointFloats, size, half);
-                UNROLL for (int i = 0; i < size; i++) {
-                    transformFilterAdjoint(half[i], size);
-                    UNROLL for (int j = 0; j < size; j++)
-                        taps[i * size + j] = part ? taps[i * size + j] + half[i][j] : half[i][j];
+    for (Index lane = 0; lane < lanes; lane += LANES)
+        for (Index part = 0; part < parts; part++) {
+            Vec half[PATCH][PATCH];
+            transformColumnsOfPoints(transformFilterAdjoint, size, from + lane + part * planes->setFloats,
+                                     planes->pointFloats, size, half);
+            UNROLL for (int i = 0; i < size; i++) {
+                transformFilterAdjoint(half[i], size);
+                UNROLL for (int j = 0; j < size; j++) {
+                    float *tap = taps[i * size + j] + lane;
+                    store(tap, part ? load(tap, LANES) + half[i][j] : half[i][j], LANES);
                 }
             }
-            blendTransposed(conv->dw + ((first + lane) * conv->inMaps + row) * size * size, conv->inMaps * size * size,
-                            (const float *)taps, LANES, size * size, lesser(LANES, lanes - lane), scale, momentum);
         }
+}
+
+INLINE void scatterFilterPanel(const Conv *conv, int size, const Planes *shared, Index panel, Index parts)
+{
+    const Planes planes = *shared;
+    const Index count = size * size, block = BLOCK_TAPS / count, laneStep = conv->inMaps * count;
+    Index first = panel * PANEL, lanes = lesser(PANEL, planes.channels - first);
+    _Alignas(CACHE_LINE) float taps[BLOCK_TAPS][PANEL];
+
+    for (Index top = 0; top < conv->inMaps; top += block) {
+        float *filters = conv->dw + first * laneStep + top * count;
+        Index height = lesser(block, conv->inMaps - top);
+        for (Index row = 0; row < height; row++) {
+            needFilters(filters, laneStep, lanes, height * count, row, height);
+            scatterFilterRow(size, &planes, planeAt(&planes, top + row, first), parts, lanes, taps + row * count);
+        }
+        blendTransposed(filters, laneStep, taps[0], PANEL, height * count, lanes, conv->scale, conv->momentum);
+    }
 }
 
 void scatterFilterGradient(const Conv *conv, const Planes *planes, Index panel, Index parts)
