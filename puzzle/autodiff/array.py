@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,13 +34,15 @@ class Array(ElementwiseEquality):
     `a -= b` makes a new array. `a[index] = b` writes in place, and is refused where it would hide a gradient.
     """
 
-    __slots__ = ("_node",)
+    __slots__ = ("__weakref__", "_node")
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, source: Any) -> None:
         """Use `numpy.array`."""
         node = source if isinstance(source, Node) else nodesOf([source])[0]
         self._node = leaf(node.array()) if node.isNumber else node
+        if node.pending:
+            node.tapes[0].holders.append(weakref.ref(self))
 
     @property
     def shape(self) -> Shape:

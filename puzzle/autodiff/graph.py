@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -37,14 +39,16 @@ _serials = itertools.count()
 class Tape:
     """One differentiation in progress. While it is `active`, what is computed from its nodes keeps its inputs.
 
-    Elementwise work on large arrays is put off, so that `compute` can do a stretch of it at once.
+    Elementwise work on large arrays is put off, so that `compute` can do a stretch of it at once. So is a sum of
+    such work to one number, which is often a loss that nobody reads. `holders` are what users were given for those.
     """
 
-    __slots__ = ("_token", "active", "compute", "deferred")
+    __slots__ = ("_token", "active", "compute", "deferred", "holders")
 
     def __init__(self, compute: Callable[[Node], None]) -> None:
         self.compute, self.active = compute, False
         self.deferred: list[Node] = []
+        self.holders: list[weakref.ref[Any]] = []
 
     def __enter__(self) -> None:
         self.active, self._token = True, _activeTapes.set((*_activeTapes.get(), self))
@@ -69,6 +73,10 @@ def settle(nodes: Iterable[Node]) -> None:
     for node in nodes:
         if node.pending:
             node.tapes[0].compute(node)
+
+
+def isLone(node: Node) -> bool:
+    return math.prod(node.shape) == 1
 
 
 class Node(Arithmetic):
@@ -166,17 +174,21 @@ class Op:
                 node.op, node.inputs, node.attrs = self, inputs, attrs
                 return node
         if _activeTapes.get() and self.canWait(inputs, shape, dtype) and any(x.isTraced for x in inputs):
-            return self._deferred(inputs, shape, dtype)
+            return self._deferred(inputs, attrs, shape, dtype)
         node = Node(shape, dtype, self.compute(inputs, [x.current() for x in inputs], attrs, shape, dtype))
         return recorded(node, self, inputs, attrs)
 
     def canWait(self, inputs: Sequence[Node], shape: Shape, dtype: np.dtype) -> bool:
-        """Whether it is worth fusing with its neighbours."""
-        return False
+        """Whether it is worth fusing with its neighbours, or may never be needed."""
+        if dtype != SINGLE or math.prod(shape) != 1 or not any(x.pending for x in inputs):
+            return False
+        return all(x.isNumber or x.value.device is currentDevice() for x in inputs)
 
-    def _deferred(self, inputs: Sequence[Node], shape: Shape, dtype: np.dtype) -> Node:
-        Statistics.count(self.name)
-        node = recorded(Node(shape, dtype, _placeholder(shape, dtype, currentDevice())), self, inputs, {})
+    def _deferred(self, inputs: Sequence[Node], attrs: dict[str, Any], shape: Shape, dtype: np.dtype) -> Node:
+        node = recorded(Node(shape, dtype, _placeholder(shape, dtype, currentDevice())), self, inputs, attrs)
+        if not isLone(node):
+            Statistics.count(self.name)
+            settle([x for x in inputs if x.pending and isLone(x)])  # Or each pass would sum it up anew.
         node.pending = 1 + sum([x.pending for x in inputs])
         if node.pending > MOST_PENDING:
             settle([node])

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from puzzle.autodiff.graph import TABLE, Node, Tape, inOrder
+from puzzle.autodiff.graph import TABLE, Node, Tape, inOrder, isLone
 from puzzle.autodiff.ops.elementwise import FEWEST_FOR_A_KERNEL
 from puzzle.autodiff.program import Program
 from puzzle.autodiff.reverse import gradients
@@ -22,12 +22,15 @@ Feeds = list[tuple[int, Node]]  # What a program must be fed, by places in the f
 
 
 def computePending(node: Node) -> None:
-    """In one kernel. What it is made of stays pending, as the reverse pass can work that out again."""
-    form, places = _formOf(inOrder([node], lambda x: x.pending > 0), [])
+    """An array takes one kernel. What it is made of stays pending, as the reverse pass can work that out again."""
     with node.value.device as device:
-        program, feeds = _forwardProgram(form, device)
-        nodes = list(places)
-        (node.value,) = program.run({stand: nodes[place].current() for place, stand in feeds})
+        if isLone(node) and node.op is not None:
+            operands = [x.current() for x in node.inputs]
+            node.value = node.op.compute(node.inputs, operands, node.attrs, node.shape, node.dtype)
+        else:
+            form, places = _formOf(inOrder([node], lambda x: x.pending > 0), [])
+            (program, feeds), nodes = _forwardProgram(form, device), list(places)
+            (node.value,) = program.run({stand: nodes[place].current() for place, stand in feeds})
     node.pending, node.version = 0, node.value._storage.version
 
 

@@ -14,6 +14,7 @@ from puzzle.autodiff.ops.structure import astype, identity
 from puzzle.autodiff.program import apart
 from puzzle.autodiff.replay import computePending, replayed
 from puzzle.autodiff.reverse import gradients
+from puzzle.device.devices import currentDevice
 from puzzle.errors import AutodiffError
 from puzzle.nesting import isNest
 
@@ -22,10 +23,12 @@ class Trace:
     """One call of function(*arguments), kept so that gradients can be pulled back through it.
 
     Arguments and results are arrays, or lists, tuples and dicts of them. An integer argument is passed on as
-    it is, with no gradient, unless `asFloats`.
+    it is, with no gradient, unless `asFloats`. Without `keepsResult`, work that only the result needs may be spared.
     """
 
-    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any], asFloats: bool = True) -> None:
+    def __init__(
+        self, function: Callable[..., Any], arguments: Sequence[Any], asFloats: bool = True, keepsResult: bool = True
+    ) -> None:
         self._tape, self._sources, self._asFloats = Tape(computePending), list[Node](), asFloats
         with self._tape:
             self._arguments = [mapLeaves(self._watched, argument) for argument in arguments]
@@ -33,8 +36,12 @@ class Trace:
             if result is None:
                 raise AutodiffError(f"{getattr(function, '__name__', function)} returned None, which has no gradient")
             self._outputs = list[Node]()
-            self.result = mapLeaves(self._noted, result)
-        self.result = mapLeaves(lambda array: Array(_released(array._node)), self.result)
+            result = mapLeaves(self._noted, result)
+            if not keepsResult:
+                result = None
+            # What outlives the call, such as a logged loss, must not depend on arrays that may be written to later.
+            settle(holder._node for reference in self._tape.holders if (holder := reference()) is not None)
+        self.result = mapLeaves(lambda array: Array(_released(array._node)), result if keepsResult else {})
 
     @property
     def isWatched(self) -> bool:
@@ -46,7 +53,7 @@ class Trace:
 
     def pullBack(self, seeds: Sequence[Node | None] | None = None) -> list[Any]:
         """For each argument, the gradient of the sum of the results, each times its seed."""
-        with Array(self._outputs[0] if self._outputs else 0).context:
+        with self._outputs[0].value.device if self._outputs else currentDevice():
             seeds = seeds or [None] * len(self._outputs)
             values = replayed(self._outputs, seeds, self._sources, self._tape)
             found = iter(self._stepByStep(seeds) if values is None else map(leaf, values))
@@ -68,13 +75,18 @@ class Trace:
 
     def _noted(self, output: Any) -> Array:
         array = Array(nodesOf([output])[0])
-        array._node.current()
+        if not array._node.pending:
+            array._node.current()
         self._outputs.append(array._node)
         return array
 
 
 def grad_and_loss(func: Callable[..., Any], argnum: int | Sequence[int] = 0) -> Callable[..., tuple[Any, Any]]:
     """As `grad`, but the new function returns (gradient, what `func` returned)."""
+    return _differentiated(func, argnum, keepsResult=True)
+
+
+def _differentiated(func: Callable[..., Any], argnum: int | Sequence[int], keepsResult: bool) -> Callable[..., Any]:
     positions = np.atleast_1d(argnum).tolist()
 
     @functools.wraps(func)
@@ -88,7 +100,7 @@ def grad_and_loss(func: Callable[..., Any], argnum: int | Sequence[int] = 0) -> 
             given = dict(zip(chosen, traced, strict=True))
             return func(*(given.get(position, arg) for position, arg in enumerate(args)), **kwargs)
 
-        trace = Trace(ofChosen, [args[position] for position in chosen])
+        trace = Trace(ofChosen, [args[position] for position in chosen], keepsResult=keepsResult)
         found = dict(zip(chosen, trace.pullBack(), strict=True))
         results = [found[position % len(args)] for position in positions]
         return results[0] if len(results) == 1 else results, trace.result
@@ -102,7 +114,7 @@ def grad(func: Callable[..., Any], argnum: int | Sequence[int] = 0) -> Callable[
     It is with respect to the positional argument `argnum`; two or more of them give a list. Such an argument is a
     number, an array, or a list, tuple or dict of arrays. `grad` may be applied to its own result.
     """
-    both = grad_and_loss(func, argnum)
+    both = _differentiated(func, argnum, keepsResult=False)
     return functools.wraps(func)(lambda *args, **kwargs: both(*args, **kwargs)[0])
 
 

@@ -1,10 +1,11 @@
 """Under a tape, elementwise work on large arrays waits until it is read."""
 
 import numpy
-from numpy.testing import assert_array_equal
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
 
 import puzzle.autodiff.numpy as np
-from puzzle.autodiff import grad_and_loss
+from puzzle.autodiff import grad, grad_and_loss
 from puzzle.autodiff.ops.elementwise import FEWEST_FOR_A_KERNEL
 from puzzle.autodiff.statistics import Statistics
 
@@ -40,3 +41,64 @@ def test_reading_at_every_step_does_not_repeat_the_steps_before(monkeypatch):
 
     assert value.item() == 301 * len(ONES)
     assert Statistics.counts.total() < 10 * 300
+
+
+def test_grad_spares_a_loss_that_nobody_reads(monkeypatch):
+    monkeypatch.setattr(Statistics, "counts", None)
+    np.record_op_stat()
+
+    slope = grad(lambda x: -np.mean(np.tanh(x)))(ONES)
+
+    assert_allclose(slope.asnumpy(), -1 / numpy.cosh(ONES) ** 2 / len(ONES), rtol=1e-5)
+    assert "sum" not in {name for name, _ in Statistics.counts}
+
+
+@pytest.mark.parametrize("returnsIt", [False, True])
+def test_what_a_function_keeps_outlasts_a_write_to_its_argument(returnsIt):
+    weights, kept = np.array(2 * ONES), []
+
+    def loss(x):
+        kept.extend([x * 3, np.sum(x * x)])
+        return kept[1] if returnsIt else kept[1] / 2
+
+    grad(loss)(weights)
+    weights[:] = 0
+
+    assert_array_equal(kept[0].asnumpy(), 6 * ONES)
+    assert kept[1].item() == 4 * len(ONES)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, np: np.sqrt(np.sum(x * x)),
+        lambda x, np: np.log(np.sum(np.exp(x))) * np.mean(x + 1),
+        lambda x, np: np.sum(np.tanh(x / np.mean(x * x))),
+        lambda x, np: np.var(x * x) + np.dot(x * 2, x) / len(x),
+        lambda x, np: sum(np.mean(np.tanh(x * n)) for n in range(20)),
+        lambda x, np: np.sum(x * x) if np.sum(x * x) > 0 else x[0],
+        lambda x, np: (x * x)[3] ** 2,
+    ],
+)
+@pytest.mark.parametrize("keepsLoss", [False, True])
+def test_sums_that_wait_still_give_the_gradient(loss, keepsLoss):
+    x, direction = numpy.random.default_rng(0).uniform(0.1, 1, (2, len(ONES)))
+    difference = (loss(x + 1e-6 * direction, numpy) - loss(x - 1e-6 * direction, numpy)) / 2e-6
+
+    if keepsLoss:
+        slope, value = grad_and_loss(loss)(x, np)
+        assert value.item() == pytest.approx(loss(x, numpy), rel=1e-4)
+    else:
+        slope = grad(loss)(x, np)
+
+    assert slope.asnumpy() @ direction == pytest.approx(difference, rel=2e-3)
+
+
+def test_a_waiting_sum_has_a_second_derivative():
+    x, direction = numpy.random.default_rng(0).uniform(0.1, 1, (2, len(ONES)))
+    slope = grad(lambda x: np.sqrt(np.sum(x * x * x)))
+
+    curvature = grad(lambda x: np.sum(slope(x) * direction))(x)
+
+    above, below = (slope(np.array(x + step * direction, np.float64)).asnumpy() for step in (1e-6, -1e-6))
+    assert_allclose(curvature.asnumpy(), (above - below) / 2e-6, rtol=1e-3, atol=1e-6)

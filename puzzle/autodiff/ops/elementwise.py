@@ -47,7 +47,7 @@ class Elementwise(Op):
 
     def canWait(self, inputs: Sequence[Node], shape: Shape, dtype: np.dtype) -> bool:
         if math.prod(shape) < FEWEST_FOR_A_KERNEL or dtype != SINGLE or self.formula is None:
-            return False
+            return super().canWait(inputs, shape, dtype)
         device = currentDevice()  # An array from elsewhere is refused at once, by `compute`.
         return all(x.isNumber or (x.dtype.kind in "fb" and x.value.device is device) for x in inputs)
 
