@@ -60,7 +60,14 @@ def _lifted(name: str, function: Callable[..., Node], arrays: int | None) -> Cal
         return onHost(getattr(numpy, name), f"{name} with such arguments")(*args, **kwargs)
 
     lifted.__name__, lifted.__doc__ = name, None if isinstance(function, Op) else function.__doc__
-    return lifted
+    return _withMethodsOf(vars(numpy).get(name), lifted)
+
+
+def _withMethodsOf(original: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Those of a ufunc, such as `add.at`, which run on the host."""
+    for method in ("accumulate", "at", "outer", "reduce", "reduceat") if isinstance(original, numpy.ufunc) else ():
+        setattr(function, method, onHost(getattr(original, method), f"{original.__name__}.{method}"))
+    return function
 
 
 def _rows(*names: str) -> Any:
@@ -110,7 +117,7 @@ def borrowed(source: Any, name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)
     member = getattr(source, name)
-    return onHost(member) if callable(member) and not isinstance(member, type) else member
+    return _withMethodsOf(member, onHost(member)) if callable(member) and not isinstance(member, type) else member
 
 
 def functionsAndConstantsOf(source: Any) -> list[str]:

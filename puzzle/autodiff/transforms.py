@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,10 +39,10 @@ class Trace:
             self._outputs = list[Node]()
             result = mapLeaves(self._noted, result)
             if not keepsResult:
-                result = None
+                result = {}
             # What outlives the call, such as a logged loss, must not depend on arrays that may be written to later.
             settle(holder._node for reference in self._tape.holders if (holder := reference()) is not None)
-        self.result = mapLeaves(lambda array: Array(_released(array._node)), result if keepsResult else {})
+        self.result = mapLeaves(lambda array: Array(_released(array._node)), result)
 
     @property
     def isWatched(self) -> bool:
@@ -128,20 +129,20 @@ def quick_grad_check(
     rs: np.random.RandomState | None = None,
 ) -> bool:
     """Whether the gradient agrees with a central difference, over a step of `eps` along one random direction."""
-    start = np.asarray(arg, np.float64)
-    direction = (rs or np.random.RandomState()).standard_normal(start.shape)
-    direction /= np.linalg.norm(direction)
+    starts = [np.asarray(array, np.float64) for array in _leavesOf(arg)]
+    directions = [(rs or np.random.RandomState()).standard_normal(start.shape) for start in starts]
+    length = math.hypot(*map(np.linalg.norm, directions))
 
-    def at(step: float) -> Array:
-        return Array(nodesOf([np.asarray(start + step * direction)], start.dtype)[0])
+    def at(step: float) -> Any:
+        moved = (np.asarray(x + step / length * direction) for x, direction in zip(starts, directions, strict=True))
+        return mapLeaves(lambda _: Array(nodesOf([next(moved)], np.dtype(np.float64))[0]), arg)
 
     def total(step: float) -> float:
-        sums: list[float] = []
-        mapLeaves(lambda output: sums.append(np.asarray(output, np.float64).sum()), fun(at(step)))
-        return sum(sums)
+        return float(sum(np.asarray(output, np.float64).sum() for output in _leavesOf(fun(at(step)))))
 
     numeric = (total(eps / 2) - total(-eps / 2)) / eps
-    analytic = np.sum(grad(fun)(at(0)).asnumpy() * direction)
+    slopes = zip(_leavesOf(grad(fun)(at(0))), directions, strict=True)
+    analytic = sum(np.sum(slope.asnumpy() * direction) for slope, direction in slopes) / length
     passed = bool(np.isclose(numeric, analytic, rtol, atol))
     if verbose:
         print(
@@ -158,6 +159,12 @@ def mapLeaves(function: Callable[[Any], Any], data: Any) -> Any:
         items = [mapLeaves(function, item) for item in data]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
     return function(data)
+
+
+def _leavesOf(data: Any) -> list[Any]:
+    leaves: list[Any] = []
+    mapLeaves(leaves.append, data)
+    return leaves
 
 
 def _released(node: Node) -> Node:

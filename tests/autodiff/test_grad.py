@@ -421,3 +421,25 @@ def test_memory_stays_flat_without_the_cycle_collector():
 
     assert sizes[1] - sizes[0] < 10_000
     assert isinstance(x, Array)
+
+
+def test_quick_grad_check_takes_what_grad_takes():
+    weights, rs = {"w": np.ones((2, 3)), "rest": [np.ones(4), np.ones(())]}, numpy.random.RandomState(0)
+
+    def loss(p, passed=lambda x: x):
+        return np.sum(p["w"] ** 3) + np.sum(passed(p["rest"][0]) ** 2) * p["rest"][1]
+
+    assert quick_grad_check(loss, weights, rs=rs)
+    assert not quick_grad_check(lambda p: loss(p, np.stop_gradient), weights, rs=rs)
+
+
+def test_methods_of_ufuncs_run_forward_and_refuse_a_gradient():
+    counts = np.zeros(3)
+
+    np.add.at(counts, [0, 0, 2], 1)
+
+    assert counts.tolist() == [2, 0, 1]
+    assert np.maximum.accumulate(counts).tolist() == [2, 2, 2]
+    assert np.hypot.outer(counts[:1] + 1, np.array([4.0])).tolist() == [[5]]
+    with pytest.raises(NoGradientFuncError, match=r"multiply\.reduce"):
+        grad(np.multiply.reduce)(counts)
