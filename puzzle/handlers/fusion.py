@@ -107,7 +107,10 @@ def _joinsTwo(place: Place) -> bool:
 
 
 def _isClamp(module: Module) -> bool:
-    return type(module) is Activation and module.activation in (relu, leakyRelu, clip) and module.slc is None
+    if type(module) is not Activation or module.slc is not None:
+        return False
+    # A `Clamp` takes a slope of zero for none, and so would hide an infinity that the layer turns into NaN.
+    return module.activation in (relu, clip) or (module.activation == leakyRelu and module.actArgs[0] != 0)
 
 
 def _isRelu(module: Any) -> bool:

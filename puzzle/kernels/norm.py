@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, readable, to_gpu
+from puzzle.device.array import GPUArray, Shape, allocate, readable, to_gpu
 from puzzle.errors import ArrayError
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectPerMap, floatType
@@ -17,7 +17,7 @@ def statisticsType(dtype: np.dtype) -> np.dtype:
 def batchMoments(x: GPUArray) -> tuple[GPUArray, GPUArray]:
     """Return each map's mean and biased variance, shaped (1, C, 1, ...)."""
     checkPerMap("batchMoments", x)
-    mean, variance = (GPUArray(_mapShape(x), statisticsType(x.dtype)) for _ in range(2))
+    mean, variance = (allocate(_mapShape(x), statisticsType(x.dtype)) for _ in range(2))
     measureMoments(x, mean, variance)
     return mean, variance
 
@@ -32,7 +32,7 @@ def batchNormSums(x: GPUArray, dy: GPUArray, mean: GPUArray, invStd: GPUArray) -
     """Return the gradients of scale and bias."""
     checkPerMap("batchNormSums", x, mean=mean, invStd=invStd)
     expect("batchNormSums", "dy", dy, x.shape, x.dtype)
-    dscale, dbias = (GPUArray(_mapShape(x), mean.dtype) for _ in range(2))
+    dscale, dbias = (allocate(_mapShape(x), mean.dtype) for _ in range(2))
     sumGradients(x, dy, mean, invStd, dscale, dbias)
     return dscale, dbias
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, readable, to_gpu
+from puzzle.device.array import GPUArray, allocate, readable, to_gpu
 from puzzle.kernels.checks import expect, expectPerMap
 from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.norm import checkPerMap, normalize, normalizeBackward, sumGradients
@@ -70,7 +70,7 @@ def normBlockBackward(
     expect("normBlockBackward", "dy", dy, x.shape, x.dtype)
     if y is not None or (hasShortcut and clamp):
         expect("normBlockBackward", "y", y, x.shape, x.dtype)
-    dscale, dbias = GPUArray(mean.shape, mean.dtype), GPUArray(mean.shape, mean.dtype)
+    dscale, dbias = allocate(mean.shape, mean.dtype), allocate(mean.shape, mean.dtype)
     perMap = mean, invStd, scale, bias, dscale, dbias
     return *runBlockBackward(x, y, dy, *perMap, clamp, measured, hasShortcut, dyIsSpare), dscale, dbias
 

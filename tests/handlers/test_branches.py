@@ -253,6 +253,16 @@ def test_a_kept_schedule_follows_arguments_that_are_edited_in_place():
     assert calculator.calcFromHost(x) == -2
 
 
+@pytest.mark.parametrize(
+    ("kind", "args"), [(m.relu, []), (m.leakyRelu, [0]), (m.leakyRelu, [0.1]), (m.clip, [-1, 1]), (m.clip, [0, np.inf])]
+)
+def test_fusion_with_batch_norm_changes_no_infinity_or_nan(kind, args):
+    net = chain(m.BatchNorm(1, sscale=0), m.Activation(kind, args=args))
+    x = np.float32([[-np.inf], [np.inf], [np.nan], [0]])
+
+    np.testing.assert_array_equal(Calculator(net).calcFromHost(x), Calculator(net, fuse=False).calcFromHost(x))
+
+
 @pytest.mark.parametrize("follower", [m.Identity, m.MaxPool2D])
 def test_fused_modules_remember_the_shape_of_their_input(follower, rng):
     net = chain(residual(m.Conv2D(3, 3, 3, pad=1), m.BatchNorm2D(3)), m.Conv2D(3, 3, 1), follower())
