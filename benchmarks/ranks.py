@@ -33,9 +33,10 @@ def takeSteps(name: str, steps: int) -> None:
     start = time.perf_counter()
     trainer.train(data, labels)
     middle = time.perf_counter()
-    for _ in range(steps if comm.size > 1 else 0):
-        trainer._blendGradients(1 / comm.size)
-    figures = {"step": 1000 * (middle - start) / steps, "exchange": 1000 * (time.perf_counter() - middle) / steps}
+    with trainer._shards.during():
+        for _ in range(steps):
+            trainer._stepTogether(1 / comm.size) if comm.size > 1 else optimizer.update()
+    figures = {"step": 1000 * (middle - start) / steps, "update": 1000 * (time.perf_counter() - middle) / steps}
     if not comm.rank:
         print(json.dumps(figures | {"bytes": 4 * net.numOfParams()}))
 
@@ -56,7 +57,8 @@ def compare(name: str, ranks: int, steps: int, rounds: int) -> dict[str, str]:
         f"{ranks} ranks, ms": milliseconds(many["step"]),
         "Gain": f"{one['step'] / many['step']:.2f}x",
         "Gradients, MB": f"{many['bytes'] / 1e6:.1f}",
-        "Exchange, ms": milliseconds(many["exchange"]),
+        "Update alone, ms": milliseconds(one["update"]),
+        "Exchange and update, ms": milliseconds(many["update"]),
     }
 
 

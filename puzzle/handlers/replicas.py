@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from puzzle.modules import Module
 from puzzle.nesting import arraysIn
 from puzzle.optimizers.states import renewViews
 from puzzle.ranks import Communicator, flatRoomFor
+from puzzle.variable import Variable
 
 
 class Sums(Protocol):
@@ -71,8 +72,8 @@ class Gradients:
         self._flat: Any = None
         self._addresses: list[int] = []
 
-    def blend(self, comm: Communicator, net: Module, share: float, mayMove: bool) -> None:
-        gradients = [var.grad for var in net.getVarTable() if var.grad is not None and not var.frozen]
+    def blend(self, comm: Communicator, net: Module, share: float, mayMove: bool, but: Collection[Variable]) -> None:
+        gradients = [var.grad for var in net.getVarTable() if var.grad is not None and not (var.frozen or var in but)]
         tracking = [module for _, module in net._walk() if module._usesBatchStatistics and not module.frozen]
         statistics = [attr for module in tracking for attr in module.attrs.values() if isinstance(attr, GPUArray)]
         arrays = gradients + statistics  # The latter go along, so that the copies are alike after every step.

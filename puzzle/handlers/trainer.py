@@ -1,5 +1,6 @@
+import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from puzzle.cost import Cost
@@ -10,11 +11,13 @@ from puzzle.handlers.handler import Callback, Handler
 from puzzle.handlers.history import History
 from puzzle.handlers.measures import Means, Metric, Watch
 from puzzle.handlers.precision import FullPrecision, MixedPrecision
+from puzzle.handlers.shards import Shards
 from puzzle.modules import Module
 from puzzle.nesting import arraysIn, shapesOf
 from puzzle.optimizers import Optimizer
 from puzzle.optimizers.states import GlobalStates
 from puzzle.ranks import ALONE, Communicator
+from puzzle.variable import Variable
 
 
 class Trainer(Handler):
@@ -56,6 +59,7 @@ class Trainer(Handler):
         if optimizer.nodeinfo is not None and (comm is not None or mixedPrecision):
             raise HandlerError(f"{self}: with comm or mixedPrecision, give the optimizer no nodeinfo; comm replaces it")
         self._comm, self._gradients = comm or ALONE, replicas.Gradients()
+        self._shards = Shards(self._comm)
         self.cost = cost
         self.optimizer = optimizer
         self._uncheckedTargets: Any = None
@@ -84,7 +88,7 @@ class Trainer(Handler):
         Without `target`, the data is an `ImageFolder`, or an iterable of (data, target) batches, which are taken as
         they come and checked one by one.
         """
-        with self._comm._together():
+        with self._shards.during():
             self.handle(self._begin(data, target), random=random)
             self._step()
 
@@ -131,7 +135,7 @@ class Trainer(Handler):
           exists, go on from it; `epochs` counts those that it has behind it.
         - `checkpointEvery`: also save after every so many steps. An iterable of batches is saved between epochs only.
         """
-        with self._comm._together():
+        with self._shards.during():
             fitting = Fitting(self, data, labels, epochs, validation, metrics, accumulate, stopOnNaN, random)
             fitting.judgeBy(monitor, higherIsBetter, patience, keepBest)
             fitting.keepIn(checkpoint, checkpointEvery)
@@ -150,7 +154,7 @@ class Trainer(Handler):
         random: bool = True,
     ) -> None:
         """As `train`, but data on disk, such as an HDF5 dataset, is read one macro-batch at a time."""
-        with self._comm._together():
+        with self._shards.during(mayScatter=onMacroBatchFinish is None):
             self.handleFromHost(self._begin(data, target), None, macroBatchSize, onMacroBatchFinish, random)
             self._step()
 
@@ -216,19 +220,31 @@ class Trainer(Handler):
         pending, computed, self._pending, self._computed = self._pending, self._computed, [], []
         if not pending:
             return
-        if len(computed) > 1 or self._comm.size > 1:
+        if len(computed) > 1:
             with self._precision.passes(self.module):
-                if len(computed) > 1:
-                    self._scaleGradients(computed[-1] / sum(computed))
-                if self._comm.size > 1:
-                    self._blendGradients(sum(computed) / sum(pending))
-        self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
+                self._scaleGradients(computed[-1] / sum(computed))
         if self._comm.size > 1:
-            replicas.blendSelfUpdated(self._comm, self.module, sum(computed) / sum(pending))
+            self._stepTogether(sum(computed) / sum(pending))
+        else:
+            self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
 
-    def _blendGradients(self, share: float) -> None:
+    def _stepTogether(self, share: float) -> None:
+        blend = functools.partial(self._blendGradients, share)
+        if not self._shards.step(self.optimizer, share, self._mayShard(), blend):
+            with self._precision.passes(self.module):
+                blend()
+            self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
+        replicas.blendSelfUpdated(self._comm, self.module, share)
+
+    def _mayShard(self) -> bool:
+        """Not if code of the user's runs between steps, where it might read or save the optimizer."""
+        isStock = getattr(self.handleBatch, "__func__", None) is Trainer.handleBatch
+        isPlain = type(self._precision) is FullPrecision and self._zeroesOnlyTheNet()
+        return isStock and isPlain and self.onBatchFinish is None
+
+    def _blendGradients(self, share: float, but: Collection[Variable] = ()) -> None:
         arePlaced = isinstance(self.optimizer._states, GlobalStates) or isinstance(self._precision, MixedPrecision)
-        self._gradients.blend(self._comm, self.module, share, mayMove=not arePlaced)
+        self._gradients.blend(self._comm, self.module, share, not arePlaced, but)
 
     def _scaleGradients(self, factor: float) -> None:
         for var in self.module.getVarTable() if factor != 1 else ():

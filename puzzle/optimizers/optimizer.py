@@ -11,7 +11,8 @@ from puzzle.gpuarray import zeros
 from puzzle.kernels.norm import statisticsType
 from puzzle.modules.module import Module
 from puzzle.optimizers import storage
-from puzzle.optimizers.states import GlobalStates, LocalStates, State
+from puzzle.optimizers.hooks import ClipGradNorm
+from puzzle.optimizers.states import GlobalStates, LocalStates, State, partOf
 from puzzle.ranks import NodeInfo
 from puzzle.variable import Variable
 
@@ -87,10 +88,13 @@ class Optimizer:
 
     def update(self, useStreams: bool = False, sync: bool = True) -> None:
         """Take one step. Gradients are not cleared. The arguments change nothing: all work is on one stream."""
+        self._update({})
+
+    def _update(self, parts: dict[str, slice]) -> None:
+        """The variables at the paths in `parts` take their step in those elements alone."""
         self._checkRates()
         states, base, rate = self._matched(), self.learnRate, self.currentRate
-        merge = all(type(hook).__module__.startswith("puzzle.") for hook in self.hooks)  # Ours treat elements alike.
-        steps = [step for step in states.steps(merge) if not step[0].frozen]
+        steps = [step for step in states.steps(all(map(_isOurs, self.hooks))) if not step[0].frozen]
         if self.nodeinfo is not None and self.nodeinfo.gridsize > 1:
             gradients = [var.grad for var, _, _ in steps if var.grad is not None]
             self.nodeinfo.comm._blend(gradients, 1 / self.nodeinfo.gridsize)
@@ -103,7 +107,7 @@ class Optimizer:
         try:
             for var, state, path in steps:
                 self._missed = states.missed.get(path, 0)
-                self._step(var, state)
+                self._step(*partOf(var, state, parts[path]) if path in parts else (var, state))
         finally:
             self._missed = 0
             states.gather()
@@ -151,6 +155,12 @@ class Optimizer:
         """In `updateVar`, how many steps that variable has taken, this one included."""
         return max(self.t - self._missed, 1)
 
+    def _canStepInParts(self) -> bool:
+        """Whether each element's step is known to depend on no other."""
+        isStock = _isOurs(self) and vars(self).keys().isdisjoint(["update", "updateVar"])
+        hooksAre = all(_isOurs(hook) and not isinstance(hook, ClipGradNorm) for hook in self.hooks)
+        return isStock and hooksAre and type(self._states) is LocalStates
+
     def _matched(self) -> LocalStates:
         self._states.match(self._net(), self.setupState, self.t if self._countsMissedSteps else 0)
         return self._states
@@ -177,6 +187,11 @@ class Optimizer:
         if self.module is None:
             raise OptimizerError(f"{self}: call setupOn(net) first")
         return self.module
+
+
+def _isOurs(rule: object) -> bool:
+    """Our optimizers and hooks treat all elements alike."""
+    return type(rule).__module__.startswith("puzzle.")
 
 
 def runningSums(var: Variable, *names: str) -> State:

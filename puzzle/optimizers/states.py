@@ -169,6 +169,14 @@ class GlobalStates(LocalStates):
         renewViews(net)
 
 
+def partOf(var: Variable, state: State, span: slice) -> tuple[Variable, State]:
+    """Views of some elements of a variable, and of a state whose arrays all have its shape."""
+    assert var.grad is not None
+    part = Variable(var.data.ravel()[span], grad=var.grad.ravel()[span])
+    part.learnRate, part.momRate, part._wc, part.frozen = _ratesOf(var)
+    return part, {name: array.ravel()[span] for name, array in state.items()}
+
+
 def renewViews(net: Module) -> None:
     """After variables have moved, since a module may keep views of its own."""
     for _, module in net._walk():

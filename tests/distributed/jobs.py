@@ -1,11 +1,13 @@
 """What the ranks run: `mpiexec -n N python -m tests.distributed.jobs NAME FOLDER ...`. Each saves what it returns."""
 
+import contextlib
 import os
 import pickle
 import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -13,10 +15,10 @@ import puzzle
 from puzzle import modules as m
 from puzzle.cost import MSE, CrossEntropy, Multi
 from puzzle.distributed import mpi, world
-from puzzle.errors import PuzzleError
-from puzzle.handlers import Trainer
+from puzzle.errors import DivergenceError, PuzzleError
+from puzzle.handlers import Trainer, shards
 from puzzle.kernels.cpu.threads import threadCount
-from puzzle.optimizers import Adam, ClipGradNorm, MomentumSGD
+from puzzle.optimizers import Adam, ClipGradNorm, MomentumSGD, WeightDecay
 from tests.handlers import long_run
 from tests.handlers.long_run import data
 from tests.handlers.test_streams import inMemoryFile, smallWindows
@@ -42,6 +44,8 @@ def trainerOf(make=convNet, cost=CrossEntropy, optimizer=None, batchsize=8, **op
 def resultOf(trainer):
     arrays = [var.data for var in trainer.module.getVarTable()]
     arrays += [attr for _, module in trainer.module._walk() for attr in module.attrs.values()]
+    arrays += [array for state in trainer.optimizer.states.values() for array in state.values()]
+    arrays += [var.grad for var in trainer.module.getVarTable() if var._learns and trainer.lossScale == 1]
     history = [values for name, values in (trainer.history or {}).items() if name != "seconds"]
     figures = [trainer.optimizer.t, *np.ravel([trainer.cost.getError(), trainer.cost.getMeanError()])]
     return np.concatenate([*(array.get().ravel() for array in arrays), np.ravel(history), figures])
@@ -70,6 +74,10 @@ def agreement(folder):
     trainers["clipped"].module[0].freeze()
     trainers["clipped"].fit(x, y, 2)
 
+    add("decayed", optimizer=Adam(1e-3, epsilon=1e-4)).optimizer.addHook(WeightDecay(0.1))
+    trainers["decayed"].module[-1].vars["W"].learnRate = 0.5
+    trainers["decayed"].fit(x, y, 2)
+
     def follow(var, rate):
         var.data.set(0.9 * var.data.get() + 0.1 * layer.data.get().mean(axis=0))
 
@@ -84,6 +92,37 @@ def agreement(folder):
     with inMemoryFile() as file, smallWindows(9000, 1500):
         add("on disk").fit(file.create_dataset("x", data=x), y, 2)
     return {name: resultOf(trainer) for name, trainer in trainers.items()} | {"threads": threadCount()}
+
+
+def sharded(folder):
+    """As `agreement`, but every variable with three elements for each rank counts as large."""
+    shards.FEWEST_IN_A_SHARD = 3
+    with mock.patch.object(world(), "_blendShards", wraps=world()._blendShards) as spy:
+        return agreement(folder) | {"sharedSteps": spy.call_count}
+
+
+def readInMidEpoch(folder):
+    """What callbacks, checkpoints and handlers of errors find, while the step is shared out where it may be."""
+    (x, y), found, shards.FEWEST_IN_A_SHARD = data(48), {}, 3
+    isLast = world().rank == world().size - 1
+
+    def note(name):
+        return lambda trainer: found.update({name: resultOf(trainer)})
+
+    trainerOf(onBatchFinish=note("batch") if isLast else None).train(x, y)
+    trainerOf().trainFromHost(x, y, 16, note("macro-batch") if isLast else None)
+    (trainer := trainerOf()).train(x[:8], y[:8])
+    trainer.handle([x, y])
+    note("handle")(trainer)
+
+    spoilt = x.copy()
+    spoilt[-1] = np.nan
+    with contextlib.suppress(DivergenceError):
+        (trainer := trainerOf()).fit(spoilt, y, random=False, checkpoint=folder / "run.hdf", checkpointEvery=2)
+    found["error"] = np.concatenate([state["mom"].get().ravel() for state in trainer.optimizer.states.values()])
+    (trainer := trainerOf()).fit(x, y, random=False, checkpoint=folder / "run.hdf")
+    note("resumed")(trainer)
+    return found
 
 
 def caught(folder):
@@ -131,6 +170,20 @@ def fails(folder, how):
     if how == "leave" and world().rank:
         return
     trainerOf(onBatchFinish=fail).fit(*data(), 1000)
+
+
+def shardedRun(folder, step=None, name=None):
+    """With no callback, which would keep the step whole. The schedule counts the steps."""
+    shards.FEWEST_IN_A_SHARD = 3
+
+    def schedule(t):
+        if str(t) == step and world().rank:
+            os.kill(os.getpid(), getattr(signal, name))
+        return 1 / (1 + t)
+
+    trainer = long_run.trainerOf(comm=world())
+    trainer.fit(*data(), 3, schedule=schedule, checkpoint=folder / "run.hdf", checkpointEvery=4)
+    return long_run.outcomeOf(trainer)
 
 
 def longRun(folder, *arguments):
