@@ -6,6 +6,7 @@ rules of derivatives are written with the same rows, so they too compute or exte
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -39,23 +40,28 @@ _serials = itertools.count()
 class Tape:
     """One differentiation in progress. While it is `active`, what is computed from its nodes keeps its inputs.
 
-    Elementwise work on large arrays is put off, so that `compute` can do a stretch of it at once. So is a sum of
-    such work to one number, which is often a loss that nobody reads. `holders` are what users were given for those.
+    Elementwise work on large arrays is put off, so that `compute` can do a stretch of it at once. If it
+    `sparesResult`, so is any one number made of such work: that is often the loss, which nobody may read.
     """
 
-    __slots__ = ("_token", "active", "compute", "deferred", "holders")
+    __slots__ = ("_token", "active", "compute", "deferred", "holders", "sparesResult")
 
-    def __init__(self, compute: Callable[[Node], None]) -> None:
-        self.compute, self.active = compute, False
+    def __init__(self, compute: Callable[[Node], None], sparesResult: bool) -> None:
+        self.compute, self.sparesResult, self.active = compute, sparesResult, False
         self.deferred: list[Node] = []
-        self.holders: list[weakref.ref[Any]] = []
+        self.holders: list[weakref.ref[Any]] = []  # The users' arrays whose nodes were pending.
 
     def __enter__(self) -> None:
         self.active, self._token = True, _activeTapes.set((*_activeTapes.get(), self))
 
     def __exit__(self, *_: object) -> None:
+        """What outlives it, such as a logged loss, must not depend on arrays that may be written to later."""
         _activeTapes.reset(self._token)
-        self.active, self.deferred = False, []
+        holders, self.active, self.deferred, self.holders = self.holders, False, [], []
+        for reference in holders:
+            if (holder := reference()) is not None:
+                with contextlib.suppress(AutodiffError):  # It is too late for that one, as its reader will be told.
+                    settle([holder._node])
 
 
 _activeTapes = ContextVar[tuple[Tape, ...]]("activeTapes", default=())
@@ -180,7 +186,7 @@ class Op:
 
     def canWait(self, inputs: Sequence[Node], shape: Shape, dtype: np.dtype) -> bool:
         """Whether it is worth fusing with its neighbours, or may never be needed."""
-        if dtype != SINGLE or math.prod(shape) != 1 or not any(x.pending for x in inputs):
+        if dtype != SINGLE or math.prod(shape) != 1 or not any(x.pending and x.tapes[0].sparesResult for x in inputs):
             return False
         return all(x.isNumber or x.value.device is currentDevice() for x in inputs)
 

@@ -30,7 +30,8 @@ class Trace:
     def __init__(
         self, function: Callable[..., Any], arguments: Sequence[Any], asFloats: bool = True, keepsResult: bool = True
     ) -> None:
-        self._tape, self._sources, self._asFloats = Tape(computePending), list[Node](), asFloats
+        self._tape = Tape(computePending, sparesResult=not keepsResult)
+        self._sources, self._asFloats = list[Node](), asFloats
         with self._tape:
             self._arguments = [mapLeaves(self._watched, argument) for argument in arguments]
             result = function(*self._arguments)
@@ -39,9 +40,7 @@ class Trace:
             self._outputs = list[Node]()
             result = mapLeaves(self._noted, result)
             if not keepsResult:
-                result = {}
-            # What outlives the call, such as a logged loss, must not depend on arrays that may be written to later.
-            settle(holder._node for reference in self._tape.holders if (holder := reference()) is not None)
+                result = {}  # The tape computes whatever is still held when it ends.
         self.result = mapLeaves(lambda array: Array(_released(array._node)), result)
 
     @property
@@ -76,7 +75,7 @@ class Trace:
 
     def _noted(self, output: Any) -> Array:
         array = Array(nodesOf([output])[0])
-        if not array._node.pending:
+        if not (array._node.pending and self._tape.sparesResult):
             array._node.current()
         self._outputs.append(array._node)
         return array

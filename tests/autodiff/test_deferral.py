@@ -8,6 +8,7 @@ import puzzle.autodiff.numpy as np
 from puzzle.autodiff import grad, grad_and_loss
 from puzzle.autodiff.ops.elementwise import FEWEST_FOR_A_KERNEL
 from puzzle.autodiff.statistics import Statistics
+from puzzle.gpuarray import to_gpu
 
 ONES = numpy.ones(FEWEST_FOR_A_KERNEL, "f")
 
@@ -102,3 +103,24 @@ def test_a_waiting_sum_has_a_second_derivative():
 
     above, below = (slope(np.array(x + step * direction, np.float64)).asnumpy() for step in (1e-6, -1e-6))
     assert_allclose(curvature.asnumpy(), (above - below) / 2e-6, rtol=1e-3, atol=1e-6)
+
+
+def test_a_loss_that_is_wanted_does_not_wait_for_a_buffer_that_is_used_again():
+    buffer = to_gpu(ONES)
+
+    def loss(x):
+        mean = np.mean(x + buffer)
+        buffer.fill(0)
+        return mean
+
+    assert grad_and_loss(loss)(ONES)[1].item() == 2
+
+
+def test_what_a_function_kept_before_it_raised_outlasts_a_write():
+    weights, kept = np.array(2 * ONES), []
+
+    with pytest.raises(KeyError):
+        grad(lambda x: kept.append(np.mean(x * x)) or {}["key"])(weights)
+    weights[:] = 0
+
+    assert kept[0].item() == 4
