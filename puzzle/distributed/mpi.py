@@ -34,7 +34,6 @@ class MpiCommunicator(Communicator):
         self._mpi, self._comm = mpi, comm
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self._takesGpuMemory = _isCudaAware(mpi)
-        self._depth = 0
         self._news: BaseException | None = None  # The last error that came of a meeting, and so is known to all.
         self._isMidway = False  # It stays set if an exchange is interrupted, after which no meeting is safe.
         self._leaver: int | None = None

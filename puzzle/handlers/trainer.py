@@ -237,7 +237,7 @@ class Trainer(Handler):
         replicas.blendSelfUpdated(self._comm, self.module, share)
 
     def _mayShard(self) -> bool:
-        """Not if code of the user's runs between steps, where it might read or save the optimizer."""
+        """Not with a callback between steps, which may well read or save the optimizer."""
         isStock = getattr(self.handleBatch, "__func__", None) is Trainer.handleBatch
         isPlain = type(self._precision) is FullPrecision and self._zeroesOnlyTheNet()
         return isStock and isPlain and self.onBatchFinish is None

@@ -50,6 +50,7 @@ class Optimizer:
     @property
     def states(self) -> dict[Any, State]:
         """The arrays kept for each variable, by its first path; or with global state, for each dtype."""
+        self._checkWhole()
         return self._states.public
 
     @property
@@ -88,12 +89,12 @@ class Optimizer:
 
     def update(self, useStreams: bool = False, sync: bool = True) -> None:
         """Take one step. Gradients are not cleared. The arguments change nothing: all work is on one stream."""
-        self._update({})
+        self._update({}, None)
 
-    def _update(self, parts: dict[str, slice]) -> None:
+    def _update(self, parts: dict[str, slice], rate: float | None) -> None:
         """The variables at the paths in `parts` take their step in those elements alone."""
         self._checkRates()
-        states, base, rate = self._matched(), self.learnRate, self.currentRate
+        states, base, rate = self._matched(), self.learnRate, self.currentRate if rate is None else rate
         steps = [step for step in states.steps(all(map(_isOurs, self.hooks))) if not step[0].frozen]
         if self.nodeinfo is not None and self.nodeinfo.gridsize > 1:
             gradients = [var.grad for var, _, _ in steps if var.grad is not None]
@@ -133,6 +134,7 @@ class Optimizer:
 
     def save(self, hdf: Any = None, name: str | None = None) -> bytes | None:
         """Write the hyperparameters, the step count and the states: to a path, into an open h5py file, or as bytes."""
+        self._checkWhole()
         self._matched()
         with files.explaining(self, "save", hdf):
             return files.write(hdf, storage.contentsOf(self.getAttrDict(), self._states, name or ""))
@@ -160,6 +162,11 @@ class Optimizer:
         isStock = _isOurs(self) and vars(self).keys().isdisjoint(["update", "updateVar"])
         hooksAre = all(_isOurs(hook) and not isinstance(hook, ClipGradNorm) for hook in self.hooks)
         return isStock and hooksAre and type(self._states) is LocalStates
+
+    def _checkWhole(self) -> None:
+        if self._states.areScattered:
+            cure = "read or save them from the trainer's onBatchFinish, or after its call"
+            raise OptimizerError(f"{self}: in mid-epoch its states are shared out among the ranks; {cure}")
 
     def _matched(self) -> LocalStates:
         self._states.match(self._net(), self.setupState, self.t if self._countsMissedSteps else 0)

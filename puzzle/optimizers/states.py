@@ -24,6 +24,8 @@ class LocalStates:
     `missed` has the number of the optimizer's steps that a path's variable took no part in, if there are any.
     """
 
+    areScattered = False  # Among ranks, each of which has only some elements right.
+
     def __init__(self) -> None:
         self.variables: dict[str, Variable] = {}
         self.byPath: dict[str, State] = {}

@@ -10,12 +10,13 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import puzzle
 from puzzle import modules as m
 from puzzle.cost import MSE, CrossEntropy, Multi
 from puzzle.distributed import mpi, world
-from puzzle.errors import DivergenceError, PuzzleError
+from puzzle.errors import DistributedError, DivergenceError, OptimizerError, PuzzleError
 from puzzle.handlers import Trainer, shards
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.optimizers import Adam, ClipGradNorm, MomentumSGD, WeightDecay
@@ -78,6 +79,15 @@ def agreement(folder):
     trainers["decayed"].module[-1].vars["W"].learnRate = 0.5
     trainers["decayed"].fit(x, y, 2)
 
+    def thawing():
+        for first in range(0, 40, 8):
+            yield x[first : first + 8], y[first : first + 8]
+            trainers["thawed"].module[0].unfreeze()
+
+    add("thawed").module[0].freeze()
+    trainers["thawed"].prefetch = False
+    trainers["thawed"].train(thawing())
+
     def follow(var, rate):
         var.data.set(0.9 * var.data.get() + 0.1 * layer.data.get().mean(axis=0))
 
@@ -122,6 +132,26 @@ def readInMidEpoch(folder):
     found["error"] = np.concatenate([state["mom"].get().ravel() for state in trainer.optimizer.states.values()])
     (trainer := trainerOf()).fit(x, y, random=False, checkpoint=folder / "run.hdf")
     note("resumed")(trainer)
+
+    (trainer := trainerOf()).optimizer.schedule = lambda t: 1 / (t != 2 or not isLast)
+    with contextlib.suppress(ZeroDivisionError, DistributedError):
+        trainer.train(x, y)
+    found["schedule's error"] = trainer.module[-1].W.get()
+
+    def failing():
+        yield from [(x, y)] * 2
+        yield {}["key"] if isLast else (x, y)
+
+    with pytest.raises((KeyError, DistributedError), match="'key'"):
+        (trainer := trainerOf()).fit(x, y, callbacks=lambda _: trainerOf().train(failing()))
+    puzzle.seed(0)  # The ranks that did not fail had begun another batch.
+    trainer.train(x, y)
+    note("another trainer's error")(trainer)
+
+    (trainer := trainerOf()).optimizer.schedule = lambda t: bool(trainer.optimizer.save())
+    with pytest.raises(OptimizerError, match="shared out") if world().size > 1 else contextlib.nullcontext():
+        trainer.train(x, y)
+    assert trainer.optimizer.save()
     return found
 
 
