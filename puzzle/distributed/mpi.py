@@ -15,7 +15,7 @@ from puzzle import errors
 from puzzle.device.array import GPUArray, addressOf, allocate, readable, writable
 from puzzle.device.devices import CPU
 from puzzle.errors import DistributedError
-from puzzle.kernels.fused import elementwise
+from puzzle.kernels.vector import weightedAdd
 from puzzle.ranks import MOST_AT_ONCE, Communicator
 
 T = TypeVar("T")
@@ -23,8 +23,6 @@ T = TypeVar("T")
 FAILED, ENDED = "a failure", "its end"
 PATIENCE_SECONDS = 20  # Of a rank that has failed, for the others to come and hear of it.
 FORWARDING_SECONDS = 1
-
-weightedSum = elementwise(lambda x, a, y, b: a * x + b * y)
 
 
 class MpiCommunicator(Communicator):
@@ -73,11 +71,11 @@ class MpiCommunicator(Communicator):
                 if not share:
                     own.fill(0)  # Such a rank's gradients may hold anything.
                 for rank, term in terms.items():
-                    weightedSum(own, share, term, shares[rank], out=own)
+                    weightedAdd(own, share, term, shares[rank], out=own)
                     share = 1.0
 
     def _gatherShards(self, arrays: Sequence[GPUArray]) -> None:
-        """MPICH's Allgatherv takes three times as long."""
+        """MPICH's Allgatherv takes about twice as long."""
         with self._exchange(f"a gathering of {[array.size for array in arrays]}"):
             for own, others in map(self._shardsOf, arrays):
                 self._swap(dict.fromkeys(others, own), others)

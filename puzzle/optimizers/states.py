@@ -140,9 +140,7 @@ class GlobalStates(LocalStates):
         """One step for some neighbours with equal rates and as many steps behind them."""
         var, span = self.variables[paths[0]], slice(pack.spans[paths[0]].start, pack.spans[paths[-1]].stop)
         if merge:
-            assert pack.whole.grad is not None
-            var = Variable(pack.whole.data[span], grad=pack.whole.grad[span])
-            var.learnRate, var.momRate, var._wc, var.frozen = _ratesOf(self.variables[paths[0]])
+            var = _viewOf(pack.whole, span, like=var)
         state = pack.state if merge and len(paths) == len(pack.spans) else {}
         self._parts.append((pack, state, pack.views(span, var.data.shape)))
         return var, state, paths[0]
@@ -173,10 +171,15 @@ class GlobalStates(LocalStates):
 
 def partOf(var: Variable, state: State, span: slice) -> tuple[Variable, State]:
     """Views of some elements of a variable, and of a state whose arrays all have its shape."""
-    assert var.grad is not None
-    part = Variable(var.data.ravel()[span], grad=var.grad.ravel()[span])
-    part.learnRate, part.momRate, part._wc, part.frozen = _ratesOf(var)
-    return part, {name: array.ravel()[span] for name, array in state.items()}
+    return _viewOf(var, span, like=var), {name: array.ravel()[span] for name, array in state.items()}
+
+
+def _viewOf(whole: Variable, span: slice, like: Variable) -> Variable:
+    """Some of its elements, with the rates of `like`."""
+    assert whole.grad is not None
+    view = Variable(whole.data.ravel()[span], grad=whole.grad.ravel()[span])
+    view.learnRate, view.momRate, view._wc, view.frozen = _ratesOf(like)
+    return view
 
 
 def renewViews(net: Module) -> None:
