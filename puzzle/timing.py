@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from puzzle.console import say
 from puzzle.device.devices import currentDevice
 from puzzle.errors import PuzzleError
 
@@ -54,5 +55,5 @@ def deviceAndHostSeconds(
 
     if log:
         name = logname or getattr(func, "__qualname__", repr(func))
-        print(f"{name}: {seconds:.6f} s {'a call' if normalize else f'for {looplength} calls'}")
+        say(f"{name}: {seconds:.6f} s {'a call' if normalize else f'for {looplength} calls'}")
     return seconds, hostSeconds

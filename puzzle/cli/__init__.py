@@ -1,6 +1,8 @@
 """The `puzzle` command."""
 
 import argparse
+import contextlib
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +12,7 @@ from puzzle.cli.demo import runDemo
 from puzzle.cli.export import addExport
 from puzzle.cli.info import printInfo
 from puzzle.cli.show import addShow
+from puzzle.console import STREAM_FAILURES, sayAside
 from puzzle.errors import PuzzleError
 
 __all__ = ["main"]
@@ -32,11 +35,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.run(args)
     except PuzzleError as error:
-        print(f"puzzle: error: {error}", file=sys.stderr)
+        sayAside(f"puzzle: error: {error}")
+        return 1
+    except MemoryError as error:
+        sayAside("puzzle: error: out of memory" + f": {error}" * bool(str(error)))
         return 1
     except KeyboardInterrupt:
+        sayAside("puzzle: interrupted")
         return 130
+    finally:
+        _abandonBrokenPipes()
     return 0
+
+
+def _abandonBrokenPipes() -> None:
+    """A reader such as `head` may have left. Python would complain of that as it exits, and fail."""
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(*STREAM_FAILURES):
+            try:
+                stream.flush()
+            except BrokenPipeError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _positive(text: str) -> int:

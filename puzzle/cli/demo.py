@@ -1,17 +1,21 @@
 """`puzzle demo`"""
 
 import math
+import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from puzzle.console import Outlet, say
 from puzzle.containers import Sequential
 from puzzle.cost import CrossEntropy
 from puzzle.datasets import DatasetError, loadDigits
 from puzzle.datasets.mnist_files import findFiles, readSplits, scaled
 from puzzle.handlers import Trainer, Validator
+from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.modules import Activation, Conv2D, Dropout, Flatten, Linear, MaxPool2D, relu
 from puzzle.optimizers import Adam
 from puzzle.seeding import seed
@@ -33,10 +37,12 @@ def runDemo(folder: Path | None, epochs: int | None) -> None:
     net = _buildNet(height, width, classes=int(max(labels.max(), heldOut[1].max())) + 1)
     cost, optimizer = CrossEntropy(), Adam(LEARN_RATE)
     optimizer.setupOn(net)
-    print(f"Training {net.numOfParams():,} parameters on {len(images):,} images of {height}x{width}; epochs: {epochs}")
+    say(f"Training {net.numOfParams():,} parameters on {len(images):,} images of {height}x{width}; epochs: {epochs}")
 
     steps = epochs * math.ceil(len(images) / BATCH_SIZE)
-    with tqdm(total=steps, unit="batch", mininterval=0.25) as bar:
+    tunedPathIsOn()  # A first compile says so, which would break into the bar.
+    outlet: Any = Outlet(sys.stderr)
+    with tqdm(total=steps, unit="batch", mininterval=0.25, file=outlet, dynamic_ncols=outlet.isatty()) as bar:
 
         def onBatchFinish(_: Trainer) -> None:
             optimizer.learnRate = LEARN_RATE * (1 - optimizer.t / steps)
@@ -48,7 +54,7 @@ def runDemo(folder: Path | None, epochs: int | None) -> None:
             trainer.train(images, labels)
 
     accuracy = 1 - Validator(net, cost).validate(*heldOut)
-    print(f"Held-out accuracy: {accuracy:.2%} on {len(heldOut[1]):,} images, in {time.perf_counter() - start:.1f} s")
+    say(f"Held-out accuracy: {accuracy:.2%} on {len(heldOut[1]):,} images, in {time.perf_counter() - start:.1f} s")
 
 
 def _buildNet(height: int, width: int, classes: int) -> Sequential:

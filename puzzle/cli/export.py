@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from puzzle.checkpoint import load
+from puzzle.console import say
 from puzzle.errors import ExportError
 from puzzle.extras import need
 from puzzle.onnx.exporter import modelOf, writeModel
@@ -38,11 +39,11 @@ def runExport(source: Path, shapes: list[Any], target: Path | None, fixedBatch: 
     model = modelOf(net, shapes if len(shapes) > 1 else shapes[0], fixedBatch)
     writeModel(model, target)
 
-    print(f"Wrote {target}")
+    say(f"Wrote {target}")
     for value in (*model.graph.input, *model.graph.output):
         tensor = value.type.tensor_type
         sizes = ", ".join(str(size.dim_param or size.dim_value) for size in tensor.shape.dim)
-        print(f"  {value.name}: {onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} ({sizes})")
+        say(f"  {value.name}: {onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} ({sizes})")
 
 
 def _shape(text: str) -> Any:

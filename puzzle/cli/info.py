@@ -5,6 +5,7 @@ import platform
 import numpy as np
 
 import puzzle
+from puzzle.console import say
 from puzzle.device.devices import CPU, Device, visibleGpus
 from puzzle.kernels.cpu.cache import cacheFolder
 from puzzle.kernels.cpu.compiler import CompilerError
@@ -23,7 +24,7 @@ def printInfo() -> None:
         "tuned path": "on" if obstacle is None else f"off, because {obstacle}",
     }
     for name, value in facts.items():
-        print(f"{name + ':':21}{value}")
+        say(f"{name + ':':21}{value}")
 
 
 def _cpuFacts() -> dict[str, object]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from puzzle.checkpoint import hdf, load
+from puzzle.console import say
 from puzzle.errors import BlueprintError, CheckpointError, PuzzleError
 from puzzle.modules.outline import brief, tree
 from puzzle.tables import plain, table
@@ -38,14 +39,14 @@ def _show(path: Path, shape: Any, drawing: Path | None, depth: int | None) -> No
         net = load(path)
     except BlueprintError as error:
         with hdf.explaining("show", "read", path), hdf.reading(path) as file:
-            print(_contents(file))
+            say(_contents(file))
         reason = f"the net cannot be rebuilt here: {plain(error.__cause__ or error, 1000)}"
         if shape or drawing:
             raise PuzzleError(f"{'--shape' if shape else '--draw'} needs the net itself, but {reason}") from error
-        print(f"\nThat is what the file holds; {reason}")
+        say(f"\nThat is what the file holds; {reason}")
         return
 
-    print(net.summary(shape) if shape else f"{net!r}\n\n{net.numOfParams():,} parameters")
+    say(net.summary(shape) if shape else f"{net!r}\n\n{net.numOfParams():,} parameters")
     if drawing is not None:
         drawNet(net, drawing, shape=shape, depth=depth)
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from puzzle import statistics, visual
+from puzzle.console import Outlet, say
 from puzzle.errors import PuzzleError
 from puzzle.extras import need
 from puzzle.images import GREY_MODES
@@ -28,7 +29,7 @@ def confusion(labels: Any, predictions: Any, dim: int = 0, log: bool = True) -> 
     """Differences: the log is puzzle's table; a negative class, unequal lengths or no samples are errors."""
     found = statistics.confusion(labels, predictions, dim if dim > 0 else None)
     if log:
-        print(found)
+        say(found)
     counts: Matrix = found.counts.tolist()
     return counts
 
@@ -47,7 +48,7 @@ def accuracy(cm: Matrix, log: bool = True) -> float:
     """Differences: the log's wording; a matrix of zeros gives NaN."""
     share = _fromCounts("accuracy", cm).accuracy
     if log:
-        print(f"Accuracy: {share:.6f}")
+        say(f"Accuracy: {share:.6f}")
     return share
 
 
@@ -149,7 +150,7 @@ def drawBoard(
     graph = drawing.Drawing("drawBoard", net, title=name, font=fontname, frames=not modulesOnly, fullNames=fullnames)
     savePicture("drawBoard", filename, drawing.rendered("drawBoard", graph.graph, "dot"))
     savePicture("drawBoard", target, drawing.rendered("drawBoard", graph.graph, kind))
-    if view and sys.stdout.isatty():
+    if view and Outlet(sys.stdout).isatty():
         with contextlib.suppress(OSError, RuntimeError):
             need("graphviz", "drawBoard").view(os.path.abspath(target), quiet=True)
 
@@ -166,7 +167,7 @@ def _meanOf(measure: str, shares: np.ndarray, log: bool, verbose: bool) -> tuple
     mean = sum(values) / len(values)
     if log:
         lines = [f"{measure.title()} of class {index}: {value:.6f}" for index, value in enumerate(values) if verbose]
-        print(*lines, f"Mean {measure}: {mean:.6f}", sep="\n")
+        say("\n".join([*lines, f"Mean {measure}: {mean:.6f}"]))
     return mean, values
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from puzzle.console import sayAside
 from puzzle.datasets.cache_file import Fill, cacheInMemory, isCache, openCache, writeCache
 from puzzle.datasets.reading import reading
 from puzzle.errors import DatasetError
@@ -52,14 +52,14 @@ class CachingLoader:
             cause = "its folder is read-only or missing"
         else:
             if log:
-                print(f"{self}: making {cache}", file=sys.stderr)
+                sayAside(f"{self}: making {cache}")
             try:
                 return writeCache(cache, sources, fill, compress)
             except OSError as error:  # A full disk only costs the next load its head start.
                 cause = error.strerror or str(error)
         reason = f"{self}: cannot keep the cache {cache} ({cause})"
         if log:
-            print(f"{reason}; reading into memory", file=sys.stderr)
+            sayAside(f"{reason}; reading into memory")
         return cacheInMemory(fill, reason)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.console import say
 from puzzle.datasets.splits import classesOf
 from puzzle.errors import DatasetError
 from puzzle.handlers import Calculator
@@ -39,5 +40,5 @@ def confusionOf(calculator: Calculator, data: Any, labels: Any, dim: int, log: b
         raise DatasetError(f"validate: the net gives NaN for sample {np.isnan(scores).any(axis=1).argmax()}")
     found = confusion(classesOf("validate", classes, dim or scores.shape[1]), scores.argmax(axis=1), dim or None)
     if log:
-        print(found)
+        say(found)
     return found

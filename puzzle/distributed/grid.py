@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from puzzle.arguments import integers, wholeNumber
+from puzzle.console import Outlet
 from puzzle.device.devices import chooseDefault, currentDevice, gpu
 from puzzle.distributed.joining import world
 from puzzle.errors import DistributedError, MissingExtraError
@@ -83,7 +84,7 @@ def _spawn(size: int, messages: list[Any]) -> None:
     except (TypeError, pickler.pickle.PicklingError) as error:
         raise DistributedError(f"{OWNER}: the target and its arguments cannot be sent to a process: {error}") from error
 
-    sys.stdout.flush()
+    Outlet(sys.stdout).flush()
     with tempfile.TemporaryDirectory(prefix="puzzle-grid-") as folder:
         (job := Path(folder, "job")).write_bytes(content)
         command = [mpiexec, "-n", str(size), sys.executable, "-c", NODE, str(job)]

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from puzzle import errors
+from puzzle.console import Outlet
 from puzzle.device.array import GPUArray, addressOf, allocate, readable, writable
 from puzzle.device.devices import CPU
 from puzzle.errors import DistributedError
@@ -154,16 +155,17 @@ class MpiCommunicator(Communicator):
 
 def letOutputThrough() -> None:
     """Before the job is ended by force, when the launcher drops whatever it has not passed on yet."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    Outlet(sys.stdout).flush()
+    Outlet(sys.stderr).flush()
     time.sleep(FORWARDING_SECONDS)
 
 
 def _errorFrom(purposes: list[str], values: list[Any]) -> Exception:
-    """One of our own errors keeps its class, so that a handler for it runs on every rank."""
+    """A MemoryError or one of our own keeps its class, so that a handler for it runs on every rank."""
     if FAILED in purposes:
         name, message = values[rank := purposes.index(FAILED)]
-        kind: type[Exception] = getattr(errors, name) if name in errors.__all__ else DistributedError
+        foreign = MemoryError if name == "MemoryError" else DistributedError
+        kind: type[Exception] = getattr(errors, name) if name in errors.__all__ else foreign
         return kind(f"rank {rank} raised {name}" + f": {message}" * bool(message))
     if ENDED in purposes:
         return DistributedError(f"rank {purposes.index(ENDED)} has ended, while this one still needs it")

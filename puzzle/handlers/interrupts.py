@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
+from puzzle.errors import DatasetError
+from puzzle.kernels.dispatch import awaitingKernels
+
 HELD = (signal.SIGINT, signal.SIGTERM)
 SAME_REQUEST_SECONDS = 1.0  # A launcher may pass on a signal that the process got from the terminal as well.
 
@@ -30,6 +33,10 @@ class Interrupts:
             yield
             if self.pending:
                 self.release(self.pending)
+        except DatasetError:
+            if self.pending:  # The same signal has ended the workers that made the data.
+                self.release(self.pending)
+            raise
         finally:
             self._restore()
 
@@ -49,6 +56,8 @@ class Interrupts:
         if not self.pending:
             self.pending, self._since = number, time.monotonic()
             self._onFirst()
+            if awaitingKernels.get():  # The wait is long, and there is no work to save yet.
+                self.release(number, frame)
         elif number == signal.SIGINT and time.monotonic() - self._since > SAME_REQUEST_SECONDS:
             self.release(number, frame)  # The user insists. The last checkpoint stands.
 

@@ -21,6 +21,7 @@ R = TypeVar("R")
 HALF, SINGLE, DOUBLE = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
 _portableOnly = ContextVar("portableOnly", default=False)
+awaitingKernels = ContextVar("awaitingKernels", default=False)  # True in the first compile, before any tuned work.
 
 
 @functools.cache
@@ -36,7 +37,11 @@ def tunedPathObstacle(device: Device) -> str | None:
 
     from puzzle.kernels.cpu.library import obstacle  # Late, to keep `import puzzle` quick.
 
-    return obstacle()
+    token = awaitingKernels.set(True)
+    try:
+        return obstacle()
+    finally:
+        awaitingKernels.reset(token)
 
 
 def tunedPathIsOn(device: Device | None = None) -> bool:

@@ -1,13 +1,15 @@
 """Finding a C compiler and running it."""
 
+import errno
 import importlib.util
 import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 SOURCE_FOLDER = Path(__file__).parent / "src"
@@ -15,6 +17,7 @@ SOURCE_FOLDER = Path(__file__).parent / "src"
 # Never -ffast-math: it loses NaN, and loading its output turns on flush-to-zero for the whole process.
 FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
 LIBRARY_FLAGS = ("-fPIC", "-fvisibility=hidden", "-shared", "-pthread")
+ZIG = (sys.executable, "-m", "ziglang", "cc")
 
 VECTOR_MACROS = {
     "__AVX512F__": "AVX-512",
@@ -24,6 +27,10 @@ VECTOR_MACROS = {
     "__ARM_NEON": "NEON",
 }
 
+# The lines of /proc/cpuinfo that tell one kind of x86 or ARM processor from another.
+CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
+MOST_ATTEMPTS = 3
+
 
 class CompilerError(Exception):
     """The tuned kernels cannot be built here."""
@@ -31,11 +38,15 @@ class CompilerError(Exception):
 
 @dataclass(frozen=True)
 class Compiler:
-    """A compiler with its flags. Its predefined `macros` spell out its version and the CPU's features."""
+    """A compiler with its flags. Its predefined `macros` spell out its version and the CPU's features.
+
+    One that is known only from the cache finds what it once built, and builds nothing; `absence` says why.
+    """
 
     program: tuple[str, ...]
     flags: tuple[str, ...]
     macros: str
+    absence: str | None = field(default=None, repr=False)
 
     def macro(self, name: str) -> str | None:
         prefix = f"#define {name} "
@@ -48,7 +59,14 @@ class Compiler:
     @property
     def description(self) -> str:
         version = (self.macro("__VERSION__") or "unknown version").strip('"')
-        return f"{shlex.join(self.program)} ({version})"
+        return f"{shlex.join(self.program)} ({version})" + ", known only from the cache" * bool(self.absence)
+
+    @property
+    def fitsSettings(self) -> bool:
+        """Whether `$CC` and `$PUZZLE_CFLAGS` ask for what it builds. Without `$CC`, any plain compiler will do."""
+        isPlain = len(self.program) == 1 or self.program[1:] == ZIG[1:]
+        named = tuple(_words("CC"))
+        return (self.program == named if named else isPlain) and self.flags == _flagsFor(self.program)
 
     def buildLibrary(self, sources: list[Path], output: Path) -> None:
         files = [*map(str, sources), "-o", str(output)]
@@ -61,24 +79,36 @@ def findCompiler() -> Compiler:
         raise CompilerError("they are not built on Windows")
 
     if named := _words("CC"):
-        program = named
+        program = tuple(named)
     elif shutil.which("cc"):
-        program = ["cc"]
+        program = ("cc",)
     elif importlib.util.find_spec("ziglang"):
-        program = [sys.executable, "-m", "ziglang", "cc"]
+        program = ZIG
     else:
         raise CompilerError("no C compiler was found; install gcc or clang, or run `pip install ziglang`")
 
+    flags = _flagsFor(program)
+    macros = _run([*program, *flags, "-dM", "-E", str(SOURCE_FOLDER / "common.h")])
+    return Compiler(program, flags, "\n".join(sorted(macros.splitlines())))
+
+
+def describeCpu() -> str | None:
+    """The processor's model and features, found without a compiler; None where the system does not tell them."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        return None
+    return "\n".join(sorted({line for line in lines if line.partition(":")[0].strip() in CPU_FIELDS})) or None
+
+
+def _flagsFor(program: tuple[str, ...]) -> tuple[str, ...]:
     extra = _words("PUZZLE_CFLAGS")
-    targetGiven = any(word.startswith(("-march=", "-mcpu=")) for word in program + extra)
+    targetGiven = any(word.startswith(("-march=", "-mcpu=")) for word in (*program, *extra))
     if platform.machine() == "x86_64":
         target = ["-mprefer-vector-width=512"] + ([] if targetGiven else ["-march=native"])
     else:
         target = [] if targetGiven else ["-mcpu=native"]
-
-    flags = [*FLAGS, *target, *extra]
-    macros = _run([*program, *flags, "-dM", "-E", str(SOURCE_FOLDER / "common.h")])
-    return Compiler(tuple(program), tuple(flags), "\n".join(sorted(macros.splitlines())))
+    return (*FLAGS, *target, *extra)
 
 
 def _words(variable: str) -> list[str]:
@@ -89,11 +119,19 @@ def _words(variable: str) -> list[str]:
 
 
 def _run(command: list[str]) -> str:
-    try:
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise CompilerError(f"the C compiler {command[0]!r} could not be run: {error.strerror}") from None
-    if result.returncode:
-        detail = result.stderr.strip()[-1000:] or f"exit status {result.returncode}"
-        raise CompilerError(f"the C compiler {command[0]!r} failed: {detail}")
-    return result.stdout
+    """A terminal's Ctrl-C ends the compiler too. If the program holds or handles the signal, the work begins again."""
+    owner = f"the C compiler {command[0]!r}"
+    for _ in range(MOST_ATTEMPTS):
+        try:
+            result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        except OSError as error:
+            kind = MemoryError if error.errno == errno.ENOMEM else CompilerError
+            raise kind(f"{owner} could not be run: {error.strerror}") from None
+        if not (status := result.returncode):
+            return result.stdout
+        killer = -status if status < 0 else status - 128  # The latter is how a shell reports it.
+        if killer not in signal.valid_signals():
+            raise CompilerError(f"{owner} failed: {result.stderr.strip()[-1000:] or f'exit status {status}'}")
+    if killer == signal.SIGINT:
+        raise KeyboardInterrupt
+    raise CompilerError(f"{owner} was ended by signal {killer} ({signal.strsignal(killer)})")

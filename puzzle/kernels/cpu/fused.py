@@ -2,13 +2,13 @@
 
 import math
 import struct
-import warnings
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
+from puzzle.console import warnOfSlowness
 from puzzle.device.array import GPUArray, addressOf
 from puzzle.kernels.cpu.cache import loadLibrary
 from puzzle.kernels.cpu.compiler import CompilerError
@@ -76,7 +76,7 @@ def _compile(formula: Trace, signature: Signature) -> Any:
     try:
         return loadLibrary(compiler(), {"loop.c": writeLoop(formula, signature)}).loop
     except CompilerError as error:
-        warnings.warn(f"puzzle is running a formula unfused, because {error}", RuntimeWarning, stacklevel=1)
+        warnOfSlowness(f"puzzle is running a formula unfused, because {error}")
         return None
 
 

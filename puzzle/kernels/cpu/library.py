@@ -2,16 +2,17 @@
 
 import ctypes
 import functools
+import sys
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from puzzle.console import Outlet, sayAside, warnOfSlowness
 from puzzle.device.array import GPUArray, addressOf, allocate, writable
 from puzzle.device.pool import CACHE_LINE, MemoryPool, memoryPool
-from puzzle.kernels.cpu.cache import loadLibrary
+from puzzle.kernels.cpu.cache import cacheFolder, loadLibrary, recallCompiler, rememberCompiler
 from puzzle.kernels.cpu.compiler import SOURCE_FOLDER, Compiler, CompilerError, findCompiler
 
 INDEX, POINTER = ctypes.c_int64, ctypes.c_void_p
@@ -60,17 +61,32 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
 
 @functools.cache
 def compiler() -> Compiler:
-    return findCompiler()
+    try:
+        return findCompiler()
+    except CompilerError as error:
+        if recalled := recallCompiler(_sources(), str(error)):
+            return recalled
+        raise
 
 
 @functools.cache
 def native() -> ctypes.CDLL:
-    sources = {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCE_FOLDER.glob("*.c"))}
-    library = loadLibrary(compiler(), sources)
+    library = loadLibrary(compiler(), sources := _sources(), _announceBuild)
+    rememberCompiler(compiler(), sources)
     for name, (result, arguments) in SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library
+
+
+def _sources() -> dict[str, str]:
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCE_FOLDER.glob("*.c"))}
+
+
+def _announceBuild() -> None:
+    if Outlet(sys.stderr).isatty():
+        future = "later runs will find them cached" if cacheFolder() else "set PUZZLE_CACHE_DIR to keep them"
+        sayAside(f"puzzle: compiling the kernels for this CPU, which takes some seconds; {future}")
 
 
 @functools.cache
@@ -79,7 +95,7 @@ def obstacle() -> str | None:
     try:
         native()
     except CompilerError as error:
-        warnings.warn(f"puzzle is using its slower portable kernels, because {error}", RuntimeWarning, stacklevel=1)
+        warnOfSlowness(f"puzzle is using its slower portable kernels, because {error}")
         return str(error)
     return None
 
