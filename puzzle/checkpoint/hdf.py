@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
+from puzzle.checkpoint.checksums import checkText, store
 from puzzle.checkpoint.limits import Allowance
-from puzzle.checkpoint.screening import checkDepth, listKeys, readText, screen
+from puzzle.checkpoint.screening import checkDepth, listKeys, readNumbers, readText, screen
 from puzzle.device.array import NUMERIC_KINDS, GPUArray, Shape, valuesOf
 from puzzle.errors import CheckpointError, PuzzleError
 from puzzle.files import writeAtomically
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 VERSION_KEY = "formatVersion"
 SAFETENSORS = ".safetensors"
-HDF_FAILURES = (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError, MemoryError)
+HDF_FAILURES = (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError)
 
 
 @dataclass
@@ -81,15 +82,22 @@ def explaining(owner: object, action: str, place: Any) -> Iterator[None]:
     try:
         yield
     except HDF_FAILURES as error:
+        if isinstance(error.__cause__, MemoryError):  # As from a constructor that a blueprint has called.
+            raise error.__cause__ from None
         kind = type(error) if isinstance(error, CheckpointError) else CheckpointError
         cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
         raise kind(f"{owner}: cannot {action} {where}: {cause}") from error
 
 
-def write(target: Any, contents: Contents) -> bytes | None:
-    """Add to an open file, replace a path, or with None return the bytes of a new file."""
+def newFile(image: io.BytesIO) -> h5py.File:
+    """In the layout of HDF5 1.10, which has checksums on names, shapes, types and the places of chunks."""
     import h5py
 
+    return h5py.File(image, "w", libver=("v110", "v110"))
+
+
+def write(target: Any, contents: Contents) -> bytes | None:
+    """Add to an open file, replace a path, or with None return the bytes of a new file."""
     if isOpenFile(target):
         if VERSION_KEY in target:
             Reader(target)  # Refuses a newer format.
@@ -104,7 +112,7 @@ def write(target: Any, contents: Contents) -> bytes | None:
 
     # Built in memory, because HDF5 does not recover from a write that fails.
     image = io.BytesIO()
-    with h5py.File(image, "w") as file:
+    with newFile(image) as file:
         _fill(file, contents)
     if target is None:
         return image.getvalue()
@@ -148,9 +156,10 @@ class Reader:
     def array(self, key: str) -> np.ndarray:
         """Numbers as they are; text as Python strings, or as one NumPy string if it has no dimensions."""
         dataset = self._dataset(key)
-        return (
-            readText(dataset, key, self._allowance, self.size) if dataset.dtype.kind == "O" else np.asarray(dataset[()])
-        )
+        if dataset.dtype.kind != "O":
+            return readNumbers(dataset, key)
+        checkText(dataset, key, texts := readText(dataset, key, self._allowance, self.size))
+        return texts
 
     def fitting(self, key: str, shape: Shape, dtype: np.dtype, what: str) -> np.ndarray:
         """An array that can be copied without loss into one of this shape and type."""
@@ -225,13 +234,10 @@ def _storable(key: str, value: Any) -> np.ndarray:
 
 
 def _fill(file: h5py.Group, contents: Contents) -> None:
-    import h5py
-
     for group in contents.groups:
         checkDepth(normalized(group))
         file.require_group(normalized(group))
     for key, (array, compress) in contents.datasets.items():
-        dtype = h5py.string_dtype() if array.dtype.kind == "O" else array.dtype
-        file.create_dataset(key, dtype=dtype, data=array, compression=compress if array.ndim and array.size else None)
+        store(file, key, array, compress)
     if VERSION_KEY not in file:
-        file[VERSION_KEY] = FORMAT_VERSION
+        store(file, VERSION_KEY, np.asarray(FORMAT_VERSION), None)

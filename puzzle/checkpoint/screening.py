@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puzzle.checkpoint.limits import Allowance
+from puzzle.checkpoint.limits import MOST_EXPANSION, Allowance
 from puzzle.device.array import NUMERIC_KINDS
 from puzzle.errors import CheckpointError
 
@@ -87,6 +87,19 @@ def screen(dataset: h5py.Dataset, key: str, allowance: Allowance) -> None:
     count = max(math.prod(max(size, 1) for size in dataset.shape), math.prod(chunk))
     what = f"{key!r}, of shape {dataset.shape}" + f" in chunks of {chunk}" * bool(chunk)
     allowance.spend(count * (STRING_BYTES if dtype.kind == "O" else dtype.itemsize), f"{what},")
+
+
+def readNumbers(dataset: h5py.Dataset, key: str) -> np.ndarray:
+    """Memory is to blame only if the file holds as much as it claims."""
+    try:
+        return np.asarray(dataset[()])
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and "allocation failed" not in str(error):
+            raise CheckpointError(f"{key!r} is damaged, or cannot be read ({error})") from error
+        held = min(dataset.id.get_storage_size(), dataset.file.id.get_filesize())
+        if dataset.nbytes > held * (MOST_EXPANSION if dataset.compression else 1):
+            raise CheckpointError(f"{key!r} claims {dataset.nbytes:,} bytes, which it does not hold") from None
+        raise MemoryError(f"there is no room to read {key!r}, of {dataset.nbytes:,} bytes") from error
 
 
 def readText(dataset: h5py.Dataset, key: str, allowance: Allowance, fileSize: int) -> np.ndarray:
