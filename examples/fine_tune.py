@@ -1,7 +1,7 @@
 """Tunes a pretrained ResNet on a folder of photos, with a subfolder for each class, and exports it to ONNX.
 
-It needs the extras images, pretrained and onnx. The model takes RGB pictures (N, 3, size, size), normalised as for
-ImageNet, and gives a score for each class; its metadata has their names.
+It needs the extras images, pretrained and onnx. The model takes RGB pictures (N, 3, size, size), normalised as
+(pixel / 255 - mean) / std, and gives a score for each class; its metadata has the classes, the mean and the std.
 """
 
 import argparse
@@ -22,8 +22,9 @@ parser.add_argument("--output", default="classifier.onnx")
 args = parser.parse_args()
 
 puzzle.seed(0)
-train, held = ImageFolder(args.folder, args.size, flip=True).split(0.2)
-net = puzzle.models.pretrained(args.model, classes=len(train.classes))
+net = puzzle.models.pretrained(args.model, classes=len(ImageFolder(args.folder).classes))
+scaling = {name: net.getAttr(name) for name in ("mean", "std") if name in net.attrs}
+train, held = ImageFolder(args.folder, args.size, flip=True, **scaling).split(0.2)
 
 optimizer = Adam(1e-3)
 optimizer.setupOn(net)
@@ -31,4 +32,5 @@ trainer = Trainer(net, CrossEntropy(), optimizer, batchsize=32)
 print(trainer.fit(train, epochs=args.epochs, validation=held, schedule="cosine", keepBest=True))
 print(puzzle.statistics.confusion(held.labels, Calculator(net).calc(held), held.classes))
 
-puzzle.onnx.export(net, (None, 3, args.size, args.size), args.output, metadata={"classes": json.dumps(train.classes)})
+metadata = {name: json.dumps(getattr(train, name)) for name in ("classes", "mean", "std")}
+puzzle.onnx.export(net, (None, 3, args.size, args.size), args.output, metadata=metadata)

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from puzzle.arguments import wholeNumber
+from puzzle.device.array import valuesOf
 from puzzle.errors import PuzzleError
 from puzzle.extras import need
 from puzzle.plotting import AS_TEXT, PathLike, newFigure, saveFigure
+from puzzle.row_labels import columnsOf, warnOfOtherOrder
 from puzzle.tables import plain, table
 
 __all__ = ["Confusion", "confusion"]
@@ -130,8 +132,9 @@ def confusion(labels: Any, predictions: Any, classes: int | Iterable[object] | N
     may have more axes after those, as in segmentation. `classes` is their count or a list of their names. Without
     it there are as many as the scores have, or as the largest number needs.
     """
-    truth, guesses = _numbers("labels", labels), _numbers("predictions", predictions)
     names, scored = _names(classes), None
+    warnOfOtherOrder("confusion", labels, predictions)
+    truth, guesses = _numbers("labels", labels), _numbers("predictions", _inClassOrder(predictions, names))
     if truth.shape[1:] == (1,):
         truth = truth[:, 0]
     if guesses.ndim == truth.ndim + 1 and guesses.shape[:1] + guesses.shape[2:] == truth.shape:
@@ -158,12 +161,21 @@ def confusion(labels: Any, predictions: Any, classes: int | Iterable[object] | N
 
 def _numbers(name: str, values: Any) -> np.ndarray:
     try:
-        array = np.asarray(values)
+        array = valuesOf(values)
     except ValueError as error:
-        raise PuzzleError(f"confusion: {name} must be one array of numbers: {error}") from error
-    if array.dtype.kind not in "biuf" or not array.ndim:
+        raise PuzzleError(f"confusion: {name} must be an array of numbers: {error}") from error
+    if not array.ndim:
         raise PuzzleError(f"confusion: {name} must be an array of numbers, got {values!r:.60}")
     return array
+
+
+def _inClassOrder(scores: Any, names: tuple[str, ...] | None) -> Any:
+    """A frame whose columns are the classes' names, or their numbers, is read by those."""
+    columns = list(map(str, columnsOf(scores) or ()))
+    for order in names or (), list(map(str, range(len(columns)))):
+        if columns and len(set(columns)) == len(columns) and sorted(columns) == sorted(order):
+            return scores.iloc[:, [columns.index(name) for name in order]]
+    return scores
 
 
 def _names(classes: int | Iterable[object] | None) -> tuple[str, ...] | None:

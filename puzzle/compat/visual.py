@@ -15,10 +15,12 @@ import numpy as np
 
 from puzzle import statistics, visual
 from puzzle.console import Outlet, say
+from puzzle.deep_images import DIM, DeepImage, deepGrey, isDeepGrey
 from puzzle.errors import PuzzleError
 from puzzle.extras import need
 from puzzle.images import GREY_MODES
 from puzzle.modules import Module
+from puzzle.notices import warn
 from puzzle.plotting import PathLike, formatOf, savePicture
 from puzzle.visual import drawing, pictures
 
@@ -81,17 +83,33 @@ def loadImageFromBytes(
 def imageToArray(
     img: Any, shape: Any = None, normalize: bool = True, mapsToFront: bool = True, contiguous: bool = True
 ) -> np.ndarray:
-    """Alpha is dropped, as in PuzzleLib. Difference: palette and CMYK images give their colours."""
-    if not isinstance(img, need("PIL.Image", "imageToArray").Image):
+    """Alpha is dropped, as in PuzzleLib. Difference: palette, CMYK and 16-bit images give their colours."""
+    if not isinstance(img, need("PIL.Image", "imageToArray").Image | DeepImage):
         raise PuzzleError(f"imageToArray: expected a Pillow image, got {type(img).__name__}")
     img = img.convert("RGBA") if img.mode == "P" else img  # Pillow warns of the direct way if it has transparency.
     size = shape[::-1] if isinstance(shape, tuple | list) else shape
-    pixels = pictures.pixelsOf("imageToArray", img.convert("L" if img.mode in GREY_MODES else "RGB"), size)
+    mode = "L" if img.mode in GREY_MODES else "RGB"
+    pixels = pictures.pixelsOf("imageToArray", (_levelsOf(img) if isDeepGrey(img) else img).convert(mode), size)
     if mapsToFront:
         pixels = pixels.transpose(2, 0, 1)[None]
     if normalize:
-        pixels = pixels.astype(np.float32) * 2 / max(1, int(pixels.max())) - 1
+        pixels = pixels.astype(np.float32) * 2 / (float(pixels.max()) or 1) - 1
+    elif pixels.dtype != np.uint8:
+        exact, pixels = pixels, pixels.round().astype(np.uint8)
+        if pixels.max() < DIM and not np.allclose(pixels, exact, atol=1e-3):
+            warn("imageToArray", "a dim picture loses most of its levels as uint8; normalize=True keeps them")
     return np.ascontiguousarray(pixels) if contiguous else pixels
+
+
+def _levelsOf(img: Any) -> DeepImage:
+    """Numbers from 0 to 255 are taken as they are, whatever their type."""
+    if 0 <= (values := np.atleast_3d(img)).min() <= values.max() <= 255:
+        return DeepImage(values.astype(np.float32))
+    try:
+        return deepGrey(img)
+    except ValueError as error:
+        warn("imageToArray", f"the picture is clipped to 0..255, as {error}")
+        return DeepImage(np.nan_to_num(values).clip(0, 255).astype(np.float32))
 
 
 def showImage(img: Any, filename: PathLike, rollMaps: bool = True) -> None:

@@ -15,6 +15,7 @@ MOST_FILES = 1 << 24
 MOST_TAR_BYTES = 1 << 42
 MOST_HEADER_BYTES = 1 << 17  # For a long name or extended attributes, which tarfile reads whole.
 MOST_PADDING = 1 << 26
+USUAL_DICTIONARY = 80 << 20  # What xz needs to unpack its strongest preset, and a margin.
 WINDOW_BYTES = 1 << 28
 PACKINGS = {"r:gz": rb"\x1f\x8b", "r:bz2": rb"BZh.1AY&SY", "r:xz": rb"\xfd7zXZ\x00"}
 CLUTTER = re.compile(r"(?:^|[/\\])(?:__MACOSX[/\\]|\.(?!\.?[/\\]))")  # Hidden names, but not ./ or ../
@@ -126,7 +127,14 @@ class Tar(Bundle):
         self, path: Path, wanted: Callable[[str], bool], mostBytes: int, mostInAll: int = MOST_TAR_BYTES
     ) -> None:
         self._mostInAll = mostInAll
-        super().__init__(path, wanted, mostBytes)
+        self._mode: Any = None
+        try:
+            super().__init__(path, wanted, mostBytes)
+        except MemoryError as error:
+            if self._mode != "r:xz":
+                raise
+            bytes(USUAL_DICTIONARY)  # If memory is short indeed, this raises.
+            raise DatasetError(f"{path} cannot be read: it asks for an xz dictionary too large for memory") from error
 
     def readEach(self, names: list[str]) -> Iterator[bytes]:
         """Each step back unpacks the archive from its start again, so many files are read at once, in its order."""
@@ -151,8 +159,8 @@ class Tar(Bundle):
 
         file = self._resources.enter_context(self.path.open("rb"))
         # Left to guess, tarfile tries the old .lzma format too, which takes any bytes for a size to allocate.
-        mode: Any = next((mode for mode, start in PACKINGS.items() if re.match(start, file.peek(16), re.S)), "r:")
-        self._tar = self._resources.enter_context(tarfile.open(fileobj=file, mode=mode, tarinfo=Header))  # noqa: SIM115
+        self._mode = next((mode for mode, start in PACKINGS.items() if re.match(start, file.peek(16), re.S)), "r:")
+        self._tar = self._resources.enter_context(tarfile.open(fileobj=file, mode=self._mode, tarinfo=Header))  # noqa: SIM115
         for member in self._tar:
             if member.size < 0 or self._tar.offset <= member.offset:  # It would send tarfile back, for ever.
                 raise ValueError(f"{member.name} claims a negative size")

@@ -11,6 +11,7 @@ import numpy as np
 
 from puzzle.console import sayAside
 from puzzle.datasets.cache_file import Fill, cacheInMemory, isCache, openCache, writeCache
+from puzzle.datasets.holders import checkConvertible
 from puzzle.datasets.reading import reading
 from puzzle.errors import DatasetError
 
@@ -65,6 +66,7 @@ class CachingLoader:
 
 def samplesFrom(what: str, values: object) -> np.ndarray:
     """What a user's function returned, as an array that can be stored."""
+    checkConvertible(what.rstrip(","), values)
     try:
         array = np.array(values)
     except ValueError:

@@ -152,6 +152,8 @@ class FileLoader(CachingLoader):
     def _made(self, onFile: Callable[[Any], np.ndarray], bundle: Bundle, name: str, file: Any) -> np.ndarray:
         try:
             made = onFile(file)
+        except MemoryError:
+            raise
         except Exception as error:
             raise DatasetError(f"{self}: onFile failed on {bundle.describe(name)}: {error!r}") from error
         return samplesFrom(f"{self}: onFile, given {bundle.describe(name)},", made)

@@ -2,8 +2,9 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from puzzle.errors import DatasetError
 
@@ -36,12 +37,19 @@ def picturesByClass(root: Path, classes: Sequence[str] | None) -> dict[str, list
         if empty := [name for name, files in found.items() if not files]:
             raise DatasetError(f"{OWNER}: {root / empty[0]} has no pictures; remove it, or give `classes`")
         return found
-    names = [] if isinstance(classes, str) else [composed(str(name)) for name in classes]
+    names = [] if isinstance(classes, str) else [composed(str(name)) for name in _inOrder(classes)]
     if not names or len(set(names)) < len(names):
         raise DatasetError(f"{OWNER}: classes must be a list of different names, got {classes!r}")
     if strangers := [name for name, files in found.items() if files and name not in names]:
         raise DatasetError(f"{OWNER}: the folder {root / strangers[0]} is not among the classes that were given")
     return {name: found.get(name, []) for name in names}
+
+
+def _inOrder(classes: Any) -> Any:
+    """A set's order differs from run to run, and a dict of labels has its order in its values."""
+    if isinstance(classes, Mapping) and set(classes.values()) == set(range(len(classes))):
+        return sorted(classes, key=classes.__getitem__)
+    return sorted(classes) if isinstance(classes, set | frozenset) else classes
 
 
 def composed(name: str) -> str:

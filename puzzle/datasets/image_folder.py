@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import difflib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,10 +33,11 @@ class ImageFolder:
     share of its area, and `flip` mirrors half of the pictures. Those draws follow `seed`, or else `puzzle.seed`.
 
     `classes` has the subfolders' names in sorted order, unless you give it; `labels` and `files` have one item for each
-    picture. Indexing gives pictures as they are in eval mode.
+    picture. Indexing gives pictures as they are in eval mode. The options are fixed once the folder is made.
     """
 
     dtype = np.dtype(np.float32)
+    _hasOwnLabels = False
 
     def __init__(
         self,
@@ -59,6 +62,24 @@ class ImageFolder:
         self.classes = list(found)
         self.files = [file for files in found.values() for file in files]
         self.labels = np.arange(len(found), dtype=np.int32).repeat([len(files) for files in found.values()])
+        self._options = {"size": size, "resize": resize, "randomCrop": randomCrop, "smallestCrop": smallestCrop}
+        self._options |= {"flip": flip, "grey": grey, "mean": mean, "std": std, "seed": seed}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse what would have no effect. A subclass may keep its own copy of an option, or anything else."""
+        options = vars(self).get("_options", {})
+        if name in options:
+            if not np.array_equal(value, options[name]):
+                raise DatasetError(f"{OWNER}: {name} is fixed; make a new ImageFolder(root, {name}=...)")
+        elif name == "classes" and options:
+            self._checkRenaming(list(value))
+        elif name == "labels" and options:
+            self._hasOwnLabels = True
+        elif type(self) is ImageFolder and options and not name.startswith("_") and not hasattr(self, name):
+            for meant in difflib.get_close_matches(name.lower(), [*options, "classes", "labels"], 1, 0.75):
+                raise DatasetError(f"{OWNER}: there is no setting {name!r}; did you mean {meant!r}?")
+        if name not in ("mean", "std"):
+            super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"ImageFolder({os.fspath(self.root)!r}): {len(self):,} pictures of {len(self.classes):,} classes"
@@ -73,6 +94,16 @@ class ImageFolder:
     @property
     def shape(self) -> tuple[int, ...]:
         return len(self), *self._preparation.shape
+
+    @property
+    def mean(self) -> tuple[float, ...]:
+        """What is subtracted from each map, on the scale from 0 to 1."""
+        return self._preparation.means
+
+    @property
+    def std(self) -> tuple[float, ...]:
+        """What each map is then divided by."""
+        return self._preparation.stds
 
     def split(self, share: float = 0.2, seed: int = 0) -> tuple[Self, Self]:
         """The pictures to train on, and a `share` of each class, drawn by `seed`, to validate on."""
@@ -97,7 +128,7 @@ class ImageFolder:
 
         def fault(file: Path) -> str | None:
             try:
-                readImage(OWNER, file, atLeast=1)
+                readImage(self._preparation, file, atLeast=1)
             except DatasetError as error:
                 return str(error)
             return None
@@ -106,9 +137,18 @@ class ImageFolder:
             lines = faults[:MOST_LISTED] + [f"and {len(faults) - MOST_LISTED} more"] * (len(faults) > MOST_LISTED)
             raise DatasetError("\n".join(lines))
 
+    def _checkRenaming(self, names: list[Any]) -> None:
+        """The labels keep their numbers, so no class may move or go, unless the program has set those too."""
+        moves = any(new != old and old in names for old, new in zip(self.classes, names, strict=False))
+        if (moves or len(names) < len(self.classes)) and not self._hasOwnLabels:
+            raise DatasetError(
+                f"{OWNER}: these classes would not fit the labels; give them as ImageFolder(root, classes=...), "
+                "or assign `labels` first"
+            )
+
     def _part(self, chosen: np.ndarray) -> Self:
         part = copy.copy(self)
-        part.files, part.labels = [self.files[row] for row in np.flatnonzero(chosen)], self.labels[chosen]
+        vars(part).update(files=[self.files[row] for row in np.flatnonzero(chosen)], labels=self.labels[chosen])
         return part
 
     def _reader(self, training: bool) -> Callable[[np.ndarray], np.ndarray]:
@@ -127,18 +167,23 @@ class ImageFolder:
         batch, preparation = np.empty((len(files), *self.shape[1:]), self.dtype), self._preparation
 
         def fill(index: int) -> None:
-            image = readImage(OWNER, files[index], atLeast=preparation.enoughPixels)
+            image = readImage(preparation, files[index], atLeast=preparation.enoughPixels)
             preparation.apply(image, batch[index], generators[index])
 
         _onAllCores(fill, range(len(files)))
         return batch
 
 
-def _onAllCores(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+def _onAllCores(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """Pillow lets go of the interpreter while it decodes and resizes."""
     from concurrent.futures import ThreadPoolExecutor
 
     from puzzle.kernels.cpu.threads import threadCount
 
-    with ThreadPoolExecutor(threadCount()) as pool:
-        return list(pool.map(work, items))
+    pool = ThreadPoolExecutor(threadCount())
+    try:
+        with contextlib.suppress(RuntimeError):  # The system has no room for another thread.
+            return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return list(map(work, items))

@@ -8,9 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from puzzle.arguments import realNumber, wholeNumber
-from puzzle.datasets.splits import countSamples
+from puzzle.datasets.holders import checkConvertible, countSamples, withColumnsAlike
 from puzzle.datasets.workers import Workers
 from puzzle.errors import DatasetError
+from puzzle.row_labels import isPandas
 
 
 class Transformer:
@@ -132,6 +133,8 @@ class Serial(Provider):
     def __init__(self, dataset: Any, labels: Any = None, numofthreads: int = 4) -> None:
         super().__init__(numofthreads)
         countSamples(self, dataset, labels)
+        for source in dataset, labels:
+            checkConvertible(self, source)
         self.dataset, self.labels, self.index = dataset, labels, 0
 
     def getNextChunk(self, chunksize: int) -> Any:  # type: ignore[override]
@@ -152,9 +155,10 @@ class Merger(Provider):
 
     def __init__(self, datasets: Sequence[Any], labelIds: Sequence[int] | None = None, numofthreads: int = 4) -> None:
         super().__init__(numofthreads)
-        self.datasets, self.labelIds = list(datasets), labelIds
+        self.datasets, self.labelIds = withColumnsAlike(self, list(datasets)), labelIds
         for dataset in self.datasets:
             countSamples(self, dataset)
+            checkConvertible(self, dataset)
         if len(shapes := {_run(dataset, 0, 1).shape[1:] for dataset in self.datasets}) != 1:
             raise DatasetError(f"{self}: expected data sets whose samples have one shape, got {sorted(shapes)}")
         if labelIds is not None and (np.ndim(labelIds) == 0 or len(labelIds) != len(self.datasets)):
@@ -221,6 +225,7 @@ class _Epochs:
 
 def _run(source: Any, first: int, count: int) -> np.ndarray:
     """A copy of `count` samples from `first` on, wrapping around. Only slices are read, which HDF5 does quickly."""
+    source = source.iloc if isPandas(source) else source  # An index of floats would take a slice for labels.
     head = np.asarray(source[first : first + count])
     if (rest := count - len(head)) == 0:
         return head.copy()

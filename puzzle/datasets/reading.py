@@ -21,7 +21,7 @@ def reading(name: object, kind: str = "") -> Iterator[None]:
     except DatasetError:
         raise
     except MemoryError as error:
-        raise DatasetError(f"{name} cannot be read: there is not enough memory") from error
+        raise MemoryError(f"{name} cannot be read: there is not enough memory") from error
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:
             raise DatasetError(f"{name} cannot be read: {error.strerror}") from error

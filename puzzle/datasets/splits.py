@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.arguments import realNumber, wholeNumber
+from puzzle.datasets.holders import checkConvertible, countSamples
 from puzzle.device.array import GPUArray
 from puzzle.errors import DatasetError
 
@@ -55,6 +56,7 @@ def permutateData(data: Any, labels: Any = None, constantMemory: bool = False) -
                 f"permutateData: expected lists or arrays that can be changed in place, got a {type(target).__name__} "
                 "that cannot; pass a copy, such as numpy.array(data)"
             )
+    targets = [part for target in targets for part in _partsOf(target)]
     order = np.random.permutation(count)
     if constantMemory:
         _moveInCycles(targets, order)
@@ -78,24 +80,13 @@ def replicateData(data: Any, labels: Any, dim: int = 0, permutation: bool = True
     return _rows(_inMemory(data), rows), _rows(_inMemory(labels), rows)
 
 
-def countSamples(owner: object, data: Any, labels: Any = None) -> int:
-    lengths = []
-    for source in (data,) if labels is None else (data, labels):
-        try:
-            lengths.append(len(source))
-        except TypeError:
-            raise DatasetError(f"{owner}: expected an array or a list, got {type(source).__name__}") from None
-    if lengths[0] != lengths[-1]:
-        raise DatasetError(f"{owner}: expected a label for each of {lengths[0]} samples, got {lengths[-1]}")
-    if not lengths[0]:
-        raise DatasetError(f"{owner}: expected at least one sample, got none")
-    return lengths[0]
-
-
 def classesOf(owner: object, labels: Any, dim: int) -> np.ndarray:
     """The labels as a vector. Only with `dim` must they start at 0, since a hinge's are -1 and 1."""
     wholeNumber(owner, "dim", dim, 0, DatasetError)
+    checkConvertible(owner, labels)
     classes = np.asarray(_inMemory(labels))
+    if classes.dtype == object:  # As a frame of nullable integers gives.
+        classes = np.array(classes.tolist())
     kind = classes.dtype.kind
     whole = kind in "biu" or (kind == "f" and np.isfinite(classes).all() and not (classes % 1).any())
     if not whole or not classes.ndim or classes.size != len(classes):
@@ -116,11 +107,18 @@ def _groups(classes: np.ndarray) -> list[np.ndarray]:
 def _inMemory(source: Any) -> Any:
     if isinstance(source, GPUArray):
         return source.get()
-    return source if isinstance(source, list | tuple) else np.asarray(source)
+    return source if isinstance(source, list | tuple | np.ma.MaskedArray) else np.asarray(source)
 
 
 def _rows(source: Any, rows: np.ndarray) -> Any:
     return source[rows] if isinstance(source, np.ndarray) else [source[row] for row in rows]
+
+
+def _partsOf(target: Any) -> list[Any]:
+    """A mask moves with its values. Assigning to the whole would leave a hard one in place."""
+    if isinstance(target, np.ma.MaskedArray):
+        return [target.data, target.mask] if target.mask.ndim else [target.data]
+    return [target]
 
 
 def _isWritable(target: Any) -> bool:

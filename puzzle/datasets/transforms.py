@@ -42,9 +42,13 @@ class Preparation:
         if not 0 < self.smallestCrop <= 1:
             raise DatasetError(f"{owner}: smallestCrop must be above 0 and at most 1, got {smallestCrop}")
         self.owner, self.randomCrop, self.flip, self.maps = owner, bool(randomCrop), bool(flip), 1 if grey else 3
-        self.mean, self.std = self._perMap("mean", mean), self._perMap("std", std)
+        self.means, self.stds = self._perMap("mean", mean), self._perMap("std", std)
+        self.mean, self.std = (np.array(values, np.float32).reshape(-1, 1, 1) for values in (self.means, self.stds))
         if not (self.std > 0).all():
             raise DatasetError(f"{owner}: std must be above 0, got {std!r}")
+
+    def __str__(self) -> str:
+        return self.owner
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -75,12 +79,11 @@ class Preparation:
         np.multiply(pixels, 1 / (255 * self.std), out=out)
         out -= self.mean / self.std
 
-    def _perMap(self, name: str, given: Any) -> np.ndarray:
+    def _perMap(self, name: str, given: Any) -> tuple[float, ...]:
         try:
-            values = np.asarray(given, np.float32).ravel()
+            values = np.asarray(given, np.float64).ravel()
         except (TypeError, ValueError):
-            values = np.empty(0, np.float32)
+            values = np.empty(0)
         if len(values) not in (1, 3) or not np.isfinite(values).all():
             raise DatasetError(f"{self.owner}: {name} must be one number or three, got {given!r}")
-        perMap: np.ndarray = values.mean(keepdims=True) if self.maps == 1 else values
-        return perMap.reshape(-1, 1, 1)
+        return tuple(np.broadcast_to(values.mean() if self.maps == 1 else values, self.maps).tolist())

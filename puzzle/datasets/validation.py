@@ -9,6 +9,7 @@ from puzzle.datasets.splits import classesOf
 from puzzle.errors import DatasetError
 from puzzle.handlers import Calculator
 from puzzle.modules import Module
+from puzzle.row_labels import warnOfOtherOrder
 from puzzle.statistics import Confusion, confusion
 
 
@@ -26,6 +27,7 @@ def validate(
 
 def confusionOf(calculator: Calculator, data: Any, labels: Any, dim: int, log: bool) -> Confusion:
     classes = classesOf("validate", labels, dim)
+    warnOfOtherOrder("validate", data, labels)
     scores = calculator.calcFromHost(data)
     if not isinstance(scores, np.ndarray):
         raise DatasetError("validate: expected the net to give one array of scores, got several")

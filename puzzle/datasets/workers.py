@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import random
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from puzzle.datasets.holders import checkConvertible
 from puzzle.errors import DatasetError
 from puzzle.kernels.random import globalRng
 
@@ -37,13 +40,23 @@ class Workers:
         """Returns a function that waits for the transformed chunk."""
         from concurrent.futures import ProcessPoolExecutor  # Unlike multiprocessing's pool, it notices a death.
 
-        pool = self._pool = self._pool or ProcessPoolExecutor(self.count)
+        pool = self._pool = self._pool or ProcessPoolExecutor(self.count, initializer=_ignoreCtrlC)
+        jobs = [
+            functools.partial(_work, program, share, index, rng.integers(1 << 32, size=6).tolist())
+            for index, share in enumerate(_shares(chunk, self.count))
+        ]
         with self._noticingDeaths():
-            futures = [
-                pool.submit(_work, program, share, index, rng.integers(1 << 32, size=6).tolist())
-                for index, share in enumerate(_shares(chunk, self.count))
-            ]
-        return lambda: self._joined(futures)
+            futures = [pool.submit(job) for job in jobs]
+
+        def wait() -> Any:
+            with self._noticingDeaths():
+                for index, job in enumerate(jobs):
+                    # Ctrl-C has reached the workers too, and this process has chosen to go on.
+                    if isinstance(futures[index].exception(), KeyboardInterrupt) and pool is self._pool:
+                        futures[index] = pool.submit(job)
+            return self._joined(futures)
+
+        return wait
 
     def close(self) -> None:
         pool, self._pool = self._pool, None
@@ -70,6 +83,8 @@ class Workers:
             shares = [future.result() for future in futures]
         if any(share is None for share in shares):
             raise DatasetError(f"{self.owner}: a transformer must return its batch, got None")
+        for share in shares:
+            checkConvertible(f"{self.owner}'s transformer", share)
         try:
             if isinstance(shares[0], list | tuple):
                 return tuple(np.concatenate(parts) for parts in zip(*shares, strict=True))
@@ -86,12 +101,18 @@ def _shares(chunk: Any, count: int) -> list[Any]:
     return [list(parts) for parts in zip(*(_shares(np.asarray(part), count) for part in chunk), strict=True)]
 
 
+def _ignoreCtrlC() -> None:
+    """An idle worker would die of it, and break the pool."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
 def _work(program: bytes, batch: Any, index: int, entropy: list[int]) -> Any:
     """Seeds go with the share, not the process, so that scheduling changes nothing."""
     np.random.seed(entropy[:2])
     random.seed(entropy[2] << 32 | entropy[3])
     globalRng.seed(entropy[4] << 32 | entropy[5])
     try:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         for transformer in pickle.loads(program):
             batch = transformer(batch, index)
     except Exception as error:
@@ -100,4 +121,6 @@ def _work(program: bytes, batch: Any, index: int, entropy: list[int]) -> Any:
         except Exception:  # On its way back it would break the pool, and be lost.
             raise DatasetError(f"A transformer raised {type(error).__name__}: {error}") from error
         raise
+    finally:
+        _ignoreCtrlC()
     return batch

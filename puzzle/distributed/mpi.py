@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from puzzle import errors
-from puzzle.console import Outlet
+from puzzle.console import Outlet, sayAside
 from puzzle.device.array import GPUArray, addressOf, allocate, readable, writable
 from puzzle.device.devices import CPU
 from puzzle.errors import DistributedError
@@ -108,7 +108,7 @@ class MpiCommunicator(Communicator):
 
     def _tell(self, error: BaseException) -> None:
         def giveUp() -> None:
-            traceback.print_exception(error)
+            sayAside("".join(traceback.format_exception(error)).rstrip())
             self._abort()
 
         timer = threading.Timer(PATIENCE_SECONDS, giveUp)

@@ -19,6 +19,7 @@ from puzzle.gradient_check.sandbox import Sandbox
 from puzzle.gradient_check.subjects import CostSubject, ModuleSubject, Subject, copyOf
 from puzzle.modules import Module
 from puzzle.nesting import mapArrays
+from puzzle.tolerance import tolerating
 
 
 def gradientCheck(mod: Module, data: Any, target: Any, cost: Cost, h: float = 1e-3) -> GradientReport:
@@ -104,6 +105,6 @@ def _runOnce(net: Module, data: Any, target: Any, cost: Cost) -> tuple[dict[int,
     recording = False
 
     _, descent = cost(mapArrays(copyOf, pred), target)
-    with contextlib.suppress(Exception):  # The checks will find out whose fault it is.
+    with tolerating():  # The checks will find out whose fault it is.
         net.backward(cost._gradientForNet(pred, descent))
     return {id(net): data} | inputs, pred

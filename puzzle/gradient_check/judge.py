@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,6 +12,7 @@ from puzzle.gradient_check.differences import Ladder, Outcome, compare
 from puzzle.gradient_check.report import Verdict
 from puzzle.gradient_check.subjects import BackwardFailure, Subject
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
+from puzzle.tolerance import tolerating
 
 FINE = Ladder((1e-6, 1e-7, 1e-8), tolerance=1e-5, proof=1e-5, agreement=0.02, negligible=1e-8, resolvesZero=False)
 COARSE_TOLERANCE = 2e-3
@@ -35,7 +35,7 @@ def judge(openSubject: Opener, coarse: Ladder, tryDouble: bool, rng: np.random.G
     """
     double = None
     if tryDouble:
-        with contextlib.suppress(Exception), openSubject(DOUBLE) as subject:
+        with tolerating(), openSubject(DOUBLE) as subject:
             subject.backward(np.ones_like(subject.forward()))
             if all(dtype == DOUBLE for dtype in subject.outputTypes):
                 double = _judgeGroups(subject, [FINE, coarse], rng)
@@ -45,6 +45,8 @@ def judge(openSubject: Opener, coarse: Ladder, tryDouble: bool, rng: np.random.G
     try:
         with openSubject(SINGLE) as subject:
             single = _judgeGroups(subject, [coarse], rng)
+    except MemoryError:
+        raise
     except Exception as error:
         single = {"all": Outcome(Verdict.uncheckable, math.nan, f"alone it raises {type(error).__name__}: {error}")}
     if double is None or all(outcome.verdict == Verdict.ok for outcome in single.values()):
@@ -77,7 +79,7 @@ def _jitter(subject: Subject, rng: np.random.Generator) -> None:
     starts = [tensor.array.get() for tensor in subject.inputs]
     for tensor, start in zip(subject.inputs, starts, strict=True):
         tensor.array.set(start + JITTER * tensor.scale() * rng.standard_normal(start.shape))
-    with contextlib.suppress(Exception):
+    with tolerating():
         if np.isfinite(subject.forward()).all():
             return
     for tensor, start in zip(subject.inputs, starts, strict=True):

@@ -73,6 +73,8 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
     known = len(memo)
     try:
         return copy.deepcopy(value, memo)
+    except MemoryError:
+        raise
     except Exception:  # It holds a lock, an open file or the like, so it is shared instead.
         for key in list(memo)[known:]:
             if key != id(memo) and not isinstance(memo[key], GPUArray):

@@ -68,6 +68,8 @@ class Subject:
         self.forward()
         try:
             self._pull(weights)
+        except MemoryError:
+            raise
         except Exception as error:
             raise BackwardFailure(f"{type(error).__name__}: {error}") from error
 
@@ -111,6 +113,8 @@ class ModuleSubject(Subject):
         self.forward()
         try:
             self._module.backward(self._asOutputs(weights), updGrad=False, scale=0.25, momentum=0.5)
+        except MemoryError:
+            raise
         except Exception as error:
             return f"but with updGrad=False it raises {type(error).__name__}"
         if rootMeanSquare(tensor.gradient() - 0.75 * plain) > 1e-3 * rootMeanSquare(plain):

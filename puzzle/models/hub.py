@@ -29,6 +29,8 @@ def fileOf(source: str | os.PathLike[str], file: str, revision: str | None) -> P
     hub = need("huggingface_hub", OWNER)
     try:
         return Path(hub.hf_hub_download(source, file, revision=revision))
+    except MemoryError:
+        raise
     except Exception as error:  # Its own, and those of whichever HTTP client it has.
         cure = f"Check the name and the network; or copy {CONFIG} and {WEIGHTS} from the model's page into a folder"
         reason = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"

@@ -14,12 +14,15 @@ from puzzle.errors import CheckpointError, ModuleError
 from puzzle.models.hub import CONFIG, OWNER, WEIGHTS, fileOf, readConfig
 from puzzle.models.resnet import chain, residual
 from puzzle.modules import Activation, BatchNorm2D, Conv2D, GlobalAvgPool, Linear, MaxPool2D, Module, relu
+from puzzle.notices import warn
 from puzzle.variable import weightsAboutToBeLoaded
 
 # Other members of the family differ in ways that their weights do not all show.
 ARCHITECTURES = re.compile(r"resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d")
 NORM_KEYS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 INPUT_FACTS = {"mean": ("mean", float), "std": ("std", float), "inputShape": ("input_size", int)}
+INPUT_FACTS |= {"cropShare": ("crop_pct", float)}
+DROP_RATES = ("drop_rate", "drop_path_rate")
 
 
 def pretrained(
@@ -30,7 +33,8 @@ def pretrained(
     Give its name on Hugging Face, such as "timm/resnet18.a1_in1k", perhaps with a `revision`; or a folder that holds
     its config.json and model.safetensors. The net takes images of any size, and ends in a Linear named "fc". With
     `classes`, that head is a new one with so many outputs; with 0, the net has none, and gives the pooled features.
-    `net.getAttr` gives the "mean", "std" and "inputShape" that it was trained with.
+    `net.getAttr` gives the "mean", "std" and "inputShape" that it was trained with, and the "cropShare" of a picture's
+    side that it was tested on.
     """
     classes = None if classes is None else wholeNumber(OWNER, "classes", classes, 0)
     config = readConfig(fileOf(nameOrFolder, CONFIG, revision))
@@ -47,9 +51,11 @@ def pretrained(
             net.pop()
         if classes:
             net.append(Linear(builder.maps, classes, name="fc"))
-    facts = config.get("pretrained_cfg")
+    if rates := [name for name, rate in (config.get("model_args") or {}).items() if name in DROP_RATES and rate]:
+        warn(OWNER, f"the net is built without the {' and '.join(rates)} of its {CONFIG}, so training drops nothing")
+    facts = config.get("pretrained_cfg", config)  # Older configs have them at the top.
     for name, (key, kind) in INPUT_FACTS.items():
-        if isinstance(facts, dict) and key in facts:
+        if isinstance(facts, dict) and facts.get(key) is not None:
             try:
                 net.setAttr(name, np.array(facts[key], float).astype(kind))
             except (TypeError, ValueError):
@@ -59,8 +65,9 @@ def pretrained(
 
 
 def _changedArguments(config: dict[str, Any]) -> bool:
-    harmless = {"num_classes", "in_chans", "drop_rate", "drop_path_rate", "zero_init_last"}
-    return config.get("global_pool", "avg") != "avg" or not harmless.issuperset(config.get("model_args") or ())
+    harmless = {"num_classes", "in_chans", "zero_init_last", *DROP_RATES}
+    arguments = config.get("model_args") or {}
+    return config.get("global_pool", "avg") != "avg" or not (isinstance(arguments, dict) and harmless >= set(arguments))
 
 
 class Builder:

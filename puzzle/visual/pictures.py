@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.arguments import wholeNumber
+from puzzle.device.array import numbersIn
 from puzzle.errors import PuzzleError
 from puzzle.extras import need
 from puzzle.images import MOST_PIXELS, readImage
@@ -87,13 +88,10 @@ def drawFilters(
 
 
 def numbersOf(user: str, given: Any) -> np.ndarray:
-    try:
-        values = np.asarray(given)
-    except ValueError as error:
-        raise PuzzleError(f"{user}: expected one array of numbers: {error}") from error
-    if values.dtype.kind not in "biuf":
-        raise PuzzleError(f"{user}: expected an array of numbers, got {type(given).__name__} of {values.dtype}")
-    if not values.size:
+    """What is masked is drawn black, as NaN is."""
+    if isinstance(given, np.ma.MaskedArray) and given.dtype.kind in "biuf":
+        given = given.filled(0) if given.dtype == np.uint8 else np.where(given.mask, np.nan, given.data)
+    if not (values := numbersIn(user, given, PuzzleError)).size:
         raise PuzzleError(f"{user}: the array is empty, of shape {values.shape}")
     return values
 
@@ -107,7 +105,7 @@ def opened(user: str, source: PathLike | bytes) -> Any:
 
 
 def pixelsOf(user: str, image: Any, size: Any) -> np.ndarray:
-    """A Pillow image of mode L or RGB as uint8 (H, W, C)."""
+    """A Pillow image of mode L or RGB as uint8 (H, W, C), or a `DeepImage` as float32."""
     if size is not None:
         sides = size if isinstance(size, tuple | list) else (size, size)
         if len(sides) != 2:

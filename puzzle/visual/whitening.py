@@ -21,7 +21,7 @@ def whiten(batch: Any, epsilon: float = 1e-2, PCA: bool = False) -> np.ndarray:
     if values.ndim < 2:
         raise PuzzleError(f"whiten: expected a batch of shape (N, ...), got {values.shape}")
     if not np.isfinite(values).all():
-        raise PuzzleError("whiten: the batch holds NaN or infinity")
+        raise PuzzleError("whiten: the batch holds NaN, infinity or masked values")
     rows = values.reshape(len(values), -1).astype(np.float64)
     rows -= rows.mean(axis=0)
 

@@ -237,3 +237,47 @@ def test_a_doubtful_folder_or_option_is_named(files, options, message, tmp_path)
 
     with pytest.raises(DatasetError, match=message):
         ImageFolder(tmp_path / "root", **options)
+
+
+@pytest.fixture
+def pets(tmp_path):
+    for name in ("cat", "dog"):
+        save(tmp_path / name / "1.png")
+    return ImageFolder(tmp_path, 8, mean=0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("flip", True, "flip is fixed"),
+        ("mean", (0, 0, 0), "mean is fixed"),
+        ("size", 16, "size is fixed"),
+        ("seed", 1, "seed is fixed"),
+        ("classes", ["dog", "cat"], "would not fit the labels"),
+        ("classes", ["cat"], "would not fit the labels"),
+        ("gray", True, "did you mean 'grey'"),
+        ("random_crop", True, "did you mean 'randomCrop'"),
+    ],
+)
+def test_a_setting_that_would_have_no_effect_is_refused(pets, name, value, message):
+    before = dict(vars(pets))
+    with pytest.raises(DatasetError, match=message):
+        setattr(pets, name, value)
+
+    assert vars(pets) == before
+
+
+def test_what_takes_effect_or_is_the_programs_own_may_be_assigned(pets):
+    pets.note, pets.size, pets.classes = "mine", 8, ["Katze", "Hund"]
+    pets.labels, pets.classes = 1 - pets.labels, ["Hund", "Katze"]
+
+    assert [pets.classes[label] for label in pets.labels] == ["Katze", "Hund"]
+
+
+def test_mean_and_std_have_a_number_for_each_map(pets):
+    assert (pets.mean, pets.std) == ((0.5, 0.5, 0.5), (0.229, 0.224, 0.225))
+    assert ImageFolder(pets.root, grey=True, mean=(0, 0.25, 0.5)).mean == (0.25,)
+
+
+def test_a_dict_of_labels_gives_the_order_of_the_classes(pets):
+    assert ImageFolder(pets.root, classes={"cat": 1, "dog": 0}).classes == ["dog", "cat"]

@@ -125,3 +125,14 @@ def test_the_published_weights_match_pytorch_and_know_a_photograph(name, depths,
         np.testing.assert_allclose(logits, twin.logitsOf(x), rtol=0, atol=1e-3)
         ranking = list(np.argsort(-logits[0]))
         assert (ranking[0] in (MILITARY_UNIFORM, BOW_TIE), MILITARY_UNIFORM in ranking[:3]) == (True, True)
+
+
+def test_no_setting_of_a_config_is_dropped_in_silence(tmp_path, caplog):
+    publish(tmp_path)
+    editConfig(architecture="resnet18", mean=[0.25] * 3, crop_pct=0.95, model_args={"drop_rate": 0.0})(tmp_path)
+    net = pretrained(tmp_path)
+    assert (list(net.getAttr("mean")), net.getAttr("cropShare"), caplog.text) == ([0.25] * 3, 0.95, "")
+
+    editConfig(architecture="resnet18", model_args={"drop_rate": 0.2})(tmp_path)
+    pretrained(tmp_path)
+    assert "without the drop_rate" in caplog.text
