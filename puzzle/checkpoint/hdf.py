@@ -15,6 +15,7 @@ import numpy as np
 from puzzle.checkpoint.checksums import checkText, store
 from puzzle.checkpoint.limits import Allowance
 from puzzle.checkpoint.screening import checkDepth, listKeys, readNumbers, readText, screen
+from puzzle.ctrl_c import heedingCtrlC
 from puzzle.device.array import NUMERIC_KINDS, GPUArray, Shape, valuesOf
 from puzzle.errors import CheckpointError, PuzzleError
 from puzzle.files import writeAtomically
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 VERSION_KEY = "formatVersion"
+SPARE_BYTES = 8 << 20
 SAFETENSORS = ".safetensors"
 HDF_FAILURES = (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError)
 
@@ -80,7 +82,8 @@ def explaining(owner: object, action: str, place: Any) -> Iterator[None]:
         )
     where = repr(os.fspath(place)) if isinstance(place, str | os.PathLike) else "the checkpoint"
     try:
-        yield
+        with heedingCtrlC():
+            yield
     except HDF_FAILURES as error:
         if isinstance(error.__cause__, MemoryError):  # As from a constructor that a blueprint has called.
             raise error.__cause__ from None
@@ -237,7 +240,10 @@ def _fill(file: h5py.Group, contents: Contents) -> None:
     for group in contents.groups:
         checkDepth(normalized(group))
         file.require_group(normalized(group))
+    whole = file.file
     for key, (array, compress) in contents.datasets.items():
+        if whole.driver == "fileobj":  # HDF5 crashes if a stream in memory cannot grow, so a shortage must show first.
+            np.empty(array.nbytes + (whole.id.get_filesize() + array.nbytes) // 8 + SPARE_BYTES, np.uint8)
         store(file, key, array, compress)
     if VERSION_KEY not in file:
         store(file, VERSION_KEY, np.asarray(FORMAT_VERSION), None)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from puzzle.console import sayAside
+from puzzle.ctrl_c import heedingCtrlC
 from puzzle.datasets.cache_file import Fill, cacheInMemory, isCache, openCache, writeCache
 from puzzle.datasets.holders import checkConvertible
 from puzzle.datasets.reading import reading
@@ -36,6 +37,7 @@ class CachingLoader:
         if self._cache is not None and isCache(self._cache):
             self._cache.unlink()
 
+    @heedingCtrlC()
     def _open(
         self, cache: Path, files: Iterable[Path], settings: object, fill: Fill, compress: str | None, log: bool
     ) -> h5py.File:

@@ -16,6 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
+from puzzle.ctrl_c import holdingCtrlC
 from puzzle.errors import DatasetError
 
 if TYPE_CHECKING:
@@ -30,11 +31,15 @@ MOST_IN_MEMORY = 1 << 32
 
 
 class Writer:
-    """Fills a new cache, a block of samples at a time, so that it may be larger than memory."""
+    """Fills a new cache, a block of samples at a time, so that it may be larger than memory.
+
+    Ctrl-C is held while HDF5 writes, as it would make a write fail, from which HDF5 does not recover.
+    """
 
     def __init__(self, hdf: h5py.File, compress: str | None, checkRoom: Callable[[], None]) -> None:
         self.hdf, self._compress, self._checkRoom = hdf, compress, checkRoom
 
+    @holdingCtrlC()
     def append(self, name: str, block: np.ndarray) -> None:
         shape = block.shape[1:]
         if name not in self.hdf:
@@ -50,6 +55,12 @@ class Writer:
         dataset[-len(block) :] = block
         self._checkRoom()
 
+    @holdingCtrlC()
+    def putLabels(self, labels: np.ndarray, trainSize: int) -> None:
+        self.hdf["data"].attrs["trainSize"] = trainSize
+        self.hdf["labels"] = labels
+
+    @holdingCtrlC()
     def putTexts(self, name: str, texts: Sequence[str]) -> None:
         """As JSON, since HDF5's strings cannot hold every file name."""
         self.hdf[name] = np.frombuffer(json.dumps(texts).encode(), np.uint8)
@@ -90,9 +101,12 @@ def writeCache(path: Path, sources: str, fill: Fill, compress: str | None) -> h5
     try:
         with _Disk(temporary, "x+") as disk:
             try:
-                with h5py.File(disk, "w", userblock_size=HEADER_BYTES) as hdf:
+                with contextlib.ExitStack() as stack:
+                    with holdingCtrlC():
+                        hdf = h5py.File(disk, "w", userblock_size=HEADER_BYTES)
+                        stack.callback(holdingCtrlC()(hdf.close))
+                        hdf.attrs[SOURCES] = sources
                     fill(Writer(hdf, compress, disk.check))
-                    hdf.attrs[SOURCES] = sources
                 header = _header(sources, disk)
                 disk.seek(0)
                 disk.write(header)

@@ -77,8 +77,8 @@ class Cifar10Loader(CachingLoader):
         order = names if self._archiveOrder else BATCHES
         for name in order:
             writer.append("data", self._samples(batches[name][0]))
-        writer.hdf["data"].attrs["trainSize"] = sum(len(batches[name][1]) for name in BATCHES[:-1])
-        writer.hdf["labels"] = np.concatenate([batches[name][1] for name in order]).astype(np.int32)
+        labels = np.concatenate([batches[name][1] for name in order]).astype(np.int32)
+        writer.putLabels(labels, trainSize=sum(len(batches[name][1]) for name in BATCHES[:-1]))
 
     def _samples(self, pixels: np.ndarray) -> np.ndarray:
         if self.onSampleBatch is not None:

@@ -92,8 +92,8 @@ class IMDBLoader(CachingLoader):
         step = max(1, BLOCK_CELLS // width)
         for first in range(0, len(texts), step):
             writer.append("data", self._padded(texts[first : first + step], width))
-        writer.hdf["data"].attrs["trainSize"] = len(train.labels)
-        writer.hdf["labels"] = np.array([part.labels[row] for part, row in order], np.int32)
+        labels = np.array([part.labels[row] for part, row in order], np.int32)
+        writer.putLabels(labels, trainSize=len(train.labels))
         size = self.numwords or 1 + max(*words, *(int(text.max(initial=0)) for text in texts))
         writer.putTexts("vocabulary", [words.get(index, "") for index in range(size)])
 

@@ -53,8 +53,8 @@ class MnistLoader(CachingLoader):
         images = np.concatenate([split.images for split in splits])
         for first in range(0, len(images), BLOCK_SAMPLES):
             writer.append("data", self._samples(images[first : first + BLOCK_SAMPLES]))
-        writer.hdf["data"].attrs["trainSize"] = len(train.labels)
-        writer.hdf["labels"] = np.concatenate([split.labels for split in splits]).astype(np.int32)
+        labels = np.concatenate([split.labels for split in splits]).astype(np.int32)
+        writer.putLabels(labels, trainSize=len(train.labels))
 
     def _samples(self, images: np.ndarray) -> np.ndarray:
         if self.onSample is None:

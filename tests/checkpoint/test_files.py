@@ -2,6 +2,7 @@ import contextlib
 import errno
 import io
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -263,3 +264,20 @@ def test_a_bad_target_or_option_is_refused(tmp_path):
     ]:
         with refused(net, message):
             net.save(**arguments)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_ctrl_c_that_lands_in_a_finaliser_is_not_lost():
+    class Handle:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    net = Linear(1, 1)
+    net.varLoader = lambda *_: bool(Handle())
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            net.load(net.save())
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, usual)

@@ -102,3 +102,28 @@ def test_a_full_disk_costs_only_the_cache(folder, room):
 def test_an_unknown_compression_is_named(folder):
     with pytest.raises(DatasetError, match="compress must be 'gzip', 'lzf' or None, got 'zip'"):
         pixels(folder, "zip")
+
+
+@pytest.mark.parametrize("writes", [1, 3])
+def test_ctrl_c_in_the_middle_of_a_write_leaves_the_process_working(writes, tmp_path):
+    code = """
+        import itertools, signal, sys, numpy as np
+        from puzzle.datasets import PathLoader, cache_file
+
+        def write(disk, content, usual=cache_file._Disk.write, count=itertools.count(1)):
+            if next(count) == int(sys.argv[2]):
+                signal.raise_signal(signal.SIGINT)
+            return usual(disk, content)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        cache_file._Disk.write, loader = write, PathLoader(lambda file: np.ones((200, 50)))
+        try:
+            loader.load(sys.argv[1], log=False)
+        except KeyboardInterrupt:
+            print(len(loader.load(sys.argv[1], log=False)))
+    """
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/1.png").touch()
+    result = runPython(code, tmp_path / "a", writes)
+
+    assert (result.stdout, result.stderr) == ("200\n", "")

@@ -135,7 +135,7 @@ def test_a_failed_build_quotes_the_compiler(cache):
 
 
 @pytest.mark.parametrize("settings", [{"CC": "/no/such/cc"}, {"CC": "false"}, {"CC": 'cc "'}, {"CC": None, "PATH": ""}])
-def test_without_a_compiler_the_portable_path_runs_and_says_so_once(settings):
+def test_without_a_compiler_the_portable_path_runs_and_says_so_once(settings, cache):
     result = runPython("import sys; sys.modules['ziglang'] = None" + MULTIPLY, **settings)
 
     assert result.stdout.strip() == "[6.0, 6.0] False"

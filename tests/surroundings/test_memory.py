@@ -34,6 +34,13 @@ def expect(kind, action, *args):
         action(*args)
 
 
+def saveLargeNet():
+    capMemory(None)
+    net = Linear(4000, 4000)
+    capMemory(24)
+    net.save(compress=None)
+
+
 def readPicture(root):
     ImageFolder(root, 8)[0]
 
@@ -58,6 +65,7 @@ def test_files_that_are_too_large_for_memory(capped, tmp_path):
     Image.new("RGB", (8000, 8000)).save(tmp_path / "root/a/1.png", compress_level=1)
 
     capped(MemoryError, puzzle.load, net)
+    capped(MemoryError, saveLargeNet)
     capped(MemoryError, readFile, net, 1 << 30)
     capped(MemoryError, readPicture, tmp_path / "root")
 
