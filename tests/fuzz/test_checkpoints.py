@@ -127,6 +127,7 @@ def keysOf(image):
     [
         pytest.param(readers.rebuild, netImage, id="puzzle.load"),
         pytest.param(readers.rebuild, (HERE / "puzzlelib/graph.hdf").read_bytes, id="puzzle.load of PuzzleLib's"),
+        pytest.param(readers.rebuild, (HERE / "version1/tagger.hdf").read_bytes, id="puzzle.load without checksums"),
         pytest.param(readers.fillNet, functools.partial(netImage, "lzf"), id="net.load"),
         pytest.param(readers.fillOptimizer, lambda: readers.trained().save(), id="optimizer.load"),
     ],
