@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -183,6 +184,11 @@ def where(condition: Value, yes: Value | float, no: Value | float) -> Value:
     return Value("where", condition, yes, no)
 
 
+def sign(x: Value) -> Value:
+    """-1, 0 or 1; or NaN if x is."""
+    return where(x == x, (x > 0) - (x < 0), x)
+
+
 @dataclass(frozen=True)
 class Step:
     """One operation, or a constant. Operands index the formula's arguments followed by its steps."""
@@ -200,8 +206,8 @@ class Trace:
     returnsTuple: bool
 
 
-def trace(formula: Callable[..., Any]) -> Trace:
-    arguments = [Value("argument") for _ in inspect.signature(formula).parameters]
+def trace(formula: Callable[..., Any], arity: int | None = None) -> Trace:
+    arguments = [Value("argument") for _ in range(arity or len(inspect.signature(formula).parameters))]
     returned = formula(*arguments)
     results = [asValue(value) for value in (returned if isinstance(returned, tuple) else [returned])]
 
@@ -216,6 +222,29 @@ def trace(formula: Callable[..., Any]) -> Trace:
             numbers[id(value)] = len(numbers)
             steps.append(Step(value.operation, tuple(numbers[id(x)] for x in value.operands), value.literal))
     return Trace(len(arguments), tuple(steps), tuple(numbers[id(x)] for x in results), isinstance(returned, tuple))
+
+
+def withArguments(formula: Trace, constants: Sequence[int]) -> Trace:
+    """The formula with further arguments in place of these steps."""
+    kept = [index for index in range(len(formula.steps)) if index not in constants]
+    order = [*range(formula.arguments), *(formula.arguments + index for index in (*constants, *kept))]
+    renumbered = {old: new for new, old in enumerate(order)}.__getitem__
+    steps = (replace(formula.steps[n], operands=tuple(map(renumbered, formula.steps[n].operands))) for n in kept)
+    results = tuple(map(renumbered, formula.results))
+    return Trace(formula.arguments + len(constants), tuple(steps), results, formula.returnsTuple)
+
+
+def isFixed(formula: Callable[..., Any]) -> bool:
+    """Whether it is sure to trace the same every time: it is puzzle's own, or names nothing but the functions above."""
+    if not inspect.isfunction(formula):
+        return False
+    code, names = formula.__code__, formula.__globals__
+    if names.get("__name__", "").startswith("puzzle."):
+        return True
+    if code.co_freevars or any(map(inspect.iscode, code.co_consts)):
+        return False
+    named = (names.get(name, vars(builtins).get(name)) for name in code.co_names)
+    return all(x is abs or (inspect.isfunction(x) and x.__globals__ is globals()) for x in named)
 
 
 def withArity(formula: Callable[..., Any], arity: int) -> Callable[..., Any]:

@@ -1,9 +1,10 @@
 """`elementwise`: a Python formula run as one fused loop."""
 
 import functools
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from puzzle.device.devices import CPU, currentDevice
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
 from puzzle.kernels.dispatch import DOUBLE, HALF, SINGLE, tunedPathIsOn, tunedVersion
-from puzzle.kernels.formula import OPERATIONS, Trace, comparesIntegers, trace
+from puzzle.kernels.formula import OPERATIONS, Trace, comparesIntegers, isFixed, trace, withArguments
 from puzzle.kernels.layout import emptyLike
 
 Argument = GPUArray | float | np.number
@@ -84,9 +85,12 @@ class ElementwiseKernel:
         plan = self._plans[form] = Plan(dtype, tunable, model)
         return plan
 
-    def _check(self, args: Sequence[Argument], arrays: list[GPUArray]) -> None:
+    def _checkCount(self, args: Sequence[Argument]) -> None:
         if len(args) != self._trace.arguments:
             raise ArrayError(f"{self._name}: expected {self._trace.arguments} arguments, got {len(args)}")
+
+    def _check(self, args: Sequence[Argument], arrays: list[GPUArray]) -> None:
+        self._checkCount(args)
         for arg in args:
             if not isinstance(arg, GPUArray | float | int | np.floating | np.integer):
                 raise ArrayError(f"{self._name}: expected GPUArrays and numbers, got {type(arg).__name__}")
@@ -104,6 +108,37 @@ class ElementwiseKernel:
             readable(array)
 
 
+class Variant(NamedTuple):
+    """The kernel for one sequence of operations. The constants that have been seen to change are arguments of it."""
+
+    literals: list[bytes]
+    changing: list[int]
+    kernel: ElementwiseKernel
+
+
+class FollowingKernel(ElementwiseKernel):
+    """For a formula that reads something besides its arguments. Only running it can tell what, so each call does."""
+
+    def __init__(self, formula: Callable[..., Any]) -> None:
+        super().__init__(formula)
+        self._variants: dict[Any, Variant] = {}
+
+    def __call__(self, *args: Argument, out: GPUArray | Sequence[GPUArray] | None = None) -> Any:
+        self._checkCount(args)
+        now = trace(self._formula, len(args))
+        form = now.results, now.returnsTuple, *((step.operation, step.operands) for step in now.steps)
+        literals = [struct.pack("d", step.literal) for step in now.steps]  # As bits, NaN is NaN and -0 is not 0.
+
+        known = self._variants.get(form)
+        first, before = (literals, []) if known is None else known[:2]
+        changing = [n for n, literal in enumerate(literals) if n in before or literal != first[n]]
+        if known is None or changing != before:
+            kernel = ElementwiseKernel(self._formula)
+            kernel._trace = withArguments(now, changing)
+            known = self._variants[form] = Variant(first, changing, kernel)
+        return known.kernel(*args, *(now.steps[n].literal for n in changing), out=out)
+
+
 def elementwise(formula: Callable[..., Any]) -> ElementwiseKernel:
     """Turn a formula on numbers into a kernel on arrays.
 
@@ -118,8 +153,9 @@ def elementwise(formula: Callable[..., Any]) -> ElementwiseKernel:
     serves as a number that need not leave its device. A formula may return a
     tuple, and `out` is then a tuple too. Outputs may be inputs: all are read before any is written.
     Arithmetic is in float32, or in float64 if an array is; a comparison gives 0 or 1.
+    What the formula reads from outside is read again at each call.
     """
-    return ElementwiseKernel(formula)
+    return ElementwiseKernel(formula) if isFixed(formula) else FollowingKernel(formula)
 
 
 def _alignedOrApart(outs: Sequence[GPUArray], args: Sequence[Argument]) -> bool:
