@@ -1,5 +1,7 @@
 """The reverse pass. It alone undoes broadcasting, adds up contributions and fills in zeros."""
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from puzzle.autodiff.graph import Node, Tape, constant, inOrder
@@ -20,21 +22,29 @@ def gradients(
         if node.dtype.kind == "f" and not relevant.isdisjoint(node.inputs):
             relevant.add(node)
 
-    sums: dict[Node, Node] = {}
+    # Partial sums with their numbers of terms. Only equals are added, so that a value with many uses does not drift.
+    sums: dict[Node, list[tuple[Node, int]]] = {}
 
     def contribute(node: Node, share: Node) -> None:
-        sums[node] = sums[node] + share if node in sums else share
+        parts, terms = sums.setdefault(node, []), 1
+        while parts and parts[-1][1] == terms:
+            share, terms = parts.pop()[0] + share, 2 * terms
+        parts.append((share, terms))
+
+    def total(node: Node) -> Node:
+        parts = sums[node] if node in ends else sums.pop(node)
+        return functools.reduce(operator.add, [share for share, _ in parts]) if parts[1:] else parts[0][0]
 
     for output, seed in zip(outputs, seeds, strict=True):
         contribute(output, constant(1.0, output) if seed is None else seed)
     for node in reversed(order):
         wanted = [position for position, x in enumerate(node.inputs) if x in relevant]
         if node.op is not None and node in sums and node in relevant and wanted:
-            shares = node.op.vjp(node, sums[node] if node in ends else sums.pop(node), wanted)
+            shares = node.op.vjp(node, total(node), wanted)
             for position, share in zip(wanted, shares, strict=True):
                 if share is not None:
                     contribute(node.inputs[position], _fitted(share, node.inputs[position], node.op.name))
-    return [sums[source] if source in sums else constant(0.0, source) for source in sources]
+    return [total(source) if source in sums else constant(0.0, source) for source in sources]
 
 
 def _fitted(share: Node, x: Node, operation: str) -> Node:

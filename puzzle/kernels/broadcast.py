@@ -7,6 +7,7 @@ import numpy as np
 from puzzle.device.array import GPUArray, Shape, readable, writable
 from puzzle.kernels.layout import emptyChannelsLast
 from puzzle.kernels.portable import portable
+from puzzle.kernels.sums import summed
 
 
 @portable
@@ -17,7 +18,7 @@ def addBroadcast(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 @portable
 def sumOver(x: np.ndarray, axes: int | Shape, factor: float = 1.0) -> np.ndarray:
     """factor times the sum over some axes."""
-    return factor * x.sum(axes)
+    return factor * summed(x, axes)
 
 
 @portable
@@ -36,13 +37,13 @@ def meanOverPositionsBackward(dy: GPUArray, shape: Shape) -> GPUArray:
 @portable
 def weightedSum(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The weights have the leading axes of x, and the last of them is summed away."""
-    return (x * _leading(weights, x.ndim)).sum(weights.ndim - 1)
+    return summed(x * _leading(weights, x.ndim), weights.ndim - 1)
 
 
 @portable
 def weightedSumBackward(dy: np.ndarray, x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     dy = np.expand_dims(dy, weights.ndim - 1)
-    return dy * _leading(weights, x.ndim), (dy * x).sum(tuple(range(weights.ndim, x.ndim)))
+    return dy * _leading(weights, x.ndim), summed(dy * x, tuple(range(weights.ndim, x.ndim)))
 
 
 @portable

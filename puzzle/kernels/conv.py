@@ -13,6 +13,7 @@ from puzzle.errors import ArrayError
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectOutput, expectPerMap, floatType
 from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.sums import product
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.kernels.window import Window
 
@@ -224,7 +225,7 @@ def convolveBackward(
         grouped = part.reshape(len(part), *filters.shape[:2], -1)
         if dw is not None:
             columns = _unfold(readable(x)[images], conv)
-            filterSums += _joinImages(grouped) @ _joinImages(columns).swapaxes(1, 2)
+            filterSums += product(_joinImages(grouped), _joinImages(columns).swapaxes(1, 2))
         if dx is not None:
             columns = (filters.swapaxes(1, 2) @ grouped).reshape(len(part), x.shape[1], -1, *part.shape[2:])
             padded = window.padded(np.zeros_like(readable(x)[images]))

@@ -11,6 +11,7 @@ from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.norm import statisticsType
+from puzzle.kernels.sums import summed
 
 WITHIN = (2, 3)
 
@@ -60,7 +61,8 @@ def normalizeGroupsBackward(
     blendInto(dbias, gradient.sum(axis=(0, 3), dtype=np.float64), 1.0, 0.0)
 
     scaled = gradient * readable(scale)[..., None]
-    throughMoments = scaled.mean(WITHIN, keepdims=True) + unit * (scaled * unit).mean(WITHIN, keepdims=True)
+    level, slope = (summed(terms, WITHIN, keepdims=True) for terms in (scaled, scaled * unit))
+    throughMoments = (level + unit * slope) / (x.shape[2] * x.shape[3])
     return to_gpu((scaled - throughMoments) * readable(invStd)[..., None, None])
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from puzzle.kernels.portable import portable
+from puzzle.kernels.sums import sumType
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,15 @@ class Neighbourhood:
         return self.gather(np.ones_like(like, shape=shape))
 
     def _sum(self, x: np.ndarray, before: int) -> np.ndarray:
+        dtype = x.dtype
         for axis in self.axes:
-            terms, x = x.swapaxes(0, axis), x.copy(order="K")
+            terms, x = x.swapaxes(0, axis), x.astype(sumType(dtype, self.size), order="K")
             sums = x.swapaxes(0, axis)
             for shift in range(1, min(before + 1, len(terms))):
                 sums[shift:] += terms[:-shift]
             for shift in range(1, min(self.size - before, len(terms))):
                 sums[:-shift] += terms[shift:]
-        return x
+        return x.astype(dtype, copy=False)
 
 
 @dataclass(frozen=True)

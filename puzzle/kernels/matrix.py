@@ -7,6 +7,7 @@ from puzzle.errors import ArrayError
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectOutput, floatType
 from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.sums import product
 
 
 def matmul(
@@ -79,7 +80,7 @@ def multiplyInto(
     relu: bool,
 ) -> None:
     left, right = readable(a), readable(b)
-    blendInto(out, (left.mT if transposeA else left) @ (right.mT if transposeB else right), alpha, beta)
+    blendInto(out, product(left.mT if transposeA else left, right.mT if transposeB else right), alpha, beta)
     values = writable(out)
     if bias is not None:
         values += readable(bias)

@@ -1,11 +1,14 @@
 """Max and average pooling over the last two axes of (N, C, H, W)."""
 
+import math
+
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, readable, to_gpu
+from puzzle.device.array import GPUArray, Shape, readable, to_gpu, upload
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.sums import sumType
 from puzzle.kernels.window import Window
 
 MASK_TYPE = np.dtype(np.int32)
@@ -72,16 +75,19 @@ def spreadMaxima(dy: GPUArray, mask: GPUArray, window: Window, inShape: Shape) -
 @tunable
 def poolMeans(x: GPUArray, window: Window, outShape: Shape, includePad: bool) -> GPUArray:
     values = readable(x)
-    return to_gpu(sum(window.taps(window.padded(values))) / _divisors(values, x.shape, window, includePad))
+    sums = np.zeros_like(values, sumType(x.dtype, math.prod(window.size)), shape=outShape)
+    for tap in window.taps(window.padded(values)):
+        sums += tap
+    return upload(sums / _divisors(values, x.shape, window, includePad), x.dtype)
 
 
 @tunable
 def spreadMeans(dy: GPUArray, window: Window, inShape: Shape, includePad: bool) -> GPUArray:
     share = readable(dy) / _divisors(readable(dy), inShape, window, includePad)
-    padded = window.padded(np.zeros_like(share, shape=inShape))
+    padded = window.padded(np.zeros_like(share, sumType(dy.dtype, math.prod(window.size)), shape=inShape))
     for tap in window.taps(padded):
         tap += share
-    return to_gpu(window.unpadded(padded))
+    return upload(window.unpadded(padded), dy.dtype)
 
 
 def _places(like: np.ndarray, inShape: Shape, window: Window) -> list[np.ndarray]:

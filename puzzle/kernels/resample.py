@@ -8,6 +8,7 @@ import numpy as np
 from puzzle.device.array import Shape
 from puzzle.kernels.indexing import sumRuns
 from puzzle.kernels.portable import portable
+from puzzle.kernels.sums import product, summed, sumType
 
 
 @portable
@@ -21,10 +22,10 @@ def upsampleNearest(x: np.ndarray, scale: int) -> np.ndarray:
 def upsampleNearestBackward(dy: np.ndarray, scale: int) -> np.ndarray:
     offsets = itertools.product(range(scale), repeat=dy.ndim - 2)
     first, *others = (dy[:, :, *(slice(start, None, scale) for start in starts)] for starts in offsets)
-    dx = first.copy(order="K")
+    dx = first.astype(sumType(dy.dtype, scale ** (dy.ndim - 2)), order="K")
     for part in others:
         dx += part
-    return dx
+    return dx.astype(dy.dtype, copy=False)
 
 
 @portable
@@ -70,15 +71,18 @@ def warpBackward(images: np.ndarray, theta: np.ndarray, dy: np.ndarray) -> tuple
     count, maps, height, width = images.shape
     pixels, grid = _pixelRows(images), _grid(theta, dy.shape[2:])
     gradient = np.moveaxis(dy, 1, 3).reshape(count, len(grid), maps)
-    dPixels, dPlace = np.zeros_like(pixels, order="C"), np.zeros_like(theta, shape=(count, 2, len(grid)))
+    dPixels = np.zeros_like(pixels, sumType(pixels.dtype, len(grid)), order="C")  # All may sample one pixel.
+    dPlace = np.zeros_like(theta, shape=(count, 2, len(grid)))
 
     for index, across, down, acrossSlope, downSlope in _corners(images.shape, theta, grid):
         elements = index[..., None] * maps + np.arange(maps, like=index)
-        np.add.at(dPixels.reshape(-1), elements.ravel(), (gradient * (across * down)[..., None]).ravel())
-        pull = (pixels[index] * gradient).sum(axis=2)
+        shares = (gradient * (across * down)[..., None]).astype(dPixels.dtype, copy=False)
+        np.add.at(dPixels.reshape(-1), elements.ravel(), shares.ravel())
+        pull = summed(pixels[index] * gradient, 2)
         dPlace[:, 0] += pull * down * (acrossSlope * (width - 1) / 2)
         dPlace[:, 1] += pull * across * (downSlope * (height - 1) / 2)
-    return np.moveaxis(dPixels[:-1].reshape(count, height, width, maps), 3, 1), dPlace @ grid
+    dImages = dPixels[:-1].astype(pixels.dtype, copy=False).reshape(count, height, width, maps)
+    return np.moveaxis(dImages, 3, 1), product(dPlace, grid)
 
 
 def _pixelRows(images: np.ndarray) -> np.ndarray:

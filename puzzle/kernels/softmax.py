@@ -8,6 +8,7 @@ from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.portable import portable
+from puzzle.kernels.sums import summed
 
 LABEL_TYPE = np.dtype(np.int32)
 
@@ -72,13 +73,13 @@ def _check(operation: str, x: GPUArray) -> np.dtype:
 @tunable
 def normalizeExponents(x: GPUArray) -> GPUArray:
     exponents = np.exp(readable(x) - readable(x).max(axis=1, keepdims=True))
-    return to_gpu(exponents / exponents.sum(axis=1, keepdims=True))
+    return to_gpu(exponents / summed(exponents, 1, keepdims=True))
 
 
 @tunable
 def normalizeExponentsBackward(y: GPUArray, dy: GPUArray) -> GPUArray:
     probabilities, gradient = readable(y), readable(dy)
-    return to_gpu(probabilities * (gradient - (probabilities * gradient).sum(axis=1, keepdims=True)))
+    return to_gpu(probabilities * (gradient - summed(probabilities * gradient, 1, keepdims=True)))
 
 
 @tunable
@@ -87,7 +88,7 @@ def scoreLabels(
 ) -> tuple[GPUArray, GPUArray]:
     shifted = readable(scores) - readable(scores).max(axis=1, keepdims=True)
     exponents, picks = np.exp(shifted), readable(labels)[:, None]
-    total = exponents.sum(axis=1, keepdims=True)
+    total = summed(exponents, 1, keepdims=True)
     weight = 1 if weights is None else readable(weights)[picks]
 
     losses = weight * (np.log(total) - np.take_along_axis(shifted, picks, axis=1))

@@ -12,6 +12,8 @@ from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.formula import Value, where
 from puzzle.kernels.fused import elementwise
 
+MOST_IN_ORDER = 16
+
 
 @elementwise
 def addScaled(y: Value, x: Value, factor: Value) -> Value:
@@ -44,7 +46,9 @@ def wherePositive(gradient: Value, output: Value) -> Value:
 
 
 def addAll(arrays: Sequence[GPUArray]) -> GPUArray:
-    """A new array with the sum, taken in order and rounded to the type after each term."""
+    """A new array with the sum, rounded to the type after each term. Many are added by halves, or they would drift."""
+    if len(arrays) > MOST_IN_ORDER:
+        return addAll([addAll(arrays[: len(arrays) // 2]), addAll(arrays[len(arrays) // 2 :])])
     if len(arrays) == 1 or arrays[0].dtype.kind != "f":
         return sum(arrays[1:], arrays[0].copy())
     result: GPUArray = add(arrays[0], arrays[1])

@@ -15,6 +15,7 @@ from puzzle.device.storage import Storage
 from puzzle.gpuarray import zeros
 from puzzle.kernels import matrix, rearrange
 from puzzle.kernels.portable import asType
+from puzzle.kernels.sums import LONGEST_RUN, summed, sumType
 
 Index = tuple[Any, ...]  # Integers, slices, None, an ellipsis, and integer arrays on the host.
 
@@ -96,9 +97,7 @@ def _extremeForm(x: Node, axes: Shape) -> Form:
 
 
 def _summed(x: np.ndarray, axes: Shape) -> np.ndarray:
-    if x.dtype.kind != "f":
-        return x.sum(axes, INTEGER, keepdims=True)  # type: ignore[no-any-return]
-    return x.sum(axes, np.promote_types(x.dtype, np.float32), keepdims=True).astype(x.dtype, copy=False)  # type: ignore[no-any-return]
+    return summed(x, axes, keepdims=True) if x.dtype.kind == "f" else x.sum(axes, INTEGER, keepdims=True)
 
 
 # Reductions keep their axes. On a tie, every extreme element gets the whole gradient.
@@ -131,16 +130,26 @@ def placed(index: Index) -> Index:
     return tuple(readable(to_gpu(part)) if isinstance(part, np.ndarray) else part for part in index)
 
 
+def _mostRepeats(lists: list[np.ndarray]) -> int:
+    """About how often these lists of indices can name one element."""
+    count = math.prod(np.broadcast_shapes(*(part.shape for part in lists)))
+    if count <= LONGEST_RUN:
+        return count
+    return min(int(np.unique(part, return_counts=True)[1].max()) * (count // part.size) for part in lists)
+
+
 def _scatter(values: GPUArray, index: Index, shape: Shape) -> GPUArray:
-    result = zeros(shape, values.dtype)
-    target, terms = writable(result), readable(values)
-    if not any(isinstance(part, np.ndarray) for part in index):
+    lists = [part for part in index if isinstance(part, np.ndarray)]
+    repeats = _mostRepeats([part for part in lists if part.dtype != bool])
+    result = zeros(shape, sumType(values.dtype, repeats) if repeats > 1 else values.dtype)
+    target, terms = writable(result), readable(asType(values, result.dtype))
+    if not lists:
         target[index] = terms
     elif result.device is CPU:
         np.add.at(target, index, terms)
     else:  # CuPy takes only one array as the index here.
         np.add.at(target.reshape(-1), np.arange(result.size, like=terms).reshape(shape)[placed(index)], terms)
-    return result
+    return asType(result, values.dtype)
 
 
 pick: Op = define(

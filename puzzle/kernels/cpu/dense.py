@@ -1,8 +1,10 @@
 """A fully connected layer's backward pass on src/columns.c and src/matmul.c."""
 
+from typing import Any
+
 from puzzle.device.array import GPUArray, addressOf, allocate
 from puzzle.kernels.cpu.library import FLOAT, native, runWithWorkspace, source, target
-from puzzle.kernels.cpu.matrix import Columns, Matmul
+from puzzle.kernels.cpu.matrix import MOST_DEPTH, Columns, Matmul
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.layout import contiguous
 
@@ -18,8 +20,10 @@ def propagate(
     db: GPUArray | None,
     momentum: float,
     dyIsSpare: bool,
-) -> None:
+) -> Any:
     library, threads, (rows, insize), outsize = native(), threadCount(), x.shape, dy.shape[1]
+    if rows > MOST_DEPTH or outsize > MOST_DEPTH:
+        return NotImplemented
     x, w, dy, y = contiguous(x), contiguous(w), contiguous(dy), None if y is None else contiguous(y)
     passed = dy if y is None or dyIsSpare else allocate(dy.shape, FLOAT)
     gradient = addressOf(passed)
@@ -34,3 +38,4 @@ def propagate(
         operands = (gradient, addressOf(x)) if transposed else (addressOf(x), gradient)
         sizes = 1, w.shape[0], w.shape[1], rows, True, False, False, threads
         runWithWorkspace(library.matmul, Matmul(*sizes, *operands, None, target(dw), 1, momentum))
+    return None

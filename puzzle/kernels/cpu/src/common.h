@@ -27,6 +27,7 @@
 typedef int64_t Index;
 typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef float UnalignedVec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef double WideVec __attribute__((vector_size(8 * LANES), aligned(8)));
 typedef int32_t IntVec __attribute__((vector_size(4 * LANES)));
 
 INLINE Index lesser(Index a, Index b) { return a < b ? a : b; }
@@ -101,6 +102,9 @@ INLINE void store(float *to, Vec x, Index count)
         storePart(to, x, count);
 }
 
+/* A long sum of floats drifts, so short ones are added to LANES doubles. */
+INLINE void addToDoubles(double *sums, Vec x) { *(WideVec *)sums += __builtin_convertvector(x, WideVec); }
+
 /* Hints, towards the first- and the second-level cache. They may point anywhere, as they never fault. */
 INLINE void *shifted(const void *base, Index floats) { return (void *)((uintptr_t)base + floats * sizeof(float)); }
 INLINE void needSoon(const void *base, Index floats) { __builtin_prefetch(shifted(base, floats), 0, 3); }
@@ -143,4 +147,5 @@ INLINE void *take(Arena *arena, Index bytes)
 }
 
 INLINE float *takeFloats(Arena *arena, Index count) { return take(arena, count * sizeof(float)); }
+INLINE double *takeDoubles(Arena *arena, Index count) { return take(arena, count * sizeof(double)); }
 INLINE Index *takeIndices(Arena *arena, Index count) { return take(arena, count * sizeof(Index)); }

@@ -97,12 +97,19 @@ INLINE Vec loadGradient(const Conv *conv, Index offset, int position, Index coun
 }
 
 /* sums: (parts, stride), added in order. */
-INLINE void blendBiasGradient(const Conv *conv, const float *sums, Index parts, Index stride)
+INLINE void blendBiasGradient(const Conv *conv, const double *sums, Index parts, Index stride)
 {
     for (Index map = 0; conv->dbias && map < conv->outMaps; map++) {
-        float total = 0;
+        double total = 0;
         for (Index part = 0; part < parts; part++)
             total += sums[part * stride + map];
         conv->dbias[map] = blend(conv->dbias[map], total, conv->scale, conv->momentum);
     }
+}
+
+/* Each part sums its share of dw as floats, which would drift over very many pixels. */
+INLINE Index enoughParts(const Conv *conv, Index parts, Index threads)
+{
+    const Index mostPixels = 1 << 18, fewest = conv->images * conv->outH * conv->outW / mostPixels;
+    return conv->dw && parts < fewest ? roundUp(fewest, threads) : parts;
 }

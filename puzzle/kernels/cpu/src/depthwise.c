@@ -6,6 +6,7 @@
 #include "threads.h"
 
 #define CHUNK 4
+#define EXACT_RUN 2048 /* The most pixels of a line, and the most rows of a part, that are summed as floats. */
 
 typedef struct {
     Index source, weight;
@@ -92,7 +93,7 @@ INLINE void sumVectors(float *sums, const float *x, Index xStep, const float *dy
         store(sums + map + v * LANES, load(sums + map + v * LANES, LANES) + totals[v], LANES);
 }
 
-static void sumLine(float *sums, const float *x, Index xStep, const float *dy, Index maps, Index pixels)
+INLINE void sumRun(float *sums, const float *x, Index xStep, const float *dy, Index maps, Index pixels)
 {
     Index first = 0;
     for (; first + CHUNK * LANES <= maps; first += CHUNK * LANES)
@@ -100,6 +101,12 @@ static void sumLine(float *sums, const float *x, Index xStep, const float *dy, I
     for (; first + 2 * LANES <= maps; first += 2 * LANES)
         sumVectors(sums, x, xStep, dy, maps, pixels, first, 2, LANES);
     FOR_VECTORS(map, count, first, maps, sumVectors(sums, x, xStep, dy, maps, pixels, map, 1, count));
+}
+
+static void sumLine(float *sums, const float *x, Index xStep, const float *dy, Index maps, Index pixels)
+{
+    for (Index i = 0; i < pixels; i += EXACT_RUN)
+        sumRun(sums, x ? x + i * xStep : NULL, xStep, dy + i * maps, maps, lesser(EXACT_RUN, pixels - i));
 }
 
 /* sums: (taps + 1, tapRow), the last row for the bias. */
@@ -148,7 +155,8 @@ static Index convolve(const Conv *c, char *workspace, bool backward)
         .source = backward ? c->dy : c->x, .result = backward ? c->dx : c->y,
     };
     double cycles = (double)c->images * c->outH * c->outW * maps * taps / 8;
-    Index threads = usefulThreads(cycles, c->threads), parts = plan.parts = balancedParts(cycles, taps * maps, threads);
+    Index threads = usefulThreads(cycles, c->threads), parts = balancedParts(cycles, taps * maps, threads);
+    plan.parts = parts = c->dw ? greater(parts, roundUp(c->images * c->outH / EXACT_RUN, threads)) : parts;
     plan.conv.relu = c->relu && !backward;
     plan.sumFloats = c->dw ? (taps + 1) * plan.tapRow : 0;
 
@@ -166,16 +174,14 @@ static Index convolve(const Conv *c, char *workspace, bool backward)
         for (Index map = 0; map < plan.tapRow; map++)
             plan.filters[tap * plan.tapRow + map] = map < maps ? c->w[map * taps + tap] : 0;
     parallelFor(runPart, &plan, parts, threads);
-    if (c->dw) {
-        for (Index tap = 0; tap < taps; tap++)
-            for (Index map = 0; map < maps; map++) {
-                float total = 0;
-                for (Index part = 0; part < parts; part++)
-                    total += plan.sums[part * plan.sumFloats + tap * plan.tapRow + map];
-                c->dw[map * taps + tap] = blend(c->dw[map * taps + tap], total, c->scale, c->momentum);
-            }
-        blendBiasGradient(c, plan.sums + taps * plan.tapRow, parts, plan.sumFloats);
-    }
+    for (Index tap = 0; c->dw && tap < taps + (c->dbias != NULL); tap++)
+        for (Index map = 0; map < maps; map++) {
+            double total = 0;
+            for (Index part = 0; part < parts; part++)
+                total += plan.sums[part * plan.sumFloats + tap * plan.tapRow + map];
+            float *to = tap < taps ? c->dw + map * taps + tap : c->dbias + map;
+            *to = blend(*to, total, c->scale, c->momentum);
+        }
     return arena.used;
 }
 

@@ -12,7 +12,8 @@ typedef struct {
     Packed sums;
     Index *window, *sumRows;
     Index pixels, parts, sliceMaps, slices, blockRow, biasRow;
-    float *blocks, *biasSums;
+    float *blocks;
+    double *biasSums;
     Panels filters; /* This and the rest are for dx. */
     Index *blockRows, *maps;
 } Plan;
@@ -63,7 +64,7 @@ static void sumTask(const void *job, Index task, Index worker)
     Index start = partStart(plan->pixels, part, plan->parts), end = partStart(plan->pixels, part + 1, plan->parts);
     float *block = plan->blocks + worker * apart(BLOCK_PIXELS * blockRow);
     Index maps = slice.end - slice.first, corners[BLOCK_PIXELS];
-    Vec biasSums[MOST_SLICE_MAPS / LANES] = {{0}};
+    double biasSums[MOST_SLICE_MAPS] = {0};
 
     Cursor at = cursorAt(start, conv.outH >> conv.pool << conv.pool, conv.outW >> conv.pool << conv.pool);
     for (Index first = start; first < end; first += BLOCK_PIXELS) {
@@ -76,13 +77,13 @@ static void sumTask(const void *job, Index task, Index worker)
             Vec sum = {0};
             for (Index i = 0; i < pixels; i++)
                 sum += load(block + i * blockRow + map, LANES);
-            biasSums[map / LANES] += sum;
+            addToDoubles(biasSums + map, sum);
         }
         addGroups(plan, corners, pixels, slice, block, plan->sums.data + part * plan->sums.floats, first > start);
         if (plan->maps)
             multiplyBack(plan, corners, pixels, block);
     }
-    memcpy(plan->biasSums + part * plan->biasRow + slice.first, biasSums, maps * sizeof(float));
+    memcpy(plan->biasSums + part * plan->biasRow + slice.first, biasSums, maps * sizeof(double));
 }
 
 static void blendTask(const void *job, Index index, Index worker)
@@ -119,7 +120,7 @@ Index directFilterGradient(const Conv *conv, char *workspace)
     plan.slices = sliceCount(conv, plan.sliceMaps);
     Index tasks = balancedParts(directCycles(conv), windowSize(conv) * lesser(conv->outMaps, plan.sliceMaps) / 2,
                                 threads);
-    plan.parts = clamp(tasks / plan.slices, 1, plan.pixels);
+    plan.parts = clamp(enoughParts(conv, tasks / plan.slices, threads), 1, plan.pixels);
     while (plan.parts * plan.slices % threads && plan.parts * plan.slices < 4 * threads && plan.parts < plan.pixels)
         plan.parts++;
     plan.blockRow = staggered(lesser(conv->outMaps, plan.sliceMaps) + (conv->groups > 1 ? LANES : 0));
@@ -130,7 +131,7 @@ Index directFilterGradient(const Conv *conv, char *workspace)
     plan.window = takeWindow(conv, &arena);
     plan.sumRows = takeMultiples(&arena, windowSize(conv), plan.sums.width);
     plan.blocks = takeFloats(&arena, threads * apart(BLOCK_PIXELS * plan.blockRow));
-    plan.biasSums = takeFloats(&arena, plan.parts * plan.biasRow);
+    plan.biasSums = takeDoubles(&arena, plan.parts * plan.biasRow);
     if (sharesPass(conv)) {
         plan.filters = takePanels(&arena, conv->outMaps, conv->inMaps, 1);
         plan.blockRows = takeMultiples(&arena, BLOCK_PIXELS, plan.blockRow);

@@ -5,6 +5,7 @@
 #define ROW_BLOCK 96
 #define FEW_ROWS 32
 #define LONG_ROW 1024
+#define STREAMED_DEPTH (32 * 1024) /* Beyond it, the sum of so many shallow blocks would drift. */
 #define TRANSPOSED_DEPTH 320
 #define PREFETCH_ROWS 8
 
@@ -102,7 +103,8 @@ static void chooseBlocks(Plan *plan)
     const Matmul *m = &plan->m;
 
     /* With few rows the time goes to reading B, which is fastest in place, a few long rows at a time. */
-    plan->streamsB = m->rows <= FEW_ROWS && !m->bTransposed && m->columns > LONG_ROW && m->alpha == 1.0f;
+    plan->streamsB = m->rows <= FEW_ROWS && !m->bTransposed && m->columns > LONG_ROW && m->alpha == 1.0f &&
+                     m->depth <= STREAMED_DEPTH;
     Index mostDepth = plan->streamsB ? clamp(m->rows, 8, 32) : m->aTransposed ? TRANSPOSED_DEPTH : DEPTH_BLOCK;
     plan->depthBlock = evenBlock(m->depth, mostDepth, 1);
 

@@ -4,6 +4,7 @@
 #include "threads.h"
 
 #define PARTS_PER_THREAD 8
+#define EXACT_PIXELS 1024 /* A larger window is summed as doubles. */
 
 /* in: (images, inH, inW, maps). out, mask: (images, outH, outW, maps). The padding is less than the size.
  *
@@ -54,6 +55,16 @@ INLINE void averageVector(const Pool *p, const float *image, Window w, Index off
     store(p->out + offset, sum / divisorOf(p, w), count);
 }
 
+static void averageLargeVector(const Pool *p, const float *image, Window w, Index offset, Index count)
+{
+    double sums[LANES] = {0};
+    for (Index row = w.top; row < w.bottom; row++)
+        for (Index pixel = row * p->inW + w.left; pixel < row * p->inW + w.right; pixel++)
+            addToDoubles(sums, load(image + pixel * p->maps, count));
+    for (Index lane = 0; lane < count; lane++)
+        p->out[offset + lane] = sums[lane] / divisorOf(p, w);
+}
+
 /* `index` counts the rows of all images. */
 static void forwardRow(const Pool *shared, Index index)
 {
@@ -64,6 +75,8 @@ static void forwardRow(const Pool *shared, Index index)
         Index offset = (index * p.outW + column) * p.maps;
         if (p.mask)
             FOR_VECTORS(map, count, 0, p.maps, maxVector(&p, image + map, w, offset + map, count));
+        else if (p.sizeH * p.sizeW > EXACT_PIXELS)
+            FOR_VECTORS(map, count, 0, p.maps, averageLargeVector(shared, image + map, w, offset + map, count));
         else
             FOR_VECTORS(map, count, 0, p.maps, averageVector(&p, image + map, w, offset + map, count));
     }

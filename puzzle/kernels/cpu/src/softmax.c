@@ -27,10 +27,10 @@ INLINE float sumOfRun(const float *a, const float *b, Index count)
     return sum;
 }
 
-/* A float stops growing after 2^24 equal terms, so a long row is summed in runs. */
+/* A long sum of floats drifts, so a row is summed in runs. */
 INLINE float sumOfProducts(const float *a, const float *b, Index count)
 {
-    const Index run = 1 << 14;
+    const Index run = 256 * LANES;
     double sum = 0;
     for (Index i = 0; i < count; i += run)
         sum += sumOfRun(a + i, b ? b + i : NULL, lesser(run, count - i));

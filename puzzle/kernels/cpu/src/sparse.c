@@ -73,11 +73,12 @@ typedef struct {
     Index parts, cells, blockCells, listTerms, sumFloats, biasRow;
     Term *terms;
     Index *counts;
-    float *sums, *biasSums;
+    float *sums;
+    double *biasSums;
 } Plan;
 
 /* For each map, the winners among some pooling windows, as offsets in x. */
-static void listMapTerms(const Plan *plan, Index firstCell, Index cells, Term *terms, Index *counts, float *biasSums)
+static void listMapTerms(const Plan *plan, Index firstCell, Index cells, Term *terms, Index *counts, double *biasSums)
 {
     const Conv conv = plan->conv;
     const Index maps = conv.outMaps, right = windowOffset(&conv, 0, 0, 0, 1), down = windowOffset(&conv, 0, 0, 1, 0);
@@ -102,7 +103,7 @@ static void listMapTerms(const Plan *plan, Index firstCell, Index cells, Term *t
         Vec sum = {0};
         for (Index at = map; at < cells * maps; at += maps)
             sum += keepWhere(loadWinners(winners + at, count) < NO_WINNER, load(dy + at, count));
-        store(biasSums + map, load(biasSums + map, LANES) + sum, LANES);
+        addToDoubles(biasSums + map, sum);
     });
 }
 
@@ -127,9 +128,10 @@ static void sumPart(const void *job, Index part, Index worker)
     const Index maps = plan->conv.outMaps, parts = plan->parts, end = partStart(plan->cells, part + 1, parts);
     Term *terms = plan->terms + worker * apart(maps * plan->listTerms);
     Index *counts = plan->counts + worker * apart(maps);
-    float *sums = plan->sums + part * apart(plan->sumFloats), *biasSums = plan->biasSums + part * plan->biasRow;
+    float *sums = plan->sums + part * apart(plan->sumFloats);
+    double *biasSums = plan->biasSums + part * plan->biasRow;
     memset(sums, 0, plan->sumFloats * sizeof(float));
-    memset(biasSums, 0, plan->biasRow * sizeof(float));
+    memset(biasSums, 0, plan->biasRow * sizeof(double));
 
     for (Index first = partStart(plan->cells, part, parts); first < end; first += plan->blockCells) {
         listMapTerms(plan, first, lesser(plan->blockCells, end - first), terms, counts, biasSums);
@@ -159,7 +161,8 @@ Index sparseFilterGradient(const Conv *conv, char *workspace)
 {
     Plan plan = {.conv = *conv, .biasRow = staggered(conv->outMaps)};
     Index threads = plan.conv.threads = directThreads(conv);
-    Index parts = plan.parts = balancedParts(directCycles(conv) / 2, conv->outMaps * windowSize(conv), threads);
+    Index parts = balancedParts(directCycles(conv) / 2, conv->outMaps * windowSize(conv), threads);
+    plan.parts = parts = enoughParts(conv, parts, threads);
     plan.cells = conv->images * (conv->outH / 2) * (conv->outW / 2);
     /* Every map passes over the pixels of a block, which should stay in the first-level cache. */
     plan.blockCells = clamp(BLOCK_FLOATS / (4 * conv->inMaps), FEWEST_BLOCK_CELLS, MOST_BLOCK_CELLS);
@@ -172,7 +175,7 @@ Index sparseFilterGradient(const Conv *conv, char *workspace)
     plan.terms = take(&arena, threads * apart(conv->outMaps * plan.listTerms) * sizeof(Term));
     plan.counts = takeIndices(&arena, threads * apart(conv->outMaps));
     plan.sums = takeFloats(&arena, parts * apart(plan.sumFloats));
-    plan.biasSums = takeFloats(&arena, parts * plan.biasRow);
+    plan.biasSums = takeDoubles(&arena, parts * plan.biasRow);
     if (workspace) {
         plan.x = padInput(&plan.conv, padded);
         parallelFor(sumPart, &plan, parts, threads);

@@ -29,7 +29,8 @@ typedef struct {
     Index tiles, blockTiles, parts;
     Planes inputs, outputs, filters, filterGradient; /* All but `filters`: one set for each worker or part. */
     Offsets inputOffsets, outputOffsets, filterOffsets;
-    float *zeros, *sinks, *biasSums;
+    float *zeros, *sinks;
+    double *biasSums;
     Tiles block; /* The staged schedule's current block. */
 } Plan;
 
@@ -230,6 +231,7 @@ static void makePlan(Plan *plan, Arena *arena)
     double cycles = (double)plan->tiles * POINTS * (inMaps + 16) * (outMaps + 16) / (2 * LANES);
     conv->threads = usefulThreads(cycles, conv->threads);
     plan->parts = balancedParts(cycles, conv->dw && !conv->staged ? POINTS * inMaps * outMaps / 2 : 0, conv->threads);
+    plan->parts = enoughParts(conv, plan->parts, conv->threads);
     plan->parts = lesser(plan->parts, conv->staged ? 4 * conv->threads : conv->images);
     if (conv->staged) {
         plan->blockTiles = evenBlock(plan->tiles, clamp(STAGED_BLOCK_FLOATS / (inMaps + outMaps), 96, 288), STRIP);
@@ -254,11 +256,11 @@ static void makePlan(Plan *plan, Arena *arena)
 
     plan->zeros = takeFloats(arena, apart(inMaps));
     plan->sinks = takeFloats(arena, conv->threads * apart(inMaps));
-    plan->biasSums = takeFloats(arena, plan->parts * apart(outMaps));
+    plan->biasSums = takeDoubles(arena, plan->parts * apart(outMaps));
     for (Index i = 0; arena->base && i <= conv->threads; i++) /* The sinks follow the zeros. */
         memset(plan->zeros + i * apart(inMaps), 0, inMaps * sizeof(float));
     for (Index part = 0; arena->base && plan->backward && part < plan->parts; part++)
-        memset(plan->biasSums + part * apart(outMaps), 0, staggered(outMaps) * sizeof(float));
+        memset(plan->biasSums + part * apart(outMaps), 0, staggered(outMaps) * sizeof(double));
 }
 
 static Index convolve(const Conv *conv, char *workspace, bool backward)

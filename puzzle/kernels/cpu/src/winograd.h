@@ -43,7 +43,7 @@ void gatherInput(const Conv *conv, const Planes *planes, Tiles tiles, const floa
 void scatterOutput(const Conv *conv, const Planes *planes, Tiles tiles);
 
 /* Also adds each map's gradient to biasSums, which is padded to whole vectors. */
-void gatherOutputGradient(const Conv *conv, const Planes *planes, Tiles tiles, float *biasSums);
+void gatherOutputGradient(const Conv *conv, const Planes *planes, Tiles tiles, double *biasSums);
 
 /* Writes maps [firstMap, endMap) of dx. Patches overlap: the first to reach a pixel sets it and later ones
  * add, so the tiles of an image must come in order. `sink` takes inMaps floats that fall in the padding. */

@@ -17,7 +17,8 @@ typedef struct {
     Index lineFloats, inputFloats, mapFloats, outputFloats, workerFloats, partFloats;
     Index *bandTops, *window, *corners, *outputRows, *sumRows;
     Panels filters; /* One set for each point; backward, the sums of each part. */
-    float *scratch, *biasSums;
+    float *scratch;
+    double *biasSums;
 } Plan;
 
 static Index stripesPerImage(const Conv *conv) { return ceilDiv(conv->outH, STRIPE); }
@@ -146,7 +147,7 @@ static void scatterStripe(const Plan *plan, Index stripe, const float *outputs)
         });
 }
 
-static void gatherGradientStripe(const Plan *plan, Index stripe, float *outputs, float *biasSums)
+static void gatherGradientStripe(const Plan *plan, Index stripe, float *outputs, double *biasSums)
 {
     const Conv c = plan->conv;
     const Index pointFloats = plan->outputFloats, mapFloats = plan->mapFloats;
@@ -160,7 +161,7 @@ static void gatherGradientStripe(const Plan *plan, Index stripe, float *outputs,
                 bool counts = starts[i] >= 0 && cell < c.outW >> c.pool;
                 line[i] = counts ? loadGradient(&c, starts[i] + at, i % 2 * 2 + column % 2, count) : (Vec){0};
             }
-            store(biasSums + map, load(biasSums + map, LANES) + ((line[0] + line[1]) + (line[2] + line[3])), LANES);
+            addToDoubles(biasSums + map, (line[0] + line[1]) + (line[2] + line[3]));
             transformOutputAdjoint(line, BAND);
             UNROLL for (int i = 0; i < POINTS; i++)
                 store(outputs + i * pointFloats + map, line[i], LANES);
@@ -194,8 +195,8 @@ static void runPart(const void *job, Index part, Index worker)
     const Index end = partStart(plan->stripes, part + 1, plan->parts);
     const Index stripeFloats = c->outW * plan->mapFloats;
     float *inputs = plan->scratch + worker * plan->workerFloats, *outputs = inputs + POINTS * plan->inputFloats;
-    float *biasSums = plan->biasSums + part * apart(plan->mapFloats);
-    memset(biasSums, 0, plan->mapFloats * sizeof(float));
+    double *biasSums = plan->biasSums + part * apart(plan->mapFloats);
+    memset(biasSums, 0, plan->mapFloats * sizeof(double));
 
     for (Index first = start; first < end; first += plan->blockStripes) {
         Index count = lesser(plan->blockStripes, end - first);
@@ -263,8 +264,8 @@ static Index convolve(const Conv *c, char *workspace)
     double cycles = (double)plan.stripes * c->outW * POINTS * plan.mapFloats * (plan.depth + 16) / (2 * LANES);
     Index threads = usefulThreads(cycles, c->threads);
     Index rowThreads = usefulThreads(8.0 * plan.depth * c->outMaps, threads);
-    plan.parts = lesser(plan.stripes, balancedParts(cycles, c->dw ? POINTS * plan.depth * plan.mapFloats / 2 : 0,
-                                                    threads));
+    plan.parts = balancedParts(cycles, c->dw ? POINTS * plan.depth * plan.mapFloats / 2 : 0, threads);
+    plan.parts = lesser(plan.stripes, enoughParts(c, plan.parts, threads));
 
     Arena arena = {workspace, 0};
     plan.filters = takePanels(c->packed ? &(Arena){c->packed, 0} : &arena, plan.depth, c->outMaps, POINTS);
@@ -274,7 +275,7 @@ static Index convolve(const Conv *c, char *workspace)
     plan.corners = takeIndices(&arena, pixels);
     plan.outputRows = takeMultiples(&arena, pixels, plan.mapFloats);
     plan.sumRows = takeMultiples(&arena, plan.depth, plan.filters.width);
-    plan.biasSums = takeFloats(&arena, plan.parts * apart(plan.mapFloats));
+    plan.biasSums = takeDoubles(&arena, plan.parts * apart(plan.mapFloats));
     plan.scratch = takeFloats(&arena, threads * plan.workerFloats);
     if (!workspace)
         return arena.used;

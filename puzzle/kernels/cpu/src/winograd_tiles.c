@@ -170,7 +170,7 @@ void scatterOutput(const Conv *shared, const Planes *planes, Tiles tiles)
 }
 
 INLINE void gatherGradientVector(const Conv *conv, int size, Index offsets[MOST_TILE][MOST_TILE], Index map,
-                                 Index count, float *to, Index pointFloats, float *biasSums)
+                                 Index count, float *to, Index pointFloats, double *biasSums)
 {
     Vec half[PATCH][PATCH], sum = {0};
     for (int j = 0; j < tileFor(size); j++) {
@@ -190,11 +190,11 @@ INLINE void gatherGradientVector(const Conv *conv, int size, Index offsets[MOST_
         UNROLL for (int i = 0; i < PATCH; i++)
             half[i][j] = line[i];
     }
-    store(biasSums + map, load(biasSums + map, LANES) + sum, LANES);
+    addToDoubles(biasSums + map, sum);
     transformRowsToPoints(transformOutputAdjoint, size, half, tileFor(size), to, pointFloats);
 }
 
-INLINE void gatherGradientTiles(const Conv *conv, int size, const Planes *planes, Tiles tiles, float *biasSums)
+INLINE void gatherGradientTiles(const Conv *conv, int size, const Planes *planes, Tiles tiles, double *biasSums)
 {
     const Index pointFloats = planes->pointFloats;
     Corner corner = cornerOf(conv, tiles.first);
@@ -207,7 +207,7 @@ INLINE void gatherGradientTiles(const Conv *conv, int size, const Planes *planes
     }
 }
 
-void gatherOutputGradient(const Conv *shared, const Planes *planes, Tiles tiles, float *biasSums)
+void gatherOutputGradient(const Conv *shared, const Planes *planes, Tiles tiles, double *biasSums)
 {
     const Conv conv = *shared;
     if (conv.sizeH == 3)

@@ -31,7 +31,7 @@ KERNEL groupNormBackward(Index count, Index groups, Index size, Index positions,
     FOR_EACH_BY_BLOCK(group, count) {
         const Index start = group * size, firstMap = group % groups * (size / positions);
         const float centre = mean[group], unit = invStd[group];
-        float plain = 0.0f, product = 0.0f;
+        double plain = 0, product = 0;
         ACROSS_BLOCK(i, size) {
             const float scaled = (float)dy[start + i] * scale[firstMap + i / positions];
             plain += scaled;

@@ -54,6 +54,7 @@ KERNEL poolForward(Index count, Index packs, const Pack<T> *x, Pack<T> *y, Pack<
         const Range rows = inputsOf(out.h, g.inH, g.sizeH, g.strideH, g.padH);
         const Range columns = inputsOf(out.w, g.inW, g.sizeW, g.strideW, g.padW);
         float result[WIDTH] = {};
+        double sums[WIDTH] = {}; /* Floats would drift over a large window. */
         Pack<Int32> winners = {};
 
         for (Index h = rows.first; h < rows.end; h++)
@@ -63,7 +64,7 @@ KERNEL poolForward(Index count, Index packs, const Pack<T> *x, Pack<T> *y, Pack<
                 ACROSS_PACK(k) {
                     const float value = (float)values.at[k];
                     if (!mask) {
-                        result[k] += value;
+                        sums[k] += value;
                     } else if (isFirst || beats(value, result[k])) {
                         result[k] = value;
                         winners.at[k] = (Int32)(h * g.inW + w);
@@ -71,10 +72,10 @@ KERNEL poolForward(Index count, Index packs, const Pack<T> *x, Pack<T> *y, Pack<
                 }
             }
 
-        const float divisor = mask ? 1.0f : divisorOf(g, out.h, out.w, includePad);
+        const float divisor = divisorOf(g, out.h, out.w, includePad);
         Pack<T> pooled;
         ACROSS_PACK(k)
-            pooled.at[k] = (T)(result[k] / divisor);
+            pooled.at[k] = (T)(mask ? result[k] : (float)sums[k] / divisor);
         y[i] = pooled;
         if (mask)
             mask[i] = winners;

@@ -6,14 +6,15 @@ struct Normalizer {
 
 __device__ inline Normalizer normalizerOf(const T *scores, Index classes)
 {
-    float peak = MINUS_INFINITY, total = 0.0f;
+    float peak = MINUS_INFINITY;
+    double total = 0; /* A float would drift over a long row. */
     ACROSS_WARP(c, classes)
         peak = fmaxf(peak, (float)scores[c]); /* This skips NaN, which then shows in the total. */
     for (int distance = LANES / 2; distance; distance /= 2)
         peak = fmaxf(peak, __shfl_xor_sync(0xffffffffu, peak, distance));
     ACROSS_WARP(c, classes)
         total += expf((float)scores[c] - peak);
-    return {peak, warpSum(total)};
+    return {peak, warpSum((float)total)};
 }
 
 KERNEL softmax(Index rows, Index classes, const T *x, T *y)
@@ -30,10 +31,10 @@ KERNEL softmaxBackward(Index rows, Index classes, const T *y, const T *dy, T *dx
 {
     FOR_EACH_BY_WARP(row, rows) {
         const Index start = row * classes;
-        float mean = 0.0f;
+        double sum = 0;
         ACROSS_WARP(c, classes)
-            mean += (float)y[start + c] * (float)dy[start + c];
-        mean = warpSum(mean);
+            sum += (float)y[start + c] * (float)dy[start + c];
+        const float mean = warpSum((float)sum);
         ACROSS_WARP(c, classes)
             dx[start + c] = (T)((float)y[start + c] * ((float)dy[start + c] - mean));
     }
