@@ -100,8 +100,8 @@ def outer(a: Node, b: Node) -> Node:
 
 
 def clip(a: Node, low: Node | None = None, high: Node | None = None) -> Node:
-    a = a if low is None else each.maximum(a, low)
-    return a if high is None else each.minimum(a, high)
+    a = a if low is None else each.atLeast(a, low)
+    return a if high is None else each.atMost(a, high)
 
 
 def relu(x: Node) -> Node:
@@ -142,22 +142,30 @@ def mean(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
 
 def var(a: Node, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Node:
     wide = _widened(a)
+    if math.prod(a.shape):
+        wide = wide - _peak(wide, axis)  # The mean of a constant may be rounded, but that of zeros is not.
     spread = _averaged(each.square(wide - mean(wide, axis, keepdims=True)), axis, keepdims, ddof)
     return astype(spread, dtype=asFloat(a.dtype))
 
 
 def std(a: Node, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Node:
-    return each.sqrt(var(a, axis, ddof=ddof, keepdims=keepdims))
+    """The gradient is zero where all elements are equal."""
+    spread = var(_widened(a), axis, ddof=ddof, keepdims=keepdims)
+    isConstant = each.equal(spread, 0)
+    return astype(each.where(isConstant, 0, each.sqrt(each.where(isConstant, 1, spread))), dtype=asFloat(a.dtype))
 
 
 def logsumexp(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
-    peak = _peak(a, axis)
-    return _dropped(peak + each.log(total(each.exp(a - peak), axis, keepdims=True)), _axes(a, axis), keepdims)
+    wide = _widened(a)
+    peak = _peak(wide, axis)
+    logs = peak + each.log(total(each.exp(wide - peak), axis, keepdims=True))
+    return astype(_dropped(logs, _axes(a, axis), keepdims), dtype=asFloat(a.dtype))
 
 
 def softmax(x: Node, axis: Axes = -1) -> Node:
-    exponents = each.exp(x - _peak(x, axis))
-    return each.divide(exponents, total(exponents, axis, keepdims=True))
+    wide = _widened(x)
+    exponents = each.exp(wide - _peak(wide, axis))
+    return astype(exponents / total(exponents, axis, keepdims=True), dtype=asFloat(x.dtype))
 
 
 def softmaxCrossEntropy(logits: Node, targets: Node) -> Node:
@@ -208,6 +216,6 @@ def _widened(a: Node) -> Node:
 
 
 def _peak(a: Node, axis: Any) -> Node:
-    """What to subtract before exp. The result does not depend on it, so it takes no gradient."""
+    """What to subtract first, where the result does not depend on it. So it takes no gradient."""
     peak = stopGradient(astype(amax(a, axis, keepdims=True), dtype=asFloat(a.dtype)))
     return each.where(each.isfinite(peak), peak, 0)

@@ -36,8 +36,8 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
     low, high = a_min if min is None else min, a_max if max is None else max
     if out is not None:
         return onHost(numpy.clip)(a, low, high, out=out)
-    result = asarray(a) if low is None else call(each.maximum, a, low)
-    return result if high is None else call(each.minimum, result, high)
+    result = asarray(a) if low is None else call(each.atLeast, a, low)
+    return result if high is None else call(each.atMost, result, high)
 
 
 def _lifted(name: str, function: Callable[..., Node], arrays: int | None) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from puzzle.cost.array_cost import ArrayCost
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import CostError
 from puzzle.kernels.broadcast import repeatTo, sumOver
-from puzzle.kernels.formula import Value, maximum, where
+from puzzle.kernels.formula import Value, maximum, sign, where
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.portable import asType, widened
 from puzzle.kernels.vector import total
@@ -21,7 +21,7 @@ def pairLoss(first: Value, second: Value, similar: Value) -> Value:
 
 @elementwise
 def pairDescent(first: Value, second: Value, similar: Value, scale: Value) -> tuple[Value, Value]:
-    apart = where(first > second, scale, -scale) * where(similar > 0.5, -1, abs(first - second) < 1)
+    apart = sign(first - second) * scale * where(similar > 0.5, -1, abs(first - second) <= 1)
     return apart, -apart
 
 

@@ -21,7 +21,7 @@ def shortfall(pred: Value, sign: Value) -> Value:
 
 @elementwise
 def shortfallDescent(pred: Value, sign: Value, scale: Value) -> Value:
-    return (sign * pred < 1) * sign * scale
+    return (sign * pred <= 1) * sign * scale  # On the margin too, as in PyTorch's margin_ranking_loss.
 
 
 @elementwise

@@ -1,7 +1,7 @@
 """Costs of the difference between a prediction and a target of its shape. Each is its own validation measure."""
 
 from puzzle.cost.array_cost import MeanCost
-from puzzle.kernels.formula import Value, maximum, minimum, where
+from puzzle.kernels.formula import Value, maximum, minimum, sign, where
 from puzzle.kernels.fused import elementwise
 
 
@@ -22,7 +22,7 @@ def distance(pred: Value, target: Value) -> Value:
 
 @elementwise
 def stepToTarget(pred: Value, target: Value, scale: Value) -> Value:
-    return where(pred > target, -scale, where(pred <= target, scale, pred + target))  # The last passes NaN on.
+    return sign(target - pred) * scale
 
 
 @elementwise
@@ -43,7 +43,7 @@ class MSE(MeanCost):
 
 
 class Abs(MeanCost):
-    """The mean of |pred - target| over all elements."""
+    """The mean of |pred - target| over all elements. Where they are equal, the gradient is zero."""
 
     _loss, _descent = distance, stepToTarget
 

@@ -113,9 +113,20 @@ def _sigmoid(exp: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: 1 / (1 + exp(-x))
 
 
+def _halvedOnTies(rule: Callable[..., Node]) -> Callable[..., Node]:
+    return lambda g, y, a, b: rule(where(equal(a, b), g * 0.5, g), y, a, b)
+
+
 def _byBase(g: Node, y: Node, base: Node, exponent: Node) -> Node:
-    lowered = exponent - 1 if exponent.isNumber and exponent.value else where(equal(exponent, 0), 0, exponent - 1)
+    lowered = exponent - 1
+    if not (exponent.isNumber and exponent.value):  # x**0 is flat, even where 1/x is infinite.
+        lowered = where(equal(exponent, 0), where(isfinite(1 / base), lowered, 0), lowered)
     return g * (exponent * base**lowered)  # type: ignore[no-any-return]
+
+
+def _byExponent(g: Node, y: Node, base: Node, exponent: Node) -> Node:
+    atZero = where(exponent < 0, 0, constant(1, y))  # 0**x is flat unless x is negative.
+    return g * y * log(where(equal(base, 0), atZero, base))  # type: ignore[no-any-return]
 
 
 def _simplerPower(base: Node, exponent: Node) -> Node | None:
@@ -131,8 +142,10 @@ def _simplerPower(base: Node, exponent: Node) -> Node | None:
             return multiply(square(base), base) if power == 3 else square(base if power == 2 else square(base))
         case 0.5:
             return sqrt(base)
-        case -0.5 | -1 | -2 as power:
+        case -0.5 | -1 as power:
             return divide(1, base**-power)
+        case -2:
+            return square(divide(1, base))  # The other order has no gradient at zero.
     return None
 
 
@@ -143,9 +156,7 @@ divide = Elementwise(
     "divide", np.divide, operator.truediv, lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * y) / b, needsFloats=True
 )
 mod = Elementwise("mod", np.mod, None, _same, lambda g, y, a, b: -(g * floor_divide(a, b)))
-power = Elementwise(
-    "power", np.power, formulas.power, _byBase, lambda g, y, a, b: g * y * log(where(equal(a, 0), constant(1, y), a))
-)
+power = Elementwise("power", np.power, formulas.power, _byBase, _byExponent)
 power.shortcut = _simplerPower
 negative = Elementwise("negative", np.negative, operator.neg, lambda g, y, x: -g)
 absolute = Elementwise("abs", np.abs, abs, lambda g, y, x: g * sign(x))
@@ -162,10 +173,13 @@ cos: Op = _ofFloats("cos", np.cos, None, lambda g, y, x: -g * sin(x))
 tanh = _ofFloats("tanh", np.tanh, kernels.tanh, lambda g, y, x: g * (1 - y * y))
 sigmoid = _ofFloats("sigmoid", _sigmoid(np.exp), _sigmoid(kernels.exp), lambda g, y, x: g * y * (1 - y))
 
-# On a tie, both operands get the whole gradient.
+# The halves of clip. At a bound, both operands get the whole gradient.
 _ifNotBelow, _ifNotAbove = lambda g, y, a, b: where(a < b, 0, g), lambda g, y, a, b: where(a > b, 0, g)
-maximum = Elementwise("maximum", np.maximum, kernels.maximum, _ifNotBelow, _ifNotAbove)
-minimum = Elementwise("minimum", np.minimum, kernels.minimum, _ifNotAbove, _ifNotBelow)
+atLeast = Elementwise("at_least", np.maximum, kernels.maximum, _ifNotBelow, _ifNotAbove)
+atMost = Elementwise("at_most", np.minimum, kernels.minimum, _ifNotAbove, _ifNotBelow)
+_ifAbove, _ifBelow = _halvedOnTies(_ifNotBelow), _halvedOnTies(_ifNotAbove)
+maximum = Elementwise("maximum", np.maximum, kernels.maximum, _ifAbove, _ifBelow)
+minimum = Elementwise("minimum", np.minimum, kernels.minimum, _ifBelow, _ifAbove)
 where: Op = Elementwise(
     "where",
     np.where,
@@ -177,7 +191,7 @@ where: Op = Elementwise(
 )
 
 # These are constant almost everywhere, so their gradient is zero.
-sign: Op = Elementwise("sign", np.sign, lambda x: kernels.where(x == x, (x > 0) - (x < 0), x))
+sign: Op = Elementwise("sign", np.sign, formulas.sign)
 rint, ceil, floor = (_ofFloats(function.__name__, function, None) for function in (np.rint, np.ceil, np.floor))
 floor_divide: Op = Elementwise("floor_divide", np.floor_divide, None)
 
@@ -188,4 +202,4 @@ not_equal = _truth("not_equal", np.not_equal, operator.ne)
 logical_and = _truth("logical_and", np.logical_and, operator.and_)
 logical_or = _truth("logical_or", np.logical_or, operator.or_)
 logical_not = _truth("logical_not", np.logical_not, operator.invert)
-isfinite = _truth("isfinite", np.isfinite, lambda x: abs(x) < math.inf)
+isfinite: Op = _truth("isfinite", np.isfinite, lambda x: abs(x) < math.inf)
