@@ -24,7 +24,7 @@ def summed(x: np.ndarray, axes: int | Shape, keepdims: bool = False) -> np.ndarr
     """As `x.sum`, in any layout. Floats keep their type, and are rounded to it at the end."""
     axes = normalize_axis_tuple(axes, x.ndim)
     if x.dtype.kind != "f":
-        return x.sum(axes, keepdims=keepdims)  # type: ignore[no-any-return]
+        return x.sum(axes, keepdims=keepdims)
 
     isPairwise = x.dtype != np.float16 and x.flags.c_contiguous and min(axes, default=0) == x.ndim - len(axes)
     if isPairwise or math.prod(x.shape[axis] for axis in axes) <= LONGEST_RUN:
@@ -33,7 +33,7 @@ def summed(x: np.ndarray, axes: int | Shape, keepdims: bool = False) -> np.ndarr
         sums = x
         for axis in sorted(axes, key=lambda axis: -x.shape[axis]):  # An image is then two short sums.
             sums = sums.sum(axis, sumType(sums.dtype, x.shape[axis]), keepdims=True)
-    return (sums if keepdims else sums.squeeze(axes)).astype(x.dtype, copy=False)  # type: ignore[no-any-return]
+    return (sums if keepdims else sums.squeeze(axes)).astype(x.dtype, copy=False)
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
