@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from puzzle.autodiff import functions
+from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.context import Context
-from puzzle.autodiff.graph import BOOL, TABLE, Node, beforeWriting, leaf, number, settle
+from puzzle.autodiff.foreign import MATRIX, checkLabels
+from puzzle.autodiff.graph import BOOL, TABLE, Node, beforeWriting, departs, labelsSoFar, leaf, number, settle, twinOf
 from puzzle.autodiff.operators import ElementwiseEquality
 from puzzle.autodiff.ops import structure
 from puzzle.device.array import GPUArray, Shape, adopted, numericType, overlap, readable, upload, valuesOf, writable
@@ -74,8 +76,8 @@ class Array(ElementwiseEquality):
 
     def asgpuarray(self) -> GPUArray:
         """The same memory, for the rest of puzzle. No gradient passes through it."""
-        settle([self._node])
-        return self._node.value  # type: ignore[no-any-return]
+        departs(self._asNode())
+        return self._values()
 
     def item(self) -> Any:
         """The only element, as a Python number. No gradient passes through it."""
@@ -123,7 +125,7 @@ class Array(ElementwiseEquality):
     def __setitem__(self, index: Any, source: Any) -> None:
         with self.context:
             target, values = nodesOf([self, source])
-            if target.isTraced or values.isTraced:
+            if departs(target, values):
                 raise AutodiffError(
                     "a write in place is not recorded, so the gradient would miss it; build the array with "
                     "where, stack or concatenate instead"
@@ -144,16 +146,16 @@ class Array(ElementwiseEquality):
         return map(self.__getitem__, range(len(self)))
 
     def __bool__(self) -> bool:
-        return bool(self.asnumpy())
+        return bool(self._values().get())
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._values().get().item())
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self.item(), digits)
+        return round(self._values().get().item(), digits)
 
     def __index__(self) -> int:
-        return self.asnumpy().__index__()
+        return self._values().get().__index__()
 
     def __float__(self) -> float:
         return float(self._leaving("a Python float", "item()"))
@@ -174,13 +176,13 @@ class Array(ElementwiseEquality):
         return type(self), (self.asgpuarray().copy(),)
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
+        return format(self._values().get().item(), spec) if spec else str(self)
 
     def __str__(self) -> str:
-        return str(self.asnumpy())
+        return str(self._values().get())
 
     def __repr__(self) -> str:
-        values = np.array2string(self.asnumpy(), separator=", ", prefix="Array(")
+        values = np.array2string(self._values().get(), separator=", ", prefix="Array(")
         return f"Array({values}, dtype={self.dtype}, context={self.context})"
 
     def __floordiv__(self, other: Any) -> Array:
@@ -204,25 +206,32 @@ class Array(ElementwiseEquality):
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def _operate(self, name: str, *operands: Any) -> Array:
+        if name in ("multiply", "power") and self.ndim and np.matrix in map(type, operands):
+            warnCaller(MATRIX)
         return call(TABLE[name], *operands)
 
     def _logical(self, name: str, *operands: Any) -> Any:
         areTruths = all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands)
         return getattr(np, f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
 
+    def _values(self) -> GPUArray:
+        """For a use that has no gradient to lose, such as a test or a text."""
+        settle([self._node])
+        return self._node.value  # type: ignore[no-any-return]
+
     def _leaving(self, form: str, cure: str) -> GPUArray:
-        if self._node.isTraced:
+        if departs(self._asNode()):
             raise AutodiffError(
-                f"a traced array cannot become {form}, as its gradient would be lost; use puzzle.autodiff.numpy, "
-                f"or call {cure} if no gradient is wanted"
+                f"a traced array cannot become {form}, as its gradient would be lost; use puzzle.autodiff.numpy "
+                f"and plain arrays, from pandas' to_numpy() or SciPy's toarray(); or {cure} if no gradient is wanted"
             )
-        return self.asgpuarray()
+        return self._values()
 
     def _asNode(self) -> Node:
         """After a write it is a new constant. What was made of it earlier keeps the stale node, and so notices."""
-        if self._node.isStale and not self._node.isTraced:
+        if self._node.isStale and not self._node.isGuarded:
             self._node = leaf(self._node.value)
-        return self._node
+        return twinOf(self, self._node)
 
 
 def call(function: Callable[..., Node], *operands: Any, **options: Any) -> Array:
@@ -242,7 +251,10 @@ def nodesOf(operands: Sequence[Any], floats: np.dtype | None = None) -> list[Nod
     if None in nodes:
         known = [node.dtype for node in nodes if node is not None and node.dtype.kind == "f" and not node.weak]
         floats = floats or max(known, default=SINGLE)
-        nodes = [_uploaded(x, floats) if node is None else node for x, node in zip(operands, nodes, strict=True)]
+        labels = labelsSoFar()
+        nodes = [
+            _uploaded(x, floats, labels) if node is None else node for x, node in zip(operands, nodes, strict=True)
+        ]
     return nodes
 
 
@@ -259,11 +271,12 @@ def _withoutUpload(operand: Any) -> Node | None:
     if isinstance(operand, SCALARS):
         return number(operand)
     if isinstance(operand := adopted(operand), GPUArray):
-        return leaf(operand)
+        return twinOf(operand, leaf(operand))
     return functions.stack(*nodesOf(operand)) if any(True for _ in arraysWithin(operand)) else None
 
 
-def _uploaded(operand: Any, floats: np.dtype) -> Node:
+def _uploaded(operand: Any, floats: np.dtype, labels: list[Any]) -> Node:
+    checkLabels(operand, labels)
     try:
         values = valuesOf(operand)
     except ValueError as error:
@@ -280,7 +293,9 @@ def _hostIndex(index: Any) -> structure.Index:
         elif part is None or part is ... or type(part) is int:
             parts.append(part)
         else:
-            values = np.array(recalled(part.asgpuarray()) if isinstance(part, Array) else part)
+            checkLabels(part, labelsSoFar())
+            read = valuesOf if hasattr(part, "shape") else np.asarray
+            values = np.array(recalled(part._values()) if isinstance(part, Array) else read(part))
             values = values.astype(np.int64) if isinstance(part, list) and not values.size else values
             parts.append(values if values.ndim else values.item())
     return tuple(parts) if any(part is ... for part in parts) else (*parts, ...)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.autodiff import functions
+from puzzle.autodiff.advice import Settings
 from puzzle.autodiff.array import Array, nodesOf
 from puzzle.autodiff.graph import Node, leaf, outside, undifferentiable
 from puzzle.autodiff.ops.structure import astype, pick, reshape
@@ -22,13 +23,15 @@ from puzzle.variable import Variable
 ALWAYS_LEARNING = ("affine", "learnable")  # Without these, some layers skip their variables' gradients.
 
 
-class Function:
+class Function(Settings):
     """A module or container as a differentiable function of its input and weights: `f(x=..., fc_W=...)`.
 
     A weight's keyword is its path, with underscores for dots; one that is left out has the net's own values,
     which never change. The input is `x`, or positional; or `input_shapes` names several, which the net gets as a
     list. `is_train` chooses the mode of each call. A second derivative is an error.
     """
+
+    _settings = ("is_train",)
 
     def __init__(
         self, symbol: Module, input_shapes: Mapping[str, Shape] | None = None, name: str | None = None
@@ -37,6 +40,9 @@ class Function:
             raise AutodiffError(f"Function: expected a module or a container, got {type(symbol).__name__}")
         self.module, self.name, self.is_train = symbol, name or symbol.name or type(symbol).__name__, True
         self._shapes = {key: tuple(shape) for key, shape in (input_shapes or {}).items()}
+
+    def __repr__(self) -> str:
+        return f"Function {self.name}"
 
     def get_params(self) -> dict[str, dict[str, Shape]]:
         """For each weight's keyword, its "shape"."""
@@ -60,7 +66,7 @@ class Function:
         given = {var: self._weight(key, kwargs[key], var) for key, var in weights.items() if key in kwargs}
         if len(given) < len(kwargs.keys() & weights.keys()):
             raise AutodiffError(f"Function {self.name}: two of {list(kwargs)} are one tied weight; give it once")
-        own = {var: leaf(var.data) for var in weights.values()}
+        own = {var: nodesOf([var.data])[0] for var in weights.values()}
         Statistics.count(self.name)
         return Call(self, mapArrays(self._input, _lone(data)), own | given).outputs()
 

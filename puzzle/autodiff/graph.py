@@ -42,12 +42,18 @@ class Tape:
 
     Elementwise work on large arrays is put off, so that `compute` can do a stretch of it at once. If it
     `sparesResult`, so is any one number made of such work: that is often the loss, which nobody may read.
+
+    A tape with `twins` follows objects that the program holds, each by its id and through a node of its own.
+    Its gradient may never be wanted, so it refuses nothing.
     """
 
-    __slots__ = ("_token", "active", "compute", "deferred", "holders", "sparesResult")
+    __slots__ = ("_token", "active", "compute", "deferred", "departures", "holders", "labels", "sparesResult", "twins")
 
-    def __init__(self, compute: Callable[[Node], None], sparesResult: bool) -> None:
+    def __init__(self, compute: Callable[[Node], None], sparesResult: bool, departures: list[Node]) -> None:
         self.compute, self.sparesResult, self.active = compute, sparesResult, False
+        self.twins: dict[int, Node] = {}
+        self.departures = departures  # Those whose values were taken where no gradient follows.
+        self.labels: list[Any] = []  # The axes of the pandas objects that it has met.
         self.deferred: list[Node] = []
         self.holders: list[weakref.ref[Any]] = []  # The users' arrays whose nodes were pending.
 
@@ -58,6 +64,7 @@ class Tape:
         """What outlives it, such as a logged loss, must not depend on arrays that may be written to later."""
         _activeTapes.reset(self._token)
         holders, self.active, self.deferred, self.holders = self.holders, False, [], []
+        self.twins, self.departures = {}, []  # Nodes refer to their tapes, so these would be cycles.
         for reference in holders:
             if (holder := reference()) is not None:
                 with contextlib.suppress(AutodiffError):  # It is too late for that one, as its reader will be told.
@@ -65,6 +72,27 @@ class Tape:
 
 
 _activeTapes = ContextVar[tuple[Tape, ...]]("activeTapes", default=())
+
+
+def twinOf(holder: object, node: Node) -> Node:
+    """The node under which a tape follows the holder, or else its own."""
+    for tape in _activeTapes.get():
+        if (twin := tape.twins.get(id(holder))) is not None and not twin.isStale:
+            node = twin
+    return node
+
+
+def labelsSoFar() -> list[Any]:
+    return tapes[0].labels if (tapes := _activeTapes.get()) else []
+
+
+def departs(*nodes: Node) -> bool:
+    """Note that their values go where no gradient follows, and return whether one is sure to be missed."""
+    for node in nodes:
+        for tape in node.tapes:
+            if tape.active:
+                tape.departures.append(node)
+    return any(node.isGuarded for node in nodes)
 
 
 def beforeWriting() -> None:
@@ -129,6 +157,11 @@ class Node(Arithmetic):
     @property
     def isTraced(self) -> bool:
         return bool(self.tapes) and (self.tapes[0].active or any(tape.active for tape in self.tapes))
+
+    @property
+    def isGuarded(self) -> bool:
+        """Whether it is made of an argument of a differentiation in progress."""
+        return any(tape.active and not tape.twins for tape in self.tapes)
 
     @property
     def isStale(self) -> bool:
@@ -260,9 +293,10 @@ def leaf(array: GPUArray, lazy: bool = False) -> Node:
 
 
 def number(value: Number | np.generic) -> Node:
-    plain: Any = value.item() if isinstance(value, np.generic) else value
+    plain: Any = value.item() if isinstance(value, np.generic) and value.dtype.kind in "biuf" else value
     if not isinstance(plain, Number):
-        raise AutodiffError(f"expected an array or a real number, got {type(plain).__name__}")
+        cure = "; divide it by a unit, such as np.timedelta64(1, 's')" * isinstance(plain, np.timedelta64)
+        raise AutodiffError(f"expected an array or a real number, got {type(plain).__name__}{cure}")
     node = Node((), SINGLE if isinstance(plain, float) else BOOL if isinstance(plain, bool) else INTEGER, plain)
     node.weak = True
     return node

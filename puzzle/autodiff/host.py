@@ -7,15 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.array import Array, arraysWithin
-from puzzle.autodiff.graph import undifferentiable
+from puzzle.autodiff.foreign import MATRIX, isLabelled
+from puzzle.autodiff.graph import departs, undifferentiable
 from puzzle.autodiff.statistics import Statistics
-from puzzle.device.array import NUMERIC_KINDS, GPUArray, numericType, upload
+from puzzle.device.array import NUMERIC_KINDS, GPUArray, numericType, upload, valuesOf
 from puzzle.device.devices import Device, currentDevice
 from puzzle.errors import AutodiffError
-from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.dispatch import DOUBLE, SINGLE
 
 FORM_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like"}  # Of their first argument.
+MAKING_MATRICES = {"asmatrix", "bmat"}
+SUMMING = {  # These are given float64, in which a long sum does not drift.
+    *("sum", "mean", "var", "std", "cumsum", "nansum", "nanmean", "nanvar", "nanstd", "nancumsum", "cumulative_sum"),
+    *("average", "trapezoid", "trace", "einsum", "tensordot", "inner", "vdot", "vecdot", "norm"),
+    *("reduce", "reduceat", "accumulate"),
+}
 FLOAT_NAME = re.compile(r"[<>=]?(f[248]?|d|e|float\d*|double|half)")
 
 
@@ -26,7 +34,12 @@ def onHost(function: Callable[..., Any], label: str | None = None) -> Callable[.
     def run(*args: Any, **kwargs: Any) -> Any:
         Statistics.count(name, "numpy")
         arrays = list(arraysWithin([args, list(kwargs.values())]))
-        copies = {id(array): array.asnumpy() for array in arrays}
+        isTyped = kwargs.get("dtype") is not None or any(map(_namesType, args[1:]))
+        copies = {id(array): array._values().get() for array in arrays}
+        if name in SUMMING and not isTyped:
+            copies = {key: x.astype(DOUBLE) if x.dtype.kind == "f" else x for key, x in copies.items()}
+        if name in MAKING_MATRICES:
+            warnCaller(MATRIX)
         sources = [
             array._asNode() for array in arrays[name in FORM_ONLY and bool(args) and isinstance(args[0], Array) :]
         ]
@@ -38,24 +51,30 @@ def onHost(function: Callable[..., Any], label: str | None = None) -> Callable[.
             x for x, host in zip((*args, *kwargs.values()), (*given, *options.values()), strict=True) if host is result
         ]
         if result is None or (returned and isinstance(result, np.ndarray)):
-            changed = [x for x in arrays if not np.array_equal(copies[id(x)], x.asnumpy(), equal_nan=True)]
+            changed = [x for x in arrays if not np.array_equal(copies[id(x)], x._values().get(), equal_nan=True)]
             if result is None or changed or not args or returned[-1] is not args[0] or not isinstance(args[0], Array):
-                if any(node.isTraced for node in sources):
+                if departs(*sources):
                     raise AutodiffError(f"{name} works in place, where the gradient of a traced array would be lost")
                 for array in changed:
                     array[...] = copies[id(array)]
                 if result is None or arrays:
                     return None if result is None else returned[-1]
-        isTyped = kwargs.get("dtype") is not None or any(map(_namesType, args[1:]))
         floats, device = None if isTyped else floatTypeOf(arrays), deviceOf(arrays)
 
         def adopt(item: Any) -> Any:
             if isinstance(item, list | tuple):
                 return type(item)(*map(adopt, item)) if hasattr(item, "_fields") else type(item)(map(adopt, item))
+            if isinstance(item, complex | np.complexfloating) or isLabelled(item):
+                if departs(*sources):
+                    cure = "; give it to_numpy() of pandas' objects" * isLabelled(item)
+                    raise AutodiffError(
+                        f"{name} gives a {type(item).__name__}, which no gradient can pass through{cure}"
+                    )
+                return item
             if not isinstance(item, np.ndarray | np.floating | float):
                 return item
             if np.asarray(item).dtype.kind not in NUMERIC_KINDS:
-                if any(node.isTraced for node in sources):
+                if departs(*sources):
                     raise AutodiffError(f"{name} gives {np.asarray(item).dtype}, which no gradient can pass through")
                 return item
             value = fromHost(item, floats, device)
@@ -73,7 +92,7 @@ def swapped(data: Any, replacements: dict[int, Any]) -> Any:
 
 
 def fromHost(result: Any, floats: np.dtype | None, device: Device) -> GPUArray:
-    values = np.asarray(result)
+    values = valuesOf(result)
     dtype = floats if floats and values.dtype.kind == "f" else numericType(values.dtype)
     return upload(values, dtype, device=device)
 

@@ -89,6 +89,7 @@ class Lambda(Layer):
         return array.copy() if any(array._storage is var.data._storage for var in self.vars.values()) else array
 
     def _pulledBack(self, grad: Any) -> Any:
+        self._trace.warnOfDepartures(self.fn)
         return self._trace.pullBack([leaf(array) for array in arraysIn(grad)])
 
     def _onDevice(self, array: Any) -> GPUArray:
@@ -132,6 +133,7 @@ class LambdaCost(Cost):
         trace = Trace(lambda x: self._checked(x, target), [mapArrays(widened, pred)])
         if trace.isWatched:
             raise CostError(f"{self}: {ENCLOSED}; call the function itself instead")
+        trace.warnOfDepartures(self.fn)
         self._error = trace.result.asgpuarray()
         types = (array.dtype for array in arraysIn(pred))
         return mapArrays(lambda gradient: asType(-gradient.asgpuarray(), next(types)), trace.pullBack()[0])

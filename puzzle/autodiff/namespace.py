@@ -8,11 +8,11 @@ from typing import Any
 import numpy
 
 from puzzle.autodiff import functions
-from puzzle.autodiff.array import Array, call, nodesOf
-from puzzle.autodiff.graph import TABLE, Node, Op
+from puzzle.autodiff.array import Array, arraysWithin, call, nodesOf
+from puzzle.autodiff.graph import TABLE, Node, Op, leaf
 from puzzle.autodiff.host import onHost
 from puzzle.autodiff.ops import elementwise as each
-from puzzle.device.array import numericType
+from puzzle.device.array import numericType, valuesOf
 from puzzle.errors import AutodiffError
 
 
@@ -26,6 +26,8 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: in
 def asarray(a: Any, dtype: Any = None) -> Array:
     """As `array`, but an `Array` or a `GPUArray` of the right type is not copied."""
     wanted = None if dtype is None else numericType(numpy.dtype(dtype))
+    if wanted is not None and wanted.kind in "iu" and isinstance(a, int | list | tuple) and not [*arraysWithin(a)]:
+        numpy.asarray(valuesOf(a).tolist(), wanted)  # NumPy refuses a Python integer that would overflow.
     exact = numpy.dtype(numpy.float64) if wanted is not None else None
     result = a if isinstance(a, Array) else Array(nodesOf([numpy.asarray(a) if numpy.isscalar(a) else a], exact)[0])
     return result if wanted is None or wanted == result.dtype else result.astype(wanted)
@@ -38,6 +40,11 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
         return onHost(numpy.clip)(a, low, high, out=out)
     result = asarray(a) if low is None else call(each.atLeast, a, low)
     return result if high is None else call(each.atMost, result, high)
+
+
+def _stopGradient(x: Node) -> Node:
+    """The same values as a constant, which may become a `float` or a NumPy array."""
+    return leaf(TABLE["stop_gradient"](x).array())
 
 
 def _lifted(name: str, function: Callable[..., Node], arrays: int | None) -> Callable[..., Any]:
@@ -81,9 +88,10 @@ def _named(*names: str) -> Any:
 _BY_ARITY: dict[int | None, Any] = {
     1: {
         **_rows("negative", "abs", "square", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh"),
-        **_rows("sigmoid", "sign", "rint", "ceil", "floor", "logical_not", "isfinite", "copy", "stop_gradient"),
+        **_rows("sigmoid", "sign", "rint", "ceil", "floor", "logical_not", "isfinite", "copy"),
         **_named("reshape", "ravel", "transpose", "swapaxes", "expand_dims", "squeeze", "broadcast_to", "relu"),
         **_named("mean", "var", "std", "amax", "amin", "argmax", "argmin", "logsumexp", "softmax"),
+        "stop_gradient": _stopGradient,
         "sum": functions.total,
         "max": functions.amax,
         "min": functions.amin,

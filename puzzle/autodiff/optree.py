@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.autodiff import functions
+from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.graph import TABLE, Node, inOrder, leaf, number
 from puzzle.autodiff.operators import ElementwiseEquality
 from puzzle.autodiff.ops import elementwise as each
@@ -24,6 +25,10 @@ from puzzle.kernels.dispatch import SINGLE
 __all__ = ["Autodiff", "Backend", "OpTreeNode", "Tensor"]
 
 LOG2 = math.log(2)
+APART = (
+    "a gradient is zero, as it is asked by an expression that is no part of the tree; "
+    "each `x.T` or `a * b` is a new one, so keep the one that the tree was made of, or ask by its tensors"
+)
 
 
 class OpTreeNode(ElementwiseEquality):
@@ -200,6 +205,10 @@ class Autodiff:
         sources = list(map(self.be._nodeOf, tensors))
         if integers := [node for node in sources if node.dtype.kind != "f"]:
             raise AutodiffError(f"Autodiff: a tensor of {integers[0].dtype} has no gradient")
+        if made := [node for node in sources if node.op is not None]:
+            inside = set(inOrder([self.op_tree._node]))
+            if any(node not in inside and not inside.isdisjoint(inOrder([node])) for node in made):
+                warnCaller(APART)
         seed = None if self.next_error is None else astype(self.next_error._node, dtype=self.op_tree.dtype)
         with self.be.device:
             return [OpTreeNode(node, self.be) for node in gradients([self.op_tree._node], [seed], sources)]

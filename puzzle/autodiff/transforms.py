@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -9,15 +10,30 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.array import Array, nodesOf
-from puzzle.autodiff.graph import Node, Tape, asFloat, inOrder, leaf, settle
+from puzzle.autodiff.graph import Node, Tape, asFloat, departs, inOrder, leaf, recorded, settle
 from puzzle.autodiff.ops.structure import astype, identity
 from puzzle.autodiff.program import apart
+from puzzle.autodiff.reach import reaches
 from puzzle.autodiff.replay import computePending, replayed
 from puzzle.autodiff.reverse import gradients
+from puzzle.autodiff.stand_in import standInFor
+from puzzle.device.array import GPUArray, numbersIn
 from puzzle.device.devices import currentDevice
 from puzzle.errors import AutodiffError
+from puzzle.kernels.dispatch import HALF
 from puzzle.nesting import isNest
+
+DEPARTED = (
+    "an argument has a gradient of zero, as its values are used only by way of asnumpy(), item(), float() or the "
+    "like; compute with puzzle.autodiff.numpy, or read them from np.stop_gradient(x) if that is meant"
+)
+UNFOLLOWED = (
+    "the gradient is zero, as the function ignores its argument, and reading the same array from elsewhere counts "
+    "only for floats from puzzle.autodiff.numpy; use the argument, or make the array with that np.array"
+)
+OVERFLOWED = "a float16 gradient is not finite; float16 overflows above 65504, so scale the loss down, or use float32"
 
 
 class Trace:
@@ -25,15 +41,28 @@ class Trace:
 
     Arguments and results are arrays, or lists, tuples and dicts of them. An integer argument is passed on as
     it is, with no gradient, unless `asFloats`. Without `keepsResult`, work that only the result needs may be spared.
+
+    The function gets stand-ins. It may ignore one and read the array itself, as from a model; if that is among the
+    `followed`, such uses give its gradient.
     """
 
     def __init__(
-        self, function: Callable[..., Any], arguments: Sequence[Any], asFloats: bool = True, keepsResult: bool = True
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        asFloats: bool = True,
+        keepsResult: bool = True,
+        followed: Sequence[Any] = (),
     ) -> None:
-        self._tape = Tape(computePending, sparesResult=not keepsResult)
-        self._sources, self._asFloats = list[Node](), asFloats
-        with self._tape:
-            self._arguments = [mapLeaves(self._watched, argument) for argument in arguments]
+        self._departures = list[Node]()
+        self._tape, self._twinTape = (Tape(computePending, not keepsResult, self._departures) for _ in range(2))
+        self._sources, self._twins, self._asFloats = list[Node](), list[Node | None](), asFloats
+        self._twinTape.twins = {id(array): self._twinFor(array) for array in followed}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._tape)
+            self._arguments = [mapLeaves(lambda x: self._watched(x, function), argument) for argument in arguments]
+            if followed:
+                stack.enter_context(self._twinTape)
             result = function(*self._arguments)
             if result is None:
                 raise AutodiffError(f"{getattr(function, '__name__', function)} returned None, which has no gradient")
@@ -46,7 +75,7 @@ class Trace:
     @property
     def isWatched(self) -> bool:
         """Whether a differentiation around this one needs its results."""
-        return any(node.isTraced for node in self._outputs)
+        return departs(*self._outputs)
 
     def __deepcopy__(self, memo: Any) -> Trace:
         return self  # Nothing in it changes.
@@ -55,23 +84,58 @@ class Trace:
         """For each argument, the gradient of the sum of the results, each times its seed."""
         with self._outputs[0].value.device if self._outputs else currentDevice():
             seeds = seeds or [None] * len(self._outputs)
-            values = replayed(self._outputs, seeds, self._sources, self._tape)
-            found = iter(self._stepByStep(seeds) if values is None else map(leaf, values))
-        return [mapLeaves(lambda _: Array(next(found)), argument) for argument in self._arguments]
+            found = self._gradients(seeds, self._sources, self._tape)
+            if twins := self._twinsThatCount():
+                for place, node in zip(twins, self._gradients(seeds, [*twins.values()], self._twinTape), strict=True):
+                    found[place] = node
+        nodes = iter(found)
+        return [mapLeaves(lambda _: Array(next(nodes)), argument) for argument in self._arguments]
 
-    def _stepByStep(self, seeds: Sequence[Node | None]) -> list[Node]:
-        settle(inOrder(self._outputs, lambda node: self._tape in node.tapes))
-        nodes = gradients(self._outputs, seeds, self._sources, self._tape)
+    def isConstant(self) -> bool:
+        return not any(tape in node.tapes for node in self._outputs for tape in (self._tape, self._twinTape))
+
+    def warnOfDepartures(self, function: Any) -> None:
+        """If an argument's values were read, but only by ways that no gradient follows."""
+        if self._departures:
+            used, read = self._historyOf(self._outputs), self._historyOf(self._departures)
+            twins = dict(zip(self._sources, self._twins, strict=True))
+            for argument in self._arguments:
+                nodes = {x for array in _leavesOf(argument) for x in (array._node, twins.get(array._node))}
+                if nodes & read and not nodes & used:
+                    warnCaller(DEPARTED, function)
+
+    def _historyOf(self, ends: Sequence[Node]) -> set[Node]:
+        return set(inOrder(ends, lambda node: self._tape in node.tapes or self._twinTape in node.tapes))
+
+    def _twinsThatCount(self) -> dict[int, Node]:
+        """By its place among the sources, each that is used while its stand-in is not."""
+        if not any(self._twinTape in node.tapes for node in self._outputs):
+            return {}
+        used, pairs = self._historyOf(self._outputs), enumerate(zip(self._sources, self._twins, strict=True))
+        return {place: twin for place, (source, twin) in pairs if twin and twin in used and source not in used}
+
+    def _gradients(self, seeds: Sequence[Node | None], sources: list[Node], tape: Tape) -> list[Node]:
+        if (values := replayed(self._outputs, seeds, sources, tape)) is not None:
+            return list(map(leaf, values))
+        settle(inOrder(self._outputs, lambda node: tape in node.tapes))
+        nodes = gradients(self._outputs, seeds, sources, tape)
         values = apart([node.array() for node in nodes], [seed.value for seed in seeds if seed is not None])
         return [node if node.isTraced else leaf(value) for node, value in zip(nodes, values, strict=True)]
 
-    def _watched(self, argument: Any) -> Array:
+    def _twinFor(self, array: Any) -> Node:
+        (node,) = nodesOf([array])
+        twin = recorded(leaf(node.array()), identity, [node], {})
+        twin.tapes += (self._twinTape,)
+        return twin
+
+    def _watched(self, argument: Any, function: Any) -> Array:
         (node,) = nodesOf([argument])
         node = Array(astype(node, dtype=asFloat(node.dtype)) if self._asFloats else node)._node
         source = identity(node)  # A node of its own, which tells this use of the array from any other.
         source.tapes += (self._tape,) * (source.dtype.kind == "f")
         self._sources.append(source)
-        return Array(source)
+        self._twins.append(self._twinTape.twins.get(id(argument)))
+        return standInFor(argument, source, function)
 
     def _noted(self, output: Any) -> Array:
         array = Array(nodesOf([output])[0])
@@ -100,12 +164,29 @@ def _differentiated(func: Callable[..., Any], argnum: int | Sequence[int], keeps
             given = dict(zip(chosen, traced, strict=True))
             return func(*(given.get(position, arg) for position, arg in enumerate(args)), **kwargs)
 
-        trace = Trace(ofChosen, [args[position] for position in chosen], keepsResult=keepsResult)
+        arguments = [args[position] for position in chosen]
+        constants = {id(x) for key, x in (*enumerate(args), *kwargs.items()) if key not in chosen}
+        held = [x for argument in arguments if id(argument) not in constants for x in _leavesOf(argument)]
+        held = [x for x in held if id(x) not in constants and isinstance(x, Array | GPUArray | np.ndarray)]
+        trace = Trace(ofChosen, arguments, keepsResult=keepsResult, followed=list(filter(_canBeFollowed, held)))
         found = dict(zip(chosen, trace.pullBack(), strict=True))
+
+        trace.warnOfDepartures(func)
+        if trace.isConstant() and reaches(func, (x for x in held if isinstance(x, np.ndarray) or x.dtype.kind != "f")):
+            warnCaller(UNFOLLOWED, func)
+        if any(x.dtype == HALF and not np.isfinite(x._values()._forReading()).all() for x in _leavesOf(found)):
+            warnCaller(OVERFLOWED, func)
         results = [found[position % len(args)] for position in positions]
         return results[0] if len(results) == 1 else results, trace.result
 
     return differentiated
+
+
+def _canBeFollowed(array: Any) -> bool:
+    """What an outer differentiation traces is a constant to this one."""
+    if isinstance(array, np.ndarray) or array.dtype.kind != "f":
+        return False
+    return not (isinstance(array, Array) and array._node.isGuarded)
 
 
 def grad(func: Callable[..., Any], argnum: int | Sequence[int] = 0) -> Callable[..., Any]:
@@ -113,6 +194,7 @@ def grad(func: Callable[..., Any], argnum: int | Sequence[int] = 0) -> Callable[
 
     It is with respect to the positional argument `argnum`; two or more of them give a list. Such an argument is a
     number, an array, or a list, tuple or dict of arrays. `grad` may be applied to its own result.
+    If `func` ignores an `Array` argument and reads that same `Array` from elsewhere, those uses are differentiated.
     """
     both = _differentiated(func, argnum, keepsResult=False)
     return functools.wraps(func)(lambda *args, **kwargs: both(*args, **kwargs)[0])
@@ -128,7 +210,7 @@ def quick_grad_check(
     rs: np.random.RandomState | None = None,
 ) -> bool:
     """Whether the gradient agrees with a central difference, over a step of `eps` along one random direction."""
-    starts = [np.asarray(array, np.float64) for array in _leavesOf(arg)]
+    starts = [numbersIn("quick_grad_check", array, AutodiffError).astype(np.float64) for array in _leavesOf(arg)]
     directions = [(rs or np.random.RandomState()).standard_normal(start.shape) for start in starts]
     length = math.hypot(*map(np.linalg.norm, directions))
 

@@ -56,7 +56,7 @@ def test_numbers_and_unused_values():
     assert grad(lambda x: 1)(0) == 0.0
     assert grad(idle)(1) == 1
     assert [*map(float, grad_and_loss(lambda x: 5 * x**2 + 3 * x + 2)(4))] == [43, 94]
-    assert grad(np.maximum, [0, 1])(2, 2) == [1, 1]
+    assert grad(np.maximum, [0, 1])(2, 2) == [0.5, 0.5]
     assert grad(lambda x: x**0 + x ** np.zeros(()))(0) == 0
 
 

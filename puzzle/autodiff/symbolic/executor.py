@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from puzzle.autodiff import graph
+from puzzle.autodiff.advice import Settings
 from puzzle.autodiff.array import Array
 from puzzle.autodiff.context import Context
+from puzzle.autodiff.foreign import checkLabels
 from puzzle.autodiff.program import Program
 from puzzle.autodiff.symbolic.ndarray import NDArray
 from puzzle.autodiff.symbolic.nodes import Instance, Node, Parameter, upstream
@@ -22,7 +24,7 @@ from puzzle.kernels.portable import asType
 MOST_PROGRAMS = 16
 
 
-class Executor:
+class Executor(Settings):
     """Computes the nodes of `eval_list`, on the CPU or on the first GPU.
 
     Shapes are inferred, and elementwise stretches fused, once for each set of the feeds' shapes. Buffers return to
@@ -30,20 +32,31 @@ class Executor:
     CPU it works in float64 if any feed or parameter is; otherwise in float32.
     """
 
+    _fixed = ("use_gpu",)
+
     def __init__(self, eval_list: Sequence[Node], use_gpu: bool = False) -> None:
         self.eval_node_list = list(eval_list)
-        if not all(isinstance(node, Node) for node in self.eval_node_list):
-            raise AutodiffError(f"Executor: expected a list of nodes, got {self.eval_node_list}")
         self.use_gpu, self.ctx = use_gpu, Context(gpu() if use_gpu else cpu())
-        self._parameters = [node for node in upstream(self.eval_node_list) if isinstance(node, Parameter)]
-        self._program = functools.lru_cache(MOST_PROGRAMS)(self._plan)
+        self._prepare()
 
     def run(self, feed_shapes: Mapping[Node, Any] = {}, convert_to_numpy_ret_vals: bool = False) -> list[Any]:
         """`feed_shapes` has each Variable's value. The results are NumPy arrays, but on a GPU only if asked."""
         onHost = convert_to_numpy_ret_vals or not self.use_gpu
         return [array.get() if onHost else NDArray(array) for array in self._compute(feed_shapes)]
 
+    def _prepare(self) -> None:
+        if not all(isinstance(node, Node) for node in self.eval_node_list):
+            raise AutodiffError(f"Executor: expected a list of nodes, got {self.eval_node_list}")
+        self._prepared = list(self.eval_node_list)
+        self._parameters = [node for node in upstream(self.eval_node_list) if isinstance(node, Parameter)]
+        self._program = functools.lru_cache(MOST_PROGRAMS)(self._plan)
+
     def _compute(self, feeds: Mapping[Node, Any]) -> list[GPUArray]:
+        if list(self.eval_node_list) != self._prepared:
+            self._prepare()
+        labels: list[Any] = []
+        for value in feeds.values():
+            checkLabels(value, labels)
         if strangers := [key for key in feeds if not isinstance(key, Node)]:
             raise AutodiffError(f"Executor: a feed's keys are nodes, got {strangers[0]!r}")
         given: dict[Any, Any] = {**{node: node.const for node in self._parameters}, **feeds}
@@ -72,7 +85,7 @@ def eval_numerical_grad(f: Node, feed_dict: Mapping[Node, Any], wrt: Node, h: fl
     """The gradient of the sum of `f` with respect to a Variable or a Parameter, by central differences in float64."""
     if (given := feed_dict.get(wrt, getattr(wrt, "const", None))) is None:
         raise AutodiffError(f"{wrt} has no value in the feed")
-    executor, point = Executor([f]), np.array(given, np.float64)
+    executor, point = Executor([f]), numbersIn(wrt, given, AutodiffError).astype(np.float64)
     gradient = np.empty_like(point)
     for index in np.ndindex(point.shape):
         start, ends = point[index], []

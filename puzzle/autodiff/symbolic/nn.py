@@ -10,6 +10,7 @@ from puzzle.autodiff.array import call
 from puzzle.autodiff.namespace import asarray
 from puzzle.autodiff.ops import elementwise, images
 from puzzle.autodiff.symbolic.nodes import Node, derived
+from puzzle.device.array import valuesOf
 from puzzle.errors import AutodiffError
 from puzzle.kernels.conv_nd import convolutionOf
 from puzzle.kernels.window import Window
@@ -63,5 +64,5 @@ def maxPool(input: Node, filter: Any = (2, 2), strides: Any = (2, 2)) -> Node:
 
 def softmax_func(x: Any) -> np.ndarray:
     """The softmax of each row of an array, rather than of a node."""
-    values = np.asarray(x)
-    return call(functions.softmax, asarray(values, np.result_type(values, np.float32))).asnumpy()
+    values = valuesOf(x)
+    return call(functions.softmax, asarray(values, np.result_type(values.dtype, np.float32))).asnumpy()

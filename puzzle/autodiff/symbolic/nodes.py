@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from puzzle.autodiff import functions, graph, reverse
+from puzzle.autodiff.advice import Settings
 from puzzle.autodiff.array import Array
 from puzzle.autodiff.operators import Arithmetic
 from puzzle.autodiff.ops import elementwise, structure
@@ -49,8 +50,11 @@ class Variable(Node):
         super().__init__(name)
 
 
-class Parameter(Node):
+class Parameter(Node, Settings):
     """A weight. Each run takes its value from `const`, which optimizers update in place."""
+
+    _settings = ("const",)
+    _fixed = ("serial",)
 
     def __init__(self, name: str, init: Any) -> None:
         super().__init__(name)

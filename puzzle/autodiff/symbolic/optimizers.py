@@ -7,32 +7,49 @@ from typing import Any
 import numpy as np
 
 from puzzle.arguments import realNumber
+from puzzle.autodiff.advice import Settings
 from puzzle.autodiff.array import Array
 from puzzle.autodiff.symbolic import ndarray
 from puzzle.autodiff.symbolic.executor import Executor
 from puzzle.autodiff.symbolic.nodes import Node, Parameter, gradients
-from puzzle.device.array import GPUArray
+from puzzle.device.array import GPUArray, numbersIn
 from puzzle.device.exchange import asarray
 from puzzle.errors import AutodiffError, OptimizerError
 from puzzle.kernels.updates import adamKer, classicMomSGDKer
 from puzzle.nesting import zerosLike
 
 
-class Optimizer:
+class Optimizer(Settings):
+    """Its rates may be assigned between steps."""
+
+    time = 0
+    _fixed = ("cost", "params", "use_gpu")
+
     def __init__(self, cost: Node, params: Sequence[Parameter], lr: float, use_gpu: bool, states: int) -> None:
         self.cost, self.params, self.use_gpu = cost, list(dict.fromkeys(params)), use_gpu
-        self.lr = self._checked("lr", lr)
+        self.lr = lr
         if strangers := [node for node in self.params if not isinstance(node, Parameter)]:
             raise AutodiffError(f"{type(self).__name__}: expected Parameters, got {strangers[0]!r}")
         self.executor = Executor([cost, *gradients(cost, self.params)], use_gpu)
         with self.executor.ctx:
             self._states = [[zerosLike(self._weights(param)) for _ in range(states)] for param in self.params]
-        self.time = 0
+        self._shapes = [(param, states[0].shape) for param, states in zip(self.params, self._states, strict=True)]
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._settings:
+            value = value.item() if isinstance(value, np.ndarray | Array) and value.size == 1 else value
+            value = realNumber(self, name, value, 1 if name.startswith("beta") else math.inf, OptimizerError)
+        super().__setattr__(name, value)
 
     def step(self, feed_dict: Mapping[Node, Any] = {}) -> np.ndarray:
         """Update each parameter's `const` in place, and return the cost from before that."""
         with self.executor.ctx:
             weights = list(map(self._weights, self.params))
+            if [(param, x.shape) for param, x in zip(self.params, weights, strict=True)] != self._shapes:
+                raise AutodiffError(f"{self}: its parameters or their shapes have changed; make a new {self}")
             cost, *found = self.executor._compute(feed_dict)
             self.time += 1
             for weight, gradient, states in zip(weights, found, self._states, strict=True):
@@ -52,20 +69,19 @@ class Optimizer:
         elif not (
             isinstance(param.const, np.ndarray) and param.const.dtype.kind == "f" and param.const.flags.writeable
         ):
-            param.const = np.array(param.const, np.float32)
+            param.const = np.array(numbersIn(param, param.const, AutodiffError), np.float32)
         return param.const.asgpuarray() if isinstance(param.const, Array) else asarray(param.const)
-
-    def _checked(self, name: str, value: float, below: float = math.inf) -> float:
-        return realNumber(type(self).__name__, name, value, below, OptimizerError)
 
 
 class SGD(Optimizer):
     """v = momentum * v - lr * g; p += v."""
 
+    _settings = ("lr", "momentum")
+
     def __init__(
         self, cost: Node, params: Sequence[Parameter], lr: float = 0.1, momentum: float = 0.9, use_gpu: bool = False
     ) -> None:
-        self.momentum = self._checked("momentum", momentum)
+        self.momentum = momentum
         super().__init__(cost, params, lr, use_gpu, states=1)
 
     def _update(self, weight: GPUArray, gradient: GPUArray, *states: GPUArray) -> None:
@@ -74,6 +90,8 @@ class SGD(Optimizer):
 
 class Adam(Optimizer):
     """p -= lr * m / (sqrt(v) + eps), with m and v the bias-corrected running means of g and g^2."""
+
+    _settings = ("lr", "beta1", "beta2", "eps")
 
     def __init__(
         self,
@@ -85,8 +103,7 @@ class Adam(Optimizer):
         eps: float = 1e-5,
         use_gpu: bool = False,
     ) -> None:
-        self.beta1, self.beta2 = self._checked("beta1", beta1, below=1), self._checked("beta2", beta2, below=1)
-        self.eps = self._checked("eps", eps)
+        self.beta1, self.beta2, self.eps = beta1, beta2, eps
         super().__init__(cost, params, lr, use_gpu, states=2)
 
     def _update(self, weight: GPUArray, gradient: GPUArray, *states: GPUArray) -> None:
