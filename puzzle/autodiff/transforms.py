@@ -58,18 +58,18 @@ class Trace:
         self._tape, self._twinTape = (Tape(computePending, not keepsResult, self._departures) for _ in range(2))
         self._sources, self._twins, self._asFloats = list[Node](), list[Node | None](), asFloats
         self._twinTape.twins = {id(array): self._twinFor(array) for array in followed}
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._tape)
+        with self._tape:
             self._arguments = [mapLeaves(lambda x: self._watched(x, function), argument) for argument in arguments]
-            if followed:
-                stack.enter_context(self._twinTape)
-            result = function(*self._arguments)
-            if result is None:
-                raise AutodiffError(f"{getattr(function, '__name__', function)} returned None, which has no gradient")
-            self._outputs = list[Node]()
-            result = mapLeaves(self._noted, result)
-            if not keepsResult:
-                result = {}  # The tape computes whatever is still held when it ends.
+            with self._twinTape if followed else contextlib.nullcontext():
+                result = function(*self._arguments)
+                if result is None:
+                    raise AutodiffError(
+                        f"{getattr(function, '__name__', function)} returned None, which has no gradient"
+                    )
+                self._outputs = list[Node]()
+                result = mapLeaves(self._noted, result)
+                if not keepsResult:
+                    result = {}  # The tape computes whatever is still held when it ends.
         self.result = mapLeaves(lambda array: Array(_released(array._node)), result)
 
     @property
@@ -91,6 +91,11 @@ class Trace:
         nodes = iter(found)
         return [mapLeaves(lambda _: Array(next(nodes)), argument) for argument in self._arguments]
 
+    @property
+    def hasHalves(self) -> bool:
+        return HALF in [source.dtype for source in self._sources]
+
+    @property
     def isConstant(self) -> bool:
         return not any(tape in node.tapes for node in self._outputs for tape in (self._tape, self._twinTape))
 
@@ -172,9 +177,9 @@ def _differentiated(func: Callable[..., Any], argnum: int | Sequence[int], keeps
         found = dict(zip(chosen, trace.pullBack(), strict=True))
 
         trace.warnOfDepartures(func)
-        if trace.isConstant() and reaches(func, (x for x in held if isinstance(x, np.ndarray) or x.dtype.kind != "f")):
+        if trace.isConstant and reaches(func, (x for x in held if isinstance(x, np.ndarray) or x.dtype.kind != "f")):
             warnCaller(UNFOLLOWED, func)
-        if any(x.dtype == HALF and not np.isfinite(x._values()._forReading()).all() for x in _leavesOf(found)):
+        if trace.hasHalves and not all(np.isfinite(x._values()._forReading()).all() for x in _leavesOf(found)):
             warnCaller(OVERFLOWED, func)
         results = [found[position % len(args)] for position in positions]
         return results[0] if len(results) == 1 else results, trace.result

@@ -7,7 +7,7 @@ Short sums stay in float32, which is quicker, and long ones are taken in float64
 import math
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 from puzzle.device.array import Shape
 
@@ -22,18 +22,21 @@ def sumType(dtype: np.dtype, terms: int) -> np.dtype:
 
 def summed(x: np.ndarray, axes: int | Shape, keepdims: bool = False) -> np.ndarray:
     """As `x.sum`, in any layout. Floats keep their type, and are rounded to it at the end."""
-    axes = normalize_axis_tuple(axes, x.ndim)
-    if x.dtype.kind != "f":
+    axes = tuple([normalize_axis_index(axis, x.ndim) for axis in (axes if isinstance(axes, tuple) else [axes])])
+    isShort = math.prod([x.shape[axis] for axis in axes]) <= LONGEST_RUN
+    if x.dtype != np.float16 and (isShort or x.dtype != np.float32 or _isPairwise(x, axes)):
         return x.sum(axes, keepdims=keepdims)
 
-    isPairwise = x.dtype != np.float16 and x.flags.c_contiguous and min(axes, default=0) == x.ndim - len(axes)
-    if isPairwise or math.prod(x.shape[axis] for axis in axes) <= LONGEST_RUN:
-        sums = x.sum(axes, sumType(x.dtype, 1), keepdims=True)
-    else:
-        sums = x
-        for axis in sorted(axes, key=lambda axis: -x.shape[axis]):  # An image is then two short sums.
-            sums = sums.sum(axis, sumType(sums.dtype, x.shape[axis]), keepdims=True)
-    return (sums if keepdims else sums.squeeze(axes)).astype(x.dtype, copy=False)
+    sums = x
+    for axis in sorted(axes, key=lambda axis: -x.shape[axis]):  # An image is then two short sums.
+        sums = sums.sum(axis, sumType(sums.dtype, x.shape[axis]), keepdims=True)
+    shape = sums.shape if keepdims else tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    return sums.reshape(shape).astype(x.dtype, copy=False)
+
+
+def _isPairwise(x: np.ndarray, axes: Shape) -> bool:
+    """NumPy adds by halves along what is innermost in memory."""
+    return x.flags.c_contiguous and min(axes) == x.ndim - len(axes)
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:

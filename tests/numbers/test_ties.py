@@ -14,7 +14,7 @@ from puzzle.autodiff.optree import Autodiff, Backend
 from puzzle.handlers import Trainer
 from puzzle.optimizers import SGD
 from tests.helpers import chain, generators, normal
-from tests.pytorch import test_costs
+from tests.pytorch import test_costs, test_modules
 from tests.pytorch.oracle import assertAgrees, assertNear, functional, leaf, torch
 
 POINTS = numpy.array([-2, -1, 0, 0.5, 1, 2], "f")
@@ -143,13 +143,7 @@ def normalised(x, scale, bias):
 @pytest.mark.parametrize(
     ("build", "peer"),
     [
-        (lambda: m.Activation("relu"), torch.relu),
-        (lambda: m.Activation("leakyRelu", args=[0.2]), lambda x: functional.leaky_relu(x, 0.2)),
-        (lambda: m.Activation("elu", args=[0.7]), lambda x: functional.elu(x, 0.7)),
-        (lambda: m.Activation("softPlus"), functional.softplus),
-        (lambda: m.Activation("clip"), functional.relu6),
-        (m.Gelu, functional.gelu),
-        (m.SiLU, functional.silu),
+        *test_modules.ACTIVATIONS,
         (lambda: m.PRelu(2), lambda x, slopes: functional.prelu(x, slopes)),
         (lambda: m.MaxPool2D(3, 1, 1), lambda x: functional.max_pool2d(x, 3, 1, 1)),
         (lambda: m.BatchNorm2D(2), normalised),

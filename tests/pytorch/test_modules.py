@@ -11,6 +11,15 @@ from tests.pytorch.oracle import assertAgrees, assertNear, functional, leaf, tor
 
 few = settings(max_examples=max(1, settings().max_examples // 3))
 small = st.integers(1, 4)
+ACTIVATIONS = [
+    (lambda: m.Activation("relu"), torch.relu),
+    (lambda: m.Activation("leakyRelu", args=[0.2]), lambda x: functional.leaky_relu(x, 0.2)),
+    (lambda: m.Activation("elu", args=[0.7]), lambda x: functional.elu(x, 0.7)),
+    (lambda: m.Activation("softPlus"), functional.softplus),
+    (lambda: m.Activation("clip"), functional.relu6),
+    (m.Gelu, functional.gelu),
+    (m.SiLU, functional.silu),
+]
 
 
 def sizes(count, least=1, most=6):
@@ -181,13 +190,7 @@ def test_layers_of_matrices(shape, transposed, rng):
     [
         (lambda: m.Activation("sigmoid"), torch.sigmoid),
         (lambda: m.Activation("tanh"), torch.tanh),
-        (lambda: m.Activation("relu"), torch.relu),
-        (lambda: m.Activation("leakyRelu", args=[0.2]), lambda x: functional.leaky_relu(x, 0.2)),
-        (lambda: m.Activation("elu", args=[0.7]), lambda x: functional.elu(x, 0.7)),
-        (lambda: m.Activation("softPlus"), functional.softplus),
-        (lambda: m.Activation("clip"), functional.relu6),
-        (m.Gelu, functional.gelu),
-        (m.SiLU, functional.silu),
+        *ACTIVATIONS,
         (m.SoftMax, lambda x: x.softmax(1)),
         (lambda: m.PRelu(1, sharedMaps=True), lambda x, slopes: functional.prelu(x, slopes)),
         (lambda: m.MulAddConst(3, -1), lambda x: 3 * x - 1),
