@@ -18,13 +18,17 @@ def columnsOf(source: Any) -> list[Any] | None:
     return list(source.columns) if isPandas(source) and source.ndim == 2 else None
 
 
+def areInOtherOrder(first: Any, second: Any) -> bool:
+    if not (isPandas(first) and isPandas(second)) or len(first) != len(second) or first.index.equals(second.index):
+        return False
+    return bool(first.index.isin(second.index).all() and second.index.isin(first.index).all())
+
+
 def warnOfOtherOrder(owner: object, first: Any, second: Any) -> None:
     """pandas would pair their rows by label, and puzzle pairs them by position."""
-    if isPandas(first) and isPandas(second) and not first.index.equals(second.index):
-        labels, others = first.index, second.index
-        if len(labels) == len(others) and labels.isin(others).all() and others.isin(labels).all():
-            warn(
-                owner,
-                "its two arguments have the same index in different orders, and rows are paired by position; "
-                "to pair them by index pass second.loc[first.index], or else second.to_numpy()",
-            )
+    if areInOtherOrder(first, second):
+        warn(
+            owner,
+            "its two arguments have the same index in different orders, and rows are paired by position; "
+            "to pair them by index pass second.loc[first.index], or else second.to_numpy()",
+        )

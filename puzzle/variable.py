@@ -6,11 +6,13 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
 from puzzle import settings
-from puzzle.device.array import GPUArray, adopted, allocate, moveInto, to_gpu
+from puzzle.configurable import Configurable
+from puzzle.device.array import GPUArray, adopted, allocate, moveInto, to_gpu, upload, valuesOf
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.layout import contiguous
@@ -21,13 +23,15 @@ _numbers = itertools.count()
 aboutToBeLoaded = ContextVar("aboutToBeLoaded", default=False)
 
 
-class Variable:
+class Variable(Configurable):
     """`data` and its `grad`, a descent direction: updates add it.
 
     `learnRate` and `momRate` multiply the optimizer's own, and `wc` multiplies weight decay. Nothing
     updates a `frozen` variable. One with an `updater` has no gradient and is changed by calling
     `updater(variable, learnRate)` instead. Variables are tied by being the same object.
     """
+
+    _trackedMean: GPUArray | None = None  # The running mean of the batch norm that last trained it.
 
     def __init__(
         self,
@@ -84,6 +88,19 @@ class Variable:
         self.data.set(other.data)
         if self.grad is not None and other.grad is not None:
             self.grad.set(other.grad)
+
+    def __str__(self) -> str:
+        return f"Variable (name: {self.name})"
+
+    def _changeAttribute(self, name: str, value: Any) -> None:
+        if name in ("data", "grad") and value is not None:
+            isOnDevice = isinstance(adopted(value), GPUArray)
+            value = _onDevice(value) if isOnDevice else upload(valuesOf(value), self.data.dtype)
+            if not isOnDevice and value.shape != self.data.shape:
+                raise ArrayError(f"{self}: expected {name} of shape {self.data.shape}, got {value.shape}")
+            if name == "data" and self.grad is not None and self.grad.shape != value.shape:
+                vars(self)["grad"] = zeros(value.shape, value.dtype)
+        object.__setattr__(self, name, value)
 
     @property
     def _learns(self) -> bool:

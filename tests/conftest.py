@@ -1,3 +1,4 @@
+import logging
 import os
 
 import hypothesis
@@ -32,6 +33,19 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     puzzle.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def noFalseAlarms(request):
+    """A test that gets a warning must ask for it, by `caplog` or the mark `warned`."""
+    records = []
+    listener, logger = logging.Handler(logging.WARNING), logging.getLogger("puzzle")
+    listener.emit = records.append
+    logger.addHandler(listener)
+    yield
+    logger.removeHandler(listener)
+    if "caplog" not in request.fixturenames and not request.node.get_closest_marker("warned"):
+        assert [x.getMessage() for x in records if "works in place" not in x.getMessage()] == []
 
 
 @pytest.fixture

@@ -2,12 +2,11 @@
 
 import functools
 import inspect
-from typing import Any, ClassVar
+from typing import Any
 
-import numpy as np
-
+from puzzle.configurable import Configurable
 from puzzle.errors import AutodiffError
-from puzzle.notices import warn, warnOnce
+from puzzle.notices import warn
 
 
 def warnCaller(message: str, function: Any = None) -> None:
@@ -25,19 +24,5 @@ def _warnAt(place: str, message: str, code: object) -> None:
     warn(place, message)
 
 
-class Settings:
-    """An assignment that would change nothing is answered. `_fixed` names what only the constructor can set."""
-
-    _settings: ClassVar[tuple[str, ...]] = ()
-    _fixed: ClassVar[tuple[str, ...]] = ()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        owner = type(self).__name__
-        if name in self._fixed and name in vars(self) and value != vars(self)[name]:
-            raise AutodiffError(f"{owner}: {name} cannot be changed; make a new {owner}")
-        isOurs = type(self).__module__.startswith("puzzle.")  # A subclass has attributes of its own.
-        isKnown = name.startswith("_") or name in (*self._settings, *self._fixed) or hasattr(self, name)
-        if isOurs and not isKnown and isinstance(value, int | float | np.generic | np.ndarray):
-            choice = f"; it has {', '.join(self._settings)}" * bool(self._settings)
-            warnOnce(self, name, f"it has no setting {name!r}, so assigning one changes nothing{choice}")
-        super().__setattr__(name, value)
+class Settings(Configurable):
+    _refusal = AutodiffError

@@ -31,8 +31,6 @@ class Function(Settings):
     list. `is_train` chooses the mode of each call. A second derivative is an error.
     """
 
-    _settings = ("is_train",)
-
     def __init__(
         self, symbol: Module, input_shapes: Mapping[str, Shape] | None = None, name: str | None = None
     ) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from puzzle.console import say
 from puzzle.device.devices import currentDevice
 
 
@@ -23,7 +24,7 @@ def show_op_stat() -> None:
     """Print the counts since `record_op_stat`, for each operation and back end: cpu, cuda, or numpy on the host."""
     counts, byBackend = Statistics.counts or Counter(), Counter[str]()
     for (name, backend), count in counts.most_common():
-        print(f"{name:24}{backend:8}{count:10}")
+        say(f"{name:24}{backend:8}{count:10}")
         byBackend[backend] += count
     for backend, count in byBackend.most_common():
-        print(f"{backend}: {count} of {counts.total()} calls, {count / counts.total():.1%}")
+        say(f"{backend}: {count} of {counts.total()} calls, {count / counts.total():.1%}")

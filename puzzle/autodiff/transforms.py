@@ -19,6 +19,7 @@ from puzzle.autodiff.reach import reaches
 from puzzle.autodiff.replay import computePending, replayed
 from puzzle.autodiff.reverse import gradients
 from puzzle.autodiff.stand_in import standInFor
+from puzzle.console import say
 from puzzle.device.array import GPUArray, numbersIn
 from puzzle.device.devices import currentDevice
 from puzzle.errors import AutodiffError
@@ -231,9 +232,7 @@ def quick_grad_check(
     analytic = sum(np.sum(slope.asnumpy() * direction) for slope, direction in slopes) / length
     passed = bool(np.isclose(numeric, analytic, rtol, atol))
     if verbose:
-        print(
-            f"The gradient {'agrees' if passed else 'is wrong'}: {analytic:.6g}, against {numeric:.6g} by differences"
-        )
+        say(f"The gradient {'agrees' if passed else 'is wrong'}: {analytic:.6g}, against {numeric:.6g} by differences")
     return passed
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from puzzle.checkpoint.protocol import Saved
 from puzzle.checkpoint.values import Path, encode
 from puzzle.device.array import GPUArray
+from puzzle.notices import warnOnce
 from puzzle.registry import originOf, registeredName
 
 
@@ -37,15 +39,36 @@ def pathsIn(net: Saved) -> dict[int, Path]:
     return paths
 
 
-def detailsOf(module: Saved) -> dict[str, Any]:
-    """A tree like the blueprint's, with the children in order."""
+def detailsOf(
+    module: Saved, paths: Mapping[int, Path], holders: dict[int, list[Any]], isInUsers: bool = False
+) -> dict[str, Any]:
+    """A tree like the blueprint's, with the children in order. `holders` has the first place of each shared array."""
+    isInUsers = isInUsers or not module._builtIn
     details: dict[str, Any] = {"calctype": np.dtype(module.calctype).name}
     if not module._builtIn:
         details["origin"] = originOf(type(module))
     if module.vars:
         details["variables"] = {name: [var.data.shape, var.data.dtype.name] for name, var in module.vars.items()}
     if (children := module._children()) is not None:
-        details["modules"] = {name: detailsOf(child) for name, child in children.items()}
+        details["modules"] = {name: detailsOf(child, paths, holders, isInUsers) for name, child in children.items()}
     elif module.attrs:
         details["attrs"] = {name: "device" if isinstance(x, GPUArray) else "host" for name, x in module.attrs.items()}
+        for name, attr in module.attrs.items():
+            place = [list(paths[id(module)]), name]
+            if isinstance(attr, GPUArray) and holders.setdefault(id(attr), place) is not place:
+                details.setdefault("sharedAttrs", {})[name] = holders[id(attr)]
+    if isInUsers and (options := _changedOptions(module, paths)):
+        details["options"] = options
     return details
+
+
+def _changedOptions(module: Saved, paths: Mapping[int, Path]) -> dict[str, Any]:
+    """A constructor of the user's own need not take them, or may be the one that makes the module."""
+    options = {name: encode(getattr(module, name, None), paths, exact=True) for name in module._changedOptions}
+    for name in [name for name, value in options.items() if '"$missing"' in json.dumps(value)]:
+        del options[name]
+        if not module._builtIn:  # Ours have it among their arguments, so `puzzle.load` will say so.
+            warnOnce(
+                module, f"saving {name}", f"a checkpoint cannot hold its new {name}; assign it again after loading"
+            )
+    return options

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from puzzle.columns import Columns
 from puzzle.variable import Variable
 
 
@@ -17,6 +18,8 @@ class Saved(Protocol):
     calctype: type[np.floating]
     varLoader: Any
     attrLoader: Any
+    _trainedColumns: Columns
+    _changedOptions: tuple[str, ...]
     _builtIn: ClassVar[bool]
     _counters: ClassVar[tuple[str, ...]]
 

@@ -55,6 +55,8 @@ def load(source: Any, name: str | None = None, assumeUniqueNames: bool = False) 
                 own = builder.detailsAt(paths[id(entry.module)])
                 names = own.get("variables", ()) if details else stored.get(entry.key, ())
                 _supplyState(entry, file, own, [*names], known)
+                for attr, (path, other) in own.get("sharedAttrs", {}).items():
+                    _share(entry.module, attr, builder.moduleAt(tuple(path)).attrs[other])
         loadState(net, file, {}, root, unique)
     return net
 
@@ -76,10 +78,13 @@ class Builder:
 
     def build(self) -> Any:
         with _wellFormed():
-            net = self._moduleAt(())
+            net = self.moduleAt(())
             paths = pathsIn(net)
+            for path, module in list(self._modules.items()):
+                self._assignOptions(module, path)
             for path in sorted(self._selfMade):
-                if not _agrees(describeAlone(self._modules[path], paths), self._blueprintAt(path)):
+                assigned = set(map(self._modules[path]._parameterFor, self._modules[path]._changedOptions))
+                if not _agrees(describeAlone(self._modules[path], paths), self._blueprintAt(path), assigned):
                     raise BlueprintError(f"{_shown(path)} is not as a constructor makes it{OTHER_WAY}")
         return net
 
@@ -89,13 +94,19 @@ class Builder:
             details = details.get("modules", {}).get(name, {})
         return details
 
+    def _assignOptions(self, module: Any, path: Path) -> None:
+        for name, value in self.detailsAt(path).get("options", {}).items():
+            if not module._isOption(name):
+                raise BlueprintError(f"{_shown(path)} was saved with an option {name!r:.80} that it lacks{OTHER_WAY}")
+            setattr(module, name, decode(value, self.moduleAt))
+
     def _blueprintAt(self, path: Path) -> Tree:
         blueprint = self._blueprint
         for name in path:
             blueprint = blueprint["modules"][name]
         return blueprint
 
-    def _moduleAt(self, path: Path) -> Any:
+    def moduleAt(self, path: Path) -> Any:
         if path not in self._modules:
             if path in self._begun:
                 raise BlueprintError(f"{_shown(path)} cannot be built before a module that refers to it")
@@ -114,12 +125,12 @@ class Builder:
             raise BlueprintError(f"the arguments of {label} were not recorded{OTHER_WAY}")
         for name, value in blueprint["scheme"].items():
             try:
-                arguments[name] = decode(value, self._moduleAt)
+                arguments[name] = decode(value, self.moduleAt)
             except BlueprintError as error:
                 raise BlueprintError(f"{label} needs its argument {name}, but {error}{OTHER_WAY}") from error
 
         if cls._takesNodes():
-            children = {name: self._moduleAt((*path, name)) for name in details.get("modules", blueprint["modules"])}
+            children = {name: self.moduleAt((*path, name)) for name in details.get("modules", blueprint["modules"])}
             arguments |= cls._nodeArguments(blueprint, children)
         signature = inspect.signature(cls.__init__)
         try:
@@ -127,6 +138,8 @@ class Builder:
                 raise TypeError(f"it takes no {', '.join(sorted(unknown))}")
             call = inspect.BoundArguments(signature, {next(iter(signature.parameters)): None, **arguments})
             return cls(*call.args[1:], **call.kwargs)
+        except MemoryError:
+            raise
         except Exception as error:
             raise BlueprintError(f"{label} cannot be built from its saved arguments: {error}{OTHER_WAY}") from error
 
@@ -142,7 +155,7 @@ class Builder:
         for name in order:
             inner = (*path, name)
             if name not in made:
-                module._restoreChild(self._moduleAt(inner))
+                module._restoreChild(self.moduleAt(inner))
             elif inner not in self._modules:
                 self._selfMade |= {path, inner}
                 self._complete(made[name], inner)
@@ -165,10 +178,20 @@ def _wellFormed() -> Iterator[None]:
         raise BlueprintError(f"the blueprint is malformed ({type(error).__name__}: {error})") from error
 
 
-def _agrees(made: Tree, saved: Tree) -> bool:
-    """Whether two modules are alike, children aside. Arguments that the class has gained since do not count."""
+def _share(module: Saved, name: str, array: GPUArray) -> None:
+    if (module.attrs[name].shape, module.attrs[name].dtype) != (array.shape, array.dtype):
+        raise BlueprintError(f"{module} cannot share its {name} with an array of shape {array.shape}")
+    module.setAttr(name, array)
+
+
+def _agrees(made: Tree, saved: Tree, assigned: set[str]) -> bool:
+    """Whether two modules are alike, children aside. Arguments that were `assigned` to the new one do not count.
+
+    Nor do those that the class has gained since.
+    """
     if made["scheme"] is not None and saved["scheme"] is not None:
-        made = {**made, "scheme": {name: value for name, value in made["scheme"].items() if name in saved["scheme"]}}
+        scheme = {name: value for name, value in made["scheme"].items() if name in saved["scheme"]}
+        made = {**made, "scheme": scheme | {name: saved["scheme"][name] for name in assigned & scheme.keys()}}
     own = {key: value for key, value in saved.items() if key != "modules"}
     return made == own or json.dumps(made, sort_keys=True) == json.dumps(own, sort_keys=True)  # As text, for NaN.
 

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from puzzle.checkpoint import hdf
-from puzzle.checkpoint.blueprint import describe, detailsOf
+from puzzle.checkpoint.blueprint import describe, detailsOf, pathsIn
 from puzzle.checkpoint.protocol import Saved
+from puzzle.columns import Columns
 from puzzle.device.array import GPUArray
 from puzzle.errors import CheckpointError
+from puzzle.notices import warn
 from puzzle.variable import Variable
 
 Change = Callable[[], object]
@@ -66,6 +68,8 @@ def saveNet(
                 contents.add(f"links/{key}.{varName}", np.int64(numbers[var] if var in numbers else fresh[var]))
             for counter in module._counters:
                 contents.add(f"counters/{key}.{counter}", np.int64(getattr(module, counter)))
+            if module._trainedColumns.names:
+                contents.add(f"columns/{path}.names", json.dumps(module._trainedColumns.names))
             isContainer = module._children() is not None
             contents.groups += [f"attrs.{path}"] * isContainer
             for attrName, attr in module.attrs.items():
@@ -74,7 +78,7 @@ def saveNet(
 
         if withBlueprint and "blueprint" not in existing:
             contents.add("blueprint", json.dumps(describe(net), indent=4, sort_keys=True))
-            contents.add("details", json.dumps({"root": rootName(net, name), **detailsOf(net)}))
+            contents.add("details", json.dumps({"root": rootName(net, name), **detailsOf(net, pathsIn(net), {})}))
         image = hdf.write(target, contents)
     numbers.update(fresh)
     return image
@@ -90,7 +94,9 @@ def loadState(net: Saved, file: hdf.Reader, done: dict[Variable, bool], name: st
 
     seen = dict(done)
     groups = {hdf.normalized(f"attrs.{entry.path}") for entry in entries if entry.module._children() is not None}
-    for change in [change for entry in entries for change in _changes(entry, file, seen, groups)]:
+    changes = [change for entry in entries for change in _changes(entry, file, seen, groups)]
+    _tellOfLostValues(entries, file)
+    for change in changes:
         change()
     done.update(seen)
 
@@ -154,9 +160,34 @@ def _changes(entry: Entry, file: hdf.Reader, seen: dict[Variable, bool], groups:
 
     counters = {counter: f"counters/{key}.{counter}" for counter in module._counters}
     if all(place in file for place in counters.values()):
-        yield from (functools.partial(setattr, module, name, file.integer(place)) for name, place in counters.items())
+        yield functools.partial(vars(module).update, {name: file.integer(place) for name, place in counters.items()})
     else:
         yield module._guessCounters
+    if (place := f"columns/{path}.names") in file:
+        yield functools.partial(setattr, module, "_trainedColumns", _readColumns(file, place))
+
+
+def _readColumns(file: hdf.Reader, key: str) -> Columns:
+    try:
+        names = json.loads(file.array(key).item())
+        return Columns({role: list(map(str, listed)) for role, listed in names.items()})
+    except (AttributeError, RecursionError, TypeError, ValueError):
+        raise CheckpointError(f"{key!r} is damaged") from None
+
+
+def _tellOfLostValues(entries: list[Entry], file: hdf.Reader) -> None:
+    """Where the net ties variables that the file keeps apart, all but the first are dropped."""
+    firsts: dict[Variable, tuple[str, str]] = {}
+    for entry in entries:
+        for name, var in entry.module.vars.items():
+            place = f"{entry.key}.{name}", parameterKey(file, entry, name)
+            first = firsts.setdefault(var, place)
+            if (
+                first[1] != place[1]
+                and place[1] in file
+                and not np.array_equal(file.array(first[1]), file.array(place[1]))
+            ):
+                warn(entry.module, f"{place[0]} is tied to {first[0]}, whose values it gets, but differs in the file")
 
 
 def _attrName(entry: Entry, stored: str) -> str:

@@ -76,7 +76,7 @@ def fill(net: Saved, tensors: Mapping[str, np.ndarray], failure: str) -> None:
     for key, array in arrays.items():
         array.set(tensors[key])
     for key, (module, name) in counters.items():
-        setattr(module, name, int(tensors[key])) if key in tensors else module._guessCounters()
+        vars(module).update({name: int(tensors[key])}) if key in tensors else module._guessCounters()
 
 
 def listed(keys: list[str]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import puzzle
 from puzzle import checkpoint, cost, handlers, models, modules, optimizers
+from puzzle.console import say
 from puzzle.containers import Sequential
 from puzzle.device.array import GPUArray
 from puzzle.gradient_check import GradientReport
@@ -106,7 +107,7 @@ loadVGG, loadResNet = endingInSoftMax(models.loadVGG), endingInSoftMax(models.lo
 def gradientCheck(mod: modules.Module, data: Any, target: Any, cost: cost.Cost, h: float = 1e-3) -> GradientReport:
     """Prints the report, since PuzzleLib's programs do not."""
     report = puzzle.gradientCheck(mod, data, target, cost, h)
-    print(report)
+    say(report)
     return report
 
 
@@ -120,5 +121,5 @@ def buildNet() -> Sequential:
 
 def _logged(net: Any, log: bool) -> Any:
     for path, module in net._walk() if log else ():
-        print(f"Built {path or 'the net'}: {module}")
+        say(f"Built {path or 'the net'}: {module}")
     return net

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from puzzle.device.array import GPUArray, numbersIn
 from puzzle.errors import ContainerError, ModuleError
 from puzzle.modules.layer import plainShapes
 from puzzle.modules.module import Module
+from puzzle.modules.ownership import tellOfEvalMode
 from puzzle.nesting import pin, unpinned
 from puzzle.variable import Variable
 
@@ -32,6 +33,9 @@ class Container(Module):
     """
 
     _takesLists = True
+    _holdsArrays = False
+    _holdsNotes = True
+    _refusal = ContainerError
     _isSlice = False  # Its children, and their last pass, are another container's.
 
     # Any container may be part of others, so an edit to one makes them all check their children again.
@@ -46,13 +50,15 @@ class Container(Module):
         return f"Container {type(self).__name__} (name: {self.name})"
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self.modules:
-            raise ContainerError(f"{self}: no child named {name!r} among {list(self.modules)}")
+        if name not in self._children():
+            raise ContainerError(f"{self}: no child named {name!r} among {list(self._children())}")
         return self.modules[name]
 
     def __contains__(self, item: object) -> bool:
         """Whether it has this child, or one of this name."""
-        return item in self.modules if isinstance(item, str) else any(item is mod for mod in self.modules.values())
+        return (
+            item in self._children() if isinstance(item, str) else any(item is mod for mod in self._children().values())
+        )
 
     def backward(
         self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 1.0
@@ -66,20 +72,21 @@ class Container(Module):
         return self
 
     def removeModule(self, mod: Module) -> None:
-        del self.modules[self._nameOf(mod)]
+        name = self._nameOf(mod)
+        del self.modules[name]
         mod._adoptions -= not self._isSlice
 
     def getByName(self, name: str) -> Module | None:
         """The module of that name, here or in a nested container; own children come first."""
-        if name in self.modules:
+        if name in self._children():
             return self.modules[name]
-        nested = (child.getByName(name) for child in self.modules.values() if isinstance(child, Container))
+        nested = (child.getByName(name) for child in self._children().values() if isinstance(child, Container))
         return next((found for found in nested if found is not None), None)
 
     def getAllByType(self, cls: type[M]) -> list[M]:
         """The modules of that class at any depth, but not those inside another of them."""
         found: list[M] = []
-        for child in self.modules.values():
+        for child in self._children().values():
             if isinstance(child, cls):
                 found.append(child)
             elif isinstance(child, Container):
@@ -101,8 +108,9 @@ class Container(Module):
             super().setVar(name, var)
 
     def getVarTable(self) -> dict[Variable, list[str]]:
+        table = super().getVarTable()
         self._checkChildren()
-        return super().getVarTable()
+        return table
 
     def setAttr(self, name: str, attr: Any) -> None:
         """Keep a host value with the net."""
@@ -117,26 +125,26 @@ class Container(Module):
         return self._attrKey(name) in self.attrs
 
     def trainMode(self) -> None:
-        self.train = True
-        for child in self.modules.values():
+        vars(self)["train"] = True
+        for child in self._children().values():
             child.trainMode()
         Module.reset(self)
 
     def evalMode(self) -> None:
-        self.train = False
-        for child in self.modules.values():
+        vars(self)["train"] = False
+        for child in self._children().values():
             child.evalMode()
         Module.reset(self)
 
     def calcMode(self, T: DTypeLike) -> None:
         self._convertVariables(T)
-        for child in self.modules.values():
+        for child in self._children().values():
             child.calcMode(T)
         Module.reset(self)
 
     def reset(self) -> None:
         super().reset()
-        for child in self.modules.values():
+        for child in self._children().values():
             child.reset()
 
     def checkDataType(self, dtype: Any) -> None:
@@ -150,7 +158,7 @@ class Container(Module):
             raise ContainerError(f"{self}: expected a module, got {mod!r}")
         if not isinstance(mod.name, str | None):
             raise ContainerError(f"{self}: a child's name must be a string or None, got {mod.name!r}")
-        if mod._adoptions and any(child is mod for child in self.modules.values()):
+        if mod._adoptions and any(child is mod for child in self._children().values()):
             raise self._usedTwice(mod)
         try:
             containsSelf = any(inner is self for _, inner in mod._walk())
@@ -163,11 +171,11 @@ class Container(Module):
         """Returns the child's key in `modules`."""
         self._checkAdoptable(mod)
         name = mod.name
-        if name in self.modules and not acquire:
+        if name in self._children() and not acquire:
             raise ContainerError(f"{self}: it already has a child named {name!r}")
 
-        if not name or name in self.modules:
-            name = next(str(n) for n in itertools.count(len(self.modules)) if str(n) not in self.modules)
+        if not name or name in self._children():
+            name = next(str(n) for n in itertools.count(len(self.modules)) if str(n) not in self._children())
         if not mod._adoptions:  # Otherwise it keeps the name that its first container knows it by.
             mod._rename(name)
         mod._adoptions += 1
@@ -176,14 +184,46 @@ class Container(Module):
         Container._lastEdit = object()
         return name
 
+    def _checkReplacements(self, added: Iterable[Module]) -> None:
+        """Of modules that the program has put into its list, its dict or its nodes by hand."""
+        for mod in added:
+            if not isinstance(mod, Module):
+                raise ContainerError(f"{self}: expected a module, but {mod!r:.80} was put among its children")
+            if mod is self or any(inner is self for _, inner in mod._walk()):
+                raise ContainerError(f"{self}: it cannot contain itself")
+
+    def _noteReplacements(self, earlier: Iterable[Module]) -> None:
+        """Bring up to date all that follows from `modules`, whose children were those before."""
+        for name, mod in self.modules.items():
+            if not mod._adoptions:
+                mod._rename(name)
+            mod._adoptions += not self._isSlice
+        for mod in earlier:
+            mod._adoptions -= not self._isSlice
+        self._outShapes = None
+        Container._lastEdit = object()
+
     def _restoreChild(self, mod: Module) -> None:
         """Add a child that was saved with this container, and so needs no judging."""
         self.append(mod, acquire=False)
 
     def _rename(self, name: str) -> None:
         attrs = {key.removeprefix(self._attrKey("")): attr for key, attr in self.attrs.items()}
-        self.name = name
+        vars(self)["name"] = name
         self.attrs = {self._attrKey(key): attr for key, attr in attrs.items()}
+
+    def _changeAttribute(self, name: str, value: Any) -> None:
+        if name == "train" and self._builtIn:
+            self.trainMode() if value else self.evalMode()
+        else:
+            super()._changeAttribute(name, value)
+        if name == "modules":
+            Container._lastEdit = object()
+
+    def _checkNewName(self, name: str, value: Any) -> None:
+        if self._builtIn and isinstance(value, Module) and self.modules.get(name, value) is not value:
+            raise ContainerError(f"{self}: to replace its child {name!r}, assign to net.modules[{name!r}]")
+        super()._checkNewName(name, value)
 
     def _children(self) -> Mapping[str, Module]:
         return self.modules
@@ -223,6 +263,8 @@ class Container(Module):
         grad = self._admitGradient(grad)
         pin(grad)
         self.grad = None
+        if updParamGrads and not self.train:
+            tellOfEvalMode(self)
         if momentum != 1.0 and updParamGrads and self._scaleTiedGradients(momentum):
             momentum = 1.0
         return grad, BackwardOptions(updParamGrads, scale, momentum)
@@ -247,6 +289,7 @@ class Container(Module):
         return True
 
     def _admit(self, data: Any) -> Any:
+        self._children()
         self._checkChildren()
         return super()._admit(data)
 
@@ -273,15 +316,15 @@ class Container(Module):
 
     def _walk(self, path: str = "") -> Iterator[tuple[str, Module]]:
         yield path, self
-        for name, child in self.modules.items():
+        for name, child in self._children().items():
             yield from child._walk(f"{path}.{name}" if path else name)
 
     def _undoForward(self) -> None:
-        for child in self.modules.values():
+        for child in self._children().values():
             child._undoForward()
 
     def _nameOf(self, mod: Module) -> str:
-        for name, child in self.modules.items():
+        for name, child in self._children().items():
             if child is mod:
                 return name
         raise ContainerError(f"{self}: {mod} is not one of its children")
@@ -290,15 +333,17 @@ class Container(Module):
         """The child that a path starts with, and the rest of the path. Names may contain dots themselves."""
         dot = len(path)
         while (dot := path.rfind(".", 0, dot)) >= 0:
-            if path[:dot] in self.modules:
+            if path[:dot] in self._children():
                 return self.modules[path[:dot]], path[dot + 1 :]
-        raise ContainerError(f"{self}: the path {path!r} starts with none of its children {list(self.modules)}")
+        raise ContainerError(f"{self}: the path {path!r} starts with none of its children {list(self._children())}")
 
     def _attrKey(self, name: str) -> str:
         return f"{self.name or ''}.{name}"
 
-    def _failure(self, index: int, child: Module, error: Exception) -> ModuleError:
+    def _failure(self, index: int, child: Module, error: Exception) -> Exception:
         """A child's exception, restated to say where in the net it happened."""
+        if isinstance(error, MemoryError):  # A program may catch it, to try a smaller batch.
+            return MemoryError(f"{self}, child {index}, {child}: {str(error) or 'out of memory'}")
         if isinstance(error, ModuleError):
             kind = ContainerError if isinstance(error, ContainerError) else ModuleError
             return kind(

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+from puzzle.configurable import parametersOf
 from puzzle.containers.container import Container
 from puzzle.containers.wiring import asNodes, checkInPlace, fanningOut, stepsBetween
 from puzzle.device.array import GPUArray
@@ -26,6 +27,9 @@ class Graph(Container):
     `unsafe` admits an in-place module beside a fork or a join, where it then works on a copy. With
     `nodesOnly` the modules do not become children, so their modes and variables are left to another container.
     """
+
+    _fixedNames = ("inputs", "outputs", "nodes")
+    _agreedChildren: dict[str, Module] | None = None  # `modules`, when it last agreed with the nodes.
 
     def __init__(
         self,
@@ -54,10 +58,11 @@ class Graph(Container):
             names = itertools.chain([key] if key else [], map(str, itertools.count(len(self.nodes))))
             node.name = node._ownName or next(x for x in names if x not in self.nodes and x not in ownNames)
             self.nodes[node.name] = node
+        self._agreedChildren = dict(self.modules)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy's nodes come without their edges."""
-        vars(self).update(state)
+        super().__setstate__(state)
         for node, parents in self._steps:
             if not node.bwds:
                 node.addBackwards([(self._steps[parent].node, slots) for parent, slots in parents])
@@ -140,7 +145,38 @@ class Graph(Container):
             self._expectItems(shape, len(self.outputs), "output")
         return self._backward(shape, run)
 
+    def _isOption(self, name: str) -> bool:
+        """A blueprint has the wiring in a form of its own."""
+        return name not in parametersOf(Graph) and super()._isOption(name)
+
+    def _children(self) -> Mapping[str, Module]:
+        named = self._agreedChildren
+        if named is not None and (self.modules != named or [step.node.module for step in self._steps] != self._order):
+            self._followEdits(named)
+        return self.modules
+
+    def _followEdits(self, named: dict[str, Module]) -> None:
+        """The program has replaced a module by hand, in a node or in `modules`, and the other must follow."""
+        if self.modules.keys() != named.keys():
+            vars(self)["modules"] = dict(named)
+            raise ContainerError(
+                f"{self}: its wiring is fixed, so its children's names are as they were; build a new Graph"
+            )
+        keys = {id(module): key for key, module in named.items()}
+        order = [
+            self.modules.get(keys.get(id(old), ""), old) if step.node.module is old else step.node.module
+            for step, old in zip(self._steps, self._order, strict=True)
+        ]
+        self._checkReplacements(order)
+        for step, old, new in zip(self._steps, self._order, order, strict=True):
+            step.node.module = new
+            if id(old) in keys:
+                self.modules[keys[id(old)]] = new
+        self._order, self._agreedChildren = order, dict(self.modules)
+        self._noteReplacements(named.values())
+
     def _followShapes(self, shape: Any, run: Callable[[int, Any], Any]) -> Any:
+        self._children()
         self.checkDataShape(shape)
         return self._forward(shape, run, lambda item: bool(item) and isinstance(item[0], list | tuple))
 
@@ -213,6 +249,7 @@ class Graph(Container):
         return {"name": arguments["name"]} if arguments and self._takesNodes() else arguments
 
     def _parts(self) -> list[tuple[str, Module]]:
+        self._children()
         return list(zip(self.nodes, self._order, strict=True))
 
     def _links(self) -> dict[str, str]:

@@ -13,6 +13,7 @@ class Parallel(OrderedContainer):
 
     It does not broadcast: a residual block is `Replicate(2)`, a Parallel, and `Add()`. `graph` lists the
     children. Index it by name, by position, or by any slice, which gives a new Parallel over the same modules.
+    In place of the name, the constructor takes the first children, as in `Parallel([a, b])`.
     """
 
     @property
@@ -49,7 +50,7 @@ class Parallel(OrderedContainer):
             child.optimizeForShape(item, memlimit)
 
     def _paired(self, shapes: Any) -> Iterator[tuple[Module, Any]]:
-        return zip(self.graph, self._expectItems(shapes, len(self.graph), "child"), strict=True)
+        return zip(self, self._expectItems(shapes, len(self.graph), "child"), strict=True)
 
     def _emptyPart(self, part: slice) -> Parallel:
         return Parallel()

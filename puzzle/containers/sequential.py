@@ -15,7 +15,7 @@ class Sequential(OrderedContainer):
     """Runs its children in order, each on the output of the one before. With none it is the identity.
 
     `graph` lists them. Index it by name, by position, or by a slice, which gives a new Sequential over
-    the same modules.
+    the same modules. In place of the name, the constructor takes the first children, as in `Sequential([a, b])`.
     """
 
     @property
@@ -57,17 +57,17 @@ class Sequential(OrderedContainer):
         self.grad = grad if updGrad else None
 
     def dataShapeFrom(self, shape: Any) -> Any:
-        for child in self.graph:
+        for child in self:
             shape = child.dataShapeFrom(shape)
         return shape
 
     def gradShapeFrom(self, shape: Any) -> Any:
-        for child in reversed(self.graph):
+        for child in reversed(list(self)):
             shape = child.gradShapeFrom(shape)
         return shape
 
     def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
-        for child in self.graph:
+        for child in self:
             child.optimizeForShape(shape, memlimit)
             if child is not self.graph[-1]:
                 shape = child.dataShapeFrom(shape)

@@ -148,7 +148,7 @@ def _flattened(value: Value) -> list[Value] | None:
 def _setModes(graph: Graph, added: list[Node], original: Module) -> None:
     """The added nodes, which are in running order, convert host arrays to the type of their neighbours."""
     for module in (graph, *(node.module for node in added)):
-        module.train, module.frozen, module.calctype = original.train, original.frozen, original.calctype
+        vars(module).update(train=original.train, frozen=original.frozen, calctype=original.calctype)
     for node in reversed(added):
         if node.fwds:
             node.module.calctype = node.fwds[0][0].module.calctype

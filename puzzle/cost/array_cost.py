@@ -1,5 +1,6 @@
 """What the built-in costs share."""
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
@@ -7,15 +8,20 @@ import numpy as np
 from puzzle.arguments import wholeNumber
 from puzzle.cost.cost import Cost
 from puzzle.device.array import GPUArray, Shape, adopted, upload
-from puzzle.errors import CostError
+from puzzle.errors import CostError, DivergenceError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.fused import ElementwiseKernel
 from puzzle.kernels.portable import asType
 from puzzle.kernels.softmax import LABEL_TYPE
 from puzzle.kernels.vector import bestClasses, countMistakes, total
 from puzzle.nesting import isNest
+from puzzle.notices import warnOnce
 
 TARGETS_CHECKED_AT_ONCE = 1 << 22
+
+
+class MissingTargetError(CostError, DivergenceError):
+    """A bad label, and also what would make the loss diverge: a program may catch it as either."""
 
 
 class ArrayCost(Cost):
@@ -48,6 +54,9 @@ class ArrayCost(Cost):
     def _restrictsTargets(self) -> bool:
         return type(self)._checkTargets is not ArrayCost._checkTargets
 
+    def _checksEachBatch(self) -> bool:
+        return self._restrictsTargets()
+
     def _targetType(self, pred: GPUArray) -> np.dtype:
         return np.promote_types(pred.dtype, SINGLE)
 
@@ -59,10 +68,33 @@ class ArrayCost(Cost):
         """Raise `CostError` for a value that is no valid target."""
 
     def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
-        if self._restrictsTargets() and not isNest(targets):
-            step = TARGETS_CHECKED_AT_ONCE * targets.shape[0] // targets.size + 1
-            for first in range(0, targets.shape[0], step):
-                self._checkTargets(predShapes, self._values(targets[first : first + step]))
+        step = 1 if isNest(targets) else TARGETS_CHECKED_AT_ONCE // max(1, math.prod(targets.shape[1:])) + 1
+        for first in range(0, 0 if isNest(targets) else targets.shape[0], step):
+            values = self._values(targets[first : first + step])
+            if self._restrictsTargets():
+                self._checkTargets(predShapes, values)
+            elif (fault := self._faultIn(values, first)) is not None:
+                raise MissingTargetError(f"{self}: {fault}")
+
+    def _explainError(self, error: Any, target: Any) -> None:
+        if (
+            self._builtIn
+            and not math.isfinite(error)
+            and not isNest(target)
+            and (fault := self._faultIn(self._values(target)))
+        ):
+            warnOnce(self, "missing", fault)
+
+    def _faultIn(self, values: np.ndarray, firstSample: int = 0) -> str | None:
+        """A subclass of the user's may have a meaning for missing targets."""
+        if not self._builtIn or values.dtype.kind != "f" or np.isfinite(values).all():
+            return None
+        misfits = np.argwhere(~np.isfinite(values) & ~(self._takesLogits & (values == -np.inf)))
+        if not len(misfits):
+            return None
+        what = "NaN" if np.isnan(values[tuple(misfits[0])]) else "an infinity"
+        place = f"in the labels, at sample {firstSample + misfits[0][0]}"
+        return f"there is {what} {place}, which would spoil every weight; fill in or drop such samples"
 
     def _refuse(self, values: np.ndarray, allowed: np.ndarray, wanted: str) -> None:
         if not allowed.all():
@@ -87,6 +119,8 @@ class MeanCost(ArrayCost):
 
 class ClassCost(ArrayCost):
     """Scores (N, C, *spatial) against labels (N, *spatial), validated by the share of wrong ones."""
+
+    _takesLogits = _validatesByRank = True
 
     def __init__(self, maxlabels: int | None = None) -> None:
         super().__init__()

@@ -33,6 +33,7 @@ class BCE(MeanCost):
     """
 
     _loss, _descent = binaryLoss, binaryDescent
+    _takesLogits = True
 
     def calcVal(self, pred: GPUArray, target: GPUArray) -> float:
         return float(total(isWrong(pred, target.reshape(pred.shape)))) / pred.size

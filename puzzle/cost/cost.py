@@ -2,6 +2,7 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.configurable import Configurable
 from puzzle.device.array import GPUArray, adopted, misplaced, numbersIn, readable, to_gpu, upload, writable
 from puzzle.device.devices import currentDevice
 from puzzle.device.recall import recalled
@@ -10,10 +11,12 @@ from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.softmax import LABEL_TYPE
+from puzzle.modules.ranges import sourceOfProbabilities
 from puzzle.nesting import arraysIn, mapArrays
+from puzzle.notices import warnOnce
 
 
-class Cost:
+class Cost(Configurable):
     """The base of every cost.
 
     A subclass overrides `calcGrad`, which returns -d(error)/d(pred); `calcError`, which puts error times
@@ -21,6 +24,12 @@ class Cost:
     """
 
     anyLayout = False  # Set it to get arrays as the last layer left them, rather than C-contiguous.
+
+    _refusal = CostError
+    _keepsArguments = True
+    _uncheckedNames = frozenset(["grad", "error", "valError", "batchsize", "numOfSamples", "accumErr"])
+    _takesLogits = False
+    _validatesByRank = False  # Then probabilities give the same measure as logits.
 
     def __init__(self) -> None:
         self.devErr = zeros((), np.float64)
@@ -38,18 +47,25 @@ class Cost:
         """Return (error, gradient); or the gradient alone, without waiting for the device, if not `queryError`."""
         pred, target = self._admit(pred, target)
         self.checkDataShape(pred, target)
+        self._tellOfProbabilities(pred)
         self.reset()
         self.grad = self.calcGrad(pred, target)
         self.calcError(pred, target)
         self.batchsize = self.getBatchsize(pred)
         self.numOfSamples += self.batchsize
-        return (self.getError(), self.grad) if queryError else self.grad
+        if not queryError:
+            return self.grad
+        self._explainError(error := self.getError(), target)
+        return error, self.grad
 
     def validate(self, pred: Any, target: Any) -> Any:
         """Return the validation measure of one batch. Nothing is accumulated."""
         pred, target = self._admit(pred, target)
         self.checkValDataShape(pred, target)
+        if not self._validatesByRank:
+            self._tellOfProbabilities(pred)
         self.valError = self.calcVal(pred, target)
+        self._explainError(self.valError, target)
         return self.valError
 
     def getError(self) -> Any:
@@ -74,7 +90,7 @@ class Cost:
 
     def reset(self) -> None:
         """Forget the last batch's gradient and results."""
-        self.grad = self.error = self.valError = None
+        vars(self).update(grad=None, error=None, valError=None)
 
     def getBatchsize(self, pred: Any) -> int:
         return len(next(arraysIn(pred)))
@@ -93,6 +109,15 @@ class Cost:
 
     def checkValDataShape(self, pred: Any, target: Any) -> None:
         self.checkDataShape(pred, target)
+
+    def _tellOfProbabilities(self, pred: Any) -> None:
+        scores = next(arraysIn(pred)) if self._takesLogits and self._builtIn else None
+        if scores is not None and (source := sourceOfProbabilities(scores)):
+            fault = f"it takes logits, but is given the probabilities of a {source}, and so has them squashed twice"
+            warnOnce(self, "logits", f"{fault}; leave that layer out of the net that it trains")
+
+    def _explainError(self, error: Any, target: Any) -> None:
+        """Tell the user if the error is not finite, and the targets are to blame."""
 
     def _gradientForNet(self, pred: Any, grad: Any) -> Any:
         """The gradient with an array for each of the prediction's, as the net that made it needs."""
@@ -129,6 +154,10 @@ class Cost:
     def _values(self, array: Any) -> np.ndarray:
         array = adopted(array)
         return recalled(array) if isinstance(array, GPUArray) else numbersIn(self, array, CostError)
+
+    def _checksEachBatch(self) -> bool:
+        """Whether a call refuses all that `_checkAllTargets` would."""
+        return True
 
     def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
         """Raise `CostError` if any of an epoch's targets, which may be on disk, does not suit such predictions."""

@@ -8,6 +8,8 @@ from puzzle.errors import CostError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.portable import asType, widened
 from puzzle.kernels.softmax import crossEntropy
+from puzzle.notices import warn, warnOnce
+from puzzle.row_labels import isPandas
 
 
 class CrossEntropy(ClassCost):
@@ -20,6 +22,13 @@ class CrossEntropy(ClassCost):
 
     def __init__(self, maxlabels: int | None = None, weights: GPUArray | np.ndarray | None = None) -> None:
         super().__init__(maxlabels)
+        if isPandas(weights) and set(weights.index) == set(range(len(weights))):  # type: ignore[union-attr, arg-type]
+            weights = weights.sort_index()  # type: ignore[union-attr]  # `value_counts` orders classes by their size.
+        elif isPandas(weights) and not weights.index.is_monotonic_increasing:  # type: ignore[union-attr]
+            warn(
+                self,
+                "the index of its weights is not the labels 0, 1, ..., so they are taken in the order that they have",
+            )
         self.weights = None if weights is None else upload(self._values(weights), SINGLE)
         if self.weights is not None and not all(0 <= weight < np.inf for weight in self.weights.get().flat):
             raise CostError(f"{self}: weights must be finite and at least 0, got {self.weights.get()}")
@@ -38,6 +47,8 @@ class CrossEntropy(ClassCost):
         self._losses = None
 
     def checkDataShape(self, pred: GPUArray, target: GPUArray) -> None:
+        if pred.shape[1] == 1:
+            warnOnce(self, "one class", "with one score for each sample its error is always 0; give it two, or use BCE")
         if self.weights is not None and self.weights.shape != pred.shape[1:2]:
             raise CostError(f"{self}: expected weights of shape {pred.shape[1:2]}, got {self.weights.shape}")
 

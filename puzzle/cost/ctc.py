@@ -29,6 +29,10 @@ class CTC(ArrayCost):
         self.normalized = normalized
         self._losses: Any = None
 
+    @property
+    def _takesLogits(self) -> bool:  # type: ignore[override]
+        return not self.normalized
+
     def calcGrad(self, pred: list[GPUArray], target: list[GPUArray]) -> GPUArray:
         self._losses, descent = self._run(pred, target)
         return asType(descent / self.getBatchsize(pred), pred[0].dtype)
@@ -61,6 +65,9 @@ class CTC(ArrayCost):
         lengths = self._counts("lengths", pred[1], samples, steps) if isNest(pred) else np.full(samples, steps)
         labels, counts = self._paddedLabels(target, scores.shape, lengths)
         return [scores, to_gpu(lengths)], [to_gpu(labels), to_gpu(counts)]
+
+    def _checksEachBatch(self) -> bool:
+        return True
 
     def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
         steps, _, classes = predShapes[0] if isinstance(predShapes, list) else predShapes

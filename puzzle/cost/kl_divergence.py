@@ -16,6 +16,8 @@ class KLDivergence(ArrayCost):
     It is its own validation measure.
     """
 
+    _takesLogits = True
+
     def __init__(self, maxlabels: int | None = None, normTarget: bool = False) -> None:
         super().__init__()
         self.maxlabels = None if maxlabels is None else wholeNumber(self, "maxlabels", maxlabels, error=CostError)

@@ -43,6 +43,7 @@ class Hinge(MeanCost):
     """The mean of max(0, 1 - target * pred), for targets of -1 and 1. It is its own validation measure."""
 
     _loss, _descent = shortfall, shortfallDescent
+    _takesLogits = True
 
     def _checkTargets(self, predShape: Shape, values: np.ndarray) -> None:
         self._refuse(values, abs(values) == 1, "targets of -1 or 1")

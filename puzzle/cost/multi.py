@@ -50,6 +50,9 @@ class Multi(Cost):
     def _gradientForNet(self, pred: Any, grad: Any) -> list[Any]:
         return [cost._gradientForNet(*pair) for cost, *pair in self._each(pred, grad)]
 
+    def _checksEachBatch(self) -> bool:
+        return all(cost._checksEachBatch() for cost in self.costs)
+
     def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
         for cost, *pair in self._each(predShapes, targets):
             cost._checkAllTargets(*pair)

@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from puzzle.device.devices import CPU, Device, currentDevice
+from puzzle.device.foreign import MOST_DIMENSIONS, hostArray
+from puzzle.device.foreign import NUMERIC_KINDS as NUMERIC_KINDS
+from puzzle.device.foreign import numericType as numericType
 from puzzle.device.pool import MemoryPool, memoryPool
 from puzzle.device.storage import HostCopy, Storage
 from puzzle.errors import ArrayError, PuzzleError
@@ -21,13 +24,16 @@ Shape = tuple[int, ...]
 
 SMALLEST_POOLED = 16 << 10  # Below this, malloc is quicker and faults no pages.
 LARGEST_REMEMBERED = 4 << 20  # The host keeps what it sends to a GPU up to this size: see recall.py.
-MOST_DIMENSIONS = 64  # NumPy's.
 MOST_BYTES = 1 << 62
-NUMERIC_KINDS = "biuf"
 RESHAPED_COPY = (
     "this array is a read-only copy, which reshape() or ravel() made because the original's layout "
     "allows no view; write to the original, or copy() it before reshaping"
 )
+
+
+def _forwarded(path: str) -> Any:
+    """A read-only property that costs no Python call, as a step reads hundreds."""
+    return property(operator.attrgetter(path), doc="")
 
 
 class GPUArray:
@@ -64,33 +70,13 @@ class GPUArray:
             self._data = lease.asArray(shape, dtype)
             self._address = lease.address
 
-    @property
-    def shape(self) -> Shape:
-        return self._data.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self._data.dtype
-
-    @property
-    def size(self) -> int:
-        return self._data.size
-
-    @property
-    def ndim(self) -> int:
-        return self._data.ndim
-
-    @property
-    def nbytes(self) -> int:
-        return self._data.nbytes
-
-    @property
-    def strides(self) -> Shape:
-        return self._data.strides
-
-    @property
-    def device(self) -> Device:
-        return self._storage.device
+    shape: Shape = _forwarded("_data.shape")
+    dtype: np.dtype = _forwarded("_data.dtype")
+    size: int = _forwarded("_data.size")
+    ndim: int = _forwarded("_data.ndim")
+    nbytes: int = _forwarded("_data.nbytes")
+    strides: Shape = _forwarded("_data.strides")
+    device: Device = _forwarded("_storage.device")
 
     @property
     def version(self) -> int | None:
@@ -404,9 +390,7 @@ def valuesOf(source: GPUArray | ArrayLike) -> np.ndarray:
     """On the host, the values of a device array or of anything that NumPy reads as numbers; not to be written to."""
     if isinstance(source := adopted(source), GPUArray):
         return source.device._fetch(source._data)
-    values = np.asarray(source)
-    numericType(values.dtype)
-    return values
+    return hostArray(source)
 
 
 def numbersIn(owner: object, source: Any, error: type[PuzzleError]) -> np.ndarray:
@@ -415,12 +399,6 @@ def numbersIn(owner: object, source: Any, error: type[PuzzleError]) -> np.ndarra
         return valuesOf(source)
     except ValueError as cause:
         raise error(f"{owner}: expected an array of numbers, got {type(source).__name__}: {cause}") from None
-
-
-def numericType(dtype: np.dtype) -> np.dtype:
-    if dtype.kind not in NUMERIC_KINDS or dtype.itemsize > 8:
-        raise ArrayError(f"expected booleans, integers or floats of up to 64 bits, got {dtype}")
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def basicIndex(index: Any) -> tuple[Any, ...]:

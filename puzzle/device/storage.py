@@ -23,10 +23,11 @@ class Storage:
     `readOnly` is the reason why it may not be written to, if there is one.
     """
 
-    __slots__ = ("device", "exported", "hostCopy", "pinned", "readOnly", "version")
+    __slots__ = ("device", "exported", "hostCopy", "pinned", "probabilities", "readOnly", "version")
 
     def __init__(self, device: Device, readOnly: str | None = None) -> None:
         self.device, self.readOnly = device, readOnly
         self.version = 0
         self.exported = self.pinned = False
         self.hostCopy: HostCopy | None = None
+        self.probabilities: tuple[int, str] | None = None  # The version that holds some, and the layer that gave them.

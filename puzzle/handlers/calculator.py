@@ -63,6 +63,8 @@ class Calculator(Handler):
         state.filled += size
 
     def _begin(self, data: Any, allocate: Callable[[Shape, np.dtype], Any]) -> tuple[Any, Outputs]:
-        data, count = (data, 0) if streams.isStream(data) else samples.asSamples(self, data)
+        data, count = (
+            (data, 0) if streams.isStream(data) else samples.asSamples(self, self._inTrainedOrder("data", data))
+        )
         self._setMode(train=False)
         return data, Outputs(count, allocate)

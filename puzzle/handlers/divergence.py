@@ -1,14 +1,18 @@
 """Finding where a loss stopped being finite."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import valuesOf
+from puzzle.cost import Cost
+from puzzle.device.array import GPUArray, valuesOf
 from puzzle.errors import DivergenceError
+from puzzle.handlers.samples import isInMemory
 from puzzle.modules import Module
-from puzzle.nesting import arraysIn
+from puzzle.nesting import arraysIn, mapArrays
+from puzzle.notices import isFirstTime, warn
 
 LOWER_RATE = "a lower rate may help"
 BY_A_STEP = f"as a step has left it; {LOWER_RATE}, and gradientCheck would find a later layer whose gradient is wrong"
@@ -27,14 +31,18 @@ def causeOf(net: Module, cost: object, data: Any, target: Any) -> str:
         if fault := _faultIn(arrays):
             return f"there is {fault} in the batch's {what}"
 
+    if fault := _overflowIn(data, net.calctype):
+        return f"the batch's data {fault}"
+
     findings: list[str] = []
+    isHalf = net.calctype == np.float16  # Under mixed precision the data comes as it was given.
     modules = list(net._walk())
     patches = [vars(module).get("updateData") for _, module in modules]
     try:
         for path, module in modules:  # Each is looked at as it ends, before another can write over its output.
             vars(module)["updateData"] = _watched(module, path, findings)
         with np.errstate(all="ignore"):
-            net(data)
+            net(mapArrays(lambda x: x.astype(np.float16) if isHalf and _isSingle(x) else x, data))
     finally:
         for (_, module), patch in zip(modules, patches, strict=True):
             del vars(module)["updateData"]
@@ -53,10 +61,42 @@ def _watched(module: Module, path: str, findings: list[str]) -> Callable[[Any], 
             state = {name: var.data for name, var in module.vars.items()}
             spoilt = [f"whose {name} holds {x} already" for name, array in state.items() if (x := _faultIn(array))]
             place = f" at {path!r}" if path and path != module.name else ""
-            reason = f"{spoilt[0]}, {BY_A_STEP}" if spoilt else f"from inputs of up to {largest:.3g}; {LOWER_RATE}"
+            reason = f"{spoilt[0]}, {BY_A_STEP}" if spoilt else f"from inputs of up to {largest:.3g}"
+            if module.calctype == np.float16:
+                reason += f"; it computes in {_limitOf(np.float16)}, so scale large values down or use float32"
+            elif not spoilt:
+                reason += f", which overflows {_limitOf(module.calctype)}" * (fault != "NaN") + f"; {LOWER_RATE}"
             findings.append(f"the first layer to give {fault} is {module}{place}, {reason}")
 
     return updateData
+
+
+def tellOfDivergence(owner: object, cost: Cost, pair: Any, calctype: type[np.floating]) -> None:
+    """After an epoch that nothing has watched."""
+    if all(math.isfinite(float(part.accumErr)) for part in cost._walk()) or not isFirstTime(owner, "divergence"):
+        return
+    data = [array for array in arraysIn(pair[0]) if isInMemory(array)] if isinstance(pair, list) else []
+    if fault := _faultIn(data):
+        cause = f"there is {fault} in the data; fill in or drop such samples"
+    elif fault := _overflowIn(data, calctype):
+        cause = f"the data {fault}"
+    else:
+        cause = f"something may have overflowed {_limitOf(calctype)}; `fit` would stop there, and name the layer"
+    warn(owner, f"the error of this epoch is not finite, and the weights may be spoilt: {cause}")
+
+
+def _overflowIn(data: Any, calctype: type[np.floating]) -> str | None:
+    largest = max((float(abs(values).max(initial=0)) for values in _floatsIn(data)), default=0)
+    isPast = largest > float(np.finfo(calctype).max)
+    return f"reaches {largest:.6g}, which overflows {_limitOf(calctype)}; scale it down" if isPast else None
+
+
+def _limitOf(calctype: type[np.floating]) -> str:
+    return f"{np.dtype(calctype)}, whose limit is {float(np.finfo(calctype).max):.5g}"
+
+
+def _isSingle(array: Any) -> bool:
+    return isinstance(array, GPUArray) and array.dtype == np.float32
 
 
 def _floatsIn(data: Any) -> list[np.ndarray]:

@@ -1,24 +1,27 @@
 """The loop of `Trainer.fit`."""
 
 import contextlib
-import logging
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from puzzle.arguments import wholeNumber
 from puzzle.checkpoint.hdf import SAFETENSORS
+from puzzle.console import Outlet
 from puzzle.errors import DivergenceError, HandlerError
 from puzzle.handlers import samples, streams
 from puzzle.handlers.divergence import checkWeights
+from puzzle.handlers.fingerprints import checksumOfLabels, fingerprintOf
 from puzzle.handlers.generators import Generators
 from puzzle.handlers.history import BOOKKEEPING, History, ofValidation, openLog
 from puzzle.handlers.measures import Assessor, Means, Watch, metricsFrom
 from puzzle.handlers.resume import Keeper, Place
 from puzzle.handlers.run_file import LABELS, Progress, RunFile
 from puzzle.nesting import arraysIn
+from puzzle.notices import warn
 from puzzle.optimizers import CosineDecay, WarmUp
 
 OWNER = "Trainer.fit"
@@ -45,7 +48,7 @@ class Fitting:
         self._epochs = wholeNumber(OWNER, "epochs", epochs, error=HandlerError)
         self._accumulate = wholeNumber(OWNER, "accumulate", accumulate, error=HandlerError)
         self._metrics = metricsFrom(OWNER, trainer.cost, metrics)
-        self._data = streams.labelled(OWNER, data, labels)
+        self._data = streams.labelled(OWNER, data, labels, trainer._pairOf)
         self._assessor = None
         if validation is not None:
             _checkClasses(data, validation)
@@ -60,7 +63,7 @@ class Fitting:
     def judgeBy(self, monitor: str | None, higherIsBetter: bool | None, patience: int | None, keepBest: Any) -> None:
         names = ["loss", *self._metrics]
         columns = {name: name for name in names} | {ofValidation(name): name for name in names if self._assessor}
-        self._columns = [*columns, *BOOKKEEPING]
+        self._trainedColumns = [*columns, *BOOKKEEPING]
         self._monitor = ("valLoss" if self._assessor else "loss") if monitor is None else monitor
         if self._monitor not in columns:
             raise HandlerError(f"{OWNER}: monitor must be one of {', '.join(columns)}, got {monitor!r}")
@@ -92,7 +95,7 @@ class Fitting:
             cure = "give the optimizer none, and the Trainer comm=nodeinfo.comm"
             raise HandlerError(f"{OWNER}: a checkpoint cannot hold the nodes of an optimizer's nodeinfo; {cure}")
         if every is not None and not self._isSeekable and not self._trainer.comm.rank:
-            _warn("an iterable of batches is saved between epochs only")
+            warn(OWNER, "an iterable of batches is saved between epochs only")
 
     def run(self, schedule: Any, callbacks: Any, logDir: Any, showsBar: bool | None) -> History:
         trainer, net = self._trainer, self._trainer.module
@@ -114,6 +117,8 @@ class Fitting:
             stack.enter_context(self._adjusted(schedule, progress.firstStep))
             stack.enter_context(self._endingWithBest(progress))
             history = trainer.history = progress.history
+            if self._keepsBest and history.bestEpoch and progress.best is None:
+                self._recoverBest(progress)
             while history.epochs < self._epochs and history.epochs - (history.bestEpoch or 0) < self._patience:
                 isWhole = self._runEpoch(progress)
                 if log is not None:
@@ -143,6 +148,16 @@ class Fitting:
         if self._keepsBest and progress.best is not None and history.bestEpoch != history.epochs:
             net.load(progress.best)
 
+    def _recoverBest(self, progress: Progress) -> None:
+        """For a run that was begun without `keepBest`."""
+        if progress.history.bestEpoch == progress.history.epochs and progress.position is None:
+            self._keepAsBest(progress)
+        else:
+            warn(
+                OWNER,
+                f"the run began without keepBest, so its best weights, of epoch {progress.history.bestEpoch}, are lost",
+            )
+
     def _checkWeights(self) -> None:
         if self._stopOnNaN:
             checkWeights(OWNER, self._trainer.module)
@@ -154,12 +169,18 @@ class Fitting:
         settings = {
             "optimizer": type(trainer.optimizer).__name__,
             "mixedPrecision": bool(trainer._precision.state().size),
-            "columns": self._columns,
+            "columns": self._trainedColumns,
             "monitor": self._monitor,
         }
         batching = {"samples": count, "batchsize": int(trainer.batchsize), "random": self._random}
-        batching[LABELS] = streams.checksumOfLabels(self._data)
-        return RunFile(self._checkpoint, trainer, self._generators, settings, batching)
+        batching[LABELS] = checksumOfLabels(self._data)
+        circumstances = {
+            "data": fingerprintOf(self._data),
+            "validation data": fingerprintOf(self._assessor and self._assessor.data),
+            "cost": " and ".join(type(cost).__name__ for cost in trainer.cost._walk()),
+            "higherIsBetter": self._sign < 0,
+        }
+        return RunFile(self._checkpoint, trainer, self._generators, settings, batching, circumstances)
 
     def _countBatches(self) -> int:
         if isinstance(self._data, streams.Batches):
@@ -199,7 +220,10 @@ class Fitting:
         place, progress.position = Place(trainer, self._generators, self._metrics, progress.position), None
         title, quiet = f"Epoch {number}/{self._epochs}", None if self._showsBar is None else not self._showsBar
         done, total = trainer._firstBatch, self._batches or None
-        with tqdm(desc=title, initial=done, total=total, unit="batch", disable=quiet) as bar:
+        outlet: Any = Outlet(sys.stderr)
+        with tqdm(
+            desc=title, initial=done, total=total, unit="batch", disable=quiet, file=outlet, dynamic_ncols=True
+        ) as bar:
 
             def advance() -> None:
                 if bar.update():  # Only when it redraws, as reading the loss waits for a GPU.
@@ -227,10 +251,14 @@ class Fitting:
         history = progress.history
         values = [self._sign * value for value in history[self._monitor]]
         if math.isnan(values[-1]) and not self._trainer.comm.rank:
-            _warn(f"{self._monitor} is NaN in epoch {history.epochs}, which therefore cannot be the best")
+            warn(OWNER, f"{self._monitor} is NaN in epoch {history.epochs}, which therefore cannot be the best")
         if math.isnan(values[-1]) or (history.bestEpoch is not None and values[-1] >= values[history.bestEpoch - 1]):
             return
-        history.bestEpoch, net = history.epochs, self._trainer.module
+        history.bestEpoch = history.epochs
+        self._keepAsBest(progress)
+
+    def _keepAsBest(self, progress: Progress) -> None:
+        net = self._trainer.module
         progress.best = net.save(compress=None, withBlueprint=False) if self._keepsBest else None
         if self._path is not None and not self._trainer.comm.rank:
             net.save(self._path, compress=None)
@@ -245,7 +273,9 @@ def _checkClasses(data: Any, validation: Any) -> None:
             f"{OWNER}: the classes of the two folders differ {difference}, so their labels would not match; "
             "give the validation folder classes=train.classes"
         )
-
-
-def _warn(message: str) -> None:
-    logging.getLogger("puzzle").warning("%s: %s", OWNER, message)
+    if (
+        samples.isLazy(data)
+        and samples.isLazy(validation)
+        and (data.mean, data.std) != (validation.mean, validation.std)
+    ):
+        warn(OWNER, f"the validation folder is normalised otherwise; give it mean={data.mean}, std={data.std}")

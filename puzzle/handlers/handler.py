@@ -1,24 +1,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from puzzle.arguments import wholeNumber
+from puzzle.columns import Columns, hasColumns
+from puzzle.configurable import Configurable
+from puzzle.device.array import GPUArray
 from puzzle.errors import HandlerError
-from puzzle.handlers import replicas, samples, streams
+from puzzle.handlers import replicas, samples, streams, suitability
 from puzzle.handlers.fusion import traitsOf
 from puzzle.handlers.schedule import Schedule
 from puzzle.kernels.random import Part
 from puzzle.modules import Module
+from puzzle.modules.ownership import tellOfLooseModes
 from puzzle.nesting import arraysIn, mapArrays
+from puzzle.notices import warn
 from puzzle.ranks import ALONE
 
 Callback = Callable[[Any], object]
 
+PLAIN = (GPUArray, np.ndarray)
 
-class Handler:
+# While a callback runs, what the handlers that it calls have found before they set their own mode.
+_earlierModes = ContextVar[list[tuple[Module, bool]] | None]("earlierModes", default=None)
+
+
+class Handler(Configurable):
     """Cuts data along axis 0 and calls `handleBatch` on each batch; the last one may be short.
 
     After each batch the net is reset, and then `onBatchFinish` is called with the handler. With `fuse`,
@@ -30,8 +41,12 @@ class Handler:
     """
 
     prefetch = True
+    _refusal = HandlerError
+    _uncheckedNames = frozenset(["currBatch", "totalBatches"])
+    _holdsNotes = True
     _runsBackward = False
     _isStopping = False
+    _inspectedSizes: frozenset[int] = frozenset()  # Of batches. One size may be that of another axis too.
     _comm = ALONE
     _part: Part | None = None  # Of the current batch, if the ranks share it.
     _firstBatch = 0  # A resumed epoch passes over those before it.
@@ -58,7 +73,7 @@ class Handler:
     def handle(self, data: Any, state: Any = None, random: bool = True) -> None:
         """Go through the data once, with the samples shuffled if `random`."""
         if streams.isStream(data):
-            batches = data if isinstance(data, streams.Batches) else streams.Batches(self, data, paired=False)
+            batches = data if isinstance(data, streams.Batches) else streams.Batches(self, data, self._samplesOf)
             self._handleBatches(map(self._partOfBatch, self._ahead(batches)), batches.count, state)
             return
         data, count = samples.asSamples(self, data)
@@ -93,18 +108,61 @@ class Handler:
 
         self.totalMacroBatches = len(macroBatches)
         for number in range(len(macroBatches)):
-            self.currMacroBatch = number + 1
+            self.currMacroBatch, place = number + 1, number if inMemory else int(order[number])
+            self._callOwn("onMacroBatchStart", place, size, state)
             if inMemory:
                 self._handleRows(data, order[slice(*macroBatches[number])], state)
             else:
-                first, end = macroBatches[order[number]]
+                first, end = macroBatches[place]
                 self._handleRows(samples.load(data, first, end), _order(end - first, random), state)
+            self._callOwn("onMacroBatchFinish", place, size, state)
             self._callBack(onMacroBatchFinish)
             if self._isStopping:
                 break
 
     def handleBatch(self, batch: Any, idx: int, state: Any) -> None:
         raise NotImplementedError(f"{self} does not define handleBatch")
+
+    def onMacroBatchStart(self, idx: int, macroBatchSize: int, state: Any) -> None:
+        """For a subclass: called before each macro-batch, with its place in the data and the requested size."""
+
+    def onMacroBatchFinish(self, idx: int, macroBatchSize: int, state: Any) -> None:
+        """For a subclass: called after each macro-batch, and before the callback of the same name."""
+
+    def _hasOwn(self, name: str) -> bool:
+        return getattr(type(self), name) is not getattr(Handler, name)
+
+    def _callOwn(self, name: str, *args: Any) -> None:
+        if self._hasOwn(name):
+            self._callBack(lambda _: getattr(self, name)(*args))
+
+    def _changeAttribute(self, name: str, value: Any) -> None:
+        if name in ("onMacroBatchStart", "onMacroBatchFinish") and self._builtIn and value is not None:
+            warn(self, f"assigning {name} changes nothing; define it in a subclass, or give a FromHost call a callback")
+        object.__setattr__(self, name, value)
+
+    def _samplesOf(self, owner: object, data: Any) -> Any:
+        return samples.asSamples(owner, self._inTrainedOrder("data", data))[0]
+
+    def _pairOf(self, owner: object, data: Any, target: Any) -> list[Any]:
+        if isinstance(data, PLAIN) and isinstance(target, PLAIN):
+            return samples.asPair(owner, data, target)
+        suitability.tellOfRowOrder(self, [*arraysIn(data), *arraysIn(target)])
+        if samples.isLazy(data) and target is data.labels:
+            self._learnColumns(self.module._trainedColumns.withClasses(self.module, data.classes))
+        return samples.asPair(owner, self._inTrainedOrder("data", data), self._inTrainedOrder("labels", target))
+
+    def _inTrainedOrder(self, role: str, data: Any) -> Any:
+        """With its columns in the order that the net was trained on."""
+        suitability.tellOfNormalisation(self.module, data)
+        if hasColumns(data):
+            data, columns = self.module._trainedColumns.aligned(self.module, role, data)
+            self._learnColumns(columns)
+        return data
+
+    def _learnColumns(self, columns: Columns) -> None:
+        if self._runsBackward:
+            self.module._trainedColumns = columns
 
     def _handleRows(self, data: Any, rows: np.ndarray, state: Any) -> None:
         runs, isSlow = self._runs(len(rows)), _isSlow(data)
@@ -143,6 +201,9 @@ class Handler:
                 raise
             finally:
                 self.module.reset()
+                if (size := len(next(arraysIn(batch)))) not in self._inspectedSizes:
+                    self._inspectedSizes |= {size}
+                    suitability.tellOfSampleAxes(self.module, size)
             self._callBack(self.onBatchFinish)
             if self._afterBatch() and self._isStopping:
                 break
@@ -156,9 +217,16 @@ class Handler:
 
     def _callBack(self, callback: Callback | None) -> None:
         if callback is not None:
-            callback(self)
+            modes: list[tuple[Module, bool]] = []
+            token = _earlierModes.set(modes)
+            try:
+                callback(self)
+            finally:
+                _earlierModes.reset(token)
+            for module, train in reversed(modes):  # Another handler has run the net, or a part of it.
+                vars(module)["train"] = train
             if self._modeIsTrain is not None and self.module.train != self._modeIsTrain:
-                self._setMode(self._modeIsTrain)  # The callback may have run another handler on the net.
+                self._setMode(self._modeIsTrain)
         if self._comm.size > 1:
             self._agreeToStop()
 
@@ -167,6 +235,8 @@ class Handler:
 
     def _setMode(self, train: bool) -> None:
         self._modeIsTrain = train
+        if (modes := _earlierModes.get()) is not None:
+            modes += [(module, module.train) for _, module in self.module._walk()]
         if train:
             self.module.trainMode()
         else:
@@ -178,8 +248,14 @@ class Handler:
         fuses = self._mayFuse()
         traits = fuses, traitsOf(self.module)
         if self._cachedSchedule is None or traits != self._traits:
+            self._inspectNet()
+            self._inspectedSizes = frozenset()
             self._cachedSchedule, self._traits = Schedule(self.module, fuses, self._runsBackward), traits
         return self._cachedSchedule
+
+    def _inspectNet(self) -> None:
+        """Tell of likely mistakes. It is done when the net has changed, so that no step pays for it."""
+        tellOfLooseModes(self.module)
 
     def _mayFuse(self) -> bool:
         return self.fuse

@@ -122,7 +122,7 @@ class Watch:
         pin(data)
         self._generator = dict(vars(globalRng))
 
-    def afterCost(self, data: Any, pred: Any, target: Any) -> None:
+    def checkLoss(self, data: Any, target: Any) -> None:
         trainer = self.trainer
         if self.stopsOnNaN and not math.isfinite(loss := totalOf(trainer.cost.getError())):
             trainer.module._undoForward()
@@ -131,6 +131,8 @@ class Watch:
             raise DivergenceError(
                 f"{trainer}: the loss is {loss} in batch {trainer.currBatch} of epoch {self.epoch}: {cause}"
             )
+
+    def afterCost(self, pred: Any, target: Any) -> None:
         self.means.add(pred, target)
         self.onBatch()
 
@@ -145,9 +147,9 @@ class Assessor(Handler):
         if areBatches and len(given) == 2 and any(len(item) != 2 for item in given):
             areBatches = False
         if isinstance(given, list | tuple) and len(given) == 2 and not areBatches:
-            self.data = samples.asPair(self, *given)
+            self.data = self._pairOf(self, *given)
         elif areBatches or samples.isLazy(given) or streams.isStream(given):
-            self.data = streams.labelled(self, given, None)
+            self.data = streams.labelled(self, given, None, self._pairOf)
         else:
             wanted = "(data, labels), an ImageFolder or an iterable of batches"
             raise HandlerError(f"{self}: expected {wanted}, got {type(given).__name__}")

@@ -14,6 +14,7 @@ from puzzle.kernels.layout import emptyLike
 from puzzle.kernels.scaling import LossScaler
 from puzzle.kernels.vector import multiply
 from puzzle.modules import Cast, Module
+from puzzle.modules.ranges import keepingRange
 from puzzle.modules.routing import unconverted
 from puzzle.nesting import mapArrays
 from puzzle.optimizers import Optimizer
@@ -106,7 +107,9 @@ class MixedPrecision(FullPrecision):
 
     def forCost(self, pred: Any) -> Any:
         """In float32, so that the cost's gradient is scaled before it is rounded."""
-        return mapArrays(lambda x: x.astype(SINGLE) if _is(x, HALF) and unconverted(x) is x else x, pred)
+        return mapArrays(
+            lambda x: keepingRange(x.astype(SINGLE), x) if _is(x, HALF) and unconverted(x) is x else x, pred
+        )
 
     def forBackward(self, grad: Any) -> Any:
         return mapArrays(lambda array: self._scaler.scaled(array, HALF) if _is(array, SINGLE) else array, grad)

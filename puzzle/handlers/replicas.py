@@ -1,19 +1,19 @@
 """Keeping the ranks' copies of a net alike, while each takes a part of every batch."""
 
 import contextlib
-import logging
 from collections.abc import Collection, Iterator
 from typing import Any, Protocol
 
 import numpy as np
 
 from puzzle.device.array import GPUArray, addressOf, moveInto
+from puzzle.handlers.fingerprints import checksumOfLabels
 from puzzle.handlers.generators import Generators
-from puzzle.handlers.streams import checksumOfLabels
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.random import Part, partOfBatch
 from puzzle.modules import Module
 from puzzle.nesting import arraysIn
+from puzzle.notices import warn
 from puzzle.optimizers.states import renewViews
 from puzzle.ranks import Communicator, flatRoomFor
 from puzzle.variable import Variable
@@ -40,7 +40,7 @@ def align(owner: object, comm: Communicator, net: Module, data: Any, facts: dict
     comm._expectAlike(owner, {"shapes of data": [tuple(array.shape) for array in arrays], **facts})
     if len(set(comm._meet("a comparison of labels", checksumOfLabels(data)))) > 1 and not comm.rank:
         cure = "give each rank all of the data, and call puzzle.seed before any random split"
-        logging.getLogger("puzzle").warning("%s: the ranks hold different labels; %s", owner, cure)
+        warn(owner, f"the ranks hold different labels; {cure}")
 
     modules, generators = [module for _, module in net._walk()], Generators(net, data)
     held = [attr for module in modules for attr in module.attrs.values() if isinstance(attr, GPUArray)]
@@ -48,8 +48,8 @@ def align(owner: object, comm: Communicator, net: Module, data: Any, facts: dict
     counters = [(module, name) for module in modules for name in module._counters]
     states, counts = comm.broadcast((generators.states(), [getattr(*counter) for counter in counters]))
     generators.restore(states)
-    for counter, count in zip(counters, counts, strict=True):
-        setattr(*counter, count)
+    for (module, name), count in zip(counters, counts, strict=True):
+        vars(module)[name] = count
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ class Gradients:
         gradients = [var.grad for var in net.getVarTable() if var.grad is not None and not (var.frozen or var in but)]
         tracking = [module for _, module in net._walk() if module._usesBatchStatistics and not module.frozen]
         statistics = [attr for module in tracking for attr in module.attrs.values() if isinstance(attr, GPUArray)]
-        arrays = gradients + statistics  # The latter go along, so that the copies are alike after every step.
+        arrays = gradients + list({id(array): array for array in statistics}.values())  # So that the copies stay alike.
         if not mayMove or {array.dtype for array in arrays} != {SINGLE}:
             comm._blend(arrays, share)
             return

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,11 +12,13 @@ import numpy as np
 from puzzle.checkpoint import hdf
 from puzzle.errors import CheckpointError
 from puzzle.files import removeLeftovers, writeAtomically
+from puzzle.handlers import choices
 from puzzle.handlers.generators import Generators, States, checked
 from puzzle.handlers.history import History
 from puzzle.handlers.measures import Means
 from puzzle.kernels.conv import ConvAlgo
 from puzzle.modules.conv import FilterBank
+from puzzle.notices import warn
 
 OWNER, OPTIMIZER = "Trainer.fit", "optimizer"
 LABELS = "labelChecksum"
@@ -50,22 +51,30 @@ class Progress:
 
 
 class RunFile:
-    """A resumed run must have the same `settings`; and within an epoch, the same `batching` too."""
+    """A resumed run must have the same `settings`; and within an epoch, the same `batching` too.
+
+    It may go on in other `circumstances`, but says so.
+    """
 
     def __init__(
-        self, path: Path, trainer: Any, generators: Generators, settings: dict[str, Any], batching: dict[str, Any]
+        self,
+        path: Path,
+        trainer: Any,
+        generators: Generators,
+        settings: dict[str, Any],
+        batching: dict[str, Any],
+        circumstances: dict[str, Any],
     ) -> None:
         self._path, self._trainer, self._generators = path, trainer, generators
-        self._settings, self._batching = settings, batching
+        self._publicSettings, self._batching, self._circumstances = settings, batching, circumstances
+        self._opening = choices.choicesOf(trainer)
 
     def save(self, progress: Progress) -> None:
         """Only rank 0 writes."""
-        import h5py
-
         if self._trainer.comm.rank:
             return
         image = io.BytesIO()
-        with h5py.File(image, "w") as file:
+        with hdf.newFile(image) as file:
             self._trainer.module.save(file, compress=None, isRoot=False)
             self._trainer.optimizer.save(file, OPTIMIZER)
             hdf.write(file, self._contentsOf(progress))
@@ -91,6 +100,9 @@ class RunFile:
                 progress, generators = self._readProgress(file, means), self._readGenerators(file, "current")
                 rates, frozen, scaler = (_like(file, *pair) for pair in self._figures().items())
                 algorithms, batchsize = self._readAlgorithms(file), self._readBatchsize(file)
+                stored = choices.checked(_json(file, "choices", dict)) if "run/choices" in file else None
+                settings = _json(file, "settings", dict)
+            isSameProcess = self._trainer.optimizer.t > progress.firstStep
             self._loadWeights(content, progress.best)
 
         self._trainer.batchsize = batchsize
@@ -100,20 +112,36 @@ class RunFile:
             var.learnRate, var.momRate, var.frozen = row[0], row[1], bool(row[3])
             var._wc = None if math.isnan(row[2]) else row[2]
         for (_, module), isFrozen in zip(self._trainer.module._walk(), frozen.tolist(), strict=True):
-            module.frozen = isFrozen
+            vars(module)["frozen"] = isFrozen
         for layer, chosen in zip(self._convolutions(), algorithms, strict=True):
             vars(layer).update(zip(PASSES, chosen, strict=True), _tuning=None)
+        with hdf.explaining(OWNER, "resume from", self._path):
+            self._opening = choices.settle(self._trainer, self._opening, stored, isSameProcess)
+        if not comm.rank:
+            self._tellOfChanges(settings)
         return progress
+
+    def _tellOfChanges(self, stored: dict[str, Any]) -> None:
+        changed = [name for name, value in self._circumstances.items() if stored.get(name, value) != value]
+        if stored.get(LABELS) != self._batching[LABELS] and ("data" in changed or "data" not in stored):
+            changed = ["labels", *(name for name in changed if name != "data")]
+        if changed:
+            done = f"the run goes on with other {' and '.join(changed)} than it was saved with"
+            cure = f"delete {self._path} to start afresh" + f", or {SEED_FIRST}" * (changed[0] in ("labels", "data"))
+            warn(OWNER, f"{done}; if that is not meant, {cure}")
 
     def _contentsOf(self, progress: Progress) -> hdf.Contents:
         contents, history, position = hdf.Contents(), progress.history, progress.position
         algorithms = [[getattr(layer, name) for name in PASSES] for layer in self._convolutions()]
         entries = {
-            "settings": _text(self._settings | self._batching),
+            "settings": _text(self._publicSettings | self._batching | self._circumstances),
+            "choices": _text({"opening": self._opening, "latest": choices.choicesOf(self._trainer)}),
             "batchsize": int(self._trainer.batchsize),
             "algorithms": _text(algorithms),
             "firstStep": progress.firstStep,
-            "history": np.array([*history.values()], DOUBLE).reshape(len(self._settings["columns"]), history.epochs),
+            "history": np.array([*history.values()], DOUBLE).reshape(
+                len(self._publicSettings["columns"]), history.epochs
+            ),
             "bestEpoch": history.bestEpoch or 0,
             "best": np.frombuffer(progress.best or b"", BYTE),
             **self._figures(),
@@ -139,14 +167,12 @@ class RunFile:
 
     def _readProgress(self, file: hdf.Reader, means: Means) -> Progress:
         stored, isMidway = _json(file, "settings", dict), "run/batches" in file
-        for name, value in (self._settings | self._batching if isMidway else self._settings).items():
+        for name, value in (self._publicSettings | self._batching if isMidway else self._publicSettings).items():
             if stored.get(name) != value:
                 cure = f"{SEED_FIRST if name == LABELS else 'run it as before'}, or delete the file to start afresh"
                 raise CheckpointError(f"that run has {name}={stored.get(name)!r:.200}, and this one {value!r}; {cure}")
-        if stored.get(LABELS) != self._batching[LABELS] and not self._trainer.comm.rank:
-            logging.getLogger("puzzle").warning("%s: the run goes on with other labels; %s", OWNER, SEED_FIRST)
 
-        progress, columns = Progress(file.integer("run/firstStep")), self._settings["columns"]
+        progress, columns = Progress(file.integer("run/firstStep")), self._publicSettings["columns"]
         epochs = min((*file.form("run/history")[0], 0, 0)[1], MOST_EPOCHS)
         for row in file.fitting("run/history", (len(columns), epochs), DOUBLE, "the history").T:
             progress.history._append(dict(zip(columns, map(float, row), strict=True)))

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import NUMERIC_KINDS, GPUArray, adopted, misplaced
+from puzzle.device.array import GPUArray, adopted, misplaced
 from puzzle.device.devices import currentDevice
+from puzzle.device.foreign import hostArray, isSparse
 from puzzle.errors import HandlerError
 from puzzle.kernels.vector import takeRows
 from puzzle.nesting import arraysIn, mapArrays
+from puzzle.row_labels import isPandas
 
 MOST_DESCRIBED = 8
 
@@ -24,34 +26,33 @@ def _asArrays(owner: object, data: Any) -> Any:
     def asArray(array: Any) -> Any:
         if isinstance(array := adopted(array), GPUArray) and array.device is not currentDevice():
             raise HandlerError(f"{owner}: {misplaced(array)}")
-        if hasattr(array, "iloc"):
-            return _fromPandas(owner, array)
+        if isSparse(array):
+            return DenseRows(array)
         try:
-            return array if hasattr(array, "shape") and _hasOurType(array) else np.asarray(array)
+            return array if _staysWhereItIs(array) else hostArray(array)
         except (ValueError, TypeError, RuntimeError) as error:
             raise HandlerError(f"{owner}: expected arrays, got {type(array).__name__}: {error}") from None
 
     return mapArrays(asArray, data)
 
 
-def _hasOurType(array: Any) -> bool:
+def _staysWhereItIs(array: Any) -> bool:
     """PyTorch's tensors have types of their own, and are best taken as the NumPy arrays that they can become."""
-    return hasattr(array, "dtype") and (isinstance(array.dtype, np.dtype) or not hasattr(array, "__array__"))
+    if isinstance(array, np.ndarray):
+        return isinstance(array, np.memmap)
+    if isPandas(array) or not (hasattr(array, "shape") and hasattr(array, "dtype")):
+        return False
+    return isinstance(array.dtype, np.dtype) or not hasattr(array, "__array__")
 
 
-def _fromPandas(owner: object, table: Any) -> np.ndarray:
-    """Columns of mixed or nullable types would come as Python objects. Missing values become NaN."""
-    if (values := np.asarray(table)).dtype.kind in NUMERIC_KINDS:
-        return values
-    for name, column in table.items() if table.ndim == 2 else [(table.name, table)]:
-        try:
-            if column.dtype.kind in "mM":
-                raise TypeError("it holds times")
-            column.to_numpy(np.float64, na_value=np.nan)
-        except (TypeError, ValueError) as error:
-            cure = "drop it, or turn it into numbers, as `.astype('category').cat.codes` does"
-            raise HandlerError(f"{owner}: the column {name!r} is not numeric ({error}); {cure}") from None
-    return np.asarray(table.astype("Float64").to_numpy(np.float64, na_value=np.nan))
+class DenseRows:
+    """A sparse matrix, which is made dense a run of rows at a time, as data on disk is read."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.shape, self.dtype, self._matrix = matrix.shape, matrix.dtype, matrix.tocsr()
+
+    def __getitem__(self, rows: slice) -> Any:
+        return self._matrix[rows].toarray()
 
 
 def _commonLength(owner: object, data: Any) -> int:

@@ -205,7 +205,7 @@ class NormStage(FusedStage):
         norm = self.module
         dy = norm._onDevice(grad)
         operands = self.input, self.trace, dy, norm.savemean, norm.saveinvvar, norm.scale, norm.bias, self.clamp
-        dx, dShortcut, *sums = normBlockBackward(*operands, norm._tracks(), self.add is not None, isSpare)
+        dx, dShortcut, *sums = normBlockBackward(*operands, norm._usedBatch, self.add is not None, isSpare)
         for name, fresh in zip(("scale", "bias"), sums, strict=True):
             if norm.affine and norm.train:
                 norm._blendGradient(name, fresh, 1.0, momentum)

@@ -3,7 +3,6 @@
 import contextvars
 import itertools
 import math
-import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from typing import Any, TypeVar
 
@@ -41,10 +40,13 @@ def prefetched(items: Iterable[T]) -> Generator[T, None, None]:
 
 
 class Batches:
-    """An iterable of ready batches, or a function that returns one. With `paired`, each is (data, target)."""
+    """An iterable of ready batches, or a function that returns one. With `paired`, each is (data, target).
 
-    def __init__(self, owner: object, source: Any, paired: bool) -> None:
-        self._owner, self._source, self._paired = owner, source, paired
+    `convert` makes arrays of a batch, given its name for an error and then the data, or the data and the target.
+    """
+
+    def __init__(self, owner: object, source: Any, convert: Callable[..., Any], paired: bool = False) -> None:
+        self._owner, self._source, self._convert, self._paired = owner, source, convert, paired
         self.count = 0  # While it is not known.
         if isinstance(source, Sized):
             try:
@@ -63,9 +65,9 @@ class Batches:
         for number, batch in enumerate(source, 1):
             owner = f"{self._owner}, batch {number}"
             if not self._paired:
-                batch = samples.asSamples(owner, batch)[0]
+                batch = self._convert(owner, batch)
             elif isinstance(batch, list | tuple) and len(batch) == 2:
-                batch = samples.asPair(owner, *batch)
+                batch = self._convert(owner, *batch)
             else:
                 got = f"{len(batch)} items" if isinstance(batch, list | tuple) else type(batch).__name__
                 raise HandlerError(f"{owner}: without labels, expected each batch to be (data, labels), got {got}")
@@ -82,23 +84,17 @@ def isStream(data: Any) -> bool:
     return isinstance(data, Iterable) or callable(data)
 
 
-def labelled(owner: object, data: Any, target: Any) -> Any:
+def labelled(owner: object, data: Any, target: Any, convert: Callable[..., Any]) -> Any:
     """[data, target], or `Batches`. Without a target, the data must bring its own."""
     if target is None and samples.isLazy(data):
         target = data.labels
     if target is not None:
         if isStream(data):
             raise HandlerError(f"{owner}: an iterable of batches brings its own labels, as (data, labels) each")
-        return samples.asPair(owner, data, target)
+        return convert(owner, data, target)
     if not isStream(data) and not isinstance(data, list | tuple):
         raise HandlerError(f"{owner}: expected labels beside the data, or an iterable of (data, labels) batches")
-    return Batches(owner, data, paired=True)
-
-
-def checksumOfLabels(pair: Any) -> int | None:
-    """Of what `labelled` returned, if they are in the host's memory. It tells one random split from another."""
-    labels = next(arraysIn(pair[1])) if isinstance(pair, list) else None
-    return zlib.crc32(np.ascontiguousarray(labels).data) if type(labels) is np.ndarray else None
+    return Batches(owner, data, convert, paired=True)
 
 
 def bytesOnDisk(data: Any) -> int:

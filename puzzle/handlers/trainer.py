@@ -3,9 +3,15 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
+from puzzle.configurable import signatureOf
 from puzzle.cost import Cost
+from puzzle.cost.array_cost import MissingTargetError
+from puzzle.device.devices import CPU, currentDevice
 from puzzle.errors import HandlerError
 from puzzle.handlers import replicas, streams
+from puzzle.handlers.divergence import tellOfDivergence
 from puzzle.handlers.fitting import Fitting
 from puzzle.handlers.handler import Callback, Handler
 from puzzle.handlers.history import History
@@ -13,7 +19,9 @@ from puzzle.handlers.measures import Means, Metric, Watch
 from puzzle.handlers.precision import FullPrecision, MixedPrecision
 from puzzle.handlers.shards import Shards
 from puzzle.modules import Module
+from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState
 from puzzle.nesting import arraysIn, shapesOf
+from puzzle.notices import warnOnce
 from puzzle.optimizers import Optimizer
 from puzzle.optimizers.states import GlobalStates
 from puzzle.ranks import ALONE, Communicator
@@ -38,6 +46,7 @@ class Trainer(Handler):
     _runsBackward = True
     _watch: Watch | None = None
     _batchesPerStep = 1
+    _isStreaming = False
 
     def __init__(
         self,
@@ -89,8 +98,8 @@ class Trainer(Handler):
         they come and checked one by one.
         """
         with self._shards.during():
-            self.handle(self._begin(data, target), random=random)
-            self._step()
+            self.handle(pair := self._begin(data, target), random=random)
+            self._endEpoch(pair)
 
     def fit(
         self,
@@ -154,9 +163,10 @@ class Trainer(Handler):
         random: bool = True,
     ) -> None:
         """As `train`, but data on disk, such as an HDF5 dataset, is read one macro-batch at a time."""
-        with self._shards.during(mayScatter=onMacroBatchFinish is None):
-            self.handleFromHost(self._begin(data, target), None, macroBatchSize, onMacroBatchFinish, random)
-            self._step()
+        isWatched = onMacroBatchFinish or self._hasOwn("onMacroBatchStart") or self._hasOwn("onMacroBatchFinish")
+        with self._shards.during(mayScatter=not isWatched):
+            self.handleFromHost(pair := self._begin(data, target), None, macroBatchSize, onMacroBatchFinish, random)
+            self._endEpoch(pair)
 
     def handleBatch(self, batch: Any, idx: int, state: Any) -> None:
         try:
@@ -190,19 +200,23 @@ class Trainer(Handler):
 
     def _findGradients(self, data: Any, target: Any) -> None:
         schedule, precision, watch = self._schedule, self._precision, self._watch
-        data = precision.forNet(data)
+        given, data = data, precision.forNet(data)
         if watch is not None:
             watch.beforeForward(data)
         pred = schedule.forward(data)
         grad = self.cost._gradientForNet(pred, self.cost(scores := precision.forCost(pred), target, queryError=False))
         size = len(next(arraysIn(target)))
+        if watch is not None:
+            watch.checkLoss(given, target)
         if self._uncheckedTargets is not None:
             # It waits for the first prediction, since only that tells how many classes there are.
             targets, self._uncheckedTargets = self._uncheckedTargets, None
-            if next(arraysIn(targets)).shape[0] > size:
-                self.cost._checkAllTargets(shapesOf(pred), targets)
+            if next(arraysIn(targets)).shape[0] > size or not self.cost._checksEachBatch():
+                self._checkTargets(pred, targets)
+        elif self._isStreaming and not self.cost._checksEachBatch():
+            self._checkTargets(pred, target)
         if watch is not None:
-            watch.afterCost(data, scores, target)
+            watch.afterCost(scores, target)
 
         self._pending.append(size if self._part is None else self._part.total)
         if self._part is not None and not self._part.counts:
@@ -215,6 +229,14 @@ class Trainer(Handler):
             precision.zeroGradients(self.optimizer)
         schedule.backward(precision.forBackward(grad), momentum=0.0 if overwrites else 1.0)
         self._computed.append(size)
+
+    def _checkTargets(self, pred: Any, targets: Any) -> None:
+        try:
+            self.cost._checkAllTargets(shapesOf(pred), targets)
+        except MissingTargetError as error:
+            if self._watch is None or self._watch.stopsOnNaN:
+                raise
+            warnOnce(self, "missing", str(error))
 
     def _step(self) -> None:
         pending, computed, self._pending, self._computed = self._pending, self._computed, [], []
@@ -251,7 +273,7 @@ class Trainer(Handler):
             var._scaleGradient(factor)
 
     def _begin(self, data: Any, target: Any) -> Any:
-        pair = streams.labelled(self, data, target)
+        pair = streams.labelled(self, data, target, self._pairOf)
         if self.optimizer.module is None:
             raise HandlerError(f"{self}: the optimizer has no net; call optimizer.setupOn(net) first")
         other = self.optimizer.module
@@ -259,7 +281,8 @@ class Trainer(Handler):
             raise HandlerError(f"{self}: the optimizer was set up on another net, {other}")
 
         self.optimizer._checkRates()
-        self._uncheckedTargets = pair[1] if isinstance(pair, list) else None
+        self._isStreaming = not isinstance(pair, list)
+        self._uncheckedTargets = None if self._isStreaming else pair[1]
         if self._comm.size > 1:
             facts = {"batchsize": self.batchsize, "count of steps": self.optimizer.t}
             replicas.align(self, self._comm, self.module, pair, facts)
@@ -267,6 +290,22 @@ class Trainer(Handler):
         self.cost.resetAccumulator()
         self._setMode(train=True)
         return pair
+
+    def _inspectNet(self) -> None:
+        tellOfLooseState(self.module)
+        tellOfEvalMode(self.module)
+        variables = self.optimizer._net().getVarTable()
+        if not any(var._learns or (var.hasUpdater and not var.frozen) for var in variables):
+            warnOnce(self, "idle", "no step will change anything, as the optimizer's net has no variable that learns")
+
+    def _endEpoch(self, pair: Any) -> None:
+        self._step()
+        if self._watch is None and currentDevice() is CPU:  # `fit` has its own check, and a GPU is not waited for.
+            isHalf = isinstance(self._precision, MixedPrecision)
+            tellOfDivergence(self, self.cost, pair, np.float16 if isHalf else self.module.calctype)
+
+    def _isArgument(self, name: str) -> bool:
+        return super()._isArgument(name) or name in signatureOf(Trainer.fit).parameters or hasattr(self.optimizer, name)
 
     def _zeroesOnlyTheNet(self) -> bool:
         zero = getattr(self.optimizer.zeroGradParams, "__func__", None)

@@ -43,7 +43,7 @@ class Validator(Handler):
         state.append((error, len(next(arraysIn(data)))))
 
     def _begin(self, data: Any, target: Any) -> tuple[Any, list[tuple[Any, int]]]:
-        pair = streams.labelled(self, data, target)
+        pair = streams.labelled(self, data, target, self._pairOf)
         self._setMode(train=False)
         return pair, []
 

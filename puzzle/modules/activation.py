@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from puzzle.arguments import oneOf
 from puzzle.device.array import GPUArray
@@ -9,7 +9,9 @@ from puzzle.kernels import formula
 from puzzle.kernels.formula import Value, exp, expm1, log1p, maximum, minimum, where
 from puzzle.kernels.fused import ElementwiseKernel, elementwise
 from puzzle.kernels.vector import wherePositive
+from puzzle.modules.construction import ConflictError
 from puzzle.modules.pointwise import PointwiseModule
+from puzzle.modules.ranges import asProbabilities
 
 
 class ActivationType(StrEnum):
@@ -119,6 +121,8 @@ class Activation(PointwiseModule):
     gradUsesOutData = True
     _readsOutput = True
     _unreadByBackward = ("inData",)
+    _parameterNames: ClassVar = {"actArgs": "args"}
+    _derivedAttributes = ("actArgs",)  # Those that were not given follow the function.
 
     def __init__(
         self,
@@ -135,7 +139,7 @@ class Activation(PointwiseModule):
         defaults = RULES[self.activation].defaults
         self.actArgs = tuple(map(float, args)) or defaults
         if len(self.actArgs) != len(defaults):
-            raise ModuleError(f"{self}: {activation} takes {len(defaults)} args, got {args!r}")
+            raise ConflictError(f"{self}: {activation} takes {len(defaults)} args, got {args!r}")
         if self.activation == clip and not self.actArgs[0] <= self.actArgs[1]:
             raise ModuleError(f"{self}: clip's args must be (low, high), got {args!r}")
         if self.activation in (leakyRelu, elu) and not self.actArgs[0] >= 0:  # The output would not show x's sign.
@@ -144,9 +148,16 @@ class Activation(PointwiseModule):
 
     def updateData(self, data: GPUArray) -> None:
         self.data = self._apply(RULES[self.activation].forward, self.slc, data, *self._storedArgs())
+        if self.activation == sigmoid and self.slc is None:
+            asProbabilities(self.data, "sigmoid")
 
     def updateGrad(self, grad: GPUArray) -> None:
         self.grad = self._apply(RULES[self.activation].backward, self.slc, grad, self.data, *self._storedArgs())
+
+    def _changeAttribute(self, name: str, value: Any) -> None:
+        super()._changeAttribute(name, value)
+        if name == "actArgs" and isinstance(value, list):  # The program may go on to edit its list.
+            vars(self)[name] = value
 
     def _kind(self) -> str:
         return str(self.activation)

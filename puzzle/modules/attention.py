@@ -37,6 +37,7 @@ class MultiHeadAttention(Layer):
     _attention: Any = Transient()
 
     _takesLists = True
+    _sampleAxis = 0
     _unreadByBackward = ("data",)
 
     def __init__(

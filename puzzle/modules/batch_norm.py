@@ -6,14 +6,16 @@ import numpy as np
 from puzzle.arguments import realNumber, wholeNumber
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.device.array import GPUArray, Shape, allocate
+from puzzle.device.recall import recalled
 from puzzle.errors import ModuleError
-from puzzle.gpuarray import zeros
+from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels.formula import Value, sqrt, where
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.norm import batchMoments, batchNorm, batchNormBackward, batchNormSums
 from puzzle.kernels.scaling import lossScale
 from puzzle.modules.normalizer import Normalizer
 from puzzle.modules.transient import Transient
+from puzzle.notices import isFirstTime, warn
 from puzzle.variable import aboutToBeLoaded
 
 GUESSED_BATCHES = 1000
@@ -42,14 +44,19 @@ class BatchNormND(Normalizer):
 
     Train mode uses the batch's mean and biased variance. It also moves the running `mean` and `var`
     (unbiased), which eval mode and a frozen layer use, towards them by max(initFactor / batches so far,
-    minFactor). `scale` starts as N(1, sscale^2) and `bias` at zero; without `affine` they stay 1 and 0.
+    minFactor), or by minFactor if you have filled them in yourself.
+    `scale` starts as N(1, sscale^2) and `bias` at zero; without `affine` they stay 1 and 0.
     All four are (1, maps, 1, 1), with one more axis for volumes. `inplace` is for eval mode alone.
     """
 
     _earlierStatistics: Any = Transient()
 
     _usesBatchStatistics = True
+    _dependsOnMode = True
+    _kernelAttrs = ("mean", "var")
     _counters = ("numOfProps",)
+    _usedBatch = False  # In the last pass, whatever the mode is by the time of backward.
+    _isRestarted = False  # The program has set the count back, so that the next batch replaces the statistics.
     _rank: ClassVar[int]
 
     def __init__(
@@ -76,23 +83,29 @@ class BatchNormND(Normalizer):
         reserveWeights((4, self.maps))
         self.mean: GPUArray
         self.var: GPUArray
-        self.setAttr("mean", zeros(shape))
-        self.setAttr("var", zeros(shape).fill(1))
+        self.setAttr("mean", to_gpu(np.zeros(shape, np.float32)))
+        self.setAttr("var", to_gpu(np.ones(shape, np.float32)))
         if not empty:
             drawn, spread = affine and not aboutToBeLoaded.get(), realNumber(self, "sscale", sscale)
             self._createVariables(np.random.normal(1.0, spread, shape) if drawn else np.ones(shape))
+
+    def setAttr(self, name: str, attr: Any) -> None:
+        earlier = self.attrs.get("mean")
+        super().setAttr(name, attr)
+        if (scale := self.vars.get("scale")) is not None and scale._trackedMean is earlier:
+            scale._trackedMean = None
 
     def updateData(self, data: GPUArray) -> None:
         self.data = self._delivered(batchNorm(data, *self._statisticsFor(data), self.scale, self.bias), data)
 
     def updateGrad(self, grad: GPUArray) -> None:
         # Running statistics are constants, and nothing flows back through them.
-        sums = self._once(grad, self._sums) if self._tracks() else [zeros(self.mean.shape, self.mean.dtype)] * 2
+        sums = self._once(grad, self._sums) if self._usedBatch else [zeros(self.mean.shape, self.mean.dtype)] * 2
         self.grad = batchNormBackward(self.inData, grad, self.savemean, self.saveinvvar, self.scale, *sums)
 
     def checkDataShape(self, shape: Shape) -> None:
         super().checkDataShape(shape)
-        self._checkFactors()
+        self._checkFactors()  # A subclass's options are not checked as they are assigned.
         if self._tracks() and math.prod(shape) < 2 * self.maps:
             raise ModuleError(f"{self}: training needs at least two values of each map, got data of shape {shape}")
         if self.train and self.inplace:
@@ -109,12 +122,12 @@ class BatchNormND(Normalizer):
 
     def _statisticsFor(self, data: GPUArray) -> tuple[GPUArray, GPUArray]:
         """The mean and inverse deviation to normalise by. The running ones move, if the layer tracks them."""
-        self._earlierStatistics = None
-        moments = batchMoments(data) if self._tracks() else (self.mean, self.var)
-        shape = self.mean.shape
-        self.savemean, variance = (x if x.shape == shape else x.reshape(shape) for x in moments)
-        self.saveinvvar = inverseDeviation(variance, self.epsilon)
-        if self._tracks():
+        tracks, shape = self._tracks(), self.mean.shape
+        moments = batchMoments(data) if tracks else (self.mean, self.var)
+        mean, variance = (x if x.shape == shape else x.reshape(shape) for x in moments)
+        invStd = inverseDeviation(variance, self.epsilon)
+        vars(self).update(_earlierStatistics=None, _usedBatch=tracks, savemean=mean, saveinvvar=invStd)
+        if tracks:
             self._track(variance, data.size // self.maps)
         return self.savemean, self.saveinvvar
 
@@ -123,24 +136,42 @@ class BatchNormND(Normalizer):
 
     def _track(self, variance: GPUArray, count: int) -> None:
         running = self.mean, self.var
-        earlier = allocate(self.mean.shape, self.mean.dtype), allocate(self.var.shape, self.var.dtype)
+        earlier = [allocate(array.shape, array.dtype) for array in running]
+        batches = self.numOfProps
+        if not batches and not self._isRestarted:  # Statistics that were filled in by hand must not be replaced.
+            self._guessCounters()
+        self._tellOfTwins()
         factor = max(self.initFactor / (self.numOfProps + 1), self.minFactor)
         skipsOverflow = isinstance(lossScale.get(), GPUArray)  # In mixed precision, training goes on after one.
         rates = factor, factor * count / (count - 1), float(skipsOverflow)
         movedStatistics(*running, self.savemean, variance, *rates, out=(*running, *earlier))
-        self._earlierStatistics = earlier
-        self.numOfProps += 1
+        vars(self).update(_earlierStatistics=(*earlier, batches), numOfProps=self.numOfProps + 1)
+
+    def _tellOfTwins(self) -> None:
+        """Each layer notes on its `scale` whose statistics go with it."""
+        if (scale := self.vars.get("scale")) is not None and scale._trackedMean is not self.mean:
+            if scale._trackedMean is not None:
+                cure = 'to act as one layer, call second.setAttr("mean", first.mean), and the same for "var"'
+                if isFirstTime(scale, "statistics"):
+                    warn(self, f"it is tied to a batch norm that keeps other running statistics; {cure}")
+            scale._trackedMean = self.mean
 
     def _undoForward(self) -> None:
         if self._earlierStatistics is not None:
             self.mean.set(self._earlierStatistics[0])
             self.var.set(self._earlierStatistics[1])
-            self.numOfProps -= 1
+            vars(self)["numOfProps"] = self._earlierStatistics[2]
             self._earlierStatistics = None
 
     def _guessCounters(self) -> None:
         """Statistics that have moved from their start count as settled, or the next batch would replace them."""
-        self.numOfProps = GUESSED_BATCHES if self.mean.get().any() or (self.var.get() != 1).any() else 0
+        hasMoved = recalled(self.mean).any() or (recalled(self.var) != 1).any()
+        vars(self)["numOfProps"] = GUESSED_BATCHES if hasMoved else 0
+
+    def _changeAttribute(self, name: str, value: Any) -> None:
+        super()._changeAttribute(name, value)
+        if name == "numOfProps":
+            self._isRestarted = not value
 
     def _sums(self, grad: GPUArray) -> list[GPUArray]:
         sums = batchNormSums(self.inData, grad, self.savemean, self.saveinvvar)
@@ -152,6 +183,7 @@ class BatchNorm(BatchNormND):
     """Of (N, size), as `BatchNormND` describes."""
 
     _rank = 0
+    _derivedAttributes = ("maps",)
 
     def __init__(
         self,

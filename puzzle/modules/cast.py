@@ -11,6 +11,7 @@ from puzzle.device.array import GPUArray, numbersIn, upload
 from puzzle.errors import ModuleError
 from puzzle.kernels.portable import asType
 from puzzle.modules.pointwise import SameShapeModule
+from puzzle.modules.ranges import keepingRange
 from puzzle.nesting import isNest
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Cast(SameShapeModule):
     """
 
     _unreadByBackward = ("inData", "data")
+    _derivedAttributes = ("calctype",)
 
     def __init__(self, intype: DTypeLike, outtype: DTypeLike, name: str | None = None) -> None:
         super().__init__(name)
@@ -39,7 +41,7 @@ class Cast(SameShapeModule):
         self.calctype = np.dtype(self.intype).type
 
     def updateData(self, data: GPUArray) -> None:
-        self.data = asType(data, np.dtype(self.outtype))
+        self.data = keepingRange(asType(data, np.dtype(self.outtype)), data)
 
     def updateGrad(self, grad: GPUArray) -> None:
         self.grad = asType(grad, np.dtype(self.intype))
@@ -56,9 +58,6 @@ class Cast(SameShapeModule):
         if not isinstance(grad, GPUArray) and not isNest(grad):
             grad = upload(numbersIn(self, grad, ModuleError), np.dtype(self.outtype))
         return super()._admitGradient(grad)
-
-    def _arguments(self) -> dict[str, Any] | None:
-        return self._amended(Cast, intype=self.intype, outtype=self.outtype)
 
     def _dataType(self, name: str, value: Any) -> DataType:
         with contextlib.suppress(TypeError):

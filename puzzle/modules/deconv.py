@@ -5,6 +5,7 @@ from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.conv_nd import addBias, biasGradient, convFilterGradient, convForward, convInputGradient
 from puzzle.kernels.rearrange import Margins, padConstant, unpad
+from puzzle.modules.construction import ConflictError
 from puzzle.modules.conv import Extent, FilterBank
 from puzzle.modules.init_schemes import Scheme
 
@@ -36,7 +37,7 @@ class DeconvND(FilterBank):
         super().__init__(name, useBias, stride, pad, dilation, groups)
         self.postpad = perAxis(self, "postpad", postpad, self._rank, least=0)
         if any(extra >= max(steps) for extra, *steps in zip(self.postpad, self.stride, self.dilation, strict=True)):
-            raise ModuleError(f"{self}: postpad must be less than stride or dilation, got {postpad!r}")
+            raise ConflictError(f"{self}: postpad must be less than stride or dilation, got {postpad!r}")
         self._createFilters(inmaps, outmaps, size, True, initscheme, wscale, empty)
 
     def updateData(self, data: GPUArray) -> None:

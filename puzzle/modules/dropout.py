@@ -28,6 +28,7 @@ class Dropout(PointwiseModule):
 
     rands: Any = Transient()
     _unreadByBackward = ("inData", "data")
+    _dependsOnMode = True
 
     def __init__(
         self,

@@ -88,9 +88,6 @@ class Embedder(WeightedModule):
         onHost = not isinstance(data, GPUArray) and not isNest(data)
         return super()._admit(to_gpu(numbersIn(self, data, ModuleError)) if onHost else unconverted(data))
 
-    def _arguments(self) -> dict[str, Any] | None:
-        return self._amended(Embedder, learnable=self.learnable)
-
     def _wordsByIndex(self, vocabulary: Mapping[str, int]) -> list[str]:
         words = {wholeNumber(self, f"the index of {word!r}", index, 0): word for word, index in vocabulary.items()}
         if unused := [index for index in range(len(vocabulary)) if index not in words]:

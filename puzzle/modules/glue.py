@@ -69,6 +69,6 @@ class Glue(Router):
     def _watches(self) -> Iterable[Module]:
         return [module for module in (self.modules or {}).values() if isinstance(module, Module)]
 
-    def _arguments(self) -> dict[str, Any] | None:
-        names = "modules", "fwdGlue", "bwdGlue", "fwdShapeGlue", "bwdShapeGlue"
-        return self._amended(Glue, **{name: getattr(self, name) for name in names})
+    def _learnsInUpdateGrad(self) -> bool:
+        """It may run the backward passes of the modules that it holds."""
+        return self.bwdGlue is not None and any(module.getVarTable() for module in self._watches())

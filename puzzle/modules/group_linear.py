@@ -61,6 +61,10 @@ class GroupLinear(WeightedModule):
             weights = createTensorWithScheme(initscheme, shape, wscale, self._sizes) if useW else None
             self._createVariables(weights, (own, self._sizes[1]))
 
+    @property
+    def _sampleAxis(self) -> int:  # type: ignore[override]
+        return self.batchDim
+
     def updateData(self, data: GPUArray) -> None:
         groups = self._groupsFor(data.shape)
         result = _forEach(self._swapped(data), groups)

@@ -12,6 +12,7 @@ from puzzle.arguments import realNumber
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.device.array import Shape
 from puzzle.errors import ModuleError
+from puzzle.notices import warn
 from puzzle.variable import aboutToBeLoaded
 
 if TYPE_CHECKING:
@@ -63,6 +64,10 @@ def createTensorWithScheme(
     if kind in (InitScheme.gaussian, InitScheme.uniform):
         realNumber(f"initscheme {kind}", "wscale", wscale)
 
+    if isinstance(wscale, bool) and not aboutToBeLoaded.get():
+        warn(
+            "initscheme", f"wscale is {wscale}, which looks meant for another argument; name it, as in useBias={wscale}"
+        )
     reserveWeights(shape)
     weights = np.zeros(shape, dtype)
     for start in range(0, 0 if aboutToBeLoaded.get() else weights.size, CHUNK):

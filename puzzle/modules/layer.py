@@ -1,17 +1,14 @@
 """What the built-in layers share."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from puzzle import settings
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.blend import blendInto
-from puzzle.modules.construction import argumentsOf
 from puzzle.modules.module import Module
 from puzzle.modules.transient import Transient
 from puzzle.nesting import arraysIn
@@ -38,6 +35,7 @@ class Layer(Module):
     """A subclass's `dataShapeFrom` raises for a shape that it cannot take, and so serves as its check."""
 
     _shared: Any = Transient()
+    _windowOptions: ClassVar[tuple[str, ...]] = ()  # The options that went through `perAxis`.
 
     def checkDataShape(self, shape: Any) -> None:
         self.dataShapeFrom(shape)
@@ -58,7 +56,7 @@ class Layer(Module):
         return None
 
     def _admit(self, data: Any) -> Any:
-        self._shared = None
+        self.__dict__["_shared"] = None
         return super()._admit(data)
 
     def _once(self, grad: Any, compute: Callable[[Any], R], afresh: bool = False) -> R:
@@ -69,10 +67,10 @@ class Layer(Module):
         result: R = self._shared[2]
         return result
 
-    def _amended(self, cls: type[Module], **current: Any) -> dict[str, Any] | None:
-        """The recorded arguments with their current values, unless a subclass has a constructor of its own."""
-        arguments = argumentsOf(self)
-        return arguments | current if arguments and type(self).__init__ is cls.__init__ else arguments
+    def _asArgument(self, option: str, value: Any) -> Any:
+        """A window over one axis is kept as that of an image of height one."""
+        isWidened = getattr(self, "_rank", None) == 1 and option in self._windowOptions and np.shape(value) == (2,)
+        return value[1] if isWidened else value
 
     def _gradientOf(self, name: str) -> GPUArray | None:
         """Where a variable's gradient goes, if it needs one."""
@@ -120,10 +118,6 @@ class Layer(Module):
             yield
         except ArrayError as error:
             raise ModuleError(f"{self}: {error}") from None
-
-    def _warn(self, message: str) -> None:
-        if settings.showWarnings:
-            logging.getLogger("puzzle").warning("%s %s", self, message)
 
 
 def plainShapes(shapes: Any) -> Any:

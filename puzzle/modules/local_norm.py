@@ -58,6 +58,7 @@ class LCN(LRN):
     """
 
     means: Any = Transient()
+    _derivedAttributes = ("size", "pad")
 
     def __init__(
         self,
@@ -84,6 +85,7 @@ class SubtractMean(SameShapeModule):
 
     means: Any = Transient()
     _unreadByBackward = ("inData", "data", "means")
+    _derivedAttributes = ("pad",)
 
     def __init__(self, size: int = 5, includePad: bool = True, name: str | None = None) -> None:
         super().__init__(name)
@@ -95,6 +97,9 @@ class SubtractMean(SameShapeModule):
 
     def updateGrad(self, grad: GPUArray) -> None:
         self.grad = local_norm.subtractMeansBackward(grad, Neighbourhood(PLANE, self.size[0]), self.includePad)
+
+    def _asArgument(self, option: str, value: Any) -> Any:
+        return value[0] if option == "size" and isinstance(value, tuple | list) and len(set(value)) == 1 else value
 
     def _checkShape(self, shape: Shape) -> None:
         self._expectMaps(shape, 2)

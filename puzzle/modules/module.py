@@ -12,18 +12,23 @@ from puzzle import registry, settings
 from puzzle.checkpoint import hdf as files
 from puzzle.checkpoint.blueprint import describe
 from puzzle.checkpoint.state import loadState, saveNet
-from puzzle.device.array import GPUArray, adopted, misplaced, numbersIn, to_gpu, upload
+from puzzle.columns import Columns, hasColumns
+from puzzle.configurable import Configurable
+from puzzle.device.array import GPUArray, adopted, allocate, misplaced, moveInto, numbersIn, to_gpu, upload
 from puzzle.device.devices import currentDevice
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.vector import addScaled
-from puzzle.modules.construction import argumentsOf, recording, registered
+from puzzle.modules.construction import argumentsOf, changeOption, isOption, registered
 from puzzle.modules.init_schemes import createTensorWithScheme
 from puzzle.modules.outline import outlineOf
+from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState, tellOfMissingGradients
+from puzzle.modules.state import assignWeight, expose, fitted, inUsersPass
 from puzzle.modules.summary import Summary, summaryOf
 from puzzle.modules.transient import Transient
 from puzzle.nesting import arraysIn, mapArrays, shapesOf, zerosLike
 from puzzle.node import Node
+from puzzle.notices import warn
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -39,7 +44,7 @@ class MemoryUnit(StrEnum):
     mb = "mb"
 
 
-class Module:
+class Module(Configurable):
     """A differentiable function with state.
 
     A subclass overrides `updateData`, which sets `self.data`; `updateGrad`, which sets `self.grad`; and,
@@ -63,23 +68,30 @@ class Module:
     createTensorWithScheme = staticmethod(createTensorWithScheme)
 
     _transients: ClassVar[tuple[str, ...]]
-    _builtIn: ClassVar[bool] = False  # True of our classes, but not of users' subclasses of them.
+    _refusal = ModuleError
+    _parameterNames: ClassVar[Mapping[str, str]] = {}  # For each option that its constructor knows by another name.
+    _derivedAttributes: ClassVar[tuple[str, ...]] = ()  # Attributes that its constructor works out from the options.
+    _dependsOnMode: ClassVar[bool] = False  # Its output differs between train and eval mode.
     _unreadByBackward: ClassVar[tuple[str, ...]] = ()  # What a handler may free right after forward.
     _readsOutput: ClassVar[bool] = False  # Backward then checks that nothing has written to it.
     _usesBatchStatistics: ClassVar[bool] = False  # It may need more than one sample to train on.
     _takesLists: ClassVar[bool] = False
     _runsUsersCode: ClassVar[bool] = False  # Ours, but its passes are functions that it was given.
+    _kernelAttrs: ClassVar[tuple[str, ...]] = ()  # The attributes that its kernels read, which must keep their form.
+    _holdsArrays: ClassVar[bool] = True  # Whereas a container's attributes are notes, which `getAttr` reads.
     _counters: ClassVar[tuple[str, ...]] = ()  # Integer attributes that a checkpoint keeps.
+    _sampleAxis: int | None = None  # Where it takes the samples to lie, if it has a use for both the first two axes.
     _hasInnerTie = False  # Two of its names are for one variable.
+    _call: tuple[tuple[Any, ...], dict[str, Any]] | dict[str, Any] | None = None  # Of its constructor.
+    _changedOptions: tuple[str, ...] = ()  # Since then.
+    _trainedColumns = Columns()  # Of the tables that it was trained on.
+    _givenColumns: Columns | None = None  # With those of the last input, which count once it is trained on.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._builtIn = cls.__module__.startswith("puzzle.")
         registry.enrol(cls, cls._builtIn)
-        if "__init__" in vars(cls):
-            cls.__init__ = recording(cls.__init__)  # type: ignore[method-assign]
+        cls._uncheckedNames = frozenset(("calctype", *cls._transients))
 
-    @recording
     def __init__(self, name: str | None = None) -> None:
         self.name = name
         self.vars: dict[str, Variable] = {}
@@ -92,6 +104,13 @@ class Module:
         self._outShapes: Any = None
         self._outVersion: int | None = None
         Module.reset(self)
+        if self._builtIn and not isinstance(name, str | None):
+            warn(self, f"it has taken {name!r:.80} for its name; check the order of its arguments")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for name in (*self.vars, *(self.attrs if self._holdsArrays else ())):
+            expose(self, name)
 
     def __str__(self) -> str:
         return f"Module {type(self).__name__} (name: {self.name})"
@@ -101,28 +120,38 @@ class Module:
 
     def __call__(self, data: Any) -> Any:
         """Run the forward pass. NumPy arrays are copied to the device and converted by value."""
-        self._outShapes = None
+        state = self.__dict__  # Writing to it is quicker than assigning, which is checked.
+        state["_outShapes"] = None
+        token = None if self._builtIn and not self._runsUsersCode else inUsersPass.set(True)
         try:
-            self.inData = data = self._admit(data if isinstance(data, GPUArray) else mapArrays(adopted, data))
+            state["inData"] = data = self._admit(data if isinstance(data, GPUArray) else self._fromOutside(data))
             self.updateData(data)
         except ArrayError as error:
             raise ModuleError(f"{self}: {error}") from error
+        finally:
+            if token is not None:
+                inUsersPass.reset(token)
         if self.data is None:
             raise ModuleError(f"{self}: updateData must set self.data")
-        self._outShapes = shapesOf(self.data)
-        self._outVersion = self.data.version if self._builtIn and self._readsOutput else None
+        state["_outShapes"] = shapesOf(self.data)
+        state["_outVersion"] = self.data.version if self._builtIn and self._readsOutput else None
         return self.data
 
     def backward(
         self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 0.0
     ) -> None:
         """Set `self.grad`; and, in train mode, each variable's gradient to momentum * old + scale * new."""
+        state = self.__dict__
+        token = None if self._builtIn and not self._runsUsersCode else inUsersPass.set(True)
         try:
             grad = self._admitGradient(grad)
-            self.grad = None
-            if updGrad:
+            state["grad"] = None
+            if updGrad or (updParamGrads and self.train and self._learnsInUpdateGrad()):
                 self.updateGrad(grad)
-            if updParamGrads and self.train:
+                state["grad"] = self.grad if updGrad else None
+            if updParamGrads and not self.train:
+                tellOfEvalMode(self)
+            elif updParamGrads:
                 if self._hasInnerTie and momentum != 1.0:  # Or it would be applied once for each name.
                     for var in set(self.vars.values()):
                         var._scaleGradient(momentum)
@@ -130,6 +159,9 @@ class Module:
                 self.accGradParams(grad, scale=scale, momentum=momentum)
         except ArrayError as error:
             raise ModuleError(f"{self}: {error}") from error
+        finally:
+            if token is not None:
+                inUsersPass.reset(token)
 
     def updateData(self, data: Any) -> None:
         raise NotImplementedError(f"{self} does not define updateData")
@@ -139,6 +171,8 @@ class Module:
 
     def accGradParams(self, grad: Any, scale: float = 1.0, momentum: float = 0.0) -> None:
         """Set each variable's gradient to momentum * old + scale * new."""
+        if self.vars and type(self).accGradParams is Module.accGradParams and "accGradParams" not in vars(self):
+            tellOfMissingGradients(self)
 
     def dataShapeFrom(self, shape: Any) -> Any:
         """The output's shape, given the input's."""
@@ -168,7 +202,7 @@ class Module:
         """
 
     def setVar(self, name: str, var: Variable) -> None:
-        """Register a variable, and bind its array as `self.<name>`. Two modules given one variable are tied."""
+        """Register a variable, whose array is then `self.<name>`. Two modules given one variable are tied."""
         if not isinstance(var, Variable):
             raise ModuleError(f"{self}: setVar expected a Variable, got {type(var).__name__}")
         if self.frozen and self.vars.get(name) is not var:
@@ -176,7 +210,7 @@ class Module:
             var._scaleGradient(0)
         self.vars[name] = var
         self._hasInnerTie = len(set(self.vars.values())) < len(self.vars)
-        setattr(self, name, var.data)
+        expose(self, name)
 
     def getVar(self, name: str) -> Variable:
         if name not in self.vars:
@@ -192,9 +226,11 @@ class Module:
         return table
 
     def setAttr(self, name: str, attr: Any) -> None:
-        """Register state that is not trained, and bind it as `self.<name>`."""
+        """Register state that is not trained, which is then `self.<name>`. Two modules may share an array."""
+        if self._builtIn and isinstance(held := self.attrs.get(name), GPUArray) and name in self._kernelAttrs:
+            attr = fitted(self, name, attr, held)
         self.attrs[name] = attr
-        setattr(self, name, attr)
+        expose(self, name)
 
     def hasAttr(self, name: str) -> bool:
         return name in self.attrs
@@ -215,11 +251,12 @@ class Module:
 
         Gradients still pass through. Batch norm uses its running statistics even in train mode; dropout goes on.
         """
+        for var in self.getVarTable():
+            if frozen or var.frozen:  # Any other may hold a gradient that awaits its step.
+                var._scaleGradient(0)
+            var.frozen = frozen
         for _, module in self._walk():
-            module.frozen = frozen
-            for var in module.vars.values():
-                var.frozen = frozen
-        self.zeroGradParams()
+            vars(module)["frozen"] = frozen
         self.reset()
         return self
 
@@ -243,26 +280,25 @@ class Module:
         return summaryOf(self, shape)
 
     def trainMode(self) -> None:
-        self.train = True
+        vars(self)["train"] = True
         self.reset()
 
     def evalMode(self) -> None:
-        self.train = False
+        vars(self)["train"] = False
         self.reset()
 
     def calcMode(self, T: DTypeLike) -> None:
-        """Compute in float16, float32 or float64. Variables' arrays are converted in place, and stay tied."""
+        """Compute in float16, float32 or float64. Arrays are converted in place, and stay tied or shared."""
         dtype = self._convertVariables(T)
         for name, attr in self.attrs.items():
             if isinstance(attr, GPUArray) and attr.dtype.kind == "f" and attr.dtype != dtype:
-                self.setAttr(name, attr.astype(dtype))
+                moveInto(attr, allocate(attr.shape, dtype, device=attr.device))
+                self.setAttr(name, attr)
         self.reset()
 
     def reset(self) -> None:
         """Forget the last pass."""
-        self._outShapes = self._outVersion = None
-        for name in self._transients:
-            setattr(self, name, None)
+        vars(self).update(dict.fromkeys(self._transients), _outShapes=None, _outVersion=None, _givenColumns=None)
 
     def node(self, *parents: Any) -> Node:
         """A `Node` that runs this module on the outputs of other nodes, for a `Graph`."""
@@ -273,7 +309,7 @@ class Module:
         hdf: Any = None,
         varlinks: dict[Variable, int] | None = None,
         name: str | None = None,
-        compress: str | None = "gzip",
+        compress: str | None = None,
         assumeUniqueNames: bool = False,
         withBlueprint: bool = True,
         isRoot: bool = True,
@@ -284,7 +320,7 @@ class Module:
         `assumeUniqueNames` leaves the containers out of them. Calls that share an open file and a dict as
         `varlinks` store a variable once.
         """
-        self.getVarTable()  # Refuses a faulty net.
+        tellOfLooseState(self)
         numbers = {} if varlinks is None else varlinks
         with files.closing(hdf, isRoot):
             return saveNet(self, hdf, numbers, name, compress, assumeUniqueNames, withBlueprint)
@@ -311,6 +347,67 @@ class Module:
     def getBlueprint(self) -> dict[str, Any]:
         """The class's name, its arguments and a container's children, as data that JSON can hold."""
         return describe(self)
+
+    def _noteCall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._call = args, kwargs
+
+    def _assignPublic(self, name: str, value: Any) -> None:
+        state = vars(self)
+        if name in state.get("vars", ()) and not self._hidesWeight(name, value):
+            assignWeight(self, name, value)
+        elif self._holdsArrays and name in state.get("attrs", ()) and (self._builtIn or value is not None):
+            Module.setAttr(self, name, value) if self._isBuilding or not self._builtIn else self.setAttr(name, value)
+        else:
+            super()._assignPublic(name, value)
+
+    def _hidesWeight(self, name: str, value: Any) -> bool:
+        """A user's module may put a view, or for one pass a rounded or normalised form, in its weight's place."""
+        held = self.vars[name].data
+        isView = isinstance(value, GPUArray) and value is not held and value._storage is held._storage
+        return inUsersPass.get() or (isView and not self._builtIn)
+
+    def _changeAttribute(self, name: str, value: Any) -> None:
+        if name == "name":
+            self._rename(value)
+        elif name == "frozen" and bool(value) != self.frozen:
+            self.freeze(bool(value))
+        elif name not in self.vars and self._isOption(name):
+            changeOption(self, name, value)
+        elif name in self._derivedAttributes:
+            self._refuseDerived(name, value)
+        else:
+            object.__setattr__(self, name, value)
+
+    def _refuseDerived(self, name: str, value: Any) -> None:
+        if not np.array_equal(value, getattr(self, name)):
+            raise ModuleError(f"{self}: {name} follows from its other options, so change one of those instead")
+
+    def _isOption(self, name: str) -> bool:
+        return isOption(self, name)
+
+    def _parameterFor(self, option: str) -> str:
+        return self._parameterNames.get(option, option)
+
+    def _asArgument(self, option: str, value: Any) -> Any:
+        """A value of the attribute, as the constructor takes it."""
+        return value
+
+    def _removeVar(self, name: str) -> None:
+        if self._builtIn:
+            raise ModuleError(f"{self}: it cannot do without {name}")
+        del self.vars[name]
+        vars(self)[name] = None
+
+    def _learnsInUpdateGrad(self) -> bool:
+        """A user's module with no `accGradParams` has only that method to find its variables' gradients in."""
+        cls = type(self)
+        hasOnlyThat = cls.accGradParams is Module.accGradParams and cls.updateGrad is not Module.updateGrad
+        return hasOnlyThat and "accGradParams" not in vars(self) and any(var._learns for var in self.vars.values())
+
+    def _fromOutside(self, data: Any) -> Any:
+        if hasColumns(data):
+            data, self._givenColumns = self._trainedColumns.aligned(self, "data", data)
+        return mapArrays(adopted, data)
 
     def _arguments(self) -> dict[str, Any] | None:
         return argumentsOf(self)
@@ -347,13 +444,13 @@ class Module:
     def _rebind(self, arrays: Mapping[Variable, tuple[GPUArray, GPUArray | None]]) -> None:
         """Give variables other data and gradients, in every module that holds them."""
         for var, (data, grad) in arrays.items():
-            var.data, var.grad = data, grad
+            vars(var).update(data=data, grad=grad)
         for _, module in self._walk():
-            for name, var in module.vars.items():
-                setattr(module, name, var.data)
+            for name in module.vars.keys() & vars(module).keys():
+                expose(module, name)
 
     def _rename(self, name: str) -> None:
-        self.name = name
+        vars(self)["name"] = name
 
     def _watches(self) -> Iterable[Module]:
         """Other modules whose arrays it reads in mid-step."""
@@ -378,7 +475,7 @@ class Module:
         dtype = self._stateType()
         for name, var in self.vars.items():
             var._convert(dtype)
-            setattr(self, name, var.data)
+            expose(self, name)
         return dtype
 
     def _admit(self, data: Any) -> Any:
@@ -389,12 +486,14 @@ class Module:
             raise ModuleError(f"{self}: expected one array, got a list of {len(list(arraysIn(data)))}")
         shapes = shapesOf(data)
         self.checkDataShape(shapes)
-        self._inShapes = shapes
+        self.__dict__["_inShapes"] = shapes
         return data
 
     def _admitGradient(self, grad: Any) -> Any:
         if self._outShapes is None:
             raise ModuleError(f"{self}: backward needs a forward pass before it, and after any reset or change of mode")
+        if self._givenColumns is not None and self.train:
+            self._trainedColumns = self._givenColumns
         if self._outVersion is not None:
             self._checkIntact(self.data, self._outVersion)
         grad = mapArrays(self._onDevice, grad if isinstance(grad, GPUArray) else mapArrays(adopted, grad))
@@ -432,6 +531,9 @@ class Module:
         elif dtype != self.calctype:
             wanted = np.dtype(self.calctype)
             raise ModuleError(f"{self}: expected {what} of type {wanted}, got {dtype}; use astype(np.{wanted})")
+
+
+Module._builtIn = False  # A bare one is only ever the base of a user's own.
 
 
 def _typeOf(array: GPUArray) -> np.dtype:

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from puzzle.errors import ModuleError
 from puzzle.gpuarray import empty
 from puzzle.kernels.random import RandomGenerator, globalRng
 from puzzle.kernels.vector import add, multiply
+from puzzle.modules.construction import ConflictError
 from puzzle.modules.pointwise import PointwiseModule
 from puzzle.modules.transient import Transient
 
@@ -37,6 +38,8 @@ class NoiseInjector(PointwiseModule):
 
     rands: Any = Transient()
     _unreadByBackward = ("inData", "data")
+    _parameterNames: ClassVar = {"type": "noisetype"}
+    _dependsOnMode = True
 
     def __init__(
         self,
@@ -54,7 +57,8 @@ class NoiseInjector(PointwiseModule):
         self.params = tuple(anyNumber(self, "each of params", value) for value in np.ravel(params).tolist())
         isUniform = self.type == NoiseType.uniform
         if len(self.params) != 2 or self.params[1] < (self.params[0] if isUniform else 0):
-            raise ModuleError(f"{self}: params must be {'(low, high)' if isUniform else '(mean, sigma)'}, got {params}")
+            error = ConflictError if len(self.params) == 2 else ModuleError
+            raise error(f"{self}: params must be {'(low, high)' if isUniform else '(mean, sigma)'}, got {params}")
         self.rng = rng or globalRng
         self.slicing = self._checkSlice("slicing", slicing)
         self._setInplace(inplace)

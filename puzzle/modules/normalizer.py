@@ -36,6 +36,12 @@ class Normalizer(SameShapeModule):
             raise ModuleError(f"{self}: expected {name} of shape {held.shape}, got {var.data.shape}")
         super().setVar(name, var)
 
+    def _changeAttribute(self, name: str, value: Any) -> None:
+        if name in ("scale", "bias") and isinstance(value, Variable | GPUArray):  # It was built empty.
+            self.setVar(name, value if isinstance(value, Variable) else Variable(value))
+        else:
+            super()._changeAttribute(name, value)
+
     def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
         if self.affine and any(self._gradientOf(name) is not None for name in self.vars):
             for name, fresh in zip(("scale", "bias"), self._once(grad, self._sums), strict=False):

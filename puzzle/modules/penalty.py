@@ -2,7 +2,7 @@ from enum import StrEnum
 
 from puzzle.arguments import oneOf, realNumber
 from puzzle.device.array import GPUArray, Shape
-from puzzle.kernels.formula import Value, where
+from puzzle.kernels.formula import Value, sign
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.scaling import lossScale
 from puzzle.modules.pointwise import SameShapeModule
@@ -17,7 +17,7 @@ class PenaltyMode(StrEnum):
 
 @elementwise
 def addSign(g: Value, x: Value, factor: Value, scale: Value) -> Value:
-    return g + where(x >= 0, factor, -factor) * scale
+    return g + sign(x) * factor * scale
 
 
 @elementwise

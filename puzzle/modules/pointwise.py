@@ -4,6 +4,7 @@ from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.fused import Argument, ElementwiseKernel
 from puzzle.modules.layer import Layer
+from puzzle.notices import warn
 
 
 class SameShapeModule(Layer):
@@ -20,7 +21,7 @@ class SameShapeModule(Layer):
     def _setInplace(self, inplace: bool) -> None:
         self.inplace = inplace
         if inplace:
-            self._warn("works in place, so it overwrites the arrays that it is given")
+            warn(self, "it works in place, so it overwrites the arrays that it is given")
 
     def _delivered(self, result: GPUArray, given: GPUArray) -> GPUArray:
         """A result that was computed apart, moved over the given array if the module is in place."""

@@ -3,10 +3,10 @@ from typing import Any, ClassVar
 
 from puzzle.arguments import perAxis
 from puzzle.device.array import GPUArray, Shape
-from puzzle.errors import ModuleError
 from puzzle.kernels.broadcast import meanOverPositionsBackward, sumOver
 from puzzle.kernels.pool_nd import avgPool, avgPoolBackward, maxPool, maxPoolBackward
 from puzzle.kernels.window import WindowND, windowOver
+from puzzle.modules.construction import ConflictError
 from puzzle.modules.conv import Extent
 from puzzle.modules.layer import Layer
 from puzzle.modules.transient import Transient
@@ -18,6 +18,7 @@ class PoolND(Layer):
     gradUsesOutData = True
     _unreadByBackward = ("inData", "data")
     _rank: ClassVar[int]
+    _windowOptions = ("size", "stride", "pad")
 
     def __init__(self, size: Extent = 2, stride: Extent = 2, pad: Extent = 0, name: str | None = None) -> None:
         super().__init__(name)
@@ -25,7 +26,7 @@ class PoolND(Layer):
         self.stride = perAxis(self, "stride", stride, self._rank)
         self.pad = perAxis(self, "pad", pad, self._rank, least=0)
         if any(margin >= extent for margin, extent in zip(self.pad, self.size, strict=True)):
-            raise ModuleError(f"{self}: pad must be less than size, or a window is all padding; got {pad} and {size}")
+            raise ConflictError(f"{self}: pad must be less than size, or a window is all padding; got {pad} and {size}")
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         self._expectMaps(shape, self._rank)
@@ -60,6 +61,7 @@ class MaxPoolND(PoolND):
 
     mask: Any = Transient()
     _depthMask: Any = Transient()
+    _parameterNames: ClassVar = {"withMask": "useMask"}
 
     def __init__(
         self, size: Extent = 2, stride: Extent = 2, pad: Extent = 0, useMask: bool = False, name: str | None = None

@@ -8,6 +8,7 @@ from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.modules.layer import Layer
+from puzzle.notices import warnOnce
 
 
 class Reshaping(Layer):
@@ -42,13 +43,11 @@ class Reshape(Reshaping):
         if min(self.shape, default=0) < -1 or self.shape.count(-1) > 1:
             raise ModuleError(f"{self}: a shape has at most one -1 and no other negative size, got {shape}")
         self.showWarnings = showWarnings
-        self._hasWarned = False
 
     def updateData(self, data: GPUArray) -> None:
         super().updateData(data)
-        if self.showWarnings and not self._hasWarned and self.data.shape[:1] != data.shape[:1]:
-            self._warn(f"changes the batch axis: {data.shape} becomes {self.data.shape}")
-            self._hasWarned = True
+        if self.showWarnings and self.data.shape[:1] != data.shape[:1]:
+            warnOnce(self, "batch", f"it changes the batch axis: {data.shape} becomes {self.data.shape}")
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         copied = [axis for axis, size in enumerate(self.shape) if size == 0]

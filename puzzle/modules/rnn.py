@@ -68,6 +68,8 @@ class RNN(WeightedModule):
     _unroundedDw: Any = Transient()  # In float16, `dw` may overflow before it is scaled.
 
     gradUsesOutData = True
+    _derivedAttributes = ("descRnn",)
+    _sampleAxis = 1
 
     def __init__(
         self,

@@ -42,6 +42,3 @@ class Slice(Layer):
         with self._blamed():
             basicIndex(parts)
         return parts
-
-    def _arguments(self) -> dict[str, Any] | None:
-        return self._amended(Slice, slc=self.slc)

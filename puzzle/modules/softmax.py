@@ -3,6 +3,8 @@ from typing import Any
 from puzzle.device.array import GPUArray, Shape
 from puzzle.kernels.softmax import softmax, softmaxBackward
 from puzzle.modules.pointwise import SameShapeModule
+from puzzle.modules.ranges import asProbabilities
+from puzzle.notices import warnOnce
 
 
 class SoftMax(SameShapeModule):
@@ -16,7 +18,9 @@ class SoftMax(SameShapeModule):
     _unreadByBackward = ("inData",)
 
     def updateData(self, data: GPUArray) -> None:
-        self.data = softmax(data)
+        if data.shape[1] == 1:
+            warnOnce(self, "one class", "over one class it gives only ones; for two classes, give it two, or use BCE")
+        self.data = asProbabilities(softmax(data), "SoftMax")
 
     def updateGrad(self, grad: GPUArray) -> None:
         self.grad = softmaxBackward(self.data, grad)

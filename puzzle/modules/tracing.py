@@ -15,6 +15,7 @@ import numpy as np
 from puzzle.arguments import wholeNumber
 from puzzle.errors import ModuleError
 from puzzle.kernels.random import globalRng
+from puzzle.tolerance import tolerating
 
 if TYPE_CHECKING:
     from puzzle.modules.module import Module
@@ -97,7 +98,7 @@ def _shapesOf(module: Module, shape: Any, found: Shapes) -> Shapes:
 
     # A rule from a base class knows nothing of a subclass's forward pass.
     if "dataShapeFrom" in vars(_definer(module, "dataShapeFrom", "updateData", "__call__")):
-        with contextlib.suppress(Exception):
+        with tolerating():
             result = _tidy(type(module).dataShapeFrom(module, shape))
             if all(id(child) in found for _, child in module._parts()):
                 return {id(module): (shape, result)}
@@ -123,6 +124,8 @@ def _run(module: Module, shape: Any) -> Shapes:
                 vars(part).pop("dataShapeFrom", None)
             try:
                 module(_zeros(shape, dtype))
+            except MemoryError:
+                raise
             except Exception as error:
                 errors.append(error)
                 continue
@@ -144,7 +147,7 @@ def _untouched(modules: list[Module]) -> Iterator[None]:
             state = original | dict.fromkeys((*module._transients, "_inShapes", "_outShapes")) | {"train": False}
             if isOpaque(module) and not module._builtIn:
                 for name in state.keys() - {"dataShapeFrom"}:
-                    with contextlib.suppress(Exception):  # A lock, an open file or the like is shared instead.
+                    with tolerating():  # A lock, an open file or the like is shared instead.
                         memo = dict(kept)
                         state[name], kept = copy.deepcopy(state[name], memo), memo
             module.__dict__ = state

@@ -9,14 +9,16 @@ from puzzle.device.array import GPUArray, Shape, isContiguous, permuted
 from puzzle.errors import ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.rearrange import axisIndex
+from puzzle.modules.construction import ConflictError
 from puzzle.modules.layer import Layer
+from puzzle.modules.ranges import keepingRange
 
 
 class Permutation(Layer):
     _unreadByBackward = ("inData", "data")
 
     def updateData(self, data: GPUArray) -> None:
-        self.data = _copied(permuted(data, self._order(data.ndim)))
+        self.data = keepingRange(_copied(permuted(data, self._order(data.ndim))), data)
 
     def updateGrad(self, grad: GPUArray) -> None:
         self.grad = _copied(permuted(grad, _inverse(self._order(grad.ndim))))
@@ -36,6 +38,8 @@ class Permutation(Layer):
 
 class Transpose(Permutation):
     """Axis i of the output is axis `axes[i]` of the input; None reverses them. `invaxes` is the way back."""
+
+    _derivedAttributes = ("invaxes",)
 
     def __init__(self, axes: Sequence[int] | None = None, name: str | None = None) -> None:
         super().__init__(name)
@@ -75,7 +79,7 @@ class MoveAxis(Permutation):
         super().__init__(name)
         self.src, self.dst = integer(self, "src", src), integer(self, "dst", dst)
         if src == dst:
-            raise ModuleError(f"{self}: src and dst must differ, got {src} for both")
+            raise ConflictError(f"{self}: src and dst must differ, got {src} for both")
 
     def _order(self, ndim: int) -> Sequence[int]:
         order = list(range(ndim))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from puzzle.arguments import realNumber
+from puzzle.configurable import Configurable
 from puzzle.device.array import GPUArray
 from puzzle.device.devices import CPU
 from puzzle.errors import OptimizerError
@@ -16,8 +17,11 @@ from puzzle.optimizers.states import State
 from puzzle.variable import Variable
 
 
-class Hook:
+class Hook(Configurable):
     """The base of what `optimizer.addHook` takes. Frozen variables are passed over."""
+
+    _refusal = OptimizerError
+    _keepsArguments = True
 
     def beforeStep(self, variables: Sequence[Variable]) -> None:
         """Called once for a step, with all that will be updated, before any hook is called for any of them."""

@@ -4,12 +4,14 @@ from typing import Any, ClassVar
 
 from puzzle.arguments import realNumber
 from puzzle.checkpoint import hdf as files
+from puzzle.configurable import Configurable
 from puzzle.device.array import misplaced
 from puzzle.device.devices import currentDevice
 from puzzle.errors import OptimizerError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.norm import statisticsType
 from puzzle.modules.module import Module
+from puzzle.modules.ownership import tellOfLooseState
 from puzzle.optimizers import storage
 from puzzle.optimizers.hooks import ClipGradNorm
 from puzzle.optimizers.states import GlobalStates, LocalStates, State, partOf
@@ -17,7 +19,7 @@ from puzzle.ranks import NodeInfo
 from puzzle.variable import Variable
 
 
-class Optimizer:
+class Optimizer(Configurable):
     """The base of every optimizer. Hyperparameters are attributes, and may be changed between steps.
 
     `schedule`, if set, is a function from the number of steps taken to a factor on `learnRate`. With the
@@ -27,6 +29,8 @@ class Optimizer:
 
     learnRate: float
     nodeinfo: NodeInfo | None = None
+    _refusal = OptimizerError
+    _uncheckedNames = frozenset(["t", "learnRate"])
     _ownsLearnRate: ClassVar[bool] = True  # False where PuzzleLib's files hold something else by that name.
     _countsMissedSteps: ClassVar[bool] = False  # True where the rule reads `_ownSteps`.
 
@@ -74,6 +78,7 @@ class Optimizer:
                 raise OptimizerError(f"{self}: {misplaced(var.data)}")
         if self.nodeinfo is not None:
             self.nodeinfo.comm._copyFromFirst(self, [var.data for var in mod.getVarTable()])
+        tellOfLooseState(mod)
         states = GlobalStates() if useGlobalState else LocalStates()
         states.match(mod, self.setupState)
         self.module, self.t, self._states = mod, 0, states
@@ -107,7 +112,7 @@ class Optimizer:
         self.learnRate = rate  # Subclasses read it, so it is where a schedule acts.
         try:
             for var, state, path in steps:
-                self._missed = states.missed.get(path, 0)
+                self.__dict__["_missed"] = states.missed.get(path, 0)
                 self._step(*partOf(var, state, parts[path]) if path in parts else (var, state))
         finally:
             self._missed = 0
@@ -125,7 +130,9 @@ class Optimizer:
 
     def setAttr(self, name: str, value: Any) -> None:
         """Set a hyperparameter, and have it listed by `getAttrDict` and saved."""
-        setattr(self, name, value)
+        if self._builtIn and not self._isBuilding and not hasattr(self, name):
+            self._refuseMisspelt(name, value)
+        object.__setattr__(self, name, value)
         if name not in self._attrNames:
             self._attrNames.append(name)
 

@@ -4,10 +4,16 @@ import math
 from collections.abc import Callable
 
 from puzzle.arguments import realNumber, wholeNumber
+from puzzle.configurable import Configurable
 from puzzle.errors import OptimizerError
 
 
-class StepDecay:
+class Schedule(Configurable):
+    _refusal = OptimizerError
+    _keepsArguments = True
+
+
+class StepDecay(Schedule):
     """Multiplies the rate by `factor` after each `every` steps."""
 
     def __init__(self, every: int, factor: float = 0.1) -> None:
@@ -18,7 +24,7 @@ class StepDecay:
         return self.factor ** (step // self.every)
 
 
-class CosineDecay:
+class CosineDecay(Schedule):
     """Falls along half a cosine from 1 to `floor` over `steps` steps, and stays there."""
 
     def __init__(self, steps: int, floor: float = 0.0) -> None:
@@ -29,7 +35,7 @@ class CosineDecay:
         return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * min(step / self.steps, 1))) / 2
 
 
-class WarmUp:
+class WarmUp(Schedule):
     """Rises evenly from 1 / `steps` to 1 over `steps` steps. Another schedule may `then` start from its own step 0."""
 
     def __init__(self, steps: int, then: Callable[[int], float] | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import numpy
 import pytest
+from scipy import sparse
 
 import puzzle.autodiff.numpy as np
 import puzzle.autodiff.symbolic as ad
@@ -28,7 +29,16 @@ ENTRANCES = {
 @pytest.mark.parametrize("entrance", ENTRANCES)
 @pytest.mark.parametrize(
     "data",
-    [numpy.timedelta64(3, "ns"), numpy.datetime64(3, "ns"), numpy.str_("3"), ["3"], 1j, numpy.zeros(1, "f,f")],
+    [
+        numpy.timedelta64(3, "ns"),
+        numpy.datetime64(3, "ns"),
+        numpy.str_("3"),
+        ["3"],
+        1j,
+        numpy.zeros(1, "f,f"),
+        numpy.ma.array([1.0], mask=True),
+        sparse.csr_matrix([[1.0]]),
+    ],
     ids=repr,
 )
 def test_what_is_no_real_number_is_refused(data, entrance):

@@ -38,10 +38,14 @@ def test_a_refused_change_leaves_everything_as_it_was(sgd):
     assert sgd.time == 1
 
 
-def test_a_name_that_means_nothing_is_reported_with_those_that_do(sgd, told):
-    sgd.learning_rate = sgd.params[0].value = Function(gain(1)).training = 0
-
-    assert [message.split("it has ")[-1] for message in told()] == ["lr, momentum", "const", "is_train"]
+def test_a_misspelt_setting_is_refused_with_the_right_name(sgd):
+    for owner, name, value, meant in [
+        (sgd, "learning_rate", 0, "lr"),
+        (sgd.params[0], "value", numpy.ones(1), "const"),
+        (Function(gain(1)), "training", False, "is_train"),
+    ]:
+        with pytest.raises(AutodiffError, match=f"did you mean '{meant}'"):
+            setattr(owner, name, value)
 
 
 def test_an_executor_follows_its_list(sgd):

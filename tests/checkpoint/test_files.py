@@ -132,10 +132,20 @@ def test_a_file_that_does_not_fit_changes_nothing(image, message):
 
 
 def test_damaged_compressed_weights_change_nothing():
-    net, image = small(), bytearray(small().save())
+    net, image = small(), bytearray(small().save(compress="gzip"))
     with h5py.File(io.BytesIO(image)) as file:
         chunk = file["params/4"].id.get_chunk_info(0)
     image[chunk.byte_offset + chunk.size // 2] ^= 1
+
+    with refused(net, "cannot load"):
+        net.load(image)
+
+
+def test_by_default_no_weights_are_deflated_and_a_flipped_bit_still_shows():
+    net, image = small(), bytearray(small().save())
+    with h5py.File(io.BytesIO(image)) as file:
+        assert {dataset.compression for dataset in file["params"].values()} == {None}
+        image[image.index(file["params/0"][()].tobytes())] ^= 1
 
     with refused(net, "cannot load"):
         net.load(image)

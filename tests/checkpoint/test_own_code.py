@@ -107,6 +107,7 @@ def test_arguments_come_back_as_they_were_and_in_order(value):
     assert repr(puzzle.load(module.save()).given) == repr(module.given)
 
 
+@pytest.mark.warned
 @pytest.mark.parametrize(
     "value",
     [object(), {1}, Mode.fast, Size(1, 2), np.floating, np.dtype("U3"), np.zeros(70000), len, Linear, Linear(1, 1)],

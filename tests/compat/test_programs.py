@@ -128,6 +128,7 @@ def test_a_validator_gives_the_share_of_mistakes_on_device_data(rng):
     assertClose(Calculator(net).calc(images), net(images))
 
 
+@pytest.mark.warned
 def test_vgg_training_is_timed_before_and_after_choosing_algorithms(rng, capsys):
     net = loadVGG(None, "16", withLinear=False)[:10]  # Two stages of five, under a small head.
     net.extend([M.Flatten(), M.Linear(128 * 2 * 2, 1000), M.SoftMax()])

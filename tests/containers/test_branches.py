@@ -211,6 +211,7 @@ def test_any_nesting_means_the_same_as_a_graph_out_of_place_and_after_a_checkpoi
     graph, expected = toGraph(net, unsafe=True), run(net, x)
     rebuilt = puzzle.load(graph.save())
     results = [run(graph, x), run(rebuilt, x)]
+    assert (rebuilt.getBlueprint(), list(rebuilt.modules)) == (graph.getBlueprint(), list(graph.modules))
     for module in net.getAllByType(m.MulAddConst):
         module.inplace = False
 
@@ -221,7 +222,6 @@ def test_any_nesting_means_the_same_as_a_graph_out_of_place_and_after_a_checkpoi
             assert_allclose(gradients[var], expected[2][var], rtol=1e-4, atol=1e-5)
     assert shapesOf(graph.data) == shapesOf(net.data) == graph.dataShapeFrom(shapesOf(x))
     assert graph.gradShapeFrom(shapesOf(graph.data)) == shapesOf(x)
-    assert (rebuilt.getBlueprint(), list(rebuilt.modules)) == (graph.getBlueprint(), list(graph.modules))
     assert puzzle.gradientCheck(chain(net, m.ToList(), m.Add()), x, np.zeros((3, 4)), MSE())
 
 

@@ -130,7 +130,8 @@ def readInMidEpoch(folder):
     with contextlib.suppress(DivergenceError):
         (trainer := trainerOf()).fit(spoilt, y, random=False, checkpoint=folder / "run.hdf", checkpointEvery=2)
     found["error"] = np.concatenate([state["mom"].get().ravel() for state in trainer.optimizer.states.values()])
-    (trainer := trainerOf()).fit(x, y, random=False, checkpoint=folder / "run.hdf")
+    with mock.patch("puzzle.settings.showWarnings", False):  # The data has been mended since.
+        (trainer := trainerOf()).fit(x, y, random=False, checkpoint=folder / "run.hdf")
     note("resumed")(trainer)
 
     (trainer := trainerOf()).optimizer.schedule = lambda t: 1 / (t != 2 or not isLast)

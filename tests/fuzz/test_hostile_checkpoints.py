@@ -220,7 +220,7 @@ def test_tied_zeros_are_an_honest_file_however_well_they_compress():
         layer.setVar("W", shared)
         layer._call[1]["empty"] = False  # As if each had drawn weights of its own first, which takes time.
 
-    assert len(image := net.save()) < 100_000
+    assert len(image := net.save(compress="gzip")) < 100_000
     assert puzzle.load(image).numOfParams() == 3000**2
 
 

@@ -85,6 +85,7 @@ def test_patience_stops_and_the_best_epoch_is_kept(where, tmp_path):
     assert where is True or float(puzzle.load(keep)[0].W) == weights[best]
 
 
+@pytest.mark.warned
 def test_a_metric_of_ones_own_can_be_monitored():
     x, values = np.ones((1, 1)), iter([math.nan, 2, 5, 5, 1, 9])
     trainer, metrics = trainerOf(chain(gain(0)), MSE()), {"score": lambda *_: next(values)}
@@ -215,6 +216,7 @@ def test_the_replay_draws_the_same_dropout():
             trainerOf(net, MSE(), batchsize=1).fit(np.ones((200, 1)), np.ones((200, 1)))
 
 
+@pytest.mark.warned
 @pytest.mark.parametrize(
     ("x", "y", "weights", "message"),
     [

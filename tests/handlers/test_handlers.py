@@ -48,6 +48,7 @@ def test_training_fits_a_linear_map(place, rng):
     assertClose(net.W, weights, 1e-3)
 
 
+@pytest.mark.warned
 @pytest.mark.parametrize("fromHost", [False, True])
 def test_samples_are_shuffled_anew_each_epoch(fromHost, place):
     recorder, x = Recorder(), np.arange(100, dtype=np.float32)[:, None]
@@ -62,6 +63,7 @@ def test_samples_are_shuffled_anew_each_epoch(fromHost, place):
     assert not set(map(frozenset, first)) & set(map(frozenset, second))
 
 
+@pytest.mark.warned
 def test_callbacks_see_the_counters_and_a_net_that_was_reset():
     recorder, x, seen = Recorder(), np.arange(7.0)[:, None], []
 
@@ -88,6 +90,7 @@ def test_a_seed_makes_a_run_repeat_even_when_a_callback_validates(rng):
     assert run(1, False) == run(1, False) == run(1, True) != run(2, False)
 
 
+@pytest.mark.warned
 @pytest.mark.parametrize("batchsize", [1, 4, 100])
 def test_a_short_last_batch_counts_by_its_samples(batchsize, place):
     x, zero = np.float32(np.sqrt([[2], [2], [2], [2], [12]])), np.zeros((5, 1))

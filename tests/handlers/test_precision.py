@@ -148,6 +148,7 @@ def test_gradients_that_the_optimizer_does_not_zero_add_up_unscaled_and_outlive_
     assert (float(trainer.module.getVar("W").grad), trainer.skippedSteps) == (3, 1)
 
 
+@pytest.mark.warned
 @pytest.mark.usefixtures("eitherPath")
 def test_an_overflow_leaves_running_statistics_as_they_were():
     norm = m.BatchNorm(1)

@@ -247,6 +247,7 @@ def test_a_wrong_shape_is_a_clear_error(spec, rng):
     assert wrong or type(module) in (modules.Identity, modules.ToList, modules.Glue)
 
 
+@pytest.mark.warned
 def test_an_empty_batch_gives_an_empty_result(case, spec):
     module, x, _ = case
     module.evalMode()

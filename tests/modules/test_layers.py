@@ -91,6 +91,7 @@ def test_batch_norm_survives_a_large_mean():
     assert_allclose(y.get().ravel(), [-1.3416, -0.4472, 0.4472, 1.3416], atol=1e-3)
 
 
+@pytest.mark.warned
 def test_batch_norm_tracks_statistics_and_evaluates_with_them(rng):
     norm, first, second = BatchNorm2D(3), 2 + normal(rng, 4, 3, 2, 5), 3 * normal(rng, 4, 3, 2, 5)
     over = {"axis": (0, 2, 3), "keepdims": True}
@@ -292,7 +293,6 @@ def test_dropout_of_nothing_passes_everything_in_float16():
 @pytest.mark.parametrize("name", ["initFactor", "minFactor"])
 def test_batch_norm_refuses_a_factor_above_one(name):
     layer = m.BatchNorm(1)
-    setattr(layer, name, 5)
-    for misuse in (lambda: m.BatchNorm(1, **{name: 5}), lambda: layer([[0], [1]])):
+    for misuse in (lambda: m.BatchNorm(1, **{name: 5}), lambda: setattr(layer, name, 5)):
         with pytest.raises(ModuleError, match=r"must be from 0 to 1, got .*5"):
             misuse()

@@ -1,6 +1,7 @@
 """Errors and gradients of every cost that PyTorch also has, on random shapes."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -34,6 +35,7 @@ def test_costs_of_each_element(shape, rng):
     assertAgrees(c.Hinge(), pred, np.sign(target), lambda p, t: functional.margin_ranking_loss(p, 0 * p, t, 1))
 
 
+@pytest.mark.warned
 @given(shapes, generators)
 def test_costs_of_classes(shape, rng):
     pred, labels, weights = (

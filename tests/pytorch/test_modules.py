@@ -185,6 +185,7 @@ def test_layers_of_matrices(shape, transposed, rng):
     assertAgrees(padded, picks, lambda x, W: functional.embedding(x + 1, functional.pad(W, (0, 0, 1, 0))), rng)
 
 
+@pytest.mark.warned
 @pytest.mark.parametrize(
     ("build", "peer"),
     [

@@ -32,7 +32,7 @@ class Executor(Settings):
     CPU it works in float64 if any feed or parameter is; otherwise in float32.
     """
 
-    _fixed = ("use_gpu",)
+    _fixedNames = ("use_gpu",)
 
     def __init__(self, eval_list: Sequence[Node], use_gpu: bool = False) -> None:
         self.eval_node_list = list(eval_list)

@@ -53,8 +53,7 @@ class Variable(Node):
 class Parameter(Node, Settings):
     """A weight. Each run takes its value from `const`, which optimizers update in place."""
 
-    _settings = ("const",)
-    _fixed = ("serial",)
+    _fixedNames = ("serial",)
 
     def __init__(self, name: str, init: Any) -> None:
         super().__init__(name)

@@ -23,7 +23,8 @@ class Optimizer(Settings):
     """Its rates may be assigned between steps."""
 
     time = 0
-    _fixed = ("cost", "params", "use_gpu")
+    _rateNames: tuple[str, ...] = ()
+    _fixedNames = ("cost", "params", "use_gpu")
 
     def __init__(self, cost: Node, params: Sequence[Parameter], lr: float, use_gpu: bool, states: int) -> None:
         self.cost, self.params, self.use_gpu = cost, list(dict.fromkeys(params)), use_gpu
@@ -39,7 +40,7 @@ class Optimizer(Settings):
         return type(self).__name__
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._settings:
+        if name in self._rateNames:
             value = value.item() if isinstance(value, np.ndarray | Array) and value.size == 1 else value
             value = realNumber(self, name, value, 1 if name.startswith("beta") else math.inf, OptimizerError)
         super().__setattr__(name, value)
@@ -76,7 +77,7 @@ class Optimizer(Settings):
 class SGD(Optimizer):
     """v = momentum * v - lr * g; p += v."""
 
-    _settings = ("lr", "momentum")
+    _rateNames = ("lr", "momentum")
 
     def __init__(
         self, cost: Node, params: Sequence[Parameter], lr: float = 0.1, momentum: float = 0.9, use_gpu: bool = False
@@ -91,7 +92,7 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """p -= lr * m / (sqrt(v) + eps), with m and v the bias-corrected running means of g and g^2."""
 
-    _settings = ("lr", "beta1", "beta2", "eps")
+    _rateNames = ("lr", "beta1", "beta2", "eps")
 
     def __init__(
         self,

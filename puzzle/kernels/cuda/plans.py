@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 import threading
-import warnings
 from collections.abc import Iterator
 from enum import Enum
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ import cupy
 import numpy as np
 
 from puzzle import settings
+from puzzle.console import warnOfSlowness
 from puzzle.device.array import GPUArray, Shape, addressOf, allocate
 from puzzle.device.devices import Device, currentDevice
 from puzzle.kernels.dispatch import HALF, SINGLE
@@ -141,7 +141,7 @@ def planFor(which: Pass, geometry: Geometry, dtype: np.dtype) -> Plan | None:
     if plan.index is None and dtype == SINGLE and not _warned.is_set():  # float16 tries again in float32.
         _warned.set()
         message = f"cuDNN has no plan for {which.name} of {geometry}; puzzle uses its slower portable convolution there"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warnOfSlowness(message)
     return None if plan.index is None else plan
 
 
@@ -169,7 +169,7 @@ def _cudnn() -> Any:
         cudnn.backend_version()
     except (ImportError, OSError, RuntimeError) as error:
         message = f"puzzle is using its slower portable convolutions, because cuDNN cannot be loaded ({error})"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warnOfSlowness(message)
         return None
     return cudnn
 

@@ -1,0 +1,36 @@
+"""Telling one set of data from another, to notice a checkpoint of the wrong run or ranks that disagree."""
+
+import math
+import zlib
+from typing import Any
+
+import numpy as np
+
+from puzzle.handlers import samples
+from puzzle.nesting import arraysIn
+
+PIECE_VALUES = 1 << 18
+MOST_PIECES = 256  # Larger data is sampled evenly, so that a run starts at once.
+
+
+def checksumOfLabels(pair: Any) -> int | None:
+    """Of what `streams.labelled` returned, if they are in the host's memory. It tells one random split from another."""
+    labels = next(arraysIn(pair[1])) if isinstance(pair, list) else None
+    return zlib.crc32(np.ascontiguousarray(labels).data) if type(labels) is np.ndarray else None
+
+
+def fingerprintOf(pair: Any) -> int | None:
+    """Of all the arrays' values, wherever and in whichever type they are held. Batches from an iterable have none."""
+    if not isinstance(pair, list):
+        return None
+    checksum = 0
+    for array in arraysIn(pair):
+        checksum = zlib.crc32(repr(tuple(array.shape)).encode(), checksum)
+        if samples.isLazy(array):  # The folder may have moved.
+            checksum = zlib.crc32("/".join(file.name for file in array.files).encode(errors="replace"), checksum)
+            continue
+        rows = max(1, PIECE_VALUES // max(1, math.prod(array.shape[1:])))
+        for first in range(0, array.shape[0], rows * math.ceil(array.shape[0] / rows / MOST_PIECES)):
+            with np.errstate(all="ignore"):
+                checksum = zlib.crc32(np.ascontiguousarray(array[first : first + rows], np.float32).data, checksum)
+    return checksum

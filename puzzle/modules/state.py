@@ -1,0 +1,79 @@
+"""`layer.W` and `norm.mean`: views of a module's `vars` and `attrs`, so that each value is kept in one place."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from puzzle.device.array import GPUArray, Shape, adopted, numbersIn, upload
+from puzzle.errors import ModuleError
+from puzzle.kernels.layout import contiguous
+from puzzle.kernels.portable import asType
+from puzzle.notices import warnOnce
+from puzzle.variable import Variable
+
+if TYPE_CHECKING:
+    from puzzle.modules.module import Module
+
+inUsersPass = ContextVar("inUsersPass", default=False)  # A pass of a module of the user's own is under way.
+
+
+class StateView:
+    """An instance's own attribute of the same name hides it, so modules without such state are not affected."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Module | None, owner: type | None = None) -> Any:
+        if module is not None:
+            if (var := module.vars.get(self.name)) is not None:
+                return var.data
+            if self.name in module.attrs:
+                return module.attrs[self.name]
+        raise AttributeError(f"{getattr(owner, '__name__', 'Module')!r} object has no attribute {self.name!r}")
+
+
+def expose(module: Module, name: str) -> None:
+    """Make `module.<name>` give the variable's array, or the attribute, of that name."""
+    found = next((vars(cls)[name] for cls in type(module).__mro__ if name in vars(cls)), StateView(name))
+    if isinstance(found, StateView):
+        setattr(type(module), name, found)
+        vars(module).pop(name, None)
+    else:  # The class has a default or a property of its own there.
+        object.__setattr__(module, name, module.vars[name].data if name in module.vars else module.attrs[name])
+
+
+def assignWeight(module: Module, name: str, value: Any) -> None:
+    """The variable gets the new array and keeps its ties, rates and optimizer's state. The old array is left alone."""
+    var = module.vars[name]
+    if isinstance(value, Variable):
+        module.setVar(name, value)
+    elif value is None:
+        module._removeVar(name)
+    elif not isinstance(value, GPUArray) or _isAlike(value.shape, var.data.shape):
+        var.data = fitted(module, name, value, var.data)
+        module.setVar(name, var)  # A subclass may keep views of it.
+    else:
+        fresh = Variable(value, withgrad=var.grad is not None, updater=var.updater, postUpdater=var.postUpdater)
+        fresh.learnRate, fresh.momRate, fresh._wc, fresh.frozen = var.learnRate, var.momRate, var._wc, var.frozen
+        module.setVar(name, fresh)
+        warnOnce(module, name, f"{name} goes from shape {var.data.shape} to {value.shape}, as a new variable")
+
+
+def fitted(module: Module, name: str, value: Any, like: GPUArray) -> GPUArray:
+    """The value as a device array that can stand for `like`; the very same array, if it can."""
+    if not isinstance(value := adopted(value), GPUArray) or value.device is not like.device:
+        value = upload(numbersIn(module, value, ModuleError), like.dtype, device=like.device)
+    if not _isAlike(value.shape, like.shape):
+        raise ModuleError(f"{module}: expected {name} of shape {like.shape}, got {value.shape}")
+    array = contiguous(asType(value, like.dtype))
+    return array if array.shape == like.shape else array.reshape(like.shape)
+
+
+def _isAlike(first: Shape, second: Shape) -> bool:
+    """Other toolkits keep a bias as (maps,), without our axes of one. A row is still not a column."""
+    return first == second or (len(first) != len(second) and _squeezed(first) == _squeezed(second))
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
