@@ -86,7 +86,9 @@ class Configurable:
         """Replace a public attribute, after the constructor has run."""
         if self._keepsArguments and self._builtIn and name in (parameters := parametersOf(type(self))):
             arguments = {key: getattr(self, key) for key in parameters} | {name: value}
-            value = getattr(type(self)(**arguments), name)
+            checked = getattr(type(self)(**arguments), name)
+            isFit = type(checked) is type(value) and getattr(checked, "dtype", None) == getattr(value, "dtype", None)
+            value = value if isFit else checked  # The program may go on to write to its array.
         object.__setattr__(self, name, value)
 
     def _noteCall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -145,7 +147,7 @@ def _watched(init: Callable[..., None]) -> Callable[..., None]:
             return init(self, *args, **kwargs)
         if type(self).__init__ is construct:
             self._noteCall(args, kwargs)
-        self._isBuilding = True
+        vars(self)["_isBuilding"] = True
         try:
             return init(self, *args, **kwargs)
         finally:
@@ -168,4 +170,4 @@ def _couldReplace(value: Any, held: Any, countsAnyKind: bool) -> bool:
         return isinstance(value, (tuple, *NUMBERS))
     if isinstance(value, (*NUMBERS, list)):
         return False
-    return held is None or type(value) is type(held) or (hasattr(value, "shape") and hasattr(held, "shape"))
+    return held is None or type(value) is type(held) or (hasattr(type(value), "shape") and hasattr(type(held), "shape"))

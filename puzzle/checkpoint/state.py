@@ -66,8 +66,8 @@ def saveNet(
                     fresh[var] = first + len(fresh)
                     contents.add(f"params/{fresh[var]}", var.data, compress)
                 contents.add(f"links/{key}.{varName}", np.int64(numbers[var] if var in numbers else fresh[var]))
-            for counter in module._counters:
-                contents.add(f"counters/{key}.{counter}", np.int64(getattr(module, counter)))
+            for counter, count in module._savedCounters().items():
+                contents.add(f"counters/{key}.{counter}", np.int64(count))
             if module._trainedColumns.names:
                 contents.add(f"columns/{path}.names", json.dumps(module._trainedColumns.names))
             isContainer = module._children() is not None
@@ -160,7 +160,9 @@ def _changes(entry: Entry, file: hdf.Reader, seen: dict[Variable, bool], groups:
 
     counters = {counter: f"counters/{key}.{counter}" for counter in module._counters}
     if all(place in file for place in counters.values()):
-        yield functools.partial(vars(module).update, {name: file.integer(place) for name, place in counters.items()})
+        yield functools.partial(
+            module._restoreCounters, {name: file.integer(place) for name, place in counters.items()}
+        )
     else:
         yield module._guessCounters
     if (place := f"columns/{path}.names") in file:

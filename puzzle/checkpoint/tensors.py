@@ -25,7 +25,9 @@ def saveSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:
     The keys are dotted paths, as `getVar` takes them. A tied variable is stored under its first.
     """
     tensors = {key: array.get() for key, array in _arraysOf(net).items()}
-    tensors |= {key: np.array(getattr(*place), np.int64) for key, place in _countersOf(net).items()}
+    tensors |= {
+        key: np.array(module._savedCounters()[name], np.int64) for key, (module, name) in _countersOf(net).items()
+    }
     content = need("safetensors.numpy", "saveSafetensors").save(tensors)
     with explaining(net, "save", path):
         writeAtomically(Path(path), content)
@@ -76,7 +78,7 @@ def fill(net: Saved, tensors: Mapping[str, np.ndarray], failure: str) -> None:
     for key, array in arrays.items():
         array.set(tensors[key])
     for key, (module, name) in counters.items():
-        vars(module).update({name: int(tensors[key])}) if key in tensors else module._guessCounters()
+        module._restoreCounters({name: int(tensors[key])}) if key in tensors else module._guessCounters()
 
 
 def listed(keys: list[str]) -> str:

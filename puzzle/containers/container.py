@@ -35,6 +35,7 @@ class Container(Module):
     _takesLists = True
     _holdsArrays = False
     _holdsNotes = True
+    _childHolders: ClassVar[tuple[str, ...]] = ("modules",)
     _refusal = ContainerError
     _isSlice = False  # Its children, and their last pass, are another container's.
 
@@ -125,13 +126,13 @@ class Container(Module):
         return self._attrKey(name) in self.attrs
 
     def trainMode(self) -> None:
-        vars(self)["train"] = True
+        self._setOwnMode(True)
         for child in self._children().values():
             child.trainMode()
         Module.reset(self)
 
     def evalMode(self) -> None:
-        vars(self)["train"] = False
+        self._setOwnMode(False)
         for child in self._children().values():
             child.evalMode()
         Module.reset(self)
@@ -209,7 +210,7 @@ class Container(Module):
 
     def _rename(self, name: str) -> None:
         attrs = {key.removeprefix(self._attrKey("")): attr for key, attr in self.attrs.items()}
-        vars(self)["name"] = name
+        super()._rename(name)
         self.attrs = {self._attrKey(key): attr for key, attr in attrs.items()}
 
     def _changeAttribute(self, name: str, value: Any) -> None:
@@ -219,6 +220,12 @@ class Container(Module):
             super()._changeAttribute(name, value)
         if name == "modules":
             Container._lastEdit = object()
+
+    def _setOwnMode(self, train: bool) -> None:
+        if self._builtIn:
+            vars(self)["train"] = train  # Assigning it would call `trainMode` again.
+        else:
+            self.train = train
 
     def _checkNewName(self, name: str, value: Any) -> None:
         if self._builtIn and isinstance(value, Module) and self.modules.get(name, value) is not value:

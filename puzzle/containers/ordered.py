@@ -15,6 +15,7 @@ from puzzle.notices import warnOnce
 class OrderedContainer(Container):
     """`graph` lists the children. Index by name, by position, or by a slice, which shares the modules."""
 
+    _childHolders = ("modules", "graph")
     _agreedChildren: tuple[list[Module], dict[str, Module]] = ([], {})  # `graph` and `modules`, when they last agreed.
 
     def __init__(self, name: str | Module | Iterable[Module] | None = None) -> None:
@@ -27,8 +28,7 @@ class OrderedContainer(Container):
             self.extend([name] if isinstance(name, Module) else name)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Module]:
-        self._children()
-        return iter(self.graph)
+        return iter(self._inOrder())
 
     def __getitem__(self, item: str | int | slice) -> Any:
         self._children()
@@ -86,6 +86,10 @@ class OrderedContainer(Container):
         if (self.graph, self.modules) != self._agreedChildren:
             self._followEdits()
         return self.modules
+
+    def _inOrder(self) -> list[Module]:
+        self._children()
+        return self.graph
 
     def _noteAgreement(self) -> None:
         self._agreedChildren = list(self.graph), dict(self.modules)

@@ -50,7 +50,7 @@ class Parallel(OrderedContainer):
             child.optimizeForShape(item, memlimit)
 
     def _paired(self, shapes: Any) -> Iterator[tuple[Module, Any]]:
-        return zip(self, self._expectItems(shapes, len(self.graph), "child"), strict=True)
+        return zip(self._inOrder(), self._expectItems(shapes, len(self.graph), "child"), strict=True)
 
     def _emptyPart(self, part: slice) -> Parallel:
         return Parallel()

@@ -57,17 +57,17 @@ class Sequential(OrderedContainer):
         self.grad = grad if updGrad else None
 
     def dataShapeFrom(self, shape: Any) -> Any:
-        for child in self:
+        for child in self._inOrder():
             shape = child.dataShapeFrom(shape)
         return shape
 
     def gradShapeFrom(self, shape: Any) -> Any:
-        for child in reversed(list(self)):
+        for child in reversed(self._inOrder()):
             shape = child.gradShapeFrom(shape)
         return shape
 
     def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
-        for child in self:
+        for child in self._inOrder():
             child.optimizeForShape(shape, memlimit)
             if child is not self.graph[-1]:
                 shape = child.dataShapeFrom(shape)

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -130,7 +132,11 @@ class Handler(Configurable):
         """For a subclass: called after each macro-batch, and before the callback of the same name."""
 
     def _hasOwn(self, name: str) -> bool:
-        return getattr(type(self), name) is not getattr(Handler, name)
+        """A method of that name that takes other arguments is something else, such as the program's callback."""
+        if getattr(type(self), name) is not getattr(Handler, name):
+            with contextlib.suppress(TypeError):
+                return bool(inspect.signature(getattr(self, name)).bind(0, 1, None))
+        return False
 
     def _callOwn(self, name: str, *args: Any) -> None:
         if self._hasOwn(name):

@@ -1,4 +1,5 @@
 import math
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -55,6 +56,7 @@ class BatchNormND(Normalizer):
     _dependsOnMode = True
     _kernelAttrs = ("mean", "var")
     _counters = ("numOfProps",)
+    _sizeOptions = ("maps", "size")
     _usedBatch = False  # In the last pass, whatever the mode is by the time of backward.
     _isRestarted = False  # The program has set the count back, so that the next batch replaces the statistics.
     _rank: ClassVar[int]
@@ -134,18 +136,16 @@ class BatchNormND(Normalizer):
     def _tracks(self) -> bool:
         return self.train and not self.frozen
 
-    def _track(self, variance: GPUArray, count: int) -> None:
+    def _track(self, variance: GPUArray, values: int) -> None:
         running = self.mean, self.var
         earlier = [allocate(array.shape, array.dtype) for array in running]
-        batches = self.numOfProps
-        if not batches and not self._isRestarted:  # Statistics that were filled in by hand must not be replaced.
-            self._guessCounters()
+        batches, count = self.numOfProps, self.numOfProps or self._savedCounters()["numOfProps"]
         self._tellOfTwins()
-        factor = max(self.initFactor / (self.numOfProps + 1), self.minFactor)
+        factor = max(self.initFactor / (count + 1), self.minFactor)
         skipsOverflow = isinstance(lossScale.get(), GPUArray)  # In mixed precision, training goes on after one.
-        rates = factor, factor * count / (count - 1), float(skipsOverflow)
+        rates = factor, factor * values / (values - 1), float(skipsOverflow)
         movedStatistics(*running, self.savemean, variance, *rates, out=(*running, *earlier))
-        vars(self).update(_earlierStatistics=(*earlier, batches), numOfProps=self.numOfProps + 1)
+        vars(self).update(_earlierStatistics=(*earlier, batches), numOfProps=count + 1)
 
     def _tellOfTwins(self) -> None:
         """Each layer notes on its `scale` whose statistics go with it."""
@@ -165,8 +165,18 @@ class BatchNormND(Normalizer):
 
     def _guessCounters(self) -> None:
         """Statistics that have moved from their start count as settled, or the next batch would replace them."""
-        hasMoved = recalled(self.mean).any() or (recalled(self.var) != 1).any()
-        vars(self)["numOfProps"] = GUESSED_BATCHES if hasMoved else 0
+        vars(self)["numOfProps"] = GUESSED_BATCHES * self._hasMoved()
+
+    def _savedCounters(self) -> dict[str, int]:
+        """So do those that were filled in by hand."""
+        return {"numOfProps": self.numOfProps or GUESSED_BATCHES * (not self._isRestarted and self._hasMoved())}
+
+    def _restoreCounters(self, counts: Mapping[str, int]) -> None:
+        super()._restoreCounters(counts)
+        self._isRestarted = not self.numOfProps and self._hasMoved()
+
+    def _hasMoved(self) -> bool:
+        return bool(recalled(self.mean).any() or (recalled(self.var) != 1).any())
 
     def _changeAttribute(self, name: str, value: Any) -> None:
         super()._changeAttribute(name, value)
@@ -183,7 +193,8 @@ class BatchNorm(BatchNormND):
     """Of (N, size), as `BatchNormND` describes."""
 
     _rank = 0
-    _derivedAttributes = ("maps",)
+    _derivedAttributes = ("maps", "size")
+    _parameterNames: ClassVar = {"maps": "size"}
 
     def __init__(
         self,

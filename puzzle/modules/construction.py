@@ -65,10 +65,16 @@ def changeOption(module: Module, name: str, value: Any) -> None:
     else:
         try:
             twin = _twin(cls, arguments, {parameter: module._asArgument(name, value)})
+            if name in module._sizeOptions and not _formOf(twin).items() <= _formOf(module).items():
+                warn(module, f"{name}={value!r} does not fit its arrays, which must be replaced too before it runs")
         except ConflictError as error:  # Two options can only be changed one after the other.
             warn(module, f"{str(error).partition('): ')[2]}; change the other option too before you use it")
         else:
-            if _formOf(twin) and _formOf(twin) != _formOf(_twin(cls, arguments, {})):
+            if (
+                name not in module._sizeOptions
+                and _formOf(twin)
+                and _formOf(twin) != _formOf(_twin(cls, arguments, {}))
+            ):
                 raise ModuleError(f"{module}: {name}={value!r} does not fit its weights; build a new layer instead")
             changes = {key: getattr(twin, key) for key in (name, *module._derivedAttributes)}
     for key, item in changes.items():

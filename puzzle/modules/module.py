@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -23,7 +24,7 @@ from puzzle.modules.construction import argumentsOf, changeOption, isOption, reg
 from puzzle.modules.init_schemes import createTensorWithScheme
 from puzzle.modules.outline import outlineOf
 from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState, tellOfMissingGradients
-from puzzle.modules.state import assignWeight, expose, fitted, inUsersPass
+from puzzle.modules.state import assignWeight, expose, exposeAgain, fittedStatistic, inUsersPass
 from puzzle.modules.summary import Summary, summaryOf
 from puzzle.modules.transient import Transient
 from puzzle.nesting import arraysIn, mapArrays, shapesOf, zerosLike
@@ -79,6 +80,8 @@ class Module(Configurable):
     _runsUsersCode: ClassVar[bool] = False  # Ours, but its passes are functions that it was given.
     _kernelAttrs: ClassVar[tuple[str, ...]] = ()  # The attributes that its kernels read, which must keep their form.
     _holdsArrays: ClassVar[bool] = True  # Whereas a container's attributes are notes, which `getAttr` reads.
+    _childHolders: ClassVar[tuple[str, ...]] = ()  # The attributes that list its children.
+    _sizeOptions: ClassVar[tuple[str, ...]] = ()  # Those that a program changes as it prunes the arrays by hand.
     _counters: ClassVar[tuple[str, ...]] = ()  # Integer attributes that a checkpoint keeps.
     _sampleAxis: int | None = None  # Where it takes the samples to lie, if it has a use for both the first two axes.
     _hasInnerTie = False  # Two of its names are for one variable.
@@ -90,7 +93,7 @@ class Module(Configurable):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         registry.enrol(cls, cls._builtIn)
-        cls._uncheckedNames = frozenset(("calctype", *cls._transients))
+        cls._uncheckedNames = frozenset(("calctype", *cls._transients, *["train"] * cls._holdsArrays))
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name
@@ -109,8 +112,22 @@ class Module(Configurable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        for name in (*self.vars, *(self.attrs if self._holdsArrays else ())):
-            expose(self, name)
+        exposeAgain(self)
+
+    def __copy__(self) -> Self:
+        """It shares the variables and the children, but not the lists and dicts of them."""
+        twin = object.__new__(type(self))
+        own = {
+            name: copy.copy(state)
+            for name in ("vars", "attrs", *self._childHolders)
+            if (state := getattr(self, name)) is not None
+        }
+        vars(twin).update(vars(self), **own)
+        return twin
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self) or not (name in self.vars or name in self.attrs):
+            super().__delattr__(name)
 
     def __str__(self) -> str:
         return f"Module {type(self).__name__} (name: {self.name})"
@@ -124,7 +141,7 @@ class Module(Configurable):
         state["_outShapes"] = None
         token = None if self._builtIn and not self._runsUsersCode else inUsersPass.set(True)
         try:
-            state["inData"] = data = self._admit(data if isinstance(data, GPUArray) else self._fromOutside(data))
+            self.inData = data = self._admit(data if isinstance(data, GPUArray) else self._fromOutside(data))
             self.updateData(data)
         except ArrayError as error:
             raise ModuleError(f"{self}: {error}") from error
@@ -141,14 +158,13 @@ class Module(Configurable):
         self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 0.0
     ) -> None:
         """Set `self.grad`; and, in train mode, each variable's gradient to momentum * old + scale * new."""
-        state = self.__dict__
         token = None if self._builtIn and not self._runsUsersCode else inUsersPass.set(True)
         try:
             grad = self._admitGradient(grad)
-            state["grad"] = None
+            self.grad = None
             if updGrad or (updParamGrads and self.train and self._learnsInUpdateGrad()):
                 self.updateGrad(grad)
-                state["grad"] = self.grad if updGrad else None
+                self.grad = self.grad if updGrad else None
             if updParamGrads and not self.train:
                 tellOfEvalMode(self)
             elif updParamGrads:
@@ -228,7 +244,7 @@ class Module(Configurable):
     def setAttr(self, name: str, attr: Any) -> None:
         """Register state that is not trained, which is then `self.<name>`. Two modules may share an array."""
         if self._builtIn and isinstance(held := self.attrs.get(name), GPUArray) and name in self._kernelAttrs:
-            attr = fitted(self, name, attr, held)
+            attr = fittedStatistic(self, name, attr, held)
         self.attrs[name] = attr
         expose(self, name)
 
@@ -256,7 +272,7 @@ class Module(Configurable):
                 var._scaleGradient(0)
             var.frozen = frozen
         for _, module in self._walk():
-            vars(module)["frozen"] = frozen
+            object.__setattr__(module, "frozen", frozen)
         self.reset()
         return self
 
@@ -280,11 +296,11 @@ class Module(Configurable):
         return summaryOf(self, shape)
 
     def trainMode(self) -> None:
-        vars(self)["train"] = True
+        self.train = True
         self.reset()
 
     def evalMode(self) -> None:
-        vars(self)["train"] = False
+        self.train = False
         self.reset()
 
     def calcMode(self, T: DTypeLike) -> None:
@@ -299,6 +315,8 @@ class Module(Configurable):
     def reset(self) -> None:
         """Forget the last pass."""
         vars(self).update(dict.fromkeys(self._transients), _outShapes=None, _outVersion=None, _givenColumns=None)
+        for name in () if self._builtIn else self._transients:  # A user's class may have a property or a slot there.
+            setattr(self, name, None)
 
     def node(self, *parents: Any) -> Node:
         """A `Node` that runs this module on the outputs of other nodes, for a `Graph`."""
@@ -353,18 +371,16 @@ class Module(Configurable):
 
     def _assignPublic(self, name: str, value: Any) -> None:
         state = vars(self)
-        if name in state.get("vars", ()) and not self._hidesWeight(name, value):
+        if "attrs" not in state:  # Its constructor has not come to ours yet.
+            object.__setattr__(self, name, value)
+        elif name in self.vars:
             assignWeight(self, name, value)
-        elif self._holdsArrays and name in state.get("attrs", ()) and (self._builtIn or value is not None):
-            Module.setAttr(self, name, value) if self._isBuilding or not self._builtIn else self.setAttr(name, value)
+        elif self._holdsArrays and name in self.attrs and self._builtIn:
+            self.setAttr(name, value)
+        elif self._holdsArrays and name in self.attrs:
+            state.update({name: None}) if value is None else Module.setAttr(self, name, value)
         else:
             super()._assignPublic(name, value)
-
-    def _hidesWeight(self, name: str, value: Any) -> bool:
-        """A user's module may put a view, or for one pass a rounded or normalised form, in its weight's place."""
-        held = self.vars[name].data
-        isView = isinstance(value, GPUArray) and value is not held and value._storage is held._storage
-        return inUsersPass.get() or (isView and not self._builtIn)
 
     def _changeAttribute(self, name: str, value: Any) -> None:
         if name == "name":
@@ -391,6 +407,9 @@ class Module(Configurable):
     def _asArgument(self, option: str, value: Any) -> Any:
         """A value of the attribute, as the constructor takes it."""
         return value
+
+    def _resizeVar(self, name: str, var: Variable) -> None:
+        Module.setVar(self, name, var) if self._sizeOptions else self.setVar(name, var)
 
     def _removeVar(self, name: str) -> None:
         if self._builtIn:
@@ -441,6 +460,12 @@ class Module(Configurable):
     def _guessCounters(self) -> None:
         """Set `_counters` after loading a file that lacks them."""
 
+    def _savedCounters(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in self._counters}
+
+    def _restoreCounters(self, counts: Mapping[str, int]) -> None:
+        vars(self).update(counts)
+
     def _rebind(self, arrays: Mapping[Variable, tuple[GPUArray, GPUArray | None]]) -> None:
         """Give variables other data and gradients, in every module that holds them."""
         for var, (data, grad) in arrays.items():
@@ -450,7 +475,7 @@ class Module(Configurable):
                 expose(module, name)
 
     def _rename(self, name: str) -> None:
-        vars(self)["name"] = name
+        object.__setattr__(self, "name", name)
 
     def _watches(self) -> Iterable[Module]:
         """Other modules whose arrays it reads in mid-step."""

@@ -73,8 +73,8 @@ def _heldBy(net: Module) -> Iterator[tuple[Module, str, Any]]:
 
 
 def _partsOf(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, Variable) or (hasattr(value, "_walk") and hasattr(value, "vars")):
-        yield from [] if isinstance(value, type) else [value]
+    if isinstance(value, Variable) or hasattr(type(value), "getVarTable"):
+        yield value
     elif depth and isinstance(value, list | tuple | dict) and len(value) <= MOST_SEARCHED:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _partsOf(item, depth - 1)

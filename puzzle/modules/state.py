@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -43,10 +44,25 @@ def expose(module: Module, name: str) -> None:
         object.__setattr__(module, name, module.vars[name].data if name in module.vars else module.attrs[name])
 
 
+def exposeAgain(module: Module) -> None:
+    """For a copy, or in a process whose classes have no views yet. What the original had assigned stays assigned."""
+    for name in (*module.vars, *(module.attrs if module._holdsArrays else ())):
+        isVariable, own = name in module.vars, vars(module).get(name)
+        if own is not None and not isVariable:
+            module.attrs[name] = own
+        expose(module, name)
+        if own is not None and isVariable and own is not getattr(module.vars[name], "data", None):
+            vars(module)[name] = own
+
+
 def assignWeight(module: Module, name: str, value: Any) -> None:
     """The variable gets the new array and keeps its ties, rates and optimizer's state. The old array is left alone."""
     var = module.vars[name]
-    if isinstance(value, Variable):
+    if value is var.data:
+        expose(module, name)
+    elif _isStandIn(module, name, value):
+        object.__setattr__(module, name, value)
+    elif isinstance(value, Variable):
         module.setVar(name, value)
     elif value is None:
         module._removeVar(name)
@@ -56,8 +72,35 @@ def assignWeight(module: Module, name: str, value: Any) -> None:
     else:
         fresh = Variable(value, withgrad=var.grad is not None, updater=var.updater, postUpdater=var.postUpdater)
         fresh.learnRate, fresh.momRate, fresh._wc, fresh.frozen = var.learnRate, var.momRate, var._wc, var.frozen
-        module.setVar(name, fresh)
+        module._resizeVar(name, fresh)
         warnOnce(module, name, f"{name} goes from shape {var.data.shape} to {value.shape}, as a new variable")
+
+
+def _isStandIn(module: Module, name: str, value: Any) -> bool:
+    """A user's own code may run on a view, or on a rounded or normalised form, and go on training the variable."""
+    if inUsersPass.get():
+        return True
+    frame: Any = inspect.currentframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("puzzle."):
+        frame = frame.f_back
+    if module._builtIn or frame.f_locals.get("self") is not module or value is None:
+        return False
+    if isinstance(value, Variable):
+        return value is module.vars[name]
+    if not hasattr(value, "shape") or getattr(value, "_storage", None) is module.vars[name].data._storage:
+        return True
+    if not module._isBuilding:
+        cure = f"if they should, call self.{name}.set(values) instead"
+        warnOnce(module, name, f"its own code has assigned {name}, which training and saving do not follow; {cure}")
+    return not module._isBuilding
+
+
+def fittedStatistic(module: Module, name: str, value: Any, like: GPUArray) -> GPUArray:
+    """A device array may have another size, as a pruned one does."""
+    if isinstance(value, GPUArray) and value.ndim == like.ndim and value.shape != like.shape:
+        warnOnce(module, name, f"{name} goes from shape {like.shape} to {value.shape}")
+        return value
+    return fitted(module, name, value, like)
 
 
 def fitted(module: Module, name: str, value: Any, like: GPUArray) -> GPUArray:

@@ -10,7 +10,6 @@ from puzzle.errors import OptimizerError
 
 class Schedule(Configurable):
     _refusal = OptimizerError
-    _keepsArguments = True
 
 
 class StepDecay(Schedule):

@@ -78,7 +78,7 @@ def test_every_attribute_can_be_given_its_own_value(case, rng):
     [
         (m.Dropout, "p", 1.5, "below 1"),
         (lambda: m.BatchNorm(2), "minFactor", 5, "from 0 to 1"),
-        (lambda: m.BatchNorm2D(2), "maps", 3, "does not fit its weights"),
+        (lambda: m.GroupNorm(1, 2), "maps", 3, "does not fit its weights"),
         (lambda: m.RNN(2, 2), "mode", "lstm", "does not fit its weights"),
         (lambda: m.RNN(2, 2), "hsize", 3, "does not fit its weights"),
         (lambda: m.Embedder(3, 2, 2), "embsize", 3, "does not fit its weights"),
