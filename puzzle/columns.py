@@ -37,6 +37,9 @@ class Columns:
 
         return mapArrays(align, data), Columns(names)
 
+    def ofData(self) -> Columns:
+        return Columns({key: names for key, names in self.names.items() if key.startswith("data")})
+
     def withClasses(self, net: object, classes: list[str]) -> Columns:
         """What would be known after training on labels that stand for these."""
         return Columns(self.names | {"classes": self._compared(net, "classes", list(map(str, classes)))})

@@ -20,6 +20,8 @@ OTHER_NAMES = {
     "learnRate": "lr learningrate rate stepsize eta",
     "lr": "learnrate learningrate rate",
     "momRate": "momentum",
+    "beta1": "betas",
+    "schedule": "scheduler lrscheduler",
     "epsilon": "eps",
     "weightDecay": "wd decay",
     "factor": "alpha rho gamma",
@@ -44,6 +46,8 @@ OTHER_NAMES = {
     "actArgs": "args",
     "type": "noisetype",
 }
+
+LACKING = ("activation", "bias", "reduction", "weight")  # Other toolkits' layers and costs have these.
 
 
 class Configurable:
@@ -111,9 +115,14 @@ class Configurable:
 
     def _checkNewName(self, name: str, value: Any) -> None:
         self._refuseMisspelt(name, value)
-        if self._builtIn and isinstance(value, NUMBERS) and (not self._holdsNotes or self._isArgument(name)):
-            cure = "give it as an argument instead" if self._isArgument(name) else "for a note of yours, that is fine"
+        if self._builtIn and self._looksLikeSetting(name, value):
+            cure = "give it as an argument instead" if self._isArgument(name) else "start the name of a note with _"
             warnOnce(self, name, f"it has no setting {name!r}, so assigning one changes nothing; {cure}")
+
+    def _looksLikeSetting(self, name: str, value: Any) -> bool:
+        if self._isArgument(name):
+            return not isinstance(value, list | dict)
+        return not self._holdsNotes and (isinstance(value, NUMBERS) or _bare(name) in LACKING)
 
     def _isArgument(self, name: str) -> bool:
         return _bare(name) in map(_bare, parametersOf(type(self)))
@@ -121,8 +130,11 @@ class Configurable:
     def _meantBy(self, name: str, value: Any) -> str | None:
         import difflib
 
-        word = _bare(name)
-        alike = {_bare(key): key for key, held in self._publicSettings() if _couldReplace(value, held, self._builtIn)}
+        word, settings = _bare(name), dict(self._publicSettings())
+        for key, held in settings.items() if self._builtIn and not self._holdsNotes else ():
+            if word in OTHER_NAMES.get(key, "").split() and not inspect.ismethod(held):
+                return key
+        alike = {_bare(key): key for key, held in settings.items() if _couldReplace(value, held, self._builtIn)}
         for bare, key in alike.items():
             if word == bare or word in OTHER_NAMES.get(key, "").split():
                 return key

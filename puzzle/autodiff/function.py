@@ -65,8 +65,9 @@ class Function(Settings):
         if len(given) < len(kwargs.keys() & weights.keys()):
             raise AutodiffError(f"Function {self.name}: two of {list(kwargs)} are one tied weight; give it once")
         own = {var: nodesOf([var.data])[0] for var in weights.values()}
+        inputs, _ = self.module._knownColumns().aligned(self.module, "data", _lone(data))
         Statistics.count(self.name)
-        return Call(self, mapArrays(self._input, _lone(data)), own | given).outputs()
+        return Call(self, mapArrays(self._input, inputs), own | given).outputs()
 
     def _weights(self) -> dict[str, Variable]:
         prefix = f"{self.module.name}_" if self.module.name and self.module._children() is None else ""

@@ -12,6 +12,7 @@ from puzzle.modules.layer import plainShapes
 from puzzle.modules.module import Module
 from puzzle.modules.ownership import tellOfEvalMode
 from puzzle.nesting import pin, unpinned
+from puzzle.notices import warnOnce
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -214,6 +215,14 @@ class Container(Module):
         self.attrs = {self._attrKey(key): attr for key, attr in attrs.items()}
 
     def _changeAttribute(self, name: str, value: Any) -> None:
+        if (
+            isinstance(value, Module)
+            and isinstance(old := vars(self).get(name), Module)
+            and old in self
+            and value not in self
+        ):
+            cure = f"if it should be a child, assign it to modules[{self._nameOf(old)!r}] too"
+            warnOnce(self, name, f"the module that {name!r} was stays its child, and the new one is none; {cure}")
         if name == "train" and self._builtIn:
             self.trainMode() if value else self.evalMode()
         else:

@@ -236,6 +236,9 @@ class Graph(Container):
             self._checkAdoptable(node.module)
             seen |= {id(node.module), node._ownName or id(node)}
 
+    def _entrance(self) -> Module | None:
+        return self.inputs[0].module if len(self.inputs) == 1 and type(self).updateData is Graph.updateData else None
+
     def _hasParts(self) -> bool:
         return True
 

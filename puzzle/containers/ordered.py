@@ -41,8 +41,9 @@ class OrderedContainer(Container):
         modules = dict(zip(self._namesInOrder()[item], self.graph[item], strict=True))
         vars(part).update(graph=self.graph[item], modules=modules, train=self.train, _isSlice=True)
         part._noteAgreement()
-        if self.graph and part.graph[:1] == self.graph[:1]:
-            part._trainedColumns = self._trainedColumns
+        if _ids(part.graph[:1]) == _ids(self.graph[:1]):  # It takes the same data.
+            for name in filter(self.hasAttr, ("mean", "std")):
+                part.setAttr(name, self.getAttr(name))
         return part
 
     def getByIndex(self, index: int) -> Module:

@@ -72,6 +72,9 @@ class Sequential(OrderedContainer):
             if child is not self.graph[-1]:
                 shape = child.dataShapeFrom(shape)
 
+    def _entrance(self) -> Module | None:
+        return self.graph[0] if self.graph and type(self).updateData is Sequential.updateData else None
+
     def _emptyPart(self, part: slice) -> Sequential:
         if part.step not in (None, 1):
             raise ContainerError(f"{self}: a slice must have step 1, got {part.step}")

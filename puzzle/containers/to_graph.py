@@ -44,6 +44,7 @@ def toGraph(module: Module, unsafe: bool = False, nodesOnly: bool = False, assum
     outputs = list(map(converter.whole, result if isinstance(result, list) and len(result) > 1 else [result]))
     outputs = [Identity().node(node) if node.fwds or outputs.count(node) > 1 else node for node in outputs]
     graph = Graph(list(map(_inputFor, sources)), outputs, unsafe, nodesOnly, module.name)
+    graph._trainedColumns = module._knownColumns()
     for name, attr in converter.attrs.items():
         graph.setAttr(name, attr)
     _setModes(graph, [node for node in graph.nodes.values() if node not in converter.originals], module)

@@ -96,7 +96,7 @@ class GPUArray:
     def set(self, source: GPUArray | ArrayLike) -> None:
         """Copy in an array of the same shape, from any device, converting its values."""
         values = _hereOrOnHost(source, self.device)
-        if values.shape != self.shape:
+        if values.shape != self.shape and (values.ndim or self.size != 1):
             raise ArrayError(f"cannot set an array of shape {self.shape} from one of shape {values.shape}")
         self[...] = values
 

@@ -7,6 +7,7 @@ import numpy as np
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import HandlerError
 from puzzle.handlers import samples, streams
+from puzzle.handlers.divergence import tellOfOverflow
 from puzzle.handlers.handler import Callback, Handler
 from puzzle.nesting import arraysIn, mapArrays
 
@@ -51,7 +52,7 @@ class Calculator(Handler):
 
     def handleBatch(self, batch: Any, idx: int, state: Outputs) -> None:
         size = len(next(arraysIn(batch)))
-        result = self._schedule.forward(batch)
+        tellOfOverflow(self, result := self._schedule.forward(batch))
         if state.arrays is None:
             state.arrays = mapArrays(lambda part: state.allocate((state.count, *part.shape[1:]), part.dtype), result)
         if state.filled + size > state.count:

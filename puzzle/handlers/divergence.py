@@ -8,11 +8,12 @@ import numpy as np
 
 from puzzle.cost import Cost
 from puzzle.device.array import GPUArray, valuesOf
+from puzzle.device.devices import CPU
 from puzzle.errors import DivergenceError
 from puzzle.handlers.samples import isInMemory
 from puzzle.modules import Module
 from puzzle.nesting import arraysIn, mapArrays
-from puzzle.notices import isFirstTime, warn
+from puzzle.notices import isFirstTime, warn, warnOnce
 
 LOWER_RATE = "a lower rate may help"
 BY_A_STEP = f"as a step has left it; {LOWER_RATE}, and gradientCheck would find a later layer whose gradient is wrong"
@@ -22,7 +23,8 @@ def checkWeights(owner: object, net: Module) -> None:
     """No loss shows what the last step has done."""
     for var, paths in net.getVarTable().items():
         if var._learns and (fault := _faultIn(var.data)):
-            raise DivergenceError(f"{owner}: the variable {paths[0]!r} holds {fault}, {BY_A_STEP}")
+            limit = f"; it is {_limitOf(np.float16)}" * (var.data.dtype == np.float16)
+            raise DivergenceError(f"{owner}: the variable {paths[0]!r} holds {fault}, {BY_A_STEP}{limit}")
 
 
 def causeOf(net: Module, cost: object, data: Any, target: Any) -> str:
@@ -85,6 +87,13 @@ def tellOfDivergence(owner: object, cost: Cost, pair: Any, calctype: type[np.flo
     warn(owner, f"the error of this epoch is not finite, and the weights may be spoilt: {cause}")
 
 
+def tellOfOverflow(owner: object, outputs: Any) -> None:
+    """Of float16 outputs, which ordinary values can overflow."""
+    halves = [array for array in arraysIn(outputs) if _isHalfOnHost(array)]
+    if halves and (fault := _faultIn(halves)):
+        warnOnce(owner, "overflow", f"the net's output has {fault}, and may have overflowed {_limitOf(np.float16)}")
+
+
 def _overflowIn(data: Any, calctype: type[np.floating]) -> str | None:
     largest = max((float(abs(values).max(initial=0)) for values in _floatsIn(data)), default=0)
     isPast = largest > float(np.finfo(calctype).max)
@@ -93,6 +102,10 @@ def _overflowIn(data: Any, calctype: type[np.floating]) -> str | None:
 
 def _limitOf(calctype: type[np.floating]) -> str:
     return f"{np.dtype(calctype)}, whose limit is {float(np.finfo(calctype).max):.5g}"
+
+
+def _isHalfOnHost(array: Any) -> bool:
+    return isinstance(array, GPUArray) and array.dtype == np.float16 and array.device is CPU
 
 
 def _isSingle(array: Any) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from puzzle.console import Outlet
 from puzzle.errors import DivergenceError, HandlerError
 from puzzle.handlers import samples, streams
 from puzzle.handlers.divergence import checkWeights
-from puzzle.handlers.fingerprints import checksumOfLabels, fingerprintOf
+from puzzle.handlers.fingerprints import checksumOfLabels, fingerprintOf, fingerprintOfCost
 from puzzle.handlers.generators import Generators
 from puzzle.handlers.history import BOOKKEEPING, History, ofValidation, openLog
 from puzzle.handlers.measures import Assessor, Means, Watch, metricsFrom
@@ -119,7 +120,11 @@ class Fitting:
             history = trainer.history = progress.history
             if self._keepsBest and history.bestEpoch and progress.best is None:
                 self._recoverBest(progress)
-            while history.epochs < self._epochs and history.epochs - (history.bestEpoch or 0) < self._patience:
+            if not self._goesOn(history) and (progress.hasNewChoices or not self._isSeekable) and not trainer.comm.rank:
+                what = "new settings" if progress.hasNewChoices else "batches, which cannot be compared with its own"
+                warn(OWNER, f"the run in {self._checkpoint} had finished, so no step is taken with these {what}")
+            steps, skipped = trainer.optimizer.t, trainer.skippedSteps
+            while self._goesOn(history):
                 isWhole = self._runEpoch(progress)
                 if log is not None:
                     history._write(log, history.epochs)
@@ -132,8 +137,14 @@ class Fitting:
                 if trainer._isStopping:
                     break
 
+        if 0 < trainer.optimizer.t - steps == trainer.skippedSteps - skipped:
+            cure = "train for longer, as the loss scale is falling, or scale the targets down"
+            warn(OWNER, f"no weight has changed, as each step's gradients overflowed float16's limit of 65504; {cure}")
         net.evalMode()
         return history
+
+    def _goesOn(self, history: History) -> bool:
+        return history.epochs < self._epochs and history.epochs - (history.bestEpoch or 0) < self._patience
 
     @contextlib.contextmanager
     def _endingWithBest(self, progress: Progress) -> Iterator[None]:
@@ -177,7 +188,8 @@ class Fitting:
         circumstances = {
             "data": fingerprintOf(self._data),
             "validation data": fingerprintOf(self._assessor and self._assessor.data),
-            "cost": " and ".join(type(cost).__name__ for cost in trainer.cost._walk()),
+            "cost": fingerprintOfCost(trainer.cost),
+            "layers": zlib.crc32(" ".join(module._kind() for _, module in trainer.module._walk()).encode()),
             "higherIsBetter": self._sign < 0,
         }
         return RunFile(self._checkpoint, trainer, self._generators, settings, batching, circumstances)

@@ -155,20 +155,20 @@ class Handler(Configurable):
             return samples.asPair(owner, data, target)
         suitability.tellOfRowOrder(self, [*arraysIn(data), *arraysIn(target)])
         if samples.isLazy(data) and target is data.labels:
-            self._learnColumns(self.module._trainedColumns.withClasses(self.module, data.classes))
+            self._learnColumns(self.module._knownColumns().withClasses(self.module, data.classes))
         return samples.asPair(owner, self._inTrainedOrder("data", data), self._inTrainedOrder("labels", target))
 
     def _inTrainedOrder(self, role: str, data: Any) -> Any:
         """With its columns in the order that the net was trained on."""
         suitability.tellOfNormalisation(self.module, data)
         if hasColumns(data):
-            data, columns = self.module._trainedColumns.aligned(self.module, role, data)
+            data, columns = self.module._knownColumns().aligned(self.module, role, data)
             self._learnColumns(columns)
         return data
 
     def _learnColumns(self, columns: Columns) -> None:
         if self._runsBackward:
-            self.module._trainedColumns = columns
+            self.module._learnColumns(columns)
 
     def _handleRows(self, data: Any, rows: np.ndarray, state: Any) -> None:
         runs, isSlow = self._runs(len(rows)), _isSlow(data)

@@ -48,6 +48,7 @@ class Progress:
     history: History = field(default_factory=History)
     best: bytes | None = None
     position: Position | None = None
+    hasNewChoices: bool = False  # The program has come back with other settings.
 
 
 class RunFile:
@@ -117,6 +118,7 @@ class RunFile:
             vars(layer).update(zip(PASSES, chosen, strict=True), _tuning=None)
         with hdf.explaining(OWNER, "resume from", self._path):
             self._opening = choices.settle(self._trainer, self._opening, stored, isSameProcess)
+        progress.hasNewChoices = stored is not None and self._opening != stored["opening"]
         if not comm.rank:
             self._tellOfChanges(settings)
         return progress

@@ -6,6 +6,7 @@ import numpy as np
 from puzzle.cost import Cost
 from puzzle.errors import HandlerError
 from puzzle.handlers import streams
+from puzzle.handlers.divergence import tellOfOverflow
 from puzzle.handlers.handler import Callback, Handler
 from puzzle.modules import Module
 from puzzle.nesting import arraysIn
@@ -39,7 +40,8 @@ class Validator(Handler):
 
     def handleBatch(self, batch: Any, idx: int, state: list[tuple[Any, int]]) -> None:
         data, target = batch
-        error = self.cost.validate(self._schedule.forward(data), target)
+        tellOfOverflow(self, pred := self._schedule.forward(data))
+        error = self.cost.validate(pred, target)
         state.append((error, len(next(arraysIn(data)))))
 
     def _begin(self, data: Any, target: Any) -> tuple[Any, list[tuple[Any, int]]]:

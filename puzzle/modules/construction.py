@@ -63,8 +63,9 @@ def changeOption(module: Module, name: str, value: Any) -> None:
     elif parameter not in arguments:  # Only a base class takes it.
         return module._refuseDerived(name, value)
     else:
+        whole = {"empty": False} if name in module._sizeOptions else {}
         try:
-            twin = _twin(cls, arguments, {parameter: module._asArgument(name, value)})
+            twin = _twin(cls, arguments, {parameter: module._asArgument(name, value)} | whole)
             if name in module._sizeOptions and not _formOf(twin).items() <= _formOf(module).items():
                 warn(module, f"{name}={value!r} does not fit its arrays, which must be replaced too before it runs")
         except ConflictError as error:  # Two options can only be changed one after the other.

@@ -22,6 +22,7 @@ class FilterBank(WeightedModule):
     """What a convolution and its transpose share. Both keep W as the convolution's (out, in / groups, *size)."""
 
     _rank: ClassVar[int]
+    _sizeOptions = ("groups",)
     _windowOptions = ("stride", "pad", "dilation", "postpad")
 
     def __init__(

@@ -16,6 +16,8 @@ class Linear(WeightedModule):
     b is (outsize,) and starts at zero. With `empty`, the variables are left for `setVar` to supply.
     """
 
+    _sizeOptions = ("transpose",)
+
     def __init__(
         self,
         insize: int,

@@ -23,13 +23,13 @@ from puzzle.kernels.vector import addScaled
 from puzzle.modules.construction import argumentsOf, changeOption, isOption, registered
 from puzzle.modules.init_schemes import createTensorWithScheme
 from puzzle.modules.outline import outlineOf
-from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState, tellOfMissingGradients
+from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState, tellOfMissingGradients, tellOfStepInEvalMode
 from puzzle.modules.state import assignWeight, expose, exposeAgain, fittedStatistic, inUsersPass
 from puzzle.modules.summary import Summary, summaryOf
 from puzzle.modules.transient import Transient
 from puzzle.nesting import arraysIn, mapArrays, shapesOf, zerosLike
 from puzzle.node import Node
-from puzzle.notices import warn
+from puzzle.notices import warn, warnOnce
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -84,6 +84,7 @@ class Module(Configurable):
     _sizeOptions: ClassVar[tuple[str, ...]] = ()  # Those that a program changes as it prunes the arrays by hand.
     _counters: ClassVar[tuple[str, ...]] = ()  # Integer attributes that a checkpoint keeps.
     _sampleAxis: int | None = None  # Where it takes the samples to lie, if it has a use for both the first two axes.
+    _droppedGradients: bool | None = None  # Since it was last in train mode, with no word; None if with one.
     _hasInnerTie = False  # Two of its names are for one variable.
     _call: tuple[tuple[Any, ...], dict[str, Any]] | dict[str, Any] | None = None  # Of its constructor.
     _changedOptions: tuple[str, ...] = ()  # Since then.
@@ -258,6 +259,7 @@ class Module(Configurable):
 
     def updateParams(self, learnRate: float) -> None:
         """Add learnRate times its gradient to each variable, once."""
+        tellOfStepInEvalMode(self)
         for var in self.getVarTable():
             if var.grad is not None and not var.frozen:
                 addScaled(var.data, var.grad, float(learnRate), out=var.data)
@@ -296,7 +298,7 @@ class Module(Configurable):
         return summaryOf(self, shape)
 
     def trainMode(self) -> None:
-        self.train = True
+        self.train, self._droppedGradients = True, False
         self.reset()
 
     def evalMode(self) -> None:
@@ -384,6 +386,8 @@ class Module(Configurable):
 
     def _changeAttribute(self, name: str, value: Any) -> None:
         if name == "name":
+            if self._adoptions and value != self.name:
+                warnOnce(self, "name", "its container, and so its checkpoint, keeps the name that it was added under")
             self._rename(value)
         elif name == "frozen" and bool(value) != self.frozen:
             self.freeze(bool(value))
@@ -425,8 +429,22 @@ class Module(Configurable):
 
     def _fromOutside(self, data: Any) -> Any:
         if hasColumns(data):
-            data, self._givenColumns = self._trainedColumns.aligned(self, "data", data)
+            data, self._givenColumns = self._knownColumns().aligned(self, "data", data)
         return mapArrays(adopted, data)
+
+    def _entrance(self) -> Module | None:
+        """The child that gets all of its input, if one does."""
+        return None
+
+    def _knownColumns(self) -> Columns:
+        """A net that was put around a trained one goes by the names of that."""
+        inner = None if self._trainedColumns.names else self._entrance()
+        return self._trainedColumns if inner is None else inner._knownColumns()
+
+    def _learnColumns(self, columns: Columns) -> None:
+        self._trainedColumns = columns
+        if (inner := self._entrance()) is not None and columns.ofData().names:
+            inner._learnColumns(columns.ofData())
 
     def _arguments(self) -> dict[str, Any] | None:
         return argumentsOf(self)
@@ -518,7 +536,7 @@ class Module(Configurable):
         if self._outShapes is None:
             raise ModuleError(f"{self}: backward needs a forward pass before it, and after any reset or change of mode")
         if self._givenColumns is not None and self.train:
-            self._trainedColumns = self._givenColumns
+            self._learnColumns(self._givenColumns)
         if self._outVersion is not None:
             self._checkIntact(self.data, self._outVersion)
         grad = mapArrays(self._onDevice, grad if isinstance(grad, GPUArray) else mapArrays(adopted, grad))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from puzzle.notices import isFirstTime, warn, warnOnce
+from puzzle.notices import isFirstTime, warn, warnOnce, wasTold
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -49,10 +49,20 @@ def tellOfLooseModes(net: Module) -> None:
 def tellOfEvalMode(net: Module) -> None:
     """Before a backward pass that was asked for the variables' gradients. One warning stands for the whole net."""
     idle = [x for _, x in net._walk() if not x.train and any(var._learns for var in x.vars.values())]
+    for module in idle:
+        module._droppedGradients = (
+            None if module._droppedGradients is None or not wasTold(module, "eval mode") else True
+        )
     if untold := [module for module in idle if isFirstTime(module, "eval mode")]:
         others = f", nor do those of {len(untold) - 1} more layers" * (len(untold) > 1)
         cure = "call trainMode() to train it; or freeze() it, or give backward updParamGrads=False, if that is meant"
         warn(untold[0], f"it is in eval mode, so its variables get no gradient{others}; {cure}")
+
+
+def tellOfStepInEvalMode(net: Module) -> None:
+    """The one warning of a backward pass in eval mode may have been spent on a harmless one, such as a saliency map."""
+    if not net.train and any(module._droppedGradients for _, module in net._walk()):
+        warnOnce(net, "step", "it takes a step in eval mode, in which its variables get no gradient; call trainMode()")
 
 
 def tellOfMissingGradients(module: Module) -> None:

@@ -11,6 +11,7 @@ from puzzle.errors import ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.portable import asType
 from puzzle.notices import warnOnce
+from puzzle.row_labels import isPandas
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -105,6 +106,9 @@ def fittedStatistic(module: Module, name: str, value: Any, like: GPUArray) -> GP
 
 def fitted(module: Module, name: str, value: Any, like: GPUArray) -> GPUArray:
     """The value as a device array that can stand for `like`; the very same array, if it can."""
+    if isPandas(value):  # Its index may name the columns that the layer was trained on.
+        order = module._trainedColumns.names.get("data 0", [])
+        value = value.rename(index=str).loc[order] if sorted(order) == sorted(map(str, value.index)) else value
     if not isinstance(value := adopted(value), GPUArray) or value.device is not like.device:
         value = upload(numbersIn(module, value, ModuleError), like.dtype, device=like.device)
     if not _isAlike(value.shape, like.shape):

@@ -11,7 +11,7 @@ from puzzle.errors import OptimizerError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.norm import statisticsType
 from puzzle.modules.module import Module
-from puzzle.modules.ownership import tellOfLooseState
+from puzzle.modules.ownership import tellOfLooseState, tellOfStepInEvalMode
 from puzzle.optimizers import storage
 from puzzle.optimizers.hooks import ClipGradNorm
 from puzzle.optimizers.states import GlobalStates, LocalStates, State, partOf
@@ -99,6 +99,8 @@ class Optimizer(Configurable):
     def _update(self, parts: dict[str, slice], rate: float | None) -> None:
         """The variables at the paths in `parts` take their step in those elements alone."""
         self._checkRates()
+        if self.module is not None and not self.module.train:
+            tellOfStepInEvalMode(self.module)
         states, base, rate = self._matched(), self.learnRate, self.currentRate if rate is None else rate
         steps = [step for step in states.steps(all(map(_isOurs, self.hooks))) if not step[0].frozen]
         if self.nodeinfo is not None and self.nodeinfo.gridsize > 1:

@@ -301,7 +301,7 @@ def test_shared_statistics_stay_shared(change):
 
 
 def filled(norm):
-    norm.mean.fill(5), norm.var.fill(4)
+    norm.mean.set(5), norm.var.set(4)
 
 
 def assigned(norm):

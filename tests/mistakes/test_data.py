@@ -7,6 +7,8 @@ import pytest
 
 import puzzle
 from puzzle import modules as m
+from puzzle.autodiff import Function
+from puzzle.containers import toGraph
 from puzzle.cost import MSE, Abs, CrossEntropy, KLDivergence, Multi, SmoothL1
 from puzzle.errors import CostError, PuzzleError
 from puzzle.handlers import Calculator, Validator
@@ -122,6 +124,20 @@ def test_columns_are_matched_by_name(train):
     assert float(net(swapped.iloc[0])) == 31
     assert Validator(net, MSE()).validate(swapped, TARGETS) == 0
     assert trainerOf(net).fit(swapped, TARGETS, validation=(FRAME, TARGETS))["valLoss"] == [0]
+
+
+@pytest.mark.parametrize("derive", [chain, toGraph, lambda net: net[0], Function])
+def test_the_names_go_with_a_net_that_is_wrapped_converted_or_taken_apart(derive):
+    derived = derive(fitted(chain(weighing(1, 10), m.Identity())))
+
+    assert np.asarray(derived(FRAME[["b", "a"]])).tolist() == TARGETS.tolist()
+
+
+def test_a_series_as_a_weight_goes_by_the_names_of_the_columns():
+    layer = fitted(weighing(1, 10))
+    layer.W = pd.Series({"b": 20, "a": 2})
+
+    assert layer.W.get().ravel().tolist() == [2, 20]
 
 
 def test_the_columns_of_each_input_and_of_the_targets_are_matched():

@@ -38,6 +38,16 @@ def test_an_epoch_of_train_that_overflows_is_told(weight, x, caplog):
     assert toldOnce(caplog, "float16", "65504")
 
 
+@pytest.mark.cpuOnly
+def test_other_overflows_of_float16_are_told(caplog):
+    trainerOf(gain(1), mixedPrecision=True).fit(ONE, 3e5 * ONE, 2)
+    assert toldOnce(caplog, "no weight has changed", "65504")
+
+    (net := gain(300)).calcMode(np.float16)
+    Calculator(net).calc(300 * ONE)
+    assert toldOnce(caplog, "float16", "65504")
+
+
 def closed():
     (stream := io.StringIO()).close()
     return stream

@@ -21,7 +21,7 @@ def root(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("wrap", [lambda net: net, chain])
+@pytest.mark.parametrize("wrap", [lambda net: net, chain, lambda net: net[:1]])
 def test_a_folder_that_normalises_otherwise_than_the_net_expects_is_told(wrap, root, caplog):
     net = chain(m.GlobalAvgPool())
     net.setAttr("mean", np.full(3, 0.5)), net.setAttr("std", np.full(3, 0.5))
@@ -38,6 +38,18 @@ def test_a_validation_folder_that_normalises_otherwise_is_told(root, caplog):
     trainer.fit(ImageFolder(root, 2, mean=0.5), validation=ImageFolder(root, 2))
 
     assert toldOnce(caplog, "validation folder", "mean=(0.5, 0.5, 0.5)")
+
+
+def test_a_checkpoint_of_other_pictures_or_another_normalisation_is_told(root, caplog):
+    def fit(**options):
+        trainer = trainerOf(chain(m.GlobalAvgPool(), m.Linear(3, 3)), cost=CrossEntropy())
+        trainer.fit(ImageFolder(root, 2, **options), checkpoint=root / ".run.hdf")
+
+    fit(), fit(mean=0.5)
+    assert toldOnce(caplog, "other data")
+    Image.new("RGB", (90, 90)).save(root / "a/white.png")
+    fit()
+    assert toldOnce(caplog, "other data")
 
 
 def test_a_folder_that_numbers_the_classes_otherwise_than_in_training_is_told(root, caplog):

@@ -21,6 +21,16 @@ def test_a_step_by_hand_in_eval_mode_is_told_once_for_the_net(build, caplog):
     assert toldOnce(caplog, "eval mode", "trainMode()")
 
 
+def test_a_step_in_eval_mode_is_told_though_a_saliency_map_has_had_the_first_warning(caplog):
+    (net := chain(gain(1))).evalMode()
+    net(ONE), net.backward(ONE)
+    assert toldOnce(caplog, "updParamGrads=False")
+    net.trainMode(), net.evalMode()
+    stepByHand(net), stepByHand(net)
+
+    assert toldOnce(caplog, "takes a step in eval mode")
+
+
 def test_a_part_in_eval_mode_is_told_and_the_rest_learns(caplog):
     net = chain(gain(1, "held"), gain(1))
     net[0].evalMode()

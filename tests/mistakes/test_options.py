@@ -92,6 +92,8 @@ def test_every_attribute_can_be_given_its_own_value(case, rng):
         (lambda: m.Linear(2, 2), "requires_grad", False, "did you mean 'frozen'"),
         (lambda: m.Conv2D(1, 1, 1), "padding", 1, "did you mean 'pad'"),
         (m.MaxPool2D, "useMask", True, "did you mean 'withMask'"),
+        (lambda: m.Linear(1, 1), "bias", [3.0], "did you mean 'b'"),
+        (lambda: m.Conv2D(1, 1, 1), "padding", "same", "did you mean 'pad'"),
         (Sequential, "training", False, "did you mean 'train'"),
     ],
 )
@@ -111,6 +113,19 @@ def test_two_options_may_be_changed_one_after_the_other(caplog):
     pool.size = 5
 
     assert puzzle.load(pool.save())(np.ones((1, 1, 3, 3))).shape == (1, 1, 2, 2)
+
+
+def test_changes_that_need_another_to_follow_are_told(caplog):
+    m.Conv2D(4, 4, 3).groups = 2
+    assert toldOnce(caplog, "groups=2 does not fit")
+
+    chain(gain(1))[0].name = "head"
+    assert toldOnce(caplog, "keeps the name")
+
+    net = Block()
+    net.last = net[1]
+    net.last = m.Identity()
+    assert toldOnce(caplog, "modules['1']")
 
 
 def test_a_handler_follows_a_changed_option(rng):
@@ -159,6 +174,8 @@ def test_an_option_of_the_users_that_no_file_can_hold_is_told(caplog):
         *((SGD, name, "learnRate") for name in ("lr", "learning_rate", "learnrate", "learningRate", "lernRate")),
         (MomentumSGD, "momentum", "momRate"),
         (Adam, "lr", "learnRate"),
+        (Adam, "betas", "beta1"),
+        (Adam, "scheduler", "schedule"),
         (Adam, "beta_1", "beta1"),
         (lambda: gain(1).getVar("W"), "lr", "learnRate"),
         (lambda: gain(1).getVar("W"), "trainable", "frozen"),

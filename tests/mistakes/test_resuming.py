@@ -6,7 +6,7 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from puzzle import modules as m
-from puzzle.cost import Abs
+from puzzle.cost import Abs, KLDivergence
 from puzzle.gpuarray import to_gpu
 from tests.helpers import chain, gain
 from tests.mistakes.support import toldOnce, trainerOf
@@ -46,6 +46,20 @@ def test_another_cost_is_told(fit, caplog):
     fit(1), fit(2, trainerOf(gain(0), cost=Abs()))
 
     assert toldOnce(caplog, "other cost")
+    fit(3, trainerOf(gain(0), cost=KLDivergence())), caplog.clear()
+    fit(4, trainerOf(gain(0), cost=KLDivergence(normTarget=True)))
+    assert toldOnce(caplog, "other cost")
+
+
+def test_a_finished_run_says_that_it_takes_no_step_with_what_is_new(fit, tmp_path, caplog):
+    fit(1), fit(1)
+    assert not caplog.messages
+    fit(1, trainerOf(gain(0), 0.5))
+    assert toldOnce(caplog, "had finished", "new settings")
+
+    (tmp_path / "run.hdf").unlink()
+    fit(1, data=[(ONES, ONES)], labels=None), fit(1, data=[(-ONES, ONES)], labels=None)
+    assert toldOnce(caplog, "had finished", "cannot be compared")
 
 
 def test_data_on_disk_or_on_the_device_is_known_by_its_values(fit, tmp_path, caplog):
