@@ -33,7 +33,7 @@ class Lambda(Layer):
     """
 
     _trace: Any = Transient()
-    _takesLists = True
+    _takesLists = _runsUsersCode = True
 
     def __init__(self, fn: Callable[..., Any], name: str | None = None, **variables: Any) -> None:
         super().__init__(name)

@@ -6,7 +6,8 @@ from typing import Any
 from puzzle import containers, cost, datasets, errors, gpuarray, handlers, kernels, models, modules, optimizers
 from puzzle.compat import backend, data, grid, habits, visual
 from puzzle.kernels.vector import affine, multiply, weightedAdd
-from puzzle.modules import activation, batch_norm, conv, deconv, gated, local_norm, pool
+from puzzle.modules import batch_norm, conv, deconv, gated, local_norm, pool
+from puzzle.ops.activation import RULES
 from puzzle.variable import Variable
 
 Members = dict[str, Any]
@@ -28,7 +29,7 @@ def _package(path: str, members: Members, **parts: Members) -> dict[str, Members
 def _elementWise() -> Members:
     formulas = {"linearKer": affine, "addKer": weightedAdd, "mulKer": multiply}
     formulas |= {"geluKer": gated.geluForward, "geluDerKer": gated.geluBackward}
-    for name, rule in activation.RULES.items():
+    for name, rule in RULES.items():
         formulas |= {f"{name}Ker": rule.forward, f"{name}DerKer": rule.backward}
     updates = {name: member for name, member in _from(kernels).items() if name.endswith("Ker")}
     return {name: backend.factoryOf(kernel) for name, kernel in formulas.items()} | updates

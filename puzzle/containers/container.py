@@ -11,8 +11,12 @@ from puzzle.errors import ContainerError, ModuleError
 from puzzle.modules.layer import plainShapes
 from puzzle.modules.module import Module
 from puzzle.modules.ownership import tellOfEvalMode
+from puzzle.modules.passes import called
+from puzzle.modules.tracing import dryRun
 from puzzle.nesting import pin, unpinned
 from puzzle.notices import warnOnce
+from puzzle.ops.op import currentTrace
+from puzzle.tolerance import tolerating
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -33,7 +37,7 @@ class Container(Module):
     The built-in containers never let an in-place child overwrite the caller's arrays, or any that another needs.
     """
 
-    _takesLists = True
+    _takesLists = _passesDataOn = True
     _holdsArrays = False
     _holdsNotes = True
     _childHolders: ClassVar[tuple[str, ...]] = ("modules",)
@@ -263,10 +267,13 @@ class Container(Module):
     def _forwardChild(self, children: Sequence[Module], index: int, data: Any) -> Any:
         """Run one of the children, all before which have run."""
         child = children[index]
+        trace = currentTrace.get()
         try:
+            if trace is not None:
+                return called(child, data, trace)
             result = child(unpinned(data) if child.inplace else data)
         except Exception as error:
-            for earlier in children[:index]:
+            for earlier in reversed(children[:index]):
                 earlier._undoForward()
             raise self._failure(index, child, error) from error
         if child.gradUsesOutData:
@@ -336,7 +343,7 @@ class Container(Module):
             yield from child._walk(f"{path}.{name}" if path else name)
 
     def _undoForward(self) -> None:
-        for child in self._children().values():
+        for _, child in reversed(self._parts()):  # Batch norms may share their statistics.
             child._undoForward()
 
     def _nameOf(self, mod: Module) -> str:
@@ -355,6 +362,21 @@ class Container(Module):
 
     def _attrKey(self, name: str) -> str:
         return f"{self.name or ''}.{name}"
+
+    def _blame(self, culprit: Module, error: Exception) -> Exception:
+        for index, (_, child) in enumerate(self._parts() if culprit is not self else ()):
+            if any(inner is culprit for _, inner in child._walk()):
+                return self._failure(index, child, child._blame(culprit, error))
+        return error
+
+    def _tuneFusedChildren(self, shape: Any, memlimit: int | None) -> None:
+        """A module of the user's that has no rule for its shape leaves the layers as they were tuned alone."""
+        steps: list[Any] = []
+        with tolerating():
+            trace = dryRun(self, shape)[1]
+            steps = [(step, trace.owners[step.members[0]]) for step, _ in trace.plan()[0] if len(step.members) > 1]
+        for step, owner in steps:
+            owner._tuneFused(step.op, trace.specs[step.operands[0]][0], memlimit)
 
     def _failure(self, index: int, child: Module, error: Exception) -> Exception:
         """A child's exception, restated to say where in the net it happened."""

@@ -78,15 +78,19 @@ class Graph(Container):
             raise ContainerError(f"{self}: no node named {name!r} among {list(self.nodes)}")
         return self.nodes[name]
 
-    def updateData(self, data: Any) -> None:
+    def forward(self, x: Any) -> Any:
         def run(position: int, given: Any) -> Any:
             result = self._forwardChild(self._order, position, given)
             if position in self._fanningOut or not isinstance(result, GPUArray):
                 pin(result)
             return result
 
+        self._children()
+        return self._forward(x, run, isNest, onFailure=self._undoBefore)
+
+    def updateData(self, data: Any) -> None:
         pin(data)
-        self.data = self._forward(data, run, isNest, onFailure=self._undoBefore)
+        self.data = Graph.forward(self, data)
 
     def backward(
         self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 1.0
@@ -118,6 +122,7 @@ class Graph(Container):
 
         parents = {parent for step in self._steps for parent, _ in step.parents}
         self._followShapes(shape, run)
+        self._tuneFusedChildren(shape, memlimit)
 
     def gradShapeFrom(self, shape: Any) -> Any:
         def run(position: int, shares: Shares) -> Any:
@@ -190,6 +195,7 @@ class Graph(Container):
         """Send arrays or shapes through the steps."""
         given = dict(zip(self._firsts, data if len(self._firsts) > 1 else [data], strict=True))
         results: list[Any] = []
+        lastReaders = {parent: position for position, step in enumerate(self._steps) for parent, _ in step.parents}
         for position, step in enumerate(self._steps):
             items = []
             for parent, slot in step.sources:
@@ -199,6 +205,8 @@ class Graph(Container):
                     gives = f"a list of {count}" if count else "one array"
                     raise ContainerError(f"{self}: {step.node} takes slot {slot}, but its parent gives {gives}")
                 items.append(results[parent] if slot is None else results[parent][slot])
+            for parent, _ in step.parents:  # A value that Python holds can be neither fused away nor freed.
+                results[parent] = results[parent] if lastReaders[parent] > position else None
             results.append(run(position, given[position] if not items else items[0] if step.takesWhole else items))
         return _unwrapped([results[position] for position in self._lasts])
 
@@ -222,7 +230,7 @@ class Graph(Container):
         return _unwrapped([results[position] for position in self._firsts])
 
     def _undoBefore(self, position: int) -> None:
-        for module in self._order[:position]:
+        for module in reversed(self._order[:position]):
             module._undoForward()
 
     def _refuseRepeats(self) -> None:

@@ -24,9 +24,12 @@ class Parallel(OrderedContainer):
     def gradUsesOutData(self) -> bool:  # type: ignore[override]
         return any(child.gradUsesOutData for child in self.graph)
 
+    def forward(self, items: list[Any]) -> list[Any]:
+        return [self._forwardChild(self.graph, index, item) for index, item in enumerate(items)]
+
     def updateData(self, data: list[Any]) -> None:
         pin(data)
-        self.data = [self._forwardChild(self.graph, index, item) for index, item in enumerate(data)]
+        self.data = Parallel.forward(self, data)
 
     def backward(
         self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 1.0

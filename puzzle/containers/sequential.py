@@ -41,11 +41,15 @@ class Sequential(OrderedContainer):
         self._checkOverwrite(self.graph[:index], [], self.graph[index + 1 :])
         super().removeModule(mod)
 
+    def forward(self, x: Any) -> Any:
+        children = self._inOrder()
+        for index in range(len(children)):
+            x = self._forwardChild(children, index, x)
+        return x
+
     def updateData(self, data: Any) -> None:
         pin(data)
-        for index in range(len(self.graph)):
-            data = self._forwardChild(self.graph, index, data)
-        self.data = data
+        self.data = Sequential.forward(self, data)
 
     def backward(
         self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 1.0
@@ -67,10 +71,12 @@ class Sequential(OrderedContainer):
         return shape
 
     def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
+        given = shape
         for child in self._inOrder():
-            child.optimizeForShape(shape, memlimit)
+            child.optimizeForShape(given, memlimit)
             if child is not self.graph[-1]:
-                shape = child.dataShapeFrom(shape)
+                given = child.dataShapeFrom(given)
+        self._tuneFusedChildren(shape, memlimit)
 
     def _entrance(self) -> Module | None:
         return self.graph[0] if self.graph and type(self).updateData is Sequential.updateData else None

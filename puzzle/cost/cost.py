@@ -11,9 +11,9 @@ from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.softmax import LABEL_TYPE
-from puzzle.modules.ranges import sourceOfProbabilities
 from puzzle.nesting import arraysIn, mapArrays
 from puzzle.notices import warnOnce
+from puzzle.ops.ranges import sourceOfProbabilities
 
 
 class Cost(Configurable):

@@ -52,7 +52,7 @@ class Calculator(Handler):
 
     def handleBatch(self, batch: Any, idx: int, state: Outputs) -> None:
         size = len(next(arraysIn(batch)))
-        tellOfOverflow(self, result := self._schedule.forward(batch))
+        tellOfOverflow(self, result := self._predict(batch))
         if state.arrays is None:
             state.arrays = mapArrays(lambda part: state.allocate((state.count, *part.shape[1:]), part.dtype), result)
         if state.filled + size > state.count:

@@ -14,13 +14,13 @@ from puzzle.configurable import Configurable
 from puzzle.device.array import GPUArray
 from puzzle.errors import HandlerError
 from puzzle.handlers import replicas, samples, streams, suitability
-from puzzle.handlers.fusion import traitsOf
-from puzzle.handlers.schedule import Schedule
 from puzzle.kernels.random import Part
 from puzzle.modules import Module
 from puzzle.modules.ownership import tellOfLooseModes
+from puzzle.modules.passes import capture
 from puzzle.nesting import arraysIn, mapArrays
 from puzzle.notices import warn
+from puzzle.plan.trace import Trace
 from puzzle.ranks import ALONE
 
 Callback = Callable[[Any], object]
@@ -48,6 +48,7 @@ class Handler(Configurable):
     _holdsNotes = True
     _runsBackward = False
     _isStopping = False
+    _inspected: int | None = None  # What the net was like when it was last inspected.
     _inspectedSizes: frozenset[int] = frozenset()  # Of batches. One size may be that of another axis too.
     _comm = ALONE
     _part: Part | None = None  # Of the current batch, if the ranks share it.
@@ -65,8 +66,6 @@ class Handler(Configurable):
         self.batchsize = wholeNumber(self, "batchsize", batchsize, error=HandlerError)
         self.fuse = fuse
         self.currBatch = self.totalBatches = self.currMacroBatch = self.totalMacroBatches = 0
-        self._cachedSchedule: Schedule | None = None
-        self._traits: Any = None
         self._modeIsTrain: bool | None = None
 
     def __str__(self) -> str:
@@ -202,9 +201,6 @@ class Handler(Configurable):
             self.currBatch = index + 1
             try:
                 self.handleBatch(batch, index, state)
-            except BaseException:
-                self._cachedSchedule = None  # Its stages may hold on to arrays.
-                raise
             finally:
                 self.module.reset()
                 if (size := len(next(arraysIn(batch)))) not in self._inspectedSizes:
@@ -248,16 +244,20 @@ class Handler(Configurable):
         else:
             self.module.evalMode()
 
-    @property
-    def _schedule(self) -> Schedule:
-        """The last one, unless the net has changed since."""
-        fuses = self._mayFuse()
-        traits = fuses, traitsOf(self.module)
-        if self._cachedSchedule is None or traits != self._traits:
+    def _capture(self, data: Any) -> tuple[Trace, Any]:
+        """Run the net's Python on a batch. Returns the trace, and stand-ins for the output."""
+        trace = Trace(self._runsBackward, self._mayFuse())
+        result = capture(self.module, data, trace)
+        if (
+            form := hash((*map(id, trace.modules), len(trace.tape.learners), trace.leavesGradients))
+        ) != self._inspected:
+            self._inspected, self._inspectedSizes = form, frozenset()
             self._inspectNet()
-            self._inspectedSizes = frozenset()
-            self._cachedSchedule, self._traits = Schedule(self.module, fuses, self._runsBackward), traits
-        return self._cachedSchedule
+        return trace, result
+
+    def _predict(self, data: Any) -> Any:
+        trace, result = self._capture(data)
+        return trace.valuesOf(result)
 
     def _inspectNet(self) -> None:
         """Tell of likely mistakes. It is done when the net has changed, so that no step pays for it."""

@@ -14,9 +14,9 @@ from puzzle.kernels.layout import emptyLike
 from puzzle.kernels.scaling import LossScaler
 from puzzle.kernels.vector import multiply
 from puzzle.modules import Cast, Module
-from puzzle.modules.ranges import keepingRange
 from puzzle.modules.routing import unconverted
 from puzzle.nesting import mapArrays
+from puzzle.ops.ranges import keepingRange
 from puzzle.optimizers import Optimizer
 from puzzle.variable import Variable
 

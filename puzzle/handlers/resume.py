@@ -61,7 +61,6 @@ class Keeper:
         if progress is None:
             progress = Progress(self._trainer.optimizer.t)
             if self._file is not None:
-                self._trainer._schedule  # noqa: B018 - Making it settles the choice of algorithms.
                 self._file.save(progress)
         return progress
 

@@ -115,7 +115,7 @@ class RunFile:
         for (_, module), isFrozen in zip(self._trainer.module._walk(), frozen.tolist(), strict=True):
             vars(module)["frozen"] = isFrozen
         for layer, chosen in zip(self._convolutions(), algorithms, strict=True):
-            vars(layer).update(zip(PASSES, chosen, strict=True), _tuning=None)
+            vars(layer).update(zip(PASSES, chosen, strict=True))
         with hdf.explaining(OWNER, "resume from", self._path):
             self._opening = choices.settle(self._trainer, self._opening, stored, isSameProcess)
         progress.hasNewChoices = stored is not None and self._opening != stored["opening"]

@@ -20,6 +20,7 @@ from puzzle.handlers.precision import FullPrecision, MixedPrecision
 from puzzle.handlers.shards import Shards
 from puzzle.modules import Module
 from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState
+from puzzle.modules.passes import backwardThrough
 from puzzle.nesting import arraysIn, shapesOf
 from puzzle.notices import warnOnce
 from puzzle.optimizers import Optimizer
@@ -199,11 +200,12 @@ class Trainer(Handler):
         return not self._pending
 
     def _findGradients(self, data: Any, target: Any) -> None:
-        schedule, precision, watch = self._schedule, self._precision, self._watch
+        precision, watch = self._precision, self._watch
         given, data = data, precision.forNet(data)
         if watch is not None:
             watch.beforeForward(data)
-        pred = schedule.forward(data)
+        trace, result = self._capture(data)
+        pred = trace.valuesOf(result)
         grad = self.cost._gradientForNet(pred, self.cost(scores := precision.forCost(pred), target, queryError=False))
         size = len(next(arraysIn(target)))
         if watch is not None:
@@ -222,12 +224,12 @@ class Trainer(Handler):
         if self._part is not None and not self._part.counts:
             return
 
-        overwrites = not self._computed and schedule.canOverwriteGradients and self._zeroesOnlyTheNet()
+        overwrites = not self._computed and not trace.leavesGradients and self._zeroesOnlyTheNet()
         if self._computed:  # The sum is kept in units of the latest batch, so batches of one size need no scaling.
             self._scaleGradients(self._computed[-1] / size)
         elif not overwrites:
             precision.zeroGradients(self.optimizer)
-        schedule.backward(precision.forBackward(grad), momentum=0.0 if overwrites else 1.0)
+        backwardThrough(self.module, trace, result, precision.forBackward(grad), 0.0 if overwrites else 1.0)
         self._computed.append(size)
 
     def _checkTargets(self, pred: Any, targets: Any) -> None:

@@ -40,7 +40,7 @@ class Validator(Handler):
 
     def handleBatch(self, batch: Any, idx: int, state: list[tuple[Any, int]]) -> None:
         data, target = batch
-        tellOfOverflow(self, pred := self._schedule.forward(data))
+        tellOfOverflow(self, pred := self._predict(data))
         error = self.cost.validate(pred, target)
         state.append((error, len(next(arraysIn(data)))))
 

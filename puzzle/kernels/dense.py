@@ -16,6 +16,7 @@ def denseBackward(
     wantInput: bool,
     dw: GPUArray | None,
     db: GPUArray | None,
+    scale: float,
     momentum: float,
     dyIsSpare: bool,
 ) -> GPUArray | None:
@@ -34,7 +35,7 @@ def denseBackward(
             expect(name, label, total, shape, dtype)
             expectOutput(name, label, total, w)
     dx = allocate(x.shape, dtype) if wantInput else None
-    propagate(x, w, transposed, dy, y, dx, dw, db, momentum, dyIsSpare)
+    propagate(x, w, transposed, dy, y, dx, dw, db, scale, momentum, dyIsSpare)
     return dx
 
 
@@ -48,14 +49,15 @@ def propagate(
     dx: GPUArray | None,
     dw: GPUArray | None,
     db: GPUArray | None,
+    scale: float,
     momentum: float,
     dyIsSpare: bool,
 ) -> None:
     if y is not None:
         dy = wherePositive(dy, y, out=dy if dyIsSpare else None)
     if db is not None:
-        sumColumnsInto(db, dy, 1.0, momentum)
+        sumColumnsInto(db, dy, scale, momentum)
     if dx is not None:
         multiplyInto(dx, dy, w, False, not transposed, 1.0, 0.0, None, False)
     if dw is not None:
-        multiplyInto(dw, *((dy, x) if transposed else (x, dy)), True, False, 1.0, momentum, None, False)
+        multiplyInto(dw, *((dy, x) if transposed else (x, dy)), True, False, scale, momentum, None, False)

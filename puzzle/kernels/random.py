@@ -83,26 +83,33 @@ class RandomGenerator:
         return (readable(words) >> 8).astype(np.promote_types(dtype, np.float32)) * 2.0**-24
 
     def _fill(self, array: GPUArray, batchAxis: int) -> None:
-        """Each sample of the batch may take several places along `batchAxis`."""
-        draw, self._draws = self._draws, self._draws + 1
-        shape, part = array.shape, partOfBatch.get()
-        if part is None or batchAxis >= len(shape) or shape[batchAxis] % part.size:
-            array.set(self._values(draw, 0, shape, array.dtype))
-        elif math.prod(shape[:batchAxis]) == 1:
-            array.set(self._values(draw, array.nbytes // part.size * part.first, shape, array.dtype))
-        else:
-            places = shape[batchAxis] // part.size
-            whole = self._values(
-                draw, 0, (*shape[:batchAxis], places * part.total, *shape[batchAxis + 1 :]), array.dtype
-            )
-            array.set(whole[(slice(None),) * batchAxis + (slice(places * part.first, places * part.span.stop),)])
+        array.set(drawIntegers(self._key, self._nextDraw(), array.shape, array.dtype, batchAxis))
 
-    def _values(self, draw: int, firstByte: int, shape: Shape, dtype: np.dtype) -> GPUArray:
-        groups, skipped = divmod(firstByte, BLOCKS_ABREAST * BLOCK_BYTES)
-        first, size = skipped // dtype.itemsize, math.prod(shape)
-        words = allocate((-(-(skipped + size * dtype.itemsize) // WORD.itemsize),), WORD)
-        philox(words, self._key, draw, groups * BLOCKS_ABREAST)
-        return words.view(dtype)[first : first + size].reshape(shape)
+    def _nextDraw(self) -> int:
+        self._draws += 1
+        return self._draws - 1
+
+
+def drawIntegers(
+    key: int, draw: GPUArray | int, shape: Shape, dtype: np.dtype, batchAxis: int | None = None
+) -> GPUArray:
+    """A generator's draw of that number. Each sample of the batch may take several places along `batchAxis`."""
+    axis, part = _batchAxisOf(shape) if batchAxis is None else batchAxis, partOfBatch.get()
+    if part is None or axis >= len(shape) or shape[axis] % part.size:
+        return _values(key, draw, 0, shape, dtype)
+    if math.prod(shape[:axis]) == 1:
+        return _values(key, draw, math.prod(shape) * dtype.itemsize // part.size * part.first, shape, dtype)
+    places = shape[axis] // part.size
+    whole = _values(key, draw, 0, (*shape[:axis], places * part.total, *shape[axis + 1 :]), dtype)
+    return whole[(slice(None),) * axis + (slice(places * part.first, places * part.span.stop),)].copy()
+
+
+def _values(key: int, draw: GPUArray | int, firstByte: int, shape: Shape, dtype: np.dtype) -> GPUArray:
+    groups, skipped = divmod(firstByte, BLOCKS_ABREAST * BLOCK_BYTES)
+    first, size = skipped // dtype.itemsize, math.prod(shape)
+    words = allocate((-(-(skipped + size * dtype.itemsize) // WORD.itemsize),), WORD)
+    philox(words, key, int(float(draw)) if isinstance(draw, GPUArray) else draw, groups * BLOCKS_ABREAST)
+    return words.view(dtype)[first : first + size].reshape(shape)
 
 
 def _batchAxisOf(shape: Shape) -> int:

@@ -1,17 +1,14 @@
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from puzzle.arguments import oneOf
-from puzzle.device.array import GPUArray
 from puzzle.errors import ModuleError
-from puzzle.kernels import formula
-from puzzle.kernels.formula import Value, exp, expm1, log1p, maximum, minimum, where
-from puzzle.kernels.fused import ElementwiseKernel, elementwise
-from puzzle.kernels.vector import wherePositive
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.pointwise import PointwiseModule
-from puzzle.modules.ranges import asProbabilities
+from puzzle.ops.activation import RULES, Activate
+from puzzle.ops.pointwise import spanOf
+from puzzle.plan.trace import Array
 
 
 class ActivationType(StrEnum):
@@ -29,88 +26,6 @@ class ActivationType(StrEnum):
 sigmoid, tanh, relu, leakyRelu, elu, softPlus, clip = ActivationType
 
 
-@elementwise
-def sigmoidForward(x: Value) -> Value:
-    return 1 / (1 + exp(-x))
-
-
-@elementwise
-def sigmoidBackward(g: Value, y: Value) -> Value:
-    return g * y * (1 - y)
-
-
-@elementwise
-def tanhForward(x: Value) -> Value:
-    return formula.tanh(x)
-
-
-@elementwise
-def tanhBackward(g: Value, y: Value) -> Value:
-    return g * (1 - y * y)
-
-
-@elementwise
-def reluForward(x: Value) -> Value:
-    return where(x < 0, 0, x)
-
-
-@elementwise
-def leakyReluForward(x: Value, slope: Value) -> Value:
-    return where(x > 0, x, slope * x)
-
-
-@elementwise
-def leakyReluBackward(g: Value, y: Value, slope: Value) -> Value:
-    return where(y > 0, g, slope * g)
-
-
-@elementwise
-def eluForward(x: Value, depth: Value) -> Value:
-    return where(x > 0, x, depth * expm1(x))
-
-
-@elementwise
-def eluBackward(g: Value, y: Value, depth: Value) -> Value:
-    return where(y > 0, g, g * (y + depth))
-
-
-@elementwise
-def softPlusForward(x: Value) -> Value:
-    return maximum(x, 0) + log1p(exp(-abs(x)))  # log(1 + exp(x)), without its overflow.
-
-
-@elementwise
-def softPlusBackward(g: Value, y: Value) -> Value:
-    return -g * expm1(-y)
-
-
-@elementwise
-def clipForward(x: Value, low: Value, high: Value) -> Value:
-    return minimum(maximum(x, low), high)
-
-
-@elementwise
-def clipBackward(g: Value, y: Value, low: Value, high: Value) -> Value:
-    return where((y > low) & (y < high), g, 0)
-
-
-class Rule(NamedTuple):
-    forward: ElementwiseKernel
-    backward: ElementwiseKernel
-    defaults: tuple[float, ...] = ()
-
-
-RULES = {
-    sigmoid: Rule(sigmoidForward, sigmoidBackward),
-    tanh: Rule(tanhForward, tanhBackward),
-    relu: Rule(reluForward, wherePositive),
-    leakyRelu: Rule(leakyReluForward, leakyReluBackward, (0.01,)),
-    elu: Rule(eluForward, eluBackward, (1.0,)),
-    softPlus: Rule(softPlusForward, softPlusBackward),
-    clip: Rule(clipForward, clipBackward, (0.0, 6.0)),
-}
-
-
 class Activation(PointwiseModule):
     """A function of each element, whose derivative is computed from the output.
 
@@ -120,7 +35,6 @@ class Activation(PointwiseModule):
 
     gradUsesOutData = True
     _readsOutput = True
-    _unreadByBackward = ("inData",)
     _parameterNames: ClassVar = {"actArgs": "args"}
     _derivedAttributes = ("actArgs",)  # Those that were not given follow the function.
 
@@ -146,13 +60,8 @@ class Activation(PointwiseModule):
             raise ModuleError(f"{self}: {activation} needs an argument of at least 0, got {args!r}")
         self._setInplace(inplace)
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data = self._apply(RULES[self.activation].forward, self.slc, data, *self._storedArgs())
-        if self.activation == sigmoid and self.slc is None:
-            asProbabilities(self.data, "sigmoid")
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = self._apply(RULES[self.activation].backward, self.slc, grad, self.data, *self._storedArgs())
+    def forward(self, x: Array) -> Array:
+        return Activate(self.activation, tuple(self.actArgs), self.slc and spanOf(self.slc))(x)
 
     def _changeAttribute(self, name: str, value: Any) -> None:
         super()._changeAttribute(name, value)
@@ -161,7 +70,3 @@ class Activation(PointwiseModule):
 
     def _kind(self) -> str:
         return str(self.activation)
-
-    def _storedArgs(self) -> list[float]:
-        """Rounded as the output is, so that backward recognises a value that was clipped to a bound."""
-        return [float(self.calctype(arg)) for arg in self.actArgs]

@@ -13,9 +13,9 @@ from puzzle.kernels.matrix import matmul, sumColumns
 from puzzle.modules.dropout import RandomDrop
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.layer import Layer, plainShapes
-from puzzle.modules.linear import asMatrix, likeRows
 from puzzle.modules.transient import Transient
 from puzzle.nesting import isNest, zerosLike
+from puzzle.ops.dense import asMatrix, likeRows
 from puzzle.variable import Variable
 
 SOURCES = {1: (0, 0, 0), 2: (0, 1, 1), 3: (0, 1, 2)}  # Which input gives the queries, the keys and the values.

@@ -9,35 +9,16 @@ from puzzle.checkpoint.limits import reserveWeights
 from puzzle.device.array import GPUArray, Shape, allocate
 from puzzle.device.recall import recalled
 from puzzle.errors import ModuleError
-from puzzle.gpuarray import to_gpu, zeros
-from puzzle.kernels.formula import Value, sqrt, where
-from puzzle.kernels.fused import elementwise
-from puzzle.kernels.norm import batchMoments, batchNorm, batchNormBackward, batchNormSums
+from puzzle.gpuarray import to_gpu
 from puzzle.kernels.scaling import lossScale
 from puzzle.modules.normalizer import Normalizer
 from puzzle.modules.transient import Transient
 from puzzle.notices import isFirstTime, warn
+from puzzle.ops.batch_norm import BatchNorm as BatchNormOp
+from puzzle.plan.trace import Array
 from puzzle.variable import aboutToBeLoaded
 
 GUESSED_BATCHES = 1000
-
-
-@elementwise
-def inverseDeviation(variance: Value, epsilon: Value) -> Value:
-    return 1 / sqrt(variance + epsilon)
-
-
-@elementwise
-def movedStatistics(
-    mean: Value, var: Value, batchMean: Value, batchVar: Value, factor: Value, varFactor: Value, skipsOverflow: Value
-) -> tuple[Value, ...]:
-    """The new running statistics, and the old."""
-
-    def blended(running: Value, update: Value) -> Value:
-        counts = ((abs(batchMean) < math.inf) & (batchVar < math.inf)) | (skipsOverflow < 1)
-        return where(counts, where(factor < 1, (1 - factor) * running, 0) + update, running)
-
-    return blended(mean, factor * batchMean), blended(var, varFactor * batchVar), mean, var
 
 
 class BatchNormND(Normalizer):
@@ -50,14 +31,15 @@ class BatchNormND(Normalizer):
     All four are (1, maps, 1, 1), with one more axis for volumes. `inplace` is for eval mode alone.
     """
 
-    _earlierStatistics: Any = Transient()
+    _beforePass: Any = Transient()  # The count, and the version of `_earlier`.
+    _earlier: tuple[GPUArray, GPUArray] | None = None  # Room for the statistics that a pass replaces.
 
     _usesBatchStatistics = True
     _dependsOnMode = True
     _kernelAttrs = ("mean", "var")
     _counters = ("numOfProps",)
     _sizeOptions = ("maps", "size")
-    _usedBatch = False  # In the last pass, whatever the mode is by the time of backward.
+    _freshGradients: ClassVar = {"scale": "scalegrad", "bias": "biasgrad"}
     _isRestarted = False  # The program has set the count back, so that the next batch replaces the statistics.
     _rank: ClassVar[int]
 
@@ -97,13 +79,10 @@ class BatchNormND(Normalizer):
         if (scale := self.vars.get("scale")) is not None and scale._trackedMean is earlier:
             scale._trackedMean = None
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data = self._delivered(batchNorm(data, *self._statisticsFor(data), self.scale, self.bias), data)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        # Running statistics are constants, and nothing flows back through them.
-        sums = self._once(grad, self._sums) if self._usedBatch else [zeros(self.mean.shape, self.mean.dtype)] * 2
-        self.grad = batchNormBackward(self.inData, grad, self.savemean, self.saveinvvar, self.scale, *sums)
+    def forward(self, x: Array) -> Array:
+        tracks = self.train and not self.frozen
+        tracking = self._tracking(math.prod(x.shape) // self.maps) if tracks else ()
+        return BatchNormOp(self.epsilon, tracks)(x, None, self.scale, self.bias, self.mean, self.var, *tracking)
 
     def checkDataShape(self, shape: Shape) -> None:
         super().checkDataShape(shape)
@@ -122,30 +101,21 @@ class BatchNormND(Normalizer):
             got = f"{self.initFactor} and {self.minFactor}"
             raise ModuleError(f"{self}: initFactor and minFactor must be from 0 to 1, got {got}")
 
-    def _statisticsFor(self, data: GPUArray) -> tuple[GPUArray, GPUArray]:
-        """The mean and inverse deviation to normalise by. The running ones move, if the layer tracks them."""
-        tracks, shape = self._tracks(), self.mean.shape
-        moments = batchMoments(data) if tracks else (self.mean, self.var)
-        mean, variance = (x if x.shape == shape else x.reshape(shape) for x in moments)
-        invStd = inverseDeviation(variance, self.epsilon)
-        vars(self).update(_earlierStatistics=None, _usedBatch=tracks, savemean=mean, saveinvvar=invStd)
-        if tracks:
-            self._track(variance, data.size // self.maps)
-        return self.savemean, self.saveinvvar
-
     def _tracks(self) -> bool:
         return self.train and not self.frozen
 
-    def _track(self, variance: GPUArray, values: int) -> None:
-        running = self.mean, self.var
-        earlier = [allocate(array.shape, array.dtype) for array in running]
-        batches, count = self.numOfProps, self.numOfProps or self._savedCounters()["numOfProps"]
-        self._tellOfTwins()
+    def _tracking(self, values: int) -> tuple[Any, ...]:
+        """Count a batch with so many values of each map, and return the op's last operands."""
+        state, mean = vars(self), self.attrs["mean"]
+        count = self.numOfProps or self._savedCounters()["numOfProps"]
+        if self._earlier is None or (self._earlier[0].shape, self._earlier[0].dtype) != (mean.shape, mean.dtype):
+            self._earlier = allocate(mean.shape, mean.dtype), allocate(mean.shape, mean.dtype)
+        if getattr(self.vars.get("scale"), "_trackedMean", mean) is not mean:
+            self._tellOfTwins()
+        state["_beforePass"], state["numOfProps"] = (self.numOfProps, self._earlier[0]._storage.version), count + 1
         factor = max(self.initFactor / (count + 1), self.minFactor)
         skipsOverflow = isinstance(lossScale.get(), GPUArray)  # In mixed precision, training goes on after one.
-        rates = factor, factor * values / (values - 1), float(skipsOverflow)
-        movedStatistics(*running, self.savemean, variance, *rates, out=(*running, *earlier))
-        vars(self).update(_earlierStatistics=(*earlier, batches), numOfProps=count + 1)
+        return *self._earlier, factor, factor * values / (values - 1), float(skipsOverflow)
 
     def _tellOfTwins(self) -> None:
         """Each layer notes on its `scale` whose statistics go with it."""
@@ -157,11 +127,16 @@ class BatchNormND(Normalizer):
             scale._trackedMean = self.mean
 
     def _undoForward(self) -> None:
-        if self._earlierStatistics is not None:
-            self.mean.set(self._earlierStatistics[0])
-            self.var.set(self._earlierStatistics[1])
-            vars(self)["numOfProps"] = self._earlierStatistics[2]
-            self._earlierStatistics = None
+        if (before := vars(self).get("_beforePass")) is not None and self._earlier is not None:
+            if self._earlier[0]._storage.version != before[1]:  # Or the op was only noted.
+                self.mean.set(self._earlier[0])
+                self.var.set(self._earlier[1])
+            vars(self).update(numOfProps=before[0], _beforePass=None)
+
+    def _admit(self, data: Any) -> Any:
+        if self._earlier is not None and self._earlier[0].device is not self.mean.device:
+            self._earlier = None
+        return super()._admit(data)
 
     def _guessCounters(self) -> None:
         """Statistics that have moved from their start count as settled, or the next batch would replace them."""
@@ -182,11 +157,6 @@ class BatchNormND(Normalizer):
         super()._changeAttribute(name, value)
         if name == "numOfProps":
             self._isRestarted = not value
-
-    def _sums(self, grad: GPUArray) -> list[GPUArray]:
-        sums = batchNormSums(self.inData, grad, self.savemean, self.saveinvvar)
-        self.scalegrad, self.biasgrad = (part.reshape(self.mean.shape) for part in sums)
-        return [self.scalegrad, self.biasgrad]
 
 
 class BatchNorm(BatchNormND):

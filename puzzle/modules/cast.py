@@ -11,8 +11,8 @@ from puzzle.device.array import GPUArray, numbersIn, upload
 from puzzle.errors import ModuleError
 from puzzle.kernels.portable import asType
 from puzzle.modules.pointwise import SameShapeModule
-from puzzle.modules.ranges import keepingRange
 from puzzle.nesting import isNest
+from puzzle.ops.ranges import keepingRange
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike

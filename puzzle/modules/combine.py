@@ -8,8 +8,10 @@ from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.broadcast import repeatTo, sumOver, weightedSum, weightedSumBackward
 from puzzle.kernels.rearrange import axisIndex, withSize
-from puzzle.kernels.vector import addAll, multiply
+from puzzle.kernels.vector import multiply
 from puzzle.modules.layer import Layer, plainShapes
+from puzzle.ops.pointwise import AddAll
+from puzzle.plan.trace import Array
 
 
 class Combination(Layer):
@@ -31,13 +33,9 @@ class Add(Combination):
     """The sum of a list of arrays of one shape. Each one's gradient is the given array itself."""
 
     movesGrad = True
-    _unreadByBackward = ("inData", "data")
 
-    def updateData(self, data: list[GPUArray]) -> None:
-        self.data = addAll(data)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = [grad] * len(self._inShapes)
+    def forward(self, terms: list[Array]) -> Array:
+        return AddAll()(*terms)
 
 
 class Mul(Combination):

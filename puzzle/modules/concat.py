@@ -9,6 +9,8 @@ from puzzle.kernels import rearrange
 from puzzle.kernels.rearrange import Margins, axisIndex, concatenate, joinedShape, split, splitShapes, withSize
 from puzzle.kernels.vector import addAll
 from puzzle.modules.layer import Layer
+from puzzle.ops.arrange import Join
+from puzzle.plan.trace import Array
 
 
 class AlongAxis(Layer):
@@ -24,11 +26,8 @@ class Concat(AlongAxis):
 
     _takesLists = True
 
-    def updateData(self, data: list[GPUArray]) -> None:
-        self.data = concatenate(data, self.axis)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = split(grad, [shape[self.axis] for shape in self._inShapes], self.axis)
+    def forward(self, parts: list[Array]) -> Array:
+        return Join(self.axis)(*parts)
 
     def dataShapeFrom(self, shape: Any) -> Shape:
         with self._blamed():

@@ -5,15 +5,16 @@ from typing import ClassVar
 import numpy as np
 
 from puzzle.arguments import perAxis, wholeNumber
-from puzzle.device.array import GPUArray, Shape
-from puzzle.device.devices import CPU, currentDevice
+from puzzle.device.array import Shape
 from puzzle.errors import ArrayError, ModuleError
-from puzzle.kernels.conv import ConvAlgo, Convolution
-from puzzle.kernels.conv_nd import ConvolutionND, convFilterGradient, convForward, convInputGradient, convolutionOf
+from puzzle.kernels.conv import ConvAlgo
+from puzzle.kernels.conv_nd import ConvolutionND, convolutionOf
 from puzzle.kernels.conv_search import fastestAlgorithms, tuneConvolution
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
+from puzzle.ops.conv import Conv
+from puzzle.plan.trace import Array
 
 Extent = int | Sequence[int]
 
@@ -41,9 +42,6 @@ class FilterBank(WeightedModule):
     def trainMode(self) -> None:
         self._cache.clear()
         super().trainMode()
-
-    def _cacheInEvalMode(self) -> WeightCache | None:
-        return None if self.train else self._cache
 
     def _createFilters(
         self, inmaps: int, outmaps: int, size: Extent, transposed: bool, scheme: Scheme, wscale: float, empty: bool
@@ -83,8 +81,6 @@ class ConvND(FilterBank):
     They are for the CPU; on a GPU, cuDNN chooses.
     """
 
-    _tuning: tuple[Shape, int | None, ConvAlgo | None] | None = None
-
     def __init__(
         self,
         inmaps: int,
@@ -103,15 +99,12 @@ class ConvND(FilterBank):
         super().__init__(name, useBias, stride, pad, dilation, groups)
         self._createFilters(inmaps, outmaps, size, False, initscheme, wscale, empty)
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data = convForward(data, self.W, self.b, self._convolution(), self.fwdAlgo, self._cacheInEvalMode())
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = convInputGradient(grad, self.W, self.inData.shape, self._convolution(), self.bwdDataAlgo)
-
-    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
-        totals = self._gradientOf("W"), self._gradientOf("b")
-        convFilterGradient(self.inData, self.W, grad, self._convolution(), self.bwdFilterAlgo, *totals, scale, momentum)
+    def forward(self, x: Array) -> Array:
+        w, algorithms = self.W, (self.fwdAlgo, self.bwdDataAlgo, self.bwdFilterAlgo)
+        geometry = convolutionOf(self._rank, w.shape[2:], self.stride, self.pad, self.dilation, self.groups)
+        return Conv(geometry, self.groups > 1 == w.shape[1], algorithms)(
+            x, w, self.b, None if self.train else self._cache
+        )
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         outmaps, inmaps = self._filters()[:2]
@@ -129,17 +122,14 @@ class ConvND(FilterBank):
         self.dataShapeFrom(shape)
         self.fwdAlgo, self.bwdDataAlgo = self._fastest(shape, memlimit)
         self.bwdFilterAlgo = self.bwdDataAlgo
-        self._tuning = tuple(shape), memlimit, self.bwdDataAlgo
 
     def _multiplyAdds(self, shape: Shape) -> tuple[int, int, int]:
         return shape[0] * math.prod(self.dataShapeFrom(shape)[2:]) * self.W.size, 0, 0
 
-    def _optimizeAs(self, fused: Convolution) -> None:
-        """Choose the backward algorithm again for a fused form, if it is still the choice of `optimizeForShape`."""
-        if self._tuning is not None:
-            (shape, memlimit, chosen), self._tuning = self._tuning, None
-            if chosen is not None and chosen == self.bwdDataAlgo == self.bwdFilterAlgo and currentDevice() is CPU:
-                self.bwdDataAlgo = self.bwdFilterAlgo = fastestAlgorithms(shape, len(self.W), fused, memlimit)[1]
+    def _tuneFused(self, op: Conv, shape: Shape, memlimit: int | None) -> None:
+        """Visiting only a pooling's winners may beat Winograd, though not on 3x3 filters."""
+        if op.pool and op.planar.window.size != (3, 3) and self.train and self.bwdDataAlgo is not None:
+            self.bwdDataAlgo = self.bwdFilterAlgo = fastestAlgorithms(shape, len(self.W), op.planar, memlimit)[1]
 
 
 class Conv1D(ConvND):

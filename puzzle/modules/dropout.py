@@ -1,4 +1,3 @@
-import math
 from typing import Any
 
 import numpy as np
@@ -6,17 +5,13 @@ import numpy as np
 from puzzle.arguments import realNumber
 from puzzle.device.array import GPUArray, Shape
 from puzzle.gpuarray import empty
-from puzzle.kernels.broadcast import repeatTo
-from puzzle.kernels.formula import Value
-from puzzle.kernels.fused import elementwise
-from puzzle.kernels.random import RandomGenerator, globalRng, partOfBatch
+from puzzle.kernels.random import RandomGenerator, globalRng
 from puzzle.modules.pointwise import PointwiseModule
 from puzzle.modules.transient import Transient
-
-
-@elementwise
-def keepBelow(x: Value, rands: Value, partition: Value, gain: Value) -> Value:
-    return x * (rands < partition) * gain
+from puzzle.ops.noise import DrawMask, Drop, keepBelow, maskSpec, partitionFor
+from puzzle.ops.op import Spec
+from puzzle.ops.pointwise import spanOf
+from puzzle.plan.trace import Array
 
 
 class Dropout(PointwiseModule):
@@ -27,7 +22,7 @@ class Dropout(PointwiseModule):
     """
 
     rands: Any = Transient()
-    _unreadByBackward = ("inData", "data")
+    _dropsMaps = False
     _dependsOnMode = True
 
     def __init__(
@@ -47,41 +42,26 @@ class Dropout(PointwiseModule):
 
     @property
     def partition(self) -> int:
-        return int((1 - self.p) * np.iinfo(self._randsType()).max)
+        return int(partitionFor(self.p, maskSpec(Spec((), np.dtype(self.calctype)), False).dtype))
 
-    def updateData(self, data: GPUArray) -> None:
-        self.rands = None
-        if self.train:
-            self.rands = empty(math.prod(self._drawnShape(data.shape)), self._randsType())
-            shaped = self.rands if partOfBatch.get() is None else self.rands.reshape(self._drawnShape(data.shape))
-            self.rng.fillInteger(shaped)  # The shape shows where the batch lies.
-        self.data = self._drop(data)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = self._drop(grad)
-
-    def _drop(self, array: GPUArray) -> GPUArray:
-        if self.rands is None or not self.p:  # Even at p = 0, the largest of rands is not below the partition.
-            return array
-        rands = self.rands.reshape(self._drawnShape(array.shape))
-        rands = rands if rands.shape == array.shape else repeatTo(rands, array.shape)
-        return self._apply(keepBelow, self.slicing, array, rands, self._randsType()(self.partition), 1 / (1 - self.p))
-
-    def _drawnShape(self, shape: Shape) -> Shape:
-        return shape
-
-    def _randsType(self) -> type[np.uint16] | type[np.uint32]:
-        return np.uint16 if self.calctype == np.float16 else np.uint32
+    def forward(self, x: Array) -> Array:
+        if not self.train:
+            return x
+        rands: Array | GPUArray
+        if type(self.rng) is RandomGenerator:
+            rands = DrawMask(self.rng._key, self._dropsMaps)(x, self.rng._nextDraw())
+        else:  # The user's own.
+            self.rng.fillInteger(rands := empty(*maskSpec(x.spec, self._dropsMaps)))
+        return Drop(self.p, self.slicing and spanOf(self.slicing))(x, rands)
 
 
 class Dropout2D(Dropout):
     """`Dropout` of whole maps of (N, C, H, W): `rands` has N * C values."""
 
+    _dropsMaps = True
+
     def _checkShape(self, shape: Shape) -> None:
         self._expectMaps(shape, 2)
-
-    def _drawnShape(self, shape: Shape) -> Shape:
-        return (*shape[:2], 1, 1)
 
 
 class RandomDrop:

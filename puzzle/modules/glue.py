@@ -1,11 +1,12 @@
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from puzzle.errors import ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.modules.module import Module
+from puzzle.modules.passes import watchers
 from puzzle.modules.routing import Router
 
 Pass = Callable[[Any, Any], Any]
@@ -37,6 +38,16 @@ class Glue(Router):
         self.modules = modules
         self.fwdGlue, self.bwdGlue = fwdGlue, bwdGlue
         self.fwdShapeGlue, self.bwdShapeGlue = fwdShapeGlue, bwdShapeGlue
+        watchers[id(self)] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watchers[id(self)] = self
+
+    def __copy__(self) -> Self:
+        twin = super().__copy__()
+        watchers[id(twin)] = twin
+        return twin
 
     def updateData(self, data: Any) -> None:
         self.data = self._function("fwdGlue")(data, self.modules)
@@ -67,7 +78,7 @@ class Glue(Router):
         return contiguous(super()._onDevice(array))
 
     def _watches(self) -> Iterable[Module]:
-        return [module for module in (self.modules or {}).values() if isinstance(module, Module)]
+        return [module for module in (vars(self).get("modules") or {}).values() if isinstance(module, Module)]
 
     def _learnsInUpdateGrad(self) -> bool:
         """It may run the backward passes of the modules that it holds."""

@@ -29,6 +29,11 @@ class SampleNorm(Normalizer):
     def updateGrad(self, grad: GPUArray) -> None:
         self.grad = self._once(grad, self._sums, afresh=True)[2]
 
+    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
+        if self.affine and any(self._gradientOf(name) is not None for name in self.vars):
+            for name, fresh in zip(("scale", "bias"), self._once(grad, self._sums), strict=False):
+                self._blendGradient(name, fresh, scale, momentum)
+
     def _sums(self, grad: GPUArray) -> list[GPUArray]:
         x, dy = self._grouped(self.inData), self._grouped(grad)
         dx, *sums = groupNormBackward(x, dy, self.scale.reshape(x.shape[1:3]), self.savemean, self.saveinvvar)

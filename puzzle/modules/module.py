@@ -19,17 +19,22 @@ from puzzle.device.array import GPUArray, adopted, allocate, misplaced, moveInto
 from puzzle.device.devices import currentDevice
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.layout import contiguous
+from puzzle.kernels.random import globalRng
 from puzzle.kernels.vector import addScaled
 from puzzle.modules.construction import argumentsOf, changeOption, isOption, registered
 from puzzle.modules.init_schemes import createTensorWithScheme
 from puzzle.modules.outline import outlineOf
 from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState, tellOfMissingGradients, tellOfStepInEvalMode
+from puzzle.modules.passes import PlainPass, called, isOpaque, settleForward
 from puzzle.modules.state import assignWeight, expose, exposeAgain, fittedStatistic, inUsersPass
 from puzzle.modules.summary import Summary, summaryOf
+from puzzle.modules.tracing import dryRun
 from puzzle.modules.transient import Transient
 from puzzle.nesting import arraysIn, mapArrays, shapesOf, zerosLike
 from puzzle.node import Node
 from puzzle.notices import warn, warnOnce
+from puzzle.ops.op import currentTrace
+from puzzle.plan.trace import Array
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -48,13 +53,15 @@ class MemoryUnit(StrEnum):
 class Module(Configurable):
     """A differentiable function with state.
 
-    A subclass overrides `updateData`, which sets `self.data`; `updateGrad`, which sets `self.grad`; and,
-    if it has variables, `accGradParams`. Gradients are descent directions, so updates add them.
+    A subclass defines `forward`, which applies ops, and its backward pass follows from theirs. Or it overrides
+    `updateData`, which sets `self.data`; `updateGrad`, which sets `self.grad`; and, if it has variables,
+    `accGradParams`. Gradients are descent directions, so updates add them.
     """
 
     inData: Any = Transient()
     data: Any = Transient()
     grad: Any = Transient()
+    _pass: Any = Transient()
 
     inplace = False  # Writes its output over its input, and the input gradient over the output's.
     gradUsesOutData = False  # Its output must still be intact at the time of backward.
@@ -70,6 +77,13 @@ class Module(Configurable):
 
     _transients: ClassVar[tuple[str, ...]]
     _refusal = ModuleError
+    _ownForward: ClassVar[Any] = None  # The `forward` that a trace runs, if its passes follow from one.
+    _impliedPasses: ClassVar[Any] = None  # The methods that it has as long as they do.
+    _hasPlainPass: ClassVar[bool] = False  # Called by itself, it traces that `forward` too.
+    _passesDataOn: ClassVar[bool] = False  # To its children, which convert it.
+    _freshGradients: ClassVar[Mapping[str, str]] = {}  # For a variable, the attribute that shows its latest gradient.
+    _keepsArrays = False  # Even in a handler's step.
+    _trainsVariables = True
     _parameterNames: ClassVar[Mapping[str, str]] = {}  # For each option that its constructor knows by another name.
     _derivedAttributes: ClassVar[tuple[str, ...]] = ()  # Attributes that its constructor works out from the options.
     _dependsOnMode: ClassVar[bool] = False  # Its output differs between train and eval mode.
@@ -95,6 +109,9 @@ class Module(Configurable):
         super().__init_subclass__(**kwargs)
         registry.enrol(cls, cls._builtIn)
         cls._uncheckedNames = frozenset(("calctype", *cls._transients, *["train"] * cls._holdsArrays))
+        base: Any = next((base for base in cls.__mro__ if vars(base).get("_builtIn")), Module)
+        settleForward(cls, base)
+        cls._hasPlainPass = cls._ownForward is not None and base.updateData is Module.updateData
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name
@@ -103,6 +120,7 @@ class Module(Configurable):
         self.train = not settings.globalEvalMode
         self.frozen = False
         self.calctype: type[np.floating] = np.float32
+        self._admittedForm: Any = None  # Of the last input that passed its checks.
         self._adoptions = 0  # How many containers have it as a child.
         self._inShapes: Any = None  # Of the last input; unlike the arrays, they outlast a reset.
         self._outShapes: Any = None
@@ -117,7 +135,7 @@ class Module(Configurable):
 
     def __copy__(self) -> Self:
         """It shares the variables and the children, but not the lists and dicts of them."""
-        twin = object.__new__(type(self))
+        twin = type(self).__new__(type(self))
         own = {
             name: copy.copy(state)
             for name in ("vars", "attrs", *self._childHolders)
@@ -138,8 +156,10 @@ class Module(Configurable):
 
     def __call__(self, data: Any) -> Any:
         """Run the forward pass. NumPy arrays are copied to the device and converted by value."""
+        if (trace := currentTrace.get()) is not None:
+            return called(self, data, trace)
         state = self.__dict__  # Writing to it is quicker than assigning, which is checked.
-        state["_outShapes"] = None
+        state["_outShapes"] = state["_pass"] = None
         token = None if self._builtIn and not self._runsUsersCode else inUsersPass.set(True)
         try:
             self.inData = data = self._admit(data if isinstance(data, GPUArray) else self._fromOutside(data))
@@ -163,7 +183,12 @@ class Module(Configurable):
         try:
             grad = self._admitGradient(grad)
             self.grad = None
-            if updGrad or (updParamGrads and self.train and self._learnsInUpdateGrad()):
+            if self._hasPlainPass and not isOpaque(self):  # Both halves at once, which share much of their work.
+                self.grad = self._lastPass().backward(
+                    self, grad, updGrad, updParamGrads and self.train, scale, momentum
+                )
+                updParamGrads = updParamGrads and not self.train
+            elif updGrad or (updParamGrads and self.train and self._learnsInUpdateGrad()):
                 self.updateGrad(grad)
                 self.grad = self.grad if updGrad else None
             if updParamGrads and not self.train:
@@ -180,20 +205,33 @@ class Module(Configurable):
             if token is not None:
                 inUsersPass.reset(token)
 
+    def forward(self, x: Any, /) -> Any:
+        """Apply ops, and other modules, to the input, and return the output. To run the module, call it instead."""
+        raise NotImplementedError(f"{self} does not define forward")
+
     def updateData(self, data: Any) -> None:
-        raise NotImplementedError(f"{self} does not define updateData")
+        if not self._hasPlainPass:
+            raise NotImplementedError(f"{self} does not define updateData")
+        self._pass = PlainPass(self, data)
+        self.data = self._pass.result
 
     def updateGrad(self, grad: Any) -> None:
-        raise NotImplementedError(f"{self} does not define updateGrad")
+        if not self._hasPlainPass:
+            raise NotImplementedError(f"{self} does not define updateGrad")
+        self.grad = self._lastPass().backward(self, grad, True, False, 1.0, 1.0)
 
     def accGradParams(self, grad: Any, scale: float = 1.0, momentum: float = 0.0) -> None:
         """Set each variable's gradient to momentum * old + scale * new."""
-        if self.vars and type(self).accGradParams is Module.accGradParams and "accGradParams" not in vars(self):
+        if self._hasPlainPass:
+            self._lastPass().backward(self, grad, False, True, scale, momentum)
+        elif self.vars and type(self).accGradParams is Module.accGradParams and "accGradParams" not in vars(self):
             tellOfMissingGradients(self)
 
     def dataShapeFrom(self, shape: Any) -> Any:
         """The output's shape, given the input's."""
-        raise NotImplementedError(f"{self} does not define dataShapeFrom")
+        if not self._hasPlainPass or isOpaque(self):
+            raise NotImplementedError(f"{self} does not define dataShapeFrom")
+        return dryRun(self, shape)[0]
 
     def gradShapeFrom(self, shape: Any) -> Any:
         """The input's shape, given the output's."""
@@ -225,7 +263,7 @@ class Module(Configurable):
         if self.frozen and self.vars.get(name) is not var:
             var.frozen = True
             var._scaleGradient(0)
-        self.vars[name] = var
+        self.vars[name], self._admittedForm = var, None
         self._hasInnerTie = len(set(self.vars.values())) < len(self.vars)
         expose(self, name)
 
@@ -373,6 +411,8 @@ class Module(Configurable):
 
     def _assignPublic(self, name: str, value: Any) -> None:
         state = vars(self)
+        if state.get("_admittedForm"):
+            state["_admittedForm"] = None
         if "attrs" not in state:  # Its constructor has not come to ours yet.
             object.__setattr__(self, name, value)
         elif name in self.vars:
@@ -425,6 +465,7 @@ class Module(Configurable):
         """A user's module with no `accGradParams` has only that method to find its variables' gradients in."""
         cls = type(self)
         hasOnlyThat = cls.accGradParams is Module.accGradParams and cls.updateGrad is not Module.updateGrad
+        hasOnlyThat &= not self._hasPlainPass
         return hasOnlyThat and "accGradParams" not in vars(self) and any(var._learns for var in self.vars.values())
 
     def _fromOutside(self, data: Any) -> Any:
@@ -503,6 +544,13 @@ class Module(Configurable):
         """This module and all inside it, parents first, with their dotted paths."""
         yield path, self
 
+    def _blame(self, culprit: Module, error: Exception) -> Exception:
+        """The error of a module that is this one or lies inside it, restated to say where."""
+        return error
+
+    def _tuneFused(self, op: Any, shape: Any, memlimit: int | None) -> None:
+        """In `optimizeForShape` of a container: time the op that it will run as, with its neighbours fused to it."""
+
     def _undoForward(self) -> None:
         """Take back what the last forward pass changed for good, because the rest of its step failed."""
 
@@ -522,7 +570,7 @@ class Module(Configurable):
         return dtype
 
     def _admit(self, data: Any) -> Any:
-        data = self._onDevice(data) if isinstance(data, GPUArray) else mapArrays(self._onDevice, data)
+        data = self._onDevice(data) if isinstance(data, GPUArray) else mapArrays(self._placed, data)
         isList = isinstance(data, list)
         self.checkDataType(mapArrays(_typeOf, data) if isList else data.dtype)
         if isList and self._builtIn and not self._takesLists:
@@ -531,6 +579,25 @@ class Module(Configurable):
         self.checkDataShape(shapes)
         self.__dict__["_inShapes"] = shapes
         return data
+
+    def _placed(self, array: Any) -> Any:
+        """A stand-in is on the device already, unless it stands for a host array that a user's module has given."""
+        if type(array) is not Array:
+            return self._onDevice(array)
+        if array.values is not None and not isinstance(array.values, GPUArray):
+            array.replace(self._onDevice(array.values))
+        return array
+
+    def _lastPass(self) -> PlainPass:
+        """A subclass may have its own `updateData`, and a program may have put an earlier input back in `inData`."""
+        if self._pass is None or self._pass.given is not self.inData:
+            own, generator = dict(vars(self)), dict(vars(globalRng))
+            again = PlainPass(self, self.inData)
+            self._undoForward()
+            vars(globalRng).update(generator)
+            vars(self).update(own, _pass=again)
+        last: PlainPass = self._pass
+        return last
 
     def _admitGradient(self, grad: Any) -> Any:
         if self._outShapes is None:
@@ -564,7 +631,8 @@ class Module(Configurable):
         values = numbersIn(self, array, ModuleError)
 
         # A user's module with a type check of its own may want integers as they are, as indices.
-        keepsIntegers = not type(self).checkDataType.__module__.startswith("puzzle.modules.")
+        checker = next(cls for cls in type(self).__mro__ if "checkDataType" in vars(cls))
+        keepsIntegers = checker is not Module and (self._passesDataOn or not vars(checker).get("_builtIn"))
         return to_gpu(values) if keepsIntegers and values.dtype.kind != "f" else upload(values, np.dtype(self.calctype))
 
     def _checkType(self, what: str, dtype: Any) -> None:

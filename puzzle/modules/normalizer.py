@@ -42,19 +42,14 @@ class Normalizer(SameShapeModule):
         else:
             super()._changeAttribute(name, value)
 
-    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
-        if self.affine and any(self._gradientOf(name) is not None for name in self.vars):
-            for name, fresh in zip(("scale", "bias"), self._once(grad, self._sums), strict=False):
-                self._blendGradient(name, fresh, scale, momentum)
+    @property
+    def _trainsVariables(self) -> bool:  # type: ignore[override]
+        return bool(self.affine)
 
     def checkDataShape(self, shape: Shape) -> None:
         if self.scale is None or self.bias is None:
             raise ModuleError(f"{self}: it was built with empty=True, and needs setVar for 'scale' and 'bias'")
         self._checkShape(shape)
-
-    def _sums(self, grad: GPUArray) -> list[GPUArray]:
-        """The gradients of scale and bias, and after them whatever else comes of the same work."""
-        raise NotImplementedError
 
     def _createVariables(self, scale: np.ndarray) -> None:
         self.setVar("scale", Variable(scale.astype(np.float32)))

@@ -1,22 +1,20 @@
-import math
 from typing import Any, ClassVar
 
 from puzzle.arguments import perAxis
-from puzzle.device.array import GPUArray, Shape
-from puzzle.kernels.broadcast import meanOverPositionsBackward, sumOver
-from puzzle.kernels.pool_nd import avgPool, avgPoolBackward, maxPool, maxPoolBackward
+from puzzle.device.array import Shape
 from puzzle.kernels.window import WindowND, windowOver
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.conv import Extent
 from puzzle.modules.layer import Layer
 from puzzle.modules.transient import Transient
+from puzzle.ops.pool import AvgPool, MaxPool, MeanOfMaps
+from puzzle.plan.trace import Array
 
 
 class PoolND(Layer):
     """Along each axis the output's size is (in + 2 pad - size) // stride + 1."""
 
     gradUsesOutData = True
-    _unreadByBackward = ("inData", "data")
     _rank: ClassVar[int]
     _windowOptions = ("size", "stride", "pad")
 
@@ -60,7 +58,6 @@ class MaxPoolND(PoolND):
     """
 
     mask: Any = Transient()
-    _depthMask: Any = Transient()
     _parameterNames: ClassVar = {"withMask": "useMask"}
 
     def __init__(
@@ -69,11 +66,12 @@ class MaxPoolND(PoolND):
         super().__init__(size, stride, pad, name)
         self.withMask = useMask
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data, self.mask, self._depthMask = maxPool(data, self._window())
+    @property
+    def _keepsArrays(self) -> bool:  # type: ignore[override]
+        return self.withMask
 
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = maxPoolBackward(grad, self.mask, self._depthMask, self._inShapes, self._window())
+    def forward(self, x: Array) -> Array:
+        return MaxPool(self._window())(x)
 
 
 class AvgPoolND(PoolND):
@@ -85,11 +83,8 @@ class AvgPoolND(PoolND):
         super().__init__(size, stride, pad, name)
         self.includePad = includePad
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data = avgPool(data, self._window(), self.includePad)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = avgPoolBackward(grad, self._inShapes, self._window(), self.includePad)
+    def forward(self, x: Array) -> Array:
+        return AvgPool(self._window(), bool(self.includePad))(x)
 
 
 class MaxPool1D(MaxPoolND, Pool1D):
@@ -122,18 +117,12 @@ class AvgPool3D(AvgPoolND, Pool3D):
 class GlobalAvgPool(Layer):
     """The mean of each map, whatever its size: (N, C, *spatial) -> (N, C), or (N, C, 1, ...) with `keepdims`."""
 
-    _unreadByBackward = ("inData", "data")
-
     def __init__(self, keepdims: bool = False, name: str | None = None) -> None:
         super().__init__(name)
         self.keepdims = keepdims
 
-    def updateData(self, data: GPUArray) -> None:
-        means = sumOver(data, tuple(range(2, data.ndim)), 1 / math.prod(data.shape[2:]))
-        self.data = means.reshape(self.dataShapeFrom(data.shape))
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = meanOverPositionsBackward(grad, self._inShapes)
+    def forward(self, x: Array) -> Array:
+        return MeanOfMaps(bool(self.keepdims))(x)
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         self._expect(len(shape) > 2 and 0 not in shape[2:], "(N, C, ...) with at least one position", shape)

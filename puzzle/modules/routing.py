@@ -1,6 +1,5 @@
 """Modules that hand arrays on as they are. Device arrays of any type pass, such as indices or masks."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,8 @@ from puzzle.device.pool import MemoryPool
 from puzzle.errors import ModuleError
 from puzzle.kernels.vector import addAll
 from puzzle.modules.layer import Layer, plainShapes
-from puzzle.nesting import arraysIn, mapArrays, zerosLike
+from puzzle.nesting import arraysIn
+from puzzle.plan.trace import Array
 
 
 class ConvertedIntegers(GPUArray):
@@ -57,13 +57,9 @@ class Identity(Router):
     """y = x, for an array or a list. It is the shortcut of a residual block, or a `Graph`'s bare input."""
 
     movesGrad = True
-    _unreadByBackward = ("inData", "data")
 
-    def updateData(self, data: Any) -> None:
-        self.data = data
-
-    def updateGrad(self, grad: Any) -> None:
-        self.grad = grad
+    def forward(self, x: Any) -> Any:
+        return x
 
     def dataShapeFrom(self, shape: Any) -> Any:
         return shape
@@ -76,17 +72,13 @@ class Replicate(Router):
     """A list with the same array `times` over, as for a `Parallel`. The gradients are summed."""
 
     _takesLists = False
-    _unreadByBackward = ("inData", "data")
 
     def __init__(self, times: int, name: str | None = None) -> None:
         super().__init__(name)
         self.times = wholeNumber(self, "times", times)
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data = [data] * self.times
-
-    def updateGrad(self, grad: list[GPUArray]) -> None:
-        self.grad = sumGradients(grad)
+    def forward(self, x: Array) -> list[Array]:
+        return [x] * self.times
 
     def dataShapeFrom(self, shape: Shape) -> list[Shape]:
         return [shape] * self.times
@@ -99,13 +91,9 @@ class ToList(Router):
     """Makes nested lists one flat list. The gradient gets the nesting back."""
 
     movesGrad = True
-    _unreadByBackward = ("inData", "data")
 
-    def updateData(self, data: Any) -> None:
-        self.data = list(arraysIn(data))
-
-    def updateGrad(self, grad: list[GPUArray]) -> None:
-        self.grad = _nestedAs(self._inShapes, iter(grad))
+    def forward(self, x: Any) -> list[Array]:
+        return list(arraysIn(x))
 
     def dataShapeFrom(self, shape: Any) -> list[Shape]:
         shape = plainShapes(shape)
@@ -115,25 +103,15 @@ class ToList(Router):
 class Select(Router):
     """One item of a list. The others get a gradient of zeros."""
 
-    _unreadByBackward = ("data",)
-
     def __init__(self, index: int, name: str | None = None) -> None:
         super().__init__(name)
         self.index = integer(self, "index", index)
 
-    def updateData(self, data: list[Any]) -> None:
-        self.data = data[self.index]
-
-    def updateGrad(self, grad: Any) -> None:
-        chosen = self.index % len(self.inData)
-        self.grad = [grad if i == chosen else mapArrays(zerosLike, item) for i, item in enumerate(self.inData)]
+    def forward(self, items: list[Any]) -> Any:
+        return items[self.index]
 
     def dataShapeFrom(self, shape: Any) -> Any:
         shape = plainShapes(shape)
         if not isinstance(shape, list) or not -len(shape) <= self.index < len(shape):
             raise ModuleError(f"{self}: expected a list with an item {self.index}, got data of shape {shape}")
         return shape[self.index]
-
-
-def _nestedAs(shapes: Any, items: Iterator[Any]) -> Any:
-    return [_nestedAs(shape, items) for shape in shapes] if isinstance(shapes, list) else next(items)

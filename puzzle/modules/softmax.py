@@ -3,8 +3,8 @@ from typing import Any
 from puzzle.device.array import GPUArray, Shape
 from puzzle.kernels.softmax import softmax, softmaxBackward
 from puzzle.modules.pointwise import SameShapeModule
-from puzzle.modules.ranges import asProbabilities
 from puzzle.notices import warnOnce
+from puzzle.ops.ranges import asProbabilities
 
 
 class SoftMax(SameShapeModule):

@@ -15,6 +15,9 @@ import numpy as np
 from puzzle.arguments import wholeNumber
 from puzzle.errors import ModuleError
 from puzzle.kernels.random import globalRng
+from puzzle.modules.passes import capture
+from puzzle.nesting import shapesOf
+from puzzle.plan.dry import DryTrace
 from puzzle.tolerance import tolerating
 
 if TYPE_CHECKING:
@@ -42,9 +45,14 @@ def checkedShapes(user: object, shape: Any) -> Any:
 
 def isOpaque(module: Module) -> bool:
     """Whether its forward pass is, or runs, a user's code."""
-    home = _definer(module, "updateData", "__call__").__module__
-    isOurs = home.startswith(("puzzle.modules.", "puzzle.containers.")) and home != "puzzle.modules.module"
-    return module._runsUsersCode or not isOurs
+    return module._runsUsersCode or not vars(_definer(module, "updateData", "__call__", "_ownForward")).get("_builtIn")
+
+
+def dryRun(net: Module, shape: Any) -> tuple[Any, DryTrace]:
+    """The output's shapes, and the trace that gives them, in eval mode. Nothing is computed or changed."""
+    with _untouched([module for _, module in net._walk()]):
+        trace = DryTrace()
+        return shapesOf(capture(net, trace.inputsOf(shape, net.calctype), trace)), trace
 
 
 def partsIn(net: Module, path: str = "") -> Iterator[tuple[str, Module]]:
@@ -97,7 +105,7 @@ def _shapesOf(module: Module, shape: Any, found: Shapes) -> Shapes:
         return {id(module): (shape, _tidy(type(module).dataShapeFrom(module, shape)))}
 
     # A rule from a base class knows nothing of a subclass's forward pass.
-    if "dataShapeFrom" in vars(_definer(module, "dataShapeFrom", "updateData", "__call__")):
+    if "dataShapeFrom" in vars(_definer(module, "dataShapeFrom", "updateData", "__call__", "_ownForward")):
         with tolerating():
             result = _tidy(type(module).dataShapeFrom(module, shape))
             if all(id(child) in found for _, child in module._parts()):

@@ -11,7 +11,7 @@ from puzzle.kernels.layout import contiguous
 from puzzle.kernels.rearrange import axisIndex
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.layer import Layer
-from puzzle.modules.ranges import keepingRange
+from puzzle.ops.ranges import keepingRange
 
 
 class Permutation(Layer):

@@ -1,4 +1,4 @@
-"""Timing each stage of a net as a handler would run it."""
+"""Timing each step of the plan by which a handler would run a net."""
 
 import statistics
 from collections.abc import Callable
@@ -11,13 +11,16 @@ from puzzle.device.array import GPUArray, allocate, numbersIn, to_gpu
 from puzzle.device.devices import CPU, currentDevice
 from puzzle.errors import PuzzleError
 from puzzle.gradient_check.sandbox import Sandbox
-from puzzle.handlers.schedule import Schedule
-from puzzle.handlers.stages import ConvStage, ForkStage, Stage
 from puzzle.kernels.dispatch import tunedPathIsOn, tunedVersion
 from puzzle.kernels.layout import emptyLike
 from puzzle.modules import Activation, Module
 from puzzle.modules.conv import ConvND, FilterBank
+from puzzle.modules.passes import backwardThrough, capture
 from puzzle.nesting import arraysIn, mapArrays, shapesOf
+from puzzle.ops.conv import Conv
+from puzzle.ops.op import Op
+from puzzle.plan.reverse import Record
+from puzzle.plan.trace import Trace
 from puzzle.profiling.arithmetic import operationsOf
 from puzzle.profiling.report import LayerProfile, Profile
 
@@ -37,57 +40,80 @@ def profile(net: Module, data: Any, *, train: bool = True, fuse: bool = True, ro
     paths, data = {id(module): path for path, module in net._walk()}, _batchOf(data, net)
     with Sandbox(module for _, module in net._walk()):
         net.trainMode() if train else net.evalMode()
-        schedule = Schedule(net, opens=True, forBackward=train, fuses=fuse)
-        stages = [stage for stage in schedule.stages if not isinstance(stage, ForkStage)]
-        watches = [Stopwatch(stage) for stage in stages or schedule.stages]
-        for stage in () if fuse else stages:  # As in a handler, every module then keeps its arrays.
-            stage.frees = stage.freshGradient = False
+        rows: dict[Any, Stopwatch] = {}
         for _ in range(rounds + 1):
-            result = schedule.forward(mapArrays(lambda array: array.copy(), data))
+            trace = TimedTrace(train, fuse, rows)
+            result = trace.capture(net, data)
+            output = trace.valuesOf(result)
             if train:
-                schedule.backward(mapArrays(_gradientFor, result), momentum=0.0)
+                backwardThrough(net, trace, result, mapArrays(_gradientFor, output), 0.0, trace.timeBackward)
             net.reset()
-        return Profile(tuple(watch.row(paths[id(watch.stage.module)]) for watch in watches))
+        watches = rows.values() or [Stopwatch([net], None, output)]
+        return Profile(tuple(watch.row(paths[id(watch.modules[0])]) for watch in watches))
 
 
 class Stopwatch:
-    """Takes the place of a stage's two passes."""
+    """The times of one step of the plan, which stands for these modules."""
 
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
-        self._passes = stage.forward, stage.backward
-        self._seconds: tuple[list[float], list[float]] = [], []
-        self._updGrad = False
-        vars(stage).update(forward=self._forward, backward=self._backward)
+    def __init__(self, modules: list[Module], op: Op | None, result: Any) -> None:
+        self.modules, self._op = modules, op
+        self.describe(result)
+        self.seconds: tuple[list[float], list[float]] = [], []
+        self.updGrad = False
+
+    def describe(self, result: Any) -> None:
+        self._shape = shapesOf(result)
+        self._bytes = 0 if self.modules[0].movesData else sum(array.nbytes for array in arraysIn(result))
 
     def row(self, path: str) -> LayerProfile:
-        modules = [place.module for place in self.stage.places]
-        forward, backward = (statistics.median(times[1:] or [0.0]) for times in self._seconds)
-        operations = operationsOf(modules[0], self._updGrad)
+        first = self.modules[0]
+        forward, backward = (statistics.median(times[1:] or [0.0]) for times in self.seconds)
+        operations = operationsOf(first, self.updGrad)
         return LayerProfile(
-            path or str(modules[0].name or ""),
-            "+".join(str(x.activation) if isinstance(x, Activation) else type(x).__name__ for x in modules),
+            path or str(first.name or ""),
+            "+".join(str(x.activation) if isinstance(x, Activation) else type(x).__name__ for x in self.modules),
             self._shape,
-            _algorithmOf(self.stage, bool(backward)),
+            _algorithmOf(first, self._op, bool(backward)),
             *(forward, backward, operations[0], operations[1] if backward else 0, self._bytes),
-            sum(int(module.paramSize()) for module in modules),
+            sum(int(module.paramSize()) for module in self.modules),
         )
 
-    def _forward(self, data: Any) -> Any:
-        result = _timed(lambda: self._passes[0](data), self._seconds[0])
-        self._shape = shapesOf(result)
-        self._bytes = 0 if self.stage.module.movesData else sum(array.nbytes for array in arraysIn(result))
-        return result
 
-    def _backward(self, grad: Any, updGrad: bool, *options: Any) -> Any:
-        self._updGrad = updGrad
-        return _timed(lambda: self._passes[1](grad, updGrad, *options), self._seconds[1])
+class TimedTrace(Trace):
+    """It adds each step's time to the row of its module. Without `fuse`, every layer runs as a whole."""
 
+    def __init__(self, train: bool, fuse: bool, rows: dict[Any, Stopwatch]) -> None:
+        super().__init__(train, fuse)
+        self._rows = rows
+        self._timed: set[tuple[int, bool]] = set()
 
-def _timed(work: Callable[[], Any], times: list[float]) -> Any:
-    results = []
-    times.append(currentDevice()._seconds(lambda: results.append(work())))
-    return results[0]
+    def capture(self, net: Module, data: Any) -> Any:
+        if not self.fuses:
+            self.watched.update(id(module) for _, module in net._walk() if not module._passesDataOn)
+        return capture(net, mapArrays(lambda array: array.copy(), data), self, opens=True)
+
+    def runWhole(self, module: Module, data: Any) -> Any:
+        return self._time([module], None, lambda: Trace.runWhole(self, module, data))
+
+    def timeBackward(self, record: Record, work: Callable[[], None]) -> None:
+        self._time(record.owners, record.op, work, isBackward=True)
+        self._rows[id(record.owners[0])].updGrad |= record.operands[0] in self.tape.tracked
+
+    def _forward(self, record: Record, operands: list[Any]) -> Any:
+        results = self._time(record.owners, record.op, lambda: Trace._forward(self, record, operands))
+        self._rows[id(record.owners[0])].describe(results if record.givesList else results[0])
+        return results
+
+    def _time(self, modules: list[Module], op: Op | None, work: Callable[[], Any], isBackward: bool = False) -> Any:
+        """A layer may apply several ops, whose times add up."""
+        results, key = [], id(modules[0])
+        seconds = currentDevice()._seconds(lambda: results.append(work()))
+        if key not in self._rows:
+            self._rows[key] = Stopwatch(modules, op, results[0])
+        times = self._rows[key].seconds[isBackward]
+        times.append(seconds + (times.pop() if (key, isBackward) in self._timed else 0))
+        self._timed.add((key, isBackward))
+        return results[0]
 
 
 def _batchOf(data: Any, net: Module) -> Any:
@@ -111,8 +137,7 @@ def _gradientFor(result: Any) -> GPUArray:
     return gradient.fill(1 / max(1, result.size))
 
 
-def _algorithmOf(stage: Stage, backward: bool) -> str:
-    layer = stage.module
+def _algorithmOf(layer: Module, op: Op | None, backward: bool) -> str:
     if not isinstance(layer, FilterBank):
         return ""
     if layer.calctype == np.float64 or not tunedPathIsOn():
@@ -121,6 +146,6 @@ def _algorithmOf(stage: Stage, backward: bool) -> str:
         return "cuDNN"
     isPlain, conv = isinstance(layer, ConvND), layer._convolution()
     shape = conv.imagesShape(layer._inShapes if isPlain else layer.dataShapeFrom(layer._inShapes))
-    problem = shape, len(layer.W), stage.conv if isinstance(stage, ConvStage) else conv.planar
+    problem = shape, len(layer.W), op.planar if isinstance(op, Conv) else conv.planar
     passes = [(layer.fwdAlgo, not isPlain), (layer.bwdFilterAlgo, True)][: 1 + backward]
     return ", ".join(dict.fromkeys(str(tunedVersion("cpu", "conv", "algorithmName")(*problem, *x)) for x in passes))

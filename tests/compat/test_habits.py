@@ -156,4 +156,4 @@ def test_a_step_of_built_in_parts_alone_is_fused():
     trainer = trainerOf(Handlers.Trainer, net, Cost.CrossEntropy(), Optimizers.Adam())
     trainer.optimizer.addHook(WeightDecay(0.1))
 
-    assert len(trainer._schedule.stages) == 1
+    assert trainer._mayFuse()

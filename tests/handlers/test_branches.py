@@ -14,7 +14,6 @@ from puzzle import settings
 from puzzle.containers import Container, Graph
 from puzzle.cost import MSE, CrossEntropy
 from puzzle.handlers import Calculator
-from puzzle.handlers.schedule import Schedule
 from puzzle.kernels import ConvAlgo
 from puzzle.modules import ModuleError
 from puzzle.optimizers import Adam, MomentumSGD
@@ -70,8 +69,8 @@ def residual(*body):
 
 
 def kindsOf(net, forBackward=True):
-    stages = Schedule(net, opens=True, forBackward=forBackward).stages
-    return ["+".join(type(place.module).__name__ for place in stage.places) for stage in stages]
+    rows = puzzle.profile(net, (2, MAPS, 4, 4), train=forBackward, rounds=1).layers
+    return [row.kind.replace("relu", "Activation") for row in rows]
 
 
 def valuesOf(net):
@@ -138,9 +137,9 @@ def test_a_residual_block_fuses_alike_however_it_is_wired():
     graph = Graph(start, m.Activation(m.relu).node(m.Add().node(start, end)))
 
     for net in (graph, residual(*layers())):
-        assert kindsOf(net)[1:] == ["Conv2D", "BatchNorm2D+Activation", "Conv2D", "BatchNorm2D+Add+Activation"]
+        assert kindsOf(net) == ["Conv2D", "BatchNorm2D+Activation", "Conv2D", "BatchNorm2D+Add+Activation"]
         net.evalMode()
-        assert kindsOf(net, False)[1:] == ["Conv2D+BatchNorm2D+Activation", "Conv2D+BatchNorm2D+Add+Activation"]
+        assert kindsOf(net, False) == ["Conv2D+BatchNorm2D+Activation", "Conv2D+BatchNorm2D+Add+Activation"]
 
 
 def test_a_failure_in_a_fused_join_names_its_place_and_changes_nothing(rng):

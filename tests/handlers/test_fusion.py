@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 import puzzle
 from puzzle.cost import MSE
 from puzzle.handlers import Calculator
-from puzzle.handlers.schedule import Schedule
 from puzzle.kernels import ConvAlgo
 from puzzle.modules import (
     Activation,
@@ -82,12 +81,12 @@ def test_fusion_changes_no_result(names, precision, rng):
         assertClose(fused, plain, precision[1])
 
 
-def test_only_stock_neighbours_are_fused():
+def test_neighbours_are_fused_unless_one_has_passes_of_its_own():
     class MyActivation(Activation):
         pass
 
     patched = Activation(relu)
-    patched.updateGrad = lambda grad: None
+    patched.updateGrad = lambda grad: Activation.updateGrad(patched, grad)
     net = chain(
         *(Conv2D(1, 1, 1), Activation(relu), MaxPool2D(), MaxPool2D()),
         *(chain(Conv2D(1, 1, 1)), MaxPool2D(), Activation(relu)),
@@ -96,7 +95,9 @@ def test_only_stock_neighbours_are_fused():
         *(Linear(1, 1), Activation(relu), Linear(1, 1), patched),
     )
 
-    assert [len(stage.places) for stage in Schedule(net, opens=True).stages] == [3, 1, 3, 1, 1, 1, 1, 2, 1, 1]
+    rows = puzzle.profile(net, (1, 1, 16, 16), rounds=1).layers
+
+    assert [row.kind.count("+") + 1 for row in rows] == [3, 1, 3, 2, 1, 1, 2, 1, 1]
 
 
 @pytest.mark.parametrize("tied", [False, True])

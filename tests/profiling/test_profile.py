@@ -74,7 +74,7 @@ def test_several_inputs_indices_and_a_lone_layer():
     net = chain(side(m.Embedder(7, 3, 4), m.Linear(2, 4)), m.Add(), m.MultiHeadAttention(4, 2))
     report = puzzle.profile(net, [np.array([[0, 1, 6]]), (1, 3, 2)], rounds=1)
 
-    assert [x.forwardOperations for x in report.layers] == [2 * 3 * 8, 0, 2 * (4 * 3 * 16 + 2 * 9 * 4)]
+    assert [x.forwardOperations for x in report.layers] == [0, 2 * 3 * 8, 0, 2 * (4 * 3 * 16 + 2 * 9 * 4)]
     assert puzzle.profile(m.RNN(2, 3, mode="lstm"), (5, 1, 2), rounds=1).layers[0].forwardOperations == 2 * 5 * 12 * 5
 
 
@@ -112,5 +112,5 @@ def test_inputs_may_be_nested_and_a_net_may_only_fork():
     net = side(side(m.Linear(2, 3), m.Linear(2, 4)), m.Linear(2, 5))
     report = puzzle.profile(net, [[(1, 2), np.ones((6, 2))], (7, 2)], rounds=1)
 
-    assert report.layers[0].shape == [[(1, 3), (6, 4)], (7, 5)]
+    assert [row.shape for row in report.layers] == [(1, 3), (6, 4), (7, 5)]
     assert "Replicate" in str(puzzle.profile(m.Replicate(2), (1, 2), rounds=1))

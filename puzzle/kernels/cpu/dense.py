@@ -18,6 +18,7 @@ def propagate(
     dx: GPUArray | None,
     dw: GPUArray | None,
     db: GPUArray | None,
+    scale: float,
     momentum: float,
     dyIsSpare: bool,
 ) -> Any:
@@ -29,7 +30,7 @@ def propagate(
     gradient = addressOf(passed)
 
     if y is not None or db is not None:
-        arguments = Columns(rows, outsize, threads, addressOf(dy), source(y), gradient, target(db), 1, momentum)
+        arguments = Columns(rows, outsize, threads, addressOf(dy), source(y), gradient, target(db), scale, momentum)
         runWithWorkspace(library.blendColumnSums, arguments)
     if dx is not None:
         sizes = 1, rows, insize, outsize, False, not transposed, False, threads
@@ -37,5 +38,5 @@ def propagate(
     if dw is not None:
         operands = (gradient, addressOf(x)) if transposed else (addressOf(x), gradient)
         sizes = 1, w.shape[0], w.shape[1], rows, True, False, False, threads
-        runWithWorkspace(library.matmul, Matmul(*sizes, *operands, None, target(dw), 1, momentum))
+        runWithWorkspace(library.matmul, Matmul(*sizes, *operands, None, target(dw), scale, momentum))
     return None

@@ -1,0 +1,276 @@
+"""A module in a trace: one with a `forward` applies its ops, and any other runs as a whole, on real arrays."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from puzzle.device.array import GPUArray
+from puzzle.errors import ArrayError, ModuleError
+from puzzle.nesting import arraysIn, mapArrays, pin, shapesOf
+from puzzle.ops.op import currentTrace
+from puzzle.plan.fuse import NOTHING
+from puzzle.plan.reverse import Record, Reverse
+from puzzle.plan.trace import Array, Trace
+from puzzle.variable import Variable
+
+if TYPE_CHECKING:
+    from puzzle.modules.module import Module
+
+PASSES = ("__call__", "updateData", "updateGrad", "accGradParams", "backward")
+passesOf = operator.attrgetter(*PASSES)
+
+# The modules that read the arrays of others in mid-step. They are few, and this spares every step a search for them.
+watchers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+
+
+def settleForward(cls: type[Module], base: type[Module]) -> None:
+    """Decide whether a new class's passes follow from a `forward`. `base` is the nearest of our classes.
+
+    Older programs may have a method of that name for some other purpose. It is none of ours beside an `updateData` of
+    theirs, nor in a subclass of a layer, unless it builds on that layer's.
+    """
+    forward = cls.forward
+    isNew = forward is not cls._ownForward and inspect.isfunction(forward) and forward is not base.forward
+    if cls._builtIn:
+        isMeant = "forward" in vars(cls)
+    elif cls._ownForward is None:
+        isMeant = isNew and (cls.updateData, cls.__call__) == (base.updateData, base.__call__)
+    else:
+        isMeant = isNew and (base._ownForward is None or {"super", "forward"} <= set(forward.__code__.co_names))
+    if isMeant:
+        cls._ownForward = forward
+    if cls._ownForward is not None:
+        cls._impliedPasses = passesOf(base)
+
+
+def isOpaque(module: Module) -> bool:
+    """Whether its passes are other than those that its `forward` implies."""
+    cls = type(module)
+    return passesOf(cls) != cls._impliedPasses or not vars(module).keys().isdisjoint(PASSES)
+
+
+def capture(net: Module, data: Any, trace: Trace, opens: bool = False) -> Any:
+    """Run the net's Python. The result is a nest of stand-ins, which `trace.valuesOf` computes.
+
+    A trace that does not fuse runs the net as a whole, unless it `opens` the containers.
+    """
+    for watcher in watchers.values() if watchers.data else ():  # type: ignore[attr-defined]
+        trace.watched.update(id(module) for other in watcher._watches() for _, module in other._walk())
+    token = currentTrace.set(trace)
+    try:
+        return called(net, data, trace) if trace.fuses or opens else calledWhole(net, data, trace)
+    finally:
+        currentTrace.reset(token)
+
+
+def backwardThrough(net: Module, trace: Trace, result: Any, grad: Any, momentum: float, around: Any = None) -> None:
+    """Blend into the variables' gradients, and spend the trace. The input's own gradient is not computed."""
+    reverse = Reverse(trace.tape, (), True, 1.0, momentum, spends=True)
+    reverse.around = around
+    _seed(net, reverse, result, grad)
+    trace.tape.checkGuarded()
+    try:
+        reverse.run()
+    except Exception as error:
+        if (restated := net._blame(reverse.owner, error)) is error:
+            raise
+        raise restated from error
+
+
+def _seed(net: Module, reverse: Reverse, result: Any, grad: Any) -> None:
+    if type(result) is Array:
+        reverse.seed(result.slot, grad)
+    elif isinstance(result, list):
+        if not isinstance(grad, list | tuple) or len(grad) != len(result):
+            got = f"a list of {len(grad)}" if isinstance(grad, list | tuple) else "one array"
+            raise ModuleError(f"{net}: expected a list of {len(result)} gradients, got {got}")
+        for item, part in zip(result, grad, strict=True):
+            _seed(net, reverse, item, part)
+
+
+def called(module: Module, data: Any, trace: Trace) -> Any:
+    cls, state = type(module), module.__dict__
+    if passesOf(cls) != cls._impliedPasses or not state.keys().isdisjoint(PASSES):
+        return calledWhole(module, data, trace)
+    if id(module) in trace.watched or module._keepsArrays:
+        return calledWhole(module, data, trace)
+
+    trace.modules.append(module)
+    for name in cls._transients:  # A read in mid-step then gets an explanation, not the last pass's array.
+        state.pop(name, None)
+    # Our checks depend on no more than this, and on what clears `_admittedForm` when it is assigned.
+    form = type(data) is Array and data.values is None and (data.spec, module.train, module.frozen, module.calctype)
+    if not form or form != state.get("_admittedForm"):
+        try:
+            data = module._admit(data if isinstance(data, Array | GPUArray) else module._fromOutside(data))
+        except ArrayError as error:
+            raise ModuleError(f"{module}: {error}") from error
+        state["_admittedForm"] = cls._builtIn and form
+        if not module._passesDataOn:
+            data = mapArrays(lambda array: array if type(array) is Array else trace.input(array), data)
+    elif form:
+        state["_inShapes"] = data.shape
+
+    weights = {}
+    if trace.forBackward and module.vars:
+        if module.train and module._trainsVariables:
+            for name, var in module.vars.items():
+                if not var.frozen:
+                    weights[id(state.get(name, var.data))] = var
+            trace.tape.learners += weights.values()
+        trace.leavesGradients |= not module.train
+
+    outer, trace.owner, trace.weights = (trace.owner, trace.weights), module, weights
+    try:
+        return cls._ownForward(module, data)
+    except ArrayError as error:
+        raise ModuleError(f"{module}: {error}") from error
+    finally:
+        trace.owner, trace.weights = outer
+
+
+def calledWhole(module: Module, data: Any, trace: Trace) -> Any:
+    """It is a read: all that is pending runs first."""
+    given = trace.valuesOf(data)
+    trace.modules.append(module)
+    if module.inplace and trace.owner is not None:  # Something else may yet need what it is given.
+        given = mapArrays(lambda array: array.copy() if isinstance(array, GPUArray) else array, given)
+    call = WholeCall(module, data, trace)
+    outputs = mapArrays(trace.input, trace.runWhole(module, given))
+    call.nesting = shapesOf(outputs)
+    if trace.forBackward:
+        results = tuple(array.slot for array in arraysIn(outputs))
+        trace.tape.add(Record(None, call.operands, results, [module], call))
+        trace.leavesGradients |= call.isForeign or not module.train
+    call.free(module._unreadByBackward if trace.forBackward else module._transients)
+    return outputs
+
+
+class WholeCall:
+    """A module's own `__call__` and `backward`, as one step."""
+
+    def __init__(self, module: Module, data: Any, trace: Trace) -> None:
+        self.module = module
+        self.operands = tuple(x.slot if type(x) is Array and x.trace is trace else NOTHING for x in arraysIn(data))
+        self.nesting: Any = None
+        self._isSingle = len(self.operands) == 1 and not isinstance(data, list | tuple)
+        isOurs = module._builtIn and not module._runsUsersCode and vars(module).keys().isdisjoint(PASSES)
+        self.isForeign = not isOurs or module._children() is not None
+        self._frees = trace.fuses and not (self.isForeign or id(module) in trace.watched or module._keepsArrays)
+        self.needsUpdGrad = self.isForeign and any(self.operands)  # A user's `updateGrad` may do more than give it.
+        # Another module may count on its backward pass, or on what that leaves.
+        self.mustRun = not self._frees or any(not var.frozen for var in module.vars.values())
+
+    def variables(self) -> Iterator[Variable]:
+        """Those that its backward pass will write."""
+        modules = [self.module] if self._frees else [module for _, module in self.module._walk()]
+        return iter({var: None for module in modules if module.train for var in module.vars.values()})
+
+    def backward(self, gradients: list[Any], updGrad: bool, learns: bool, scale: float, momentum: float) -> list[Any]:
+        module, grad = self.module, renested(self.nesting, iter(gradients))
+        if module.inplace:
+            grad = mapArrays(lambda array: array.copy() if isinstance(array, GPUArray) else array, grad)
+        if (learns, scale) == (True, 1):  # A user's method may have only the arguments that a Trainer gives.
+            module.backward(grad, updGrad=updGrad, momentum=momentum)
+        else:
+            module.backward(grad, learns, updGrad, scale, momentum)
+        result = module._inputGradient() if updGrad else None
+        found = [] if not updGrad else [result] if self._isSingle else list(arraysIn(result))
+        if updGrad and len(found) != len(self.operands):
+            got = f"a list of {len(result)}" if isinstance(result, list | tuple) else "one array"
+            raise ModuleError(f"{module}: expected a list of {len(self.operands)} gradients, got {got}")
+        pin(found)
+        self.free(module._transients)
+        return found
+
+    def free(self, names: tuple[str, ...]) -> None:
+        for name in names if self._frees else ():
+            vars(self.module).pop(name, None)
+
+
+class PlainPass:
+    """The ops of a layer that was called by itself, unfused, from which it gives `backward` as often as it is asked."""
+
+    def __init__(self, module: Module, data: Any) -> None:
+        trace = Trace(fuses=False)
+        trace.owner, self.given = module, data
+        for name in set(module._transients) - {"inData", "data", "grad"}:
+            vars(module)[name] = None
+        if module._trainsVariables:
+            trace.weights = {id(vars(module).get(name, var.data)): var for name, var in module.vars.items()}
+            trace.tape.learners += trace.weights.values()
+        inputs = mapArrays(lambda array: trace.input(array, isTracked=True), data)
+        token = currentTrace.set(trace)
+        try:
+            outputs = type(module)._ownForward(module, inputs)
+        finally:
+            currentTrace.reset(token)
+        if outputs is None:
+            raise ModuleError(f"{module}: forward must return its output")
+        outputs = mapArrays(lambda array: array if type(array) is Array else trace.input(array), outputs)
+        self.result, self._tape = trace.valuesOf(outputs), trace.tape
+        self._inputs = mapArrays(lambda array: array.slot, inputs)
+        self._outputs = [array.slot for array in arraysIn(outputs)]
+        self._tape._guarded = []
+        if module.inplace and self.result._storage is not data._storage:
+            self._substitute({id(self.result): data}, before=data)
+            data.set(self.result)
+            self.result = data
+        self._shown = [("data", self.result)]
+        for record in self._tape.records:
+            for name, value in getattr(record.saved, "_asdict", dict)().items():
+                if name in module._transients:
+                    setattr(module, name, value)
+                    self._shown.append((name, value))
+
+    def backward(self, module: Module, grad: Any, updGrad: bool, learns: bool, scale: float, momentum: float) -> Any:
+        """Returns the input's gradient."""
+        if changed := {id(old): new for name, old in self._shown if _isOther(new := getattr(module, name), old)}:
+            self._substitute(changed)  # The program has put other arrays in the place of those that it was shown.
+            self._shown = [(name, getattr(module, name)) for name, _ in self._shown]
+        slots = list(_flat(self._inputs))
+        reverse = Reverse(self._tape, slots if updGrad else (), learns, scale, momentum)
+        for slot, gradient in zip(self._outputs, arraysIn(grad), strict=True):
+            reverse.seed(slot, gradient)
+        reverse.run()
+        for name, attribute in module._freshGradients.items():
+            if (fresh := reverse.fresh.get(module.vars.get(name))) is not None:  # type: ignore[arg-type]
+                setattr(module, attribute, fresh.reshape(module.vars[name].data.shape))
+        if not updGrad or not any(reverse.hasGradient(x) or self._tape.specs[x][1].kind == "f" for x in slots):
+            return None  # Indices have none.
+        result = _mapped(reverse.gradientOf, self._inputs)
+        if module.inplace and result._storage is not grad._storage:
+            grad.set(result)
+            return grad
+        return result
+
+    def _substitute(self, arrays: dict[int, GPUArray], before: GPUArray | None = None) -> None:
+        """Replace saved arrays, by their ids. What was saved of `before` is copied, as it will be overwritten."""
+        for record in self._tape.records:
+            if hasattr(record.saved, "_asdict"):
+                fields = record.saved._asdict()
+                for name, value in fields.items():
+                    isLost = before is not None and getattr(value, "_storage", None) is before._storage
+                    fields[name] = value.copy() if isLost else arrays.get(id(value), value)
+                record.saved = type(record.saved)(**fields)
+
+
+def _isOther(new: Any, old: Any) -> bool:
+    return new is not old and isinstance(new, GPUArray) and isinstance(old, GPUArray) and new.shape == old.shape
+
+
+def renested(shapes: Any, items: Iterator[Any]) -> Any:
+    """The items, in lists as these shapes are."""
+    return [renested(shape, items) for shape in shapes] if isinstance(shapes, list) else next(items)
+
+
+def _flat(slots: Any) -> Iterator[int]:
+    yield from (slot for item in slots for slot in _flat(item)) if isinstance(slots, list) else [slots]
+
+
+def _mapped(function: Any, slots: Any) -> Any:
+    return [_mapped(function, item) for item in slots] if isinstance(slots, list) else function(slots)

@@ -1,0 +1,93 @@
+"""Convolution, with the neighbours that its kernels take in."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+from puzzle.device.array import GPUArray
+from puzzle.kernels.conv import POOL_WINDOW, ConvAlgo, Convolution, conv2d, conv2dBackward, conv2dOnto
+from puzzle.kernels.conv_nd import ConvolutionND, biasGradient, convFilterGradient, convForward, convInputGradient
+from puzzle.kernels.layout import asImages, channelsLast, fromImages
+from puzzle.kernels.norm_block import foldNorm
+from puzzle.kernels.weight_cache import WeightCache
+from puzzle.ops.op import Op, Spec, Target, blendingOf
+
+
+class ConvSaved(NamedTuple):
+    x: GPUArray
+    w: GPUArray
+    winners: GPUArray | None  # Where the ReLU or the pooling let values through.
+
+
+class Conv(Op):
+    """Cross-correlation of lines, images or volumes with w, plus a bias. A `cache` keeps w as the kernel needs it.
+
+    Over images, a `relu` and a 2x2 maximum (`pool`) may follow; the two commute. Where no backward pass will come,
+    so may a batch norm with running statistics, which is folded into w, and then the sum with a shortcut.
+    """
+
+    geometry: ConvolutionND
+    isDepthwise: bool
+    algorithms: tuple[ConvAlgo | None, ConvAlgo | None, ConvAlgo | None]  # Forward, of x, and of w.
+    relu: bool = False
+    pool: bool = False
+    epsilon: float | None = None  # Of the batch norm.
+
+    blendsInto = (1, 2)
+
+    @property
+    def planar(self) -> Convolution:
+        return _planar(self.geometry.planar, self.relu, self.pool)
+
+    def infer(self, x: Spec, w: Spec, *others: Spec | None) -> Spec:
+        sizes = self.geometry.window.outputSize(x.shape[2:])
+        return Spec((x.shape[0], w.shape[0], *(POOL_WINDOW.outputSize(*sizes) if self.pool else sizes)), x.dtype)
+
+    def forward(
+        self,
+        x: GPUArray,
+        w: GPUArray,
+        b: GPUArray | None,
+        cache: WeightCache | None,
+        shortcut: GPUArray | None = None,
+        *norm: GPUArray,
+    ) -> tuple[GPUArray, ConvSaved | None]:
+        if x.ndim == 5:
+            return convForward(x, w, b, self.geometry, self.algorithms[0]), ConvSaved(x, w, None)
+        x = channelsLast(x)  # Here, or backward would convert it again.
+        if self.epsilon is not None:
+            scale, bias, mean, variance = norm
+            w, b = foldNorm(w, b, mean, variance, scale, bias, self.epsilon, cache)
+        if shortcut is not None:
+            return conv2dOnto(x, w, b, shortcut, self.planar, self.algorithms[0], cache), None
+        y, winners = conv2d(asImages(x), w, b, self.planar, self.algorithms[0], cache)
+        return fromImages(y, x.shape), ConvSaved(x, w, winners)
+
+    def backward(self, saved: ConvSaved, dy: GPUArray, dx: Target | None, dw: Any, db: Any, *others: None) -> None:
+        x, w, winners = saved
+        _, ofInput, ofFilters = self.algorithms
+        sums, (scale, momentum) = (dw and dw.array, db and db.array), blendingOf(dw, db)
+        if x.ndim == 5:
+            convFilterGradient(x, w, dy, self.geometry, ofFilters, *sums, scale, momentum)
+            if dx is not None:
+                dx.put(convInputGradient(dy, w, x.shape, self.geometry, ofInput))
+            return
+
+        def run(algo: ConvAlgo | None, wantInput: bool, dw: Any = None, dbias: Any = None) -> Any:
+            blending = {"dw": dw, "dbias": dbias, "scale": scale, "momentum": momentum}
+            return conv2dBackward(
+                asImages(x), w, asImages(dy), self.planar, algo, trace=winners, wantInput=wantInput, **blending
+            )
+
+        together = dx is not None and dw is not None and ofInput == ofFilters
+        if dw is None and db is not None and winners is None:
+            biasGradient(dy, db.array, scale, momentum)
+        elif dw is not None or db is not None:
+            gradient = run(ofFilters, together, *sums)
+        if dx is not None:
+            dx.put(fromImages(gradient if together else run(ofInput, True), x.shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _planar(plain: Convolution, relu: bool, pool: bool) -> Convolution:
+    return dataclasses.replace(plain, relu=relu, pool=pool)

@@ -1,0 +1,68 @@
+"""Random numbers, and dropout by them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from puzzle.device.array import GPUArray, Shape
+from puzzle.kernels.broadcast import repeatTo
+from puzzle.kernels.formula import Value
+from puzzle.kernels.fused import elementwise
+from puzzle.kernels.random import drawIntegers
+from puzzle.ops.op import Op, Spec, Target
+from puzzle.ops.pointwise import Span, confined
+
+
+def maskSpec(x: Spec | GPUArray, wholeMaps: bool) -> Spec:
+    """Of the integers that decide for each element of x, or for each of its maps."""
+    shape: Shape = (*x.shape[:2], *[1] * len(x.shape[2:])) if wholeMaps else x.shape
+    return Spec(shape, np.dtype(np.uint16 if x.dtype == np.float16 else np.uint32))
+
+
+class DrawMask(Op):
+    """Integers for `Drop` of x: the draw of a given number, from the generator with this `key`."""
+
+    key: int
+    wholeMaps: bool = False
+
+    def infer(self, x: Spec, draw: Spec) -> Spec:
+        return maskSpec(x, self.wholeMaps)
+
+    def forward(self, x: GPUArray, draw: GPUArray | int) -> tuple[GPUArray, None]:
+        return drawIntegers(self.key, draw, *maskSpec(x, self.wholeMaps)), None
+
+
+@elementwise
+def keepBelow(x: Value, rands: Value, partition: Value, gain: Value) -> Value:
+    return x * (rands < partition) * gain
+
+
+def partitionFor(p: float, dtype: np.dtype) -> np.integer:
+    partition: np.integer = dtype.type(int((1 - p) * np.iinfo(dtype).max))
+    return partition
+
+
+class DropSaved(NamedTuple):
+    rands: GPUArray  # Flat.
+    shape: Shape
+
+
+class Drop(Op):
+    """y = x * (rands < partition) / (1 - p), which zeroes a share p of x, or of a `span` of it."""
+
+    p: float
+    span: Span = None
+
+    def forward(self, x: GPUArray, rands: GPUArray) -> tuple[GPUArray, DropSaved]:
+        saved = DropSaved(rands.ravel(), rands.shape)
+        return self._masked(x, saved), saved
+
+    def backward(self, saved: DropSaved, dy: GPUArray, dx: Target, _: None) -> None:
+        dx.put(self._masked(dy, saved))
+
+    def _masked(self, array: GPUArray, saved: DropSaved) -> GPUArray:
+        if not self.p:  # Even then, the largest of rands is not below the partition.
+            return array
+        rands = saved.rands.reshape(saved.shape)
+        rands = rands if rands.shape == array.shape else repeatTo(rands, array.shape)
+        return confined(keepBelow, self.span, array, rands, partitionFor(self.p, rands.dtype), 1 / (1 - self.p))

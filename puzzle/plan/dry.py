@@ -1,0 +1,31 @@
+"""A trace that is never run, for the shapes and the steps that data of some shape would give."""
+
+from typing import Any
+
+import numpy as np
+
+from puzzle.errors import ModuleError
+from puzzle.nesting import shapesOf
+from puzzle.ops.op import Spec
+from puzzle.plan.trace import Array, Trace
+
+
+class DryTrace(Trace):
+    """A module that runs as a whole is asked for its `dataShapeFrom` instead."""
+
+    def inputsOf(self, shapes: Any, dtype: Any) -> Any:
+        if len(shapes) and isinstance(shapes[0], list | tuple):
+            return [self.inputsOf(shape, dtype) for shape in shapes]
+        return Array(self, Spec(tuple(shapes), np.dtype(dtype)))
+
+    def input(self, array: Any, isTracked: bool = False) -> Array:
+        return array if type(array) is Array else super().input(array, isTracked)
+
+    def valuesOf(self, data: Any) -> Any:
+        return data
+
+    def run(self) -> None:
+        raise ModuleError(f"{self.owner}: its forward reads values, so its shapes are known only by running it")
+
+    def runWhole(self, module: Any, data: Any) -> Any:
+        return self.inputsOf(module.dataShapeFrom(shapesOf(data)), module.calctype)
