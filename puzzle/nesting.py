@@ -42,8 +42,15 @@ def arraysIn(data: Any, depth: int = 0) -> Iterator[Any]:
         yield data
 
 
+def lengthOf(data: Any) -> int:
+    """That of the first array."""
+    while isinstance(data, (list, tuple)) and isNest(data):
+        data = data[0]
+    return len(data)
+
+
 def shapesOf(data: Any) -> Any:
-    return data.shape if isinstance(data, GPUArray) else mapArrays(np.shape, data)
+    return data.shape if isinstance(data, (GPUArray, np.ndarray)) else mapArrays(np.shape, data)
 
 
 def zerosLike(array: GPUArray) -> GPUArray:

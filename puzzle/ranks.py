@@ -50,17 +50,6 @@ class Communicator:
     def _sum(self, flat: GPUArray) -> None:
         """Replace a flat array by its sum over the ranks."""
 
-    def _blendShards(self, arrays: Sequence[GPUArray], shares: Sequence[float]) -> None:
-        """Replace this rank's shard of each float32 array by the sum over the ranks of their `shares` times it."""
-
-    def _gatherShards(self, arrays: Sequence[GPUArray]) -> None:
-        """Fill the other shards of each float32 array from the ranks that own them."""
-
-    def _shardOf(self, size: int, rank: int | None = None) -> slice:
-        """The elements that a rank owns; by default, this one."""
-        rank = self.rank if rank is None else rank
-        return slice(size * rank // self.size, size * (rank + 1) // self.size)
-
     def _together(self) -> contextlib.AbstractContextManager[None]:
         """If the block raises on one rank, it does on all."""
         return contextlib.nullcontext()

@@ -1,13 +1,17 @@
 """What the built-in costs share."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
 from puzzle.arguments import wholeNumber
+from puzzle.configurable import parametersOf
 from puzzle.cost.cost import Cost
-from puzzle.device.array import GPUArray, Shape, adopted, upload
+from puzzle.device.array import GPUArray, Shape, adopted, numbersIn, upload
+from puzzle.device.recall import recalled
 from puzzle.errors import CostError, DivergenceError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.fused import ElementwiseKernel
@@ -18,6 +22,9 @@ from puzzle.nesting import isNest
 from puzzle.notices import warnOnce
 
 TARGETS_CHECKED_AT_ONCE = 1 << 22
+METHODS = ("calcGrad", "calcError", "checkDataShape", "getBatchsize", "reset")
+
+_optionsOf: Callable[[type], list[str]] = functools.cache(parametersOf)
 
 
 class MissingTargetError(CostError, DivergenceError):
@@ -33,6 +40,12 @@ class ArrayCost(Cost):
         pred = self._admitPrediction(pred)
         return pred, self._admitTarget(pred, target)
 
+    def _operands(self) -> list[Any] | None:
+        state = vars(self)
+        if not self._builtIn or type(self)._admit is not ArrayCost._admit or not state.keys().isdisjoint(METHODS):
+            return None
+        return [state["devErr"], state["accumErr"], *map(state.get, _optionsOf(type(self)))]
+
     def _admitPrediction(self, pred: Any) -> GPUArray:
         pred = adopted(pred)
         array = self._onDevice(pred) if isinstance(pred, GPUArray) else upload(self._values(pred), SINGLE)
@@ -44,12 +57,12 @@ class ArrayCost(Cost):
 
     def _admitTarget(self, pred: GPUArray, target: Any) -> GPUArray:
         target, dtype = adopted(target), self._targetType(pred)
-        if not isinstance(target, GPUArray):
-            target = self._values(target)
+        isOnDevice = isinstance(target, GPUArray)
+        target = target if isOnDevice else numbersIn(self, target, CostError)
         self._checkShapes(pred.shape, target.shape)
         if self._restrictsTargets():
-            self._checkTargets(pred.shape, self._values(target))
-        return asType(self._onDevice(target), dtype) if isinstance(target, GPUArray) else upload(target, dtype)
+            self._checkTargets(pred.shape, recalled(target) if isOnDevice else target)
+        return asType(self._onDevice(target), dtype) if isOnDevice else upload(target, dtype)
 
     def _restrictsTargets(self) -> bool:
         return type(self)._checkTargets is not ArrayCost._checkTargets
@@ -154,6 +167,6 @@ def checkClasses(owner: Cost, shape: Shape, classes: int | None) -> None:
 def checkLabels(owner: Cost, values: np.ndarray, classes: int) -> None:
     if values.dtype.kind == "f" and (fractions := values[values != np.floor(values)]).size:
         raise CostError(f"{owner}: expected whole numbers as labels, got {fractions[0]}")
-    for extreme in (values.min().item(), values.max().item()) if values.size else ():
-        if not 0 <= extreme < classes:
+    for reduction in (np.minimum, np.maximum) if values.size else ():
+        if not 0 <= (extreme := reduction.reduce(values, None).item()) < classes:
             raise CostError(f"{owner}: {classes} classes have labels 0 to {classes - 1}, got {extreme}")

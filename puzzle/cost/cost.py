@@ -3,15 +3,26 @@ from typing import Any
 import numpy as np
 
 from puzzle.configurable import Configurable
-from puzzle.device.array import GPUArray, adopted, misplaced, numbersIn, readable, to_gpu, upload, writable
+from puzzle.device.array import (
+    GPUArray,
+    adopted,
+    checkPlaced,
+    dataToRead,
+    dataToWrite,
+    misplaced,
+    numbersIn,
+    to_gpu,
+    upload,
+)
 from puzzle.device.devices import currentDevice
 from puzzle.device.recall import recalled
+from puzzle.device.recording import launch
 from puzzle.errors import CostError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.softmax import LABEL_TYPE
-from puzzle.nesting import arraysIn, mapArrays
+from puzzle.nesting import arraysIn, lengthOf, mapArrays
 from puzzle.notices import warnOnce
 from puzzle.ops.ranges import sourceOfProbabilities
 
@@ -47,12 +58,8 @@ class Cost(Configurable):
         """Return (error, gradient); or the gradient alone, without waiting for the device, if not `queryError`."""
         pred, target = self._admit(pred, target)
         self.checkDataShape(pred, target)
-        self._tellOfProbabilities(pred)
-        self.reset()
-        self.grad = self.calcGrad(pred, target)
-        self.calcError(pred, target)
-        self.batchsize = self.getBatchsize(pred)
-        self.numOfSamples += self.batchsize
+        self._compute(pred, target)
+        self._count(self.getBatchsize(pred))
         if not queryError:
             return self.grad
         self._explainError(error := self.getError(), target)
@@ -93,7 +100,7 @@ class Cost(Configurable):
         vars(self).update(grad=None, error=None, valError=None)
 
     def getBatchsize(self, pred: Any) -> int:
-        return len(next(arraysIn(pred)))
+        return lengthOf(pred)
 
     def calcGrad(self, pred: Any, target: Any) -> Any:
         raise NotImplementedError(f"{self} does not define calcGrad")
@@ -109,6 +116,19 @@ class Cost(Configurable):
 
     def checkValDataShape(self, pred: Any, target: Any) -> None:
         self.checkDataShape(pred, target)
+
+    def _compute(self, pred: Any, target: Any) -> None:
+        self._tellOfProbabilities(pred)
+        self.reset()
+        self.grad = self.calcGrad(pred, target)
+        self.calcError(pred, target)
+
+    def _count(self, batchsize: int) -> None:
+        vars(self).update(batchsize=batchsize, numOfSamples=self.numOfSamples + batchsize)
+
+    def _operands(self) -> list[Any] | None:
+        """All that `_compute` reads or writes besides its arguments; None if that is not known."""
+        return None
 
     def _tellOfProbabilities(self, pred: Any) -> None:
         scores = next(arraysIn(pred)) if self._takesLogits and self._builtIn else None
@@ -133,9 +153,8 @@ class Cost(Configurable):
 
     @np.errstate(all="ignore")
     def _recordSum(self, losses: GPUArray, factor: float) -> None:
-        error, accumulated = readable(losses).sum(dtype=np.float64) * factor, writable(self.accumErr)
-        writable(self.devErr)[...] = error
-        accumulated += error
+        checkPlaced(self.devErr)
+        launch(_addUp, dataToRead(losses), factor, dataToWrite(self.devErr), dataToWrite(self.accumErr))
 
     def _admit(self, pred: Any, target: Any) -> tuple[Any, Any]:
         return mapArrays(self._onDevice, pred), mapArrays(self._onDevice, target)
@@ -145,7 +164,7 @@ class Cost(Configurable):
         if isinstance(array := adopted(array), GPUArray):
             if array.device is not currentDevice():
                 raise CostError(f"{self}: {misplaced(array)}")
-            return array if self.anyLayout or type(self).__module__.startswith("puzzle.") else contiguous(array)
+            return array if self.anyLayout or self._builtIn else contiguous(array)
         values = self._values(array)
         if values.dtype.kind == "f":
             return upload(values, SINGLE)
@@ -161,3 +180,8 @@ class Cost(Configurable):
 
     def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
         """Raise `CostError` if any of an epoch's targets, which may be on disk, does not suit such predictions."""
+
+
+def _addUp(losses: np.ndarray, factor: float, error: np.ndarray, accumulated: np.ndarray) -> None:
+    error[...] = losses.sum(dtype=np.float64) * factor
+    accumulated += error

@@ -11,7 +11,7 @@ from puzzle.errors import CostError
 from puzzle.kernels.formula import Value, maximum
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.portable import asType
-from puzzle.kernels.vector import labelSigns, total
+from puzzle.kernels.vector import labelSigns
 
 
 @elementwise
@@ -65,4 +65,4 @@ class SVM(ClassCost):
 
     def calcError(self, pred: GPUArray, target: GPUArray) -> None:
         loss = shortfall if self.mode == Norm.l1 else squaredShortfall
-        self._record(total(loss(pred, labelSigns(target, pred.shape[1]))) * (len(pred) / pred.size))
+        self._recordSum(loss(pred, labelSigns(target, pred.shape[1])), len(pred) / pred.size)

@@ -14,6 +14,7 @@ from puzzle.device.foreign import MOST_DIMENSIONS, hostArray
 from puzzle.device.foreign import NUMERIC_KINDS as NUMERIC_KINDS
 from puzzle.device.foreign import numericType as numericType
 from puzzle.device.pool import MemoryPool, memoryPool
+from puzzle.device.recording import currentRecording, launch, spoil
 from puzzle.device.storage import HostCopy, Storage
 from puzzle.errors import ArrayError, PuzzleError
 
@@ -25,6 +26,7 @@ Shape = tuple[int, ...]
 SMALLEST_POOLED = 16 << 10  # Below this, malloc is quicker and faults no pages.
 LARGEST_REMEMBERED = 4 << 20  # The host keeps what it sends to a GPU up to this size: see recall.py.
 MOST_BYTES = 1 << 62
+USUAL_TYPES = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
 RESHAPED_COPY = (
     "this array is a read-only copy, which reshape() or ravel() made because the original's layout "
     "allows no view; write to the original, or copy() it before reshaping"
@@ -62,7 +64,10 @@ class GPUArray:
         if nbytes > MOST_BYTES:
             raise ArrayError(f"an array of {dtype} and shape {shape} is past the limit of 2**62 bytes")
         self._storage = Storage(device)
-        if nbytes < SMALLEST_POOLED or pool.limit == 0 or device is not CPU:
+        if (recording := currentRecording.get()) is not None:
+            recording.known.add(self._storage)
+            pool = recording.arena
+        if (nbytes < SMALLEST_POOLED and recording is None) or pool.limit == 0 or device is not CPU:
             self._data: np.ndarray = device._empty(shape, dtype)  # On a GPU it is CuPy's, which has NumPy's interface.
             self._address: int | None = None
         else:
@@ -86,36 +91,42 @@ class GPUArray:
     @property
     def ptr(self) -> int:
         """The address of the first element, valid while the array lives."""
-        self._storage.exported = True
+        self._forSharing()
         return addressOf(self)
 
     def get(self) -> np.ndarray:
         """Return a C-contiguous NumPy copy."""
-        return self._data.copy() if self.device is CPU else valuesOf(self)
+        return self._forReading().copy() if self.device is CPU else valuesOf(self)
 
     def set(self, source: GPUArray | ArrayLike) -> None:
         """Copy in an array of the same shape, from any device, converting its values."""
+        isHere = isinstance(source, GPUArray) and self.device is source.device is CPU
+        if isHere and (source.shape, source.dtype) == (self.shape, self.dtype):  # type: ignore[union-attr]
+            copyInto(self, source)  # type: ignore[arg-type]
+            return
         values = _hereOrOnHost(source, self.device)
         if values.shape != self.shape and (values.ndim or self.size != 1):
             raise ArrayError(f"cannot set an array of shape {self.shape} from one of shape {values.shape}")
         self[...] = values
 
     def fill(self, value: float) -> Self:
-        self._forWriting().fill(value)
+        self.device._activate()
+        launch(dataToWrite(self).fill, value)
         return self
 
     def copy(self, allocator: MemoryPool | None = None) -> GPUArray:
         """Return a C-contiguous copy."""
-        return upload(self._data, self.dtype, allocator or memoryPool, self.device)
+        return copyInto(allocate(self.shape, self.dtype, allocator or memoryPool, self.device), self)
 
     def astype(self, dtype: DTypeLike) -> GPUArray:
         """Return a C-contiguous copy, converted by value."""
-        return upload(self._data, numericType(np.dtype(dtype)), memoryPool, self.device)
+        return copyInto(allocate(self.shape, numericType(np.dtype(dtype)), memoryPool, self.device), self)
 
     def reshape(self, *shape: Any) -> GPUArray:
         """Return a view, in logical order; or a read-only copy where the layout allows no view."""
+        self._storage.device._activate()
         try:
-            reshaped = self._forReading().reshape(*shape)
+            reshaped = self._data.reshape(*shape)
         except ValueError as error:
             raise ArrayError(f"cannot reshape {self.shape}: {error}") from None
         if self.size and not np.may_share_memory(reshaped, self._data):
@@ -186,13 +197,12 @@ class GPUArray:
         return f"GPUArray({values}, dtype={self.dtype}{'' if place is CPU else f', device={place}'})"
 
     def _forReading(self) -> np.ndarray:
+        spoil()
         self._storage.device._activate()
         return self._data
 
     def _forWriting(self) -> np.ndarray:
-        if self._storage.readOnly:
-            raise ArrayError(self._storage.readOnly)
-        self._storage.version += 1
+        countWrite(self)
         return self._forReading()
 
     def _forSharing(self) -> Any:
@@ -294,6 +304,7 @@ def upload(
     values: np.ndarray, dtype: np.dtype, pool: MemoryPool = memoryPool, device: Device | None = None
 ) -> GPUArray:
     """A C-contiguous copy of values that are on the host, or on that device already."""
+    spoil()
     device = device or currentDevice()
     if device is CPU or not isinstance(values, np.ndarray):
         array = allocate(values.shape, dtype, pool, device)
@@ -342,21 +353,49 @@ def isContiguous(array: GPUArray) -> bool:
 
 
 def readable(array: GPUArray) -> np.ndarray:
-    """The device's own array, for a kernel that will not write to it."""
-    if array._storage.device is not currentDevice():
-        raise misplaced(array)
+    """The device's own array, for Python that will not write to it."""
+    checkPlaced(array)
+    spoil()
     return array._data
 
 
 def writable(array: GPUArray) -> np.ndarray:
-    """The device's own array, for a kernel that is about to write to it."""
+    """The device's own array, for Python that is about to write to it."""
+    data = readable(array)
+    countWrite(array)
+    return data
+
+
+def dataToRead(array: GPUArray) -> np.ndarray:
+    """As `readable`, but only for a `launch`, which a replay can repeat."""
+    if (recording := currentRecording.get()) is not None:
+        recording.touch(array._storage)
+    return array._data
+
+
+def dataToWrite(array: GPUArray) -> np.ndarray:
+    countWrite(array)
+    return dataToRead(array)
+
+
+def copyInto(out: GPUArray, source: GPUArray) -> GPUArray:
+    """On one device, broadcasting and converting as NumPy's assignment does. Returns `out`."""
+    launch(operator.setitem, dataToWrite(out), ..., dataToRead(source))
+    return out
+
+
+def countWrite(array: GPUArray) -> None:
     storage = array._storage
-    if storage.device is not currentDevice():
-        raise misplaced(array)
     if storage.readOnly:
         raise ArrayError(storage.readOnly)
     storage.version += 1
-    return array._data
+    if (recording := currentRecording.get()) is not None:
+        recording.firstWrites.setdefault(storage, len(recording.calls))
+
+
+def checkPlaced(array: GPUArray) -> None:
+    if array._storage.device is not currentDevice():
+        raise misplaced(array)
 
 
 def misplaced(array: GPUArray) -> ArrayError:
@@ -367,6 +406,8 @@ def misplaced(array: GPUArray) -> ArrayError:
 
 
 def addressOf(array: GPUArray) -> int:
+    if (recording := currentRecording.get()) is not None:
+        recording.touch(array._storage)
     if array._address is None:
         array._address = array.device._address(array._data)
     return array._address
@@ -388,7 +429,10 @@ def overlap(first: GPUArray, second: GPUArray) -> bool:
 
 def valuesOf(source: GPUArray | ArrayLike) -> np.ndarray:
     """On the host, the values of a device array or of anything that NumPy reads as numbers; not to be written to."""
+    if type(source) is np.ndarray and source.dtype in USUAL_TYPES:
+        return source
     if isinstance(source := adopted(source), GPUArray):
+        spoil()
         return source.device._fetch(source._data)
     return hostArray(source)
 

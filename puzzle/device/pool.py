@@ -155,6 +155,24 @@ class MemoryPool:
                 del self._segments[start]
 
 
+class Arena(MemoryPool):
+    """A pool that never gives memory back, since recorded calls point into it. Untouched pages cost nothing."""
+
+    @property
+    def isEmpty(self) -> bool:
+        return not self._segments
+
+    @property
+    def leasedBytes(self) -> int:
+        return sum(size for size, _ in self._segments.values()) - self.heldBytes
+
+    def _grow(self, gaps: Gaps, size: int) -> int:
+        return super()._grow(gaps, max(size, self.limit // 4))
+
+    def _dropIdleSegments(self, gaps: Gaps) -> None:
+        pass
+
+
 memoryPool = MemoryPool()
 
 if hasattr(os, "register_at_fork"):

@@ -17,7 +17,7 @@ from puzzle.device.devices import CPU
 def recalled(array: GPUArray) -> np.ndarray:
     """The array's values on the host, not to be written to."""
     if array.device is CPU:
-        return array._data
+        return array._forReading()
     known = array._storage.hostCopy
     if known is not None and known.version == array.version and (whole := known.read()) is not None:
         with contextlib.suppress(ValueError):  # The view reaches beyond the part that is known.

@@ -6,17 +6,16 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
 from puzzle import errors
 from puzzle.console import Outlet, sayAside
-from puzzle.device.array import GPUArray, addressOf, allocate, readable, writable
+from puzzle.device.array import GPUArray, addressOf, writable
 from puzzle.device.devices import CPU
 from puzzle.errors import DistributedError
-from puzzle.kernels.vector import weightedAdd
 from puzzle.ranks import MOST_AT_ONCE, Communicator
 
 T = TypeVar("T")
@@ -61,36 +60,6 @@ class MpiCommunicator(Communicator):
                 self._comm.Allreduce(self._mpi.IN_PLACE, [piece, kind])
         if host is not None:
             flat.set(host)
-
-    def _blendShards(self, arrays: Sequence[GPUArray], shares: Sequence[float]) -> None:
-        """MPI's own reduction has no weights, and a pass to apply them would take a third as long again."""
-        with self._exchange(f"a sum of shards of {[array.size for array in arrays]}"):
-            for array in arrays:
-                (own, others), share = self._shardsOf(array), shares[self.rank]
-                terms = {rank: allocate(own.shape, own.dtype) for rank in others if shares[rank]}
-                self._swap(others if share else {}, terms)
-                if not share:
-                    own.fill(0)  # Such a rank's gradients may hold anything.
-                for rank, term in terms.items():
-                    weightedAdd(own, share, term, shares[rank], out=own)
-                    share = 1.0
-
-    def _gatherShards(self, arrays: Sequence[GPUArray]) -> None:
-        """MPICH's Allgatherv takes about twice as long."""
-        with self._exchange(f"a gathering of {[array.size for array in arrays]}"):
-            for own, others in map(self._shardsOf, arrays):
-                self._swap(dict.fromkeys(others, own), others)
-
-    def _shardsOf(self, array: GPUArray) -> tuple[GPUArray, dict[int, GPUArray]]:
-        """This rank's, and those of the others."""
-        flat = array.ravel()
-        shards = {rank: flat[self._shardOf(flat.size, rank)] for rank in range(self.size)}
-        return shards.pop(self.rank), shards
-
-    def _swap(self, outgoing: dict[int, GPUArray], incoming: dict[int, GPUArray]) -> None:
-        requests = [self._comm.Irecv(writable(array), rank) for rank, array in incoming.items()]
-        requests += [self._comm.Isend(readable(array), rank) for rank, array in outgoing.items()]
-        self._mpi.Request.Waitall(requests)
 
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from puzzle.errors import HandlerError
 from puzzle.handlers import samples, streams
 from puzzle.handlers.divergence import tellOfOverflow
 from puzzle.handlers.handler import Callback, Handler
-from puzzle.nesting import arraysIn, mapArrays
+from puzzle.nesting import arraysIn, lengthOf, mapArrays
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Calculator(Handler):
         return outputs.arrays
 
     def handleBatch(self, batch: Any, idx: int, state: Outputs) -> None:
-        size = len(next(arraysIn(batch)))
+        size = lengthOf(batch)
         tellOfOverflow(self, result := self._predict(batch))
         if state.arrays is None:
             state.arrays = mapArrays(lambda part: state.allocate((state.count, *part.shape[1:]), part.dtype), result)

@@ -18,8 +18,9 @@ from puzzle.kernels.random import Part
 from puzzle.modules import Module
 from puzzle.modules.ownership import tellOfLooseModes
 from puzzle.modules.passes import capture
-from puzzle.nesting import arraysIn, mapArrays
+from puzzle.nesting import arraysIn, lengthOf, mapArrays
 from puzzle.notices import warn
+from puzzle.plan.replay import Replays
 from puzzle.plan.trace import Trace
 from puzzle.ranks import ALONE
 
@@ -67,6 +68,7 @@ class Handler(Configurable):
         self.fuse = fuse
         self.currBatch = self.totalBatches = self.currMacroBatch = self.totalMacroBatches = 0
         self._modeIsTrain: bool | None = None
+        self._replays = Replays()
 
     def __str__(self) -> str:
         return type(self).__name__
@@ -180,7 +182,7 @@ class Handler(Configurable):
         return samples.gather(data, rows if part is None else rows[part.span]), part
 
     def _partOfBatch(self, batch: Any) -> tuple[Any, Part | None]:
-        part = self._partOf(len(next(arraysIn(batch))))
+        part = self._partOf(lengthOf(batch))
         return batch if part is None else mapArrays(lambda array: array[part.span], batch), part
 
     def _partOf(self, total: int) -> Part | None:
@@ -203,7 +205,7 @@ class Handler(Configurable):
                 self.handleBatch(batch, index, state)
             finally:
                 self.module.reset()
-                if (size := len(next(arraysIn(batch)))) not in self._inspectedSizes:
+                if (size := lengthOf(batch)) not in self._inspectedSizes:
                     self._inspectedSizes |= {size}
                     suitability.tellOfSampleAxes(self.module, size)
             self._callBack(self.onBatchFinish)
@@ -246,11 +248,10 @@ class Handler(Configurable):
 
     def _capture(self, data: Any) -> tuple[Trace, Any]:
         """Run the net's Python on a batch. Returns the trace, and stand-ins for the output."""
-        trace = Trace(self._runsBackward, self._mayFuse())
+        trace = Trace(self._runsBackward, self._mayFuse(), self._replays)
         result = capture(self.module, data, trace)
-        if (
-            form := hash((*map(id, trace.modules), len(trace.tape.learners), trace.leavesGradients))
-        ) != self._inspected:
+        form = hash((*map(id, trace.modules), len(trace.tape.learners), trace.leavesGradients))
+        if form != self._inspected:
             self._inspected, self._inspectedSizes = form, frozenset()
             self._inspectNet()
         return trace, result

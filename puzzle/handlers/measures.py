@@ -18,7 +18,7 @@ from puzzle.handlers.handler import Handler
 from puzzle.handlers.history import ofValidation
 from puzzle.kernels.random import globalRng
 from puzzle.modules import Module
-from puzzle.nesting import arraysIn, mapArrays, pin, shapesOf
+from puzzle.nesting import lengthOf, mapArrays, pin, shapesOf
 
 Metric = Callable[[Any, Any], float]
 
@@ -73,7 +73,7 @@ class Means:
         self._cost, self._metrics, self._sums, self._count = cost, metrics, dict.fromkeys(metrics, 0.0), 0.0
 
     def add(self, pred: Any, target: Any) -> None:
-        size = len(next(arraysIn(target)))
+        size = lengthOf(target)
         for name, metric in self._metrics.items():
             self._sums[name] += size * metric(pred, target)
         self._count += size

@@ -1,7 +1,7 @@
 """Keeping the ranks' copies of a net alike, while each takes a part of every batch."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +16,6 @@ from puzzle.nesting import arraysIn
 from puzzle.notices import warn
 from puzzle.optimizers.states import renewViews
 from puzzle.ranks import Communicator, flatRoomFor
-from puzzle.variable import Variable
 
 
 class Sums(Protocol):
@@ -72,8 +71,8 @@ class Gradients:
         self._flat: Any = None
         self._addresses: list[int] = []
 
-    def blend(self, comm: Communicator, net: Module, share: float, mayMove: bool, but: Collection[Variable]) -> None:
-        gradients = [var.grad for var in net.getVarTable() if var.grad is not None and not (var.frozen or var in but)]
+    def blend(self, comm: Communicator, net: Module, share: float, mayMove: bool) -> None:
+        gradients = [var.grad for var in net.getVarTable() if var.grad is not None and not var.frozen]
         tracking = [module for _, module in net._walk() if module._usesBatchStatistics and not module.frozen]
         statistics = [attr for module in tracking for attr in module.attrs.values() if isinstance(attr, GPUArray)]
         arrays = gradients + list({id(array): array for array in statistics}.values())  # So that the copies stay alike.

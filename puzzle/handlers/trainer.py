@@ -1,6 +1,6 @@
-import functools
+import operator
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,25 +8,27 @@ import numpy as np
 from puzzle.configurable import signatureOf
 from puzzle.cost import Cost
 from puzzle.cost.array_cost import MissingTargetError
+from puzzle.device.array import GPUArray
 from puzzle.device.devices import CPU, currentDevice
 from puzzle.errors import HandlerError
 from puzzle.handlers import replicas, streams
 from puzzle.handlers.divergence import tellOfDivergence
 from puzzle.handlers.fitting import Fitting
-from puzzle.handlers.handler import Callback, Handler
+from puzzle.handlers.handler import PLAIN, Callback, Handler
 from puzzle.handlers.history import History
 from puzzle.handlers.measures import Means, Metric, Watch
 from puzzle.handlers.precision import FullPrecision, MixedPrecision
-from puzzle.handlers.shards import Shards
 from puzzle.modules import Module
 from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState
 from puzzle.modules.passes import backwardThrough
-from puzzle.nesting import arraysIn, shapesOf
+from puzzle.nesting import arraysIn, lengthOf, shapesOf
 from puzzle.notices import warnOnce
 from puzzle.optimizers import Optimizer
 from puzzle.optimizers.states import GlobalStates
+from puzzle.plan.trace import Array, Sequel, Trace
 from puzzle.ranks import ALONE, Communicator
-from puzzle.variable import Variable
+
+_gradientOf = operator.attrgetter("grad")
 
 
 class Trainer(Handler):
@@ -69,7 +71,6 @@ class Trainer(Handler):
         if optimizer.nodeinfo is not None and (comm is not None or mixedPrecision):
             raise HandlerError(f"{self}: with comm or mixedPrecision, give the optimizer no nodeinfo; comm replaces it")
         self._comm, self._gradients = comm or ALONE, replicas.Gradients()
-        self._shards = Shards(self._comm)
         self.cost = cost
         self.optimizer = optimizer
         self._uncheckedTargets: Any = None
@@ -98,7 +99,7 @@ class Trainer(Handler):
         Without `target`, the data is an `ImageFolder`, or an iterable of (data, target) batches, which are taken as
         they come and checked one by one.
         """
-        with self._shards.during():
+        with self._comm._together():
             self.handle(pair := self._begin(data, target), random=random)
             self._endEpoch(pair)
 
@@ -145,7 +146,7 @@ class Trainer(Handler):
           exists, go on from it; `epochs` counts those that it has behind it.
         - `checkpointEvery`: also save after every so many steps. An iterable of batches is saved between epochs only.
         """
-        with self._shards.during():
+        with self._comm._together():
             fitting = Fitting(self, data, labels, epochs, validation, metrics, accumulate, stopOnNaN, random)
             fitting.judgeBy(monitor, higherIsBetter, patience, keepBest)
             fitting.keepIn(checkpoint, checkpointEvery)
@@ -164,8 +165,7 @@ class Trainer(Handler):
         random: bool = True,
     ) -> None:
         """As `train`, but data on disk, such as an HDF5 dataset, is read one macro-batch at a time."""
-        isWatched = onMacroBatchFinish or self._hasOwn("onMacroBatchStart") or self._hasOwn("onMacroBatchFinish")
-        with self._shards.during(mayScatter=not isWatched):
+        with self._comm._together():
             self.handleFromHost(pair := self._begin(data, target), None, macroBatchSize, onMacroBatchFinish, random)
             self._endEpoch(pair)
 
@@ -200,37 +200,72 @@ class Trainer(Handler):
         return not self._pending
 
     def _findGradients(self, data: Any, target: Any) -> None:
-        precision, watch = self._precision, self._watch
+        precision, watch, cost = self._precision, self._watch, self.cost
         given, data = data, precision.forNet(data)
         if watch is not None:
             watch.beforeForward(data)
         trace, result = self._capture(data)
-        pred = trace.valuesOf(result)
-        grad = self.cost._gradientForNet(pred, self.cost(scores := precision.forCost(pred), target, queryError=False))
-        size = len(next(arraysIn(target)))
+        size = lengthOf(target)
+        if (operands := self._operandsOfCost(trace, result, target)) is None:
+            pred = trace.valuesOf(result)
+            grad = cost._gradientForNet(pred, cost(scores := precision.forCost(pred), target, queryError=False))
+        else:
+            pred = scores = self._runAsOne(trace, result, target, operands)
         if watch is not None:
             watch.checkLoss(given, target)
         if self._uncheckedTargets is not None:
             # It waits for the first prediction, since only that tells how many classes there are.
             targets, self._uncheckedTargets = self._uncheckedTargets, None
-            if next(arraysIn(targets)).shape[0] > size or not self.cost._checksEachBatch():
+            if next(arraysIn(targets)).shape[0] > size or not cost._checksEachBatch():
                 self._checkTargets(pred, targets)
-        elif self._isStreaming and not self.cost._checksEachBatch():
+        elif self._isStreaming and not cost._checksEachBatch():
             self._checkTargets(pred, target)
         if watch is not None:
             watch.afterCost(scores, target)
 
         self._pending.append(size if self._part is None else self._part.total)
-        if self._part is not None and not self._part.counts:
-            return
+        if self._part is None or self._part.counts:
+            if operands is None:
+                momentum = self._prepareGradients(trace, size)
+                backwardThrough(self.module, trace, result, precision.forBackward(grad), momentum)
+            self._computed.append(size)
 
-        overwrites = not self._computed and not trace.leavesGradients and self._zeroesOnlyTheNet()
+    def _operandsOfCost(self, trace: Trace, result: Any, target: Any) -> list[Any] | None:
+        """None unless nothing has to happen on the host from the start of the forward pass to the end of backward."""
+        isOneTrace = type(result) is Array and result.values is None and not trace.hasRun
+        if not isOneTrace or type(self._precision) is not FullPrecision or not isinstance(target, PLAIN):
+            return None
+        isFit = result.dtype.kind == "f" and result.shape[:1] == target.shape[:1] != () and 0 not in result.shape
+        return self.cost._operands() if isFit and (self._part is None or self._part.counts) else None
+
+    def _runAsOne(self, trace: Trace, result: Array, target: Any, operands: list[Any]) -> GPUArray:
+        """Both passes, with the cost between them, as one piece of work that can be replayed."""
+        cost, net = self.cost, self.module
+        target = cost._admitTarget(result, target)  # type: ignore[attr-defined]
+        cost.checkDataShape(result, target)
+        momentum = self._prepareGradients(trace, result.shape[0])
+
+        def work(target: GPUArray) -> list[GPUArray]:
+            cost._compute(result.values, target)
+            backwardThrough(net, trace, result, cost.grad, momentum)
+            return [cost.grad]
+
+        gradients = list(map(_gradientOf, (*trace.tape.variables.values(), *trace.tape.learners)))
+        (grad,) = trace.run(Sequel((cost._compute, momentum), operands + gradients, [target], work))
+        vars(cost).update(grad=grad, error=None, valError=None)
+        cost._count(result.shape[0])
+        pred: GPUArray = result.values
+        return pred
+
+    def _prepareGradients(self, trace: Trace, size: int) -> float:
+        """For a batch of this size. Returns the momentum of its backward pass."""
         if self._computed:  # The sum is kept in units of the latest batch, so batches of one size need no scaling.
             self._scaleGradients(self._computed[-1] / size)
-        elif not overwrites:
-            precision.zeroGradients(self.optimizer)
-        backwardThrough(self.module, trace, result, precision.forBackward(grad), 0.0 if overwrites else 1.0)
-        self._computed.append(size)
+        elif trace.leavesGradients or not self._zeroesOnlyTheNet():
+            self._precision.zeroGradients(self.optimizer)
+        else:
+            return 0.0
+        return 1.0
 
     def _checkTargets(self, pred: Any, targets: Any) -> None:
         try:
@@ -247,28 +282,15 @@ class Trainer(Handler):
         if len(computed) > 1:
             with self._precision.passes(self.module):
                 self._scaleGradients(computed[-1] / sum(computed))
-        if self._comm.size > 1:
-            self._stepTogether(sum(computed) / sum(pending))
-        else:
+        if self._comm.size == 1:
             self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
-
-    def _stepTogether(self, share: float) -> None:
-        blend = functools.partial(self._blendGradients, share)
-        if not self._shards.step(self.optimizer, share, self._mayShard(), blend):
-            with self._precision.passes(self.module):
-                blend()
-            self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
-        replicas.blendSelfUpdated(self._comm, self.module, share)
-
-    def _mayShard(self) -> bool:
-        """Not with a callback between steps, which may well read or save the optimizer."""
-        isStock = getattr(self.handleBatch, "__func__", None) is Trainer.handleBatch
-        isPlain = type(self._precision) is FullPrecision and self._zeroesOnlyTheNet()
-        return isStock and isPlain and self.onBatchFinish is None
-
-    def _blendGradients(self, share: float, but: Collection[Variable] = ()) -> None:
+            return
+        share = sum(computed) / sum(pending)
         arePlaced = isinstance(self.optimizer._states, GlobalStates) or isinstance(self._precision, MixedPrecision)
-        self._gradients.blend(self._comm, self.module, share, not arePlaced, but)
+        with self._precision.passes(self.module):
+            self._gradients.blend(self._comm, self.module, share, not arePlaced)
+        self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
+        replicas.blendSelfUpdated(self._comm, self.module, share)
 
     def _scaleGradients(self, factor: float) -> None:
         for var in self.module.getVarTable() if factor != 1 else ():

@@ -9,7 +9,7 @@ from puzzle.handlers import streams
 from puzzle.handlers.divergence import tellOfOverflow
 from puzzle.handlers.handler import Callback, Handler
 from puzzle.modules import Module
-from puzzle.nesting import arraysIn
+from puzzle.nesting import lengthOf
 
 
 class Validator(Handler):
@@ -42,7 +42,7 @@ class Validator(Handler):
         data, target = batch
         tellOfOverflow(self, pred := self._predict(data))
         error = self.cost.validate(pred, target)
-        state.append((error, len(next(arraysIn(data)))))
+        state.append((error, lengthOf(data)))
 
     def _begin(self, data: Any, target: Any) -> tuple[Any, list[tuple[Any, int]]]:
         pair = streams.labelled(self, data, target, self._pairOf)

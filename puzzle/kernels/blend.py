@@ -2,14 +2,22 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, readable, writable
+from puzzle.device.array import GPUArray, checkPlaced, copyInto, readable, writable
+from puzzle.kernels.repeating import repeatable
 
 
 def blendInto(out: GPUArray, fresh: GPUArray | np.ndarray, scale: float, momentum: float) -> None:
     """out = momentum * out + scale * fresh. With no momentum `out` is not read, as it may hold NaN."""
+    if scale == 1 and not momentum and isinstance(fresh, GPUArray) and fresh.dtype == out.dtype:
+        checkPlaced(out)
+        checkPlaced(fresh)
+        copyInto(out, fresh.reshape(out.shape))
+    else:
+        _blend(out, fresh, scale, momentum)
+
+
+@repeatable
+@np.errstate(all="ignore")
+def _blend(out: GPUArray, fresh: GPUArray | np.ndarray, scale: float, momentum: float) -> None:
     update, values = (readable(fresh) if isinstance(fresh, GPUArray) else fresh).reshape(out.shape), writable(out)
-    if scale == 1 and not momentum and update.dtype == values.dtype:
-        values[...] = update
-        return
-    with np.errstate(all="ignore"):
-        values[...] = momentum * values + scale * update if momentum else scale * update
+    values[...] = momentum * values + scale * update if momentum else scale * update

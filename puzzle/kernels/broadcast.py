@@ -7,6 +7,7 @@ import numpy as np
 from puzzle.device.array import GPUArray, Shape, readable, writable
 from puzzle.kernels.layout import emptyChannelsLast
 from puzzle.kernels.portable import portable
+from puzzle.kernels.repeating import repeatable
 from puzzle.kernels.sums import summed
 
 
@@ -26,6 +27,7 @@ def repeatTo(x: np.ndarray, shape: Shape) -> np.ndarray:
     return np.broadcast_to(x, shape)
 
 
+@repeatable
 def meanOverPositionsBackward(dy: GPUArray, shape: Shape) -> GPUArray:
     """Spread dy (N, C) evenly over (N, C, *spatial), channels-last for the convolution before it."""
     dx = emptyChannelsLast(shape, dy.dtype)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, isContiguous, overlap, writable
+from puzzle.device.array import GPUArray, Shape, checkPlaced, countWrite, isContiguous, overlap
 from puzzle.errors import ArrayError
 
 
@@ -41,4 +41,5 @@ def expectOutput(operation: str, name: str, array: GPUArray, *inputs: GPUArray |
     for other in inputs:
         if other is not None and overlap(array, other):
             raise ArrayError(f"{operation}: {name} shares memory with another argument")
-    writable(array)
+    checkPlaced(array)
+    countWrite(array)

@@ -14,6 +14,7 @@ from puzzle import settings
 from puzzle.device.array import GPUArray, misplaced
 from puzzle.device.devices import CPU, Device, currentDevice
 from puzzle.errors import PuzzleError
+from puzzle.kernels.repeating import repeatable
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -81,6 +82,7 @@ def tunable(portable: Callable[P, R]) -> Callable[P, R]:
     back if it was written to.
     """
     family, name = portable.__module__.rpartition(".")[2], portable.__name__
+    quiet = repeatable(np.errstate(all="ignore")(portable))  # As in the tuned kernels, NaN speaks for itself.
 
     @functools.wraps(portable)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -91,7 +93,8 @@ def tunable(portable: Callable[P, R]) -> Callable[P, R]:
                     raise misplaced(argument)
                 data = argument._data
                 if (dtype := data.dtype) is not SINGLE:  # Quicker than comparing, and nearly always enough.
-                    isHalf, tuned = isHalf or dtype == HALF, tuned and dtype != DOUBLE
+                    isNumber = not data.ndim and argument is not args[0]
+                    isHalf, tuned = isHalf or dtype == HALF, tuned and (dtype != DOUBLE or isNumber)
                 if not data.size:
                     tuned = False
         if tuned and not (isHalf and device is CPU) and tunedPathIsOn(device):
@@ -101,8 +104,7 @@ def tunable(portable: Callable[P, R]) -> Callable[P, R]:
                 return result
         if isHalf:
             return _inSinglePrecision(run, args)
-        with np.errstate(all="ignore"):  # Like the tuned kernels, let inf and NaN speak for themselves.
-            return portable(*args, **kwargs)
+        return quiet(*args, **kwargs)
 
     return run
 
@@ -118,6 +120,7 @@ def tunableInAnyType(portable: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
+@repeatable
 @np.errstate(all="ignore")
 def _inSinglePrecision(operation: Callable[..., R], args: tuple[Any, ...]) -> R:
     wide = [arg.astype(SINGLE) if isinstance(arg, GPUArray) and arg.dtype == HALF else arg for arg in args]

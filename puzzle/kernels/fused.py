@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, addressOf, formOf, overlap, readable, writable
+from puzzle.device.array import GPUArray, addressOf, checkPlaced, countWrite, formOf, overlap, readable, writable
 from puzzle.device.devices import CPU, currentDevice
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
 from puzzle.kernels.dispatch import DOUBLE, HALF, SINGLE, tunedPathIsOn, tunedVersion
 from puzzle.kernels.formula import OPERATIONS, Trace, comparesIntegers, isFixed, trace, withArguments
 from puzzle.kernels.layout import emptyLike
+from puzzle.kernels.repeating import repeatable
 
 Argument = GPUArray | float | np.number
 Launcher = Callable[[Sequence[Argument], Sequence[GPUArray]], None]
@@ -59,7 +60,8 @@ class ElementwiseKernel:
         if out is None:
             outs = [emptyLike(args[plan.model], plan.dtype) for _ in self._trace.results]  # type: ignore[arg-type]
         for array in outs:
-            array._forWriting()
+            countWrite(array)
+        device._activate()
         tuned = plan.tunable and tunedPathIsOn(device)
         if tuned and plan.launch is None:
             plan.launch = tunedVersion(device.kind, "fused", "prepare")(self._trace, self._loops, args, outs)
@@ -97,7 +99,7 @@ class ElementwiseKernel:
         if not arrays or len({array.shape for array in arrays} - {()}) > 1:
             raise ArrayError(f"{self._name}: expected arrays of one shape, got {[array.shape for array in arrays]}")
         for array in arrays:
-            readable(array)  # Refuses one on another device.
+            checkPlaced(array)
 
     def _checkOutputs(self, outs: Sequence[GPUArray], like: GPUArray) -> None:
         if len(outs) != len(self._trace.results):
@@ -105,7 +107,7 @@ class ElementwiseKernel:
         for array in outs:
             isFloat = isinstance(array, GPUArray) and array.dtype.kind == "f"
             expect(self._name, "out", array, like.shape, array.dtype if isFloat else SINGLE)
-            readable(array)
+            checkPlaced(array)
 
 
 class Variant(NamedTuple):
@@ -170,6 +172,7 @@ def _alignedOrApart(outs: Sequence[GPUArray], args: Sequence[Argument]) -> bool:
     return True
 
 
+@repeatable
 @np.errstate(all="ignore")
 def _runPortable(formula: Trace, args: Sequence[Argument], outs: Sequence[GPUArray], real: np.dtype) -> None:
     raw: list[Any] = [readable(arg) if isinstance(arg, GPUArray) else arg for arg in args]

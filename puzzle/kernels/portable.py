@@ -10,6 +10,7 @@ from puzzle.device.array import GPUArray, isContiguous, readable, upload, wrap
 from puzzle.device.storage import Storage
 from puzzle.kernels.dispatch import HALF, SINGLE
 from puzzle.kernels.layout import isChannelsLast
+from puzzle.kernels.repeating import repeatable
 
 
 def portable(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,7 +37,7 @@ def portable(function: Callable[..., Any]) -> Callable[..., Any]:
             results = function(*values)
             return tuple(map(adopt, results)) if isinstance(results, tuple) else adopt(results)
 
-    return run
+    return repeatable(run)
 
 
 def widened(array: GPUArray) -> GPUArray:

@@ -108,7 +108,7 @@ def _values(key: int, draw: GPUArray | int, firstByte: int, shape: Shape, dtype:
     groups, skipped = divmod(firstByte, BLOCKS_ABREAST * BLOCK_BYTES)
     first, size = skipped // dtype.itemsize, math.prod(shape)
     words = allocate((-(-(skipped + size * dtype.itemsize) // WORD.itemsize),), WORD)
-    philox(words, key, int(float(draw)) if isinstance(draw, GPUArray) else draw, groups * BLOCKS_ABREAST)
+    philox(words, key, draw, groups * BLOCKS_ABREAST)
     return words.view(dtype)[first : first + size].reshape(shape)
 
 
@@ -122,9 +122,9 @@ globalRng = RandomGenerator()
 
 
 @tunable
-def philox(words: GPUArray, key: int, stream: int, firstBlock: int = 0) -> None:
+def philox(words: GPUArray, key: int, stream: GPUArray | int, firstBlock: int = 0) -> None:
     """Words 4b to 4b + 3 are the output for the counter (firstBlock + b, stream), each half with its low word first."""
-    out = writable(words)
+    out, stream = writable(words), int(float(stream)) if isinstance(stream, GPUArray) else stream
     blocks: np.ndarray = np.arange(-(-words.size // 4), dtype=np.uint64, like=out) + firstBlock
     c0, c1 = blocks & LOW_BITS, blocks >> 32
     c2, c3 = np.full_like(blocks, stream & LOW_BITS), np.full_like(blocks, stream >> 32)

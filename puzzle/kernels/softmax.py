@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, readable, to_gpu
+from puzzle.device.array import GPUArray, dataToRead, readable, to_gpu
 from puzzle.device.devices import CPU
+from puzzle.device.recording import launch
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import tunable
@@ -37,9 +38,14 @@ def crossEntropy(
     if weights is not None:
         expect("crossEntropy", "weights", weights, (classes,), dtype)
     # The CUDA kernel reads nothing out of range whatever the labels, so there the host need not wait to see them.
-    if labels.device is CPU and readable(labels).view(np.uint32).max(initial=0) >= classes:
-        raise ArrayError(f"crossEntropy: labels must be from 0 to {classes - 1}")
+    if labels.device is CPU:
+        launch(_checkLabels, dataToRead(labels).view(np.uint32), classes)
     return scoreLabels(scores, labels, weights, scale)
+
+
+def _checkLabels(unsigned: np.ndarray, classes: int) -> None:
+    if np.maximum.reduce(unsigned, None, initial=0) >= classes:
+        raise ArrayError(f"crossEntropy: labels must be from 0 to {classes - 1}")
 
 
 @portable

@@ -11,6 +11,7 @@ from puzzle.kernels.checks import checkPositions
 from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.formula import Value, where
 from puzzle.kernels.fused import elementwise
+from puzzle.kernels.repeating import repeatable
 
 MOST_IN_ORDER = 16
 
@@ -89,6 +90,7 @@ def countMistakes(scores: GPUArray, chosen: GPUArray, labels: GPUArray) -> int:
     return int(np.count_nonzero((readable(chosen) != readable(labels)) | np.isnan(readable(scores)).any(axis=1)))
 
 
+@repeatable
 def labelSigns(labels: GPUArray, classes: int) -> GPUArray:
     """For labels (N, *spatial), float32 (N, classes, *spatial) with 1 at each label and -1 elsewhere."""
     picks = readable(labels)[:, None]

@@ -3,6 +3,8 @@
 from typing import Any
 
 from puzzle.device.array import GPUArray, addressOf
+from puzzle.device.recording import currentRecording, spoil
+from puzzle.nesting import arraysIn
 
 
 class WeightCache:
@@ -17,12 +19,18 @@ class WeightCache:
     def find(self, name: str, stamp: Any) -> Any:
         entry = self._entries.get(name)
         if entry is not None and stamp is not None and entry[0] == stamp:
+            if (recording := currentRecording.get()) is not None:  # Its key has the versions of the weights.
+                arrays = list(arraysIn(entry[1]))
+                recording.known.update(array._storage for array in arrays)
+                recording.kept += arrays
+                recording.nbytes += sum(array.nbytes for array in arrays)
             return entry[1]
         self._entries.pop(name, None)  # Its memory can then serve the new one.
         return None
 
     def keep(self, name: str, stamp: Any, value: Any) -> None:
-        if stamp is not None:
+        if stamp is not None and name not in self._entries:
+            spoil()  # What lasts must not lie in an arena.
             self._entries[name] = stamp, value
 
     def clear(self) -> None:

@@ -21,6 +21,8 @@ class Adam(Optimizer):
     beta1: float
     beta2: float
     epsilon: float
+    weightDecay: float
+    _decaysWeights = False
     _ownsLearnRate = False
     _countsMissedSteps = True
 
@@ -50,19 +52,17 @@ class Adam(Optimizer):
         return runningSums(var, "mg", "ms")
 
     def updateVar(self, var: Any, state: State, stream: None = None) -> None:
-        t = self._ownSteps
+        t = max(self.t - self._missed, 1)
         rate = var.learnRate * self.alpha * math.sqrt(1 - self.beta2**t) / (1 - self.beta1**t)
-        rates = rate, 1 - self.beta1, 1 - self.beta2, self.epsilon, self._keptShare(var)
-        adamKer.apply(var.data, var.grad, state["mg"], state["ms"], *rates)
-
-    def _keptShare(self, var: Variable) -> float:
-        return 1.0
+        rates = rate, 1 - self.beta1, 1 - self.beta2, self.epsilon
+        kept = 1 - self.alpha * var.learnRate * self.weightDecay * var._decay if self._decaysWeights else 1.0
+        adamKer.apply(var.data, var.grad, state["mg"], state["ms"], *rates, kept)
 
 
 class AdamW(Adam):
     """`Adam`, after W *= 1 - alpha * weightDecay * var.wc (Loshchilov and Hutter, 2019)."""
 
-    weightDecay: float
+    _decaysWeights = True
 
     def __init__(
         self,
@@ -75,6 +75,3 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(alpha, beta1, beta2, epsilon, nodeinfo)
         self._setRate("weightDecay", weightDecay)
-
-    def _keptShare(self, var: Variable) -> float:
-        return 1 - self.alpha * var.learnRate * self.weightDecay * var._decay

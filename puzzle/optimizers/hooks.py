@@ -11,7 +11,8 @@ from puzzle.device.devices import CPU
 from puzzle.errors import OptimizerError
 from puzzle.kernels.formula import Value, sqrt, where
 from puzzle.kernels.fused import elementwise
-from puzzle.kernels.vector import addScaled, multiply, sumOfSquares
+from puzzle.kernels.updates import toVectorAddVectorKer
+from puzzle.kernels.vector import multiply, sumOfSquares
 from puzzle.modules.module import Module
 from puzzle.optimizers.states import State
 from puzzle.variable import Variable
@@ -38,7 +39,7 @@ class WeightDecay(Hook):
 
     def __call__(self, var: Any, state: State, stream: None = None) -> None:
         if var.learnRate > 0 and (rate := self.rate * self._factor(var)):
-            addScaled(var.grad, var.data, -rate, out=var.grad)
+            toVectorAddVectorKer.apply(var.grad, var.data, -rate)
 
     def _factor(self, var: Variable) -> float:
         return var._decay

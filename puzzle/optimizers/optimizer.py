@@ -10,11 +10,13 @@ from puzzle.device.devices import currentDevice
 from puzzle.errors import OptimizerError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.norm import statisticsType
+from puzzle.kernels.scaling import stepCounts
+from puzzle.kernels.updates import Updates, pendingUpdates
 from puzzle.modules.module import Module
 from puzzle.modules.ownership import tellOfLooseState, tellOfStepInEvalMode
 from puzzle.optimizers import storage
-from puzzle.optimizers.hooks import ClipGradNorm
-from puzzle.optimizers.states import GlobalStates, LocalStates, State, partOf
+from puzzle.optimizers.states import GlobalStates, LocalStates, State, Step
+from puzzle.plan.replay import Replays, Task
 from puzzle.ranks import NodeInfo
 from puzzle.variable import Variable
 
@@ -32,7 +34,7 @@ class Optimizer(Configurable):
     _refusal = OptimizerError
     _uncheckedNames = frozenset(["t", "learnRate"])
     _ownsLearnRate: ClassVar[bool] = True  # False where PuzzleLib's files hold something else by that name.
-    _countsMissedSteps: ClassVar[bool] = False  # True where the rule reads `_ownSteps`.
+    _countsMissedSteps: ClassVar[bool] = False  # True where the rule reads `_missed`.
 
     def __init__(self, nodeinfo: NodeInfo | None = None) -> None:
         if not isinstance(nodeinfo, NodeInfo | None):
@@ -46,7 +48,8 @@ class Optimizer(Configurable):
         self._attrNames = ["t", "learnRate"]
         self._limits = {"learnRate": math.inf}  # What each hyperparameter must stay below.
         self._states = LocalStates()
-        self._missed = 0  # By the variable that is being updated.
+        self._replays = Replays()
+        self._missed = 0  # Of the `t` steps, by the variable that is being updated.
 
     def __str__(self) -> str:
         return f"Optimizer {type(self).__name__}"
@@ -54,7 +57,6 @@ class Optimizer(Configurable):
     @property
     def states(self) -> dict[Any, State]:
         """The arrays kept for each variable, by its first path; or with global state, for each dtype."""
-        self._checkWhole()
         return self._states.public
 
     @property
@@ -94,15 +96,13 @@ class Optimizer(Configurable):
 
     def update(self, useStreams: bool = False, sync: bool = True) -> None:
         """Take one step. Gradients are not cleared. The arguments change nothing: all work is on one stream."""
-        self._update({}, None)
-
-    def _update(self, parts: dict[str, slice], rate: float | None) -> None:
-        """The variables at the paths in `parts` take their step in those elements alone."""
         self._checkRates()
         if self.module is not None and not self.module.train:
             tellOfStepInEvalMode(self.module)
-        states, base, rate = self._matched(), self.learnRate, self.currentRate if rate is None else rate
-        steps = [step for step in states.steps(all(map(_isOurs, self.hooks))) if not step[0].frozen]
+        states, base, rate = self._matched(), self.learnRate, self.currentRate
+        # Our hooks treat all elements alike, and by rules alone.
+        areHooksOurs = all(getattr(hook, "_builtIn", False) for hook in self.hooks)
+        steps = [step for step in states.steps(areHooksOurs) if not step[0].frozen]
         if self.nodeinfo is not None and self.nodeinfo.gridsize > 1:
             gradients = [var.grad for var, _, _ in steps if var.grad is not None]
             self.nodeinfo.comm._blend(gradients, 1 / self.nodeinfo.gridsize)
@@ -111,13 +111,14 @@ class Optimizer(Configurable):
                 hook.beforeStep([var for var, _, _ in steps if var._learns])
 
         self.t += 1
-        self.learnRate = rate  # Subclasses read it, so it is where a schedule acts.
+        if self.schedule is not None:
+            self.learnRate = rate  # Subclasses read it, so it is where a schedule acts.
+        isOurs = self._builtIn and areHooksOurs and "updateVar" not in vars(self) and stepCounts.get() is None
+        onlyAppliesRules = isOurs and not any([var.updater for var, _, _ in steps])  # noqa: C419  A generator is slower.
         try:
-            for var, state, path in steps:
-                self.__dict__["_missed"] = states.missed.get(path, 0)
-                self._step(*partOf(var, state, parts[path]) if path in parts else (var, state))
+            (self._takeStepsAsOne if onlyAppliesRules else self._takeSteps)(steps, states.missed)
         finally:
-            self._missed = 0
+            vars(self)["_missed"] = 0
             states.gather()
             if self._countsMissedSteps:
                 states.countMissed()
@@ -143,7 +144,6 @@ class Optimizer(Configurable):
 
     def save(self, hdf: Any = None, name: str | None = None) -> bytes | None:
         """Write the hyperparameters, the step count and the states: to a path, into an open h5py file, or as bytes."""
-        self._checkWhole()
         self._matched()
         with files.explaining(self, "save", hdf):
             return files.write(hdf, storage.contentsOf(self.getAttrDict(), self._states, name or ""))
@@ -161,34 +161,30 @@ class Optimizer(Configurable):
         for attr, value in values.items():
             setattr(self, attr, value)
 
-    @property
-    def _ownSteps(self) -> int:
-        """In `updateVar`, how many steps that variable has taken, this one included."""
-        return max(self.t - self._missed, 1)
-
-    def _canStepInParts(self) -> bool:
-        """Whether each element's step is known to depend on no other."""
-        isStock = _isOurs(self) and vars(self).keys().isdisjoint(["update", "updateVar"])
-        hooksAre = all(_isOurs(hook) and not isinstance(hook, ClipGradNorm) for hook in self.hooks)
-        return isStock and hooksAre and type(self._states) is LocalStates
-
-    def _checkWhole(self) -> None:
-        if self._states.areScattered:
-            cure = "read or save them from the trainer's onBatchFinish, or after its call"
-            raise OptimizerError(f"{self}: in mid-epoch its states are shared out among the ranks; {cure}")
-
     def _matched(self) -> LocalStates:
         self._states.match(self._net(), self.setupState, self.t if self._countsMissedSteps else 0)
         return self._states
 
-    def _step(self, var: Variable, state: State) -> None:
-        if var.hasUpdater:
-            var.update(self.learnRate)
-        elif var.grad is not None:
-            for hook in self.hooks:
-                hook(var, state, stream=None)
-            if var.learnRate > 0:
-                self.updateVar(var, state)
+    def _takeSteps(self, steps: list[Step], missed: dict[str, int]) -> None:
+        own = vars(self)
+        for var, state, path in steps:
+            own["_missed"] = missed.get(path, 0)
+            if var.updater is not None:
+                var.update(self.learnRate)
+            elif var.grad is not None:
+                for hook in self.hooks:
+                    hook(var, state, stream=None)
+                if var.learnRate > 0:
+                    self.updateVar(var, state)
+
+    def _takeStepsAsOne(self, steps: list[Step], missed: dict[str, int]) -> None:
+        """The Python that works out the rates runs first, and then all the kernels, which can so be replayed."""
+        token = pendingUpdates.set(updates := Updates())
+        try:
+            self._takeSteps(steps, missed)
+        finally:
+            pendingUpdates.reset(token)
+        self._replays.run(Task(tuple(updates.rules), updates.arrays, (), updates.rates), updates.apply)
 
     def _setRate(self, name: str, value: float, below: float = math.inf) -> None:
         self.setAttr(name, realNumber(self, name, value, below, OptimizerError))
@@ -203,11 +199,6 @@ class Optimizer(Configurable):
         if self.module is None:
             raise OptimizerError(f"{self}: call setupOn(net) first")
         return self.module
-
-
-def _isOurs(rule: object) -> bool:
-    """Our optimizers and hooks treat all elements alike."""
-    return type(rule).__module__.startswith("puzzle.")
 
 
 def runningSums(var: Variable, *names: str) -> State:

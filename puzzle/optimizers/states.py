@@ -24,8 +24,6 @@ class LocalStates:
     `missed` has the number of the optimizer's steps that a path's variable took no part in, if there are any.
     """
 
-    areScattered = False  # Among ranks, each of which has only some elements right.
-
     def __init__(self) -> None:
         self.variables: dict[str, Variable] = {}
         self.byPath: dict[str, State] = {}
@@ -167,11 +165,6 @@ class GlobalStates(LocalStates):
                     _carried(shared[kept[path]], pack.state)
         self.packs, self.byPath, self._grouping = packs, states, None
         renewViews(net)
-
-
-def partOf(var: Variable, state: State, span: slice) -> tuple[Variable, State]:
-    """Views of some elements of a variable, and of a state whose arrays all have its shape."""
-    return _viewOf(var, span, like=var), {name: array.ravel()[span] for name, array in state.items()}
 
 
 def _viewOf(whole: Variable, span: slice, like: Variable) -> Variable:

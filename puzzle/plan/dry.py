@@ -1,13 +1,13 @@
 """A trace that is never run, for the shapes and the steps that data of some shape would give."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from puzzle.errors import ModuleError
 from puzzle.nesting import shapesOf
 from puzzle.ops.op import Spec
-from puzzle.plan.trace import Array, Trace
+from puzzle.plan.trace import NO_SEQUEL, Array, Sequel, Trace
 
 
 class DryTrace(Trace):
@@ -24,7 +24,7 @@ class DryTrace(Trace):
     def valuesOf(self, data: Any) -> Any:
         return data
 
-    def run(self) -> None:
+    def run(self, sequel: Sequel = NO_SEQUEL) -> NoReturn:
         raise ModuleError(f"{self.owner}: its forward reads values, so its shapes are known only by running it")
 
     def runWhole(self, module: Any, data: Any) -> Any:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, to_gpu, upload
+from puzzle.device.array import GPUArray, Shape, to_gpu
 from puzzle.device.devices import CPU, currentDevice
+from puzzle.device.recording import currentRecording
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.nesting import mapArrays
 from puzzle.ops.op import Op, Spec, currentTrace
 from puzzle.plan.fuse import NOTHING, Aim, Slots, Step, fused
+from puzzle.plan.replay import Replays, Task, placed
 from puzzle.plan.reverse import Record, Tape
 from puzzle.variable import Variable
 
@@ -22,6 +25,21 @@ NUMBERS = (float, int, np.number)
 NUMBER = Spec((), np.dtype(np.float64))
 
 Noted = tuple[Op, Slots, Slots, np.dtype | None]  # An op, its operands, its results, and the first one's type.
+Plan = list[tuple[Step, Slots]]  # Each step, with the slots that are spent after it.
+
+MOST_REPLAYED_BYTES = 24 << 20  # Of a pass's results. With more, the Python is a small part of its time.
+
+
+class Sequel(NamedTuple):
+    """Kernels that follow a trace's ops, such as a cost and the backward pass. The fields are as in a `Task`."""
+
+    form: Hashable
+    state: list[Any]
+    inputs: list[GPUArray]
+    work: Callable[..., list[GPUArray]]
+
+
+NO_SEQUEL = Sequel(None, [], [], list)
 
 
 class Array:
@@ -75,8 +93,10 @@ class Trace:
     `weights` has, by the id of its array, each variable that learns in the module that is running, its `owner`.
     """
 
-    def __init__(self, forBackward: bool = True, fuses: bool = True) -> None:
-        self.forBackward, self.fuses = forBackward, fuses
+    def __init__(self, forBackward: bool = True, fuses: bool = True, replays: Replays | None = None) -> None:
+        self.forBackward, self.fuses, self.replays = forBackward, fuses, replays
+        self.isReplayable = True
+        self._hasCaches = False  # Among the operands. What they hold depends on the versions of the weights.
         self.tape = Tape()
         self.specs = self.tape.specs
         self.owner: Any = None
@@ -111,6 +131,7 @@ class Trace:
                 if operand.values is not None and slot not in values:
                     values[slot] = operand.values
                     self.inputs.append(slot)
+                    self.isReplayable &= type(operand.values) is GPUArray
             elif operand is None:
                 slot = NOTHING
             elif isinstance(operand, GPUArray):
@@ -134,6 +155,7 @@ class Trace:
         self._results += map(weakref.ref, results)
         self.noted.append((op, tuple(slots), tuple(range(first, len(specs))), results[0].dtype if results else None))
         self.owners.append(self.owner)
+        self.isReplayable &= op.replayable
         return results if isList else results[0]
 
     def valuesOf(self, data: Any) -> Any:
@@ -141,8 +163,8 @@ class Trace:
         self.run()
         return data.values if type(data) is Array else mapArrays(_valuesOf, data)
 
-    def plan(self) -> tuple[list[tuple[Step, Slots]], dict[int, Array]]:
-        """The pending steps, each with the slots that are spent after it; and the values that Python still holds."""
+    def plan(self) -> tuple[Plan, dict[int, Array]]:
+        """The pending steps, and the values that Python still holds."""
         live = {}
         for reference in self._results:
             if (array := reference()) is not None:
@@ -150,29 +172,57 @@ class Trace:
         aim = Aim(self.forBackward, currentDevice() is CPU) if self.fuses else None
         return planOf(tuple(self.noted), frozenset(live), aim), live
 
-    def run(self) -> None:
-        """Compute all that has been noted."""
+    def run(self, sequel: Sequel = NO_SEQUEL) -> Sequence[GPUArray]:
+        """Compute all that has been noted. A `sequel` follows as a part of the same work, and gives the result."""
         if not self.noted:
-            return
-        (steps, live), values, owners, tape = self.plan(), self.values, self.owners, self.tape
-        self._placeNumbers()
+            return ()
+        (steps, live), noted, values, owners = self.plan(), tuple(self.noted), self.values, self.owners
+        inputSlots, numberSlots, state = tuple(self.inputs), tuple(self.numbers), self.state
         self.noted, self.owners, self._results, self.values, self.hasRun = [], [], [], {NOTHING: None}, True
         self.inputs, self.numbers, self.state = [], [], []
+        given, numbers = [*map(values.pop, inputSlots), *sequel.inputs], list(map(values.pop, numberSlots))
+
+        def work(inputs: Sequence[GPUArray], numbers: Sequence[Any]) -> Sequence[GPUArray]:
+            areOurs = all(op._builtIn for op, *_ in noted)  # On a GPU they take plain numbers, which saves an upload.
+            numbers = numbers if areOurs and currentDevice() is not CPU else placed(numbers)
+            values.update(zip((*numberSlots, *inputSlots), (*numbers, *inputs), strict=False))
+            forSequel = inputs[len(inputSlots) :]
+            given.clear()  # So that each dies with its last reader.
+            self._execute(steps, values, owners, live)
+            return [*(array.values for array in live.values()), *sequel.work(*forSequel)]
+
+        def isSmall() -> bool:
+            specs = [self.specs[slot] for step, _ in steps for slot in step.results]
+            return sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs) <= MOST_REPLAYED_BYTES
+
         token = currentTrace.set(None)
         try:
-            for step, spent in steps:
-                members = [owners[place] for place in step.members]
-                record = Record(step.op, step.operands, step.results, members)
-                values.update(zip(step.results, self._forward(record, [values[x] for x in step.operands]), strict=True))
-                if self.forBackward:
-                    tape.add(record)
-                for slot in live.keys() & step.results:
-                    live[slot].values = values[slot]
-                    tape.guard(members[-1], values[slot])
-                for slot in spent:
-                    del values[slot]
+            if self.replays is None or not self.isReplayable or (self.forBackward and sequel is NO_SEQUEL):
+                return work(given, numbers)[len(live) :]
+            form = noted, tuple(live), inputSlots, numberSlots, tuple(self.tape.variables), sequel.form
+            versions = self._hasCaches and tuple(item.version for item in state if isinstance(item, GPUArray))
+            outputs = self.replays.run(Task(form, [*state, *sequel.state], given, numbers, versions), work, isSmall)
         finally:
             currentTrace.reset(token)
+        for array, output in zip(live.values(), outputs, strict=False):
+            array.values = output
+        return outputs[len(live) :]
+
+    def _execute(self, steps: Plan, values: dict[int, Any], owners: list[Any], live: dict[int, Array]) -> None:
+        tape, recording = self.tape, currentRecording.get()
+        for step, spent in steps:
+            members = [owners[place] for place in step.members]
+            record = Record(step.op, step.operands, step.results, members)
+            if recording is not None:
+                recording.owner = members[0]
+            values.update(zip(step.results, self._forward(record, [values[x] for x in step.operands]), strict=True))
+            if self.forBackward:
+                tape.add(record)
+            for slot in live.keys() & step.results:
+                live[slot].values = values[slot]
+                tape.guard(members[-1], values[slot])
+            for slot in spent:
+                del values[slot]
 
     def runWhole(self, module: Any, data: Any) -> Any:
         token = currentTrace.set(None)
@@ -210,14 +260,8 @@ class Trace:
             self.values[slot] = operand
             self.specs.append(None)
             self.state.append(operand)
+            self._hasCaches = True
         return slot
-
-    def _placeNumbers(self) -> None:
-        """Kernels read a number through a pointer, so that a replay can change it. Ours take plain ones on a GPU."""
-        values, slots = self.values, self.numbers
-        if slots and (currentDevice() is CPU or not all(noted[0]._builtIn for noted in self.noted)):
-            placed = upload(np.array([values[slot] for slot in slots], NUMBER.dtype), NUMBER.dtype)
-            values.update((slot, placed[index]) for index, slot in enumerate(slots))
 
 
 @functools.lru_cache(maxsize=16384)
@@ -226,7 +270,7 @@ def _inferred(op: Op, *specs: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def planOf(noted: tuple[Noted, ...], live: frozenset[int], aim: Aim | None) -> list[tuple[Step, Slots]]:
+def planOf(noted: tuple[Noted, ...], live: frozenset[int], aim: Aim | None) -> Plan:
     """The key has no sizes and no numbers, so data of changing lengths finds the same plan."""
     steps = [Step(*item, (place,)) for place, item in enumerate(noted)]
     steps = steps if aim is None else fused(steps, live, aim)

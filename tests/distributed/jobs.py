@@ -17,7 +17,7 @@ from puzzle import modules as m
 from puzzle.cost import MSE, CrossEntropy, Multi
 from puzzle.distributed import mpi, world
 from puzzle.errors import DistributedError, DivergenceError, OptimizerError, PuzzleError
-from puzzle.handlers import Trainer, shards
+from puzzle.handlers import Trainer
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.optimizers import Adam, ClipGradNorm, MomentumSGD, WeightDecay
 from tests.handlers import long_run
@@ -104,16 +104,9 @@ def agreement(folder):
     return {name: resultOf(trainer) for name, trainer in trainers.items()} | {"threads": threadCount()}
 
 
-def sharded(folder):
-    """As `agreement`, but every variable with three elements for each rank counts as large."""
-    shards.FEWEST_IN_A_SHARD = 3
-    with mock.patch.object(world(), "_blendShards", wraps=world()._blendShards) as spy:
-        return agreement(folder) | {"sharedSteps": spy.call_count}
-
-
 def readInMidEpoch(folder):
-    """What callbacks, checkpoints and handlers of errors find, while the step is shared out where it may be."""
-    (x, y), found, shards.FEWEST_IN_A_SHARD = data(48), {}, 3
+    """What callbacks, checkpoints and handlers of errors find."""
+    (x, y), found = data(48), {}
     isLast = world().rank == world().size - 1
 
     def note(name):
@@ -203,9 +196,8 @@ def fails(folder, how):
     trainerOf(onBatchFinish=fail).fit(*data(), 1000)
 
 
-def shardedRun(folder, step=None, name=None):
-    """With no callback, which would keep the step whole. The schedule counts the steps."""
-    shards.FEWEST_IN_A_SHARD = 3
+def scheduledRun(folder, step=None, name=None):
+    """With no callback: the schedule counts the steps."""
 
     def schedule(t):
         if str(t) == step and world().rank:

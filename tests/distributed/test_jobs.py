@@ -1,6 +1,5 @@
 """Real jobs under mpiexec, on this host alone."""
 
-import itertools
 import os
 import pickle
 import re
@@ -14,7 +13,6 @@ import pytest
 
 import puzzle
 from puzzle.distributed.grid import findMpiexec
-from puzzle.handlers import shards
 from puzzle.kernels.cpu.threads import threadCount
 from tests.distributed import jobs
 from tests.handlers import long_run
@@ -46,9 +44,9 @@ def alone(tmp_path_factory):
     return jobs.agreement(tmp_path_factory.mktemp("alone"))
 
 
-@pytest.mark.parametrize(("ranks", "job"), [(1, "agreement"), *itertools.product([2, 3], ["agreement", "sharded"])])
-def test_ranks_give_the_weights_and_figures_of_one_process(ranks, job, alone, tmp_path):
-    first, *others = resultsOf(ranks, job, tmp_path)
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_ranks_give_the_weights_and_figures_of_one_process(ranks, alone, tmp_path):
+    first, *others = resultsOf(ranks, "agreement", tmp_path)
 
     for name in alone.keys() - {"threads"}:
         assert all(np.array_equal(first[name], other[name]) for other in others), name
@@ -57,13 +55,11 @@ def test_ranks_give_the_weights_and_figures_of_one_process(ranks, job, alone, tm
     assert np.isfinite([*first["norm"], *first["overflowing"]]).all()
     assert len(list((tmp_path / "log").iterdir())) == 1
     assert puzzle.load(tmp_path / "best.hdf").numOfParams() == jobs.convNet().numOfParams()
-    assert job != "sharded" or first["sharedSteps"] > 50
     if not {"PUZZLE_NUM_THREADS", "OMP_NUM_THREADS"} & os.environ.keys():
         assert first["threads"] == max(1, threadCount() // ranks)
 
 
-def test_nobody_sees_the_states_of_a_step_that_is_shared_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "FEWEST_IN_A_SHARD", shards.FEWEST_IN_A_SHARD)
+def test_callbacks_and_errors_in_mid_epoch_find_what_one_process_would(tmp_path):
     (folder := tmp_path / "alone").mkdir()
     expected, found = jobs.readInMidEpoch(folder), resultsOf(3, "readInMidEpoch", tmp_path)
 
@@ -72,14 +68,14 @@ def test_nobody_sees_the_states_of_a_step_that_is_shared_out(tmp_path, monkeypat
         np.testing.assert_allclose(values, expected[name], 0, 1e-5, err_msg=name)
 
 
-def test_steps_that_are_shared_out_resume_bit_for_bit(tmp_path):
-    straight = resultsOf(2, "shardedRun", tmp_path)
+def test_a_run_that_one_rank_has_stopped_resumes_bit_for_bit(tmp_path):
+    straight = resultsOf(2, "scheduledRun", tmp_path)
     (folder := tmp_path / "stopped").mkdir()
 
     for stop in ((10, "SIGKILL"), (18, "SIGTERM")):
-        assert launch(2, "shardedRun", folder, *stop).returncode != 0
+        assert launch(2, "scheduledRun", folder, *stop).returncode != 0
 
-    assert resultsOf(2, "shardedRun", folder) == straight == straight[::-1]
+    assert resultsOf(2, "scheduledRun", folder) == straight == straight[::-1]
 
 
 def test_a_fault_on_one_rank_is_raised_on_all(tmp_path):

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from puzzle.console import warnOfSlowness
-from puzzle.device.array import GPUArray, addressOf
+from puzzle.device.array import GPUArray, addressOf, allocate, copyInto
+from puzzle.device.recording import currentRecording, launch
 from puzzle.kernels.cpu.cache import loadLibrary
 from puzzle.kernels.cpu.compiler import CompilerError
 from puzzle.kernels.cpu.library import FLOAT, compiler, native
 from puzzle.kernels.cpu.threads import threadCount
+from puzzle.kernels.dispatch import DOUBLE
 from puzzle.kernels.formula import Trace
 from puzzle.kernels.fused import ElementwiseKernel, Launcher
 from puzzle.kernels.loops import Signature, arrangerFor, signatureOf, statements
@@ -54,12 +56,29 @@ def prepare(
     pointers, numbers = struct.Struct(f"{sum(areArrays) + len(outs)}P").pack, struct.Struct(f"{sum(areScalars)}d").pack
     runLoop, size = native().runLoop, outs[0].size
 
-    def launch(args: Sequence[Any], outs: Sequence[GPUArray]) -> None:
+    def run(args: Sequence[Any], outs: Sequence[GPUArray]) -> None:
         inputs = compress(args, areArrays)
         arrays = [*(inputs if arranged else map(arrange, inputs)), *outs]
-        runLoop(loop, pointers(*map(addressOf, arrays)), numbers(*compress(args, areScalars)), size, threadCount())
+        scalars = list(compress(args, areScalars))
+        if currentRecording.get() is None or not any(isinstance(x, GPUArray) for x in scalars):
+            launch(runLoop, loop, pointers(*map(addressOf, arrays)), numbers(*scalars), size, threadCount())
+        else:
+            table = _tableOf(scalars)
+            launch(runLoop, loop, pointers(*map(addressOf, arrays)), addressOf(table), size, threadCount())
 
-    return launch
+    return run
+
+
+def _tableOf(scalars: list[Any]) -> GPUArray:
+    """Where the loop will find them side by side as doubles, whatever they are at the time of a replay."""
+    if all(isinstance(x, GPUArray) and x.dtype == DOUBLE for x in scalars):
+        first = addressOf(scalars[0])
+        if all(addressOf(x) == first + place * DOUBLE.itemsize for place, x in enumerate(scalars)):
+            return scalars[0]
+    table = allocate((len(scalars),), DOUBLE)
+    for place, scalar in enumerate(scalars):
+        copyInto(table[place], scalar) if isinstance(scalar, GPUArray) else table[place].fill(scalar)
+    return table
 
 
 def loopOverFloats(kernel: ElementwiseKernel) -> Any:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from puzzle.console import Outlet, sayAside, warnOfSlowness
-from puzzle.device.array import GPUArray, addressOf, allocate, writable
+from puzzle.device.array import GPUArray, addressOf, allocate, checkPlaced, countWrite
 from puzzle.device.pool import CACHE_LINE, MemoryPool, memoryPool
+from puzzle.device.recording import currentRecording, launch
 from puzzle.kernels.cpu.cache import cacheFolder, loadLibrary, recallCompiler, rememberCompiler
 from puzzle.kernels.cpu.compiler import SOURCE_FOLDER, Compiler, CompilerError, findCompiler
 
@@ -54,7 +55,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "batchNormSums": WITH_WORKSPACE,
     "batchNormBackward": WITH_WORKSPACE,
     "transpose": (None, [POINTER, POINTER, INDEX, INDEX, INDEX, INDEX]),
-    "philox": (None, [POINTER, INDEX, INDEX, ctypes.c_uint64, ctypes.c_uint64, INDEX]),
+    "philox": (None, [POINTER, INDEX, INDEX, ctypes.c_uint64, ctypes.c_uint64, POINTER, INDEX]),
     "runLoop": (None, [POINTER, POINTER, POINTER, INDEX, INDEX]),
 }
 
@@ -115,19 +116,21 @@ def source(array: GPUArray | None) -> int | None:
 def target(array: GPUArray | None) -> int | None:
     """The pointer to an array that C will write."""
     if array is not None:
-        writable(array)
+        checkPlaced(array)
+        countWrite(array)
     return source(array)
 
 
 def runWithWorkspace(kernel: Callable[[Any, int | None], int], arguments: ctypes.Structure) -> None:
-    pointer = ctypes.byref(arguments)
+    isRecorded = currentRecording.get() is not None
+    pointer = ctypes.byref(type(arguments).from_buffer_copy(arguments) if isRecorded else arguments)
     size = kernel(pointer, None) + CACHE_LINE - 1
     workspace = getattr(_perThread, "workspace", None)
-    if size > KEPT_WORKSPACE or memoryPool.limit == 0:
+    if isRecorded or size > KEPT_WORKSPACE or memoryPool.limit == 0:
         workspace = allocate((size,), BYTE)
     elif workspace is None:
         workspace = _perThread.workspace = allocate((KEPT_WORKSPACE,), BYTE, MemoryPool())  # Pins no shared segment.
-    kernel(pointer, aligned(workspace))
+    launch(kernel, pointer, aligned(workspace))
 
 
 def aligned(room: GPUArray) -> int:

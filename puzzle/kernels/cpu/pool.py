@@ -4,6 +4,7 @@ import ctypes
 from typing import Any
 
 from puzzle.device.array import GPUArray, Shape
+from puzzle.device.recording import launch
 from puzzle.kernels.cpu.library import FLOAT, native, source, structure
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.layout import channelsLast, emptyChannelsLast
@@ -43,4 +44,4 @@ def _run(
     kernel: Any, images: GPUArray, pooled: GPUArray, mask: GPUArray | None, window: Window, includePad: bool = False
 ) -> None:
     sizes = (*images.shape, *pooled.shape[2:], *window.size, *window.stride, *window.pad, includePad, threadCount())
-    kernel(ctypes.byref(Pool(*sizes, source(images), source(pooled), source(mask))))
+    launch(kernel, ctypes.byref(Pool(*sizes, source(images), source(pooled), source(mask))))

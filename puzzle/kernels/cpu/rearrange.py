@@ -5,7 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from puzzle.device.array import GPUArray, addressOf, isContiguous, overlap, readable, writable
+from puzzle.device.array import GPUArray, addressOf, checkPlaced, countWrite, isContiguous, overlap
+from puzzle.device.recording import keep, launch
 from puzzle.kernels.cpu.library import FLOAT, INDEX, POINTER, native, structure
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.layout import isChannelsLast
@@ -23,11 +24,13 @@ def joinOrSplit(whole: GPUArray, parts: Sequence[GPUArray], axis: int, splits: b
         rows = math.prod(whole.shape[:axis])
     else:
         return NotImplemented
-    for part in parts:
-        (writable if splits else readable)(part)
-    (readable if splits else writable)(whole)
+    for array in arrays:
+        checkPlaced(array)
+    for array in parts if splits else [whole]:
+        countWrite(array)
     pointers = (POINTER * len(parts))(*map(addressOf, parts))
     widths = (INDEX * len(parts))(*(part.size // rows for part in parts))
     sizes = rows, whole.size // rows, len(parts), splits, threadCount()
     tables = ctypes.addressof(pointers), ctypes.addressof(widths)
-    return native().joinOrSplit(ctypes.byref(Join(*sizes, addressOf(whole), *tables)))
+    keep(pointers, widths)
+    return launch(native().joinOrSplit, ctypes.byref(Join(*sizes, addressOf(whole), *tables)))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from puzzle.device.array import GPUArray
+from puzzle.device.recording import keep
 from puzzle.kernels.cpu.fused import loopOverFloats
 from puzzle.kernels.cpu.library import FLOAT, native, runWithWorkspace, source, structure, target
 from puzzle.kernels.cpu.threads import threadCount
@@ -33,6 +34,7 @@ def recur(
     weights, (steps, features, rows), units = contiguous(weights), sums.shape, outputs[0].shape[1]
     sizes = steps, rows, units, features // units, states.shape[1], transposed, len(arrays) - 2, threadCount()
     pointers = source(weights), ctypes.addressof(sequences), ctypes.cast(loop, ctypes.c_void_p)
+    keep(sequences)
     return runWithWorkspace(native().recur, Recurrence(*sizes, *pointers))
 
 

@@ -4,6 +4,7 @@ import ctypes
 from typing import Any
 
 from puzzle.device.array import GPUArray, allocate
+from puzzle.device.recording import launch
 from puzzle.kernels.cpu.library import FLOAT, native, source, structure
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.layout import channelsLast, contiguous, emptyChannelsLast
@@ -35,4 +36,4 @@ def scoreLabels(
 def _run(kernel: Any, result: GPUArray, scale: float = 1.0, **arrays: GPUArray | None) -> None:
     classes = result.shape[1]
     pointers = {name: source(array) for name, array in arrays.items()}
-    kernel(ctypes.byref(Softmax(result.size // classes, classes, threadCount(), scale=scale, **pointers)))
+    launch(kernel, ctypes.byref(Softmax(result.size // classes, classes, threadCount(), scale=scale, **pointers)))

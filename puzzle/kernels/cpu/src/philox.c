@@ -45,8 +45,12 @@ static void drawTask(const void *job, Index task, Index worker)
 
 /* out[4 b .. 4 b + 3] = Philox(counter = (firstBlock + b, stream), key), cut off at `count`.
  *
- * `firstBlock` is a multiple of BATCH, so that no batch carries into the counter's second word. */
-EXPORT void philox(uint32_t *out, Index count, Index firstBlock, uint64_t key, uint64_t stream, Index threads)
+ * `firstBlock` is a multiple of BATCH, so that no batch carries into the counter's second word.
+ * If `streamAt` is given it has the stream, which a replay can then change. */
+EXPORT void philox(uint32_t *out, Index count, Index firstBlock, uint64_t key, uint64_t stream, const double *streamAt,
+                   Index threads)
 {
+    if (streamAt)
+        stream = (uint64_t)*streamAt;
     parallelFor(drawTask, &(Draw){out, count, firstBlock, key, stream}, ceilDiv(count, 4 * TASK_BLOCKS), threads);
 }

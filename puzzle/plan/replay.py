@@ -1,0 +1,154 @@
+"""Work that recurs is recorded the second time, and from then on only its kernels are called."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from puzzle import settings
+from puzzle.device.array import GPUArray, upload, wrap
+from puzzle.device.devices import CPU, currentDevice
+from puzzle.device.pool import Arena, memoryPool
+from puzzle.device.recording import Recording, currentRecording
+from puzzle.device.storage import Storage
+from puzzle.kernels.cpu.threads import threadCount
+from puzzle.kernels.dispatch import DOUBLE, tunedPathIsOn
+from puzzle.kernels.layout import emptyLike
+from puzzle.kernels.random import partOfBatch
+
+# Given the inputs and the numbers, as arrays of no dimensions, it does all that it does by kernels.
+Work = Callable[[Sequence[GPUArray], Sequence[Any]], Sequence[GPUArray]]
+
+MOST_BYTES = 128 << 20  # Of all the recordings of one owner.
+MOST_RECORDINGS = 64
+MOST_SIGHTINGS = 1024
+
+layoutOf = operator.attrgetter("shape", "strides", "dtype")
+
+
+class Task(NamedTuple):
+    """All that a piece of work depends on."""
+
+    form: Hashable  # It stands for the code.
+    state: Sequence[Any]  # The arrays, and other objects, that are the same ones each time.
+    inputs: Sequence[GPUArray]
+    numbers: Sequence[float]
+    versions: Hashable = None  # Of the state, if the work uses what was derived from it earlier.
+
+
+class Replay:
+    """One recording, with the fixed places of its inputs, numbers and outputs."""
+
+    def __init__(self, recording: Recording, task: Task) -> None:
+        self._held = [getattr(item, "_data", item) for item in task.state]  # So that nothing else can get their ids.
+        self.recording, self._declared = recording, set(recording.known)
+        self._inputs = [emptyLike(array, array.dtype) for array in task.inputs]
+        self._numbers = wrap(np.empty(len(task.numbers)), Storage(CPU))
+        recording.known.add(self._numbers._storage)
+        self._outputs: Sequence[GPUArray] = ()
+
+    def record(self, work: Work, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> Sequence[GPUArray]:
+        recording = self.recording
+        self._fill(inputs, numbers)
+        self._outputs = work(self._inputs, [self._numbers[place] for place in range(len(numbers))])
+        for array in self._outputs:
+            recording.touch(array._storage)
+        self._writes = [write for write in recording.firstWrites.items() if write[0] in self._declared]
+        recording.known, recording.firstWrites, recording.owner = set(), {}, None
+        return self._outputs
+
+    @np.errstate(all="ignore")
+    def run(self, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> list[GPUArray]:
+        self._fill(inputs, numbers)
+        begun = 0
+        try:
+            for begun, call in enumerate(self.recording.calls, 1):  # noqa: B007
+                call()
+        finally:  # Even after Ctrl-C, the versions tell what has changed.
+            for storage, first in self._writes:
+                storage.version += first < begun
+        return list(map(_copied, self._outputs))
+
+    def _fill(self, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> None:
+        for place, array in zip(self._inputs, inputs, strict=True):
+            place._data[...] = array._data
+        self._numbers._data[...] = numbers
+
+
+class Sighting(NamedTuple):
+    """The latest of some form of work."""
+
+    identities: tuple[Hashable, ...]  # Of its state.
+    replay: Replay | None = None
+    mayRecord: bool = False
+
+
+class Replays:
+    """The recordings of one handler or optimizer. They share an arena, as none needs anything to stay there."""
+
+    def __init__(self) -> None:
+        self._sightings: dict[Hashable, Sighting] = {}
+        self._arena = Arena(MOST_BYTES)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replays, ()
+
+    def run(self, task: Task, work: Work, isSmall: Callable[[], bool] = lambda: True) -> Sequence[GPUArray]:
+        """Do the work, or have the same effect."""
+        form, state, inputs, numbers, versions = task
+        if not settings.replay or currentDevice() is not CPU:
+            return work(inputs, numbers)
+        key = form, threadCount(), settings.winograd, tunedPathIsOn(CPU), partOfBatch.get(), *map(layoutOf, inputs)
+        identities = *map(id, map(getattr, state, itertools.repeat("_data"), state)), versions
+        last = self._sightings.get(key)
+        if last is None or last.identities != identities:
+            if len(self._sightings) >= MOST_SIGHTINGS:
+                self._sightings.clear()
+            self._sightings[key] = Sighting(identities, mayRecord=memoryPool.limit > 0 and isSmall())
+        elif last.replay is not None:
+            return last.replay.run(inputs, numbers)
+        elif last.mayRecord:
+            replay, outputs = self._record(task, work)
+            self._sightings[key] = Sighting(identities, replay)
+            return outputs
+        return work(inputs, numbers)
+
+    def _record(self, task: Task, work: Work) -> tuple[Replay | None, list[GPUArray]]:
+        recordings = [last.replay.recording for last in self._sightings.values() if last.replay is not None]
+        nbytes = self._arena.leasedBytes + sum(recording.nbytes for recording in recordings)
+        if len(recordings) >= MOST_RECORDINGS or nbytes > MOST_BYTES // 2:
+            self._startAfresh()
+        if task.inputs and self._arena.isEmpty and memoryPool.heldBytes <= MOST_BYTES:
+            memoryPool.freeHeld()  # The arena takes the place of what the first step has left there.
+
+        recording = Recording(self._arena, (item._storage for item in task.state if isinstance(item, GPUArray)))
+        token, isDone = currentRecording.set(recording), False
+        try:
+            replay = Replay(recording, task)
+            outputs = replay.record(work, task.inputs, task.numbers)
+            isDone = True
+        finally:
+            currentRecording.reset(token)
+            if not (isDone and recording.isSound):  # Some of its arrays may live on, where a replay would write.
+                self._startAfresh()
+        return replay if recording.isSound else None, list(map(_copied, outputs))
+
+    def _startAfresh(self) -> None:
+        self._sightings = {key: last for key, last in self._sightings.items() if last.replay is None}
+        self._arena = Arena(MOST_BYTES)
+
+
+def placed(numbers: Sequence[Any]) -> list[GPUArray]:
+    """As arrays of no dimensions."""
+    if not numbers or isinstance(numbers[0], GPUArray):
+        return list(numbers)
+    table = upload(np.array(numbers, DOUBLE), DOUBLE)
+    return [table[place] for place in range(len(numbers))]
+
+
+def _copied(array: GPUArray) -> GPUArray:
+    return wrap(array._data.copy("K"), Storage(CPU))
