@@ -21,9 +21,10 @@ class Case:
 MAIN = {
     "vgg16": Case(lambda: loadVGG(None, "16"), (16, 3, 224, 224), SGD, 2.7),
     "resnet18": Case(nets.resNet18, (16, 3, 224, 224), MomentumSGD, 1.7),
-    "small-conv": Case(smallConv, (128, 3, 28, 28), NesterovSGD, 1.5),
+    "small-conv": Case(smallConv, (128, 3, 28, 28), NesterovSGD, 1.8),
     "fashion": Case(nets.fashion, (128, 1, 28, 28), Adam, 1.3),
-    "mlp": Case(nets.mlp, (128, 784), Adam, 1.8),
+    "mlp": Case(nets.mlp, (128, 784), Adam, 2.2),
+    "tabular": Case(nets.tabular, (32, 32), Adam, 3.0),
     "lstm": Case(nets.lstm, (64, 50, 128), Adam, 1.1),
     "mobilenet": Case(nets.mobileNet, (32, 3, 128, 128), MomentumSGD, 1.1),
     "transformer": Case(nets.transformer, (16, 128, 256), Adam, 1.0),

@@ -66,6 +66,14 @@ def mlp() -> Sequential:
     return chain(Linear(784, 512), Activation(relu), Linear(512, 256), Activation(relu), Linear(256, 10))
 
 
+def tabular() -> Sequential:
+    """Two narrow layers with batch norm and dropout. At a small batch, nearly all of its time is overhead."""
+    net = Sequential()
+    for insize in (32, 64):
+        net.extend([Linear(insize, 64), m.BatchNorm(64), Activation(relu), m.Dropout(0.1)])
+    return net.append(Linear(64, 10))
+
+
 def lstm() -> Sequential:
     return chain(m.SwapAxes(0, 1), m.RNN(128, 256, mode="lstm"), Linear(256, 10))
 

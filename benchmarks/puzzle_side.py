@@ -11,14 +11,14 @@ import numpy as np
 
 import puzzle
 from benchmarks.cases import CASES, Case
-from benchmarks.worker import Memory, serve
+from benchmarks.worker import Memory, droppingLater, serve
 from puzzle.containers import Parallel, Sequential
 from puzzle.cost import CrossEntropy
 from puzzle.gpuarray import memoryPool, to_gpu
 from puzzle.handlers import Trainer
 from puzzle.kernels import allowTF32
 from puzzle.kernels.cpu.library import compiler
-from puzzle.modules import Module
+from puzzle.modules import Dropout, Module
 
 
 class GpuMemory(Memory):
@@ -59,7 +59,8 @@ def prepare(case: Case, folder: Path, precision: str, tune: bool) -> tuple[Calla
     optimizer.setupOn(net)
     trainer = Trainer(net, cost, optimizer, batchsize=len(data), mixedPrecision=precision == "float16")
     batch = to_gpu(data), to_gpu(labels)
-    return lambda: trainer.train(*batch), cost.getError
+    dropouts = [module for _, module in net._walk() if isinstance(module, Dropout)]
+    return droppingLater(lambda: trainer.train(*batch), dropouts), cost.getError
 
 
 def description() -> str:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from benchmarks import avx2, twin
-from benchmarks.worker import Memory, serve
+from benchmarks.worker import Memory, droppingLater, serve
 
 FIRST_LOSS_SCALE = 2.0**15  # As in puzzle, so that both sides skip the same steps.
 
@@ -61,7 +61,7 @@ def prepare(recipe: dict[str, Any], batch: Any, variant: str) -> tuple[Callable[
         scaler.step(optimizer)
         scaler.update()
 
-    return step, lambda: float(loss.item())
+    return droppingLater(step, [x for x in net.modules() if isinstance(x, nn.Dropout)]), lambda: float(loss.item())
 
 
 def main(folder: Path, threads: int, variant: str) -> None:

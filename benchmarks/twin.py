@@ -37,6 +37,8 @@ def build(node: Node, inplace: bool) -> Any:
             return getattr(nn, kind.replace("2D", "2d"))(scheme["size"], scheme["stride"], scheme["pad"])
         case "GlobalAvgPool":
             return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        case "Dropout":
+            return nn.Dropout(scheme["p"])
         case "Flatten":
             return nn.Flatten()
         case "Identity" | "Replicate":  # The twin of a Parallel gives its input to every path.
@@ -63,9 +65,11 @@ def buildWeighted(node: Node, arrays: dict[str, Any]) -> Any:
             return filled(nn.Conv2d(*(scheme[key] for key in keys), device="meta"), weight=arrays["W"], **bias)
         case "Linear":
             return linear(arrays["W"], arrays["b"])
-        case "BatchNorm2D":
+        case "BatchNorm2D" | "BatchNorm" as kind:
             statistics = {"running_mean": arrays["mean"], "running_var": arrays["var"]}
-            norm = nn.BatchNorm2d(scheme["maps"], scheme["epsilon"])
+            norm = (nn.BatchNorm1d if kind == "BatchNorm" else nn.BatchNorm2d)(
+                arrays["mean"].numel(), scheme["epsilon"]
+            )
             return filled(norm, weight=arrays["scale"], bias=arrays["bias"], **statistics)
         case "LayerNorm":
             return filled(nn.LayerNorm(scheme["size"], scheme["epsilon"]), weight=arrays["scale"], bias=arrays["bias"])

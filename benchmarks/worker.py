@@ -1,5 +1,6 @@
 """Both ends of the conversation with a process that takes training steps."""
 
+import itertools
 import json
 import math
 import os
@@ -32,6 +33,19 @@ class Memory:
         if status.exists() and (found := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
             return int(found[1]) * 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def droppingLater(step: Callable[[], object], dropouts: list[Any]) -> Callable[[], object]:
+    """The two sides draw other masks, so the steps whose losses are compared drop nothing."""
+    shares, numbers = [layer.p for layer in dropouts], itertools.count()
+
+    def run() -> object:
+        if (number := next(numbers)) in (0, CHECKED_STEPS):
+            for layer, share in zip(dropouts, shares, strict=True):
+                layer.p = share if number else 0.0
+        return step()
+
+    return run if dropouts else step
 
 
 def serve(

@@ -33,13 +33,14 @@ def mapArrays(function: Callable[[Any], Any], data: Any, depth: int = 0) -> Any:
 
 
 def arraysIn(data: Any, depth: int = 0) -> Iterator[Any]:
-    if isNest(data):
-        if depth == MOST_DEPTH:
-            raise ArrayError(TOO_DEEP)
-        for item in data:
-            yield from arraysIn(item, depth + 1)
-    else:
-        yield data
+    if not (isinstance(data, (list, tuple)) and isNest(data)):
+        return iter((data,))
+    if depth == MOST_DEPTH:
+        raise ArrayError(TOO_DEEP)
+    arrays: list[Any] = []
+    for item in data:
+        arrays += arraysIn(item, depth + 1) if isinstance(item, (list, tuple)) else (item,)
+    return iter(arrays)
 
 
 def lengthOf(data: Any) -> int:

@@ -156,7 +156,7 @@ class MemoryPool:
 
 
 class Arena(MemoryPool):
-    """A pool that never gives memory back, since recorded calls point into it. Untouched pages cost nothing."""
+    """A pool that never gives memory back, since recorded calls point into it."""
 
     @property
     def isEmpty(self) -> bool:
@@ -165,9 +165,6 @@ class Arena(MemoryPool):
     @property
     def leasedBytes(self) -> int:
         return sum(size for size, _ in self._segments.values()) - self.heldBytes
-
-    def _grow(self, gaps: Gaps, size: int) -> int:
-        return super()._grow(gaps, max(size, self.limit // 4))
 
     def _dropIdleSegments(self, gaps: Gaps) -> None:
         pass

@@ -78,7 +78,6 @@ class Keeper:
             signal = self._agreedSignal()
             if self._isSeekable and (isDue or signal):
                 self._check()
-                self._trainer._shards.gather()
                 self._file.save(Progress(progress.firstStep, progress.history, progress.best, position()))
             self._heed(signal)
 

@@ -15,6 +15,7 @@ import puzzle
 from puzzle import cost, optimizers, settings
 from puzzle import modules as m
 from puzzle.containers import Graph, Sequential
+from puzzle.device.pool import SMALLEST_SEGMENT
 from puzzle.errors import CostError, DivergenceError, ModuleError
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Calculator, Trainer
@@ -140,7 +141,8 @@ def test_a_cost_is_replayed_with_the_passes(loss, target):
 
 @pytest.mark.parametrize("useGlobalState", [False, True])
 @pytest.mark.parametrize(
-    "name", ["SGD", "MomentumSGD", "NesterovSGD", "Adam", "AdamW", "AdaGrad", "AdaDelta", "RMSProp", "RMSPropGraves", "SMORMS3"]
+    "name",
+    [name for name in optimizers.__all__ if hasattr(getattr(optimizers, name), "updateVar") and name != "Optimizer"],
 )
 def test_an_update_follows_its_schedule_and_hooks(name, useGlobalState):
     def program(rng):
@@ -236,7 +238,7 @@ def test_a_bad_index_is_refused_in_a_replayed_step(rng):
     trainer = trainerOf(chain(m.Embedder(5, 2, 3), m.Flatten(), m.Linear(6, 3)))
     x, y = rng.integers(5, size=(8, 2)), rng.integers(3, size=8)
 
-    with pytest.raises(ModuleError, match="Embedder.*5"):
+    with pytest.raises(ModuleError, match=r"Embedder.*5"):
         trainer.train([(x, y)] * 4 + [(x * 0 + 5, y)])
 
 
@@ -281,7 +283,7 @@ def test_memory_is_bounded_while_shapes_keep_changing(rng, monkeypatch):
             held.append(sum(size for size, _ in trainer._replays._arena._segments.values()))
 
     assert len(runs) == 200
-    assert max(held) <= 1 << 20
+    assert max(held) <= SMALLEST_SEGMENT
     assert sum(last.replay is not None for last in trainer._replays._sightings.values()) <= replay.MOST_RECORDINGS
 
 
