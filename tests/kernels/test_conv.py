@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import ConvAlgo, allowWinograd
-from puzzle.kernels.conv import NO_WINNER, Convolution, conv2d, conv2dBackward, conv2dOnto
+from puzzle.kernels.conv import NO_WINNER, POOL_WINDOW, Convolution, conv2d, conv2dBackward, conv2dOnto
 from puzzle.kernels.conv_search import fastestAlgorithms
 from puzzle.kernels.cpu.conv import workspaceBytes
 from puzzle.kernels.weight_cache import WeightCache
@@ -77,10 +78,12 @@ def checkAgainstFloat64(case, algo, layout, threads, rng, momentum=0.5):
     def close(actual, expected, terms):
         np.testing.assert_allclose(actual.get(), np.asarray(expected), rtol=1e-5, atol=3e-5 * terms**0.5)
 
-    expected, expectedTrace = conv2d(*wide(x, w, bias), conv)
+    expected, _ = conv2d(*wide(x, w, bias), conv)
     close(y, expected, w[0].size)
-    if conv.pool:  # Rounding may decide a near tie the other way, so backward follows the tuned trace.
-        assert np.count_nonzero(trace.get() != expectedTrace.get()) <= 1 + trace.size // 2000 or max(conv.window.pad)
+    if conv.pool:  # Rounding may decide a tie either way, so the values at the winners are compared.
+        unpooled, _ = conv2d(*wide(x, w, bias), replace(conv, relu=False, pool=False))
+        none = np.full(y.shape, 0.0 if conv.relu else np.inf)
+        close(y, np.choose(trace.get(), [*POOL_WINDOW.taps(unpooled.get()), none]), w[0].size)
     elif conv.relu:
         (trace,) = wide(trace)
     sums = wide(np.zeros(w.shape), np.zeros(bias.shape))
