@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from puzzle.device.array import GPUArray
 from puzzle.errors import ArrayError, ModuleError
+from puzzle.kernels.portable import asType
 from puzzle.nesting import arraysIn, mapArrays, pin, shapesOf
 from puzzle.ops.op import currentTrace
 from puzzle.plan.fuse import NOTHING
@@ -200,9 +201,8 @@ class PlainPass:
         trace.owner, self.given = module, data
         for name in set(module._transients) - {"inData", "data", "grad"}:
             vars(module)[name] = None
-        if module._trainsVariables:
-            trace.weights = {id(vars(module).get(name, var.data)): var for name, var in module.vars.items()}
-            trace.tape.learners += trace.weights.values()
+        trace.weights = {id(vars(module).get(name, var.data)): var for name, var in module.vars.items()}
+        trace.tape.learners += trace.weights.values()
         inputs = mapArrays(lambda array: trace.input(array, isTracked=True), data)
         token = currentTrace.set(trace)
         try:
@@ -233,13 +233,16 @@ class PlainPass:
             self._substitute(changed)  # The program has put other arrays in the place of those that it was shown.
             self._shown = [(name, getattr(module, name)) for name, _ in self._shown]
         slots = list(_flat(self._inputs))
-        reverse = Reverse(self._tape, slots if updGrad else (), learns, scale, momentum)
+        names = {module.vars.get(name): attribute for name, attribute in module._freshGradients.items()}
+        shown = {slot: var for slot, var in self._tape.variables.items() if var in names}  # Learning or not.
+        wanted = (*slots, *shown) if updGrad else ()
+        reverse = Reverse(self._tape, wanted, learns and module._trainsVariables, scale, momentum)
         for slot, gradient in zip(self._outputs, arraysIn(grad), strict=True):
             reverse.seed(slot, gradient)
         reverse.run()
-        for name, attribute in module._freshGradients.items():
-            if (fresh := reverse.fresh.get(module.vars.get(name))) is not None:  # type: ignore[arg-type]
-                setattr(module, attribute, fresh.reshape(module.vars[name].data.shape))
+        for slot, var in shown.items():
+            if (fresh := reverse.gradientOf(slot) if reverse.hasGradient(slot) else reverse.fresh.get(var)) is not None:
+                setattr(module, names[var], asType(fresh, var.data.dtype).reshape(var.data.shape))
         if not updGrad or not any(reverse.hasGradient(x) or self._tape.specs[x][1].kind == "f" for x in slots):
             return None  # Indices have none.
         result = _mapped(reverse.gradientOf, self._inputs)
@@ -247,6 +250,12 @@ class PlainPass:
             grad.set(result)
             return grad
         return result
+
+    def redirect(self, old: Variable, new: Variable) -> None:
+        """Give one variable's gradient to another, which has taken its place since."""
+        tape = self._tape
+        tape.variables = {slot: new if var is old else var for slot, var in tape.variables.items()}
+        tape.learners = [new if var is old else var for var in tape.learners]
 
     def _substitute(self, arrays: dict[int, GPUArray], before: GPUArray | None = None) -> None:
         """Replace saved arrays, by their ids. What was saved of `before` is copied, as it will be overwritten."""
