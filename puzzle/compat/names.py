@@ -6,7 +6,8 @@ from typing import Any
 from puzzle import containers, cost, datasets, errors, gpuarray, handlers, kernels, models, modules, optimizers
 from puzzle.compat import backend, data, grid, habits, visual
 from puzzle.kernels.vector import affine, multiply, weightedAdd
-from puzzle.modules import batch_norm, conv, deconv, gated, local_norm, pool
+from puzzle.modules import batch_norm, conv, deconv, local_norm, pool
+from puzzle.ops import gated
 from puzzle.ops.activation import RULES
 from puzzle.variable import Variable
 

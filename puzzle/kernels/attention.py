@@ -2,36 +2,21 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, permuted, readable, to_gpu, writable
-from puzzle.kernels.checks import expect
+from puzzle.device.array import GPUArray, permuted, readable, writable
 from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.matrix import batchedMatmul
-from puzzle.kernels.portable import asType, widened
+from puzzle.kernels.portable import portable
 from puzzle.kernels.softmax import softmax, softmaxBackward
 from puzzle.kernels.vector import multiply
 
 
-class Attention:
-    """One pass: `output` (N, T, E) from queries (N, T, E), and keys and values (N, S, E).
-
-    `mask` broadcasts to (N, heads, T, S), and is above one half where a query may see a key. A query that
-    sees none gives zeros. `kept` (N * heads, T, S) has dropout's factors on the `weights`, if there is any.
-    It computes in float32 at least, since scores soon overflow float16.
-    """
-
-    def __init__(
-        self, projections: list[GPUArray], heads: int, mask: GPUArray | None, causal: bool, kept: GPUArray | None
-    ) -> None:
-        self._dtype, self._kept = projections[0].dtype, kept
-        self._q, self._k, self._v = q, k, v = [widened(x) for x in projections]
-        self.weights, output = attend(q, k, v, heads, _hidden(q, k, mask, causal), kept)
-        self.output = asType(output, self._dtype)
-
-    def backward(self, dy: GPUArray) -> list[GPUArray]:
-        """The gradients of the queries, keys and values."""
-        expect("attention", "dy", dy, self.output.shape, self._dtype)
-        gradients = attendBackward(self._q, self._k, self._v, self.weights, self._kept, widened(dy))
-        return [asType(gradient, self._dtype) for gradient in gradients]
+@portable
+def hiddenKeys(q: np.ndarray, keys: int, mask: np.ndarray | None, causal: bool) -> np.ndarray:
+    """Booleans over four axes, the last of them whole. There is a mask of four axes, or it is causal, or both."""
+    if mask is not None and not causal:
+        return mask <= 0.5
+    future = np.arange(keys, like=q) > np.arange(q.shape[1], like=q)[:, None]
+    return future[None, None] if mask is None else (mask <= 0.5) | future
 
 
 @tunable
@@ -76,15 +61,6 @@ def _together(x: GPUArray, heads: int) -> GPUArray:
 
 def _dropped(weights: GPUArray, kept: GPUArray | None) -> GPUArray:
     return weights if kept is None else multiply(weights, kept)
-
-
-def _hidden(q: GPUArray, k: GPUArray, mask: GPUArray | None, causal: bool) -> GPUArray | None:
-    """Booleans over four axes, the last of them whole."""
-    hidden = None if mask is None else readable(mask) <= 0.5
-    if causal:
-        future = np.arange(k.shape[1], like=readable(q)) > np.arange(q.shape[1], like=readable(q))[:, None]
-        hidden = future[None, None] if hidden is None else hidden | future
-    return None if hidden is None else to_gpu(hidden)
 
 
 def _rows(array: GPUArray) -> GPUArray:

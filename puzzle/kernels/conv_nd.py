@@ -11,7 +11,7 @@ import numpy as np
 
 from puzzle.device.array import GPUArray, Shape, allocate, permuted, readable, wrap, writable
 from puzzle.kernels.conv import ConvAlgo, Convolution, conv2d, conv2dBackward
-from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.dispatch import tunable, tunableInAnyType
 from puzzle.kernels.layout import asImages, asRows, channelsLast, emptyChannelsLast, fromImages
 from puzzle.kernels.matrix import sumColumns
 from puzzle.kernels.weight_cache import WeightCache
@@ -129,6 +129,7 @@ def _imagesGradient(dy: GPUArray, w: GPUArray, shape: Shape, conv: ConvolutionND
     return dx
 
 
+@tunableInAnyType
 @np.errstate(all="ignore")
 def addBias(y: GPUArray, bias: GPUArray) -> None:
     """Add one value for each map, in place."""

@@ -12,11 +12,13 @@ from typing import ClassVar, NamedTuple
 
 from puzzle.device.array import GPUArray, Shape, permuted, readable, writable
 from puzzle.errors import ArrayError
+from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.formula import Value, exp, tanh, where
 from puzzle.kernels.fused import ElementwiseKernel, elementwise
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import matmul, sumColumns
 from puzzle.kernels.recurrence import emptySteps, recur, stepwise
+from puzzle.kernels.vector import add
 
 Values = tuple[Value, ...]
 
@@ -124,7 +126,8 @@ class Sweep:
         recur(self._weights.r, backward, states[::way], sums[::way], formula, *operands)
 
     def _inputBias(self) -> GPUArray:
-        return self._weights.bw + self._weights.br
+        bias: GPUArray = add(self._weights.bw, self._weights.br)
+        return bias
 
     def _emptyStates(self) -> GPUArray:
         states = emptySteps(len(self._x) + 2, self._hsize, self._x)
@@ -207,6 +210,11 @@ def gruStepBack(r: Value, z: Value, n: Value, hn: Value, before: Value, dh: Valu
     return dr, dz, dn, dr, dz, dn * r, dh * z
 
 
+@tunable
+def startTerms(terms: GPUArray, bias: GPUArray) -> None:
+    writable(terms)[...] = readable(bias)[:, None]
+
+
 class GruSweep(Sweep):
     """The reset gate multiplies the state's term of the candidate, so those terms are kept apart."""
 
@@ -217,7 +225,7 @@ class GruSweep(Sweep):
 
     def _forward(self, h: GPUArray) -> None:
         self._terms, gates = self._emptyGates(), self._each(self._gates)
-        writable(self._terms)[...] = readable(self._weights.br)[:, None]
+        startTerms(self._terms, self._weights.br)
         inputs = [*gates, *self._each(self._terms), self._h[self._earlier]]
         self._recur(False, h, self._terms, gruStep, inputs, [*gates, h])
 

@@ -5,17 +5,16 @@ import numpy as np
 
 from puzzle.arguments import realNumber, wholeNumber
 from puzzle.device.array import GPUArray, Shape, numbersIn, to_gpu
-from puzzle.device.recall import recalled
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
-from puzzle.kernels.attention import Attention
-from puzzle.kernels.matrix import matmul, sumColumns
-from puzzle.modules.dropout import RandomDrop
+from puzzle.kernels.random import globalRng
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
-from puzzle.modules.layer import Layer, plainShapes
+from puzzle.modules.layer import Layer, plainShapes, valuesToCheck
 from puzzle.modules.transient import Transient
-from puzzle.nesting import isNest, zerosLike
-from puzzle.ops.dense import asMatrix, likeRows
+from puzzle.nesting import isNest
+from puzzle.ops.attention import Attend, Project, asFourAxes
+from puzzle.ops.dense import Dense
+from puzzle.plan.trace import Array
 from puzzle.variable import Variable
 
 SOURCES = {1: (0, 0, 0), 2: (0, 1, 1), 3: (0, 1, 2)}  # Which input gives the queries, the keys and the values.
@@ -34,11 +33,10 @@ class MultiHeadAttention(Layer):
     """
 
     weights: Any = Transient()
-    _attention: Any = Transient()
 
     _takesLists = True
     _sampleAxis = 0
-    _unreadByBackward = ("data",)
+    _rereadsInput = False
 
     def __init__(
         self,
@@ -69,31 +67,14 @@ class MultiHeadAttention(Layer):
             raise ModuleError(f"{self}: expected {name} of shape {wanted}, got {var.data.shape}")
         super().setVar(name, var)
 
-    def updateData(self, data: Any) -> None:
-        projections = [self._project(part, x) for part, x in zip("qkv", self._sources(data), strict=True)]
-        count, length, _ = projections[0].shape
-        kept = None
-        if self.dropout and self.train:
-            shape = count * self.heads, length, projections[1].shape[1]
-            kept = RandomDrop(shape, self.dropout)(zeros(shape, np.promote_types(self.calctype, np.float32)).fill(1))
-        mask = self._checkedMask(data[-1]) if self.masked else None
-        self._attention = Attention(projections, self.heads, mask, self.causal, kept)
-        self.weights, self.data = self._attention.weights, self._project("o", self._attention.output)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        inputs, gradients = self._inputs(self.inData), self._once(grad, self._projectionGradients)
-        sums: list[Any] = [None] * len(inputs)
-        for part, dy, index in zip("qkv", gradients, SOURCES[len(inputs)], strict=True):
-            sums[index] = self._projectBack(part, dy, sums[index])
-        self.grad = sums + [zerosLike(self.inData[-1])] * self.masked if isinstance(self.inData, list) else sums[0]
-
-    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
-        inputs = [*self._sources(self.inData), self._attention.output]
-        for part, x, dy in zip("qkvo", inputs, [*self._once(grad, self._projectionGradients), grad], strict=True):
-            if (dw := self._gradientOf(f"W{part}")) is not None:
-                matmul(asMatrix(x), asMatrix(dy), dw, transposeA=True, alpha=scale, beta=momentum)
-            if (db := self._gradientOf(f"b{part}")) is not None:
-                sumColumns(asMatrix(dy), db, alpha=scale, beta=momentum)
+    def forward(self, data: Any) -> Array:
+        inputs, mask = self._inputs(data), self._checkedMask(data[-1]) if self.masked else None
+        q, k, v = Project(SOURCES[len(inputs)])(*self._weights("q"), *self._weights("k"), *self._weights("v"), *inputs)
+        dropout = self.dropout if self.train else 0.0
+        key, draw = (globalRng._key, globalRng._nextDraw()) if dropout else (0, None)
+        y = Attend(self.heads, bool(self.causal), dropout, key)(q, k, v, mask, draw)
+        result: Array = Dense()(y, *self._weights("o"))
+        return result
 
     def checkDataType(self, dtype: Any) -> None:
         super().checkDataType(self._inputs(dtype))
@@ -111,7 +92,7 @@ class MultiHeadAttention(Layer):
             raise ModuleError(f"{self}: expected {wanted}, got {shape}{hint * isinstance(shape, list)}")
 
         if self.masked:
-            full, mask = (queries[0], self.heads, queries[1], keys[1]), _asFourAxes(shapes[-1])
+            full, mask = (queries[0], self.heads, queries[1], keys[1]), asFourAxes(shapes[-1])
             if len(mask) != 4 or mask[3] != full[3] or any(n not in (1, m) for n, m in zip(mask, full, strict=True)):
                 forms = f"{full[::3]}, {full[:1] + full[2:]} or {full}"
                 raise ModuleError(f"{self}: expected a mask of shape {forms}, got {shapes[-1]}")
@@ -121,7 +102,7 @@ class MultiHeadAttention(Layer):
         return shape if self._inShapes is None and not self.masked else super().gradShapeFrom(shape)
 
     def _admit(self, data: Any) -> Any:
-        if self.masked and isNest(data) and not isinstance(data[-1], GPUArray):
+        if self.masked and isNest(data) and not isinstance(data[-1], GPUArray | Array):
             data = [*data[:-1], to_gpu(numbersIn(self, data[-1], ModuleError))]
         return super()._admit(data)
 
@@ -137,23 +118,10 @@ class MultiHeadAttention(Layer):
         inputs = self._inputs(data)
         return [inputs[index] for index in SOURCES[len(inputs)]]
 
-    def _checkedMask(self, mask: GPUArray) -> GPUArray:
-        if mask.dtype.kind != "b" and not np.all(abs(recalled(mask) - 0.5) < 1):
+    def _checkedMask(self, mask: Array) -> Array:
+        if mask.dtype.kind != "b" and not np.all(abs(valuesToCheck(mask) - 0.5) < 1):
             raise ModuleError(f"{self}: a mask holds 1 where attention is allowed and 0 elsewhere, not scores to add")
-        return mask.reshape(_asFourAxes(mask.shape))
+        return mask
 
-    def _project(self, part: str, x: GPUArray) -> GPUArray:
-        bias = self.vars[f"b{part}"].data if self.useBias else None
-        return likeRows(matmul(asMatrix(x), self.vars[f"W{part}"].data, bias=bias), x)
-
-    def _projectBack(self, part: str, dy: GPUArray, addTo: GPUArray | None = None) -> GPUArray:
-        out, beta = (None, 0.0) if addTo is None else (asMatrix(addTo), 1.0)
-        return likeRows(matmul(asMatrix(dy), self.vars[f"W{part}"].data, out, transposeB=True, beta=beta), dy)
-
-    def _projectionGradients(self, grad: GPUArray) -> list[GPUArray]:
-        gradients: list[GPUArray] = self._attention.backward(self._projectBack("o", grad))
-        return gradients
-
-
-def _asFourAxes(shape: Shape) -> Shape:
-    return (shape[0], *[1] * (4 - len(shape)), *shape[1:]) if len(shape) > 1 else shape
+    def _weights(self, part: str) -> tuple[Any, Any]:
+        return getattr(self, f"W{part}"), getattr(self, f"b{part}") if self.useBias else None

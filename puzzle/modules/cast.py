@@ -9,10 +9,10 @@ import numpy as np
 from puzzle.arguments import oneOf
 from puzzle.device.array import GPUArray, numbersIn, upload
 from puzzle.errors import ModuleError
-from puzzle.kernels.portable import asType
 from puzzle.modules.pointwise import SameShapeModule
 from puzzle.nesting import isNest
-from puzzle.ops.ranges import keepingRange
+from puzzle.ops.pointwise import Convert
+from puzzle.plan.trace import Array
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -32,7 +32,7 @@ class Cast(SameShapeModule):
     `calcMode` sets both, since a net that is given one precision has nothing left to convert.
     """
 
-    _unreadByBackward = ("inData", "data")
+    _rereadsInput = False
     _derivedAttributes = ("calctype",)
 
     def __init__(self, intype: DTypeLike, outtype: DTypeLike, name: str | None = None) -> None:
@@ -40,11 +40,8 @@ class Cast(SameShapeModule):
         self.intype, self.outtype = self._dataType("intype", intype), self._dataType("outtype", outtype)
         self.calctype = np.dtype(self.intype).type
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data = keepingRange(asType(data, np.dtype(self.outtype)), data)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = asType(grad, np.dtype(self.intype))
+    def forward(self, x: Array) -> Array:
+        return Convert(np.dtype(self.outtype))(x)
 
     def checkGradType(self, dtype: Any) -> None:
         if not isinstance(dtype, list) and dtype != self.outtype:

@@ -1,16 +1,14 @@
 """Sums and products of several arrays."""
 
-import functools
 from typing import Any
 
 from puzzle.arguments import integer
-from puzzle.device.array import GPUArray, Shape
+from puzzle.device.array import Shape
 from puzzle.errors import ModuleError
-from puzzle.kernels.broadcast import repeatTo, sumOver, weightedSum, weightedSumBackward
-from puzzle.kernels.rearrange import axisIndex, withSize
-from puzzle.kernels.vector import multiply
+from puzzle.kernels.rearrange import axisIndex
 from puzzle.modules.layer import Layer, plainShapes
-from puzzle.ops.pointwise import AddAll
+from puzzle.ops.pointwise import AddAll, MultiplyAll
+from puzzle.ops.sums import SumAlong, WeightedSum
 from puzzle.plan.trace import Array
 
 
@@ -41,34 +39,22 @@ class Add(Combination):
 class Mul(Combination):
     """The elementwise product of a list of arrays of one shape."""
 
-    _unreadByBackward = ("data",)
-
-    def updateData(self, data: list[GPUArray]) -> None:
-        self.data = functools.reduce(multiply, data)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        factors = self.inData
-        self.grad = [functools.reduce(multiply, factors[:i] + factors[i + 1 :], grad) for i in range(len(factors))]
+    def forward(self, factors: list[Array]) -> Array:
+        return MultiplyAll()(*factors)
 
 
 class Sum(Layer):
     """Sums an axis away. With `useWeights` it takes [data, weights], where the weights have data's axes up to that."""
 
     _takesLists = True
-    _unreadByBackward = ("data",)
 
     def __init__(self, axis: int, useWeights: bool = True, name: str | None = None) -> None:
         super().__init__(name)
         self.axis, self.useWeights = integer(self, "axis", axis), useWeights
 
-    def updateData(self, data: Any) -> None:
-        self.data = weightedSum(*data) if self.useWeights else sumOver(data, self.axis)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        if self.useWeights:
-            self.grad = list(weightedSumBackward(grad, *self.inData))
-        else:
-            self.grad = repeatTo(grad.reshape(withSize(self._inShapes, self.axis, 1)), self._inShapes)
+    def forward(self, data: Any) -> Array:
+        y: Array = WeightedSum()(*data) if self.useWeights else SumAlong(self.axis)(data)
+        return y
 
     def dataShapeFrom(self, shape: Any) -> Shape:
         if not self.useWeights and isinstance(plainShapes(shape), list):

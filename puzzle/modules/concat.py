@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from puzzle.arguments import integer, integers, several, wholeNumber
-from puzzle.device.array import GPUArray, Shape
-from puzzle.kernels import rearrange
-from puzzle.kernels.rearrange import Margins, axisIndex, concatenate, joinedShape, split, splitShapes, withSize
-from puzzle.kernels.vector import addAll
+from puzzle.device.array import Shape
+from puzzle.kernels.rearrange import axisIndex, joinedShape, splitShapes, withSize
 from puzzle.modules.layer import Layer
-from puzzle.ops.arrange import Join
+from puzzle.ops.arrange import Cut, Join, Pad
 from puzzle.plan.trace import Array
 
 
 class AlongAxis(Layer):
-    _unreadByBackward = ("inData", "data")
+    _rereadsInput = False
 
     def __init__(self, axis: int, name: str | None = None) -> None:
         super().__init__(name)
@@ -42,11 +40,8 @@ class Split(AlongAxis):
         sizes = integers(self, "sections", sections)
         self.sections = several(self, "sections", sizes, len(sizes) or 1, least=0)
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data = split(data, self.sections, self.axis)
-
-    def updateGrad(self, grad: list[GPUArray]) -> None:
-        self.grad = concatenate(grad, self.axis)
+    def forward(self, x: Array) -> Any:
+        return Cut(self.axis, tuple(self.sections))(x)
 
     def dataShapeFrom(self, shape: Shape) -> list[Shape]:
         with self._blamed():
@@ -64,11 +59,8 @@ class Tile(AlongAxis):
         super().__init__(axis, name)
         self.times = wholeNumber(self, "times", times)
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data = rearrange.tile(data, self.times, self.axis)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = addAll(split(grad, [self._inShapes[self.axis]] * self.times, self.axis))
+    def forward(self, x: Array) -> Array:
+        return Join(self.axis)(*[x] * self.times)
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         with self._blamed():
@@ -84,15 +76,11 @@ class DepthConcat(Layer):
 
     movesData = True
     _takesLists = True
-    _unreadByBackward = ("inData", "data")
+    _rereadsInput = False
 
-    def updateData(self, data: list[GPUArray]) -> None:
-        whole = self.dataShapeFrom([array.shape for array in data])
-        self.data = concatenate([rearrange.padConstant(array, _margins(array.shape, whole)) for array in data], axis=1)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        parts = zip(split(grad, [shape[1] for shape in self._inShapes], axis=1), self._inShapes, strict=True)
-        self.grad = [rearrange.unpad(part, _margins(shape, grad.shape)) for part, shape in parts]
+    def forward(self, parts: list[Array]) -> Array:
+        whole = self.dataShapeFrom([part.shape for part in parts])
+        return Join(1)(*(Pad(_margins(part.shape, whole))(part) for part in parts))
 
     def dataShapeFrom(self, shape: Any) -> Shape:
         shapes = self._expectList(shape)
@@ -101,5 +89,5 @@ class DepthConcat(Layer):
         return shapes[0][0], sum(maps), max(heights), max(widths)
 
 
-def _margins(shape: Shape, whole: Shape) -> Margins:
-    return [((big - size) // 2, (big - size + 1) // 2) for size, big in zip(shape[2:], whole[2:], strict=True)]
+def _margins(shape: Shape, whole: Shape) -> tuple[tuple[int, int], ...]:
+    return tuple(((big - size) // 2, (big - size + 1) // 2) for size, big in zip(shape[2:], whole[2:], strict=True))

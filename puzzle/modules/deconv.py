@@ -1,13 +1,14 @@
 import math
+from typing import Any
 
 from puzzle.arguments import perAxis
-from puzzle.device.array import GPUArray, Shape
-from puzzle.errors import ModuleError
-from puzzle.kernels.conv_nd import addBias, biasGradient, convFilterGradient, convForward, convInputGradient
-from puzzle.kernels.rearrange import Margins, padConstant, unpad
+from puzzle.device.array import Shape
+from puzzle.kernels.rearrange import Margins
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.conv import Extent, FilterBank
 from puzzle.modules.init_schemes import Scheme
+from puzzle.ops.deconv import Deconv
+from puzzle.plan.trace import Array
 
 
 class DeconvND(FilterBank):
@@ -40,30 +41,12 @@ class DeconvND(FilterBank):
             raise ConflictError(f"{self}: postpad must be less than stride or dilation, got {postpad!r}")
         self._createFilters(inmaps, outmaps, size, True, initscheme, wscale, empty)
 
-    def updateData(self, data: GPUArray) -> None:
-        shape = self.dataShapeFrom(data.shape)
-        self.data = convInputGradient(self._extended(data), self.W, shape, self._convolution(), self.fwdAlgo)
-        if self.b is not None:
-            addBias(self.data, self.b)
+    def forward(self, x: Array) -> Array:
+        return self._op()(x, self.W, self.b)
 
-    def updateGrad(self, grad: GPUArray) -> None:
-        result = convForward(grad, self.W, None, self._convolution(), self.bwdDataAlgo)
-        self.grad = result if result.shape == self.inData.shape else unpad(result, self._margins())
-
-    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
-        operands = grad, self.W, self._extended(self.inData), self._convolution(), self.bwdFilterAlgo
-        convFilterGradient(*operands, self._gradientOf("W"), None, scale, momentum)
-        if (db := self._gradientOf("b")) is not None:
-            biasGradient(grad, db, scale, momentum)
-
-    def dataShapeFrom(self, shape: Shape) -> Shape:
-        inmaps, outmaps = self._filters()[:2]
-        self._expectMaps(shape, self._rank, inmaps)
-        sizes = self._convolution().window.inputSize(shape[2:])
-        sizes = tuple(size + extra for size, extra in zip(sizes, self.postpad[-self._rank :], strict=True))
-        if min(*sizes, *shape[2:]) < 1:
-            raise ModuleError(f"{self}: data of shape {shape} is too small, as its output's maps would be {sizes}")
-        return (shape[0], outmaps * self.groups, *sizes)
+    def dataShapeFrom(self, shape: Shape) -> Any:
+        self._expectMaps(shape, self._rank, self._filters()[0])
+        return self._shapeAfter(self._op(), shape, self._filters())
 
     def gradShapeFrom(self, shape: Shape) -> Shape:
         with self._blamed():
@@ -85,12 +68,12 @@ class DeconvND(FilterBank):
             maps = filters[1] * self.groups
             self._expectVariable("b", self.b.size == maps, (1, maps, *[1] * len(filters[2:])))
 
-    def _margins(self) -> Margins:
-        """A postpad of a whole stride or more makes room for windows that the input has no values for."""
-        return [(0, extra // stride) for extra, stride in zip(self.postpad, self.stride, strict=True)][-self._rank :]
+    def _op(self) -> Deconv:
+        algorithms = self.fwdAlgo, self.bwdDataAlgo, self.bwdFilterAlgo
+        return Deconv(self._convolution(), tuple(self.postpad[-self._rank :]), algorithms)
 
-    def _extended(self, data: GPUArray) -> GPUArray:
-        return padConstant(data, self._margins()) if any(extra for _, extra in self._margins()) else data
+    def _margins(self) -> Margins:
+        return self._op().margins
 
 
 class Deconv1D(DeconvND):

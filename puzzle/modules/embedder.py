@@ -5,14 +5,15 @@ import numpy as np
 
 from puzzle.arguments import wholeNumber
 from puzzle.device.array import GPUArray, Shape, numbersIn, to_gpu
-from puzzle.device.recall import recalled
 from puzzle.errors import ModuleError
-from puzzle.kernels.indexing import lookUp, lookUpBackward
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
-from puzzle.modules.layer import LearningSwitch
+from puzzle.modules.layer import LearningSwitch, valuesToCheck
 from puzzle.modules.routing import unconverted
 from puzzle.modules.weighted import WeightedModule
 from puzzle.nesting import isNest
+from puzzle.ops.indexing import LookUp
+from puzzle.plan.dry import DryTrace
+from puzzle.plan.trace import Array
 from puzzle.variable import aboutToBeLoaded
 
 
@@ -56,20 +57,12 @@ class Embedder(WeightedModule):
         """Each word's row; empty if only a size was given."""
         return {word: index for index, word in enumerate(self.vocab)}
 
-    def updateData(self, data: GPUArray) -> None:
-        indices = recalled(data)
+    def forward(self, x: Array) -> Array:
+        indices = valuesToCheck(x)
         for extreme in (int(indices.min(initial=0)), int(indices.max(initial=0))):
             if not -1 <= extreme < len(self.W):
                 raise ModuleError(f"{self}: expected indices from 0 to {len(self.W) - 1}, or -1, got {extreme}")
-        self.data = lookUp(self.W, data)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        """Indices have no gradient."""
-
-    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
-        if (dw := self._gradientOf("W")) is not None:
-            picked = slice(None if self.learnable else 0)
-            lookUpBackward(grad[picked], self.inData[picked], dw, scale, momentum)
+        return LookUp(bool(self.learnable))(x, self.W)
 
     def checkDataType(self, dtype: Any) -> None:
         if not isinstance(dtype, list) and dtype.kind not in "iu":
@@ -85,7 +78,11 @@ class Embedder(WeightedModule):
         return tuple(shape[:-1])
 
     def _admit(self, data: Any) -> Any:
-        onHost = not isinstance(data, GPUArray) and not isNest(data)
+        if isinstance(data, Array) and isinstance(data.trace, DryTrace):  # It was given only a shape.
+            data = data.trace.inputsOf(data.shape, np.int32)
+        elif isinstance(data, Array):
+            data = data.read()
+        onHost = not isinstance(data, GPUArray | Array) and not isNest(data)
         return super()._admit(to_gpu(numbersIn(self, data, ModuleError)) if onHost else unconverted(data))
 
     def _wordsByIndex(self, vocabulary: Mapping[str, int]) -> list[str]:

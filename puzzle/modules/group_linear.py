@@ -2,14 +2,12 @@ import math
 from enum import StrEnum
 
 from puzzle.arguments import oneOf, wholeNumber
-from puzzle.device.array import GPUArray, Shape, permuted
+from puzzle.device.array import Shape
 from puzzle.errors import ModuleError
-from puzzle.kernels.broadcast import addBroadcast, repeatTo, sumOver
-from puzzle.kernels.layout import contiguous
-from puzzle.kernels.matrix import batchedMatmul
-from puzzle.kernels.portable import widened
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
+from puzzle.ops.group_dense import GroupDense
+from puzzle.plan.trace import Array
 
 
 class GroupMode(StrEnum):
@@ -65,31 +63,9 @@ class GroupLinear(WeightedModule):
     def _sampleAxis(self) -> int:  # type: ignore[override]
         return self.batchDim
 
-    def updateData(self, data: GPUArray) -> None:
-        groups = self._groupsFor(data.shape)
-        result = _forEach(self._swapped(data), groups)
-        if self.useW:
-            result = batchedMatmul(result, _forEach(self.W, groups), transposeB=self.transpW)
-        if self.useBias:
-            result = addBroadcast(result, self.b[:, None])
-        self.data = contiguous(self._swapped(result))
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        result = self._swapped(grad)
-        if self.useW:
-            result = batchedMatmul(result, _forEach(self.W, len(result)), transposeB=not self.transpW)
-        if self.inmode == GroupMode.one:
-            result = sumOver(result, 0)[None]
-        self.grad = contiguous(self._swapped(result))
-
-    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
-        grad, shared = self._swapped(widened(grad)), self.wmode == GroupMode.one  # Sums may overflow float16.
-        if self._gradientOf("W") is not None:
-            pair = _forEach(self._swapped(widened(self.inData)), len(grad)), grad
-            products = batchedMatmul(*pair[:: -1 if self.transpW else 1], transposeA=True)
-            self._blendGradient("W", sumOver(products, 0) if shared else products, scale, momentum)
-        if self._gradientOf("b") is not None:
-            self._blendGradient("b", sumOver(grad, (0, 1) if shared else 1), scale, momentum)
+    def forward(self, x: Array) -> Array:
+        op = GroupDense(self._groupsFor(x.shape), bool(self.batchDim), bool(self.transpW))
+        return op(x, self.W if self.useW else None, self.b if self.useBias else None)
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         insize, outsize = self._currentSizes()
@@ -130,11 +106,3 @@ class GroupLinear(WeightedModule):
 
     def _ordered(self, batch: object, groups: object) -> tuple:
         return (groups, batch) if self.batchDim else (batch, groups)
-
-    def _swapped(self, array: GPUArray) -> GPUArray:
-        """Between the caller's order of axes and (groups, N, size)."""
-        return array if self.batchDim else permuted(array, (1, 0, 2))
-
-
-def _forEach(array: GPUArray, groups: int) -> GPUArray:
-    return array if len(array) == groups else repeatTo(array, (groups, *array.shape[1:]))

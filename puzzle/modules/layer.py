@@ -7,11 +7,17 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from puzzle.device.array import GPUArray, Shape
+from puzzle.device.recall import recalled
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.blend import blendInto
 from puzzle.modules.module import Module
+from puzzle.modules.passes import PlainPass
 from puzzle.modules.transient import Transient
 from puzzle.nesting import arraysIn
+from puzzle.ops.op import Op, Spec
+from puzzle.plan.dry import DryTrace
+from puzzle.plan.trace import Array
+from puzzle.variable import Variable
 
 R = TypeVar("R")
 
@@ -36,6 +42,13 @@ class Layer(Module):
 
     _shared: Any = Transient()
     _windowOptions: ClassVar[tuple[str, ...]] = ()  # The options that went through `perAxis`.
+    _rereadsInput: ClassVar[bool] = True  # Backward goes by `inData`, whatever a subclass gave to `updateData`.
+
+    def setVar(self, name: str, var: Variable) -> None:
+        old, last = self.vars.get(name), vars(self).get("_pass")
+        super().setVar(name, var)
+        if last is not None and old is not None:
+            last.redirect(old, var)
 
     def checkDataShape(self, shape: Any) -> None:
         self.dataShapeFrom(shape)
@@ -54,6 +67,15 @@ class Layer(Module):
                     if self.dataShapeFrom(candidate) == plainShapes(outShape):
                         return candidate
         return None
+
+    def _lastPass(self) -> PlainPass:
+        last: PlainPass = super()._lastPass() if self._rereadsInput or self._pass is None else self._pass
+        return last
+
+    def _shapeAfter(self, op: Op, *shapes: Shape) -> Any:
+        with self._blamed():
+            result = op.infer(*(Spec(tuple(shape), np.dtype(self.calctype)) for shape in shapes))
+        return [spec.shape for spec in result] if isinstance(result, list) else result.shape
 
     def _admit(self, data: Any) -> Any:
         self.__dict__["_shared"] = None
@@ -118,6 +140,27 @@ class Layer(Module):
             yield
         except ArrayError as error:
             raise ModuleError(f"{self}: {error}") from None
+
+
+class SingleOpLayer(Layer):
+    """One op on one array, which also gives the output's shape."""
+
+    _rereadsInput = False
+
+    def forward(self, x: Array) -> Any:
+        return self._op(x.shape)(x)
+
+    def dataShapeFrom(self, shape: Shape) -> Any:
+        return self._shapeAfter(self._op(shape), shape)
+
+    def _op(self, shape: Shape) -> Op:
+        """For an input of this shape. It raises for one that the op would not refuse, but the layer cannot take."""
+        raise NotImplementedError
+
+
+def valuesToCheck(x: Array) -> np.ndarray:
+    """On the host, not to be written to. A trace that only follows shapes has none."""
+    return np.empty(0) if isinstance(x.trace, DryTrace) else recalled(x.read())
 
 
 def plainShapes(shapes: Any) -> Any:

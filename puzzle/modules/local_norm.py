@@ -3,12 +3,13 @@
 from typing import Any, ClassVar
 
 from puzzle.arguments import realNumber, wholeNumber
-from puzzle.device.array import GPUArray, Shape
+from puzzle.device.array import Shape
 from puzzle.errors import ModuleError
-from puzzle.kernels import local_norm
 from puzzle.kernels.local_norm import Neighbourhood, Response
 from puzzle.modules.pointwise import SameShapeModule
 from puzzle.modules.transient import Transient
+from puzzle.ops.local_norm import ContrastNorm, ResponseNorm, SubtractMeans
+from puzzle.plan.trace import Array
 
 PLANE = (2, 3)
 
@@ -16,7 +17,6 @@ PLANE = (2, 3)
 class LRN(SameShapeModule):
     """y = x / (K + alpha * the mean of x^2 over a window)^beta. Outside the edges the window counts zeros."""
 
-    _unreadByBackward = ("data",)
     _axes: ClassVar[Shape] = PLANE
 
     def __init__(
@@ -27,11 +27,8 @@ class LRN(SameShapeModule):
         self.alpha, self.beta = realNumber(self, "alpha", alpha), realNumber(self, "beta", beta)
         self.K = realNumber(self, "K", K)
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data = local_norm.responseNorm(data, self._rule())
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = local_norm.responseNormBackward(self.inData, grad, self._rule())
+    def forward(self, x: Array) -> Array:
+        return ResponseNorm(self._rule())(x)
 
     def _checkShape(self, shape: Shape) -> None:
         self._expectMaps(shape, 2)
@@ -73,18 +70,15 @@ class LCN(LRN):
         self.size, self.pad = _centredWindow(self, "N", N)
         self.includePad = includePad
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data, self.means = local_norm.contrastNorm(data, self._rule(), self.includePad)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = local_norm.contrastNormBackward(self.inData, grad, self._rule(), self.includePad)
+    def forward(self, x: Array) -> Array:
+        return ContrastNorm(self._rule(), bool(self.includePad))(x)
 
 
 class SubtractMean(SameShapeModule):
     """y = x - `means`, the mean of the size x size pixels around it. size is odd; `includePad` is as for `LCN`."""
 
     means: Any = Transient()
-    _unreadByBackward = ("inData", "data", "means")
+    _rereadsInput = False
     _derivedAttributes = ("pad",)
 
     def __init__(self, size: int = 5, includePad: bool = True, name: str | None = None) -> None:
@@ -92,11 +86,8 @@ class SubtractMean(SameShapeModule):
         self.size, self.pad = _centredWindow(self, "size", size)
         self.includePad = includePad
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data, self.means = local_norm.subtractMeans(data, Neighbourhood(PLANE, self.size[0]), self.includePad)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = local_norm.subtractMeansBackward(grad, Neighbourhood(PLANE, self.size[0]), self.includePad)
+    def forward(self, x: Array) -> Array:
+        return SubtractMeans(Neighbourhood(PLANE, self.size[0]), bool(self.includePad), not x.trace.fuses)(x)
 
     def _asArgument(self, option: str, value: Any) -> Any:
         return value[0] if option == "size" and isinstance(value, tuple | list) and len(set(value)) == 1 else value

@@ -5,14 +5,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from puzzle.arguments import anyNumber, oneOf
-from puzzle.device.array import GPUArray
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import empty
 from puzzle.kernels.random import RandomGenerator, globalRng
-from puzzle.kernels.vector import add, multiply
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.pointwise import PointwiseModule
 from puzzle.modules.transient import Transient
+from puzzle.ops.noise import Inject
+from puzzle.ops.pointwise import spanOf
+from puzzle.plan.trace import Array
 
 
 class InjectMode(StrEnum):
@@ -37,7 +38,7 @@ class NoiseInjector(PointwiseModule):
     """
 
     rands: Any = Transient()
-    _unreadByBackward = ("inData", "data")
+    _rereadsInput = False
     _parameterNames: ClassVar = {"type": "noisetype"}
     _dependsOnMode = True
 
@@ -63,13 +64,9 @@ class NoiseInjector(PointwiseModule):
         self.slicing = self._checkSlice("slicing", slicing)
         self._setInplace(inplace)
 
-    def updateData(self, data: GPUArray) -> None:
-        self.rands, self.data = None, data
-        if self.train:
-            self.rands = empty(data.shape, data.dtype)
-            (self.rng.fillUniform if self.type == NoiseType.uniform else self.rng.fillNormal)(self.rands, *self.params)
-            self.data = self._apply(add if self.mode == InjectMode.add else multiply, self.slicing, data, self.rands)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        passes = self.rands is None or self.mode == InjectMode.add
-        self.grad = grad if passes else self._apply(multiply, self.slicing, grad, self.rands)
+    def forward(self, x: Array) -> Array:
+        if not self.train:
+            return x
+        rands = empty(x.shape, x.dtype)
+        (self.rng.fillUniform if self.type == NoiseType.uniform else self.rng.fillNormal)(rands, *self.params)
+        return Inject(self.mode != InjectMode.add, self.slicing and spanOf(self.slicing))(x, x.trace.input(rands))

@@ -1,6 +1,6 @@
 """What layers that standardise, and then apply a `scale` and a `bias`, share."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class Normalizer(SameShapeModule):
     biasgrad: Any = Transient()
     affine: Any = LearningSwitch()
 
-    _unreadByBackward = ("data",)
+    _freshGradients: ClassVar = {"scale": "scalegrad", "bias": "biasgrad"}
 
     def __init__(self, name: str | None, epsilon: float, affine: bool) -> None:
         super().__init__(name)

@@ -3,10 +3,11 @@ from enum import StrEnum
 from typing import ClassVar
 
 from puzzle.arguments import anyNumber, oneOf, several
-from puzzle.device.array import GPUArray, Shape
+from puzzle.device.array import Shape
 from puzzle.errors import ModuleError
-from puzzle.kernels.rearrange import Margins, padConstant, paddedShape, padReflect, padReflectBackward, unpad
-from puzzle.modules.layer import Layer
+from puzzle.kernels.rearrange import Margins, paddedShape
+from puzzle.modules.layer import SingleOpLayer
+from puzzle.ops.arrange import Pad
 
 
 class PadMode(StrEnum):
@@ -16,10 +17,9 @@ class PadMode(StrEnum):
     reflect = "reflect"
 
 
-class PadND(Layer):
+class PadND(SingleOpLayer):
     """Adds margins of `fillValue`, or zeros; or with "reflect", a mirror image that does not repeat the edge."""
 
-    _unreadByBackward = ("inData", "data")
     _rank: ClassVar[int]
 
     def __init__(
@@ -34,22 +34,15 @@ class PadND(Layer):
         self.mode = oneOf(self, "mode", mode, PadMode)
         self.fillValue = 0.0 if fillValue is None else anyNumber(self, "fillValue", fillValue)
 
-    def updateData(self, data: GPUArray) -> None:
-        reflects, margins = self.mode == PadMode.reflect, self._margins()
-        self.data = padReflect(data, margins) if reflects else padConstant(data, margins, self.fillValue)
+    def gradShapeFrom(self, shape: Shape) -> Shape:
+        return paddedShape(shape, [(-before, -after) for before, after in self._margins()])
 
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = (padReflectBackward if self.mode == PadMode.reflect else unpad)(grad, self._margins())
-
-    def dataShapeFrom(self, shape: Shape) -> Shape:
+    def _op(self, shape: Shape) -> Pad:
         self._expectMaps(shape, self._rank)
         axes = zip(self._margins(), shape[2:], strict=True)
         if self.mode == PadMode.reflect and any(max(margin) >= size for margin, size in axes):
             raise ModuleError(f"{self}: expected maps larger than the pad {self.pad} that they reflect, got {shape}")
-        return paddedShape(shape, self._margins())
-
-    def gradShapeFrom(self, shape: Shape) -> Shape:
-        return paddedShape(shape, [(-before, -after) for before, after in self._margins()])
+        return Pad(tuple(self._margins()), None if self.mode == PadMode.reflect else self.fillValue)
 
     def _margins(self) -> Margins:
         return list(zip(self.pad[::2], self.pad[1::2], strict=True))

@@ -1,11 +1,11 @@
 from enum import StrEnum
 
 from puzzle.arguments import oneOf, realNumber
-from puzzle.device.array import GPUArray, Shape
-from puzzle.kernels.formula import Value, sign
-from puzzle.kernels.fused import elementwise
+from puzzle.device.array import Shape
 from puzzle.kernels.scaling import lossScale
 from puzzle.modules.pointwise import SameShapeModule
+from puzzle.ops.pointwise import Penalize
+from puzzle.plan.trace import Array
 
 
 class PenaltyMode(StrEnum):
@@ -13,16 +13,6 @@ class PenaltyMode(StrEnum):
 
     l1 = "l1"
     l2 = "l2"
-
-
-@elementwise
-def addSign(g: Value, x: Value, factor: Value, scale: Value) -> Value:
-    return g + sign(x) * factor * scale
-
-
-@elementwise
-def addValue(g: Value, x: Value, factor: Value, scale: Value) -> Value:
-    return g + factor * scale * x
 
 
 class Penalty(SameShapeModule):
@@ -34,18 +24,15 @@ class Penalty(SameShapeModule):
     gradUsesOutData = True
     movesData = True
     _readsOutput = True
+    _rereadsInput = False
 
     def __init__(self, mode: PenaltyMode | str = "l1", weight: float = 1e-2, name: str | None = None) -> None:
         super().__init__(name)
         self.mode = oneOf(self, "mode", mode, PenaltyMode)
         self.weight = realNumber(self, "weight", weight)
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data = data
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        rule = addSign if self.mode == PenaltyMode.l1 else addValue
-        self.grad = rule(grad, self.data, -self.weight / max(len(grad), 1), lossScale.get())
+    def forward(self, x: Array) -> Array:
+        return Penalize(self.mode != PenaltyMode.l1)(x, -self.weight / max(len(x), 1), lossScale.get())
 
     def _checkShape(self, shape: Shape) -> None:
         self._expect(len(shape) > 0, "(N, ...)", shape)

@@ -4,8 +4,10 @@ from puzzle.arguments import wholeNumber
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import ModuleError
-from puzzle.kernels.broadcast import slopeBelowZero, slopeGradient
+from puzzle.modules.passes import PlainPass
 from puzzle.modules.pointwise import SameShapeModule
+from puzzle.ops.gated import SlopeBelowZero
+from puzzle.plan.trace import Array
 from puzzle.variable import Variable
 
 
@@ -16,7 +18,6 @@ class PRelu(SameShapeModule):
     """
 
     slopes: GPUArray
-    _unreadByBackward = ("data",)
 
     def __init__(self, maps: int, inplace: bool = False, sharedMaps: bool = False, name: str | None = None) -> None:
         super().__init__(name)
@@ -25,14 +26,8 @@ class PRelu(SameShapeModule):
         self.setVar("slopes", Variable(np.full(shape, 0.25, np.float32)))
         self._setInplace(inplace)
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data = self._delivered(slopeBelowZero(data, data, self.slopes), data)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = slopeBelowZero(grad, self._input(), self.slopes)
-
-    def accGradParams(self, grad: GPUArray, scale: float = 1.0, momentum: float = 0.0) -> None:
-        self._blendGradient("slopes", slopeGradient(grad, self._input(), self.sharedMaps), scale, momentum)
+    def forward(self, x: Array) -> Array:
+        return SlopeBelowZero()(x, self.slopes)
 
     def checkDataShape(self, shape: Shape) -> None:
         self._checkVariableTypes()
@@ -44,8 +39,7 @@ class PRelu(SameShapeModule):
         fits = len(shape) > 1 and (self.sharedMaps or shape[1] == self.slopes.size)
         self._expect(fits, f"(N, {'C' if self.sharedMaps else self.slopes.size}, ...)", shape)
 
-    def _input(self) -> GPUArray:
+    def _lastPass(self) -> PlainPass:
         if self.inplace:
             raise ModuleError(f"{self}: with inplace=True it has overwritten the input that backward needs")
-        inData: GPUArray = self.inData
-        return inData
+        return super()._lastPass()

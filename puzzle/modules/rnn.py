@@ -1,5 +1,5 @@
 from enum import StrEnum
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -7,14 +7,15 @@ from puzzle.arguments import oneOf, realNumber, wholeNumber
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.device.array import GPUArray, Shape, overlap
 from puzzle.errors import ModuleError
-from puzzle.gpuarray import concatenate, empty, split, zeros
-from puzzle.kernels.portable import asType, widened
-from puzzle.kernels.recurrent import SWEEPS, RnnLayout, Sweep
-from puzzle.modules.dropout import RandomDrop
+from puzzle.gpuarray import zeros
+from puzzle.kernels.random import globalRng
+from puzzle.kernels.recurrent import RnnLayout
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.layer import plainShapes
 from puzzle.modules.transient import Transient
 from puzzle.modules.weighted import WeightedModule
+from puzzle.ops.recurrent import Recur
+from puzzle.plan.trace import Array
 from puzzle.variable import Variable, aboutToBeLoaded
 
 Params = dict[str, GPUArray]
@@ -64,12 +65,12 @@ class RNN(WeightedModule):
 
     fulldata: Any = Transient()
     dw: Any = Transient()
-    _layers: Any = Transient()
-    _unroundedDw: Any = Transient()  # In float16, `dw` may overflow before it is scaled.
 
     gradUsesOutData = True
     _derivedAttributes = ("descRnn",)
     _sampleAxis = 1
+    _freshGradients: ClassVar = {"W": "dw"}
+    _rereadsInput = False
 
     def __init__(
         self,
@@ -136,37 +137,16 @@ class RNN(WeightedModule):
         self.W.set(flat)
         self._params = None
 
-    def updateData(self, data: GPUArray) -> None:
-        weights, directions = self.descRnn.stacked(widened(self.W)), self.descRnn.directions
-        sequence = widened(data)
-        layers: list[tuple[RandomDrop, list[Sweep]]] = []
-        for first in range(0, len(weights), directions):
-            drop = RandomDrop(sequence.shape, self.dropout if self.train and first else 0, batchAxis=1)
-            sequence = drop(sequence)
-            sweeps = [SWEEPS[self.mode](sequence, weights[first + j], reverse=j == 1) for j in range(directions)]
-            outputs = [sweep.output for sweep in sweeps]
-            isPrivate = directions == 1 and not self.getSequences  # Then no later layer can write to it.
-            sequence = outputs[0] if isPrivate else concatenate(outputs, axis=2)
-            layers.append((drop, sweeps))
-
-        self._layers, self.fulldata = layers, asType(sequence, data.dtype)
-        ends = [view.copy() for view in self._ends(self.fulldata)]
-        self.data = self.fulldata if self.getSequences else ends if len(ends) > 1 else ends[0]
-
-    def updateGrad(self, grad: Any) -> None:
-        self.grad = self._once(grad, self._throughTime, afresh=True)
-
-    def accGradParams(self, grad: Any, scale: float = 1.0, momentum: float = 0.0) -> None:
-        if self._gradientOf("W") is not None:
-            self._once(grad, lambda grad: self._throughTime(grad, wantInput=False))
-            self._blendGradient("W", self._unroundedDw, scale, momentum)
+    def forward(self, x: Array) -> Any:
+        if not (self.train and self.dropout):
+            return Recur(self.descRnn, bool(self.getSequences))(x, self.W)
+        draws = [globalRng._nextDraw() for _ in range(self.descRnn.layers - 1)]
+        return Recur(self.descRnn, bool(self.getSequences), self.dropout, globalRng._key)(x, self.W, *draws)
 
     def dataShapeFrom(self, shape: Shape) -> Any:
         fits = len(shape) == 3 and shape[0] > 0 and shape[2] == self.insize and self.hintBatchSize in (None, shape[1])
         self._expect(fits, f"(T, {self.hintBatchSize or 'N'}, {self.insize}), time first", shape)
-        if self.getSequences:
-            return (*shape[:2], self.descRnn.directions * self.hsize)
-        return [(shape[1], self.hsize)] * 2 if self.direction == DirectionMode.bi else (shape[1], self.hsize)
+        return self._shapeAfter(Recur(self.descRnn, bool(self.getSequences)), shape)
 
     def gradShapeFrom(self, shape: Any) -> Shape:
         if self.getSequences:
@@ -180,29 +160,6 @@ class RNN(WeightedModule):
         steps, weights = shape[0] * shape[1], self.descRnn.stacked(self.W)
         first = sum(part.w.size for part in weights[: self.descRnn.directions])
         return steps * first, steps * (sum(part.w.size + part.r.size for part in weights) - first), 0
-
-    def _ends(self, sequence: GPUArray) -> list[GPUArray]:
-        """Views of each direction's last state."""
-        return [sequence[-1, :, : self.hsize], sequence[0, :, self.hsize :]][: self.descRnn.directions]
-
-    def _throughTime(self, grad: Any, wantInput: bool = True) -> GPUArray | None:
-        """Set `dw`, and return the input's gradient."""
-        dtype, directions = np.promote_types(self.calctype, np.float32), self.descRnn.directions
-        dy: Any = widened(grad) if self.getSequences else zeros(self.fulldata.shape, dtype)
-        if not self.getSequences:
-            for view, part in zip(self._ends(dy), grad if directions > 1 else [grad], strict=True):
-                view.set(part)
-
-        dw = empty(self.W.shape, dtype)
-        into = self.descRnn.stacked(dw)
-        for layer, (drop, sweeps) in reversed(list(enumerate(self._layers))):
-            dx = zeros((*dy.shape[:2], into[layer * directions].w.shape[1]), dtype) if layer or wantInput else None
-            isOurs = directions == 1 and dy is not grad
-            for j, part in enumerate([dy] if isOurs else split(dy, [self.hsize] * directions, axis=2)):
-                sweeps[j].backward(part, into[layer * directions + j], dx)
-            dy = None if dx is None else drop(dx)
-        self._unroundedDw, self.dw = dw, asType(dw, self.W.dtype)
-        return None if dy is None else asType(dy, self.W.dtype)
 
 
 def acquireRnnParams(descRnn: RnnLayout, w: GPUArray) -> tuple[GPUArray, list[Params]]:

@@ -1,10 +1,10 @@
 from typing import Any
 
 from puzzle.device.array import GPUArray, Shape
-from puzzle.kernels.softmax import softmax, softmaxBackward
 from puzzle.modules.pointwise import SameShapeModule
 from puzzle.notices import warnOnce
-from puzzle.ops.ranges import asProbabilities
+from puzzle.ops.softmax import Softmax
+from puzzle.plan.trace import Array
 
 
 class SoftMax(SameShapeModule):
@@ -15,15 +15,12 @@ class SoftMax(SameShapeModule):
 
     gradUsesOutData = True
     _readsOutput = True
-    _unreadByBackward = ("inData",)
+    _rereadsInput = False
 
-    def updateData(self, data: GPUArray) -> None:
-        if data.shape[1] == 1:
+    def forward(self, x: Array) -> Array:
+        if x.shape[1] == 1:
             warnOnce(self, "one class", "over one class it gives only ones; for two classes, give it two, or use BCE")
-        self.data = asProbabilities(softmax(data), "SoftMax")
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = softmaxBackward(self.data, grad)
+        return Softmax()(x)
 
     def _checkShape(self, shape: Shape) -> None:
         self._expect(len(shape) > 1, "(N, C, ...)", shape)

@@ -2,9 +2,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from puzzle.arguments import integers, several
-from puzzle.device.array import GPUArray, Shape
-from puzzle.kernels.resample import warp, warpBackward
+from puzzle.device.array import Shape
 from puzzle.modules.layer import Layer
+from puzzle.ops.resample import Warp
+from puzzle.plan.trace import Array
 
 
 class SpatialTf(Layer):
@@ -15,17 +16,13 @@ class SpatialTf(Layer):
     """
 
     _takesLists = True
-    _unreadByBackward = ("data",)
 
     def __init__(self, shape: Sequence[int] | None = None, name: str | None = None) -> None:
         super().__init__(name)
         self.shape = None if shape is None else several(self, "shape", integers(self, "shape", shape), 3)
 
-    def updateData(self, data: list[GPUArray]) -> None:
-        self.data = warp(*data, (self.shape or data[0].shape)[-2:])
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = warpBackward(*self.inData, grad)
+    def forward(self, data: list[Array]) -> Array:
+        return Warp(tuple(self.shape[-2:]) if self.shape else None)(*data)
 
     def dataShapeFrom(self, shape: Any) -> Shape:
         images, theta = self._expectList(shape, 2)

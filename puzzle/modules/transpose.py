@@ -1,35 +1,24 @@
 """New orders of the axes, as in NumPy. The results are C-contiguous copies."""
 
 from collections.abc import Sequence
-
-import numpy as np
+from typing import Any
 
 from puzzle.arguments import integer, integers
-from puzzle.device.array import GPUArray, Shape, isContiguous, permuted
+from puzzle.device.array import Shape
 from puzzle.errors import ModuleError
-from puzzle.kernels.layout import contiguous
 from puzzle.kernels.rearrange import axisIndex
 from puzzle.modules.construction import ConflictError
-from puzzle.modules.layer import Layer
-from puzzle.ops.ranges import keepingRange
+from puzzle.modules.layer import SingleOpLayer
+from puzzle.ops.arrange import Permute
 
 
-class Permutation(Layer):
-    _unreadByBackward = ("inData", "data")
+class Permutation(SingleOpLayer):
+    def gradShapeFrom(self, shape: Shape) -> Any:
+        return self._shapeAfter(self._op(shape).inverse, shape)
 
-    def updateData(self, data: GPUArray) -> None:
-        self.data = keepingRange(_copied(permuted(data, self._order(data.ndim))), data)
-
-    def updateGrad(self, grad: GPUArray) -> None:
-        self.grad = _copied(permuted(grad, _inverse(self._order(grad.ndim))))
-
-    def dataShapeFrom(self, shape: Shape) -> Shape:
+    def _op(self, shape: Shape) -> Permute:
         with self._blamed():
-            return tuple(shape[axis] for axis in self._order(len(shape)))
-
-    def gradShapeFrom(self, shape: Shape) -> Shape:
-        with self._blamed():
-            return tuple(shape[axis] for axis in _inverse(self._order(len(shape))))
+            return Permute(tuple(self._order(len(shape))))
 
     def _order(self, ndim: int) -> Sequence[int]:
         """For each axis of the output, the input's."""
@@ -50,7 +39,7 @@ class Transpose(Permutation):
                 order = self._order(len(self.axes))
             if len(set(order)) != len(order):
                 raise ModuleError(f"{self}: axes must name each axis once, got {axes}")
-            self.invaxes = _inverse(order)
+            self.invaxes = list(Permute(tuple(order)).inverse.order)
 
     def _order(self, ndim: int) -> Sequence[int]:
         if self.axes is None:
@@ -85,11 +74,3 @@ class MoveAxis(Permutation):
         order = list(range(ndim))
         order.insert(axisIndex(self.dst, ndim), order.pop(axisIndex(self.src, ndim)))
         return order
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return np.argsort(order).tolist()  # type: ignore[no-any-return]
-
-
-def _copied(view: GPUArray) -> GPUArray:
-    return view.copy() if isContiguous(view) else contiguous(view)

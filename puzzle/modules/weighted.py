@@ -16,7 +16,6 @@ SWITCHES = {"useW": "W", "useBias": "b"}
 
 
 class WeightedModule(Layer):
-    _unreadByBackward = ("data",)
     _switchedOff: Mapping[str, Variable] = {}
 
     def __init__(self, name: str | None, useBias: bool, useW: bool = True) -> None:

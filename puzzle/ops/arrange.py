@@ -1,12 +1,28 @@
 """Moving elements without arithmetic."""
 
 import math
+from types import EllipsisType
 
-from puzzle.device.array import GPUArray, Shape
+import numpy as np
+
+from puzzle.device.array import GPUArray, Shape, allocate, isContiguous, permuted
 from puzzle.errors import ArrayError
 from puzzle.kernels.layout import contiguous
-from puzzle.kernels.rearrange import concatenate, joinedShape, split
+from puzzle.kernels.rearrange import (
+    concatenate,
+    joinedShape,
+    padConstant,
+    paddedShape,
+    padReflect,
+    padReflectBackward,
+    split,
+    splitShapes,
+    unpad,
+)
 from puzzle.ops.op import Op, Spec, Target
+from puzzle.ops.pointwise import Span
+from puzzle.ops.ranges import keepingRange
+from puzzle.ops.targets import putEach
 
 
 class Reshape(Op):
@@ -43,6 +59,77 @@ class Join(Op):
         return concatenate(parts, self.axis), [part.shape[self.axis] for part in parts]
 
     def backward(self, sizes: list[int], dy: GPUArray, *targets: Target | None) -> None:
-        for target, part in zip(targets, split(dy, sizes, self.axis), strict=True):
-            if target is not None:
-                target.put(part)
+        putEach(targets, split(dy, sizes, self.axis))
+
+
+class Cut(Op):
+    """Into copies of the given `sizes` along an axis."""
+
+    axis: int
+    sizes: Shape
+
+    def infer(self, x: Spec) -> list[Spec]:
+        return [Spec(shape, x.dtype) for shape in splitShapes(x.shape, self.sizes, self.axis)]
+
+    def forward(self, x: GPUArray) -> tuple[list[GPUArray], None]:
+        return split(x, self.sizes, self.axis), None
+
+    def backward(self, saved: None, dy: list[GPUArray], dx: Target) -> None:
+        dx.put(concatenate(dy, self.axis))
+
+
+class Permute(Op):
+    """A C-contiguous copy, whose axis i is axis `order[i]` of x."""
+
+    order: Shape
+
+    @property
+    def inverse(self) -> "Permute":
+        return Permute(tuple(sorted(range(len(self.order)), key=self.order.__getitem__)))
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(tuple(x.shape[axis] for axis in self.order), x.dtype)
+
+    def forward(self, x: GPUArray) -> tuple[GPUArray, None]:
+        view = permuted(x, self.order)
+        return keepingRange(view.copy() if isContiguous(view) else contiguous(view), x), None
+
+    def backward(self, saved: None, dy: GPUArray, dx: Target) -> None:
+        dx.put(self.inverse(dy))
+
+
+class TakePart(Op):
+    """A copy of x[index]. Each slice of the index is given as a `Span`."""
+
+    parts: tuple[Span | int | EllipsisType, ...]
+
+    @property
+    def index(self) -> tuple[slice | int | EllipsisType | None, ...]:
+        return tuple(slice(*part) if isinstance(part, tuple) else part for part in self.parts)
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(np.broadcast_to(False, x.shape)[self.index].shape, x.dtype)
+
+    def forward(self, x: GPUArray) -> tuple[GPUArray, Shape]:
+        return x[self.index].copy(), x.shape
+
+    def backward(self, shape: Shape, dy: GPUArray, dx: Target) -> None:
+        whole = allocate(shape, dy.dtype).fill(0)
+        whole[self.index].set(dy)
+        dx.put(whole)
+
+
+class Pad(Op):
+    """Adds (before, after) to each axis from 2 on: of the value `fill`, or with None of a mirror image."""
+
+    margins: tuple[tuple[int, int], ...]
+    fill: float | None = 0.0
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(paddedShape(x.shape, self.margins), x.dtype)
+
+    def forward(self, x: GPUArray) -> tuple[GPUArray, None]:
+        return padReflect(x, self.margins) if self.fill is None else padConstant(x, self.margins, self.fill), None
+
+    def backward(self, saved: None, dy: GPUArray, dx: Target) -> None:
+        dx.put((padReflectBackward if self.fill is None else unpad)(dy, self.margins))

@@ -1,7 +1,7 @@
 """Batch normalisation, with the shortcut and the activation that its kernels take in."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from puzzle.device.array import GPUArray
 from puzzle.kernels.formula import Value, sqrt, where
@@ -9,6 +9,7 @@ from puzzle.kernels.fused import elementwise
 from puzzle.kernels.norm import batchMoments
 from puzzle.kernels.norm_block import Clamp, normBlock, normBlockBackward
 from puzzle.ops.op import Op, Target, mayOverwrite
+from puzzle.ops.targets import putEach
 
 
 @elementwise
@@ -67,10 +68,7 @@ class BatchNorm(Op):
             movedStatistics(mean, var, centre, variance, *tracking[2:], out=(mean, var, *tracking[:2]))
         return y, BatchNormSaved(x, y if self.adds and self.clamp else None, centre, invStd, scale, bias)
 
-    def backward(self, saved: BatchNormSaved, dy: GPUArray, *targets: Any) -> None:
+    def backward(self, saved: BatchNormSaved, dy: GPUArray, *targets: Target | None) -> None:
         x, y, *perMap = saved
         found = normBlockBackward(x, y, dy, *perMap, self.clamp, self.tracks, self.adds, mayOverwrite(dy))  # type: ignore[call-arg, arg-type]
-        target: Target | None
-        for target, gradient in zip(targets, found, strict=False):  # Of x, the shortcut, scale and bias.
-            if target is not None and gradient is not None:
-                target.put(gradient)
+        putEach(targets, found)  # Of x, the shortcut, scale and bias.

@@ -9,6 +9,7 @@ from puzzle.kernels.broadcast import repeatTo
 from puzzle.kernels.formula import Value
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.random import drawIntegers
+from puzzle.kernels.vector import add, multiply
 from puzzle.ops.op import Op, Spec, Target
 from puzzle.ops.pointwise import Span, confined
 
@@ -66,3 +67,20 @@ class Drop(Op):
         rands = saved.rands.reshape(saved.shape)
         rands = rands if rands.shape == array.shape else repeatTo(rands, array.shape)
         return confined(keepBelow, self.span, array, rands, partitionFor(self.p, rands.dtype), 1 / (1 - self.p))
+
+
+class NoiseSaved(NamedTuple):
+    rands: GPUArray
+
+
+class Inject(Op):
+    """y = x * rands if it `multiplies`, else x + rands; on a `span` of the flattened array or on all of it."""
+
+    multiplies: bool
+    span: Span = None
+
+    def forward(self, x: GPUArray, rands: GPUArray) -> tuple[GPUArray, NoiseSaved]:
+        return confined(multiply if self.multiplies else add, self.span, x, rands), NoiseSaved(rands)
+
+    def backward(self, saved: NoiseSaved, dy: GPUArray, dx: Target, _: None) -> None:
+        dx.put(confined(multiply, self.span, dy, saved.rands) if self.multiplies else dy)

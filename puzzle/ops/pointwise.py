@@ -1,12 +1,17 @@
 """Arithmetic on each element."""
 
+import functools
 from typing import NamedTuple
 
+import numpy as np
+
 from puzzle.device.array import GPUArray
-from puzzle.kernels.formula import Value, where
+from puzzle.kernels.formula import Value, sign, where
 from puzzle.kernels.fused import Argument, ElementwiseKernel, elementwise
-from puzzle.kernels.vector import addAll, wherePositive
-from puzzle.ops.op import Op, Target, mayOverwrite
+from puzzle.kernels.portable import asType
+from puzzle.kernels.vector import addAll, affine, multiply, wherePositive
+from puzzle.ops.op import Op, Spec, Target, mayOverwrite
+from puzzle.ops.ranges import keepingRange
 
 Span = tuple[int | None, int | None, int | None] | None  # A slice, in a form that can be an op's field.
 
@@ -49,3 +54,74 @@ class AddAll(Op):
             dy = wherePositive(dy, saved.y, out=dy if mayOverwrite(dy) else None)  # type: ignore[arg-type]
         for target in filter(None, targets):
             target.put(dy)
+
+
+class MultiplyAll(Op):
+    """The product of arrays of one shape."""
+
+    def forward(self, *factors: GPUArray) -> tuple[GPUArray, tuple[GPUArray, ...]]:
+        return functools.reduce(multiply, factors), factors
+
+    def backward(self, factors: tuple[GPUArray, ...], dy: GPUArray, *targets: Target | None) -> None:
+        for place, target in enumerate(targets):
+            if target is not None:
+                target.put(functools.reduce(multiply, factors[:place] + factors[place + 1 :], dy))
+
+
+class Affine(Op):
+    """y = a * x + b, for two numbers."""
+
+    def forward(self, x: GPUArray, a: Argument, b: Argument) -> tuple[GPUArray, Argument]:
+        return _inTypeOfFirst(affine, x, a, b), a
+
+    def backward(self, a: Argument, dy: GPUArray, dx: Target, *numbers: None) -> None:
+        dx.put(_inTypeOfFirst(multiply, dy, a))
+
+
+def _inTypeOfFirst(kernel: ElementwiseKernel, array: GPUArray, *numbers: Argument) -> GPUArray:
+    """Numbers arrive as float64 arrays of no dimensions, which would widen another such array."""
+    result: GPUArray = kernel(array, *numbers)
+    return result if array.ndim else asType(result, array.dtype)
+
+
+class Convert(Op):
+    """To another float type."""
+
+    dtype: np.dtype
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(x.shape, self.dtype)
+
+    def forward(self, x: GPUArray) -> tuple[GPUArray, np.dtype]:
+        return keepingRange(asType(x, self.dtype), x), x.dtype
+
+    def backward(self, dtype: np.dtype, dy: GPUArray, dx: Target) -> None:
+        dx.put(asType(dy, dtype))
+
+
+@elementwise
+def addSign(g: Value, x: Value, factor: Value, scale: Value) -> Value:
+    return g + sign(x) * factor * scale
+
+
+@elementwise
+def addValue(g: Value, x: Value, factor: Value, scale: Value) -> Value:
+    return g + factor * scale * x
+
+
+class PenaltySaved(NamedTuple):
+    y: GPUArray
+    factor: Argument
+    scale: Argument
+
+
+class Penalize(Op):
+    """y = x. Its gradient gains factor * scale times x if it `squares`, and else times the sign of x."""
+
+    squares: bool
+
+    def forward(self, x: GPUArray, factor: Argument, scale: Argument) -> tuple[GPUArray, PenaltySaved]:
+        return x, PenaltySaved(x, factor, scale)
+
+    def backward(self, saved: PenaltySaved, dy: GPUArray, dx: Target, *numbers: None) -> None:
+        dx.put((addValue if self.squares else addSign)(dy, *saved))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puzzle.gpuarray import empty, to_gpu
-from puzzle.kernels.attention import Attention
+from puzzle.kernels.attention import attend, attendBackward, hiddenKeys
 from puzzle.kernels.norm import batchMoments
 from puzzle.kernels.norm_block import Clamp, normBlock, normBlockBackward
 from puzzle.kernels.recurrent import SWEEPS, RnnLayout
@@ -65,7 +65,9 @@ def test_attention(heads, queries, keys, size, flags, threads, rng):
 
     def run(dtype):
         *projections, gradient, factors = (to_gpu(array.astype(dtype)) for array in (q, k, v, dy, kept))
-        layer = Attention(projections, heads, to_gpu(mask) if masked else None, causal, factors if drops else None)
-        return layer.weights, layer.output, *layer.backward(gradient)
+        factors, allowed = factors if drops else None, to_gpu(mask) if masked else None
+        hidden = hiddenKeys(projections[0], keys, allowed, causal) if masked or causal else None
+        weights, output = attend(*projections, heads, hidden, factors)
+        return weights, output, *attendBackward(*projections, weights, factors, gradient)
 
     assertAgreesWithFloat64(run, threads)
