@@ -39,7 +39,6 @@ class BatchNormND(Normalizer):
     _kernelAttrs = ("mean", "var")
     _counters = ("numOfProps",)
     _sizeOptions = ("maps", "size")
-    _freshGradients: ClassVar = {"scale": "scalegrad", "bias": "biasgrad"}
     _isRestarted = False  # The program has set the count back, so that the next batch replaces the statistics.
     _rank: ClassVar[int]
 

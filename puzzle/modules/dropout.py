@@ -8,7 +8,7 @@ from puzzle.gpuarray import empty
 from puzzle.kernels.random import RandomGenerator, globalRng
 from puzzle.modules.pointwise import PointwiseModule
 from puzzle.modules.transient import Transient
-from puzzle.ops.noise import DrawMask, Drop, keepBelow, maskSpec, partitionFor
+from puzzle.ops.noise import DrawMask, Drop, maskSpec, partitionFor
 from puzzle.ops.op import Spec
 from puzzle.ops.pointwise import spanOf
 from puzzle.plan.trace import Array
@@ -62,16 +62,3 @@ class Dropout2D(Dropout):
 
     def _checkShape(self, shape: Shape) -> None:
         self._expectMaps(shape, 2)
-
-
-class RandomDrop:
-    """Dropout inside another layer: one mask, to apply to the data and later to its gradient."""
-
-    def __init__(self, shape: Shape, p: float, batchAxis: int = 0) -> None:
-        self._p, self._rands = p, empty(shape if p else 0, np.uint32)
-        if p:
-            globalRng._fill(self._rands, batchAxis)
-
-    def __call__(self, array: GPUArray) -> GPUArray:
-        partition = np.uint32((1 - self._p) * np.iinfo(np.uint32).max)
-        return keepBelow(array, self._rands, partition, 1 / (1 - self._p)) if self._p else array
