@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, allocate, permuted, readable, wrap, writable
+from puzzle.device.array import GPUArray, Shape, allocate, dataToRead, permuted, readable, wrap, writable
 from puzzle.kernels.conv import ConvAlgo, Convolution, conv2d, conv2dBackward
-from puzzle.kernels.dispatch import tunable, tunableInAnyType
+from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.layout import asImages, asRows, channelsLast, emptyChannelsLast, fromImages
 from puzzle.kernels.matrix import sumColumns
+from puzzle.kernels.repeating import repeatable
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.kernels.window import WindowND, windowOver
 
@@ -123,13 +124,13 @@ def _forward(
 
 def _imagesGradient(dy: GPUArray, w: GPUArray, shape: Shape, conv: ConvolutionND, algo: ConvAlgo | None) -> GPUArray:
     nothing = allocate((), dy.dtype)
-    unread = wrap(np.broadcast_to(readable(nothing), conv.imagesShape(shape)), nothing._storage)
+    unread = wrap(np.broadcast_to(dataToRead(nothing), conv.imagesShape(shape)), nothing._storage)
     dx = conv2dBackward(unread, _planarFilters(w), asImages(dy), conv.planar, algo)
     assert dx is not None
     return dx
 
 
-@tunableInAnyType
+@repeatable
 @np.errstate(all="ignore")
 def addBias(y: GPUArray, bias: GPUArray) -> None:
     """Add one value for each map, in place."""

@@ -5,8 +5,9 @@ import numpy as np
 from puzzle.device.array import GPUArray, Shape, readable, to_gpu, writable
 from puzzle.device.recall import recalled
 from puzzle.kernels.checks import checkPositions
-from puzzle.kernels.dispatch import tunableInAnyType, tunedVersion
+from puzzle.kernels.dispatch import tunedVersion
 from puzzle.kernels.portable import portable
+from puzzle.kernels.repeating import repeatable
 
 
 @portable
@@ -48,7 +49,7 @@ def unpoolBackward(dy: np.ndarray, places: np.ndarray) -> np.ndarray:
     return np.where(places >= 0, dy.reshape(-1)[places], 0)
 
 
-@tunableInAnyType
+@repeatable
 def lookUp(table: GPUArray, indices: GPUArray) -> GPUArray:
     """table[indices], with zeros for the index -1. The indices are in range."""
     rows = GPUArray((*indices.shape, table.shape[1]), table.dtype)
@@ -58,7 +59,7 @@ def lookUp(table: GPUArray, indices: GPUArray) -> GPUArray:
     return rows
 
 
-@tunableInAnyType
+@repeatable
 @np.errstate(all="ignore")
 def lookUpBackward(dy: GPUArray, indices: GPUArray, dtable: GPUArray, scale: float, momentum: float) -> None:
     """dtable = momentum * dtable + scale * (for each row, the sum of dy where it was picked)."""

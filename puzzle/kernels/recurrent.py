@@ -10,9 +10,8 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from puzzle.device.array import GPUArray, Shape, permuted, readable, writable
+from puzzle.device.array import GPUArray, Shape, copyInto, permuted
 from puzzle.errors import ArrayError
-from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.formula import Value, exp, tanh, where
 from puzzle.kernels.fused import ElementwiseKernel, elementwise
 from puzzle.kernels.layout import contiguous
@@ -210,11 +209,6 @@ def gruStepBack(r: Value, z: Value, n: Value, hn: Value, before: Value, dh: Valu
     return dr, dz, dn, dr, dz, dn * r, dh * z
 
 
-@tunable
-def startTerms(terms: GPUArray, bias: GPUArray) -> None:
-    writable(terms)[...] = readable(bias)[:, None]
-
-
 class GruSweep(Sweep):
     """The reset gate multiplies the state's term of the candidate, so those terms are kept apart."""
 
@@ -225,7 +219,7 @@ class GruSweep(Sweep):
 
     def _forward(self, h: GPUArray) -> None:
         self._terms, gates = self._emptyGates(), self._each(self._gates)
-        startTerms(self._terms, self._weights.br)
+        copyInto(self._terms, self._weights.br[:, None])
         inputs = [*gates, *self._each(self._terms), self._h[self._earlier]]
         self._recur(False, h, self._terms, gruStep, inputs, [*gates, h])
 
