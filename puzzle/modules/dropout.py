@@ -62,3 +62,7 @@ class Dropout2D(Dropout):
 
     def _checkShape(self, shape: Shape) -> None:
         self._expectMaps(shape, 2)
+
+
+class RandomDrop:
+    """Only a name, which an RNN that version 0.1.0 pickled after a pass needs in order to load."""
