@@ -65,3 +65,7 @@ def _dropped(weights: GPUArray, kept: GPUArray | None) -> GPUArray:
 
 def _rows(array: GPUArray) -> GPUArray:
     return array.reshape(-1, array.shape[-1])
+
+
+class Attention:
+    """Only a name, which a layer that version 0.1.0 pickled after a pass needs in order to load."""

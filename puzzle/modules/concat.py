@@ -5,8 +5,8 @@ from typing import Any
 
 from puzzle.arguments import integer, integers, several, wholeNumber
 from puzzle.device.array import Shape
-from puzzle.kernels.rearrange import axisIndex, joinedShape, splitShapes, withSize
-from puzzle.modules.layer import Layer
+from puzzle.kernels.rearrange import axisIndex, joinedShape, withSize
+from puzzle.modules.layer import Layer, SingleOpLayer
 from puzzle.ops.arrange import Cut, Join, Pad
 from puzzle.plan.trace import Array
 
@@ -32,7 +32,7 @@ class Concat(AlongAxis):
             return joinedShape(self._expectList(shape), self.axis)
 
 
-class Split(AlongAxis):
+class Split(AlongAxis, SingleOpLayer):
     """Cuts an array along an axis into a list. `sections` are the parts' sizes, and add up to the whole."""
 
     def __init__(self, axis: int, sections: Sequence[int], name: str | None = None) -> None:
@@ -40,16 +40,12 @@ class Split(AlongAxis):
         sizes = integers(self, "sections", sections)
         self.sections = several(self, "sections", sizes, len(sizes) or 1, least=0)
 
-    def forward(self, x: Array) -> Any:
-        return Cut(self.axis, tuple(self.sections))(x)
-
-    def dataShapeFrom(self, shape: Shape) -> list[Shape]:
-        with self._blamed():
-            return splitShapes(shape, self.sections, self.axis)
-
     def gradShapeFrom(self, shape: Any) -> Shape:
         with self._blamed():
             return joinedShape(self._expectList(shape, len(self.sections)), self.axis)
+
+    def _op(self, shape: Shape) -> Cut:
+        return Cut(self.axis, tuple(self.sections))
 
 
 class Tile(AlongAxis):

@@ -32,12 +32,14 @@ class Project(Op):
         return [y for y, _ in passes], [saved for _, saved in passes]
 
     def backward(self, saved: list[DenseSaved], dy: list[GPUArray], *targets: Target | None) -> None:
+        sums: dict[Target, GPUArray] = {}
         for part, gradient, (dx, dw, db) in zip(saved, dy, self._parts(targets), strict=True):
             Dense().backward(part, gradient, None, dw, db)
-            if dx is not None and dx.gradient is None:
-                dx.put(likeRows(matmul(asMatrix(gradient), part.w, transposeB=True), gradient))
-            elif dx is not None:
-                matmul(asMatrix(gradient), part.w, asMatrix(dx.gradient), transposeB=True, beta=1.0)
+            if dx is not None:
+                sums[dx] = matmul(asMatrix(gradient), part.w, sums.get(dx), transposeB=True, beta=float(dx in sums))
+        for source, part in dict(zip(self.sources, saved, strict=True)).items():
+            if (dx := targets[6 + source]) is not None:
+                dx.put(likeRows(sums[dx], part.x))
 
     def _parts(self, items: tuple[Any, ...]) -> list[tuple[Any, Any, Any]]:
         """(x, w, b) of each product."""

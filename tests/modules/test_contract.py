@@ -12,7 +12,10 @@ from puzzle import containers, modules
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels import portableKernels
 from puzzle.modules import Module, ModuleError, Penalty
+from puzzle.modules.passes import capture
 from puzzle.nesting import arraysIn, mapArrays, shapesOf
+from puzzle.plan.reverse import Reverse
+from puzzle.plan.trace import Trace
 from tests.helpers import assertClose, flat, laidOut, normal, numericGradient, stateOf
 from tests.modules.cases import CASES, draw
 
@@ -257,3 +260,46 @@ def test_an_empty_batch_gives_an_empty_result(case, spec):
 
     assert shapesOf(g) == module.dataShapeFrom(shapesOf(x))
     assert [array.shape for array in flat(module._inputGradient())] == [array.shape for array in flat(x)]
+
+
+def test_a_trace_gives_what_a_plain_call_does(case):
+    module, x, g = case
+    twin, (x, g) = copy.deepcopy(module), mapArrays(to_gpu, [x, g])
+    y, dx, gradients = run(twin, x, g)
+
+    puzzle.seed(1)
+    trace = Trace()
+    inputs = mapArrays(lambda array: trace.input(array, isTracked=True), x)
+    outputs = capture(module, inputs, trace)
+    traced = flat(trace.valuesOf(outputs))
+    slots = [array.slot for array in arraysIn(inputs)]
+    reverse = Reverse(trace.tape, slots, True, 1.0, 0.0)
+    for output, gradient in zip(arraysIn(outputs), arraysIn(g), strict=True):
+        reverse.seed(output.slot, gradient)
+    reverse.run()
+    found = [reverse.gradientOf(slot).get() for slot in slots[: len(dx)]]
+
+    learned = [var.grad.get() for var in module.getVarTable()]
+    for actual, expected in pairs([traced, found, learned], [y, dx, gradients]):
+        assertClose(actual, expected)
+
+
+def test_a_subclass_may_call_each_pass_of_its_base(case):
+    module, x, g = case
+    base, twin = type(module), copy.deepcopy(module)
+
+    class Doubling(base):
+        def updateData(self, data):
+            super().updateData(data)
+
+        def updateGrad(self, grad):
+            super().updateGrad(grad)
+
+        def accGradParams(self, grad, scale=1.0, momentum=0.0):
+            super().accGradParams(grad, 2 * scale, momentum)
+
+    object.__setattr__(twin, "__class__", Doubling)
+    scale = 2.0 if module._children() is None else 1.0  # A container's backward goes straight to its children.
+
+    for actual, expected in pairs(run(twin, x, g), run(module, x, g, scale=scale)):
+        assert_array_equal(actual, expected)
