@@ -204,6 +204,7 @@ class Trace:
     steps: tuple[Step, ...]
     results: tuple[int, ...]
     returnsTuple: bool
+    keepsDenormals: bool = False  # As NumPy does. Otherwise a tuned loop flushes them, which can be much quicker.
 
 
 def trace(formula: Callable[..., Any], arity: int | None = None) -> Trace:
@@ -221,7 +222,8 @@ def trace(formula: Callable[..., Any], arity: int | None = None) -> Trace:
         if id(pending.pop()) not in numbers:
             numbers[id(value)] = len(numbers)
             steps.append(Step(value.operation, tuple(numbers[id(x)] for x in value.operands), value.literal))
-    return Trace(len(arguments), tuple(steps), tuple(numbers[id(x)] for x in results), isinstance(returned, tuple))
+    places, keepsDenormals = tuple(numbers[id(x)] for x in results), hasattr(formula, "keepsDenormals")
+    return Trace(len(arguments), tuple(steps), places, isinstance(returned, tuple), keepsDenormals)
 
 
 def withArguments(formula: Trace, constants: Sequence[int]) -> Trace:
@@ -231,7 +233,7 @@ def withArguments(formula: Trace, constants: Sequence[int]) -> Trace:
     renumbered = {old: new for new, old in enumerate(order)}.__getitem__
     steps = (replace(formula.steps[n], operands=tuple(map(renumbered, formula.steps[n].operands))) for n in kept)
     results = tuple(map(renumbered, formula.results))
-    return Trace(formula.arguments + len(constants), tuple(steps), results, formula.returnsTuple)
+    return replace(formula, arguments=formula.arguments + len(constants), steps=tuple(steps), results=results)
 
 
 def isFixed(formula: Callable[..., Any]) -> bool:
@@ -256,6 +258,12 @@ def withArity(formula: Callable[..., Any], arity: int) -> Callable[..., Any]:
     parameters = [inspect.Parameter(f"x{n}", inspect.Parameter.POSITIONAL_ONLY) for n in range(arity)]
     counted.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return counted
+
+
+def keepingDenormals(formula: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a formula that NumPy computes for small arrays, so that its result does not depend on the size."""
+    formula.keepsDenormals = True  # type: ignore[attr-defined]
+    return formula
 
 
 def comparesIntegers(step: Step, types: list[np.dtype]) -> bool:

@@ -34,7 +34,7 @@ EXPORT void loop(void *const *arrays, const double *scalars, Index begin, Index 
     for (Index i = begin; i < end; i++) {{
 {body}
     }}
-}}
+{after}}}
 """
 
 
@@ -100,7 +100,10 @@ def _compile(formula: Trace, signature: Signature) -> Any:
 
 
 def writeLoop(formula: Trace, signature: Signature) -> str:
-    before, body = [], []
+    before, body, after = [], [], ""
+    if formula.keepsDenormals:
+        before += ["const uint64_t mode = floatMode();", "setFloatMode(mode & ~(uint64_t)FLUSH_DENORMALS);"]
+        after = "    setFloatMode(mode);\n"
     arrays = scalars = 0
     for number, (isArray, dtype) in enumerate(signature):
         kind = {"f": "float", "b": "uint8_t"}.get(dtype.kind, f"{dtype.name}_t")
@@ -115,7 +118,9 @@ def writeLoop(formula: Trace, signature: Signature) -> str:
     for index, number in enumerate(formula.results):
         before.append(f"float *out{index} = arrays[{arrays + index}];")
         body.append(f"out{index}[i] = v{number};")
-    return LOOP.format(before="\n".join(f"    {x}" for x in before), body="\n".join(f"        {x}" for x in body))
+    return LOOP.format(
+        before="\n".join(f"    {x}" for x in before), body="\n".join(f"        {x}" for x in body), after=after
+    )
 
 
 def _literal(value: float) -> str:

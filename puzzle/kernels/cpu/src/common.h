@@ -149,3 +149,23 @@ INLINE void *take(Arena *arena, Index bytes)
 INLINE float *takeFloats(Arena *arena, Index count) { return take(arena, count * sizeof(float)); }
 INLINE double *takeDoubles(Arena *arena, Index count) { return take(arena, count * sizeof(double)); }
 INLINE Index *takeIndices(Arena *arena, Index count) { return take(arena, count * sizeof(Index)); }
+
+/* The thread's floating-point mode, and the bits of it that flush denormals to zero. */
+#if defined(__x86_64__)
+#define FLUSH_DENORMALS 0x8040u
+INLINE uint64_t floatMode(void) { return __builtin_ia32_stmxcsr(); }
+INLINE void setFloatMode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+#elif defined(__aarch64__)
+#define FLUSH_DENORMALS (1u << 24)
+INLINE uint64_t floatMode(void)
+{
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+INLINE void setFloatMode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+#define FLUSH_DENORMALS 0u
+INLINE uint64_t floatMode(void) { return 0; }
+INLINE void setFloatMode(uint64_t mode) { (void)mode; }
+#endif

@@ -56,8 +56,9 @@ INLINE float floatTanh(float x)
 INLINE float floatLog(float x)
 {
     /* x = m 2^n with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh((m - 1) / (m + 1)). */
-    int32_t power = (int32_t)(bitsOf(x) - bitsOf(0.70710678f)) >> 23;
-    float n = power, m = fromBits(bitsOf(x) - ((uint32_t)power << 23));
+    uint32_t bits = bitsOf(x < 0x1p-126f ? x * 0x1p23f : x); /* A denormal has no exponent to read. */
+    int32_t power = (int32_t)(bits - bitsOf(0.70710678f)) >> 23;
+    float n = x < 0x1p-126f ? power - 23 : power, m = fromBits(bits - ((uint32_t)power << 23));
     float s = (m - 1.0f) / (m + 1.0f), z = s * s;
     float series = 2.0f * s + s * z * (2.f / 3 + z * (2.f / 5 + z * (2.f / 7 + z * (2.f / 9))));
     float result = n * LN2_HIGH + (series + n * LN2_LOW);

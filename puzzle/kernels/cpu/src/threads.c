@@ -37,24 +37,10 @@ static struct {
 } pool;
 
 #if defined(__x86_64__)
-#define FLUSH_DENORMALS 0x8040u
-static uint64_t floatMode(void) { return __builtin_ia32_stmxcsr(); }
-static void setFloatMode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
 static void relax(void) { __builtin_ia32_pause(); }
 #elif defined(__aarch64__)
-#define FLUSH_DENORMALS (1u << 24)
-static uint64_t floatMode(void)
-{
-    uint64_t mode;
-    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-    return mode;
-}
-static void setFloatMode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
 static void relax(void) { __asm__ volatile("isb"); }
 #else
-#define FLUSH_DENORMALS 0u
-static uint64_t floatMode(void) { return 0; }
-static void setFloatMode(uint64_t mode) { (void)mode; }
 static void relax(void) {}
 #endif
 
