@@ -206,6 +206,7 @@ class GPUArray:
         return self._forReading()
 
     def _forSharing(self) -> Any:
+        self._storage.announceChange()
         self._storage.exported = True
         return self._forReading()
 
@@ -388,6 +389,8 @@ def countWrite(array: GPUArray) -> None:
     storage = array._storage
     if storage.readOnly:
         raise ArrayError(storage.readOnly)
+    if storage.beforeChange:
+        storage.announceChange()
     storage.version += 1
     if (recording := currentRecording.get()) is not None:
         recording.firstWrites.setdefault(storage, len(recording.calls))

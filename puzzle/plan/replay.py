@@ -63,6 +63,9 @@ class Replay:
 
     @np.errstate(all="ignore")
     def run(self, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> list[GPUArray]:
+        for storage, _ in self._writes:
+            if storage.beforeChange:
+                storage.announceChange()
         self._fill(inputs, numbers)
         begun = 0
         try:
