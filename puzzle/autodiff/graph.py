@@ -40,17 +40,17 @@ _serials = itertools.count()
 class Tape:
     """One differentiation in progress. While it is `active`, what is computed from its nodes keeps its inputs.
 
-    Elementwise work on large arrays is put off, so that `compute` can do a stretch of it at once. If it
-    `sparesResult`, so is any one number made of such work: that is often the loss, which nobody may read.
+    Elementwise work on large arrays is put off, so that `compute` can do a stretch of it at once. So is any one
+    number made of such work: that is often the loss, which nobody may read. A write to what it reads ends the wait.
 
     A tape with `twins` follows objects that the program holds, each by its id and through a node of its own.
     Its gradient may never be wanted, so it refuses nothing.
     """
 
-    __slots__ = ("_token", "active", "compute", "deferred", "departures", "holders", "labels", "sparesResult", "twins")
+    __slots__ = ("_token", "active", "compute", "deferred", "departures", "holders", "labels", "twins")
 
-    def __init__(self, compute: Callable[[Node], None], sparesResult: bool, departures: list[Node]) -> None:
-        self.compute, self.sparesResult, self.active = compute, sparesResult, False
+    def __init__(self, compute: Callable[[Node], None], departures: list[Node]) -> None:
+        self.compute, self.active = compute, False
         self.twins: dict[int, Node] = {}
         self.departures = departures  # Those whose values were taken where no gradient follows.
         self.labels: list[Any] = []  # The axes of the pandas objects that it has met.
@@ -107,6 +107,17 @@ def settle(nodes: Iterable[Node]) -> None:
     for node in nodes:
         if node.pending:
             node.tapes[0].compute(node)
+
+
+def areWatchable(inputs: Sequence[Node], kinds: str = "fbiu") -> bool:
+    """Another library's writes go unnoticed, and an array from another device must be refused at once."""
+    device = currentDevice()
+    for x in inputs:
+        if x.version is not None and (
+            x.dtype.kind not in kinds or x.value.device is not device or x.value._storage.exported
+        ):
+            return False
+    return True
 
 
 def isLone(node: Node) -> bool:
@@ -219,12 +230,13 @@ class Op:
 
     def canWait(self, inputs: Sequence[Node], shape: Shape, dtype: np.dtype) -> bool:
         """Whether it is worth fusing with its neighbours, or may never be needed."""
-        if dtype != SINGLE or math.prod(shape) != 1 or not any(x.pending and x.tapes[0].sparesResult for x in inputs):
-            return False
-        return all(x.isNumber or x.value.device is currentDevice() for x in inputs)
+        return dtype == SINGLE and math.prod(shape) == 1 and any(x.pending for x in inputs) and areWatchable(inputs)
 
     def _deferred(self, inputs: Sequence[Node], attrs: dict[str, Any], shape: Shape, dtype: np.dtype) -> Node:
         node = recorded(Node(shape, dtype, _placeholder(shape, dtype, currentDevice())), self, inputs, attrs)
+        for x in inputs:
+            if x.version is not None:
+                x.value._storage.beforeChange = beforeWriting
         if not isLone(node):
             Statistics.count(self.name)
             settle([x for x in inputs if x.pending and isLone(x)])  # Or each pass would sum it up anew.

@@ -12,7 +12,7 @@ from puzzle.autodiff.ops.structure import astype, broadcastTo
 from puzzle.autodiff.statistics import Statistics
 from puzzle.device.array import GPUArray, allocate, isContiguous
 from puzzle.kernels.dispatch import SINGLE
-from puzzle.kernels.formula import withArity
+from puzzle.kernels.formula import keepingDenormals, withArity
 from puzzle.kernels.portable import asType
 
 LONGEST_STRETCH = 100  # Bounds the time to compile one, and the number of its arguments.
@@ -140,4 +140,4 @@ def _kernelOf(recipe: Recipe, arity: int) -> Any:
             values.append(values[operands[0]] if op is astype else op.formula(*(values[n] for n in operands)))
         return values[-1]
 
-    return kernels.elementwise(withArity(formula, arity))
+    return kernels.elementwise(keepingDenormals(withArity(formula, arity)))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from puzzle.autodiff.graph import TABLE, Node, Tape, inOrder, isLone
+from puzzle.autodiff.graph import TABLE, Node, Tape, beforeWriting, inOrder, isLone
 from puzzle.autodiff.ops.elementwise import FEWEST_FOR_A_KERNEL
 from puzzle.autodiff.program import Program
 from puzzle.autodiff.reverse import gradients
@@ -32,6 +32,7 @@ def computePending(node: Node) -> None:
             (program, feeds), nodes = _forwardProgram(form, device), list(places)
             (node.value,) = program.run({stand: nodes[place].current() for place, stand in feeds})
     node.pending, node.version = 0, node.value._storage.version
+    node.value._storage.beforeChange = beforeWriting  # Other pending nodes may read it.
 
 
 def replayed(

@@ -56,7 +56,7 @@ class Trace:
         followed: Sequence[Any] = (),
     ) -> None:
         self._departures = list[Node]()
-        self._tape, self._twinTape = (Tape(computePending, not keepsResult, self._departures) for _ in range(2))
+        self._tape, self._twinTape = (Tape(computePending, self._departures) for _ in range(2))
         self._sources, self._twins, self._asFloats = list[Node](), list[Node | None](), asFloats
         self._twinTape.twins = {id(array): self._twinFor(array) for array in followed}
         with self._tape:
@@ -68,7 +68,7 @@ class Trace:
                         f"{getattr(function, '__name__', function)} returned None, which has no gradient"
                     )
                 self._outputs = list[Node]()
-                result = mapLeaves(self._noted, result)
+                result = mapLeaves(lambda output: self._noted(output, keepsResult), result)
                 if not keepsResult:
                     result = {}  # The tape computes whatever is still held when it ends.
         self.result = mapLeaves(lambda array: Array(_released(array._node)), result)
@@ -143,9 +143,9 @@ class Trace:
         self._twins.append(self._twinTape.twins.get(id(argument)))
         return standInFor(argument, source, function)
 
-    def _noted(self, output: Any) -> Array:
+    def _noted(self, output: Any, isKept: bool) -> Array:
         array = Array(nodesOf([output])[0])
-        if not (array._node.pending and self._tape.sparesResult):
+        if isKept or not array._node.pending:
             array._node.current()
         self._outputs.append(array._node)
         return array

@@ -1,5 +1,7 @@
 """Under a tape, elementwise work on large arrays waits until it is read."""
 
+import ctypes
+
 import numpy
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -8,7 +10,8 @@ import puzzle.autodiff.numpy as np
 from puzzle.autodiff import grad, grad_and_loss
 from puzzle.autodiff.ops.elementwise import FEWEST_FOR_A_KERNEL
 from puzzle.autodiff.statistics import Statistics
-from puzzle.gpuarray import to_gpu
+from puzzle.gpuarray import asarray, to_gpu
+from puzzle.kernels import elementwise
 
 ONES = numpy.ones(FEWEST_FOR_A_KERNEL, "f")
 
@@ -124,3 +127,49 @@ def test_what_a_function_kept_before_it_raised_outlasts_a_write():
     weights[:] = 0
 
     assert kept[0].item() == 4
+
+
+SIZES = pytest.mark.parametrize("size", [FEWEST_FOR_A_KERNEL - 1, FEWEST_FOR_A_KERNEL, 1 << 18])
+
+
+@SIZES
+@pytest.mark.parametrize(
+    ("function", "point", "slope"),
+    [
+        (lambda x: np.log1p(np.exp(x)), 88, 1),
+        (lambda x: np.log(np.exp(x)) * x / 100, -88, -1.76),
+        (lambda x: x * 1e30 * 1e-20 * 1e-20, 1, 1e-10),
+    ],
+)
+def test_a_gradient_passes_through_denormals_at_any_size(function, point, slope, size, useGpu):
+    if useGpu:
+        pytest.skip("CuPy flushes denormals at every size")
+    assert_allclose(grad(function)(numpy.full(size, point, "f")).asnumpy(), slope, rtol=1e-4)
+
+
+@SIZES
+@pytest.mark.parametrize("way", ["fill", "view", "kernel", "source", "export"])
+def test_a_buffer_may_be_refilled_after_use_at_any_size(way, size, useGpu):
+    if useGpu and way in ("source", "export"):
+        pytest.skip("NumPy shares only the CPU's memory")
+    host = numpy.ones(size, "f")
+    buffer = asarray(host) if way == "source" else to_gpu(host)
+    refill = {
+        "fill": lambda: buffer.fill(5),
+        "view": lambda: buffer[1:].set(5 * host[1:]),
+        "kernel": lambda: elementwise(lambda x: 5 * x)(buffer, out=buffer),
+        "source": lambda: host.fill(5),
+        "export": lambda: numpy.asarray(memoryOf(buffer)).fill(5),
+    }[way]
+
+    def loss(x):
+        y = x + buffer
+        refill()
+        return np.sum(y * y)
+
+    assert_array_equal(grad(loss)(numpy.ones(size, "f")).asnumpy(), 4)
+    assert buffer.get()[-1] == 5
+
+
+def memoryOf(array):
+    return (ctypes.c_float * array.size).from_address(array.ptr)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from puzzle import kernels
-from puzzle.autodiff.graph import BOOL, TABLE, Form, Node, Op, asFloat, constant, promoted, rules
+from puzzle.autodiff.graph import BOOL, TABLE, Form, Node, Op, areWatchable, asFloat, constant, promoted, rules
 from puzzle.autodiff.statistics import Statistics
 from puzzle.device.array import GPUArray, Shape, allocate, readable, wrap
 from puzzle.device.devices import CPU, currentDevice
@@ -48,8 +48,7 @@ class Elementwise(Op):
     def canWait(self, inputs: Sequence[Node], shape: Shape, dtype: np.dtype) -> bool:
         if math.prod(shape) < FEWEST_FOR_A_KERNEL or dtype != SINGLE or self.formula is None:
             return super().canWait(inputs, shape, dtype)
-        device = currentDevice()  # An array from elsewhere is refused at once, by `compute`.
-        return all(x.isNumber or (x.dtype.kind in "fb" and x.value.device is device) for x in inputs)
+        return areWatchable(inputs, "fb")
 
     def compute(
         self, inputs: Sequence[Node], values: list[Any], attrs: dict[str, Any], shape: Shape, dtype: np.dtype
@@ -102,7 +101,7 @@ class Elementwise(Op):
 @functools.cache
 def _kernelOf(op: Elementwise, arity: int) -> Any:
     assert op.formula is not None
-    return kernels.elementwise(formulas.withArity(op.formula, arity))
+    return kernels.elementwise(formulas.keepingDenormals(formulas.withArity(op.formula, arity)))
 
 
 def _same(g: Node, *_: Node) -> Node:
