@@ -1,8 +1,8 @@
-"""A module as one operation: its call forward, and its `backward` as the derivative."""
+"""A module as one operation: its trace forward, and the reverse pass over that as the derivative."""
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,12 @@ from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import AutodiffError
 from puzzle.kernels.layout import contiguous
 from puzzle.modules import Module
+from puzzle.modules.passes import capture
 from puzzle.nesting import arraysIn, mapArrays, pin, unpinned, zerosLike
+from puzzle.ops.op import Op
+from puzzle.plan.reverse import Reverse
+from puzzle.plan.trace import Array as StandIn
+from puzzle.plan.trace import Trace
 from puzzle.variable import Variable
 
 ALWAYS_LEARNING = ("affine", "learnable")  # Without these, some layers skip their variables' gradients.
@@ -90,28 +95,47 @@ class Function(Settings):
         return Array(astype(node, dtype=dtype) if node.dtype.kind == "f" else node)._node
 
 
+class LearningTrace(Trace):
+    """These variables get their gradients, whatever their modules' modes."""
+
+    def __init__(self, variables: Iterable[Variable]) -> None:
+        super().__init__()
+        self._learning = {id(var.data): var for var in variables}
+
+    def apply(self, op: Op, operands: Sequence[Any]) -> Any:
+        self.weights = self._learning
+        return super().apply(op, operands)
+
+
 class Call:
-    """A module remembers only its last pass, so each call keeps its modules' attributes as that pass left them."""
+    """One traced pass. A module that ran as a whole remembers only its last, so the call keeps its attributes."""
 
     def __init__(self, function: Function, data: Any, weights: dict[Variable, Node]) -> None:
         self._net, self._name, self._weights = function.module, function.name, weights
-        self._modules = [module for _, module in self._net._walk()]
         self._inputs = [*arraysIn(data), *weights.values()]
-        self._data = self._inputs[: len(self._inputs) - len(weights)]
-
-        modes = [module.train for module in self._modules]
+        modules = [module for _, module in self._net._walk()]
+        modes = [module.train for module in modules]
         try:
-            with self._lent({}):
-                for module in self._modules:
+            with self._lent({}), _setting(True, [x for x in modules if x._builtIn], ALWAYS_LEARNING):
+                for module in modules:
                     module.train = function.is_train
-                self._result = self._net(mapArrays(self._handed, data))
-                self._states = [dict(vars(module)) for module in self._modules]
+                trace = LearningTrace(weights)
+                inputs = mapArrays(lambda node: trace.input(self._handed(node), node.dtype.kind == "f"), data)
+                outputs = capture(self._net, inputs, trace)
+                outputs = mapArrays(lambda x: x if type(x) is StandIn else trace.input(x), outputs)
+                self._result, self._tape = trace.valuesOf(outputs), trace.tape
+                wholes = [record.owners[0] for record in self._tape.records if record.op is None]
+                self._states = [(module, dict(vars(module))) for whole in wholes for _, module in whole._walk()]
         finally:
-            for module, train in zip(self._modules, modes, strict=True):
+            for module, train in zip(modules, modes, strict=True):
                 module.train = train
             self._net.reset()
 
+        self._inSlots, self._outSlots = ([x.slot for x in arraysIn(nest)] for nest in (inputs, outputs))
         self._floats = [x for x in arraysIn(self._result) if x.dtype.kind == "f"]
+        state = {id(x): x for module in modules for x in module.attrs.values() if isinstance(x, GPUArray)}
+        isTraced = state and any(node.isTraced for node in self._inputs)
+        self._statistics = [(x, x.version, x.copy()) for x in state.values() if isTraced]
 
     def outputs(self) -> Any:
         """Several are parts of one node, so that one backward pass serves them all."""
@@ -138,52 +162,69 @@ class Call:
     def _vjp(self, node: Node, gradient: Node, wanted: list[int]) -> list[Node]:
         for x in self._inputs:
             x.current()
-        # A module's gradients are descent directions, which matters where it adds a term of its own.
-        parts = iter(self._parts(leaf((-gradient).array())))
-        descent = mapArrays(lambda x: next(parts).array() if x.dtype.kind == "f" else zerosLike(x), self._result)
-        sums = {var: zerosLike(weight.array()) for var, weight in self._weights.items()}
-        wantsInput, wantsWeights = min(wanted) < len(self._data), max(wanted) >= len(self._data)
+        self._tape.checkGuarded()
+        count, sums = len(self._inSlots), {var: zerosLike(weight.array()) for var, weight in self._weights.items()}
         with self._asAfterThePass(), self._lent(sums):
-            self._net.backward(descent, updParamGrads=wantsWeights, updGrad=wantsInput, scale=-1.0, momentum=1.0)
-            ofData = list(map(_negated, arraysIn(self._net._inputGradient()))) if wantsInput else self._data
-        shares: list[Any] = [*ofData, *sums.values()]
+            reverse = Reverse(self._tape, [self._inSlots[n] for n in wanted if n < count], wanted[-1] >= count, -1, 1)
+            # A module's gradients are descent directions, which matters where it adds a term of its own.
+            parts = iter(self._parts(leaf((-gradient).array())))
+            for slot, output in zip(self._outSlots, arraysIn(self._result), strict=True):
+                reverse.seed(slot, next(parts).array() if output.dtype.kind == "f" else zerosLike(output))
+            reverse.run()
+        shares = dict(enumerate(sums.values(), count))
+        shares |= {
+            n: -self._tape.onDevice(reverse.gradientOf(x), x) for n, x in enumerate(self._inSlots) if n in wanted
+        }
         sources, cure = [gradient, *self._inputs], "write the layer with puzzle.autodiff.numpy for a second order"
         return [undifferentiable(f"the gradient of {self._name}", shares[n], sources, cure) for n in wanted]
 
     @contextlib.contextmanager
     def _lent(self, gradients: dict[Variable, GPUArray]) -> Iterator[None]:
+        """Each variable gets a view of its own, by which the trace tells it from another with the same values."""
         own = {var: (var.data, var.grad) for var in self._weights}
-        frozen = [var for var in self._weights if var.frozen]
+        lent = {var: (contiguous(x.array()).reshape(x.shape), gradients.get(var)) for var, x in self._weights.items()}
         try:
-            self._net._rebind({var: (contiguous(x.array()), gradients.get(var)) for var, x in self._weights.items()})
-            for var in frozen:
-                var.frozen = False
-            yield
+            self._net._rebind(lent)
+            with _setting(False, own, ["frozen"]):
+                yield
         finally:
             self._net._rebind(own)
-            for var in frozen:
-                var.frozen = True
 
     @contextlib.contextmanager
     def _asAfterThePass(self) -> Iterator[None]:
         """After a pass in eval mode, train mode gets the weights' gradients and `frozen` holds batch norm as it was."""
-        present = [vars(module) for module in self._modules]
+        present = [(module, vars(module)) for module, _ in self._states]
+        moved = [
+            (x, then, x.copy()) for x, version, then in self._statistics if version is None or x.version != version
+        ]
         try:
-            for module, state in zip(self._modules, self._states, strict=True):
-                switches = {name: True for name in ALWAYS_LEARNING if name in state and module._builtIn}
-                module.__dict__ = state | switches | {"train": True, "frozen": state["frozen"] or not state["train"]}
+            for array, then, _ in moved:  # A later call has moved running statistics, say.
+                array.set(then)
+            for module, state in self._states:
+                module.__dict__ = state | {"train": True, "frozen": state["frozen"] or not state["train"]}
             yield
         finally:
-            for module, state in zip(self._modules, present, strict=True):
+            for module, state in present:
                 module.__dict__ = state
+            for array, _, now in moved:
+                array.set(now)
+
+
+@contextlib.contextmanager
+def _setting(value: bool, holders: Iterable[object], names: Sequence[str]) -> Iterator[None]:
+    """For a while, those of these switches that they have, without the checks of an assignment."""
+    earlier = [(state, name, state[name]) for state in map(vars, holders) for name in names if name in state]
+    try:
+        for state, name, _ in earlier:
+            state[name] = value
+        yield
+    finally:
+        for state, name, own in earlier:
+            state[name] = own
 
 
 def _joined(arrays: list[GPUArray]) -> GPUArray:
     return functions.concatenate(*map(leaf, arrays), axis=None).array() if arrays else GPUArray(0)
-
-
-def _negated(gradient: GPUArray) -> GPUArray:
-    return -gradient if gradient.dtype.kind == "f" else gradient
 
 
 def _lone(items: Sequence[Any]) -> Any:

@@ -71,6 +71,35 @@ def test_running_statistics_move_once_for_each_call():
     assert (norm.numOfProps, float(norm.mean), norm.train) == (1, 2, True)
 
 
+@pytest.mark.parametrize("modes", [(False, True), (True, False)])
+def test_a_call_keeps_the_statistics_that_it_saw(modes):
+    """On [0, 2], the first statistics give the gradient 8, and the batch's own 4; once moved, they give 2."""
+    f = Function(norm := m.BatchNorm(1, sscale=0))
+
+    def loss(scale):
+        total = 0
+        for f.is_train in modes:
+            total += np.sum(f([[0.0], [2.0]], scale=scale) ** 2)
+        return total
+
+    assert grad(loss)(np.ones((1, 1, 1, 1))).item() == pytest.approx(6 if modes[0] else 12, rel=1e-4)
+    assert (float(norm.mean), float(norm.var)) == (1, 2)
+
+
+@pytest.mark.parametrize("isTrain", [True, False])
+def test_a_weight_that_its_layer_does_not_train_has_a_gradient(isTrain):
+    f = Function(chain(m.BatchNorm(1, affine=False, name="norm")))
+    f.is_train = isTrain
+
+    assert grad(lambda bias: f([[0.0], [2.0]], norm_bias=bias))(np.zeros((1, 1, 1, 1))).item() == 2
+
+
+def test_two_weights_may_be_given_one_array():
+    f, w = Function(chain(gain(1, "a"), gain(1, "b"))), np.array([[3.0]])
+
+    assert grad(lambda a, b: f([[1.0]], a_W=a, b_W=b) * a, [0, 1])(w, w) == [18, 9]
+
+
 def test_several_inputs_are_named_and_in_place_modules_spare_them():
     f, x = (
         Function(chain(side(gain(2), m.MulAddConst(3, 0, inplace=True)), m.Mul()), {"a": (1, 1), "b": (1, 1)}),
