@@ -10,18 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.autodiff import functions
 from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.context import Context
 from puzzle.autodiff.foreign import MATRIX, checkLabels
-from puzzle.autodiff.graph import BOOL, TABLE, Node, beforeWriting, departs, labelsSoFar, leaf, number, settle, twinOf
-from puzzle.autodiff.operators import ElementwiseEquality
-from puzzle.autodiff.ops import structure
 from puzzle.device.array import GPUArray, Shape, adopted, numericType, overlap, readable, upload, valuesOf, writable
 from puzzle.device.devices import currentDevice
 from puzzle.device.recall import recalled
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import SINGLE
+from puzzle.ops.algebra import functions, structure
+from puzzle.ops.algebra.graph import (
+    BOOL,
+    TABLE,
+    Node,
+    beforeWriting,
+    departs,
+    labelsSoFar,
+    leaf,
+    number,
+    settle,
+    twinOf,
+)
+from puzzle.ops.algebra.operators import ElementwiseEquality
 
 SCALARS = (bool, int, float, np.bool, np.number)
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from puzzle.autodiff.array import Array, arraysWithin
-from puzzle.autodiff.graph import Node, outside, undifferentiable
 from puzzle.autodiff.host import deviceOf, floatTypeOf, fromHost, swapped
-from puzzle.autodiff.statistics import Statistics
 from puzzle.device.array import GPUArray
 from puzzle.errors import AutodiffError, NoGradientFuncError
+from puzzle.ops.algebra.graph import Node, externalNode, undifferentiable
+from puzzle.ops.algebra.statistics import Statistics
 
 Maker = Callable[..., Callable[[Any], Any]]
 Key = int | str  # An argument's position or keyword.
@@ -81,7 +81,7 @@ class CustomOp:
                 yield undifferentiable(f"the gradient of {self._name}", share, [gradient, *inputs], "it is first order")
 
         with device:
-            return Array(outside(self._name, adopt(invoke(self._function)), inputs, vjp))
+            return Array(externalNode(self._name, adopt(invoke(self._function)), inputs, vjp))
 
     def _raw(self, node: Node) -> Any:
         return node.array().get() if self._kind == "numpy" else node.array()

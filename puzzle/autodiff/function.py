@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.autodiff import functions
 from puzzle.autodiff.advice import Settings
 from puzzle.autodiff.array import Array, nodesOf
-from puzzle.autodiff.graph import Node, leaf, outside, undifferentiable
-from puzzle.autodiff.ops.structure import astype, pick, reshape
-from puzzle.autodiff.statistics import Statistics
 from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import AutodiffError
 from puzzle.kernels.layout import contiguous
 from puzzle.modules import Module
 from puzzle.modules.passes import capture
 from puzzle.nesting import arraysIn, mapArrays, pin, unpinned, zerosLike
+from puzzle.ops.algebra import functions
+from puzzle.ops.algebra.graph import Node, externalNode, leaf, undifferentiable
+from puzzle.ops.algebra.statistics import Statistics
+from puzzle.ops.algebra.structure import astype, pick, reshape
 from puzzle.ops.op import Op
 from puzzle.plan.reverse import Reverse
 from puzzle.plan.trace import Array as StandIn
@@ -140,7 +140,7 @@ class Call:
     def outputs(self) -> Any:
         """Several are parts of one node, so that one backward pass serves them all."""
         whole = self._floats[0] if len(self._floats) == 1 else _joined(self._floats)
-        parts = iter(self._parts(outside(self._name, whole, self._inputs, self._vjp)))
+        parts = iter(self._parts(externalNode(self._name, whole, self._inputs, self._vjp)))
         return mapArrays(lambda x: Array(next(parts) if x.dtype.kind == "f" else leaf(x)), self._result)
 
     def _parts(self, whole: Node) -> list[Node]:

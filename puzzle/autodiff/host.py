@@ -10,12 +10,12 @@ import numpy as np
 from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.array import Array, arraysWithin
 from puzzle.autodiff.foreign import MATRIX, isLabelled
-from puzzle.autodiff.graph import departs, undifferentiable
-from puzzle.autodiff.statistics import Statistics
 from puzzle.device.array import NUMERIC_KINDS, GPUArray, numericType, upload, valuesOf
 from puzzle.device.devices import Device, currentDevice
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
+from puzzle.ops.algebra.graph import departs, undifferentiable
+from puzzle.ops.algebra.statistics import Statistics
 
 FORM_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like"}  # Of their first argument.
 MAKING_MATRICES = {"asmatrix", "bmat"}

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.autodiff.array import Array
-from puzzle.autodiff.graph import leaf
-from puzzle.autodiff.transforms import Trace
+from puzzle.autodiff.transforms import GradientCall
 from puzzle.cost import Cost
 from puzzle.device.array import GPUArray, numbersIn, to_gpu, upload
 from puzzle.errors import CostError, ModuleError
@@ -19,6 +18,7 @@ from puzzle.modules.layer import Layer, plainShapes
 from puzzle.modules.routing import unconverted
 from puzzle.modules.transient import Transient
 from puzzle.nesting import arraysIn, mapArrays, shapesOf
+from puzzle.ops.algebra.graph import leaf
 from puzzle.variable import Variable
 
 ENCLOSED = "its function uses a traced array from outside, whose gradient would be lost"
@@ -52,7 +52,7 @@ class Lambda(Layer):
 
     def updateData(self, data: Any) -> None:
         weights = {key: var.data for key, var in self.vars.items()}
-        self._trace = Trace(lambda x, variables: self.fn(x, **variables), [data, weights], asFloats=False)
+        self._trace = GradientCall(lambda x, variables: self.fn(x, **variables), [data, weights], asFloats=False)
         if self._trace.isWatched:
             raise ModuleError(f"{self}: {ENCLOSED}; make it a variable, and pass it through Function")
         self.data = mapArrays(self._output, self._trace.result)
@@ -130,7 +130,7 @@ class LambdaCost(Cost):
         self._error: Any = None
 
     def calcGrad(self, pred: Any, target: Any) -> Any:
-        trace = Trace(lambda x: self._checked(x, target), [mapArrays(widened, pred)])
+        trace = GradientCall(lambda x: self._checked(x, target), [mapArrays(widened, pred)])
         if trace.isWatched:
             raise CostError(f"{self}: {ENCLOSED}; call the function itself instead")
         trace.warnOfDepartures(self.fn)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy
 
-from puzzle.autodiff import functions
 from puzzle.autodiff.array import Array, arraysWithin, call, nodesOf
-from puzzle.autodiff.graph import TABLE, Node, Op, leaf
 from puzzle.autodiff.host import onHost
-from puzzle.autodiff.ops import elementwise as each
 from puzzle.device.array import numericType, valuesOf
 from puzzle.errors import AutodiffError
+from puzzle.ops.algebra import elementwise as each
+from puzzle.ops.algebra import functions
+from puzzle.ops.algebra.graph import TABLE, Node, Row, leaf
 
 
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Array:
@@ -49,7 +49,7 @@ def _stopGradient(x: Node) -> Node:
 
 def _lifted(name: str, function: Callable[..., Node], arrays: int | None) -> Callable[..., Any]:
     """`arrays` counts the leading arguments that are arrays; with None, the first is a sequence of them."""
-    parameters = ["x"] if isinstance(function, Op) else list(inspect.signature(function).parameters)
+    parameters = ["x"] if isinstance(function, Row) else list(inspect.signature(function).parameters)
     leading, options = parameters[: arrays or 1], parameters[arrays or 1 :]
     positional = options[:1] if "keepdims" in options else options
 
@@ -66,7 +66,7 @@ def _lifted(name: str, function: Callable[..., Node], arrays: int | None) -> Cal
             raise AutodiffError(f"{name} takes {', '.join(parameters)}; got {len(args)} arguments and {list(kwargs)}")
         return onHost(getattr(numpy, name), f"{name} with such arguments")(*args, **kwargs)
 
-    lifted.__name__, lifted.__doc__ = name, None if isinstance(function, Op) else function.__doc__
+    lifted.__name__, lifted.__doc__ = name, None if isinstance(function, Row) else function.__doc__
     return _withMethodsOf(vars(numpy).get(name), lifted)
 
 

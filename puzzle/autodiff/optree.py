@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.autodiff import functions
 from puzzle.autodiff.advice import warnCaller
-from puzzle.autodiff.graph import TABLE, Node, inOrder, leaf, number
-from puzzle.autodiff.operators import ElementwiseEquality
-from puzzle.autodiff.ops import elementwise as each
-from puzzle.autodiff.ops.structure import astype, matmul
-from puzzle.autodiff.program import Program, assign
-from puzzle.autodiff.reverse import gradients
 from puzzle.device.array import GPUArray, Shape, numericType, overlap, upload, valuesOf
 from puzzle.device.devices import Device, currentDevice
 from puzzle.errors import AutodiffError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
+from puzzle.ops.algebra import elementwise as each
+from puzzle.ops.algebra import functions
+from puzzle.ops.algebra.graph import TABLE, Node, inOrder, leaf, number
+from puzzle.ops.algebra.operators import ElementwiseEquality
+from puzzle.ops.algebra.program import Program, assign
+from puzzle.ops.algebra.reverse import gradients
+from puzzle.ops.algebra.structure import astype, matmul
 
 __all__ = ["Autodiff", "Backend", "OpTreeNode", "Tensor"]
 

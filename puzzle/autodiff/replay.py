@@ -5,13 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from puzzle.autodiff.graph import TABLE, Node, Tape, beforeWriting, inOrder, isLone
-from puzzle.autodiff.ops.elementwise import FEWEST_FOR_A_KERNEL
-from puzzle.autodiff.program import Program
-from puzzle.autodiff.reverse import gradients
 from puzzle.device.array import GPUArray
 from puzzle.device.devices import Device, currentDevice
 from puzzle.kernels.dispatch import SINGLE
+from puzzle.ops.algebra.elementwise import FEWEST_FOR_A_KERNEL
+from puzzle.ops.algebra.graph import TABLE, Node, Tape, beforeWriting, inOrder, isLone
+from puzzle.ops.algebra.program import Program
+from puzzle.ops.algebra.reverse import gradients
 
 LONGEST_TAPE = 500
 

@@ -8,8 +8,8 @@ import numpy as np
 from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.array import Array
 from puzzle.autodiff.foreign import MATRIX, isLabelled
-from puzzle.autodiff.graph import Node
 from puzzle.errors import AutodiffError
+from puzzle.ops.algebra.graph import Node
 
 UNLABELLED = "a pandas argument arrives as a plain array, {}; pass its to_numpy()"
 

@@ -12,12 +12,8 @@ import numpy as np
 
 from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.array import Array, nodesOf
-from puzzle.autodiff.graph import Node, Tape, asFloat, departs, inOrder, leaf, recorded, settle
-from puzzle.autodiff.ops.structure import astype, identity
-from puzzle.autodiff.program import apart
 from puzzle.autodiff.reach import reaches
 from puzzle.autodiff.replay import computePending, replayed
-from puzzle.autodiff.reverse import gradients
 from puzzle.autodiff.stand_in import standInFor
 from puzzle.console import say
 from puzzle.device.array import GPUArray, numbersIn
@@ -25,6 +21,10 @@ from puzzle.device.devices import currentDevice
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import HALF
 from puzzle.nesting import isNest
+from puzzle.ops.algebra.graph import Node, Tape, asFloat, departs, inOrder, leaf, recorded, settle
+from puzzle.ops.algebra.program import unaliased
+from puzzle.ops.algebra.reverse import gradients
+from puzzle.ops.algebra.structure import astype, identity
 
 DEPARTED = (
     "an argument has a gradient of zero, as its values are used only by way of asnumpy(), item(), float() or the "
@@ -37,7 +37,7 @@ UNFOLLOWED = (
 OVERFLOWED = "a float16 gradient is not finite; float16 overflows above 65504, so scale the loss down, or use float32"
 
 
-class Trace:
+class GradientCall:
     """One call of function(*arguments), kept so that gradients can be pulled back through it.
 
     Arguments and results are arrays, or lists, tuples and dicts of them. An integer argument is passed on as
@@ -78,7 +78,7 @@ class Trace:
         """Whether a differentiation around this one needs its results."""
         return departs(*self._outputs)
 
-    def __deepcopy__(self, memo: Any) -> Trace:
+    def __deepcopy__(self, memo: Any) -> GradientCall:
         return self  # Nothing in it changes.
 
     def pullBack(self, seeds: Sequence[Node | None] | None = None) -> list[Any]:
@@ -125,7 +125,7 @@ class Trace:
             return list(map(leaf, values))
         settle(inOrder(self._outputs, lambda node: tape in node.tapes))
         nodes = gradients(self._outputs, seeds, sources, tape)
-        values = apart([node.array() for node in nodes], [seed.value for seed in seeds if seed is not None])
+        values = unaliased([node.array() for node in nodes], [seed.value for seed in seeds if seed is not None])
         return [node if node.isTraced else leaf(value) for node, value in zip(nodes, values, strict=True)]
 
     def _twinFor(self, array: Any) -> Node:
@@ -174,16 +174,16 @@ def _differentiated(func: Callable[..., Any], argnum: int | Sequence[int], keeps
         constants = {id(x) for key, x in (*enumerate(args), *kwargs.items()) if key not in chosen}
         held = [x for argument in arguments if id(argument) not in constants for x in _leavesOf(argument)]
         held = [x for x in held if id(x) not in constants and isinstance(x, Array | GPUArray | np.ndarray)]
-        trace = Trace(ofChosen, arguments, keepsResult=keepsResult, followed=list(filter(_canBeFollowed, held)))
-        found = dict(zip(chosen, trace.pullBack(), strict=True))
+        call = GradientCall(ofChosen, arguments, keepsResult=keepsResult, followed=list(filter(_canBeFollowed, held)))
+        found = dict(zip(chosen, call.pullBack(), strict=True))
 
-        trace.warnOfDepartures(func)
-        if trace.isConstant and reaches(func, (x for x in held if isinstance(x, np.ndarray) or x.dtype.kind != "f")):
+        call.warnOfDepartures(func)
+        if call.isConstant and reaches(func, (x for x in held if isinstance(x, np.ndarray) or x.dtype.kind != "f")):
             warnCaller(UNFOLLOWED, func)
-        if trace.hasHalves and not all(np.isfinite(x._values()._forReading()).all() for x in _leavesOf(found)):
+        if call.hasHalves and not all(np.isfinite(x._values()._forReading()).all() for x in _leavesOf(found)):
             warnCaller(OVERFLOWED, func)
         results = [found[position % len(args)] for position in positions]
-        return results[0] if len(results) == 1 else results, trace.result
+        return results[0] if len(results) == 1 else results, call.result
 
     return differentiated
 

@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import puzzle.autodiff.numpy as np
 from puzzle.autodiff import grad, grad_and_loss
-from puzzle.autodiff.ops.elementwise import FEWEST_FOR_A_KERNEL
-from puzzle.autodiff.statistics import Statistics
 from puzzle.gpuarray import asarray, to_gpu
 from puzzle.kernels import elementwise
+from puzzle.ops.algebra.elementwise import FEWEST_FOR_A_KERNEL
+from puzzle.ops.algebra.statistics import Statistics
 
 ONES = numpy.ones(FEWEST_FOR_A_KERNEL, "f")
 

@@ -25,8 +25,8 @@ from puzzle.autodiff import (
     set_context,
 )
 from puzzle.autodiff.numpy import random
-from puzzle.autodiff.statistics import Statistics
 from puzzle.errors import PuzzleError
+from puzzle.ops.algebra.statistics import Statistics
 from tests.helpers import assertClose, numericGradient
 
 TIED = [[1, 2], [2, 1], [0, 0]]

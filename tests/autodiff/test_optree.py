@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from puzzle.autodiff import AutodiffError
 from puzzle.autodiff.numpy import record_op_stat
 from puzzle.autodiff.optree import Autodiff, Backend
-from puzzle.autodiff.statistics import Statistics
+from puzzle.ops.algebra.statistics import Statistics
 from tests.helpers import assertClose, numericGradient
 
 

@@ -10,14 +10,14 @@ from numpy.testing import assert_allclose
 import puzzle.autodiff.numpy as np
 from puzzle.autodiff import Array, grad
 from puzzle.autodiff.array import call
-from puzzle.autodiff.graph import TABLE, Node, leaf
-from puzzle.autodiff.ops import images
-from puzzle.autodiff.program import Program
-from puzzle.autodiff.reverse import gradients
-from puzzle.autodiff.statistics import Statistics
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels.conv_nd import convolutionOf
 from puzzle.kernels.window import Window
+from puzzle.ops.algebra import images
+from puzzle.ops.algebra.graph import TABLE, Node, leaf
+from puzzle.ops.algebra.program import Program
+from puzzle.ops.algebra.reverse import gradients
+from puzzle.ops.algebra.statistics import Statistics
 from tests.helpers import assertClose, generators, laidOut, layouts, numericGradient
 
 CONV, POOL = convolutionOf(2, (2, 3), (2, 1), (1, 0), (1, 1), 1), Window((2, 2), (1, 2))

@@ -7,7 +7,7 @@ import numpy as _numpy
 from puzzle.autodiff import namespace as _namespace
 from puzzle.autodiff.array import Array as ndarray
 from puzzle.autodiff.numpy import random
-from puzzle.autodiff.statistics import record_op_stat, show_op_stat
+from puzzle.ops.algebra.statistics import record_op_stat, show_op_stat
 
 DIFFERENTIABLE = tuple(sorted(_namespace.OURS))
 

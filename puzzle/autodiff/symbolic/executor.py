@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.autodiff import graph
 from puzzle.autodiff.advice import Settings
 from puzzle.autodiff.array import Array
 from puzzle.autodiff.context import Context
 from puzzle.autodiff.foreign import checkLabels
-from puzzle.autodiff.program import Program
 from puzzle.autodiff.symbolic.ndarray import NDArray
 from puzzle.autodiff.symbolic.nodes import Instance, Node, Parameter, upstream
 from puzzle.device.array import GPUArray, Shape, numbersIn, upload
@@ -20,6 +18,8 @@ from puzzle.device.exchange import asarray
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
 from puzzle.kernels.portable import asType
+from puzzle.ops.algebra import graph
+from puzzle.ops.algebra.program import Program
 
 MOST_PROGRAMS = 16
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from puzzle.autodiff import functions
 from puzzle.autodiff.array import Array
-from puzzle.autodiff.graph import Node, leaf, number
-from puzzle.autodiff.ops import elementwise as each
-from puzzle.autodiff.program import assign
 from puzzle.errors import AutodiffError
+from puzzle.ops.algebra import elementwise as each
+from puzzle.ops.algebra import functions
+from puzzle.ops.algebra.graph import Node, leaf, number
+from puzzle.ops.algebra.program import assign
 
 __all__ = [
     "array_set",

@@ -5,15 +5,14 @@ from typing import Any
 import numpy as np
 
 from puzzle.arguments import perAxis
-from puzzle.autodiff import functions, graph
 from puzzle.autodiff.array import call
 from puzzle.autodiff.namespace import asarray
-from puzzle.autodiff.ops import elementwise, images
 from puzzle.autodiff.symbolic.nodes import Node, derived
 from puzzle.device.array import valuesOf
 from puzzle.errors import AutodiffError
 from puzzle.kernels.conv_nd import convolutionOf
 from puzzle.kernels.window import Window
+from puzzle.ops.algebra import elementwise, functions, graph, images
 
 __all__ = ["conv2d", "maxPool", "relu", "sigmoid", "softmax", "softmax_cross_entropy_with_logits", "softmax_func"]
 

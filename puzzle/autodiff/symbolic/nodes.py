@@ -8,13 +8,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from puzzle.autodiff import functions, graph, reverse
 from puzzle.autodiff.advice import Settings
 from puzzle.autodiff.array import Array
-from puzzle.autodiff.operators import Arithmetic
-from puzzle.autodiff.ops import elementwise, structure
 from puzzle.device.array import GPUArray, Shape, upload, valuesOf
 from puzzle.errors import AutodiffError, NoGradientFuncError
+from puzzle.ops.algebra import elementwise, functions, graph, reverse, structure
+from puzzle.ops.algebra.operators import Arithmetic
 
 _serials = itertools.count()
 
@@ -159,7 +158,7 @@ class Instance:
                 self._made[node] = structure.identity(made) if any(made is x for x in inputs) else made
         return [self._made[node] for node in ends]
 
-    def _custom(self, node: Node, op: Op) -> graph.Op:
+    def _custom(self, node: Node, op: Op) -> graph.Row:
         def infer(*inputs: graph.Node) -> graph.Form:
             shape = functions.asShape(op.infer_shape(node, [x.shape for x in inputs]))
             return shape, graph.asFloat(graph.promoted(*inputs))
@@ -175,7 +174,7 @@ class Instance:
                 raise AutodiffError(f"{node.name} has {len(node.inputs)} inputs, but gave {len(shares)} gradients")
             return self.of([asNode(shares[position]) for position in wanted])
 
-        return graph.Op(node.name, infer, kernel, vjp)
+        return graph.Row(node.name, infer, kernel, vjp)
 
 
 def upstream(ends: Sequence[Node], follow: Callable[[Any], bool] = lambda node: True) -> list[Node]:

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from puzzle import kernels
-from puzzle.autodiff.graph import BOOL, Node, filled, inOrder
-from puzzle.autodiff.ops.elementwise import Elementwise
-from puzzle.autodiff.ops.structure import astype, broadcastTo
-from puzzle.autodiff.statistics import Statistics
 from puzzle.device.array import GPUArray, allocate, isContiguous
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.formula import keepingDenormals, withArity
 from puzzle.kernels.portable import asType
+from puzzle.ops.algebra.elementwise import Elementwise
+from puzzle.ops.algebra.graph import BOOL, Node, filled, inOrder
+from puzzle.ops.algebra.statistics import Statistics
+from puzzle.ops.algebra.structure import astype, broadcastTo
 
 LONGEST_STRETCH = 100  # Bounds the time to compile one, and the number of its arguments.
 
@@ -58,7 +58,7 @@ class Program:
                 out.set(results[0])
             return [out]
         leaves = [*feeds.values(), *(x.value for step in self._steps for x in step.inputs)]
-        return apart(results, [*leaves, *(node.value for node in self._outputs)])
+        return unaliased(results, [*leaves, *(node.value for node in self._outputs)])
 
 
 def assign(out: GPUArray, node: Node) -> None:
@@ -66,7 +66,7 @@ def assign(out: GPUArray, node: Node) -> None:
         Program([broadcastTo(node, shape=out.shape)]).run(out=out)
 
 
-def apart(arrays: list[GPUArray], others: Sequence[Any] = ()) -> list[GPUArray]:
+def unaliased(arrays: list[GPUArray], others: Sequence[Any] = ()) -> list[GPUArray]:
     """The arrays, with copies of those that are strided or share memory with an earlier one or with `others`."""
     taken, results = {x._storage for x in others if isinstance(x, GPUArray)}, []
     for array in arrays:

@@ -4,9 +4,9 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from puzzle.autodiff.graph import Node, Tape, constant, inOrder
-from puzzle.autodiff.ops.structure import astype, reshape, sumOver
 from puzzle.errors import AutodiffError
+from puzzle.ops.algebra.graph import Node, Tape, constant, inOrder
+from puzzle.ops.algebra.structure import astype, reshape, sumOver
 
 
 def gradients(

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from puzzle.autodiff.graph import Node, Op, asFloat, define, promoted, rules
-from puzzle.autodiff.ops import elementwise as each
-from puzzle.autodiff.ops import structure
-from puzzle.autodiff.ops.structure import astype, matmul, stopGradient
 from puzzle.device.array import Shape
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE
 from puzzle.kernels.softmax import softmax as softmaxKernel
+from puzzle.ops.algebra import elementwise as each
+from puzzle.ops.algebra import structure
+from puzzle.ops.algebra.graph import Node, Row, asFloat, define, promoted, rules
+from puzzle.ops.algebra.structure import astype, matmul, stopGradient
 
 Axes = int | Iterable[int] | None
 
@@ -115,7 +115,7 @@ def rounded(a: Node, decimals: int = 0) -> Node:
     return astype(each.rint(astype(a, dtype=DOUBLE) * 10.0**decimals) / 10.0**decimals, dtype=a.dtype)
 
 
-def _reduction(op: Op) -> Callable[..., Node]:
+def _reduction(op: Row) -> Callable[..., Node]:
     def reduce(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
         axes = _axes(a, axis)
         return _dropped(op(a, axes=axes), axes, keepdims)
@@ -123,7 +123,7 @@ def _reduction(op: Op) -> Callable[..., Node]:
     return reduce
 
 
-def _search(op: Op) -> Callable[..., Node]:
+def _search(op: Row) -> Callable[..., Node]:
     def search(a: Node, axis: int | None = None, *, keepdims: bool = False) -> Node:
         if axis is None:
             return reshape(op(ravel(a), axis=0), (1,) * a.ndim * keepdims)

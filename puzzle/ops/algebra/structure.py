@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.autodiff.graph import INTEGER, Form, Node, Op, define, promoted, rules
-from puzzle.autodiff.ops.elementwise import equal, where
 from puzzle.device.array import GPUArray, Shape, isContiguous, permuted, readable, to_gpu, wrap, writable
 from puzzle.device.devices import CPU
 from puzzle.device.storage import Storage
@@ -16,6 +14,8 @@ from puzzle.gpuarray import zeros
 from puzzle.kernels import matrix, rearrange
 from puzzle.kernels.portable import asType
 from puzzle.kernels.sums import LONGEST_RUN, summed, sumType
+from puzzle.ops.algebra.elementwise import equal, where
+from puzzle.ops.algebra.graph import INTEGER, Form, Node, Row, define, promoted, rules
 
 Index = tuple[Any, ...]  # Integers, slices, None, an ellipsis, and integer arrays on the host.
 
@@ -62,7 +62,7 @@ def _broadcast(x: Node, shape: Shape) -> Form:
     return shape, x.dtype
 
 
-reshape: Op = define(
+reshape: Row = define(
     "reshape",
     _reshaped,
     onValues(lambda x, shape: x.reshape(shape)),
@@ -78,7 +78,7 @@ broadcastTo = define(
         _reformed(x, shape) if x.shape == shape or (set(x.shape) <= {1} and x.ndim <= len(shape)) else None
     ),
 )
-transpose: Op = define(
+transpose: Row = define(
     "transpose",
     lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
     permuted,
@@ -152,13 +152,13 @@ def _scatter(values: GPUArray, index: Index, shape: Shape) -> GPUArray:
     return asType(result, values.dtype)
 
 
-pick: Op = define(
+pick: Row = define(
     "getitem",
     lambda x, index: (indexedShape(x.shape, index), x.dtype),
     onValues(lambda x, index: x[placed(index)]),
     rules(lambda g, y, x, index: scatter(g, index=index, shape=x.shape)),
 )
-scatter: Op = define(
+scatter: Row = define(
     "scatter",
     lambda x, index, shape: (shape, x.dtype),
     _scatter,
@@ -218,7 +218,7 @@ def _product(a: GPUArray, b: GPUArray) -> GPUArray:
     return matrix.batchedMatmul(*stacks).reshape(*batch, a.shape[-2], b.shape[-1])
 
 
-matmul: Op = define(
+matmul: Row = define(
     "matmul",
     _productForm,
     _product,

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from puzzle.autodiff.graph import Form, Node, Op, define, rules
 from puzzle.device.array import GPUArray, Shape, allocate
 from puzzle.kernels import pool
 from puzzle.kernels.conv_nd import ConvolutionND, convFilterGradient, convForward, convInputGradient
 from puzzle.kernels.portable import portable
+from puzzle.ops.algebra.graph import Form, Node, Row, define, rules
 
 
 def _convolvedForm(x: Node, w: Node, conv: ConvolutionND) -> Form:
@@ -24,7 +24,7 @@ def _filterGradient(x: GPUArray, dy: GPUArray, conv: ConvolutionND, shape: Shape
 
 
 # The three are one form, linear in the images, the filters and the output's gradient.
-convolve: Op = define(
+convolve: Row = define(
     "conv2d",
     _convolvedForm,
     lambda x, w, conv: convForward(x, w, None, conv, None),
@@ -33,7 +33,7 @@ convolve: Op = define(
         lambda g, y, x, w, conv: byFilters(x, g, conv=conv, shape=w.shape),
     ),
 )
-byImages: Op = define(
+byImages: Row = define(
     "conv2d_by_images",
     lambda dy, w, conv, shape: (shape, dy.dtype),
     lambda dy, w, conv, shape: convInputGradient(dy, w, shape, conv, None),
@@ -42,7 +42,7 @@ byImages: Op = define(
         lambda g, y, dy, w, conv, shape: byFilters(g, dy, conv=conv, shape=w.shape),
     ),
 )
-byFilters: Op = define(
+byFilters: Row = define(
     "conv2d_by_filters",
     lambda x, dy, conv, shape: (shape, x.dtype),
     _filterGradient,
@@ -65,13 +65,13 @@ poolWinners = define(
     lambda x, window: pool.maxPool2d(x, window)[1],
     rules(),
 )
-atWinners: Op = define(
+atWinners: Row = define(
     "at_winners",
     lambda x, winners, window: (winners.shape, x.dtype),
     lambda x, winners, window: _atWinners(x, winners),
     rules(lambda g, y, x, winners, window: toWinners(g, winners, window=window, shape=x.shape)),
 )
-toWinners: Op = define(
+toWinners: Row = define(
     "to_winners",
     lambda dy, winners, window, shape: (shape, dy.dtype),
     lambda dy, winners, window, shape: pool.maxPool2dBackward(dy, winners, shape, window),

@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 
 from puzzle import kernels
-from puzzle.autodiff.graph import BOOL, TABLE, Form, Node, Op, areWatchable, asFloat, constant, promoted, rules
-from puzzle.autodiff.statistics import Statistics
 from puzzle.device.array import GPUArray, Shape, allocate, readable, wrap
 from puzzle.device.devices import CPU, currentDevice
 from puzzle.device.storage import Storage
 from puzzle.kernels import formula as formulas
 from puzzle.kernels.broadcast import repeatTo
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
+from puzzle.ops.algebra.graph import BOOL, TABLE, Form, Node, Row, areWatchable, asFloat, constant, promoted, rules
+from puzzle.ops.algebra.statistics import Statistics
 
 FEWEST_POOLED = 1 << 13
 FEWEST_FOR_A_KERNEL = 1 << 15  # On the CPU, NumPy is as quick below this, and has nothing to compile.
 FEWEST_FOR_ARITHMETIC = 1 << 18  # A kernel gains on plain arithmetic only by its threads.
 
 
-class Elementwise(Op):
+class Elementwise(Row):
     """`kernel` takes the device's own arrays. `formula` is the same for fused kernels, where they can express it.
 
     The operands are brought to one type, which `needsFloats` may widen. A `condition` comes before them.
@@ -162,13 +162,13 @@ absolute = Elementwise("abs", np.abs, abs, lambda g, y, x: g * sign(x))
 square = Elementwise("square", np.square, lambda x: x * x, lambda g, y, x: g * 2 * x)
 
 _ofFloats = functools.partial(Elementwise, needsFloats=True)
-sqrt: Op = _ofFloats("sqrt", np.sqrt, kernels.sqrt, lambda g, y, x: g * 0.5 / y)
-exp: Op = _ofFloats("exp", np.exp, kernels.exp, lambda g, y, x: g * y)
+sqrt: Row = _ofFloats("sqrt", np.sqrt, kernels.sqrt, lambda g, y, x: g * 0.5 / y)
+exp: Row = _ofFloats("exp", np.exp, kernels.exp, lambda g, y, x: g * y)
 expm1 = _ofFloats("expm1", np.expm1, kernels.expm1, lambda g, y, x: g * (y + 1))
-log: Op = _ofFloats("log", np.log, kernels.log, lambda g, y, x: g / x)
+log: Row = _ofFloats("log", np.log, kernels.log, lambda g, y, x: g / x)
 log1p = _ofFloats("log1p", np.log1p, kernels.log1p, lambda g, y, x: g / (x + 1))
-sin: Op = _ofFloats("sin", np.sin, None, lambda g, y, x: g * cos(x))
-cos: Op = _ofFloats("cos", np.cos, None, lambda g, y, x: -g * sin(x))
+sin: Row = _ofFloats("sin", np.sin, None, lambda g, y, x: g * cos(x))
+cos: Row = _ofFloats("cos", np.cos, None, lambda g, y, x: -g * sin(x))
 tanh = _ofFloats("tanh", np.tanh, kernels.tanh, lambda g, y, x: g * (1 - y * y))
 sigmoid = _ofFloats("sigmoid", _sigmoid(np.exp), _sigmoid(kernels.exp), lambda g, y, x: g * y * (1 - y))
 
@@ -179,7 +179,7 @@ atMost = Elementwise("at_most", np.minimum, kernels.minimum, _ifNotAbove, _ifNot
 _ifAbove, _ifBelow = _halvedOnTies(_ifNotBelow), _halvedOnTies(_ifNotAbove)
 maximum = Elementwise("maximum", np.maximum, kernels.maximum, _ifAbove, _ifBelow)
 minimum = Elementwise("minimum", np.minimum, kernels.minimum, _ifBelow, _ifAbove)
-where: Op = Elementwise(
+where: Row = Elementwise(
     "where",
     np.where,
     kernels.where,
@@ -190,15 +190,15 @@ where: Op = Elementwise(
 )
 
 # These are constant almost everywhere, so their gradient is zero.
-sign: Op = Elementwise("sign", np.sign, formulas.sign)
+sign: Row = Elementwise("sign", np.sign, formulas.sign)
 rint, ceil, floor = (_ofFloats(function.__name__, function, None) for function in (np.rint, np.ceil, np.floor))
-floor_divide: Op = Elementwise("floor_divide", np.floor_divide, None)
+floor_divide: Row = Elementwise("floor_divide", np.floor_divide, None)
 
 _truth = functools.partial(Elementwise, givesTruth=True)
 less, less_equal = _truth("less", np.less, operator.lt), _truth("less_equal", np.less_equal, operator.le)
-equal: Op = _truth("equal", np.equal, operator.eq)
+equal: Row = _truth("equal", np.equal, operator.eq)
 not_equal = _truth("not_equal", np.not_equal, operator.ne)
 logical_and = _truth("logical_and", np.logical_and, operator.and_)
 logical_or = _truth("logical_or", np.logical_or, operator.or_)
 logical_not = _truth("logical_not", np.logical_not, operator.invert)
-isfinite: Op = _truth("isfinite", np.isfinite, lambda x: abs(x) < math.inf)
+isfinite: Row = _truth("isfinite", np.isfinite, lambda x: abs(x) < math.inf)

@@ -1,4 +1,4 @@
-"""The core: rows of the op table, and the nodes that applying them makes.
+"""Rows of the op table, and the nodes that applying them makes.
 
 A node is computed as it is made, unless one of its inputs is `lazy`; then a `Program` computes it later. The
 rules of derivatives are written with the same rows, so they too compute or extend a graph, and higher orders follow.
@@ -18,12 +18,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from puzzle.autodiff.operators import Arithmetic
-from puzzle.autodiff.statistics import Statistics
 from puzzle.device.array import GPUArray, Shape, allocate, readable, wrap
 from puzzle.device.devices import Device, currentDevice
 from puzzle.errors import AutodiffError, NoGradientFuncError
 from puzzle.kernels.dispatch import SINGLE
+from puzzle.ops.algebra.operators import Arithmetic
+from puzzle.ops.algebra.statistics import Statistics
 
 Number = bool | int | float
 Form = tuple[Shape, np.dtype]
@@ -31,7 +31,7 @@ Form = tuple[Shape, np.dtype]
 Vjp = Callable[["Node", "Node", list[int]], Iterable["Node | None"]]
 
 BOOL, INTEGER = np.dtype(bool), np.dtype(np.int64)
-TABLE: dict[str, Op] = {}
+TABLE: dict[str, Row] = {}
 MOST_PENDING = 32  # Bounds the work that may be done twice.
 
 _serials = itertools.count()
@@ -151,7 +151,7 @@ class Node(Arithmetic):
         self.shape, self.dtype, self.value, self.lazy = shape, dtype, value, lazy
         self.version = value._storage.version if isinstance(value, GPUArray) else None
         self.serial = next(_serials)  # Inputs come before what is made of them.
-        self.op: Op | None = None
+        self.op: Row | None = None
         self.inputs: Sequence[Node] = ()
         self.attrs: dict[str, Any] = {}
         self.tapes: tuple[Tape, ...] = ()
@@ -197,7 +197,7 @@ class Node(Arithmetic):
 
 
 @dataclass(eq=False)
-class Op:
+class Row:
     """`infer` gives the result's shape and type from the input nodes, and `kernel` its values from their arrays.
     `shortcut` may give the result in other terms. All three also get the attributes, by name.
     """
@@ -263,7 +263,7 @@ def _placeholder(shape: Shape, dtype: np.dtype, device: Device) -> GPUArray:
     return wrap(np.broadcast_to(readable(nothing), shape), nothing._storage)
 
 
-def recorded(node: Node, op: Op, inputs: Sequence[Node], attrs: dict[str, Any]) -> Node:
+def recorded(node: Node, op: Row, inputs: Sequence[Node], attrs: dict[str, Any]) -> Node:
     """The node, which keeps where it came from only if a gradient may be asked through it."""
     if node.dtype.kind == "f":
         tapes = [tape for x in inputs for tape in x.tapes if tape.active]
@@ -273,8 +273,8 @@ def recorded(node: Node, op: Op, inputs: Sequence[Node], attrs: dict[str, Any]) 
     return node
 
 
-def define(name: str, infer: Any, kernel: Any, vjp: Vjp, shortcut: Any = None) -> Op:
-    TABLE[name] = Op(name, infer, kernel, vjp, shortcut)
+def define(name: str, infer: Any, kernel: Any, vjp: Vjp, shortcut: Any = None) -> Row:
+    TABLE[name] = Row(name, infer, kernel, vjp, shortcut)
     return TABLE[name]
 
 
@@ -288,16 +288,16 @@ def rules(*perInput: Callable[..., Node | None] | None) -> Vjp:
     return vjp
 
 
-def outside(name: str, value: GPUArray, inputs: Sequence[Node], vjp: Vjp) -> Node:
+def externalNode(name: str, value: GPUArray, inputs: Sequence[Node], vjp: Vjp) -> Node:
     """A node for a value that was computed by other means than the table."""
-    return recorded(leaf(value), Op(name, NotImplemented, NotImplemented, vjp), inputs, {})
+    return recorded(leaf(value), Row(name, NotImplemented, NotImplemented, vjp), inputs, {})
 
 
 def undifferentiable(name: str, value: GPUArray, inputs: Sequence[Node], cure: str) -> Node:
     def refuse(*_: Any) -> NoReturn:
         raise NoGradientFuncError(f"{name} has no derivative, but the gradient passes through it; {cure}")
 
-    return outside(name, value, inputs, refuse)
+    return externalNode(name, value, inputs, refuse)
 
 
 def leaf(array: GPUArray, lazy: bool = False) -> Node:
