@@ -12,8 +12,8 @@ import numpy as np
 
 from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.array import Array, nodesOf
+from puzzle.autodiff.deferral import computePending, fusedGradients
 from puzzle.autodiff.reach import reaches
-from puzzle.autodiff.replay import computePending, replayed
 from puzzle.autodiff.stand_in import standInFor
 from puzzle.console import say
 from puzzle.device.array import GPUArray, numbersIn
@@ -121,7 +121,7 @@ class GradientCall:
         return {place: twin for place, (source, twin) in pairs if twin and twin in used and source not in used}
 
     def _gradients(self, seeds: Sequence[Node | None], sources: list[Node], tape: Tape) -> list[Node]:
-        if (values := replayed(self._outputs, seeds, sources, tape)) is not None:
+        if (values := fusedGradients(self._outputs, seeds, sources, tape)) is not None:
             return list(map(leaf, values))
         settle(inOrder(self._outputs, lambda node: tape in node.tapes))
         nodes = gradients(self._outputs, seeds, sources, tape)

@@ -21,11 +21,11 @@ from puzzle.autodiff import (
     grad,
     grad_and_loss,
     quick_grad_check,
-    replay,
     set_context,
 )
 from puzzle.autodiff.numpy import random
 from puzzle.errors import PuzzleError
+from puzzle.ops.algebra import recipe
 from puzzle.ops.algebra.statistics import Statistics
 from tests.helpers import assertClose, numericGradient
 
@@ -164,14 +164,16 @@ def test_a_fused_reverse_pass_is_kept_by_form_and_follows_every_value(rng):
     def loss(x, gains, unused, k):
         return np.sum(np.tanh(x * gains) ** 2 * k, axis=0), np.max(x, axis=1), x + np.where(x > k, x, 0.5)
 
-    replay._reverseProgram.cache_clear()
+    recipe._programOf.cache_clear()
+    made = []
     for k in (2, 2, -0.5):
         x, gains = rng.normal(size=(200, 200)).astype("f"), rng.normal(size=200).astype("f")
         fused, plain = (grad(loss, [0, 1, 2])(np.array(x, code), np.array(gains, code), 1, k) for code in "fd")
         for ours, theirs in zip(fused, plain, strict=True):
             assertClose(ours.asnumpy(), theirs.asnumpy())
+        made.append(recipe._programOf.cache_info().misses)
 
-    assert replay._reverseProgram.cache_info()[:2] == (1, 2)
+    assert 0 < made[0] == made[1] < made[2]
 
 
 def test_large_arrays_nest_and_notice_writes_as_small_ones_do():

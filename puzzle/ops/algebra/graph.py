@@ -31,6 +31,7 @@ Form = tuple[Shape, np.dtype]
 Vjp = Callable[["Node", "Node", list[int]], Iterable["Node | None"]]
 
 BOOL, INTEGER = np.dtype(bool), np.dtype(np.int64)
+SCALARS = (bool, int, float, np.bool, np.number)
 TABLE: dict[str, Row] = {}
 MOST_PENDING = 32  # Bounds the work that may be done twice.
 
@@ -147,7 +148,9 @@ class Node(Arithmetic):
         "weak",
     ]
 
-    def __init__(self, shape: Shape, dtype: np.dtype, value: Any = None, lazy: bool = False) -> None:
+    def __init__(
+        self, shape: Shape, dtype: np.dtype, value: Any = None, lazy: bool = False, weak: bool = False
+    ) -> None:
         self.shape, self.dtype, self.value, self.lazy = shape, dtype, value, lazy
         self.version = value._storage.version if isinstance(value, GPUArray) else None
         self.serial = next(_serials)  # Inputs come before what is made of them.
@@ -155,7 +158,7 @@ class Node(Arithmetic):
         self.inputs: Sequence[Node] = ()
         self.attrs: dict[str, Any] = {}
         self.tapes: tuple[Tape, ...] = ()
-        self.weak, self.pending = False, 0
+        self.weak, self.pending = weak, 0
 
     @property
     def ndim(self) -> int:
@@ -309,9 +312,8 @@ def number(value: Number | np.generic) -> Node:
     if not isinstance(plain, Number):
         cure = "; divide it by a unit, such as np.timedelta64(1, 's')" * isinstance(plain, np.timedelta64)
         raise AutodiffError(f"expected an array or a real number, got {type(plain).__name__}{cure}")
-    node = Node((), SINGLE if isinstance(plain, float) else BOOL if isinstance(plain, bool) else INTEGER, plain)
-    node.weak = True
-    return node
+    dtype = SINGLE if isinstance(plain, float) else BOOL if isinstance(plain, bool) else INTEGER
+    return Node((), dtype, plain, weak=True)
 
 
 def constant(value: Number, like: Node) -> Node:

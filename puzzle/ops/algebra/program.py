@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from puzzle import kernels
 from puzzle.device.array import GPUArray, allocate, isContiguous
@@ -17,13 +18,14 @@ from puzzle.ops.algebra.structure import astype, broadcastTo
 
 LONGEST_STRETCH = 100  # Bounds the time to compile one, and the number of its arguments.
 
-Recipe = tuple[tuple[Any, tuple[int, ...]], ...]  # Each op, and its operands: the arguments, then the earlier ops.
+Item = TypeVar("Item")
+Stretch = tuple[tuple[Any, tuple[int, ...]], ...]  # Each op, and its operands: the arguments, then the earlier ops.
 
 
 class Step(NamedTuple):
     node: Node
     inputs: Sequence[Node]
-    recipe: Recipe | None  # For a fused stretch that ends in the node.
+    stretch: Stretch | None  # For a fused stretch that ends in the node.
     spent: list[Node]  # What nothing reads after it, and so goes back to the pool.
 
 
@@ -33,7 +35,13 @@ class Program:
     def __init__(self, outputs: Sequence[Node]) -> None:
         self._outputs = outputs
         order = inOrder(outputs, lambda node: node.lazy and node.op is not None)
-        stretches = _stretches(order, set(outputs))
+        fusable = set(filter(_isFusable, order))
+        stretches = stretchesOf(
+            order,
+            operator.attrgetter("inputs"),
+            set(outputs),
+            lambda x, end: {x, end} <= fusable and x.shape == end.shape,
+        )
         self._steps = [_stepOf(stretches[node]) for node in order if node in stretches]
 
         lastReaders = {x: step for step in self._steps for x in step.inputs}
@@ -43,10 +51,10 @@ class Program:
     def run(self, feeds: Mapping[Node, GPUArray] = {}, out: GPUArray | None = None) -> list[GPUArray]:
         """New arrays, which share no memory. `out` takes the place of a lone output's, and may also be a leaf's."""
         values: dict[Node, Any] = dict(feeds)
-        for node, inputs, recipe, spent in self._steps:
+        for node, inputs, stretch, spent in self._steps:
             operands = [values.get(x, x.value) for x in inputs]
-            if recipe is not None:
-                values[node] = _runFused(node, recipe, operands, out if node is self._outputs[0] else None)
+            if stretch is not None:
+                values[node] = _runFused(node, stretch, inputs, operands, out if node is self._outputs[0] else None)
             elif node.op is not None:
                 values[node] = node.op.compute(inputs, operands, node.attrs, node.shape, node.dtype)
             for x in spent:
@@ -75,27 +83,32 @@ def unaliased(arrays: list[GPUArray], others: Sequence[Any] = ()) -> list[GPUArr
     return results
 
 
+def isPointwise(row: object) -> bool:
+    return row is astype or (isinstance(row, Elementwise) and row.formula is not None)
+
+
 def _isFusable(node: Node) -> bool:
-    if node.op is astype:
-        isExpressible = node.inputs[0].dtype == BOOL and node.dtype.kind == "f"
-    else:
-        isExpressible = isinstance(node.op, Elementwise) and node.op.formula is not None
+    isExpressible = node.inputs[0].dtype == BOOL if node.op is astype else isPointwise(node.op)
     operandsFit = all(x.weak or x.dtype.kind in "fb" for x in node.inputs)
     logical = node.dtype == BOOL and any(x.dtype.kind == "f" for x in node.inputs)
     return isExpressible and operandsFit and (node.dtype.kind == "f" or logical) and math.prod(node.shape) > 0
 
 
-def _stretches(order: list[Node], outputs: set[Node]) -> dict[Node, list[Node]]:
-    """By its last node, each run of nodes that is one step. A node joins the stretch that has all its readers."""
-    readers: dict[Node, set[Node]] = {}
-    stretches: dict[Node, list[Node]] = {}
-    for node in reversed(order):
-        end, *others = readers.get(node, [node])
-        joins = end is not node and not others and node not in outputs and end.shape == node.shape
-        if not (joins and _isFusable(node) and _isFusable(end) and len(stretches[end]) < LONGEST_STRETCH):
-            end = node
-        stretches.setdefault(end, []).append(node)
-        for x in node.inputs:
+def stretchesOf(
+    order: Sequence[Item],
+    inputsOf: Callable[[Item], Iterable[Item]],
+    kept: set[Item],
+    mayJoin: Callable[[Item, Item], bool],
+) -> dict[Item, list[Item]]:
+    """By its last item, each group that is one step. An item joins the stretch that has all its readers."""
+    readers: dict[Item, set[Item]] = {}
+    stretches: dict[Item, list[Item]] = {}
+    for item in reversed(order):
+        end, *others = readers.get(item, [item])
+        if others or item in kept or end is item or len(stretches[end]) == LONGEST_STRETCH or not mayJoin(item, end):
+            end = item
+        stretches.setdefault(end, []).append(item)
+        for x in inputsOf(item):
             readers.setdefault(x, set()).add(end)
     return {end: members[::-1] for end, members in stretches.items()}
 
@@ -110,15 +123,18 @@ def _stepOf(members: list[Node]) -> Step:
     return Step(end, inputs, tuple((node.op, tuple(places[x] for x in node.inputs)) for node in members), [])
 
 
-def _runFused(node: Node, recipe: Recipe, operands: list[Any], out: GPUArray | None) -> GPUArray:
+def _runFused(
+    node: Node, stretch: Stretch, inputs: Sequence[Node], operands: list[Any], out: GPUArray | None
+) -> GPUArray:
     Statistics.count("fused")
-    arguments = [_asArgument(x, node) for x in operands]
+    pairs = zip(operands, inputs, strict=True)  # A trace gives a number as float64, which must not widen the loop.
+    arguments = [value if x.weak and x.lazy else _asArgument(value, node) for value, x in pairs]
     if not any(isinstance(x, GPUArray) and x.shape == node.shape for x in arguments):
         arguments[0] = _asArgument(filled(arguments[0], (), node.dtype), node, whole=True)
     if out is None or out.dtype.kind != "f":
         out = allocate(node.shape, SINGLE if node.dtype == BOOL else node.dtype)
-        return asType(_kernelOf(recipe, len(arguments))(*arguments, out=out), node.dtype)
-    return _kernelOf(recipe, len(arguments))(*arguments, out=out)  # type: ignore[no-any-return]
+        return asType(_kernelOf(stretch, len(arguments))(*arguments, out=out), node.dtype)
+    return _kernelOf(stretch, len(arguments))(*arguments, out=out)  # type: ignore[no-any-return]
 
 
 def _asArgument(value: Any, node: Node, whole: bool = False) -> Any:
@@ -133,10 +149,10 @@ def _asArgument(value: Any, node: Node, whole: bool = False) -> Any:
 
 
 @functools.lru_cache(maxsize=512)
-def _kernelOf(recipe: Recipe, arity: int) -> Any:
+def _kernelOf(stretch: Stretch, arity: int) -> Any:
     def formula(*arguments: Any) -> Any:
         values = list(arguments)
-        for op, operands in recipe:
+        for op, operands in stretch:
             values.append(values[operands[0]] if op is astype else op.formula(*(values[n] for n in operands)))
         return values[-1]
 
