@@ -21,6 +21,7 @@ from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra import functions, structure
 from puzzle.ops.algebra.graph import (
     BOOL,
+    SCALARS,
     TABLE,
     Node,
     beforeWriting,
@@ -32,8 +33,8 @@ from puzzle.ops.algebra.graph import (
     twinOf,
 )
 from puzzle.ops.algebra.operators import ElementwiseEquality
-
-SCALARS = (bool, int, float, np.bool, np.number)
+from puzzle.ops.algebra.stand_in import StandIn, applied, refuseStandIns
+from puzzle.ops.op import currentTrace
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -245,7 +246,13 @@ class Array(ElementwiseEquality):
 
 
 def call(function: Callable[..., Node], *operands: Any, **options: Any) -> Array:
-    """Apply a function of nodes to arrays of any kind, on the device of the first that has one."""
+    """Apply a function of nodes to arrays of any kind, on the device of the first that has one.
+
+    In a module's `forward`, its stand-ins and its variables give a stand-in.
+    """
+    if (trace := currentTrace.get()) and any(isinstance(x, StandIn) or id(x) in trace.weights for x in operands):
+        given = [x._leaving("a module's constant", "stop_gradient") if isinstance(x, Array) else x for x in operands]
+        return applied(function, *given, **options)  # type: ignore[no-any-return]
     for x in operands:
         if isinstance(x, Array):
             if (device := x._node.value._storage.device) is not currentDevice():
@@ -287,6 +294,8 @@ def _withoutUpload(operand: Any) -> Node | None:
 
 def _uploaded(operand: Any, floats: np.dtype, labels: list[Any]) -> Node:
     checkLabels(operand, labels)
+    if currentTrace.get():
+        refuseStandIns("an Array", operand)
     try:
         values = valuesOf(operand)
     except ValueError as error:

@@ -11,6 +11,7 @@ from puzzle.autodiff.host import deviceOf, floatTypeOf, fromHost, swapped
 from puzzle.device.array import GPUArray
 from puzzle.errors import AutodiffError, NoGradientFuncError
 from puzzle.ops.algebra.graph import Node, externalNode, undifferentiable
+from puzzle.ops.algebra.stand_in import refuseStandIns
 from puzzle.ops.algebra.statistics import Statistics
 
 Maker = Callable[..., Callable[[Any], Any]]
@@ -52,6 +53,7 @@ class CustomOp:
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
         Statistics.count(self._name, "numpy" if self._kind == "numpy" else None)
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        refuseStandIns(self._name, [*given.values()])
         keyed = [(key, array) for key, value in given.items() for array in arraysWithin(value)]
         arrays, inputs = [array for _, array in keyed], [array._asNode() for _, array in keyed]
         if any(

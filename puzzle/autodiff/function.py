@@ -17,11 +17,11 @@ from puzzle.modules.passes import capture
 from puzzle.nesting import arraysIn, mapArrays, pin, unpinned, zerosLike
 from puzzle.ops.algebra import functions
 from puzzle.ops.algebra.graph import Node, externalNode, leaf, undifferentiable
+from puzzle.ops.algebra.stand_in import StandIn
 from puzzle.ops.algebra.statistics import Statistics
 from puzzle.ops.algebra.structure import astype, pick, reshape
 from puzzle.ops.op import Op
 from puzzle.plan.reverse import Reverse
-from puzzle.plan.trace import Array as StandIn
 from puzzle.plan.trace import Trace
 from puzzle.variable import Variable
 
@@ -122,7 +122,7 @@ class Call:
                 trace = LearningTrace(weights)
                 inputs = mapArrays(lambda node: trace.input(self._handed(node), node.dtype.kind == "f"), data)
                 outputs = capture(self._net, inputs, trace)
-                outputs = mapArrays(lambda x: x if type(x) is StandIn else trace.input(x), outputs)
+                outputs = mapArrays(lambda x: x if isinstance(x, StandIn) else trace.input(x), outputs)
                 self._result, self._tape = trace.valuesOf(outputs), trace.tape
                 wholes = [record.owners[0] for record in self._tape.records if record.op is None]
                 self._states = [(module, dict(vars(module))) for whole in wholes for _, module in whole._walk()]

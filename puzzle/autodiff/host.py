@@ -15,7 +15,9 @@ from puzzle.device.devices import Device, currentDevice
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
 from puzzle.ops.algebra.graph import departs, undifferentiable
+from puzzle.ops.algebra.stand_in import refuseStandIns
 from puzzle.ops.algebra.statistics import Statistics
+from puzzle.ops.op import currentTrace
 
 FORM_ONLY = {"empty_like", "full_like", "ones_like", "zeros_like"}  # Of their first argument.
 MAKING_MATRICES = {"asmatrix", "bmat"}
@@ -33,6 +35,8 @@ def onHost(function: Callable[..., Any], label: str | None = None) -> Callable[.
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         Statistics.count(name, "numpy")
+        if currentTrace.get():
+            refuseStandIns(f"numpy's {label or name}", [*args, *kwargs.values()][name in FORM_ONLY :])
         arrays = list(arraysWithin([args, list(kwargs.values())]))
         isTyped = kwargs.get("dtype") is not None or any(map(_namesType, args[1:]))
         copies = {id(array): array._values().get() for array in arrays}

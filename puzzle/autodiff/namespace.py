@@ -38,13 +38,16 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
     low, high = a_min if min is None else min, a_max if max is None else max
     if out is not None:
         return onHost(numpy.clip)(a, low, high, out=out)
-    result = asarray(a) if low is None else call(each.atLeast, a, low)
-    return result if high is None else call(each.atMost, result, high)
+    result = a if low is None else call(each.atLeast, a, low)
+    if high is not None:
+        return call(each.atMost, result, high)
+    return asarray(a) if low is None else result
 
 
 def _stopGradient(x: Node) -> Node:
     """The same values as a constant, which may become a `float` or a NumPy array."""
-    return leaf(TABLE["stop_gradient"](x).array())
+    constant = TABLE["stop_gradient"](x)
+    return constant if constant.lazy else leaf(constant.array())
 
 
 def _lifted(name: str, function: Callable[..., Node], arrays: int | None) -> Callable[..., Any]:
