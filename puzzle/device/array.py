@@ -236,18 +236,26 @@ class GPUArray:
         return self._result(-self._forReading())
 
     def __add__(self, other: Operand) -> GPUArray:
+        if _takesOver(other):
+            return NotImplemented
         return self._result(self._forReading() + self._operand(other))
 
     def __sub__(self, other: Operand) -> GPUArray:
+        if _takesOver(other):
+            return NotImplemented
         return self._result(self._forReading() - self._operand(other))
 
     def __rsub__(self, other: Operand) -> GPUArray:
         return self._result(self._operand(other) - self._forReading())
 
     def __mul__(self, other: Operand) -> GPUArray:
+        if _takesOver(other):
+            return NotImplemented
         return self._result(self._forReading() * self._operand(other))
 
     def __truediv__(self, other: Operand) -> GPUArray:
+        if _takesOver(other):
+            return NotImplemented
         return self._result(self._forReading() / self._operand(other))
 
     def __rtruediv__(self, other: Operand) -> GPUArray:
@@ -270,6 +278,11 @@ class GPUArray:
 
 
 Operand = GPUArray | np.ndarray | np.number | float
+
+
+def _takesOver(operand: object) -> bool:
+    """NumPy's sign that a class does its own arithmetic. A trace's arrays do, or they would lose their gradient."""
+    return getattr(operand, "__array_ufunc__", True) is None
 
 
 def to_gpu(array: GPUArray | ArrayLike, allocator: MemoryPool | None = None) -> GPUArray:

@@ -15,7 +15,9 @@ from puzzle.device.devices import CPU, currentDevice
 from puzzle.device.recording import currentRecording
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.nesting import mapArrays
+from puzzle.ops.algebra.stand_in import StandIn
 from puzzle.ops.op import Op, Spec, currentTrace
+from puzzle.plan.chains import chained
 from puzzle.plan.fuse import NOTHING, Aim, Slots, Step, fused
 from puzzle.plan.replay import Replays, Task, placed
 from puzzle.plan.reverse import Record, Tape
@@ -42,7 +44,7 @@ class Sequel(NamedTuple):
 NO_SEQUEL = Sequel(None, [], [], list)
 
 
-class Array:
+class Array(StandIn):
     """What a module's `forward` works on. It has a `shape` and a `dtype`, and gets its values when they are read."""
 
     __slots__ = ("__weakref__", "dtype", "shape", "slot", "spec", "trace", "values")
@@ -273,7 +275,7 @@ def _inferred(op: Op, *specs: Any) -> Any:
 def planOf(noted: tuple[Noted, ...], live: frozenset[int], aim: Aim | None) -> Plan:
     """The key has no sizes and no numbers, so data of changing lengths finds the same plan."""
     steps = [Step(*item, (place,)) for place, item in enumerate(noted)]
-    steps = steps if aim is None else fused(steps, live, aim)
+    steps = steps if aim is None else chained(fused(steps, live, aim), live)
     lastUses = {slot: place for place, step in enumerate(steps) for slot in (*step.operands, *step.results)}
     spent: list[list[int]] = [[] for _ in steps]
     for slot, place in lastUses.items():
