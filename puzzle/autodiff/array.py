@@ -13,7 +13,18 @@ import numpy as np
 from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.context import Context
 from puzzle.autodiff.foreign import MATRIX, checkLabels
-from puzzle.device.array import GPUArray, Shape, adopted, numericType, overlap, readable, upload, valuesOf, writable
+from puzzle.device.array import (
+    GPUArray,
+    Shape,
+    _forwarded,
+    adopted,
+    numericType,
+    overlap,
+    readable,
+    upload,
+    valuesOf,
+    writable,
+)
 from puzzle.device.devices import currentDevice
 from puzzle.device.recall import recalled
 from puzzle.errors import AutodiffError
@@ -32,7 +43,7 @@ from puzzle.ops.algebra.graph import (
     settle,
     twinOf,
 )
-from puzzle.ops.algebra.operators import ElementwiseEquality
+from puzzle.ops.algebra.methods import ArrayMethods
 from puzzle.ops.algebra.stand_in import StandIn, applied, refuseStandIns
 from puzzle.ops.op import currentTrace
 
@@ -41,7 +52,7 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: _namespace().counterpart(getattr(np, name))(self, *args, **kwargs)
 
 
-class Array(ElementwiseEquality):
+class Array(ArrayMethods):
     """An array on a device, with NumPy's operators and indexing. Its functions are in `puzzle.autodiff.numpy`.
 
     `a -= b` makes a new array. `a[index] = b` writes in place, and is refused where it would hide a gradient.
@@ -50,32 +61,16 @@ class Array(ElementwiseEquality):
     __slots__ = ("__weakref__", "_node")
     __hash__ = None  # type: ignore[assignment]
 
+    shape: Shape = _forwarded("_node.shape")
+    dtype: np.dtype = _forwarded("_node.dtype")
+    ndim: int = _forwarded("_node.ndim")
+
     def __init__(self, source: Any) -> None:
         """Use `numpy.array`."""
         node = source if isinstance(source, Node) else nodesOf([source])[0]
         self._node = leaf(node.array()) if node.isNumber else node
         if node.pending:
             node.tapes[0].holders.append(weakref.ref(self))
-
-    @property
-    def shape(self) -> Shape:
-        return self._node.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self._node.dtype
-
-    @property
-    def ndim(self) -> int:
-        return self._node.ndim
-
-    @property
-    def size(self) -> int:
-        return int(self._node.value.size)
-
-    @property
-    def T(self) -> Array:
-        return self.transpose()
 
     @property
     def context(self) -> Context:
@@ -96,15 +91,6 @@ class Array(ElementwiseEquality):
 
     def tolist(self) -> Any:
         return self.asnumpy().tolist()
-
-    def reshape(self, *shape: Any, order: str = "C") -> Array:
-        if order != "C":
-            raise AutodiffError(f"reshape takes only order='C', got {order!r}; transpose before and after it instead")
-        return call(functions.reshape, self, shape=shape[0] if len(shape) == 1 else shape)
-
-    def transpose(self, *axes: Any) -> Array:
-        isWhole = len(axes) == 1 and (axes[0] is None or np.iterable(axes[0]))
-        return call(functions.transpose, self, axes=axes[0] if isWhole else axes or None)
 
     def astype(self, dtype: Any, copy: bool = True) -> Array:
         wanted = numericType(np.dtype(dtype))
@@ -196,12 +182,6 @@ class Array(ElementwiseEquality):
         values = np.array2string(self._values().get(), separator=", ", prefix="Array(")
         return f"Array({values}, dtype={self.dtype}, context={self.context})"
 
-    def __floordiv__(self, other: Any) -> Array:
-        return self._operate("floor_divide", self, other)
-
-    def __rfloordiv__(self, other: Any) -> Array:
-        return self._operate("floor_divide", other, self)
-
     def __and__(self, other: Any) -> Any:
         return self._logical("and", self, other)
 
@@ -215,6 +195,9 @@ class Array(ElementwiseEquality):
         return self._logical("not", self)
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def _apply(self, function: Callable[..., Node], **options: Any) -> Array:
+        return call(function, self, **options)
 
     def _operate(self, name: str, *operands: Any) -> Array:
         if name in ("multiply", "power") and self.ndim and np.matrix in map(type, operands):

@@ -31,11 +31,10 @@ def fusedGradients(
     """As `gradients`; or None where fusing would not pay, or an outer tape needs each step."""
     taped, ends = inOrder(outputs, lambda node: tape in node.tapes), set(sources)
     steps = [node for node in taped if node not in ends]
-    if len(steps) > LONGEST_TAPE or not any(
-        x.dtype == SINGLE and math.prod(x.shape) >= FEWEST_FOR_A_KERNEL for x in steps
-    ):
+    sizes = [math.prod(node.shape) for node in steps if node.dtype == SINGLE]
+    if len(steps) > LONGEST_TAPE or max(sizes, default=0) < FEWEST_FOR_A_KERNEL:
         return None
-    if any(node.op is None or TABLE.get(node.op.name) is not node.op for node in steps):
+    if not {node.op for node in steps}.issubset(TABLE.values()):
         return None
     recipe, places = recipeOf(steps, [*sources, *outputs, *filter(None, seeds)])
     if any(node.isTraced for node in places):

@@ -111,7 +111,9 @@ class Call:
     """One traced pass. A module that ran as a whole remembers only its last, so the call keeps its attributes."""
 
     def __init__(self, function: Function, data: Any, weights: dict[Variable, Node]) -> None:
-        self._net, self._name, self._weights = function.module, function.name, weights
+        self._net, self._name = function.module, function.name
+        # Each has a view of its own, by which the trace tells it from another with the same values.
+        self._weights = {var: contiguous(node.array()).reshape(node.shape) for var, node in weights.items()}
         self._inputs = [*arraysIn(data), *weights.values()]
         modules = [module for _, module in self._net._walk()]
         modes = [module.train for module in modules]
@@ -163,7 +165,7 @@ class Call:
         for x in self._inputs:
             x.current()
         self._tape.checkGuarded()
-        count, sums = len(self._inSlots), {var: zerosLike(weight.array()) for var, weight in self._weights.items()}
+        count, sums = len(self._inSlots), {var: zerosLike(weight) for var, weight in self._weights.items()}
         with self._asAfterThePass(), self._lent(sums):
             reverse = Reverse(self._tape, [self._inSlots[n] for n in wanted if n < count], wanted[-1] >= count, -1, 1)
             # A module's gradients are descent directions, which matters where it adds a term of its own.
@@ -180,11 +182,9 @@ class Call:
 
     @contextlib.contextmanager
     def _lent(self, gradients: dict[Variable, GPUArray]) -> Iterator[None]:
-        """Each variable gets a view of its own, by which the trace tells it from another with the same values."""
         own = {var: (var.data, var.grad) for var in self._weights}
-        lent = {var: (contiguous(x.array()).reshape(x.shape), gradients.get(var)) for var, x in self._weights.items()}
         try:
-            self._net._rebind(lent)
+            self._net._rebind({var: (array, gradients.get(var)) for var, array in self._weights.items()})
             with _setting(False, own, ["frozen"]):
                 yield
         finally:

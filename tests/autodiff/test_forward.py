@@ -41,8 +41,8 @@ class Ranker(m.Module):
         return self.head(a * b)
 
 
-# They use what only an Array has: lists of indices, logical operators, floor division, conversions.
-ARRAYS_ALONE = {"repeated indices", "mask", "where", "numbers", "stack", "array", "asarray", "transpose"}
+# They use what only an Array has: lists of indices, logical operators, conversions.
+ARRAYS_ALONE = {"repeated indices", "mask", "where", "stack", "array", "asarray", "transpose"}
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ARRAYS_ALONE])

@@ -138,6 +138,7 @@ class Node(Arithmetic):
         "dtype",
         "inputs",
         "lazy",
+        "ndim",
         "op",
         "pending",
         "serial",
@@ -152,6 +153,7 @@ class Node(Arithmetic):
         self, shape: Shape, dtype: np.dtype, value: Any = None, lazy: bool = False, weak: bool = False
     ) -> None:
         self.shape, self.dtype, self.value, self.lazy = shape, dtype, value, lazy
+        self.ndim = len(shape)
         self.version = value._storage.version if isinstance(value, GPUArray) else None
         self.serial = next(_serials)  # Inputs come before what is made of them.
         self.op: Row | None = None
@@ -159,10 +161,6 @@ class Node(Arithmetic):
         self.attrs: dict[str, Any] = {}
         self.tapes: tuple[Tape, ...] = ()
         self.weak, self.pending = weak, 0
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     @property
     def isNumber(self) -> bool:

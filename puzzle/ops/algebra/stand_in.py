@@ -1,20 +1,19 @@
 """Operators and NumPy's methods for the arrays that a module's `forward` works on."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, basicIndex, numericType, upload, valuesOf
+from puzzle.device.array import GPUArray, basicIndex, numericType, upload, valuesOf
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra import functions, structure
 from puzzle.ops.algebra.elementwise import power
 from puzzle.ops.algebra.expression import NUMBER, Expression
 from puzzle.ops.algebra.graph import SCALARS, TABLE, Node, inOrder, number
-from puzzle.ops.algebra.operators import ElementwiseEquality
+from puzzle.ops.algebra.methods import ArrayMethods
 from puzzle.ops.algebra.program import isPointwise
 from puzzle.ops.algebra.recipe import recipeOf
 from puzzle.ops.op import Spec, currentTrace
@@ -24,29 +23,14 @@ def _reduction(function: Callable[..., Node]) -> Callable[..., Any]:
     return lambda self, axis=None, **options: applied(function, self, axis=axis, **options)
 
 
-class StandIn(ElementwiseEquality):
+class StandIn(ArrayMethods):
     """The base of a trace's arrays."""
 
     __slots__ = ()
     __array_ufunc__ = None  # NumPy's operators then defer to ours, and its ufuncs cannot drop a gradient.
 
-    shape: Shape
     dtype: np.dtype
     read: Callable[[], Any]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def T(self) -> Any:
-        return self.transpose()
-
-    def reshape(self, *shape: Any) -> Any:
-        return applied(functions.reshape, self, shape=shape[0] if len(shape) == 1 else shape)
-
-    def transpose(self, *axes: Any) -> Any:
-        return applied(functions.transpose, self, axes=axes[0] if axes and np.iterable(axes[0]) else axes or None)
 
     def astype(self, dtype: Any) -> Any:
         return applied(structure.astype, self, dtype=numericType(np.dtype(dtype)))
@@ -56,6 +40,9 @@ class StandIn(ElementwiseEquality):
 
     def __getitem__(self, index: Any) -> Any:
         return applied(structure.pick, self, index=Slices(basicIndex(index)))
+
+    def _apply(self, function: Callable[..., Node], **options: Any) -> Any:
+        return applied(function, self, **options)
 
     def _operate(self, name: str, *operands: Any) -> Any:
         return applied(TABLE[name], *operands)
