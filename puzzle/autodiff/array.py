@@ -231,9 +231,9 @@ class Array(ArrayMethods):
 def call(function: Callable[..., Node], *operands: Any, **options: Any) -> Array:
     """Apply a function of nodes to arrays of any kind, on the device of the first that has one.
 
-    In a module's `forward`, its stand-ins and its variables give a stand-in.
+    In a module's `forward`, a stand-in or a `GPUArray`, which may be a variable's, gives a stand-in.
     """
-    if (trace := currentTrace.get()) and any(isinstance(x, StandIn) or id(x) in trace.weights for x in operands):
+    if currentTrace.get() and _belongToTrace(operands):
         given = [x._leaving("a module's constant", "stop_gradient") if isinstance(x, Array) else x for x in operands]
         return applied(function, *given, **options)  # type: ignore[no-any-return]
     for x in operands:
@@ -265,6 +265,11 @@ def arraysWithin(data: Any) -> Iterator[Array]:
         for item in data:
             if not isinstance(item, SCALARS):
                 yield from arraysWithin(item)
+
+
+def _belongToTrace(operands: Sequence[Any]) -> bool:
+    isDifferentiated = any(isinstance(x, Array) and x._node.isTraced for x in operands)
+    return any(isinstance(x, StandIn if isDifferentiated else (StandIn, GPUArray)) for x in operands)
 
 
 def _withoutUpload(operand: Any) -> Node | None:

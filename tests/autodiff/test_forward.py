@@ -1,5 +1,7 @@
 """Operators and NumPy's functions in a module's `forward`."""
 
+import pickle
+
 import numpy
 import pytest
 from numpy.testing import assert_allclose
@@ -11,6 +13,7 @@ from puzzle.cost import MSE
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Trainer
 from puzzle.modules.passes import backwardThrough, capture
+from puzzle.ops.dense import Dense
 from puzzle.optimizers import SGD
 from puzzle.plan.trace import Trace, planOf
 from puzzle.variable import Variable
@@ -157,6 +160,26 @@ def test_any_kind_of_array_may_stand_on_the_left():
     net.backward(net(numpy.ones((1, 1))))
 
     assert (net.data.get(), net.data.dtype, net.grad.get()) == (7, numpy.float32, 7 * 5)
+
+
+@pytest.mark.parametrize("isTrain", [True, False])
+def test_a_function_of_a_variable_may_be_an_ops_operand_in_either_mode(isTrain):
+    f = Function(Formula(lambda module, x: Dense()(x, np.square(module.W), None), W=[[1]]))
+    f.is_train = isTrain
+
+    assert grad(lambda W: f([[2.0]], W=W))([[3.0]]) == 12
+
+
+def test_a_net_may_be_summarised_and_pickled_between_its_passes(rng):
+    net, x = chain(m.Linear(2, 3), Formula(gated, W=normal(rng, 3))), normal(rng, 4, 2)
+    assert net.dataShapeFrom((7, 2)) == (7, 3)
+    assert "Formula" in str(net.summary((7, 2)))
+    y = net(x)
+    twin = pickle.loads(pickle.dumps(net))
+    for module in net, twin:
+        module.backward(y.get())
+
+    assertClose(twin.grad, net.grad)
 
 
 def test_an_overwritten_output_is_noticed():

@@ -229,6 +229,10 @@ class Row:
         node = Node(shape, dtype, self.compute(inputs, [x.current() for x in inputs], attrs, shape, dtype))
         return recorded(node, self, inputs, attrs)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """The table's own are copied and pickled by name."""
+        return (_rowNamed, (self.name,)) if TABLE.get(self.name) is self else super().__reduce_ex__(protocol)
+
     def canWait(self, inputs: Sequence[Node], shape: Shape, dtype: np.dtype) -> bool:
         """Whether it is worth fusing with its neighbours, or may never be needed."""
         return dtype == SINGLE and math.prod(shape) == 1 and any(x.pending for x in inputs) and areWatchable(inputs)
@@ -276,6 +280,10 @@ def recorded(node: Node, op: Row, inputs: Sequence[Node], attrs: dict[str, Any])
 
 def define(name: str, infer: Any, kernel: Any, vjp: Vjp, shortcut: Any = None) -> Row:
     TABLE[name] = Row(name, infer, kernel, vjp, shortcut)
+    return TABLE[name]
+
+
+def _rowNamed(name: str) -> Row:
     return TABLE[name]
 
 
