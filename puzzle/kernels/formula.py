@@ -199,7 +199,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Trace:
+class Formula:
     arguments: int
     steps: tuple[Step, ...]
     results: tuple[int, ...]
@@ -207,7 +207,7 @@ class Trace:
     keepsDenormals: bool = False  # As NumPy does. Otherwise a tuned loop flushes them, which can be much quicker.
 
 
-def trace(formula: Callable[..., Any], arity: int | None = None) -> Trace:
+def trace(formula: Callable[..., Any], arity: int | None = None) -> Formula:
     arguments = [Value("argument") for _ in range(arity or len(inspect.signature(formula).parameters))]
     returned = formula(*arguments)
     results = [asValue(value) for value in (returned if isinstance(returned, tuple) else [returned])]
@@ -223,10 +223,10 @@ def trace(formula: Callable[..., Any], arity: int | None = None) -> Trace:
             numbers[id(value)] = len(numbers)
             steps.append(Step(value.operation, tuple(numbers[id(x)] for x in value.operands), value.literal))
     places, keepsDenormals = tuple(numbers[id(x)] for x in results), hasattr(formula, "keepsDenormals")
-    return Trace(len(arguments), tuple(steps), places, isinstance(returned, tuple), keepsDenormals)
+    return Formula(len(arguments), tuple(steps), places, isinstance(returned, tuple), keepsDenormals)
 
 
-def withArguments(formula: Trace, constants: Sequence[int]) -> Trace:
+def withArguments(formula: Formula, constants: Sequence[int]) -> Formula:
     """The formula with further arguments in place of these steps."""
     kept = [index for index in range(len(formula.steps)) if index not in constants]
     order = [*range(formula.arguments), *(formula.arguments + index for index in (*constants, *kept))]

@@ -13,7 +13,7 @@ from puzzle.device.devices import CPU, currentDevice
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
 from puzzle.kernels.dispatch import DOUBLE, HALF, SINGLE, tunedPathIsOn, tunedVersion
-from puzzle.kernels.formula import OPERATIONS, Trace, comparesIntegers, isFixed, trace, withArguments
+from puzzle.kernels.formula import OPERATIONS, Formula, comparesIntegers, isFixed, trace, withArguments
 from puzzle.kernels.layout import emptyLike
 from puzzle.kernels.repeating import repeatable
 
@@ -46,7 +46,7 @@ class ElementwiseKernel:
         return self._name
 
     @functools.cached_property
-    def _trace(self) -> Trace:
+    def _trace(self) -> Formula:
         return trace(self._formula)
 
     def __call__(self, *args: Argument, out: GPUArray | Sequence[GPUArray] | None = None) -> Any:
@@ -174,7 +174,7 @@ def _alignedOrApart(outs: Sequence[GPUArray], args: Sequence[Argument]) -> bool:
 
 @repeatable
 @np.errstate(all="ignore")
-def _runPortable(formula: Trace, args: Sequence[Argument], outs: Sequence[GPUArray], real: np.dtype) -> None:
+def _runPortable(formula: Formula, args: Sequence[Argument], outs: Sequence[GPUArray], real: np.dtype) -> None:
     raw: list[Any] = [readable(arg) if isinstance(arg, GPUArray) else arg for arg in args]
     types = [getattr(value, "dtype", real) for value in raw]
     values: list[Any] = [real.type(x) if np.isscalar(x) else x.astype(real, copy=False) for x in raw]

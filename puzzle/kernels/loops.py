@@ -6,7 +6,7 @@ import numpy as np
 
 from puzzle.device.array import GPUArray, isContiguous
 from puzzle.kernels.dispatch import SINGLE
-from puzzle.kernels.formula import OPERATIONS, Operation, Trace, comparesIntegers
+from puzzle.kernels.formula import OPERATIONS, Formula, Operation, comparesIntegers
 from puzzle.kernels.fused import Argument
 from puzzle.kernels.layout import channelsLast, contiguous, isChannelsLast
 
@@ -29,7 +29,7 @@ def arrangerFor(outs: Sequence[GPUArray]) -> Callable[[GPUArray], GPUArray] | No
 
 
 def statements(
-    formula: Trace, signature: Signature, template: Callable[[Operation], str], literal: Callable[[float], str]
+    formula: Formula, signature: Signature, template: Callable[[Operation], str], literal: Callable[[float], str]
 ) -> Iterator[str]:
     """Given argument n as `raw<n>`, these define it as the float `v<n>`. The steps continue the numbering."""
     yield from (f"const float v{number} = (float)raw{number};" for number in range(len(signature)))

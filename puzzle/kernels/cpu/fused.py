@@ -16,7 +16,7 @@ from puzzle.kernels.cpu.compiler import CompilerError
 from puzzle.kernels.cpu.library import FLOAT, compiler, native
 from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.dispatch import DOUBLE
-from puzzle.kernels.formula import Trace
+from puzzle.kernels.formula import Formula
 from puzzle.kernels.fused import ElementwiseKernel, Launcher
 from puzzle.kernels.loops import Signature, arrangerFor, signatureOf, statements
 
@@ -39,7 +39,7 @@ EXPORT void loop(void *const *arrays, const double *scalars, Index begin, Index 
 
 
 def prepare(
-    formula: Trace, loops: dict[Signature, Any], args: Sequence[Any], outs: Sequence[GPUArray]
+    formula: Formula, loops: dict[Signature, Any], args: Sequence[Any], outs: Sequence[GPUArray]
 ) -> Launcher | None:
     """A function that runs the formula on arguments of this form; None if they need the portable version."""
     if (arrange := arrangerFor(outs)) is None:
@@ -88,7 +88,7 @@ def loopOverFloats(kernel: ElementwiseKernel) -> Any:
     return kernel._loops[signature]
 
 
-def _compile(formula: Trace, signature: Signature) -> Any:
+def _compile(formula: Formula, signature: Signature) -> Any:
     # C has no portable float16, and scalars travel as doubles, which hold 32-bit integers but not 64-bit ones.
     if any(dtype == np.float16 or (dtype.name.endswith("int64") and not isArray) for isArray, dtype in signature):
         return None
@@ -99,7 +99,7 @@ def _compile(formula: Trace, signature: Signature) -> Any:
         return None
 
 
-def writeLoop(formula: Trace, signature: Signature) -> str:
+def writeLoop(formula: Formula, signature: Signature) -> str:
     before, body, after = [], [], ""
     if formula.keepsDenormals:
         before += ["const uint64_t mode = floatMode();", "setFloatMode(mode & ~(uint64_t)FLUSH_DENORMALS);"]

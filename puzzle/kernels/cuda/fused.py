@@ -7,7 +7,7 @@ import numpy as np
 
 from puzzle.device.array import GPUArray
 from puzzle.kernels.cuda.launch import Kernel, typeName
-from puzzle.kernels.formula import Trace
+from puzzle.kernels.formula import Formula
 from puzzle.kernels.fused import Argument, Launcher
 from puzzle.kernels.loops import Signature, arrangerFor, signatureOf, statements
 
@@ -27,7 +27,7 @@ KERNEL formula({parameters})
 
 
 def prepare(
-    formula: Trace, kernels: dict[Any, Any], args: Sequence[Argument], outs: Sequence[GPUArray]
+    formula: Formula, kernels: dict[Any, Any], args: Sequence[Argument], outs: Sequence[GPUArray]
 ) -> Launcher | None:
     """A function that runs the formula on arguments of this form; None if they need the portable version."""
     if (arrange := arrangerFor(outs)) is None:
@@ -45,7 +45,7 @@ def prepare(
     return launch
 
 
-def writeKernel(formula: Trace, signature: Signature, onDevice: Sequence[bool], outTypes: Sequence[np.dtype]) -> str:
+def writeKernel(formula: Formula, signature: Signature, onDevice: Sequence[bool], outTypes: Sequence[np.dtype]) -> str:
     parameters, loads, body, stores = ["Index count", "Index packs"], [], [], []
     for n, ((isArray, dtype), isOnDevice) in enumerate(zip(signature, onDevice, strict=True)):
         kind = typeName(dtype)
