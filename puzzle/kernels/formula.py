@@ -20,6 +20,7 @@ class Operation:
     c: str  # A template over its operands, which are plain names.
     givesTruth: bool = False
     cuda: str | None = None  # Where it differs from `c`.
+    ofDenormals: str | None = None  # Where `c` counts on their being flushed.
 
 
 OPERATIONS = {
@@ -32,7 +33,7 @@ OPERATIONS = {
     "sqrt": Operation(np.sqrt, "__builtin_sqrtf({0})", cuda="sqrtf({0})"),
     "exp": Operation(np.exp, "floatExp({0})", cuda="expf({0})"),
     "expm1": Operation(np.expm1, "floatExpm1({0})", cuda="expm1f({0})"),
-    "log": Operation(np.log, "floatLog({0})", cuda="logf({0})"),
+    "log": Operation(np.log, "floatLog({0})", cuda="logf({0})", ofDenormals="floatLogOfAny({0})"),
     "log1p": Operation(np.log1p, "floatLog1p({0})", cuda="log1pf({0})"),
     "tanh": Operation(np.tanh, "floatTanh({0})", cuda="tanhf({0})"),
     "erf": Operation(special.erf, "floatErf({0})", cuda="erff({0})"),

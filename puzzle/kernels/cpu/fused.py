@@ -114,7 +114,7 @@ def writeLoop(formula: Formula, signature: Signature) -> str:
             before.append(f"const {kind} raw{number} = scalars[{scalars}];")
         arrays, scalars = arrays + isArray, scalars + (not isArray)
 
-    body += statements(formula, signature, lambda operation: operation.c, _literal)
+    body += statements(formula, signature, lambda x: (formula.keepsDenormals and x.ofDenormals) or x.c, _literal)
     for index, number in enumerate(formula.results):
         before.append(f"float *out{index} = arrays[{arrays + index}];")
         body.append(f"out{index}[i] = v{number};")

@@ -56,15 +56,20 @@ INLINE float floatTanh(float x)
 INLINE float floatLog(float x)
 {
     /* x = m 2^n with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh((m - 1) / (m + 1)). */
-    uint32_t bits = bitsOf(x < 0x1p-126f ? x * 0x1p23f : x); /* A denormal has no exponent to read. */
-    int32_t power = (int32_t)(bits - bitsOf(0.70710678f)) >> 23;
-    float n = x < 0x1p-126f ? power - 23 : power, m = fromBits(bits - ((uint32_t)power << 23));
+    int32_t power = (int32_t)(bitsOf(x) - bitsOf(0.70710678f)) >> 23;
+    float n = power, m = fromBits(bitsOf(x) - ((uint32_t)power << 23));
     float s = (m - 1.0f) / (m + 1.0f), z = s * s;
     float series = 2.0f * s + s * z * (2.f / 3 + z * (2.f / 5 + z * (2.f / 7 + z * (2.f / 9))));
     float result = n * LN2_HIGH + (series + n * LN2_LOW);
     result = x < __builtin_inff() ? result : x;
     result = x == 0.0f ? -__builtin_inff() : result;
     return x < 0.0f ? __builtin_nanf("") : result;
+}
+
+/* For a loop that keeps denormals, which have no exponent to read. */
+INLINE float floatLogOfAny(float x)
+{
+    return floatLog(x < 0x1p-126f ? x * 0x1p23f : x) - (x < 0x1p-126f ? 23 * 0.693147181f : 0.0f);
 }
 
 /* The last term restores what rounding took from 1 + x. */
