@@ -8,11 +8,13 @@ from numpy.testing import assert_allclose
 
 import puzzle.autodiff.numpy as np
 from puzzle import modules as m
+from puzzle import settings
 from puzzle.autodiff import Function, customop, grad
 from puzzle.cost import MSE
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Trainer
 from puzzle.modules.passes import backwardThrough, capture
+from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.dense import Dense
 from puzzle.optimizers import SGD
 from puzzle.plan.trace import Trace, planOf
@@ -123,6 +125,31 @@ def test_a_trainer_gives_the_same_steps_fused_or_not(size, rng):
 
     assert results[0].any()
     assert_allclose(*results, rtol=1e-3, atol=1e-6)
+
+
+def scheduled(module, x):
+    module.steps += 1
+    y = gated(module, x) * (1 + module.steps / 8)
+    return np.softmax(np.sin(y)[:, ::-1].T).T - y.mean(0) + (y > 0.1) * x**0
+
+
+def test_replayed_steps_equal_plain_ones(rng, monkeypatch, useGpu):
+    x, target, W, weights = normal(rng, 32, 2), normal(rng, 32, 3), normal(rng, 3), normal(rng, 2, 3)
+    results, runs, forward = [], [], Expression.forward
+    monkeypatch.setattr(Expression, "forward", lambda *args: runs.append(args) or forward(*args))
+    for replay in False, True:
+        monkeypatch.setattr(settings, "replay", replay)
+        net, optimizer = chain(first := m.Linear(2, 3), last := Formula(scheduled, W=W)), SGD(0.1)
+        first.W.set(weights)
+        last.steps = 0
+        optimizer.setupOn(net)
+        Trainer(net, MSE(), optimizer, batchsize=4).train(x, target, random=False)
+        results.append((first.W.get().tolist(), last.W.get().tolist(), len(runs)))
+        runs.clear()
+
+    assert results[0][:2] == results[1][:2]
+    if not useGpu:
+        assert results[1][2] <= results[0][2] / 2
 
 
 def test_new_numbers_and_lengths_take_effect_and_need_no_new_plan():

@@ -47,7 +47,7 @@ class Elementwise(Row):
 
     def canWait(self, inputs: Sequence[Node], shape: Shape, dtype: np.dtype) -> bool:
         if math.prod(shape) < FEWEST_FOR_A_KERNEL or dtype != SINGLE or self.formula is None:
-            return super().canWait(inputs, shape, dtype)
+            return math.prod(shape) == 1 and super().canWait(inputs, shape, dtype)
         return areWatchable(inputs, "fb")
 
     def compute(

@@ -183,7 +183,7 @@ class Node(Arithmetic):
         """The value, which must be as it was."""
         if self.pending:
             settle([self])
-        if self.isStale:
+        if self.version is not None and self.isStale:
             raise AutodiffError(
                 f"an array of shape {self.shape} was written to after it was used, but the gradient needs its "
                 "earlier values; write to a copy instead"

@@ -8,15 +8,19 @@ from typing import Any, NamedTuple, TypeVar
 
 from puzzle import kernels
 from puzzle.device.array import GPUArray, allocate, isContiguous
+from puzzle.device.recording import currentRecording
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.formula import keepingDenormals, withArity
 from puzzle.kernels.portable import asType
+from puzzle.kernels.repeating import repeatable
 from puzzle.ops.algebra.elementwise import Elementwise
 from puzzle.ops.algebra.graph import BOOL, Node, filled, inOrder
 from puzzle.ops.algebra.statistics import Statistics
 from puzzle.ops.algebra.structure import astype, broadcastTo
 
 LONGEST_STRETCH = 100  # Bounds the time to compile one, and the number of its arguments.
+
+_broadcast = repeatable(broadcastTo.kernel)
 
 Item = TypeVar("Item")
 Stretch = tuple[tuple[Any, tuple[int, ...]], ...]  # Each op, and its operands: the arguments, then the earlier ops.
@@ -56,7 +60,8 @@ class Program:
             if stretch is not None:
                 values[node] = _runFused(node, stretch, inputs, operands, out if node is self._outputs[0] else None)
             elif node.op is not None:
-                values[node] = node.op.compute(inputs, operands, node.attrs, node.shape, node.dtype)
+                compute = repeatable(node.op.compute) if currentRecording.get() else node.op.compute
+                values[node] = compute(inputs, operands, node.attrs, node.shape, node.dtype)
             for x in spent:
                 del values[x]
 
@@ -145,7 +150,7 @@ def _asArgument(value: Any, node: Node, whole: bool = False) -> Any:
         return value
     if value.size == 1 and not whole and value.dtype.itemsize <= SINGLE.itemsize:
         return value.reshape(())
-    return broadcastTo.kernel(value, shape=node.shape)
+    return _broadcast(value, shape=node.shape)
 
 
 @functools.lru_cache(maxsize=512)

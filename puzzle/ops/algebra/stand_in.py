@@ -77,7 +77,7 @@ def applied(function: Callable[..., Node], *operands: Any, **options: Any) -> An
     constants, steps, result = _expanded(function, forms, settings)
     if currentTrace.get() is None:  # A stand-in has outlived its step.
         values = [x.read() if isinstance(x, StandIn) else x for x in values]
-    values += [x.value if x.weak else x.array() for x in constants]
+    values += [x.value if x.weak else _asInput(x.array()) for x in constants]
     for op, places in steps:
         values.append(op(*map(values.__getitem__, places)))
     return values[result]
@@ -111,5 +111,10 @@ def _uploaded(operand: Any, others: Sequence[Any]) -> Any:
     refuseStandIns("a list", operand)
     values = valuesOf(operand)
     floats = [x.dtype for x in others if isinstance(x, StandIn | GPUArray) and x.dtype.kind == "f"]
-    array = upload(values, max(floats, default=SINGLE) if values.dtype.kind == "f" else numericType(values.dtype))
+    dtype = max(floats, default=SINGLE) if values.dtype.kind == "f" else numericType(values.dtype)
+    return _asInput(upload(values, dtype))
+
+
+def _asInput(array: GPUArray) -> Any:
+    """It is a new one at each step, whereas a replay takes a bare `GPUArray` to be the same."""
     return array if (trace := currentTrace.get()) is None else trace.input(array)
