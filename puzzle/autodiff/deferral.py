@@ -1,12 +1,11 @@
 """Fusing the work of a tape over large arrays."""
 
-import math
 from collections.abc import Sequence
 
 from puzzle.device.array import GPUArray
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra.elementwise import FEWEST_FOR_A_KERNEL
-from puzzle.ops.algebra.graph import TABLE, Node, Tape, beforeWriting, inOrder, isLone
+from puzzle.ops.algebra.graph import TABLE, Node, Tape, beforeWriting, inOrder
 from puzzle.ops.algebra.recipe import GIVEN, Pull, Recipe, evaluated, recipeOf
 
 LONGEST_TAPE = 500
@@ -15,7 +14,7 @@ LONGEST_TAPE = 500
 def computePending(node: Node) -> None:
     """An array takes one kernel. What it is made of stays pending, as the reverse pass can work that out again."""
     with node.value.device:
-        if isLone(node) and node.op is not None:
+        if node.size == 1 and node.op is not None:
             operands = [x.current() for x in node.inputs]
             node.value = node.op.compute(node.inputs, operands, node.attrs, node.shape, node.dtype)
         else:
@@ -31,7 +30,7 @@ def fusedGradients(
     """As `gradients`; or None where fusing would not pay, or an outer tape needs each step."""
     taped, ends = inOrder(outputs, lambda node: tape in node.tapes), set(sources)
     steps = [node for node in taped if node not in ends]
-    sizes = [math.prod(node.shape) for node in steps if node.dtype == SINGLE]
+    sizes = [node.size for node in steps if node.dtype == SINGLE]
     if len(steps) > LONGEST_TAPE or max(sizes, default=0) < FEWEST_FOR_A_KERNEL:
         return None
     if not {node.op for node in steps}.issubset(TABLE.values()):

@@ -121,10 +121,6 @@ def areWatchable(inputs: Sequence[Node], kinds: str = "fbiu") -> bool:
     return True
 
 
-def isLone(node: Node) -> bool:
-    return math.prod(node.shape) == 1
-
-
 class Node(Arithmetic):
     """`value` is a GPUArray; or a number that stands for every element; or None until it is computed.
 
@@ -143,6 +139,7 @@ class Node(Arithmetic):
         "pending",
         "serial",
         "shape",
+        "size",
         "tapes",
         "value",
         "version",
@@ -153,7 +150,7 @@ class Node(Arithmetic):
         self, shape: Shape, dtype: np.dtype, value: Any = None, lazy: bool = False, weak: bool = False
     ) -> None:
         self.shape, self.dtype, self.value, self.lazy = shape, dtype, value, lazy
-        self.ndim = len(shape)
+        self.ndim, self.size = len(shape), math.prod(shape)
         self.version = value._storage.version if isinstance(value, GPUArray) else None
         self.serial = next(_serials)  # Inputs come before what is made of them.
         self.op: Row | None = None
@@ -183,7 +180,7 @@ class Node(Arithmetic):
         """The value, which must be as it was."""
         if self.pending:
             settle([self])
-        if self.version is not None and self.isStale:
+        if self.version is not None and self.version != self.value._storage.version:  # `isStale`, without a call.
             raise AutodiffError(
                 f"an array of shape {self.shape} was written to after it was used, but the gradient needs its "
                 "earlier values; write to a copy instead"
@@ -242,9 +239,9 @@ class Row:
         for x in inputs:
             if x.version is not None:
                 x.value._storage.beforeChange = beforeWriting
-        if not isLone(node):
+        if node.size != 1:
             Statistics.count(self.name)
-            settle([x for x in inputs if x.pending and isLone(x)])  # Or each pass would sum it up anew.
+            settle([x for x in inputs if x.pending and x.size == 1])  # Or each pass would sum it up anew.
         node.pending = 1 + sum([x.pending for x in inputs])
         if node.pending > MOST_PENDING:
             settle([node])

@@ -1,7 +1,6 @@
 """Computing lazy nodes, with each stretch of elementwise operations as one fused kernel."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -96,7 +95,7 @@ def _isFusable(node: Node) -> bool:
     isExpressible = node.inputs[0].dtype == BOOL if node.op is astype else isPointwise(node.op)
     operandsFit = all(x.weak or x.dtype.kind in "fb" for x in node.inputs)
     logical = node.dtype == BOOL and any(x.dtype.kind == "f" for x in node.inputs)
-    return isExpressible and operandsFit and (node.dtype.kind == "f" or logical) and math.prod(node.shape) > 0
+    return isExpressible and operandsFit and (node.dtype.kind == "f" or logical) and node.size > 0
 
 
 def stretchesOf(
