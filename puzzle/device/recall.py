@@ -12,12 +12,14 @@ import numpy as np
 
 from puzzle.device.array import GPUArray, addressOf, isContiguous, remember
 from puzzle.device.devices import CPU
+from puzzle.device.recording import spoil
 
 
 def recalled(array: GPUArray) -> np.ndarray:
     """The array's values on the host, not to be written to."""
     if array.device is CPU:
         return array._forReading()
+    spoil()
     known = array._storage.hostCopy
     if known is not None and known.version == array.version and (whole := known.read()) is not None:
         with contextlib.suppress(ValueError):  # The view reaches beyond the part that is known.
