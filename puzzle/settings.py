@@ -5,6 +5,7 @@ __all__: list[str] = []
 tf32 = False
 winograd = True
 replay = True
+graphs = False  # Replay on a GPU.
 mostThreads: int | None = None  # This rank's share of a host's cores.
 
 # Only `puzzle.compat` changes these, on behalf of PuzzleLib's `Config`.

@@ -1,7 +1,7 @@
 """Operations on device arrays. What is exported here is for writing your own modules, optimizers and fused kernels."""
 
 from puzzle.kernels.conv import ConvAlgo, allowWinograd
-from puzzle.kernels.dispatch import allowTF32, portableKernels
+from puzzle.kernels.dispatch import allowGraphs, allowTF32, portableKernels
 from puzzle.kernels.formula import erf, exp, expm1, log, log1p, maximum, minimum, sqrt, tanh, where
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.matrix import matmul, sumColumns
@@ -22,6 +22,7 @@ __all__ = [
     "adadeltaKer",
     "adagradKer",
     "adamKer",
+    "allowGraphs",
     "allowTF32",
     "allowWinograd",
     "classicMomSGDKer",

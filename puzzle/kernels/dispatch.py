@@ -57,6 +57,14 @@ def allowTF32(allowed: bool = True) -> None:
     settings.tf32 = bool(allowed)
 
 
+def allowGraphs(allowed: bool = True) -> None:
+    """Let a GPU run the steps that recur as CUDA graphs: one launch for both passes, and one for the update.
+
+    It is off at first, holds for the whole process, and changes nothing on a CPU.
+    """
+    settings.graphs = bool(allowed)
+
+
 @contextlib.contextmanager
 def portableKernels() -> Iterator[None]:
     """Within the block, this thread runs every operation's portable version."""

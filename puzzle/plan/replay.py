@@ -1,17 +1,18 @@
-"""Work that recurs is recorded the second time, and from then on only its kernels are called."""
+"""Work that recurs is recorded the second time, and from then on only its kernels are called, or on a GPU its graph."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from puzzle import settings
 from puzzle.device.array import GPUArray, upload, wrap
-from puzzle.device.devices import CPU, currentDevice
+from puzzle.device.devices import CPU, Device, currentDevice
 from puzzle.device.pool import Arena, memoryPool
 from puzzle.device.recording import Recording, currentRecording
 from puzzle.device.storage import Storage
@@ -20,10 +21,13 @@ from puzzle.kernels.dispatch import DOUBLE, tunedPathIsOn
 from puzzle.kernels.layout import emptyLike
 from puzzle.kernels.random import partOfBatch
 
+if TYPE_CHECKING:
+    from puzzle.plan.graphs import GraphArena
+
 # Given the inputs and the numbers, as arrays of no dimensions, it does all that it does by kernels.
 Work = Callable[[Sequence[GPUArray], Sequence[Any]], Sequence[GPUArray]]
 
-MOST_BYTES = 128 << 20  # Of all the recordings of one owner.
+MOST_BYTES = 128 << 20  # Of all the recordings of one owner, on the CPU.
 MOST_RECORDINGS = 64
 MOST_SIGHTINGS = 1024
 
@@ -47,7 +51,7 @@ class Replay:
         self._held = [getattr(item, "_data", item) for item in task.state]  # So that nothing else can get their ids.
         self.recording, self._declared = recording, set(recording.known)
         self._inputs = [emptyLike(array, array.dtype) for array in task.inputs]
-        self._numbers = wrap(np.empty(len(task.numbers)), Storage(CPU))
+        self._numbers = wrap(currentDevice()._empty((len(task.numbers),), DOUBLE), Storage(currentDevice()))
         recording.known.add(self._numbers._storage)
         self._outputs: Sequence[GPUArray] = ()
 
@@ -58,8 +62,14 @@ class Replay:
         for array in self._outputs:
             recording.touch(array._storage)
         self._writes = [write for write in recording.firstWrites.items() if write[0] in self._declared]
-        recording.known, recording.firstWrites, recording.owner = set(), {}, None
+        recording.firstWrites, recording.owner = {}, None
         return self._outputs
+
+    def capture(self, arena: GraphArena) -> None:
+        for storage in self.recording.known:
+            storage.hostCopy = None  # A kernel that went by one would be frozen; now it must ask the GPU, and fails.
+        arena.capture(self.recording)
+        self._writes = [(storage, 0) for storage, _ in self._writes]
 
     @np.errstate(all="ignore")
     def run(self, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> list[GPUArray]:
@@ -79,7 +89,8 @@ class Replay:
     def _fill(self, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> None:
         for place, array in zip(self._inputs, inputs, strict=True):
             place._data[...] = array._data
-        self._numbers._data[...] = numbers
+        if numbers:
+            self._numbers._data[...] = self._numbers.device._send(np.array(numbers, DOUBLE))
 
 
 class Sighting(NamedTuple):
@@ -95,7 +106,7 @@ class Replays:
 
     def __init__(self) -> None:
         self._sightings: dict[Hashable, Sighting] = {}
-        self._arena = Arena(MOST_BYTES)
+        self._device, self._arena = CPU, Arena(MOST_BYTES)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replays, ()
@@ -103,46 +114,55 @@ class Replays:
     def run(self, task: Task, work: Work, isSmall: Callable[[], bool] = lambda: True) -> Sequence[GPUArray]:
         """Do the work, or have the same effect."""
         form, state, inputs, numbers, versions = task
-        if not settings.replay or currentDevice() is not CPU:
+        device = currentDevice()
+        if not settings.replay or not (device is CPU or settings.graphs):
             return work(inputs, numbers)
-        key = form, threadCount(), settings.winograd, tunedPathIsOn(CPU), partOfBatch.get(), *map(layoutOf, inputs)
+        tuning = threadCount() if device is CPU else (device, settings.tf32)
+        key = form, tuning, settings.winograd, tunedPathIsOn(device), partOfBatch.get(), *map(layoutOf, inputs)
         identities = *map(id, map(getattr, state, itertools.repeat("_data"), state)), versions
         last = self._sightings.get(key)
         if last is None or last.identities != identities:
             if len(self._sightings) >= MOST_SIGHTINGS:
                 self._sightings.clear()
-            self._sightings[key] = Sighting(identities, mayRecord=memoryPool.limit > 0 and isSmall())
+            self._sightings[key] = Sighting(
+                identities, mayRecord=memoryPool.limit > 0 and (device is not CPU or isSmall())
+            )
         elif last.replay is not None:
             return last.replay.run(inputs, numbers)
         elif last.mayRecord:
-            replay, outputs = self._record(task, work)
+            replay, outputs = self._record(task, work, device)
             self._sightings[key] = Sighting(identities, replay)
             return outputs
         return work(inputs, numbers)
 
-    def _record(self, task: Task, work: Work) -> tuple[Replay | None, list[GPUArray]]:
+    def _record(self, task: Task, work: Work, device: Device) -> tuple[Replay | None, list[GPUArray]]:
         recordings = [last.replay.recording for last in self._sightings.values() if last.replay is not None]
         nbytes = self._arena.leasedBytes + sum(recording.nbytes for recording in recordings)
-        if len(recordings) >= MOST_RECORDINGS or nbytes > MOST_BYTES // 2:
-            self._startAfresh()
-        if task.inputs and self._arena.isEmpty and memoryPool.heldBytes <= MOST_BYTES:
+        if len(recordings) >= MOST_RECORDINGS or nbytes > self._arena.limit // 2 or device is not self._device:
+            self._startAfresh(device)
+        if device is CPU and task.inputs and self._arena.isEmpty and memoryPool.heldBytes <= MOST_BYTES:
             memoryPool.freeHeld()  # The arena takes the place of what the first step has left there.
 
-        recording = Recording(self._arena, (item._storage for item in task.state if isinstance(item, GPUArray)))
+        arena: Any = self._arena
+        recording = Recording(arena, (item._storage for item in task.state if isinstance(item, GPUArray)))
         token, isDone = currentRecording.set(recording), False
         try:
-            replay = Replay(recording, task)
-            outputs = replay.record(work, task.inputs, task.numbers)
-            isDone = True
+            with contextlib.nullcontext() if device is CPU else arena.allocating():
+                replay = Replay(recording, task)
+                outputs = replay.record(work, task.inputs, task.numbers)
+            currentRecording.set(None)
+            if device is not CPU and recording.isSound:
+                replay.capture(arena)
+            recording.known, isDone = set(), True
         finally:
             currentRecording.reset(token)
             if not (isDone and recording.isSound):  # Some of its arrays may live on, where a replay would write.
-                self._startAfresh()
+                self._startAfresh(device)
         return replay if recording.isSound else None, list(map(_copied, outputs))
 
-    def _startAfresh(self) -> None:
+    def _startAfresh(self, device: Device) -> None:
         self._sightings = {key: last for key, last in self._sightings.items() if last.replay is None}
-        self._arena = Arena(MOST_BYTES)
+        self._device, self._arena = device, _arenaOn(device)
 
 
 def placed(numbers: Sequence[Any]) -> list[GPUArray]:
@@ -153,5 +173,14 @@ def placed(numbers: Sequence[Any]) -> list[GPUArray]:
     return [table[place] for place in range(len(numbers))]
 
 
+def _arenaOn(device: Device) -> Arena:
+    if device is CPU:
+        return Arena(MOST_BYTES)
+
+    from puzzle.plan.graphs import GraphArena  # Late, as it needs CuPy.
+
+    return GraphArena()
+
+
 def _copied(array: GPUArray) -> GPUArray:
-    return wrap(array._data.copy("K"), Storage(CPU))
+    return wrap(array._data.copy("K"), Storage(array.device))

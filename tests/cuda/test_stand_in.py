@@ -69,3 +69,57 @@ def test_waits_are_counted(events):
 
     float(x[0]), bool(x[1]), x[x > 1], x.get()
     assert events["wait"] == 4
+
+
+def captured(work):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        try:
+            work()
+        finally:
+            graph = stream.end_capture()
+    return graph
+
+
+def test_captured_work_runs_only_at_each_launch_and_with_the_numbers_that_it_had():
+    x, step = onGpu([1, 2]), [1]
+    graph = captured(lambda: np.add(x, step[0], out=x))
+    assert x.get().tolist() == [1, 2]
+
+    step[0] = 10
+    graph.launch(), graph.launch()
+    assert x.get().tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda x: x.get(), "transfers are disallowed"),
+        (lambda x: onGpu([1]), "transfers are disallowed"),
+        (lambda x: x[x > 1], "StreamCaptureInvalidated"),
+        (lambda x: cupy.cuda.Device().synchronize(), "StreamCaptureInvalidated"),
+        (lambda x: x @ x, "cuBLAS API during stream capture"),
+        (lambda x: cupy.cuda.cublas.gemmStridedBatchedEx(*range(23)), "cuBLAS API during stream capture"),
+    ],
+)
+def test_capture_refuses(misuse, message):
+    x = onGpu([1, 2])
+    with pytest.raises(RuntimeError, match=message):
+        captured(lambda: misuse(x))
+
+
+def test_a_graph_holds_no_memory():
+    x = onGpu([1, 2])
+    graph = captured(lambda: np.add(x, x * 2, out=x))
+    with pytest.raises(AssertionError, match="has been freed"):
+        graph.launch()
+
+
+def test_a_pool_reuses_a_block_that_a_graph_writes_to():
+    x, pool = onGpu([1, 2]), cupy.cuda.MemoryPool(cupy.get_default_memory_pool().malloc)
+    with cupy.cuda.using_allocator(pool.malloc):
+        graph = captured(lambda: x * 2)
+        later = onGpu([0, 0])
+    graph.launch()
+
+    assert later.get().tolist() == [2, 4]

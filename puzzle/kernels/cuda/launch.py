@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from puzzle.device.array import GPUArray, addressOf, isContiguous, readable, writable
+from puzzle.device.array import GPUArray, addressOf, checkPlaced, dataToRead, dataToWrite, isContiguous
+from puzzle.device.recording import currentRecording, launch
 from puzzle.errors import ArrayError
 from puzzle.kernels.dispatch import HALF, SINGLE
 from puzzle.kernels.layout import isChannelsLast
@@ -62,7 +63,7 @@ class Kernel:
             packers = [self._packer(parameter, dtype) for parameter in self.parameters]
             compiled = self._compiled[dtype, width] = cupy.RawKernel(self.code(dtype, width), self.name), packers
         function, packers = compiled
-        function(tuple(grid), (THREADS,), tuple(map(operator.call, packers, args)))
+        launch(function, tuple(grid), (THREADS,), tuple(map(operator.call, packers, args)))
 
     def overPacks(self, size: int, columns: int, *args: Any) -> None:
         """For a kernel that starts with (count, packs), and gives a thread to each pack of `size` elements."""
@@ -91,14 +92,17 @@ class Kernel:
         dtype = dataType if parameter.kind == "T" else np.dtype(TYPE_NAMES.get(parameter.kind, parameter.kind.lower()))
         if not parameter.isPointer:
             return _single if dtype == SINGLE else dtype.type
-        access = writable if parameter.isWritten else readable
+        access = dataToWrite if parameter.isWritten else dataToRead
 
         def pointer(array: GPUArray | None) -> Any:
             if array is None:
                 return None
             if array.dtype != dtype or not (isContiguous(array) or isChannelsLast(array)):
                 raise ArrayError(f"{self.name}: {parameter.name} must be dense and {dtype}, got {_described(array)}")
-            return access(array)
+            checkPlaced(array)
+            data = access(array)
+            # A recorded call must not hold the array, or its memory could not serve a later one.
+            return data if currentRecording.get() is None else np.uint64(addressOf(array))
 
         return pointer
 

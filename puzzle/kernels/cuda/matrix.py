@@ -7,7 +7,9 @@ import numpy as np
 from cupy.cuda import cublas
 
 from puzzle import settings
-from puzzle.device.array import GPUArray, addressOf, writable
+from puzzle.device.array import GPUArray, addressOf, countWrite
+from puzzle.device.recording import keep, launch
+from puzzle.kernels.cuda import blas
 from puzzle.kernels.cuda.columns import blendSums, finishRows
 from puzzle.kernels.dispatch import HALF
 from puzzle.kernels.layout import contiguous
@@ -37,9 +39,10 @@ def multiplyInto(
         return addressOf(matrix), dataType, matrix.shape[-1], matrix.shape[-2] * matrix.shape[-1]
 
     # cuBLAS is column-major, so it sees each matrix transposed, and is asked for out^T = b^T a^T.
-    writable(out)
-    cublas.gemmStridedBatchedEx(
-        cupy.cuda.Device().cublas_handle,
+    countWrite(out)
+    keep(factors)
+    launch(
+        blas.gemmStridedBatched if settings.graphs else _gemmByCupy,
         *(cublas.CUBLAS_OP_T if flipped else cublas.CUBLAS_OP_N for flipped in (transposeB, transposeA)),
         *(columns, rows, depth, factors.ctypes.data, *described(b), *described(a)),
         *(factors[1:].ctypes.data, *described(out), out.size // (rows * columns)),
@@ -52,3 +55,7 @@ def multiplyInto(
 
 def sumColumnsInto(out: GPUArray, matrix: GPUArray, alpha: float, beta: float) -> None:
     blendSums(out, contiguous(matrix), alpha, beta)
+
+
+def _gemmByCupy(*arguments: int) -> None:
+    cublas.gemmStridedBatchedEx(cupy.cuda.Device().cublas_handle, *arguments)

@@ -18,6 +18,7 @@ from puzzle import settings
 from puzzle.console import warnOfSlowness
 from puzzle.device.array import GPUArray, Shape, addressOf, allocate
 from puzzle.device.devices import Device, currentDevice
+from puzzle.device.recording import launch, spoil
 from puzzle.kernels.dispatch import HALF, SINGLE
 from puzzle.kernels.layout import channelsLast, emptyChannelsLast
 
@@ -111,6 +112,7 @@ class Plan:
             yield min(tooLarge, key=self.workspaceBytes)
 
     def _fastest(self, candidates: list[int]) -> int:
+        spoil()  # The trials are no part of a step.
         operands = [emptyChannelsLast(shape, self._dtype).fill(0.5) for shape in self._shapes[:2]]
 
         def seconds(index: int) -> float:
@@ -123,12 +125,16 @@ class Plan:
         return min(candidates, key=seconds)
 
     def _run(self, index: int | None, first: GPUArray, second: GPUArray) -> GPUArray:
-        result, handle = emptyChannelsLast(self._shapes[2], self._dtype), _handle()
+        result = emptyChannelsLast(self._shapes[2], self._dtype)
         workspace = allocate((self.workspaceBytes(index),), BYTE)
-        _cudnn().set_stream(handle=handle, stream=cupy.cuda.get_current_stream().ptr)
         pointers = {uid: addressOf(array) for uid, array in enumerate((first, second, result), 1)}
-        self._graph.execute_plan_at_index(pointers, addressOf(workspace), index, handle=handle)
+        launch(self._execute, index, pointers, addressOf(workspace))
         return result
+
+    def _execute(self, index: int | None, pointers: dict[int, int], workspace: int) -> None:
+        handle = _handle()
+        _cudnn().set_stream(handle=handle, stream=cupy.cuda.get_current_stream().ptr)
+        self._graph.execute_plan_at_index(pointers, workspace, index, handle=handle)
 
 
 def planFor(which: Pass, geometry: Geometry, dtype: np.dtype) -> Plan | None:

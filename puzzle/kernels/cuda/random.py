@@ -5,5 +5,5 @@ from puzzle.kernels.cuda.launch import THREADS, blocksFor, kernel
 
 
 def philox(words: GPUArray, key: int, stream: GPUArray | int, firstBlock: int = 0) -> None:
-    stream = int(float(stream)) if isinstance(stream, GPUArray) else stream
-    kernel("philox", "philox")([blocksFor(words.size, 4 * THREADS)], words.size, firstBlock, words, key, stream)
+    draw = (0, stream) if isinstance(stream, GPUArray) else (stream, None)
+    kernel("philox", "philox")([blocksFor(words.size, 4 * THREADS)], words.size, firstBlock, words, key, *draw)

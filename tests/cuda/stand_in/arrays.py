@@ -3,13 +3,14 @@
 Each function and method is listed here after a look at CuPy's own, for whether it makes the host wait.
 """
 
+import functools
 import itertools
 import types
 
 import cupy as real
 import numpy as np
 
-from tests.cuda.stand_in import machine
+from tests.cuda.stand_in import machine, pools
 
 FUNCTIONS = [
     "arange",
@@ -94,6 +95,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return types.SimpleNamespace(**self.__cuda_array_interface__)
 
     def get(self):
+        machine.refuseTransferInCapture()
         machine.wait()
         return self.values.copy()
 
@@ -140,6 +142,8 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
         assert hasattr(real, ufunc.__name__), f"CuPy has no {ufunc.__name__}"
+        if ufunc is np.matmul:
+            machine.refuseCublasInCapture()
         assert kwargs.keys() <= UFUNC_KEYWORDS, kwargs
         # CuPy has reduceat too, but as differences of running sums.
         assert method == "__call__" or (ufunc is np.add and method == "at"), method
@@ -160,6 +164,13 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return _run(function, args, kwargs, name in MERE_VIEWS, name in KEEP_ORDER)
 
 
+def allocated(shape, dtype, strides=None):
+    block = pools.allocator()(int(np.prod(shape)) * np.dtype(dtype).itemsize)
+    array = ndarray(block.asArray(shape, dtype, strides))
+    array._block = block
+    return array
+
+
 def _method(name):
     def call(self, *args, **kwargs):
         machine.checkCall(getattr(real.ndarray, name), (self, *args), kwargs)
@@ -175,7 +186,10 @@ assert all(hasattr(real.ndarray, name) for name in dir(ndarray) if not name.star
 
 def _index(index):
     parts = index if isinstance(index, tuple) else (index,)
-    machine.events["wait"] += any(isinstance(part, ndarray) and part.dtype == bool for part in parts)
+    if any(isinstance(part, ndarray) and part.dtype == bool for part in parts):
+        machine.wait()
+    if any(isinstance(part, list) for part in parts):
+        machine.refuseTransferInCapture()
     return parts if any(part is ... for part in parts) else (*parts, ...)
 
 
@@ -196,7 +210,7 @@ def _checkOverlap(source, target, isNoticed=True):
 
 
 def _run(function, args, kwargs, isView=False, keepsOrder=False):
-    arrays = []
+    arrays, fresh = [], []
 
     def unwrapped(item):
         if isinstance(item, np.ndarray):
@@ -211,6 +225,7 @@ def _run(function, args, kwargs, isView=False, keepsOrder=False):
     def wrapped(result):
         if isinstance(result, list | tuple):
             return type(result)(map(wrapped, result))
+        fresh.append(None)
         if result is None or isinstance(result, bool):
             return result
         result = np.asarray(result)
@@ -219,11 +234,36 @@ def _run(function, args, kwargs, isView=False, keepsOrder=False):
                 return array
             if machine.ownerOf(result) is machine.ownerOf(array.values):
                 return ndarray(result, array.gpu, array if array.base is None else array.base)
-        return ndarray(result.copy(order="K" if keepsOrder else "C"))  # CuPy's results ignore the inputs' order.
+        result = result.copy(order="K" if keepsOrder else "C")  # CuPy's results ignore the inputs' order.
+        if pools.allocator() is pools.malloc and not isCaptured:
+            return ndarray(result)
+        array = allocated(result.shape, result.dtype, result.strides)
+        fresh[-1] = array.values
+        if not isCaptured:
+            array.values[...] = result
+        return array
 
     args, kwargs = unwrapped(args), {name: unwrapped(value) for name, value in kwargs.items()}
+    isCaptured = machine.isCapturing() and not isView
+    # Under capture it runs only to tell its results' shapes, and what it writes is undone.
+    before = [(x.values, x.values.copy()) for x in arrays if isCaptured and x.values.flags.writeable]
     with np.errstate(all="ignore"):
         result = wrapped(function(*args, **kwargs))
+    for values, copy in before:
+        values[...] = copy
+    if isCaptured:
+        machine.enqueue(functools.partial(_again, function, args, kwargs, [x.values for x in arrays], fresh))
     if not isView and not (isinstance(result, ndarray) and result.base is not None and len(arrays) == 1):
         assert {array.gpu for array in arrays} <= {machine.current()}, "an array is not on the current GPU"
+    arrays.clear()  # The functions above refer to themselves, and would hold the arrays until a garbage collection.
     return result
+
+
+@np.errstate(all="ignore")
+def _again(function, args, kwargs, operands, places):
+    for values in operands + [place for place in places if place is not None]:
+        machine.checkHeld(values)
+    results = function(*args, **kwargs)
+    for place, result in zip(places, results if isinstance(results, list | tuple) else [results], strict=True):
+        if place is not None:
+            place[...] = result

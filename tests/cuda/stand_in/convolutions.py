@@ -1,5 +1,6 @@
 """cuDNN. The real frontend builds real plans, for an H100; NumPy then does what the graph says, on the raw pointers."""
 
+import functools
 import itertools
 import json
 
@@ -63,13 +64,15 @@ class Graph(RealGraph):
     def execute_plan_at_index(self, pointers, workspace, index, handle):
         machine.checkCall(RealGraph.execute_plan_at_index, (self, pointers, workspace, index), ["handle"])
         assert index in self.built
-        assert (handle % machine.GPUS, streams[handle]) == (machine.current(), library.STREAM)
+        assert (handle % machine.GPUS, streams[handle]) == (machine.current(), machine.stream())
         assert all(type(address) is int and address % 16 == 0 for address in (*pointers.values(), workspace))
-        if size := self.get_workspace_size_plan_at_index(index):
-            machine.at(workspace, size, None, np.uint8)
         machine.events["convolution"] += 1
-        machine.settings["lastWorkspace"] = size
+        machine.settings["lastWorkspace"] = size = self.get_workspace_size_plan_at_index(index)
+        machine.enqueue(functools.partial(self._compute, dict(pointers), workspace, size))
 
+    def _compute(self, pointers, workspace, size):
+        if size:
+            machine.at(workspace, size, None, np.uint8)[: machine.GUARD] = machine.POISON  # It is written to.
         (node,) = self.nodes
         (result,) = node.outputs.values()
         roles = ROLES[node.node_type.name]

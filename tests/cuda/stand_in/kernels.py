@@ -33,6 +33,7 @@ class RawKernel:
         (self.parameters,) = {parametersOf(ptx, name) for ptx in listings}
         self.entry = getattr(library.result(), f"call_{name}")
         self.synchronizes = bool(re.search(r"\b(bar|shfl)\.sync|\bcall\b", entryOf(listings[0], name)))
+        self.isPointer = ["*" in text for text in code.partition(f" {name}(")[2].partition(")")[0].split(",")]
 
     def __call__(self, grid, block, args):
         grid, block = ((*sizes, 1, 1)[:3] for sizes in (grid, block))
@@ -46,11 +47,19 @@ class RawKernel:
         )
 
         machine.events.update(["launch", self.name])
+        owners = [machine.ownerOf(arg.values) for arg in args if isinstance(arg, ndarray)]
+        addresses = [int(x) for x, isPointer in zip(args, self.isPointer, strict=True) if isPointer and np.isscalar(x)]
+        machine.enqueue(functools.partial(self._run, grid, block, packed, owners, addresses))
+
+    def _run(self, grid, block, packed, owners, addresses):
+        owners = owners + [machine.at(address, 0, None, np.uint8) for address in addresses]
+        owners = list(map(machine.ownerOf, owners))
+        for owner in owners:
+            machine.checkHeld(owner)
         pointers = (ctypes.c_void_p * len(packed))(*(x.ctypes.data for x in packed))
         backwards = machine.events[self.name] % 2  # A right kernel gives one result in either order.
         failed = scheduler().runGrid(self.entry, pointers, *grid, block[0], self.synchronizes, backwards)
         assert not failed, f"{self.name}: not every thread reached a barrier"
-        owners = [machine.ownerOf(arg.values) for arg in args if isinstance(arg, ndarray)]
         assert all(x.isIntact() for x in owners if isinstance(x, machine.Guarded)), f"{self.name} wrote out of bounds"
 
 

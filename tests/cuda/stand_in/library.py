@@ -9,11 +9,10 @@ import cupy as real
 import numpy as np
 from cupy.cuda import cublas, runtime
 
-from tests.cuda.stand_in import machine
-from tests.cuda.stand_in.arrays import ndarray
+from tests.cuda.stand_in import machine, pools, streams
+from tests.cuda.stand_in.arrays import allocated, ndarray
 from tests.cuda.stand_in.kernels import RawKernel
 
-STREAM = 0
 DATA_TYPES = {runtime.CUDA_R_16F: np.float16, runtime.CUDA_R_32F: np.float32}
 
 
@@ -29,9 +28,7 @@ def mirror(original, constants="", **imitations):
 
 
 def empty(shape, dtype):
-    if (nbytes := int(np.prod(shape)) * np.dtype(dtype).itemsize) > machine.settings["largestAllocation"]:
-        raise real.cuda.memory.OutOfMemoryError(nbytes, 0)
-    return ndarray(machine.guardedEmpty(shape, dtype))
+    return allocated(shape, dtype)
 
 
 def asarray(source, order=None):
@@ -96,10 +93,16 @@ def get_elapsed_time(start, end):
     return 1000 * (end._time - start._time)
 
 
-def gemmStridedBatchedEx(handle, flipA, flipB, m, n, k, alpha, *rest):
+def gemmStridedBatchedEx(handle, *arguments):
+    machine.refuseCublasInCapture()
+    assert handle == Device().cublas_handle
+    multiply(*arguments)
+
+
+def multiply(flipA, flipB, m, n, k, alpha, *rest):
     """Column-major: c = alpha * op(a) op(b) + beta * c, where op(a) is m x k."""
     a, b, beta, c, (count, computeType, algo) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
-    assert (handle, algo) == (Device().cublas_handle, cublas.CUBLAS_GEMM_DEFAULT)
+    assert algo == cublas.CUBLAS_GEMM_DEFAULT
     assert all(type(x) is int and 0 < x < 2**31 for x in (m, n, k, count))
     assert a[1] == b[1] == c[1]
     rounds = computeType == cublas.CUBLAS_COMPUTE_32F_FAST_TF32 and c[1] == runtime.CUDA_R_32F
@@ -113,12 +116,16 @@ def gemmStridedBatchedEx(handle, flipA, flipB, m, n, k, alpha, *rest):
         dtype = np.dtype(DATA_TYPES[dataType])
         return machine.at(address, (count, rows, columns), np.array([step, 1, leading]) * dtype.itemsize, dtype)
 
-    left, right = (asTF32(x) if rounds else x for x in (matrices(*a, m, k, flipA), matrices(*b, k, n, flipB)))
-    out, (alpha, beta) = matrices(*c, m, n), (ctypes.c_float.from_address(x).value for x in (alpha, beta))
-    assert not np.shares_memory(out, left)
-    assert not np.shares_memory(out, right)
-    with np.errstate(all="ignore"):
+    @np.errstate(all="ignore")
+    def work():
+        left, right = (asTF32(x) if rounds else x for x in (matrices(*a, m, k, flipA), matrices(*b, k, n, flipB)))
+        out = matrices(*c, m, n)
+        assert not np.shares_memory(out, left)
+        assert not np.shares_memory(out, right)
         out[...] = alpha * np.matmul(left, right, dtype=np.float32) + (beta * out.astype(np.float32) if beta else 0)
+
+    alpha, beta = (ctypes.c_float.from_address(x).value for x in (alpha, beta))
+    machine.enqueue(work)
 
 
 def asTF32(values):
@@ -133,17 +140,27 @@ def freePinnedBlocks():
     machine.events["free pinned"] += 1
 
 
-for imitation, original in ((Device(), real.cuda.Device), (Event, real.cuda.Event)):
+for imitation, original in (
+    (Device(), real.cuda.Device),
+    (Event, real.cuda.Event),
+    (streams.Stream, real.cuda.Stream),
+    (streams.Graph, real.cuda.Graph),
+    (pools.MemoryPool, real.cuda.MemoryPool),
+):
     assert all(hasattr(original, name) for name in dir(imitation) if not name.startswith("_"))
-assert {"free_all_blocks", "total_bytes"} <= set(dir(real.cuda.MemoryPool))
+assert {"free_all_blocks", "malloc", "total_bytes"} <= set(dir(real.cuda.MemoryPool))
 assert hasattr(real.cuda.PinnedMemoryPool, "free_all_blocks")
 
 cuda = mirror(
     real.cuda,
     Device=Device,
     Event=Event,
+    Memory=pools.malloc,
+    MemoryPool=pools.MemoryPool,
+    Stream=streams.Stream,
+    using_allocator=pools.using_allocator,
     get_elapsed_time=get_elapsed_time,
-    get_current_stream=lambda: types.SimpleNamespace(ptr=STREAM),
+    get_current_stream=lambda: types.SimpleNamespace(ptr=machine.stream()),
     memory=mirror(real.cuda.memory, "OutOfMemoryError"),
     pinned_memory=mirror(real.cuda.pinned_memory, is_memory_pinned=machine.isPinned),
     runtime=mirror(
@@ -168,7 +185,9 @@ cupy = mirror(
     empty=empty,
     asarray=asarray,
     from_dlpack=from_dlpack,
-    get_default_memory_pool=lambda: types.SimpleNamespace(free_all_blocks=freeAllBlocks, total_bytes=lambda: 1),
+    get_default_memory_pool=lambda: types.SimpleNamespace(
+        free_all_blocks=freeAllBlocks, malloc=pools.malloc, total_bytes=lambda: 1
+    ),
     get_default_pinned_memory_pool=lambda: types.SimpleNamespace(free_all_blocks=freePinnedBlocks),
 )
 MODULES = {"cupy": cupy, "cupy.cuda": cuda}

@@ -8,14 +8,17 @@ import threading
 import weakref
 
 import numpy as np
+from cupy.cuda import runtime
 
 GPUS = 2
 GUARD = 256  # Bytes on both sides of an allocation, and its alignment.
 POISON = 0xFF  # As floats, NaN.
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 900, 901  # CUDA's codes.
 
 events = collections.Counter()  # "wait", "launch", "free", and the names of library calls.
 settings = {"largestAllocation": 4 << 30}
 pinned = []  # The host arrays that count as page-locked.
+captures = {}  # The work so far of each stream that is capturing; None once a wait has invalidated it.
 _lateCopies = []
 _thread = threading.local()
 _exposed = weakref.WeakValueDictionary()  # The buffers whose address has been asked for, by (GPU, that address).
@@ -30,12 +33,48 @@ def use(gpu):
     _thread.gpu = gpu
 
 
+def stream():
+    """The current one's pointer."""
+    return getattr(_thread, "stream", 0)
+
+
+def useStream(pointer):
+    _thread.stream = pointer
+
+
+def isCapturing():
+    return stream() in captures
+
+
+def enqueue(work, pointer=None):
+    """Do it now; or under capture, only note it. It must reach memory as a GPU would, without holding an allocation."""
+    pointer = stream() if pointer is None else pointer
+    if pointer not in captures:
+        assert not isCapturing(), "work for another stream would run at once, and be missing from the graph"
+        work()
+    elif captures[pointer] is None:
+        raise runtime.CUDARuntimeError(CAPTURE_INVALIDATED)
+    else:
+        captures[pointer].append(work)
+
+
+def refuseTransferInCapture():
+    if isCapturing():
+        raise RuntimeError("the current stream is capturing, so H2D and D2H transfers are disallowed")
+
+
+def refuseCublasInCapture():
+    if isCapturing():
+        raise NotImplementedError("calling cuBLAS API during stream capture is currently unsupported")
+
+
 def isPinned(address):
     return any(low <= address < high for low, high in map(np.lib.array_utils.byte_bounds, pinned))
 
 
 def send(target, source):
     """Pinned memory is read as late as can be: when the host next waits."""
+    refuseTransferInCapture()
     if isPinned(source.ctypes.data):
         _lateCopies.append((target, source))
     else:
@@ -43,6 +82,9 @@ def send(target, source):
 
 
 def wait():
+    if isCapturing():
+        captures[stream()] = None
+        raise runtime.CUDARuntimeError(CAPTURE_UNSUPPORTED)
     events["wait"] += 1
     while _lateCopies:
         np.copyto(*_lateCopies.pop(0))
@@ -57,18 +99,23 @@ def ownerOf(values):
 class Guarded(np.ndarray):
     """An allocation between two guards, from byte `first` to byte `end`."""
 
+    isFreed = False  # To the default pool, which may give it to anyone.
+
     def isIntact(self):
         whole = self.view(np.ndarray)
         return (whole[: self.first] == POISON).all() and (whole[self.end :] == POISON).all()
 
 
-def guardedEmpty(shape, dtype):
-    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+def guarded(nbytes):
     buffer = Guarded(nbytes + 3 * GUARD, np.uint8)
     buffer.fill(POISON)
     buffer.first = GUARD + -buffer.ctypes.data % GUARD
     buffer.end = buffer.first + nbytes
-    return np.ndarray(shape, dtype, buffer, buffer.first)
+    return buffer
+
+
+def checkHeld(values):
+    assert not getattr(ownerOf(values), "isFreed", False), "work on the GPU uses memory that has been freed"
 
 
 def expose(values, gpu):
@@ -80,6 +127,7 @@ def find(address):
     """The GPU and the buffer that a raw pointer leads into."""
     for gpu in range(GPUS):
         if (owner := _exposed.get((gpu, address))) is not None:
+            checkHeld(owner)
             return gpu, owner
     raise AssertionError(f"{address:#x} is no address on a GPU")
 

@@ -5,11 +5,28 @@ plan every convolution. Only the execution is imitated. It cannot show races bet
 streams, or speed.
 """
 
+import functools
 import os
 import sys
 
-from tests.cuda.stand_in import convolutions, library, pycuda
+import pytest
+
+from tests.cuda.stand_in import blas, convolutions, library, pycuda
 
 sys.modules.update(library.MODULES | pycuda.MODULES)
 convolutions.install()
 os.environ["PUZZLE_DEVICE"] = "cuda"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--graphs", action="store_true", help="run every test under puzzle.kernels.allowGraphs()")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ownCublas(request):
+    from puzzle.kernels import allowGraphs
+    from puzzle.kernels.cuda import blas as binding
+
+    load = binding._library
+    binding._library = functools.cache(lambda: blas.Library(load()))
+    allowGraphs(request.config.getoption("--graphs"))

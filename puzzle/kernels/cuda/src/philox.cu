@@ -1,6 +1,8 @@
-/* Philox4x32-10, word for word as in kernels/random.py. */
-KERNEL philox(Index count, Index firstBlock, Uint32 *words, Uint64 key, Uint64 stream)
+/* Philox4x32-10, word for word as in kernels/random.py. A graph gives the stream by pointer, or it would freeze. */
+KERNEL philox(Index count, Index firstBlock, Uint32 *words, Uint64 key, Uint64 stream, const double *streamAt)
 {
+    if (streamAt)
+        stream = (Uint64)*streamAt;
     FOR_EACH(block, (count + 3) / 4) {
         const Index counter = firstBlock + block;
         Uint32 c[4] = {(Uint32)counter, (Uint32)(counter >> 32), (Uint32)stream, (Uint32)(stream >> 32)};
