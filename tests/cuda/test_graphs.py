@@ -1,6 +1,7 @@
 """A step that is launched as CUDA graphs is the plain one, bit for bit."""
 
 import collections
+import copy
 import gc
 import itertools
 from unittest import mock
@@ -22,11 +23,13 @@ from puzzle.handlers import Calculator, Trainer
 from puzzle.kernels import allowGraphs, allowTF32
 from puzzle.kernels.repeating import repeatable
 from puzzle.kernels.vector import multiply
+from puzzle.nesting import arraysIn, mapArrays
 from puzzle.ops import Op
 from puzzle.optimizers import Adam, NesterovSGD
 from puzzle.plan.replay import Replay, Replays, Task
 from tests.helpers import chain, normal, stateOf
-from tests.plan.test_replay import CHANGES, table, tabular, trainerOf
+from tests.modules.cases import CASES, draw
+from tests.plan.test_replay import CHANGES, Around, OneRow, table, tabular, trainerOf
 
 
 @pytest.fixture(autouse=True)
@@ -215,3 +218,19 @@ def test_a_graph_keeps_its_memory_when_the_gpu_runs_out(events, monkeypatch):
     gc.collect()
 
     assert (run(3.0), events["graph launch"]) == ([6, 12], 1)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_replayed_steps_of_every_layer_equal_plain_ones(name):
+    def program(rng):
+        layer, batches = CASES[name].build(), [draw(CASES[name].data, rng) for _ in range(4)]
+        outputs = list(arraysIn(copy.deepcopy(layer)(batches[0])))
+        net = chain(Around(batches[0]), layer, *[m.Cast(x.dtype.name, "float32") for x in outputs if x.dtype != "f"])
+        trainer = trainerOf(net.append(OneRow()), cost.MSE())
+        for batch in batches:
+            trainer.handleBatch([mapArrays(to_gpu, batch), normal(rng, 1, sum(x.size for x in outputs))], 0, None)
+        opaque.append(any(not type(x)._hasPlainPass and x._children() is None for _, x in layer._walk()))
+        return stateOf(net), trainer.cost.getMeanError()
+
+    opaque = []
+    assert bothWays(program) == (2 if opaque[0] else 4)
