@@ -117,6 +117,18 @@ def test_graphs_of_several_shapes_share_their_memory_and_predictions_follow_the_
     assert bothWays(program) > 15
 
 
+def test_cached_filters_follow_the_weights():
+    def program(rng):
+        net = chain(m.Conv2D(2, 4, 3), m.BatchNorm2D(4), m.Activation(m.relu), m.Conv2D(4, 2, 2))
+        calculator, x, outputs = Calculator(net, batchsize=2), normal(rng, 8, 2, 5, 5), []
+        for array in (net[0].W, net[1].var, net[3].W, net[1].scale):
+            outputs.append(calculator.calc(x).get())
+            array += 1
+        return outputs
+
+    assert bothWays(program) == 4 * 2
+
+
 def test_a_bad_batch_leaves_the_net_as_it_was(rng):
     trainer, (x, y), states = trainerOf(tabular()), table(rng, 8), []
     trainer.onBatchFinish = lambda _: states.append(stateOf(trainer.module))

@@ -7,6 +7,7 @@ import pytest
 
 import puzzle
 from puzzle import modules as m
+from puzzle.kernels import layout
 from puzzle.kernels.cuda import conv_nd, plans
 from puzzle.kernels.cuda.plans import Pass, planFor
 from puzzle.kernels.dispatch import HALF, SINGLE
@@ -105,6 +106,31 @@ def test_plans_are_made_once(events, freshPlans, rng):
         passes(m.Conv2D(8, 8, 3), normal(rng, 2, 8, 5, 5))
 
     assert (events["graph"], events["convolution"], events["event"]) == (3, 9, 0)
+
+
+def test_the_list_of_plans_is_not_scanned_at_each_call(events, freshPlans, rng):
+    layer, x = m.Conv2D(8, 8, 3), normal(rng, 2, 8, 5, 5)
+    passes(layer, x)
+    scans = events["scan"]
+    passes(layer, x)
+
+    assert events["scan"] == scans > 0
+
+
+def test_evaluation_transposes_its_filters_only_when_they_have_changed(monkeypatch, rng):
+    layer, x, copied, transpose = (
+        m.Conv2D(8, 4, 3, useBias=False),
+        normal(rng, 2, 8, 5, 5),
+        [],
+        layout.transposeMatrices,
+    )
+    monkeypatch.setattr(layout, "transposeMatrices", lambda *args: copied.append(args[0].shape) or transpose(*args))
+    layer.evalMode()
+    y, _ = layer(x).get(), layer(x)
+    assert copied.count(layer.W.shape) == 1
+
+    layer.W *= 2
+    assertClose(layer(x).get(), 2 * y, 1e-5)
 
 
 @pytest.mark.parametrize("memlimit", [0, 20_000, None])

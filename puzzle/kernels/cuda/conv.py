@@ -12,7 +12,7 @@ from puzzle.kernels.cuda.plans import Geometry, Pass, Plan, planFor
 from puzzle.kernels.dispatch import HALF
 from puzzle.kernels.layout import channelsLast, emptyChannelsLast
 from puzzle.kernels.vector import multiply, weightedAdd, wherePositive
-from puzzle.kernels.weight_cache import WeightCache
+from puzzle.kernels.weight_cache import WeightCache, stampOf
 from puzzle.kernels.window import Window
 
 
@@ -21,7 +21,7 @@ def convolve(
 ) -> Any:
     if (plan := planFor(Pass.forward, planeGeometry(x.shape, w.shape, conv.window), x.dtype)) is None:
         return NotImplemented
-    y = plan(x, w)
+    y = plan(x, w if cache is None else _cachedChannelsLast(w, cache))
     if not conv.pool:
         finishRows(y, bias, conv.relu)
         return y, None
@@ -32,6 +32,14 @@ def convolve(
         pooled.size, len(w), y, dense(bias), pooled, winners, *y.shape[2:], conv.relu
     )
     return pooled, winners
+
+
+def _cachedChannelsLast(w: GPUArray, cache: WeightCache) -> GPUArray:
+    cached: GPUArray | None = cache.find("channelsLast", stamp := stampOf(None, w))
+    filters = channelsLast(w) if cached is None else cached
+    if filters is not w:
+        cache.keep("channelsLast", stamp, filters)
+    return filters
 
 
 def convolveBackward(

@@ -62,6 +62,8 @@ class Plan:
         self._shapes = [getattr(geometry, name) for name in (*dict(operands).values(), result)]
         self._dtype = dtype
         self._graph: Any = None
+        self._selected: int | None = None
+        self._workspaceBytes = 0  # Of the selected plan.
         with contextlib.suppress(_cudnn().cudnnGraphNotSupportedError):
             self._graph = self._graphOf(which, geometry, avoided)
 
@@ -125,16 +127,18 @@ class Plan:
         return min(candidates, key=seconds)
 
     def _run(self, index: int | None, first: GPUArray, second: GPUArray) -> GPUArray:
-        result = emptyChannelsLast(self._shapes[2], self._dtype)
-        workspace = allocate((self.workspaceBytes(index),), BYTE)
+        if index != self._selected:  # Each call that names a plan scans them all, in Python.
+            self._graph.build_plan_at_index(index)  # That selects it.
+            self._selected, self._workspaceBytes = index, self.workspaceBytes(index)
+        result, workspace = emptyChannelsLast(self._shapes[2], self._dtype), allocate((self._workspaceBytes,), BYTE)
         pointers = {uid: addressOf(array) for uid, array in enumerate((first, second, result), 1)}
-        launch(self._execute, index, pointers, addressOf(workspace))
+        launch(self._execute, pointers, addressOf(workspace))
         return result
 
-    def _execute(self, index: int | None, pointers: dict[int, int], workspace: int) -> None:
+    def _execute(self, pointers: dict[int, int], workspace: int) -> None:
         handle = _handle()
         _cudnn().set_stream(handle=handle, stream=cupy.cuda.get_current_stream().ptr)
-        self._graph.execute_plan_at_index(pointers, workspace, index, handle=handle)
+        self._graph.execute(pointers, workspace, handle=handle)
 
 
 def planFor(which: Pass, geometry: Geometry, dtype: np.dtype) -> Plan | None:

@@ -50,24 +50,24 @@ class Graph(RealGraph):
     def __init__(self, handle, **options):
         assert handle in streams
         super().__init__(**options, device_property=cudnn.create_device_properties(json.dumps(H100)), sm_version=90)
-        self.built, self.deselected = set(), set()
+        self.deselected = set()
         machine.events["graph"] += 1
 
     def deselect_numeric_notes(self, notes):
         self.deselected |= set(notes)
         return super().deselect_numeric_notes(notes)
 
-    def build_plan_at_index(self, index):
-        super().build_plan_at_index(index)
-        self.built.add(index)
+    def _barred_indices(self):
+        machine.events["scan"] += 1
+        return super()._barred_indices()
 
-    def execute_plan_at_index(self, pointers, workspace, index, handle):
-        machine.checkCall(RealGraph.execute_plan_at_index, (self, pointers, workspace, index), ["handle"])
-        assert index in self.built
+    def execute(self, pointers, workspace, handle):
+        machine.checkCall(RealGraph.execute, (self, pointers, workspace), ["handle"])
+        assert self._is_built
         assert (handle % machine.GPUS, streams[handle]) == (machine.current(), machine.stream())
         assert all(type(address) is int and address % 16 == 0 for address in (*pointers.values(), workspace))
         machine.events["convolution"] += 1
-        machine.settings["lastWorkspace"] = size = self.get_workspace_size_plan_at_index(index)
+        machine.settings["lastWorkspace"] = size = self.get_workspace_size()
         machine.enqueue(functools.partial(self._compute, dict(pointers), workspace, size))
 
     def _compute(self, pointers, workspace, size):
