@@ -71,6 +71,14 @@ def findMpiexec() -> str | None:
     return shutil.which("mpiexec", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
 
 
+def _optionsFor(mpiexec: str) -> list[str]:
+    """Open MPI would refuse more nodes than cores, and bind each of a few nodes to one core."""
+    import subprocess
+
+    version = subprocess.run([mpiexec, "--version"], stdin=subprocess.DEVNULL, capture_output=True, check=False).stdout
+    return ["--oversubscribe", "--bind-to", "none"] if b"Open MPI" in version or b"OpenRTE" in version else []
+
+
 def _spawn(size: int, messages: list[Any]) -> None:
     import subprocess
     import tempfile
@@ -87,7 +95,7 @@ def _spawn(size: int, messages: list[Any]) -> None:
     Outlet(sys.stdout).flush()
     with tempfile.TemporaryDirectory(prefix="puzzle-grid-") as folder:
         (job := Path(folder, "job")).write_bytes(content)
-        command = [mpiexec, "-n", str(size), sys.executable, "-c", NODE, str(job)]
+        command = [mpiexec, *_optionsFor(mpiexec), "-n", str(size), sys.executable, "-c", NODE, str(job)]
         # A signal is passed on, and then waits for the nodes, which may have to save.
         with subprocess.Popen(command, stdin=subprocess.DEVNULL) as nodes, Interrupts(nodes.terminate).held():
             status = nodes.wait()

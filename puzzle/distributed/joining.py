@@ -13,6 +13,7 @@ from puzzle import settings
 from puzzle.distributed.mpi import MpiCommunicator, letOutputThrough
 from puzzle.errors import DistributedError
 from puzzle.extras import need
+from puzzle.notices import warn
 from puzzle.ranks import ALONE, Communicator
 
 OWNER = "puzzle.distributed.world"
@@ -27,7 +28,9 @@ def world() -> Communicator:
     From now on the ranks of a host share its cores, and an exception that nothing catches ends the whole job.
     """
     if not isLaunched():
+        _checkLoneRank()
         return ALONE
+    _tellOfIdleCores()
     mpi = need("mpi4py.MPI", OWNER)
     size = mpi.COMM_WORLD.Get_size()
     if size == 1:
@@ -36,6 +39,7 @@ def world() -> Communicator:
                 f"{OWNER}: {claimed[0]} ranks were started, but MPI sees this one alone; "
                 "use the mpiexec of the MPI library that mpi4py loads"
             )
+        _checkLoneRank()
         return ALONE
 
     comm = MpiCommunicator(mpi, need("mpi4py.util.pkl5", OWNER).Intracomm(mpi.COMM_WORLD.Dup()))
@@ -43,6 +47,23 @@ def world() -> Communicator:
     sys.excepthook = functools.partial(_reportAndAbort, comm, sys.excepthook)
     _shareHost(mpi)
     return comm
+
+
+def _checkLoneRank() -> None:
+    """Without PMI each task of `srun` takes itself for the only one. A batch script has SLURM_NTASKS, but not this."""
+    if (tasks := os.environ.get("SLURM_STEP_NUM_TASKS", "1")) != "1":
+        raise DistributedError(
+            f"{OWNER}: srun has started {tasks} tasks, but MPI sees this one alone; use `srun --mpi=pmix`, "
+            "or the kind of PMI that your MPI library needs"
+        )
+
+
+def _tellOfIdleCores() -> None:
+    """Open MPI binds each of up to two ranks to one core."""
+    if os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") == "0" and hasattr(os, "sched_getaffinity"):
+        own, launchers = (len(os.sched_getaffinity(process)) for process in (0, os.getppid()))
+        if own * int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1")) < launchers:
+            warn(OWNER, f"Open MPI has bound this rank to {own} of {launchers} cores; use `mpiexec --bind-to none`")
 
 
 def _shareHost(mpi: Any) -> None:
