@@ -39,13 +39,17 @@ test-cuda: .venv-cuda/.ready
 	PUZZLE_TEST_EXAMPLES=$${PUZZLE_TEST_EXAMPLES:-10} .venv-cuda/bin/python -m pytest -n auto -p tests.cuda.stand_in.plugin
 
 # On a real GPU, offline. PYTHON must have CuPy and PyTorch; whatever else it lacks comes from `make gpu-wheels`.
+# For a part of it, set GPU_TESTS and PRECISIONS; either may be empty.
+GPU_TESTS ?= tests
+PRECISIONS ?= float32 tf32 float16
 test-gpu: export PUZZLE_DEVICE = cuda
 test-gpu: export PYTHONPATH = $(CURDIR):$(CURDIR)/.wheels/unpacked
 test-gpu:
 	for wheel in $(wildcard .wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel .wheels/unpacked; done
 	$(PYTHON) -m puzzle info
-	PUZZLE_TEST_EXAMPLES=$${PUZZLE_TEST_EXAMPLES:-10} $(PYTHON) -m pytest -q -n logical --maxprocesses 8; status=$$?; \
-	for precision in float32 tf32 float16; do \
+	status=0; $(if $(GPU_TESTS),PUZZLE_TEST_EXAMPLES=$${PUZZLE_TEST_EXAMPLES:-10} \
+		$(PYTHON) -m pytest -q -n logical --maxprocesses 8 $(GPU_TESTS) || status=1;) \
+	for precision in $(PRECISIONS); do \
 		$(PYTHON) -m benchmarks vgg16 --rounds 3 --precision $$precision || status=1; done; exit $$status
 
 # Run this where there is a network, with GPU_PYTHON the version of Python that the GPU's machine has.
