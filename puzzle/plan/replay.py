@@ -115,7 +115,7 @@ class Replays:
         """Do the work, or have the same effect."""
         form, state, inputs, numbers, versions = task
         device = currentDevice()
-        if not settings.replay or not (device is CPU or settings.graphs):
+        if not settings.replay or not (device is CPU or (settings.graphs and tunedPathIsOn(device))):
             return work(inputs, numbers)
         tuning = threadCount() if device is CPU else (device, settings.tf32)
         key = form, tuning, settings.winograd, tunedPathIsOn(device), partOfBatch.get(), *map(layoutOf, inputs)

@@ -20,7 +20,7 @@ from puzzle.device.recall import recalled
 from puzzle.errors import DivergenceError
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Calculator, Trainer
-from puzzle.kernels import allowGraphs, allowTF32
+from puzzle.kernels import allowGraphs, allowTF32, portableKernels
 from puzzle.kernels.repeating import repeatable
 from puzzle.kernels.vector import multiply
 from puzzle.nesting import arraysIn, mapArrays
@@ -127,6 +127,13 @@ def test_cached_filters_follow_the_weights():
         return outputs
 
     assert bothWays(program) == 4 * 2
+
+
+def test_the_portable_kernels_run_without_graphs(events, rng):
+    with portableKernels():
+        trainerOf(tabular()).train(*table(rng, 24))
+
+    assert events["capture"] == 0
 
 
 def test_a_bad_batch_leaves_the_net_as_it_was(rng):
