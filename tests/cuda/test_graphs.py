@@ -22,7 +22,7 @@ from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Calculator, Trainer
 from puzzle.kernels import allowGraphs, allowTF32, portableKernels
 from puzzle.kernels.repeating import repeatable
-from puzzle.kernels.vector import multiply
+from puzzle.kernels.vector import add, multiply
 from puzzle.nesting import arraysIn, mapArrays
 from puzzle.ops import Op
 from puzzle.optimizers import Adam, NesterovSGD
@@ -253,3 +253,32 @@ def test_replayed_steps_of_every_layer_equal_plain_ones(name):
 
     opaque = []
     assert bothWays(program) == (2 if opaque[0] else 4)
+
+
+def test_what_capture_allocates_is_apart_from_what_the_recording_did():
+    @repeatable
+    def squared(x):
+        return to_gpu(readable(x) * readable(x))
+
+    def work(inputs, numbers):
+        doubled = multiply(inputs[0], 2.0)  # Its block is idle after the recording.
+        return [add(squared(inputs[0]), doubled)]
+
+    def program(rng):
+        replays = Replays()
+        return [replays.run(Task("form", [], [to_gpu(normal(rng, 4))], []), work)[0].get() for _ in range(3)]
+
+    assert bothWays(program) == 1
+
+
+def test_a_value_that_the_host_knows_already_is_not_frozen():
+    def program(rng):
+        replays, factor, x, outputs = Replays(), to_gpu(np.float32([2])), to_gpu(normal(rng, 4)), []
+        for _ in range(4):
+            task = Task("form", [factor], [x], [])
+            outputs += replays.run(task, lambda inputs, _: [multiply(inputs[0], float(recalled(factor)[0]))])
+            factor += 1
+            recalled(factor)
+        return [array.get() for array in outputs]
+
+    assert bothWays(program) == 0
