@@ -100,8 +100,12 @@ class GPUArray:
 
     def set(self, source: GPUArray | ArrayLike) -> None:
         """Copy in an array of the same shape, from any device, converting its values."""
-        isHere = isinstance(source, GPUArray) and self.device is source.device is CPU
+        device = self.device
+        isHere = (
+            isinstance(source, GPUArray) and source.device is device and (device is CPU or not overlap(self, source))
+        )
         if isHere and (source.shape, source.dtype) == (self.shape, self.dtype):  # type: ignore[union-attr]
+            device._activate()
             copyInto(self, source)  # type: ignore[arg-type]
             return
         values = _hereOrOnHost(source, self.device)
