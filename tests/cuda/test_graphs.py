@@ -1,6 +1,7 @@
 """A step that is launched as CUDA graphs is the plain one, bit for bit."""
 
 import collections
+import contextlib
 import copy
 import gc
 import itertools
@@ -252,7 +253,9 @@ def test_replayed_steps_of_every_layer_equal_plain_ones(name):
         return stateOf(net), trainer.cost.getMeanError()
 
     opaque = []
-    assert bothWays(program) == (2 if opaque[0] else 4)
+    isRefused = name.startswith(("Embedder", "SpatialTf"))  # One sorts on the host; the other calls `cupy.matmul`.
+    with pytest.warns(RuntimeWarning, match="cannot be captured") if isRefused else contextlib.nullcontext():
+        assert bothWays(program) == (2 if opaque[0] or isRefused else 4)
 
 
 def test_what_capture_allocates_is_apart_from_what_the_recording_did():
@@ -274,10 +277,13 @@ def test_what_capture_allocates_is_apart_from_what_the_recording_did():
 def test_a_value_that_the_host_knows_already_is_not_frozen():
     def program(rng):
         replays, factor, x, outputs = Replays(), to_gpu(np.float32([2])), to_gpu(normal(rng, 4)), []
-        for _ in range(4):
-            task = Task("form", [factor], [x], [])
-            outputs += replays.run(task, lambda inputs, _: [multiply(inputs[0], float(recalled(factor)[0]))])
-            factor += 1
+
+        def work(inputs, numbers):
+            return [multiply(inputs[0], float(recalled(factor)[0]))]
+
+        for step in range(4):
+            outputs += replays.run(Task("form", [factor], [x], []), work)
+            factor.fill(step)
             recalled(factor)
         return [array.get() for array in outputs]
 

@@ -246,7 +246,7 @@ def _run(function, args, kwargs, isView=False, keepsOrder=False):
     args, kwargs = unwrapped(args), {name: unwrapped(value) for name, value in kwargs.items()}
     isCaptured = machine.isCapturing() and not isView
     # Under capture it runs only to tell its results' shapes, and what it writes is undone.
-    before = [(x.values, x.values.copy()) for x in arrays if isCaptured and x.values.flags.writeable]
+    before = [(owner, owner.copy()) for owner in (machine.ownerOf(x.values) for x in arrays if isCaptured)]
     with np.errstate(all="ignore"):
         result = wrapped(function(*args, **kwargs))
     for values, copy in before:
