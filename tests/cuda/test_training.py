@@ -107,9 +107,11 @@ def test_no_step_waits(build, resident, mixedPrecision, events):
     events.clear()
     trainer.train(*pair)
 
-    assert (trainer.optimizer.t, events["wait"]) == (3, 0)
+    # While a step is recorded for a graph, Embedder's gradient must read its indices back from their fixed place.
+    isReadBack = puzzle.settings.graphs and build is recurrentNet and not mixedPrecision
+    assert (trainer.optimizer.t, events["wait"]) == (3, int(isReadBack))
     assert np.isfinite(trainer.cost.getMeanError()).all()
-    assert events["wait"] > 0
+    assert events["wait"] > isReadBack
 
 
 @pytest.mark.parametrize("name", CASES)

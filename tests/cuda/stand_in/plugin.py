@@ -22,6 +22,11 @@ def pytest_addoption(parser):
     parser.addoption("--graphs", action="store_true", help="run every test under puzzle.kernels.allowGraphs()")
 
 
+def pytest_configure(config):
+    if config.getoption("--graphs"):  # A test that was not written for graphs may have a layer that gets none.
+        config.addinivalue_line("filterwarnings", "ignore:a step cannot be captured:RuntimeWarning")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def ownCublas(request):
     from puzzle.kernels import allowGraphs
