@@ -25,6 +25,7 @@ from puzzle.kernels.softmax import LABEL_TYPE
 from puzzle.nesting import arraysIn, lengthOf, mapArrays
 from puzzle.notices import warnOnce
 from puzzle.ops.ranges import sourceOfProbabilities
+from puzzle.origins import markGradient
 
 
 class Cost(Configurable):
@@ -60,6 +61,7 @@ class Cost(Configurable):
         self.checkDataShape(pred, target)
         self._compute(pred, target)
         self._count(self.getBatchsize(pred))
+        markGradient(self.grad, pred)
         if not queryError:
             return self.grad
         self._explainError(error := self.getError(), target)
