@@ -72,6 +72,10 @@ class Op(metaclass=Interning):
         dataclasses.dataclass(cls, frozen=True, eq=False)
         cls._builtIn = cls.__module__.startswith("puzzle.")
         cls.replayable = vars(cls).get("replayable", cls._builtIn)
+        if not cls._builtIn:
+            from puzzle.ops.guards import guardMethods  # Late, as it needs this file.
+
+            guardMethods(cls)
 
     def __call__(self, first: Operand, /, *others: Any) -> Operand:
         """In a module's `forward`, a stand-in for the result; anywhere else, the result itself."""
