@@ -65,7 +65,7 @@ class KeepsArrays(handlers.Handler):
         parts = [self, getattr(self, "cost", None), getattr(self, "optimizer", None)]
         parts += [module for _, module in self.module._walk()] + [var.updater for var in self.module.getVarTable()]
         for part in parts:  # It grows on the way, since one Multi may hold another.
-            if isinstance(part, modules.Glue) or not (part is None or type(part).__module__.startswith("puzzle.")):
+            if isinstance(part, modules.Glue) or not (part is None or getattr(part, "_builtIn", False)):
                 return False
             parts += [*getattr(part, "costs", ()), *getattr(part, "hooks", ())]
         return super()._mayFuse()

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from puzzle.device.array import GPUArray, numbersIn
 from puzzle.errors import ContainerError, ModuleError
 from puzzle.modules.layer import plainShapes
 from puzzle.modules.module import Module
-from puzzle.modules.ownership import tellOfEvalMode
 from puzzle.modules.passes import called
 from puzzle.modules.tracing import dryRun
 from puzzle.nesting import pin, unpinned
@@ -23,12 +22,6 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 M = TypeVar("M", bound=Module)
-
-
-class BackwardOptions(NamedTuple):
-    updParamGrads: bool
-    scale: float
-    momentum: float
 
 
 class Container(Module):
@@ -279,37 +272,6 @@ class Container(Module):
         if child.gradUsesOutData:
             pin(result)
         return result
-
-    def _beginBackward(
-        self, grad: Any, updParamGrads: bool, scale: float, momentum: float
-    ) -> tuple[Any, BackwardOptions]:
-        grad = self._admitGradient(grad)
-        pin(grad)
-        self.grad = None
-        if updParamGrads and not self.train:
-            tellOfEvalMode(self)
-        if momentum != 1.0 and updParamGrads and self._scaleTiedGradients(momentum):
-            momentum = 1.0
-        return grad, BackwardOptions(updParamGrads, scale, momentum)
-
-    def _backwardChild(
-        self, index: int, child: Module, grad: Any, options: BackwardOptions, updGrad: bool, isInner: bool = False
-    ) -> Any:
-        """Returns the child's input gradient, which it must give if it `isInner`: if another child waits for it."""
-        try:
-            grad = unpinned(grad) if child.inplace else grad
-            child.backward(grad, options.updParamGrads, updGrad or isInner, options.scale, options.momentum)
-            return child._inputGradient() if isInner else child.grad
-        except Exception as error:
-            raise self._failure(index, child, error) from error
-
-    def _scaleTiedGradients(self, momentum: float) -> bool:
-        """If any variable is tied, apply `momentum` now, or each of its modules would apply it in turn."""
-        if all(len(paths) == 1 for paths in self.getVarTable().values()):
-            return False
-        for var in {var for _, module in self._walk() if module.train for var in module.vars.values()}:
-            var._scaleGradient(momentum)
-        return True
 
     def _admit(self, data: Any) -> Any:
         self._children()

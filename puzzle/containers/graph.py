@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from puzzle.configurable import parametersOf
-from puzzle.containers.container import Container
+from puzzle.containers.wired import BackwardOptions, WiredContainer
 from puzzle.containers.wiring import asNodes, checkInPlace, fanningOut, stepsBetween
 from puzzle.device.array import GPUArray
 from puzzle.errors import ContainerError
@@ -18,7 +18,7 @@ from puzzle.node import Node
 Shares = list[tuple[int | None, Any]]  # What a step's consumers hand back, each for one slot or for the whole.
 
 
-class Graph(Container):
+class Graph(WiredContainer):
     """Runs modules that `module.node(*parents)` has wired together, from its `inputs` to its `outputs`.
 
     Each of those is a node or a list of them; with several, data and gradients are lists. The gradients
@@ -88,26 +88,6 @@ class Graph(Container):
         self._children()
         return self._forward(x, run, isNest, onFailure=self._undoBefore)
 
-    def updateData(self, data: Any) -> None:
-        pin(data)
-        self.data = Graph.forward(self, data)
-
-    def backward(
-        self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 1.0
-    ) -> None:
-        """Run the nodes backward. Parameter gradients accumulate by default: zero them first."""
-        grad, options = self._beginBackward(grad, updParamGrads, scale, momentum)
-
-        def run(position: int, shares: Shares) -> Any:
-            module, isInner = self._order[position], bool(self._steps[position].parents)
-            result = self._backwardChild(position, module, _total(shares, module), options, updGrad, isInner)
-            if not isinstance(result, GPUArray):
-                pin(result)
-            return result
-
-        result = self._backward(grad, run)
-        self.grad = result if updGrad else None
-
     def checkDataShape(self, shape: Any) -> None:
         if len(self.inputs) > 1:
             self._expectItems(shape, len(self.inputs), "input")
@@ -149,6 +129,16 @@ class Graph(Container):
         if len(self.outputs) > 1:
             self._expectItems(shape, len(self.outputs), "output")
         return self._backward(shape, run)
+
+    def _backwardChildren(self, grad: Any, options: BackwardOptions, updGrad: bool) -> Any:
+        def run(position: int, shares: Shares) -> Any:
+            module, isInner = self._order[position], bool(self._steps[position].parents)
+            result = self._backwardChild(position, module, _total(shares, module), options, updGrad, isInner)
+            if not isinstance(result, GPUArray):
+                pin(result)
+            return result
+
+        return self._backward(grad, run)
 
     def _isOption(self, name: str) -> bool:
         """A blueprint has the wiring in a form of its own."""
@@ -245,13 +235,15 @@ class Graph(Container):
             seen |= {id(node.module), node._ownName or id(node)}
 
     def _entrance(self) -> Module | None:
-        return self.inputs[0].module if len(self.inputs) == 1 and type(self).updateData is Graph.updateData else None
+        return self.inputs[0].module if len(self.inputs) == 1 and not self._hasUsersPass() else None
 
     def _hasParts(self) -> bool:
         return True
 
     def _inputGradient(self) -> Any:
-        return _unwrapped([node.module._inputGradient() for node in self.inputs])
+        return (
+            self.grad if self._hasUsersForward else _unwrapped([node.module._inputGradient() for node in self.inputs])
+        )
 
     def _arguments(self) -> dict[str, Any] | None:
         arguments = super()._arguments()

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from puzzle.containers.container import Container
+from puzzle.containers.wired import WiredContainer
 from puzzle.errors import ContainerError
 from puzzle.modules.module import Module
 from puzzle.notices import warnOnce
 
 
-class OrderedContainer(Container):
+class OrderedContainer(WiredContainer):
     """`graph` lists the children. Index by name, by position, or by a slice, which shares the modules."""
 
     _childHolders = ("modules", "graph")

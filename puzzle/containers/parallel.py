@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from puzzle.containers.ordered import OrderedContainer
+from puzzle.containers.wired import BackwardOptions
 from puzzle.modules.module import Module
-from puzzle.nesting import pin
 
 
 class Parallel(OrderedContainer):
@@ -27,18 +27,6 @@ class Parallel(OrderedContainer):
     def forward(self, items: list[Any]) -> list[Any]:
         return [self._forwardChild(self.graph, index, item) for index, item in enumerate(items)]
 
-    def updateData(self, data: list[Any]) -> None:
-        pin(data)
-        self.data = Parallel.forward(self, data)
-
-    def backward(
-        self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 1.0
-    ) -> None:
-        """Run the children backward. Parameter gradients accumulate by default: zero them first."""
-        grad, options = self._beginBackward(grad, updParamGrads, scale, momentum)
-        results = [self._backwardChild(i, child, grad[i], options, updGrad) for i, child in enumerate(self.graph)]
-        self.grad = results if updGrad else None
-
     def checkDataShape(self, shape: Any) -> None:
         self._expectItems(shape, len(self.graph), "child")
 
@@ -52,6 +40,9 @@ class Parallel(OrderedContainer):
         for child, item in self._paired(shape):
             child.optimizeForShape(item, memlimit)
 
+    def _backwardChildren(self, grad: Any, options: BackwardOptions, updGrad: bool) -> Any:
+        return [self._backwardChild(i, child, grad[i], options, updGrad) for i, child in enumerate(self.graph)]
+
     def _paired(self, shapes: Any) -> Iterator[tuple[Module, Any]]:
         return zip(self._inOrder(), self._expectItems(shapes, len(self.graph), "child"), strict=True)
 
@@ -62,4 +53,4 @@ class Parallel(OrderedContainer):
         return outputs
 
     def _inputGradient(self) -> Any:
-        return [child._inputGradient() for child in self.graph]
+        return self.grad if self._hasUsersForward else [child._inputGradient() for child in self.graph]

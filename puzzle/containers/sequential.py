@@ -6,9 +6,9 @@ from typing import Any
 
 from puzzle import settings
 from puzzle.containers.ordered import OrderedContainer
+from puzzle.containers.wired import BackwardOptions
 from puzzle.errors import ContainerError
 from puzzle.modules.module import Module
-from puzzle.nesting import pin
 
 
 class Sequential(OrderedContainer):
@@ -47,19 +47,6 @@ class Sequential(OrderedContainer):
             x = self._forwardChild(children, index, x)
         return x
 
-    def updateData(self, data: Any) -> None:
-        pin(data)
-        self.data = Sequential.forward(self, data)
-
-    def backward(
-        self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 1.0
-    ) -> None:
-        """Run the children backward. Parameter gradients accumulate by default: zero them first."""
-        grad, options = self._beginBackward(grad, updParamGrads, scale, momentum)
-        for index, child in reversed(list(enumerate(self.graph))):
-            grad = self._backwardChild(index, child, grad, options, updGrad, isInner=index > 0)
-        self.grad = grad if updGrad else None
-
     def dataShapeFrom(self, shape: Any) -> Any:
         for child in self._inOrder():
             shape = child.dataShapeFrom(shape)
@@ -78,8 +65,13 @@ class Sequential(OrderedContainer):
                 given = child.dataShapeFrom(given)
         self._tuneFusedChildren(shape, memlimit)
 
+    def _backwardChildren(self, grad: Any, options: BackwardOptions, updGrad: bool) -> Any:
+        for index, child in reversed(list(enumerate(self.graph))):
+            grad = self._backwardChild(index, child, grad, options, updGrad, isInner=index > 0)
+        return grad
+
     def _entrance(self) -> Module | None:
-        return self.graph[0] if self.graph and type(self).updateData is Sequential.updateData else None
+        return self.graph[0] if self.graph and not self._hasUsersPass() else None
 
     def _emptyPart(self, part: slice) -> Sequential:
         if part.step not in (None, 1):
@@ -98,7 +90,7 @@ class Sequential(OrderedContainer):
         super()._insert(mod, index, acquire)
 
     def _inputGradient(self) -> Any:
-        return self.graph[0]._inputGradient() if self.graph else self.grad
+        return self.graph[0]._inputGradient() if self.graph and not self._hasUsersForward else self.grad
 
     def _checkOverwrite(self, before: list[Module], added: list[Module], after: list[Module]) -> None:
         def nearest(modules: Iterable[Module]) -> list[Module]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -23,6 +24,7 @@ from puzzle.kernels.random import globalRng
 from puzzle.kernels.vector import addScaled
 from puzzle.modules.construction import argumentsOf, changeOption, isOption, registered
 from puzzle.modules.init_schemes import createTensorWithScheme
+from puzzle.modules.last_call import LastCall, isNested
 from puzzle.modules.outline import outlineOf
 from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState, tellOfMissingGradients, tellOfStepInEvalMode
 from puzzle.modules.passes import PlainPass, called, isOpaque, settleForward
@@ -41,6 +43,8 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 FLOAT_TYPES = (np.float16, np.float32, np.float64)
+
+_callNumbers = itertools.count(1)
 
 
 class MemoryUnit(StrEnum):
@@ -62,6 +66,7 @@ class Module(Configurable):
     data: Any = Transient()
     grad: Any = Transient()
     _pass: Any = Transient()
+    _lastCall: Any = Transient()
 
     inplace = False  # Writes its output over its input, and the input gradient over the output's.
     gradUsesOutData = False  # Its output must still be intact at the time of backward.
@@ -80,8 +85,10 @@ class Module(Configurable):
     _ownForward: ClassVar[Any] = None  # The `forward` that a trace runs, if its passes follow from one.
     _impliedPasses: ClassVar[Any] = None  # The methods that it has as long as they do.
     _hasPlainPass: ClassVar[bool] = False  # Called by itself, it traces that `forward` too.
+    _hasUsersForward: ClassVar[bool] = False
     _passesDataOn: ClassVar[bool] = False  # To its children, which convert it.
     _freshGradients: ClassVar[Mapping[str, str]] = {}  # For a variable, the attribute that shows its latest gradient.
+    _callNumber = 0  # Of its last call as a whole, among those of all modules.
     _keepsArrays = False  # Even in a handler's step.
     _trainsVariables = True
     _parameterNames: ClassVar[Mapping[str, str]] = {}  # For each option that its constructor knows by another name.
@@ -111,7 +118,8 @@ class Module(Configurable):
         cls._uncheckedNames = frozenset(("calctype", *cls._transients, *["train"] * cls._holdsArrays))
         base: Any = next((base for base in cls.__mro__ if vars(base).get("_builtIn")), Module)
         settleForward(cls, base)
-        cls._hasPlainPass = cls._ownForward is not None and base.updateData is Module.updateData
+        if cls._hasUsersForward and (base is Module or base._passesDataOn) and cls.dataShapeFrom is base.dataShapeFrom:
+            cls.dataShapeFrom = Module.dataShapeFrom  # type: ignore[method-assign]
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name
@@ -120,6 +128,8 @@ class Module(Configurable):
         self.train = not settings.globalEvalMode
         self.frozen = False
         self.calctype: type[np.floating] = np.float32
+        if (trace := currentTrace.get()) is not None and trace.owner is not None:  # No mode set later would reach it.
+            vars(self).update(train=trace.owner.train, calctype=trace.owner.calctype)
         self._admittedForm: Any = None  # Of the last input that passed its checks.
         self._adoptions = 0  # How many containers have it as a child.
         self._inShapes: Any = None  # Of the last input; unlike the arrays, they outlast a reset.
@@ -160,6 +170,8 @@ class Module(Configurable):
             return called(self, data, trace)
         state = self.__dict__  # Writing to it is quicker than assigning, which is checked.
         state["_outShapes"] = state["_pass"] = None
+        state["_callNumber"], earlier, state["_lastCall"] = next(_callNumbers), state.get("_lastCall"), None
+        nesting = None if isNested.get() else isNested.set(True)
         token = None if self._builtIn and not self._runsUsersCode else inUsersPass.set(True)
         try:
             self.inData = data = self._admit(data if isinstance(data, GPUArray) else self._fromOutside(data))
@@ -169,41 +181,35 @@ class Module(Configurable):
         finally:
             if token is not None:
                 inUsersPass.reset(token)
+            if nesting is not None:
+                isNested.reset(nesting)
         if self.data is None:
             raise ModuleError(f"{self}: updateData must set self.data")
         state["_outShapes"] = shapesOf(self.data)
         state["_outVersion"] = self.data.version if self._builtIn and self._readsOutput else None
+        state["_lastCall"] = None if nesting is None else LastCall(self, earlier)
         return self.data
 
     def backward(
         self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 0.0
     ) -> None:
         """Set `self.grad`; and, in train mode, each variable's gradient to momentum * old + scale * new."""
+        call = None if isNested.get() else self.__dict__.get("_lastCall")
+        call = call if call is not None and call.isCurrent(self) else None
+        nesting = isNested.set(True)
         token = None if self._builtIn and not self._runsUsersCode else inUsersPass.set(True)
         try:
-            grad = self._admitGradient(grad)
-            self.grad = None
-            if self._hasPlainPass and not isOpaque(self):  # Both halves at once, which share much of their work.
-                self.grad = self._lastPass().backward(
-                    self, grad, updGrad, updParamGrads and self.train, scale, momentum
-                )
-                updParamGrads = updParamGrads and not self.train
-            elif updGrad or (updParamGrads and self.train and self._learnsInUpdateGrad()):
-                self.updateGrad(grad)
-                self.grad = self.grad if updGrad else None
-            if updParamGrads and not self.train:
-                tellOfEvalMode(self)
-            elif updParamGrads:
-                if self._hasInnerTie and momentum != 1.0:  # Or it would be applied once for each name.
-                    for var in set(self.vars.values()):
-                        var._scaleGradient(momentum)
-                    momentum = 1.0
-                self.accGradParams(grad, scale=scale, momentum=momentum)
+            if call is not None:
+                call.beforeBackward(self, grad, updGrad, accumulates=updParamGrads and self.train and momentum != 0)
+            self._passBack(grad, updParamGrads, updGrad, scale, momentum)
+            if call is not None:
+                call.afterBackward(self)
         except ArrayError as error:
             raise ModuleError(f"{self}: {error}") from error
         finally:
             if token is not None:
                 inUsersPass.reset(token)
+            isNested.reset(nesting)
 
     def forward(self, x: Any, /) -> Any:
         """Apply ops, and other modules, to the input, and return the output. To run the module, call it instead."""
@@ -231,7 +237,7 @@ class Module(Configurable):
         """The output's shape, given the input's."""
         if not self._hasPlainPass or isOpaque(self):
             raise NotImplementedError(f"{self} does not define dataShapeFrom")
-        return dryRun(self, shape)[0]
+        return dryRun(self, shape, opens=False)[0]
 
     def gradShapeFrom(self, shape: Any) -> Any:
         """The input's shape, given the output's."""
@@ -473,6 +479,16 @@ class Module(Configurable):
             data, self._givenColumns = self._knownColumns().aligned(self, "data", data)
         return mapArrays(adopted, data)
 
+    def _hasUsersPass(self) -> bool:
+        """Whether its forward pass is, or runs, a user's code."""
+        passes = {"updateData", "__call__", "_ownForward"}
+        definer = next(vars(cls) for cls in type(self).__mro__ if vars(cls).keys() & passes)
+        return self._runsUsersCode or not definer.get("_builtIn")
+
+    def _hasStockWiring(self) -> bool:
+        """Whether its passes are ours, and only hand arrays from child to child."""
+        return False
+
     def _entrance(self) -> Module | None:
         """The child that gets all of its input, if one does."""
         return None
@@ -510,6 +526,11 @@ class Module(Configurable):
 
     def _wiring(self) -> dict[str, Any]:
         return {}
+
+    @classmethod
+    def _impliesPasses(cls) -> bool:
+        """Whether it leaves its passes to follow from a `forward`."""
+        return cls.updateData is Module.updateData
 
     @classmethod
     def _takesNodes(cls) -> bool:
@@ -587,6 +608,24 @@ class Module(Configurable):
         if array.values is not None and not isinstance(array.values, GPUArray):
             array.replace(self._onDevice(array.values))
         return array
+
+    def _passBack(self, grad: Any, updParamGrads: bool, updGrad: bool, scale: float, momentum: float) -> None:
+        grad = self._admitGradient(grad)
+        self.grad = None
+        if self._hasPlainPass and not isOpaque(self):  # Both halves at once, which share much of their work.
+            self.grad = self._lastPass().backward(self, grad, updGrad, updParamGrads and self.train, scale, momentum)
+            updParamGrads = updParamGrads and not self.train
+        elif updGrad or (updParamGrads and self.train and self._learnsInUpdateGrad()):
+            self.updateGrad(grad)
+            self.grad = self.grad if updGrad else None
+        if updParamGrads and not self.train:
+            tellOfEvalMode(self)
+        elif updParamGrads:
+            if self._hasInnerTie and momentum != 1.0:  # Or it would be applied once for each name.
+                for var in set(self.vars.values()):
+                    var._scaleGradient(momentum)
+                momentum = 1.0
+            self.accGradParams(grad, scale=scale, momentum=momentum)
 
     def _lastPass(self) -> PlainPass:
         """A subclass may have its own `updateData`, and a program may have put an earlier input back in `inData`."""

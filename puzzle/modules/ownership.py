@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from puzzle.notices import isFirstTime, warn, warnOnce, wasTold
@@ -71,6 +71,15 @@ def tellOfMissingGradients(module: Module) -> None:
         for name, var in module.vars.items():
             if var._learns and var.grad is not None and not var.grad.get().any():
                 warn(module, f"its variable {name} gets no gradient; define accGradParams, or give it withgrad=False")
+
+
+def tellOfUnreadVariables(module: Module, read: Collection[Variable]) -> None:
+    """After the first pass in train mode of a user's `forward`."""
+    if isFirstTime(module, "gradients"):
+        for name, var in module.vars.items():
+            if var._learns and var not in read:
+                cure = f"hand self.{name} itself to an op or a module, not a view of it or a result of arithmetic"
+                warn(module, f"its variable {name} gets no gradient from this pass; {cure}")
 
 
 def _heldBy(net: Module) -> Iterator[tuple[Module, str, Any]]:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
+import itertools
 import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from puzzle.device.array import GPUArray
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.portable import asType
+from puzzle.modules.last_call import isNested
+from puzzle.modules.ownership import tellOfUnreadVariables
 from puzzle.nesting import arraysIn, mapArrays, pin, shapesOf
-from puzzle.ops.op import currentTrace
+from puzzle.ops.op import Interning, Op, currentTrace
 from puzzle.plan.fuse import NOTHING
 from puzzle.plan.reverse import Record, Reverse
 from puzzle.plan.trace import Array, Trace
@@ -28,30 +35,104 @@ passesOf = operator.attrgetter(*PASSES)
 watchers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
+class Everything(set[int]):
+    """As a trace's `watched`, it makes every module run as a whole, but for one that is `opened`."""
+
+    def __init__(self, opened: Module | None = None) -> None:
+        self._opened = id(opened)
+
+    def __contains__(self, item: object) -> bool:
+        return item != self._opened
+
+
 def settleForward(cls: type[Module], base: type[Module]) -> None:
     """Decide whether a new class's passes follow from a `forward`. `base` is the nearest of our classes.
 
     Older programs may have a method of that name for some other purpose. It is none of ours beside an `updateData` of
-    theirs, nor in a subclass of a layer, unless it builds on that layer's.
+    theirs, nor in a subclass of a layer or of a wired container, unless it builds on that one's or names an op.
     """
     forward = cls.forward
-    isNew = forward is not cls._ownForward and inspect.isfunction(forward) and forward is not base.forward
+    isNew = inspect.isfunction(forward) and forward is not base.forward
     if cls._builtIn:
         isMeant = "forward" in vars(cls)
-    elif cls._ownForward is None:
-        isMeant = isNew and (cls.updateData, cls.__call__) == (base.updateData, base.__call__)
+    elif base._ownForward is None:
+        hasNoPass = (cls.updateData, cls.__call__) == (base.updateData, base.__call__)
+        isMeant = isNew and (hasNoPass or cls._ownForward is not None) and base._impliesPasses()
     else:
-        isMeant = isNew and (base._ownForward is None or {"super", "forward"} <= set(forward.__code__.co_names))
+        isMeant = isNew and (cls._hasUsersForward or _isWrittenForTraces(cls, base))
     if isMeant:
-        cls._ownForward = forward
+        cls._ownForward, cls._hasUsersForward = (forward, False) if cls._builtIn else (_usersForward(forward), True)
     if cls._ownForward is not None:
         cls._impliedPasses = passesOf(base)
+    cls._hasPlainPass = cls._ownForward is not None and (base._impliesPasses() or cls._hasUsersForward)
+
+
+def _isWrittenForTraces(cls: type[Module], base: type[Module]) -> bool:
+    forward, inherited, *_ = (inspect.unwrap(vars(x)["forward"]) for x in cls.__mro__ if "forward" in vars(x))
+    names = set(forward.__code__.co_names)
+    named = [forward.__globals__.get(name) for name in names]
+    for cell in forward.__closure__ or ():
+        with contextlib.suppress(ValueError):  # An enclosed variable that is not set yet.
+            named.append(cell.cell_contents)
+    buildsOnOurs = inherited is base.forward and {"super", "forward"} <= names
+    return buildsOnOurs or any(isinstance(item, Op | Interning) for item in named)
+
+
+def _usersForward(forward: Callable[[Module, Any], Any]) -> Callable[[Module, Any], Any]:
+    """Unlike ours, it may skip a child, hand a child's variable to an op, or return anything."""
+
+    @functools.wraps(forward)
+    def run(module: Module, data: Any) -> Any:
+        trace = currentTrace.get()
+        for _, inner in itertools.islice(module._walk(), 1, None) if trace.forBackward else ():
+            learners = {id(var.data): var for var in inner.vars.values() if inner.train and not var.frozen}
+            trace.weights |= learners
+            trace.tape.learners += learners.values()
+            trace.leavesGradients |= not inner.train
+        result = forward(module, _asStandIns(data, trace))
+        for item in arraysIn(result):
+            if not isinstance(item, Array | GPUArray | np.ndarray):
+                raise ModuleError(f"{module}: forward must return its output, an array or a list, got {item!r:.80}")
+        result = _asStandIns(result, trace)
+        if module.vars and module.train and trace.tape.learners:
+            tellOfUnreadVariables(module, trace.tape.variables.values())
+        return result
+
+    return run
+
+
+def _asStandIns(data: Any, trace: Trace) -> Any:
+    """A variable's own array keeps its gradient."""
+
+    def standIn(array: Any) -> Array:
+        if type(array) is Array and array.trace is trace:
+            return array
+        var = trace.weights.get(id(array))
+        stand = trace.input(array.read() if type(array) is Array else array, isTracked=var is not None)
+        if var is not None:
+            trace.tape.variables[stand.slot] = var
+        return stand
+
+    return mapArrays(standIn, data)
 
 
 def isOpaque(module: Module) -> bool:
     """Whether its passes are other than those that its `forward` implies."""
     cls = type(module)
     return passesOf(cls) != cls._impliedPasses or not vars(module).keys().isdisjoint(PASSES)
+
+
+@contextlib.contextmanager
+def intercepting(modules: list[Module], method: str, handler: Callable[..., Any]) -> Iterator[None]:
+    """In the block, a call of that method of these modules is handler(module, the method, *arguments)."""
+    earlier = [vars(module).get(method) for module in modules]
+    for module in modules:
+        vars(module)[method] = functools.partial(handler, module, getattr(module, method))
+    try:
+        yield
+    finally:
+        for module, own in zip(modules[::-1], earlier[::-1], strict=True):
+            vars(module).pop(method, None) if own is None else vars(module).update({method: own})
 
 
 def capture(net: Module, data: Any, trace: Trace, opens: bool = False) -> Any:
@@ -95,6 +176,8 @@ def _seed(net: Module, reverse: Reverse, result: Any, grad: Any) -> None:
 
 def called(module: Module, data: Any, trace: Trace) -> Any:
     cls, state = type(module), module.__dict__
+    if trace.weights and type(data) is not Array:  # The caller may be handing it a variable of its own.
+        data = mapArrays(lambda array: _asStandIns(array, trace) if id(array) in trace.weights else array, data)
     if passesOf(cls) != cls._impliedPasses or not state.keys().isdisjoint(PASSES):
         return calledWhole(module, data, trace)
     if id(module) in trace.watched or module._keepsArrays:
@@ -141,13 +224,19 @@ def calledWhole(module: Module, data: Any, trace: Trace) -> Any:
     if module.inplace and trace.owner is not None:  # Something else may yet need what it is given.
         given = mapArrays(lambda array: array.copy() if isinstance(array, GPUArray) else array, given)
     call = WholeCall(module, data, trace)
-    outputs = mapArrays(trace.input, trace.runWhole(module, given))
+    nesting = isNested.set(True)
+    try:
+        outputs = mapArrays(trace.input, trace.runWhole(module, given))
+    finally:
+        isNested.reset(nesting)
     call.nesting = shapesOf(outputs)
     if trace.forBackward:
         results = tuple(array.slot for array in arraysIn(outputs))
         trace.tape.add(Record(None, call.operands, results, [module], call))
         trace.leavesGradients |= call.isForeign or not module.train
     call.free(module._unreadByBackward if trace.forBackward else module._transients)
+    if trace.forBackward:
+        call.states = [(inner, dict(vars(inner))) for _, inner in module._walk()]
     return outputs
 
 
@@ -158,6 +247,7 @@ class WholeCall:
         self.module = module
         self.operands = tuple(x.slot if type(x) is Array and x.trace is trace else NOTHING for x in arraysIn(data))
         self.nesting: Any = None
+        self.states: list[tuple[Module, dict[str, Any]]] = []  # As the call left them, in case another call follows.
         self._isSingle = len(self.operands) == 1 and not isinstance(data, list | tuple)
         isOurs = module._builtIn and not module._runsUsersCode and vars(module).keys().isdisjoint(PASSES)
         self.isForeign = not isOurs or module._children() is not None
@@ -172,6 +262,18 @@ class WholeCall:
         return iter({var: None for module in modules if module.train for var in module.vars.values()})
 
     def backward(self, gradients: list[Any], updGrad: bool, learns: bool, scale: float, momentum: float) -> list[Any]:
+        later = [(x, vars(x), state) for x, state in self.states if x._callNumber != state.get("_callNumber", 0)]
+        for module, _, state in later:
+            module.__dict__ = dict(state)
+        try:
+            return self._pull(gradients, updGrad, learns, scale, momentum)
+        finally:
+            for module, latest, state in later:  # What backward has assigned stays, as it would after one call.
+                changes = {name: x for name, x in vars(module).items() if x is not state.get(name)}
+                latest.update({name: x for name, x in changes.items() if name not in module._transients})
+                module.__dict__ = latest
+
+    def _pull(self, gradients: list[Any], updGrad: bool, learns: bool, scale: float, momentum: float) -> list[Any]:
         module, grad = self.module, renested(self.nesting, iter(gradients))
         if module.inplace:
             grad = mapArrays(lambda array: array.copy() if isinstance(array, GPUArray) else array, grad)
@@ -194,11 +296,14 @@ class WholeCall:
 
 
 class PlainPass:
-    """The ops of a layer that was called by itself, unfused, from which it gives `backward` as often as it is asked."""
+    """The ops of a module that was called by itself, unfused, from which it gives `backward` as often as it is asked.
+
+    The modules that its `forward` calls run as wholes, and so keep their arrays.
+    """
 
     def __init__(self, module: Module, data: Any) -> None:
         trace = Trace(fuses=False)
-        trace.owner, self.given = module, data
+        trace.owner, trace.watched, self.given = module, Everything(), data
         for name in set(module._transients) - {"inData", "data", "grad"}:
             vars(module)[name] = None
         trace.weights = {id(vars(module).get(name, var.data)): var for name, var in module.vars.items()}
@@ -209,8 +314,6 @@ class PlainPass:
             outputs = type(module)._ownForward(module, inputs)
         finally:
             currentTrace.reset(token)
-        if outputs is None:
-            raise ModuleError(f"{module}: forward must return its output")
         outputs = mapArrays(lambda array: array if type(array) is Array else trace.input(array), outputs)
         self.result, self._tape = trace.valuesOf(outputs), trace.tape
         self._inputs = mapArrays(lambda array: array.slot, inputs)

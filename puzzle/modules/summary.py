@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from puzzle.modules.outline import shapeText
-from puzzle.modules.tracing import checkedShapes, isOpaque, partsIn, traced
+from puzzle.modules.tracing import checkedShapes, partsIn, traced
 from puzzle.tables import plain, table
 from puzzle.variable import Variable
 
@@ -66,14 +66,14 @@ def summaryOf(net: Module, shape: Any) -> Summary:
     shape = checkedShapes(f"{net}, summary", shape)
     shapes, seen, layers = traced(net, shape), set[Variable](), []
     for path, module in partsIn(net):
-        if module._parts() and not module.vars and not isOpaque(module):
+        if module._parts() and not module.vars and not module._hasUsersPass():
             continue
         own, (given, result) = set(module.vars.values()), shapes.get(id(module), (None, None))
         layers.append(
             LayerSummary(
                 *(path or str(module.name or ""), module._kind(), result),
                 *(_size(own), _size(filter(isHeld, own)), _size(own & seen)),
-                0 if given is None else None if isOpaque(module) else 2 * sum(module._multiplyAdds(given)),
+                0 if given is None else None if module._hasUsersPass() else 2 * sum(module._multiplyAdds(given)),
             )
         )
         seen |= own

@@ -15,7 +15,7 @@ import numpy as np
 from puzzle.arguments import wholeNumber
 from puzzle.errors import ModuleError
 from puzzle.kernels.random import globalRng
-from puzzle.modules.passes import capture
+from puzzle.modules.passes import Everything, capture
 from puzzle.nesting import shapesOf
 from puzzle.plan.dry import DryTrace
 from puzzle.tolerance import tolerating
@@ -43,16 +43,17 @@ def checkedShapes(user: object, shape: Any) -> Any:
     return tuple(wholeNumber(user, "each size in a shape", size) for size in shape)
 
 
-def isOpaque(module: Module) -> bool:
-    """Whether its forward pass is, or runs, a user's code."""
-    return module._runsUsersCode or not vars(_definer(module, "updateData", "__call__", "_ownForward")).get("_builtIn")
+def dryRun(net: Module, shape: Any, opens: bool = True) -> tuple[Any, DryTrace]:
+    """The output's shapes, and the trace that gives them. Unless it `opens` the parts, it asks them for theirs."""
+    trace = DryTrace()
+    trace.watched = set() if opens else Everything(opened=net)
+    return shapesOf(captureDry(net, trace.inputsOf(shape, net.calctype), trace)), trace
 
 
-def dryRun(net: Module, shape: Any) -> tuple[Any, DryTrace]:
-    """The output's shapes, and the trace that gives them, in eval mode. Nothing is computed or changed."""
-    with _untouched([module for _, module in net._walk()]):
-        trace = DryTrace()
-        return shapesOf(capture(net, trace.inputsOf(shape, net.calctype), trace)), trace
+def captureDry(net: Module, data: Any, trace: DryTrace) -> Any:
+    """As `capture`, in eval mode. Nothing is computed or changed."""
+    with _untouched([module for _, module in partsIn(net)]):
+        return capture(net, data, trace)
 
 
 def partsIn(net: Module, path: str = "") -> Iterator[tuple[str, Module]]:
@@ -101,11 +102,12 @@ def _shapesOf(module: Module, shape: Any, found: Shapes) -> Shapes:
         raise ModuleError(f"{module}: expected one array, got a list of {len(shape)}")
     if not module._watches():
         module.checkDataShape(shape)
-    if not isOpaque(module):
+    if not module._hasUsersPass():
         return {id(module): (shape, _tidy(type(module).dataShapeFrom(module, shape)))}
 
     # A rule from a base class knows nothing of a subclass's forward pass.
-    if "dataShapeFrom" in vars(_definer(module, "dataShapeFrom", "updateData", "__call__", "_ownForward")):
+    passes = {"dataShapeFrom", "updateData", "__call__", "_ownForward"}
+    if "dataShapeFrom" in next(vars(cls) for cls in type(module).__mro__ if vars(cls).keys() & passes):
         with tolerating():
             result = _tidy(type(module).dataShapeFrom(module, shape))
             if all(id(child) in found for _, child in module._parts()):
@@ -153,7 +155,7 @@ def _untouched(modules: list[Module]) -> Iterator[None]:
     try:
         for module, original in zip(modules, originals, strict=True):
             state = original | dict.fromkeys((*module._transients, "_inShapes", "_outShapes")) | {"train": False}
-            if isOpaque(module) and not module._builtIn:
+            if module._hasUsersPass() and not module._builtIn:
                 for name in state.keys() - {"dataShapeFrom"}:
                     with tolerating():  # A lock, an open file or the like is shared instead.
                         memo = dict(kept)
@@ -166,10 +168,6 @@ def _untouched(modules: list[Module]) -> Iterator[None]:
         np.random.set_state(generators[0])
         random.setstate(generators[1])
         vars(globalRng).update(generators[2])
-
-
-def _definer(module: Module, *names: str) -> type:
-    return next(cls for cls in type(module).__mro__ if vars(cls).keys() & names)
 
 
 def _tidy(shape: Any) -> Any:
@@ -196,3 +194,7 @@ def _continued(series: list[Any], steps: int) -> Any:
     if not 0 <= second - first == third - second:
         raise ValueError("the sizes do not grow evenly")
     return first + steps * (second - first)
+
+
+def isOpaque(module: Module) -> bool:
+    return module._hasUsersPass()

@@ -49,7 +49,7 @@ def profile(net: Module, data: Any, *, train: bool = True, fuse: bool = True, ro
                 backwardThrough(net, trace, result, mapArrays(_gradientFor, output), 0.0, trace.timeBackward)
             net.reset()
         watches = rows.values() or [Stopwatch([net], None, output)]
-        return Profile(tuple(watch.row(paths[id(watch.modules[0])]) for watch in watches))
+        return Profile(tuple(watch.row(paths.get(id(watch.modules[0]), "")) for watch in watches))
 
 
 class Stopwatch:
@@ -86,8 +86,10 @@ class TimedTrace(Trace):
         super().__init__(train, fuse)
         self._rows = rows
         self._timed: set[tuple[int, bool]] = set()
+        self._places: dict[int, int] = {}
 
     def capture(self, net: Module, data: Any) -> Any:
+        self._members = {id(module) for _, module in net._walk()}
         if not self.fuses:
             self.watched.update(id(module) for _, module in net._walk() if not module._passesDataOn)
         return capture(net, mapArrays(lambda array: array.copy(), data), self, opens=True)
@@ -97,16 +99,20 @@ class TimedTrace(Trace):
 
     def timeBackward(self, record: Record, work: Callable[[], None]) -> None:
         self._time(record.owners, record.op, work, isBackward=True)
-        self._rows[id(record.owners[0])].updGrad |= record.operands[0] in self.tape.tracked
+        self._rows[self._keyOf(record.owners[0])].updGrad |= record.operands[0] in self.tape.tracked
 
     def _forward(self, record: Record, operands: list[Any]) -> Any:
         results = self._time(record.owners, record.op, lambda: Trace._forward(self, record, operands))
-        self._rows[id(record.owners[0])].describe(results if record.givesList else results[0])
+        self._rows[self._keyOf(record.owners[0])].describe(results if record.givesList else results[0])
         return results
+
+    def _keyOf(self, module: Module) -> int:
+        """One that a `forward` makes anew at each pass is known by its place among those."""
+        return id(module) if id(module) in self._members else self._places.setdefault(id(module), len(self._places))
 
     def _time(self, modules: list[Module], op: Op | None, work: Callable[[], Any], isBackward: bool = False) -> Any:
         """A layer may apply several ops, whose times add up."""
-        results, key = [], id(modules[0])
+        results, key = [], self._keyOf(modules[0])
         seconds = currentDevice()._seconds(lambda: results.append(work()))
         if key not in self._rows:
             self._rows[key] = Stopwatch(modules, op, results[0])
