@@ -7,7 +7,7 @@ import numpy as np
 from puzzle.handlers.samples import isLazy
 from puzzle.modules import Module
 from puzzle.modules.reshape import Reshape
-from puzzle.modules.tracing import isOpaque, partsIn
+from puzzle.modules.tracing import partsIn
 from puzzle.modules.transpose import Permutation
 from puzzle.nesting import arraysIn
 from puzzle.notices import isFirstTime, warnOnce
@@ -26,7 +26,7 @@ def tellOfSampleAxes(net: Module, samples: int) -> None:
         if axis is not None and found == [1 - axis]:
             fault = f"it takes the samples along axis {axis}, but a handler's {samples} lie along axis {1 - axis}"
             warnOnce(module, "samples", f"{fault} of {shape}, so they are mixed; put SwapAxes(0, 1) before it")
-        mayHaveMoved |= isinstance(module, Permutation | Reshape) or isOpaque(module)
+        mayHaveMoved |= isinstance(module, Permutation | Reshape) or module._hasUsersPass()
 
 
 def tellOfNormalisation(net: Module, data: Any) -> None:

@@ -194,7 +194,3 @@ def _continued(series: list[Any], steps: int) -> Any:
     if not 0 <= second - first == third - second:
         raise ValueError("the sizes do not grow evenly")
     return first + steps * (second - first)
-
-
-def isOpaque(module: Module) -> bool:
-    return module._hasUsersPass()

@@ -13,7 +13,7 @@ from puzzle.extras import need
 from puzzle.modules import Identity, Module, Replicate
 from puzzle.modules.outline import callOf, shapeText
 from puzzle.modules.summary import isHeld
-from puzzle.modules.tracing import checkedShapes, isOpaque, partsIn, traced
+from puzzle.modules.tracing import checkedShapes, partsIn, traced
 from puzzle.plotting import PathLike, formatOf, savePicture
 from puzzle.tables import plain
 
@@ -109,7 +109,7 @@ class Drawing:
             return value
         if path and type(module) is Replicate:
             return [value] * module.times
-        if len(path) == self._depth or isOpaque(module) or not isinstance(module, Sequential | Parallel | Graph):
+        if len(path) == self._depth or module._hasUsersPass() or not isinstance(module, Sequential | Parallel | Graph):
             return self._layer(module, value, path, canvas)
         if not (self._frames and path) or (len(path) > 1 and path[-1].isdecimal()):  # Such frames say nothing.
             return self._inside(module, value, path, canvas)
@@ -139,7 +139,7 @@ class Drawing:
 
     def _layer(self, module: Module, value: Any, path: tuple[str, ...], canvas: Any) -> Source:
         lines = [callOf(module, without=("initscheme", "wscale"))]
-        if module._parts() and not isOpaque(module):
+        if module._parts() and not module._hasUsersPass():
             lines = [f"{type(module).__name__} of {sum(not part._parts() for _, part in partsIn(module)):,} layers"]
         if path and (self._fullNames or module._parts() or not path[-1].isdecimal()):
             lines.insert(0, self._name(path))
@@ -167,7 +167,7 @@ class Drawing:
 
 
 def _inputCount(module: Module) -> int:
-    while isinstance(module, Sequential) and module.graph and not isOpaque(module):
+    while isinstance(module, Sequential) and module.graph and not module._hasUsersPass():
         module = module.graph[0]
     return len(module.inputs) if isinstance(module, Graph) else len(module.graph) if isinstance(module, Parallel) else 1
 
