@@ -63,7 +63,7 @@ def _judgeGroups(subject: Subject, ladders: list[Ladder], rng: np.random.Generat
     if obstacle:
         return dict.fromkeys(subject.groups, Outcome(Verdict.uncheckable, math.nan, obstacle))
 
-    _jitter(subject, rng)
+    jitter(subject, rng)
     outcomes = {}
     for name, tensors in subject.groups.items() if outputs.size else ():
         try:
@@ -74,7 +74,7 @@ def _judgeGroups(subject: Subject, ladders: list[Ladder], rng: np.random.Generat
     return outcomes
 
 
-def _jitter(subject: Subject, rng: np.random.Generator) -> None:
+def jitter(subject: Subject, rng: np.random.Generator) -> None:
     """Real inputs often sit exactly on kinks, as a blank background does. Move off them if the module allows."""
     starts = [tensor.array.get() for tensor in subject.inputs]
     for tensor, start in zip(subject.inputs, starts, strict=True):

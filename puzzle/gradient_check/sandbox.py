@@ -11,6 +11,7 @@ import numpy as np
 
 from puzzle.device.array import GPUArray, moveInto
 from puzzle.kernels.random import RandomGenerator, globalRng
+from puzzle.modules import Module
 
 
 class Sandbox:
@@ -33,7 +34,7 @@ class Sandbox:
         self._backups = [(array, array[...], array.version, memo[id(array)]) for array in arrays]
         copies, memo = self._copyStates(self._kept | {id(array): array for array in arrays})
 
-        reachable = [globalRng, *memo.values(), *(x for item in self._objects for x in _namedByMethods(item))]
+        reachable = [globalRng, *memo.values(), *_namedByMethods(self._objects)]
         kinds = RandomGenerator, np.random.Generator, np.random.RandomState, random.Random
         generators = [np.random, random, *(x for x in reachable if isinstance(x, kinds))]
         self._rewinders = [_rewinder(x) for x in generators if not isinstance(x, random.SystemRandom)]
@@ -82,16 +83,17 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
         return value
 
 
-def _namedByMethods(item: Any) -> Iterator[Any]:
+def _namedByMethods(items: list[Any]) -> Iterator[Any]:
     """Class attributes, and the globals and enclosed variables of methods: a script's generator may be any."""
-    for cls in type(item).__mro__:
-        if not cls.__module__.startswith(("puzzle.", "builtins")):
-            for member in vars(cls).values():
-                yield member
-                if inspect.isfunction(member):
-                    yield from member.__globals__.values()
-                    with contextlib.suppress(ValueError):  # An enclosed variable that is not set yet.
-                        yield from [cell.cell_contents for cell in member.__closure__ or ()]
+    classes = dict.fromkeys(cls for item in items for cls in type(item).__mro__ if not vars(cls).get("_builtIn"))
+    members = [member for cls in classes if cls not in Module.__mro__ for member in vars(cls).values()]
+    methods = list(filter(inspect.isfunction, members))
+    yield from members
+    for names in {id(method.__globals__): method.__globals__ for method in methods}.values():
+        yield from names.values()
+    for method in methods:
+        with contextlib.suppress(ValueError):  # An enclosed variable that is not set yet.
+            yield from [cell.cell_contents for cell in method.__closure__ or ()]
 
 
 def _rewinder(generator: Any) -> Callable[[], object]:

@@ -8,8 +8,9 @@ import numpy as np
 
 from puzzle.containers import Container
 from puzzle.cost import Cost
-from puzzle.device.array import GPUArray, to_gpu, upload, valuesOf
+from puzzle.device.array import GPUArray, allocate, to_gpu, valuesOf
 from puzzle.gradient_check.sandbox import Sandbox
+from puzzle.kernels.layout import emptyLike
 from puzzle.modules import Module, Penalty
 from puzzle.modules.routing import ConvertedIntegers, unconverted
 from puzzle.nesting import arraysIn, mapArrays
@@ -25,6 +26,7 @@ class BackwardFailure(Exception):
 class Tensor:
     """An array that is moved, and the means to read its gradient after a backward pass."""
 
+    name: str
     array: GPUArray
     readGradient: Callable[[], Any]
     smallestScale: float = 0.0
@@ -46,15 +48,21 @@ class Subject:
     def __init__(self, sandbox: Sandbox, data: Any, dtype: np.dtype) -> None:
         self.dtype = dtype
         self._sandbox = sandbox
-        self._data = _withFloatsAs(dtype, data)
+        self._data = withFloatsAs(dtype, data)
         self._inputGradient: Any = None
         self.outputTypes: list[np.dtype] = []
 
         def gradientOf(index: int) -> Callable[[], Any]:
             return lambda: dict(enumerate(arraysIn(self._inputGradient))).get(index)
 
-        self.inputs = [Tensor(x, gradientOf(i)) for i, x in enumerate(arraysIn(self._data)) if _isMovable(x)]
+        names = "input {}" if isinstance(self._data, list) else "input"
+        self.inputs = [
+            Tensor(names.format(i), x, gradientOf(i)) for i, x in enumerate(arraysIn(self._data)) if _isMovable(x)
+        ]
         self.groups: dict[str, list[Tensor]] = {"input": self.inputs} if self.inputs else {}
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for group in self.groups.values() for tensor in group]
 
     def forward(self) -> np.ndarray:
         """The outputs, as one float64 vector."""
@@ -100,7 +108,7 @@ class ModuleSubject(Subject):
 
         for var, paths in module.getVarTable().items():
             if var._learns:
-                tensor = Tensor(var.data, lambda var=var: var.grad, SMALLEST_VARIABLE_SCALE)  # type: ignore[misc]
+                tensor = Tensor(paths[0], var.data, lambda var=var: var.grad, SMALLEST_VARIABLE_SCALE)  # type: ignore[misc]
                 self.groups.setdefault("variables" if isinstance(module, Container) else paths[0], []).append(tensor)
 
     def remarkOn(self, group: str) -> str:
@@ -112,7 +120,7 @@ class ModuleSubject(Subject):
         plain = tensor.gradient().copy()
         self.forward()
         try:
-            self._module.backward(self._asOutputs(weights), updGrad=False, scale=0.25, momentum=0.5)
+            self._module.backward(asOutputs(weights, self._module.data), updGrad=False, scale=0.25, momentum=0.5)
         except MemoryError:
             raise
         except Exception as error:
@@ -124,32 +132,22 @@ class ModuleSubject(Subject):
     def _run(self, data: Any) -> Any:
         for attr, values in self._statistics:
             attr.set(values)
+        return self._call(data)
+
+    def _call(self, data: Any) -> Any:
         return self._module(data)
 
     def _pull(self, weights: np.ndarray) -> None:
         self._module.zeroGradParams()
-        self._module.backward(self._asOutputs(weights), momentum=1.0)
+        self._module.backward(asOutputs(weights, self._module.data), momentum=1.0)
         self._inputGradient = self._module.grad
-
-    def _asOutputs(self, vector: np.ndarray) -> Any:
-        taken = 0
-
-        def shareOf(output: Any) -> GPUArray:
-            nonlocal taken
-            values = valuesOf(output)
-            if not _isFloat(values):
-                return to_gpu(np.zeros_like(values))
-            taken += values.size
-            return upload(vector[taken - values.size : taken].reshape(values.shape), values.dtype)
-
-        return mapArrays(shareOf, self._module.data)
 
 
 class CostSubject(Subject):
     def __init__(self, sandbox: Sandbox, cost: Cost, pred: Any, target: Any, dtype: np.dtype) -> None:
         super().__init__(sandbox, pred, dtype)
         self._cost = cost
-        self._target = _withFloatsAs(dtype, target)
+        self._target = withFloatsAs(dtype, target)
 
     def _run(self, data: Any) -> Any:
         error, self._descent = self._cost(data, mapArrays(copyOf, self._target))
@@ -159,21 +157,45 @@ class CostSubject(Subject):
         self._inputGradient = mapArrays(lambda grad: -weights[0] * valuesOf(grad), self._descent)
 
 
+def asOutputs(vector: np.ndarray, outputs: Any) -> Any:
+    """The vector, cut into arrays like these."""
+    taken = 0
+
+    def shareOf(output: Any) -> GPUArray:
+        nonlocal taken
+        values = valuesOf(output)
+        if not _isFloat(values):
+            return to_gpu(np.zeros_like(values))
+        taken += values.size
+        return _laidOutAs(output, vector[taken - values.size : taken].reshape(values.shape), values.dtype)
+
+    return mapArrays(shareOf, outputs)
+
+
 def copyOf(array: Any) -> Any:
-    return array.copy() if isinstance(array, GPUArray) else np.array(array)
+    if not isinstance(array, GPUArray):
+        return np.array(array)
+    return _laidOutAs(array, array, array.dtype) if type(array) is GPUArray else array.copy()
 
 
 def rootMeanSquare(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values, dtype=np.float64)))) if values.size else 0.0
 
 
-def _withFloatsAs(dtype: np.dtype, data: Any) -> Any:
+def withFloatsAs(dtype: np.dtype, data: Any) -> Any:
     def convert(array: Any) -> Any:
         if _isMovable(array):
-            return upload(valuesOf(array), dtype)
+            return _laidOutAs(array, valuesOf(array), dtype)
         return ConvertedIntegers(unconverted(array), dtype) if _isFloat(array) else array
 
     return mapArrays(convert, data)
+
+
+def _laidOutAs(like: Any, values: GPUArray | np.ndarray, dtype: np.dtype) -> GPUArray:
+    """The layout decides which tuned kernel runs."""
+    array = emptyLike(like, dtype) if isinstance(like, GPUArray) else allocate(np.shape(like), dtype)
+    array.set(values)
+    return array
 
 
 def _isMovable(array: Any) -> bool:
