@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from puzzle import modules as m
-from puzzle.containers import Graph, Parallel, Sequential
+from puzzle.containers import Container
 from puzzle.onnx import arranging, maps, norms, pointwise, products, recurrent
 from puzzle.onnx.builder import Builder
 
@@ -13,7 +13,7 @@ from puzzle.onnx.builder import Builder
 Rule = Callable[[Builder, Any, Any], Any]
 
 # These only pass arrays on, and leave nothing in the graph.
-WIRING = (Sequential, Parallel, Graph, m.Identity, m.Replicate, m.Select, m.ToList)
+WIRING = (m.Identity, m.Replicate, m.Select, m.ToList)
 
 RULES: dict[type, Rule] = {
     m.Activation: pointwise.activation,
@@ -64,8 +64,11 @@ RULES: dict[type, Rule] = {
 FORWARD = ("__call__", "updateData", "dataShapeFrom", "evalMode")
 
 
-def knownClass(module: m.Module) -> type | None:
+def knownClass(module: m.Module) -> type[m.Module] | None:
     """The module's class, or its nearest base, that can be exported."""
+    if isinstance(module, Container):
+        base = next(cls for cls in type(module).__mro__ if vars(cls).get("_builtIn"))
+        return None if type(module)._ownForward is None else base
     return next((cls for cls in type(module).__mro__ if cls in RULES or cls in WIRING), None)
 
 
@@ -76,9 +79,12 @@ def ruleFor(module: m.Module) -> Rule:
 def whyRefused(module: m.Module) -> str | None:
     if (base := knownClass(module)) is None:
         return "has a forward pass in Python, for which there is no ONNX rule"
-    for name in dir(base):
+    # A container's `forward` is traced, whoever wrote it.
+    traced = ("_ownForward", "dataShapeFrom") if isinstance(module, Container) and module._hasUsersForward else ()
+    for name in (name for name in dir(base) if name not in traced):
         if name in FORWARD or (name.startswith("_") and not name.startswith("__")):
             original = inspect.getattr_static(base, name)
             if callable(original) and inspect.getattr_static(module, name) is not original:
-                return f"replaces {base.__name__}.{name}, so its forward pass is unknown"
+                shown = "forward" if name == "_ownForward" else name
+                return f"replaces {base.__name__}.{shown}, so its forward pass is unknown"
     return None

@@ -1,14 +1,22 @@
-"""Following tensors through a net by their shapes alone, so that nothing in it runs or changes."""
+"""A dry trace of a net, whose stand-ins stand for tensors of the exported graph."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from puzzle import modules as m
-from puzzle.containers import Graph, Parallel, Sequential
+from puzzle.containers import Container
 from puzzle.errors import ExportError, ModuleError
+from puzzle.modules.passes import Everything
+from puzzle.modules.tracing import captureDry, partsIn
 from puzzle.modules.weighted import WeightedModule
+from puzzle.nesting import mapArrays, shapesOf
 from puzzle.onnx.builder import FIXING, Tensor, asText
 from puzzle.onnx.rules import WIRING, knownClass, whyRefused
+from puzzle.ops.op import Op, Spec
+from puzzle.plan.dry import DryTrace
+from puzzle.plan.trace import Array
 
 # Takes a layer, its path and its input, and returns a name for its output, or a list of names.
 Visit = Callable[[m.Module, str, Any], Any]
@@ -30,43 +38,58 @@ def refusals(module: m.Module, path: str = "") -> Iterator[str]:
     """A sentence for each module that cannot be exported."""
     if (reason := whyRefused(module)) is not None:
         yield f"{located(module, path)} {reason}"
-    if knownClass(module) is not None:
-        for child, inner in _children(module, path):
-            yield from refusals(child, inner)
+    for name, child in module._parts() if knownClass(module) is not None else ():
+        yield from refusals(child, f"{path}.{name}" if path else name)
 
 
-class Walk:
-    """One pass over a net that has no `refusals`. Its tensors have a shape for each of `batches`."""
+class Walk(DryTrace):
+    """One pass over a net that has no `refusals`. Its tensors have a shape for each of `batches`.
+
+    The containers' `forward` gives the wiring. Each layer is taken as a whole, since the rules are for layers.
+    """
 
     def __init__(self, batches: Sequence[int], visit: Visit) -> None:
-        self._batches, self._visit = batches, visit
+        super().__init__(forBackward=False)
+        self.watched = Everything()
+        self._batches, self._visit, self._refusal = batches, visit, ""
+        self._tensors: dict[int, Tensor] = {}  # By slot.
         self._pooled: dict[int, Tensor] = {}
 
-    def through(self, module: m.Module, data: Any, path: str = "") -> Any:
-        children = _children(module, path)
+    def through(self, net: m.Module, data: Any) -> Any:
+        self._paths = {id(module): path for path, module in partsIn(net)}
+        return self._asTensors(captureDry(net, self._asStandIns(data), self))
 
-        def run(position: int, given: Any) -> Any:
-            child, inner = children[position]
-            return self.through(child, given, inner)
+    def apply(self, op: Op, operands: Sequence[Any]) -> Any:
+        raise ExportError(f"it applies {type(op).__name__}, for which there is no ONNX rule")
 
+    def run(self) -> None:
+        raise ExportError("its forward reads values, so no one graph does what it does")
+
+    def runWhole(self, module: m.Module, data: Any) -> Any:
+        path = self._paths.get(id(module), type(module).__name__)
         try:
-            if isinstance(module, Sequential):
-                for position in range(len(children)):
-                    data = run(position, data)
-                return data
-            if isinstance(module, Parallel | Graph):
-                module.checkDataShape(_shapesAt(data, 0))
-            if isinstance(module, Parallel):
-                return [run(position, item) for position, item in enumerate(data)]
-            if isinstance(module, Graph):
-                return module._forward(data, run, lambda item: isinstance(item, list))
-        except ModuleError as error:
-            raise ExportError(f"cannot export {located(module, path)}: {_cause(module, error)}") from None
+            if id(module) not in self._paths and (reason := whyRefused(module)):  # A `forward` may call any module.
+                raise ExportError(f"it {reason}")
+            if not isinstance(module, Container):
+                return self._asStandIns(self._layer(module, self._asTensors(data), path))
+            (knownClass(module) or Container).checkDataShape(module, shapesOf(data))
+            return type(module)._ownForward(module, data)
+        except MemoryError:
+            raise
+        except Exception as error:  # The containers around it will restate it, but it is the first that counts.
+            self._refusal = self._refusal or f"cannot export {located(module, path)}: {_cause(module, error)}"
+            raise ExportError(self._refusal) from None
 
-        try:
-            return self._layer(module, data, path)
-        except (ExportError, ModuleError) as error:
-            raise ExportError(f"cannot export {located(module, path)}: {_cause(module, error)}") from None
+    def _asStandIns(self, tensors: Any) -> Any:
+        def standIn(tensor: Tensor) -> Array:
+            array = Array(self, Spec(tensor.shape, np.dtype(tensor.dtype)))  # type: ignore[arg-type]
+            self._tensors[array.slot] = tensor
+            return array
+
+        return mapLeaves(standIn, tensors)
+
+    def _asTensors(self, arrays: Any) -> Any:
+        return mapArrays(lambda array: self._tensors[array.slot], arrays)
 
     def _layer(self, module: m.Module, data: Any, path: str) -> Any:
         if isinstance(data, list) and not module._takesLists:
@@ -109,18 +132,6 @@ class Walk:
         pooled = module.maxpool2d.dataShapeFrom(source.shapes[index])
         module._expect(shape == pooled, f"{pooled}, like the output of its pool", shape)
         return source.shapes[index]
-
-
-def _children(module: m.Module, path: str) -> list[tuple[m.Module, str]]:
-    """In the order that they run, with their paths."""
-    if not isinstance(module, Sequential | Parallel | Graph):
-        return []
-    keys = {id(child): key for key, child in module.modules.items()}
-    if isinstance(module, Graph):  # With `nodesOnly`, its modules are not among its children.
-        named = [(node.module, keys.get(id(node.module), str(node.name))) for node, _ in module._steps]
-    else:
-        named = [(child, keys[id(child)]) for child in module.graph]
-    return [(child, f"{path}.{key}" if path else key) for child, key in named]
 
 
 def _routed(module: m.Module, data: Any) -> Any:
