@@ -62,6 +62,7 @@ class FusedStep(NamedTuple):
     owners: list[Module]
     operands: dict[int, Any]
     tracked: list[int]
+    results: Slots
 
 
 class StepFinder(Trace):
@@ -81,7 +82,7 @@ class StepFinder(Trace):
         members, values = self._members[record.results], dict(zip(record.operands, operands, strict=True))
         if len(members) > 1 and (tracked := [slot for slot in values if slot in self.tape.tracked]):
             values |= {slot: float(x) for slot, x in values.items() if self.specs[slot] is NUMBER}
-            self.found.append(FusedStep(members, record.owners, values, tracked))
+            self.found.append(FusedStep(members, record.owners, values, tracked, record.results))
         return super()._forward(record, operands)
 
 
@@ -109,7 +110,7 @@ class StepSubject(Subject):
         for op, operands, slots, _ in self._step.members:
             result = self._trace.apply(op, [given.get(slot) for slot in operands])
             given.update(zip(slots, result if isinstance(result, list) else [result], strict=True))
-        return [given[slot] for slot in slots]
+        return [given[slot] for slot in self._step.results]
 
     def _pull(self, weights: np.ndarray) -> None:
         reverse = Reverse(self._trace.tape, self._slots, True, 1.0, 0.0)

@@ -1,7 +1,7 @@
 """A dry trace of a net, whose stand-ins stand for tensors of the exported graph."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from puzzle.onnx.builder import FIXING, Tensor, asText
 from puzzle.onnx.rules import WIRING, knownClass, whyRefused
 from puzzle.ops.op import Op, Spec
 from puzzle.plan.dry import DryTrace
-from puzzle.plan.trace import Array
+from puzzle.plan.trace import NO_SEQUEL, Array, Sequel
 
 # Takes a layer, its path and its input, and returns a name for its output, or a list of names.
 Visit = Callable[[m.Module, str, Any], Any]
@@ -62,7 +62,7 @@ class Walk(DryTrace):
     def apply(self, op: Op, operands: Sequence[Any]) -> Any:
         raise ExportError(f"it applies {type(op).__name__}, for which there is no ONNX rule")
 
-    def run(self) -> None:
+    def run(self, sequel: Sequel = NO_SEQUEL) -> NoReturn:
         raise ExportError("its forward reads values, so no one graph does what it does")
 
     def runWhole(self, module: m.Module, data: Any) -> Any:

@@ -141,7 +141,15 @@ class Shifted(Container):
         self.setVar("P", Variable(np.full(4, 0.5, np.float32)))
 
     def forward(self, x):
-        return Gain()(x, self["0"](self.P))
+        return x * self["0"](self.P)
+
+
+class Arithmetic(Borrowing):
+    """Its chain of operators is fused."""
+
+    def forward(self, x):
+        y = x * self.G + 0.5
+        return y * y / 4 - x * self["inner"].W
 
 
 class Residual(Sequential):
@@ -163,6 +171,7 @@ BLOCKS = {  # Each takes and gives (N, 4).
     "norm and dropout twice": lambda: Twice(Sequential([Linear(4, 4), BatchNorm(4), Activation("relu"), Dropout(0.2)])),
     "branching": Branching,
     "borrowing": Borrowing,
+    "arithmetic": Arithmetic,
     "variable for an input": Shifted,
     "subclass of Sequential": lambda: Residual([Linear(4, 4), Activation("tanh")]),
     "subclass of Linear": lambda: CubedLinear(4, 4),

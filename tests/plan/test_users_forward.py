@@ -44,7 +44,7 @@ def test_a_trainer_takes_the_steps_that_are_taken_by_hand(net, batch, options):
         layer.p = 0.0  # Its masks are others in float16.
     twin, before = copy.deepcopy(net), weightsOf(net)
     trainer, (x, target) = trainerOf(net, **options), batch
-    for step in range(4):
+    for step in range(6):
         puzzle.seed(step)
         trainer.train(x * (-1) ** step, target, random=False)
         puzzle.seed(step)
