@@ -164,7 +164,7 @@ class Reverse:
             for n, x in enumerate(slots)
             if x in self._variables and (isDirect or n not in blended)
         }
-        momentum = self._momentumFor(direct.values())
+        momentum = self._momentumFor([direct[x] for x in slots if x in direct])  # One may be there twice.
         targets: list[Target | None] = []
         for place, slot in enumerate(slots):
             if slot in direct:

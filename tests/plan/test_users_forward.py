@@ -12,7 +12,7 @@ from puzzle.containers import Container, Sequential
 from puzzle.cost import MSE
 from puzzle.gradient_check import Verdict
 from puzzle.handlers import Calculator, Validator
-from puzzle.modules import Dropout, Linear, Module, ModuleError
+from puzzle.modules import Dropout, Linear, Module, ModuleError, Tile
 from puzzle.ops import Op, Spec
 from tests.helpers import normal
 from tests.mistakes.support import ONE, column, stepByHand, toldOnce, trainerOf, weighing
@@ -279,3 +279,14 @@ def test_a_view_of_a_variable_is_told_to_have_no_gradient(caplog):
 
     trainerOf(Viewing(), batchsize=1).train(np.ones((2, 4)), np.zeros((2, 4)))
     assert toldOnce(caplog, "Viewing", "W gets no gradient", "not a view")
+
+
+def test_a_variable_that_is_two_operands_of_one_op_gets_both_gradients():
+    class Tiled(Scale):
+        def forward(self, x):
+            return x * Tile(0, 2)(self.W)
+
+    net = Tiled(1)
+    net.W.fill(1)
+    trainerOf(net).train(np.ones((1, 2)), np.zeros((1, 2)))
+    assert net.W.get().item() == pytest.approx(0.9)
