@@ -106,6 +106,10 @@ class LearningTrace(Trace):
         self.weights = self._learning
         return super().apply(op, operands)
 
+    def weight(self, array: GPUArray) -> Any:
+        self.weights = self._learning
+        return super().weight(array)
+
 
 class Call:
     """One traced pass. A module that ran as a whole remembers only its last, so the call keeps its attributes."""

@@ -144,7 +144,10 @@ class Container(Module):
     def reset(self) -> None:
         super().reset()
         for child in self._children().values():
-            child.reset()
+            if child._builtIn and type(child).reset is Module.reset and "reset" not in (state := vars(child)):
+                state.update(child._afterReset)  # Every step does this for every layer.
+            else:
+                child.reset()
 
     def checkDataType(self, dtype: Any) -> None:
         """The children check their own."""
@@ -266,12 +269,15 @@ class Container(Module):
                 return called(child, data, trace)
             result = child(unpinned(data) if child.inplace else data)
         except Exception as error:
-            for earlier in reversed(children[:index]):
-                earlier._undoForward()
-            raise self._failure(index, child, error) from error
+            raise self._forwardFailure(children, index, error) from error
         if child.gradUsesOutData:
             pin(result)
         return result
+
+    def _forwardFailure(self, children: Sequence[Module], index: int, error: Exception) -> Exception:
+        for earlier in reversed(children[:index]):
+            earlier._undoForward()
+        return self._failure(index, children[index], error)
 
     def _admit(self, data: Any) -> Any:
         self._children()
@@ -300,9 +306,11 @@ class Container(Module):
         )
 
     def _walk(self, path: str = "") -> Iterator[tuple[str, Module]]:
-        yield path, self
+        found: list[tuple[str, Module]] = [(path, self)]
         for name, child in self._children().items():
-            yield from child._walk(f"{path}.{name}" if path else name)
+            inner = f"{path}.{name}" if path else name
+            found += [(inner, child)] if type(child)._walk is Module._walk else child._walk(inner)
+        return iter(found)
 
     def _undoForward(self) -> None:
         for _, child in reversed(self._parts()):  # Batch norms may share their statistics.

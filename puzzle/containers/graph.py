@@ -1,12 +1,13 @@
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from puzzle.configurable import parametersOf
 from puzzle.containers.wired import BackwardOptions, WiredContainer
-from puzzle.containers.wiring import asNodes, checkInPlace, fanningOut, stepsBetween
+from puzzle.containers.wiring import Step, asNodes, checkInPlace, fanningOut, stepsBetween
 from puzzle.device.array import GPUArray
 from puzzle.errors import ContainerError
 from puzzle.modules.layer import plainShapes
@@ -14,6 +15,7 @@ from puzzle.modules.module import Module
 from puzzle.modules.routing import sumGradients
 from puzzle.nesting import isNest, mapArrays, pin, zerosLike
 from puzzle.node import Node
+from puzzle.ops.op import currentTrace
 
 Shares = list[tuple[int | None, Any]]  # What a step's consumers hand back, each for one slot or for the whole.
 
@@ -86,7 +88,9 @@ class Graph(WiredContainer):
             return result
 
         self._children()
-        return self._forward(x, run, isNest, onFailure=self._undoBefore)
+        self._checkChildren()
+        step = run if currentTrace.get() is None else functools.partial(self._forwardChild, self._order)
+        return self._forward(x, step, isNest, onFailure=self._undoBefore)
 
     def checkDataShape(self, shape: Any) -> None:
         if len(self.inputs) > 1:
@@ -175,6 +179,15 @@ class Graph(WiredContainer):
         self.checkDataShape(shape)
         return self._forward(shape, run, lambda item: bool(item) and isinstance(item[0], list | tuple))
 
+    @functools.cached_property
+    def _routes(self) -> list[tuple[Step, list[tuple[int, int | None]], bool, list[int]]]:
+        """Each step, with its sources, whether it takes one whole, and the parents that it is the last to read."""
+        lastReaders = {parent: position for position, step in enumerate(self._steps) for parent, _ in step.parents}
+        return [
+            (step, step.sources, step.takesWhole, [x for x, _ in step.parents if lastReaders[x] == position])
+            for position, step in enumerate(self._steps)
+        ]
+
     def _forward(
         self,
         data: Any,
@@ -185,19 +198,18 @@ class Graph(WiredContainer):
         """Send arrays or shapes through the steps."""
         given = dict(zip(self._firsts, data if len(self._firsts) > 1 else [data], strict=True))
         results: list[Any] = []
-        lastReaders = {parent: position for position, step in enumerate(self._steps) for parent, _ in step.parents}
-        for position, step in enumerate(self._steps):
+        for position, (step, sources, takesWhole, spent) in enumerate(self._routes):
             items = []
-            for parent, slot in step.sources:
+            for parent, slot in sources:
                 count = len(results[parent]) if slot is not None and isList(results[parent]) else 0
                 if slot is not None and not -count <= slot < count:
                     onFailure(position)
                     gives = f"a list of {count}" if count else "one array"
                     raise ContainerError(f"{self}: {step.node} takes slot {slot}, but its parent gives {gives}")
                 items.append(results[parent] if slot is None else results[parent][slot])
-            for parent, _ in step.parents:  # A value that Python holds can be neither fused away nor freed.
-                results[parent] = results[parent] if lastReaders[parent] > position else None
-            results.append(run(position, given[position] if not items else items[0] if step.takesWhole else items))
+            for parent in spent:  # A value that Python holds can be neither fused away nor freed.
+                results[parent] = None
+            results.append(run(position, given[position] if not items else items[0] if takesWhole else items))
         return _unwrapped([results[position] for position in self._lasts])
 
     def _backward(self, grad: Any, run: Callable[[int, Shares], Any]) -> Any:

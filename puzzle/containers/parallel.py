@@ -6,6 +6,7 @@ from typing import Any
 from puzzle.containers.ordered import OrderedContainer
 from puzzle.containers.wired import BackwardOptions
 from puzzle.modules.module import Module
+from puzzle.nesting import shapesOf
 
 
 class Parallel(OrderedContainer):
@@ -25,7 +26,11 @@ class Parallel(OrderedContainer):
         return any(child.gradUsesOutData for child in self.graph)
 
     def forward(self, items: list[Any]) -> list[Any]:
-        return [self._forwardChild(self.graph, index, item) for index, item in enumerate(items)]
+        children = self._inOrder()
+        self._checkChildren()
+        if len(items) != len(children):  # Children have come or gone since such a list was checked.
+            self.checkDataShape(shapesOf(items))
+        return [self._forwardChild(children, index, item) for index, item in enumerate(items)]
 
     def checkDataShape(self, shape: Any) -> None:
         self._expectItems(shape, len(self.graph), "child")

@@ -9,6 +9,8 @@ from puzzle.containers.ordered import OrderedContainer
 from puzzle.containers.wired import BackwardOptions
 from puzzle.errors import ContainerError
 from puzzle.modules.module import Module
+from puzzle.modules.passes import called
+from puzzle.ops.op import currentTrace
 
 
 class Sequential(OrderedContainer):
@@ -42,9 +44,16 @@ class Sequential(OrderedContainer):
         super().removeModule(mod)
 
     def forward(self, x: Any) -> Any:
-        children = self._inOrder()
-        for index in range(len(children)):
-            x = self._forwardChild(children, index, x)
+        children, trace = self._inOrder(), currentTrace.get()
+        self._checkChildren()
+        for index, child in enumerate(children):
+            if trace is None:
+                x = self._forwardChild(children, index, x)
+                continue
+            try:
+                x = called(child, x, trace)
+            except Exception as error:
+                raise self._forwardFailure(children, index, error) from error
         return x
 
     def dataShapeFrom(self, shape: Any) -> Any:

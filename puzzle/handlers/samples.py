@@ -126,7 +126,9 @@ def load(data: Any, first: int, end: int) -> Any:
 
 def gather(data: Any, rows: np.ndarray) -> Any:
     """A copy of some samples, which a net may then do with as it likes."""
-    return mapArrays(lambda array: takeRows(array, rows) if isinstance(array, GPUArray) else array[rows], data)
+    if isinstance(data, list):
+        return [item[rows] if type(item) is np.ndarray else gather(item, rows) for item in data]
+    return takeRows(data, rows) if isinstance(data, GPUArray) else data[rows]
 
 
 def runs(count: int, size: int, joinsLoneSample: Callable[[], bool]) -> list[tuple[int, int]]:

@@ -79,9 +79,9 @@ class BatchNormND(Normalizer):
             scale._trackedMean = None
 
     def forward(self, x: Array) -> Array:
-        tracks = self.train and not self.frozen
+        tracks, stats = self.train and not self.frozen, self.attrs
         tracking = self._tracking(math.prod(x.shape) // self.maps) if tracks else ()
-        return BatchNormOp(self.epsilon, tracks)(x, None, self.scale, self.bias, self.mean, self.var, *tracking)
+        return BatchNormOp(self.epsilon, tracks)(x, None, self.scale, self.bias, stats["mean"], stats["var"], *tracking)
 
     def checkDataShape(self, shape: Shape) -> None:
         super().checkDataShape(shape)

@@ -28,6 +28,8 @@ class Embedder(WeightedModule):
     vocab: np.ndarray
     learnable: Any = LearningSwitch()
 
+    _takesIndices = True
+
     def __init__(
         self,
         vocabulary: int | Mapping[str, int],

@@ -42,6 +42,7 @@ from puzzle.variable import Variable
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
+LAST_PASS = ("_outShapes", "_outVersion", "_givenColumns")  # What `reset` forgets, besides the transients.
 FLOAT_TYPES = (np.float16, np.float32, np.float64)
 
 _callNumbers = itertools.count(1)
@@ -81,6 +82,7 @@ class Module(Configurable):
     createTensorWithScheme = staticmethod(createTensorWithScheme)
 
     _transients: ClassVar[tuple[str, ...]]
+    _afterReset: ClassVar[dict[str, None]] = {}
     _refusal = ModuleError
     _ownForward: ClassVar[Any] = None  # The `forward` that a trace runs, if its passes follow from one.
     _impliedPasses: ClassVar[Any] = None  # The methods that it has as long as they do.
@@ -89,6 +91,9 @@ class Module(Configurable):
     _passesDataOn: ClassVar[bool] = False  # To its children, which convert it.
     _freshGradients: ClassVar[Mapping[str, str]] = {}  # For a variable, the attribute that shows its latest gradient.
     _callNumber = 0  # Of its last call as a whole, among those of all modules.
+    _hasStockChecks: ClassVar[bool] = False
+    _hasIgnoredForward: ClassVar[bool] = False  # A user's method of that name, which is taken for an older program's.
+    _takesIndices: ClassVar[bool] = False  # So it must look at each input, and not only at its shape and type.
     _keepsArrays = False  # Even in a handler's step.
     _trainsVariables = True
     _parameterNames: ClassVar[Mapping[str, str]] = {}  # For each option that its constructor knows by another name.
@@ -116,6 +121,7 @@ class Module(Configurable):
         super().__init_subclass__(**kwargs)
         registry.enrol(cls, cls._builtIn)
         cls._uncheckedNames = frozenset(("calctype", *cls._transients, *["train"] * cls._holdsArrays))
+        cls._afterReset = dict.fromkeys((*cls._transients, *LAST_PASS))
         base: Any = next((base for base in cls.__mro__ if vars(base).get("_builtIn")), Module)
         settleForward(cls, base)
         if cls._hasUsersForward and (base is Module or base._passesDataOn) and cls.dataShapeFrom is base.dataShapeFrom:
@@ -342,7 +348,10 @@ class Module(Configurable):
         return summaryOf(self, shape)
 
     def trainMode(self) -> None:
-        self.train, self._droppedGradients = True, False
+        if self._builtIn and self._holdsArrays:  # Assigning is slower, and each epoch does this for every layer.
+            vars(self).update(train=True, _droppedGradients=False)
+        else:
+            self.train, self._droppedGradients = True, False
         self.reset()
 
     def evalMode(self) -> None:
@@ -360,7 +369,7 @@ class Module(Configurable):
 
     def reset(self) -> None:
         """Forget the last pass."""
-        vars(self).update(dict.fromkeys(self._transients), _outShapes=None, _outVersion=None, _givenColumns=None)
+        vars(self).update(self._afterReset)
         for name in () if self._builtIn else self._transients:  # A user's class may have a property or a slot there.
             setattr(self, name, None)
 
@@ -598,7 +607,7 @@ class Module(Configurable):
             raise ModuleError(f"{self}: expected one array, got a list of {len(list(arraysIn(data)))}")
         shapes = shapesOf(data)
         self.checkDataShape(shapes)
-        self.__dict__["_inShapes"] = shapes
+        vars(self).update(_inShapes=shapes, _admittedForm=None)
         return data
 
     def _placed(self, array: Any) -> Any:
@@ -683,6 +692,7 @@ class Module(Configurable):
             raise ModuleError(f"{self}: expected {what} of type {wanted}, got {dtype}; use astype(np.{wanted})")
 
 
+Module._afterReset = dict.fromkeys((*Module._transients, *LAST_PASS))
 Module._builtIn = False  # A bare one is only ever the base of a user's own.
 
 

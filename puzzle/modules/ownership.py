@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from puzzle.notices import isFirstTime, warn, warnOnce, wasTold
@@ -28,6 +28,11 @@ def tellOfLooseState(net: Module) -> None:
                 name,
                 f"what it keeps in {name!r} is no part of the net, so is neither trained nor saved; {cure}",
             )
+
+    for _, module in net._walk():
+        if module._hasIgnoredForward:
+            cure = "have it call super().forward, or subclass Container; or rename it, if it has another purpose"
+            warnOnce(module, "forward", f"calling it runs its base class's pass, and not its own forward; {cure}")
 
     owners: dict[int, str] = {}
     for var, (path, *_) in table.items():
@@ -73,12 +78,12 @@ def tellOfMissingGradients(module: Module) -> None:
                 warn(module, f"its variable {name} gets no gradient; define accGradParams, or give it withgrad=False")
 
 
-def tellOfUnreadVariables(module: Module, read: Collection[Variable]) -> None:
+def tellOfUnreadVariables(module: Module, read: Callable[[], Collection[Variable]]) -> None:
     """After the first pass in train mode of a user's `forward`."""
     if isFirstTime(module, "gradients"):
         for name, var in module.vars.items():
-            if var._learns and var not in read:
-                cure = f"hand self.{name} itself to an op or a module, not a view of it or a result of arithmetic"
+            if var._learns and var not in read():
+                cure = f"compute with self.{name} itself, and not with values that were read from it"
                 warn(module, f"its variable {name} gets no gradient from this pass; {cure}")
 
 

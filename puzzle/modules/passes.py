@@ -7,13 +7,15 @@ import functools
 import inspect
 import itertools
 import operator
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray
+from puzzle.device.array import GPUArray, upload
+from puzzle.device.devices import currentDevice
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.portable import asType
 from puzzle.modules.last_call import isNested
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 PASSES = ("__call__", "updateData", "updateGrad", "accGradParams", "backward")
 passesOf = operator.attrgetter(*PASSES)
+checksOf = operator.attrgetter("checkDataShape", "checkDataType", "dataShapeFrom")
 
 # The modules that read the arrays of others in mid-step. They are few, and this spares every step a search for them.
 watchers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
@@ -60,8 +63,11 @@ def settleForward(cls: type[Module], base: type[Module]) -> None:
         isMeant = isNew and (hasNoPass or cls._ownForward is not None) and base._impliesPasses()
     else:
         isMeant = isNew and (cls._hasUsersForward or _isWrittenForTraces(cls, base))
+    isIgnored = isNew and not (isMeant or cls._builtIn) and passesOf(cls) == passesOf(base)
+    cls._hasIgnoredForward = isIgnored and not _callsItsModule(forward)
     if isMeant:
         cls._ownForward, cls._hasUsersForward = (forward, False) if cls._builtIn else (_usersForward(forward), True)
+    cls._hasStockChecks = checksOf(cls) == checksOf(base) and not (cls._hasUsersForward or cls._takesIndices)
     if cls._ownForward is not None:
         cls._impliedPasses = passesOf(base)
     cls._hasPlainPass = cls._ownForward is not None and (base._impliesPasses() or cls._hasUsersForward)
@@ -76,6 +82,14 @@ def _isWrittenForTraces(cls: type[Module], base: type[Module]) -> bool:
             named.append(cell.cell_contents)
     buildsOnOurs = inherited is base.forward and {"super", "forward"} <= names
     return buildsOnOurs or any(isinstance(item, Op | Interning) for item in named)
+
+
+def _callsItsModule(method: Callable[..., Any]) -> bool:
+    """Whether it has `self(x)` in it, as an older program's shorthand does. True if its source cannot be had."""
+    try:
+        return re.search(r"\bself(\.__call__|\.updateData)?\(", inspect.getsource(method)) is not None
+    except OSError:
+        return True
 
 
 def _usersForward(forward: Callable[[Module, Any], Any]) -> Callable[[Module, Any], Any]:
@@ -95,7 +109,7 @@ def _usersForward(forward: Callable[[Module, Any], Any]) -> Callable[[Module, An
                 raise ModuleError(f"{module}: forward must return its output, an array or a list, got {item!r:.80}")
         result = _asStandIns(result, trace)
         if module.vars and module.train and trace.tape.learners:
-            tellOfUnreadVariables(module, trace.tape.variables.values())
+            tellOfUnreadVariables(module, lambda: trace.variablesRead(arraysIn(result)))
         return result
 
     return run
@@ -104,14 +118,12 @@ def _usersForward(forward: Callable[[Module, Any], Any]) -> Callable[[Module, An
 def _asStandIns(data: Any, trace: Trace) -> Any:
     """A variable's own array keeps its gradient."""
 
-    def standIn(array: Any) -> Array:
+    def standIn(array: Any) -> Any:
         if type(array) is Array and array.trace is trace:
             return array
-        var = trace.weights.get(id(array))
-        stand = trace.input(array.read() if type(array) is Array else array, isTracked=var is not None)
-        if var is not None:
-            trace.tape.variables[stand.slot] = var
-        return stand
+        if id(array) in trace.weights:
+            return trace.weight(array)
+        return trace.input(array.read() if type(array) is Array else array)
 
     return mapArrays(standIn, data)
 
@@ -187,17 +199,13 @@ def called(module: Module, data: Any, trace: Trace) -> Any:
     for name in cls._transients:  # A read in mid-step then gets an explanation, not the last pass's array.
         state.pop(name, None)
     # Our checks depend on no more than this, and on what clears `_admittedForm` when it is assigned.
-    form = type(data) is Array and data.values is None and (data.spec, module.train, module.frozen, module.calctype)
-    if not form or form != state.get("_admittedForm"):
-        try:
-            data = module._admit(data if isinstance(data, Array | GPUArray) else module._fromOutside(data))
-        except ArrayError as error:
-            raise ModuleError(f"{module}: {error}") from error
-        state["_admittedForm"] = cls._builtIn and form
-        if not module._passesDataOn:
-            data = mapArrays(lambda array: array if type(array) is Array else trace.input(array), data)
-    elif form:
-        state["_inShapes"] = data.shape
+    isPending = type(data) is Array and data.values is None
+    form = data.spec if isPending else _formOf(data, module), module.train, module.frozen, module.calctype
+    if form != state.get("_admittedForm"):
+        data = _admitted(module, data, trace)
+        state["_admittedForm"] = form if cls._hasStockChecks and form[0] is not None else None
+    elif not (isPending or module._passesDataOn):
+        data = _entered(data, trace)
 
     weights = {}
     if trace.forBackward and module.vars:
@@ -215,6 +223,37 @@ def called(module: Module, data: Any, trace: Trace) -> Any:
         raise ModuleError(f"{module}: {error}") from error
     finally:
         trace.owner, trace.weights = outer
+
+
+def _formOf(data: Any, module: Module) -> Any:
+    """None for what may need converting, or checking by its values."""
+    if type(data) is list:
+        forms = list(map(_formOf, data, itertools.repeat(module)))
+        return None if None in forms or not forms else forms
+    if type(data) is Array:
+        return data.spec if data.values is None or type(data.values) is GPUArray else None
+    if type(data) is GPUArray:
+        isFit = data.device is currentDevice() and (module._builtIn or module._passesDataOn)
+    else:
+        isFit = type(data) is np.ndarray and data.dtype == module.calctype and getattr(module, "modules", True)
+    return (data.shape, data.dtype, type(data)) if isFit else None
+
+
+def _admitted(module: Module, data: Any, trace: Trace) -> Any:
+    owner, trace.owner = trace.owner, None  # Checks are no part of any `forward`.
+    try:
+        data = module._admit(data if isinstance(data, Array | GPUArray) else module._fromOutside(data))
+    except ArrayError as error:
+        raise ModuleError(f"{module}: {error}") from error
+    finally:
+        trace.owner = owner
+    return data if module._passesDataOn else _entered(data, trace)
+
+
+def _entered(data: Any, trace: Trace) -> Any:
+    if isinstance(data, list):
+        return [item if type(item) is Array else _entered(item, trace) for item in data]
+    return data if type(data) is Array else trace.input(upload(data, data.dtype) if type(data) is np.ndarray else data)
 
 
 def calledWhole(module: Module, data: Any, trace: Trace) -> Any:

@@ -11,6 +11,7 @@ from puzzle.errors import ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.portable import asType
 from puzzle.notices import warnOnce
+from puzzle.ops.op import currentTrace
 from puzzle.row_labels import isPandas
 from puzzle.variable import Variable
 
@@ -21,7 +22,10 @@ inUsersPass = ContextVar("inUsersPass", default=False)  # A pass of a module of 
 
 
 class StateView:
-    """An instance's own attribute of the same name hides it, so modules without such state are not affected."""
+    """An instance's own attribute of the same name hides it, so modules without such state are not affected.
+
+    A user's `forward` gets a stand-in for a variable, so that `self.W.T` and `2 * self.W` keep its gradient.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -29,7 +33,9 @@ class StateView:
     def __get__(self, module: Module | None, owner: type | None = None) -> Any:
         if module is not None:
             if (var := module.vars.get(self.name)) is not None:
-                return var.data
+                trace = currentTrace.get()
+                isForUser = trace is not None and trace.owner is not None and trace.owner._hasUsersForward
+                return trace.weight(var.data) if isForUser else var.data
             if self.name in module.attrs:
                 return module.attrs[self.name]
         raise AttributeError(f"{getattr(owner, '__name__', 'Module')!r} object has no attribute {self.name!r}")

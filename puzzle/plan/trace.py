@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,6 +123,21 @@ class Trace:
         if isTracked:
             self.tape.tracked.add(stand.slot)
         return stand
+
+    def weight(self, array: GPUArray) -> Array:
+        """A stand-in for a variable's array, which is the same one at each step."""
+        stand = self.input(array, isTracked=id(array) in self.weights)
+        self.values[stand.slot] = array
+        self.state.append(array)
+        if id(array) in self.weights:
+            self.tape.variables[stand.slot] = self.weights[id(array)]
+        return stand
+
+    def variablesRead(self, outputs: Iterable[Array]) -> set[Variable]:
+        """By an op or a module so far, or as one of these outputs."""
+        operands = [*(noted[1] for noted in self.noted), *(record.operands for record in self.tape.records)]
+        slots = {array.slot for array in outputs}.union(*operands)
+        return {var for slot, var in self.tape.variables.items() if slot in slots}
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Any:
         specs, values = self.specs, self.values

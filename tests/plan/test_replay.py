@@ -310,7 +310,6 @@ def twoInputs():
     return Graph([left, right], node)
 
 
-@pytest.mark.skip
 @pytest.mark.parametrize(("build", "inputs"), [(tabular, 1), (lambda: tabular(Subclass()), 1), (twoInputs, 2)])
 def test_a_small_step_makes_few_python_calls(build, inputs, rng):
     def callsIn(batches):

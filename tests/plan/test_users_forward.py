@@ -14,8 +14,9 @@ from puzzle.gradient_check import Verdict
 from puzzle.handlers import Calculator, Validator
 from puzzle.modules import Dropout, Linear, Module, ModuleError, Tile
 from puzzle.ops import Op, Spec
-from tests.helpers import normal
+from tests.helpers import assertClose, flat, normal
 from tests.mistakes.support import ONE, column, stepByHand, toldOnce, trainerOf, weighing
+from tests.modules.cases import CASES, draw
 from tests.plan.support import BLOCKS, Branching, Cube, Gain, Residual, Scale, Twice
 
 
@@ -272,13 +273,55 @@ def test_an_optimizer_step_skips_a_frozen_child_whose_variable_an_op_reads(rng):
     assert not np.array_equal(net.G.get(), before[1])
 
 
-def test_a_view_of_a_variable_is_told_to_have_no_gradient(caplog):
+def test_views_of_a_variable_and_arithmetic_on_it_keep_its_gradient(rng):
     class Viewing(Scale):
         def forward(self, x):
-            return Gain()(x, self.W[:])
+            return Gain()(x, self.W[::-1]) + Gain()(x, 2 * self.W) + Gain()(x, self.W)
 
-    trainerOf(Viewing(), batchsize=1).train(np.ones((2, 4)), np.zeros((2, 4)))
-    assert toldOnce(caplog, "Viewing", "W gets no gradient", "not a view")
+    layer, x = Viewing(), normal(rng, 1, 4)
+    layer.backward(np.ones_like(layer(x).get()))
+
+    assertClose(layer.vars["W"].grad, 3 * x[0] + x[0, ::-1])
+
+
+def test_a_variable_that_is_only_read_is_told_to_have_no_gradient(caplog):
+    class Reading(Scale):
+        def forward(self, x):
+            return Gain()(x, self.W.get())
+
+    trainerOf(Reading(), batchsize=1).train(np.ones((2, 4)), np.zeros((2, 4)))
+    assert toldOnce(caplog, "Reading", "W gets no gradient", "read from it")
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if type(case.build())._hasPlainPass])
+def test_a_subclass_of_any_layer_may_build_on_its_forward(name, rng):
+    layer, x = CASES[name].build(), draw(CASES[name].data, rng)
+
+    class Subclass(type(layer)):
+        def forward(self, x):
+            return super().forward(x)
+
+    def passesOf(module):
+        puzzle.seed(1)
+        module.backward(y := module(x))
+        return [*flat(y), *flat(module.grad), *(var.grad.get() for var in module.getVarTable())]
+
+    (twin := copy.deepcopy(layer)).__class__ = Subclass
+    np.testing.assert_equal(passesOf(twin), passesOf(layer))
+
+
+def test_a_forward_that_calls_would_pass_over_is_told_of_unless_it_is_an_old_shorthand(caplog):
+    class Skipping(Sequential):
+        def forward(self, x):
+            return x + self[0](x)
+
+    class Old(Sequential):
+        def forward(self, x):
+            return self(x).get()
+
+    for kind in Old, Skipping:
+        trainerOf(kind([Linear(4, 4)]))
+    assert toldOnce(caplog, "Skipping", "not its own forward", "Container")
 
 
 def test_a_variable_that_is_two_operands_of_one_op_gets_both_gradients():
