@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.extras import need
+from puzzle.extras import importExtra
 
 __all__: list[str] = []
 
@@ -62,7 +62,7 @@ class DeepImage:
         return self._eachMap(lambda plane: plane.transpose(turn))
 
     def _eachMap(self, change: Callable[[Any], Any]) -> "DeepImage":
-        planes = map(need("PIL.Image", "DeepImage").fromarray, np.moveaxis(self.levels, 2, 0))
+        planes = map(importExtra("PIL.Image", "DeepImage").fromarray, np.moveaxis(self.levels, 2, 0))
         return DeepImage(np.dstack([change(plane) for plane in planes]).clip(0, 255))
 
 

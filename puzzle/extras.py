@@ -20,7 +20,7 @@ EXTRAS = {
 }
 
 
-def need(module: str, user: object) -> Any:
+def importExtra(module: str, user: object) -> Any:
     """The module, or an error that tells what `user`, a function or a class, needs to have installed."""
     try:
         return importlib.import_module(module)

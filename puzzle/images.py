@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from puzzle.deep_images import deepColour, deepGrey, isDeepGrey, losesLevels
 from puzzle.errors import DatasetError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.notices import warn, warnOnce
 from puzzle.tolerance import tolerating
 
@@ -33,7 +33,7 @@ def readImage(
     Messages call it `name`, or by its path. With `atLeast`, a JPEG may come reduced, with no side shorter than that.
     A `user` that is not a mere name is warned once of each kind of loss.
     """
-    Image = need("PIL.Image", user)
+    Image = importExtra("PIL.Image", user)
     Image.init()
     name, formats = source if name is None else name, [kind for kind in FORMATS if kind in Image.OPEN]
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from puzzle.errors import PuzzleError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.files import writeAtomically
 
 __all__: list[str] = []
@@ -20,8 +20,8 @@ FIGURE_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "webp", "tif", "tiff", "ep
 
 def newFigure(user: object, **kwargs: Any) -> Any:
     """A matplotlib Figure, made with these arguments; by default with constrained layout and 120 dots an inch."""
-    figure = need("matplotlib.figure", user).Figure(**{"layout": "constrained", "dpi": 120, **kwargs})
-    need("matplotlib.backends.backend_agg", user).FigureCanvasAgg(figure)
+    figure = importExtra("matplotlib.figure", user).Figure(**{"layout": "constrained", "dpi": 120, **kwargs})
+    importExtra("matplotlib.backends.backend_agg", user).FigureCanvasAgg(figure)
     return figure
 
 

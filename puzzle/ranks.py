@@ -33,7 +33,7 @@ class Communicator:
 
     def barrier(self) -> None:
         """Wait until every rank has come here."""
-        self._meet("a barrier")
+        self._allGather("a barrier")
 
     def broadcast(self, value: T) -> T:
         """Return rank 0's value on every rank."""
@@ -41,9 +41,9 @@ class Communicator:
 
     def mean(self, value: Any) -> Any:
         """Return the mean over the ranks of a number or a NumPy array."""
-        return sum(self._meet("a mean", value)) / self.size
+        return sum(self._allGather("a mean", value)) / self.size
 
-    def _meet(self, purpose: str, value: Any = None) -> list[Any]:
+    def _allGather(self, purpose: str, value: Any = None) -> list[Any]:
         """Every rank's value. It raises if one of them has failed, has ended, or has come for another purpose."""
         return [value]
 
@@ -55,7 +55,7 @@ class Communicator:
         return contextlib.nullcontext()
 
     def _expectAlike(self, owner: object, facts: dict[str, Any]) -> None:
-        first, *others = self._meet("a comparison", facts)
+        first, *others = self._allGather("a comparison", facts)
         for (rank, theirs), name in itertools.product(enumerate(others, 1), facts):
             if theirs[name] != first[name]:
                 raise DistributedError(
@@ -70,7 +70,7 @@ class Communicator:
             if self.rank:
                 array.set(values)
 
-    def _blend(self, arrays: Sequence[GPUArray], share: float) -> None:
+    def _allReduce(self, arrays: Sequence[GPUArray], share: float) -> None:
         """Replace each array by the sum over the ranks of `share` times it, all in one exchange."""
         if not arrays:
             return
@@ -81,7 +81,7 @@ class Communicator:
         for array, place in zip(arrays, places, strict=True):
             multiply(place, 1.0, out=array)
 
-    def _blendInPlace(self, flat: GPUArray, share: float) -> None:
+    def _allReduceInPlace(self, flat: GPUArray, share: float) -> None:
         _weigh(flat, share, flat)
         self._sum(flat)
 

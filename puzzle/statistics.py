@@ -9,7 +9,7 @@ import numpy as np
 from puzzle.arguments import wholeNumber
 from puzzle.device.array import valuesOf
 from puzzle.errors import PuzzleError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.plotting import AS_TEXT, PathLike, newFigure, saveFigure
 from puzzle.row_labels import columnsOf, warnOfOtherOrder
 from puzzle.tables import plain, table
@@ -226,4 +226,4 @@ def _pooled(shares: np.ndarray, most: int) -> np.ndarray:
 
 def _squareRootScale() -> Any:
     """Mistakes are mostly a few per cent, which a linear scale would leave white."""
-    return need("matplotlib.colors", "Confusion.plot").PowerNorm(0.5, 0, 1)
+    return importExtra("matplotlib.colors", "Confusion.plot").PowerNorm(0.5, 0, 1)

@@ -12,7 +12,7 @@ import numpy as np
 
 from puzzle import settings
 from puzzle.configurable import Configurable
-from puzzle.device.array import GPUArray, adopted, allocate, moveInto, to_gpu, upload, valuesOf
+from puzzle.device.array import GPUArray, allocate, moveInto, to_gpu, upload, valuesOf, wrapForeign
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.layout import contiguous
@@ -94,7 +94,7 @@ class Variable(Configurable):
 
     def _changeAttribute(self, name: str, value: Any) -> None:
         if name in ("data", "grad") and value is not None:
-            isOnDevice = isinstance(adopted(value), GPUArray)
+            isOnDevice = isinstance(wrapForeign(value), GPUArray)
             value = _onDevice(value) if isOnDevice else upload(valuesOf(value), self.data.dtype)
             if not isOnDevice and value.shape != self.data.shape:
                 raise ArrayError(f"{self}: expected {name} of shape {self.data.shape}, got {value.shape}")
@@ -133,5 +133,5 @@ def weightsAboutToBeLoaded() -> Iterator[None]:
 
 
 def _onDevice(array: GPUArray | np.ndarray) -> GPUArray:
-    array = adopted(array)
+    array = wrapForeign(array)
     return contiguous(array) if isinstance(array, GPUArray) else to_gpu(array)

@@ -17,16 +17,16 @@ from puzzle.device.array import (
     GPUArray,
     Shape,
     _forwarded,
-    adopted,
     numericType,
     overlap,
     readable,
     upload,
     valuesOf,
+    wrapForeign,
     writable,
 )
 from puzzle.device.devices import currentDevice
-from puzzle.device.recall import recalled
+from puzzle.device.host_copy import hostValues
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra import functions, structure
@@ -275,7 +275,7 @@ def _belongToTrace(operands: Sequence[Any]) -> bool:
 def _withoutUpload(operand: Any) -> Node | None:
     if isinstance(operand, SCALARS):
         return number(operand)
-    if isinstance(operand := adopted(operand), GPUArray):
+    if isinstance(operand := wrapForeign(operand), GPUArray):
         return twinOf(operand, leaf(operand))
     return functions.stack(*nodesOf(operand)) if any(True for _ in arraysWithin(operand)) else None
 
@@ -302,7 +302,7 @@ def _hostIndex(index: Any) -> structure.Index:
         else:
             checkLabels(part, labelsSoFar())
             read = valuesOf if hasattr(part, "shape") else np.asarray
-            values = np.array(recalled(part._values()) if isinstance(part, Array) else read(part))
+            values = np.array(hostValues(part._values()) if isinstance(part, Array) else read(part))
             values = values.astype(np.int64) if isinstance(part, list) and not values.size else values
             parts.append(values if values.ndim else values.item())
     return tuple(parts) if any(part is ... for part in parts) else (*parts, ...)

@@ -11,7 +11,7 @@ from puzzle.checkpoint.hdf import explaining, openRegular
 from puzzle.checkpoint.protocol import Saved
 from puzzle.device.array import GPUArray
 from puzzle.errors import CheckpointError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.files import writeAtomically
 
 TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1"}
@@ -28,7 +28,7 @@ def saveSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:
     tensors |= {
         key: np.array(module._savedCounters()[name], np.int64) for key, (module, name) in _countersOf(net).items()
     }
-    content = need("safetensors.numpy", "saveSafetensors").save(tensors)
+    content = importExtra("safetensors.numpy", "saveSafetensors").save(tensors)
     with explaining(net, "save", path):
         writeAtomically(Path(path), content)
 
@@ -39,7 +39,7 @@ def loadSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:
 
 
 def readTensors(user: object, path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    library = need("safetensors", user)
+    library = importExtra("safetensors", user)
     with explaining(user, "load", path), openRegular(Path(path).expanduser()) as file:
         try:
             stored = library.deserialize(file.read())

@@ -9,7 +9,7 @@ from typing import Any
 from puzzle.checkpoint import load
 from puzzle.console import say
 from puzzle.errors import ExportError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.onnx.exporter import modelOf, writeModel
 
 
@@ -31,7 +31,7 @@ def addExport(commands: Any) -> None:
 
 
 def runExport(source: Path, shapes: list[Any], target: Path | None, fixedBatch: bool) -> None:
-    onnx = need("onnx", "puzzle export")
+    onnx = importExtra("onnx", "puzzle export")
     net = load(source)
     target = target or source.with_suffix(".onnx")
     if target.expanduser().resolve() == source.expanduser().resolve():

@@ -17,7 +17,7 @@ from puzzle import statistics, visual
 from puzzle.console import Outlet, say
 from puzzle.deep_images import DIM, DeepImage, deepGrey, isDeepGrey
 from puzzle.errors import PuzzleError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.images import GREY_MODES
 from puzzle.modules import Module
 from puzzle.notices import warn
@@ -84,7 +84,7 @@ def imageToArray(
     img: Any, shape: Any = None, normalize: bool = True, mapsToFront: bool = True, contiguous: bool = True
 ) -> np.ndarray:
     """Alpha is dropped, as in PuzzleLib. Difference: palette, CMYK and 16-bit images give their colours."""
-    if not isinstance(img, need("PIL.Image", "imageToArray").Image | DeepImage):
+    if not isinstance(img, importExtra("PIL.Image", "imageToArray").Image | DeepImage):
         raise PuzzleError(f"imageToArray: expected a Pillow image, got {type(img).__name__}")
     img = img.convert("RGBA") if img.mode == "P" else img  # Pillow warns of the direct way if it has transparency.
     size = shape[::-1] if isinstance(shape, tuple | list) else shape
@@ -170,7 +170,7 @@ def drawBoard(
     savePicture("drawBoard", target, drawing.rendered("drawBoard", graph.graph, kind))
     if view and Outlet(sys.stdout).isatty():
         with contextlib.suppress(OSError, RuntimeError):
-            need("graphviz", "drawBoard").view(os.path.abspath(target), quiet=True)
+            importExtra("graphviz", "drawBoard").view(os.path.abspath(target), quiet=True)
 
 
 def _fromCounts(user: str, cm: Matrix) -> statistics.Confusion:

@@ -10,8 +10,8 @@ import numpy as np
 from puzzle.arguments import wholeNumber
 from puzzle.configurable import parametersOf
 from puzzle.cost.cost import Cost
-from puzzle.device.array import GPUArray, Shape, adopted, numbersIn, upload
-from puzzle.device.recall import recalled
+from puzzle.device.array import GPUArray, Shape, numbersIn, upload, wrapForeign
+from puzzle.device.host_copy import hostValues
 from puzzle.errors import CostError, DivergenceError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.fused import ElementwiseKernel
@@ -47,7 +47,7 @@ class ArrayCost(Cost):
         return [state["devErr"], state["accumErr"], *map(state.get, _optionsOf(type(self)))]
 
     def _admitPrediction(self, pred: Any) -> GPUArray:
-        pred = adopted(pred)
+        pred = wrapForeign(pred)
         array = self._onDevice(pred) if isinstance(pred, GPUArray) else upload(self._values(pred), SINGLE)
         if array.dtype.kind != "f":
             raise CostError(f"{self}: expected a prediction of floats, got {array.dtype}; use astype(np.float32)")
@@ -56,12 +56,12 @@ class ArrayCost(Cost):
         return array
 
     def _admitTarget(self, pred: GPUArray, target: Any) -> GPUArray:
-        target, dtype = adopted(target), self._targetType(pred)
+        target, dtype = wrapForeign(target), self._targetType(pred)
         isOnDevice = isinstance(target, GPUArray)
         target = target if isOnDevice else numbersIn(self, target, CostError)
         self._checkShapes(pred.shape, target.shape)
         if self._restrictsTargets():
-            self._checkTargets(pred.shape, recalled(target) if isOnDevice else target)
+            self._checkTargets(pred.shape, hostValues(target) if isOnDevice else target)
         return asType(self._onDevice(target), dtype) if isOnDevice else upload(target, dtype)
 
     def _restrictsTargets(self) -> bool:

@@ -5,7 +5,6 @@ import numpy as np
 from puzzle.configurable import Configurable
 from puzzle.device.array import (
     GPUArray,
-    adopted,
     checkPlaced,
     dataToRead,
     dataToWrite,
@@ -13,9 +12,10 @@ from puzzle.device.array import (
     numbersIn,
     to_gpu,
     upload,
+    wrapForeign,
 )
 from puzzle.device.devices import currentDevice
-from puzzle.device.recall import recalled
+from puzzle.device.host_copy import hostValues
 from puzzle.device.recording import launch
 from puzzle.errors import CostError
 from puzzle.gpuarray import zeros
@@ -163,7 +163,7 @@ class Cost(Configurable):
 
     def _onDevice(self, array: Any) -> GPUArray:
         """Host floats become float32, and host integers int32 if they fit."""
-        if isinstance(array := adopted(array), GPUArray):
+        if isinstance(array := wrapForeign(array), GPUArray):
             if array.device is not currentDevice():
                 raise CostError(f"{self}: {misplaced(array)}")
             return array if self.anyLayout or self._builtIn else contiguous(array)
@@ -173,8 +173,8 @@ class Cost(Configurable):
         return upload(values, LABEL_TYPE) if np.array_equal(values, values.astype(LABEL_TYPE)) else to_gpu(values)
 
     def _values(self, array: Any) -> np.ndarray:
-        array = adopted(array)
-        return recalled(array) if isinstance(array, GPUArray) else numbersIn(self, array, CostError)
+        array = wrapForeign(array)
+        return hostValues(array) if isinstance(array, GPUArray) else numbersIn(self, array, CostError)
 
     def _checksEachBatch(self) -> bool:
         """Whether a call refuses all that `_checkAllTargets` would."""

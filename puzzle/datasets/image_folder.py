@@ -17,7 +17,7 @@ from puzzle.datasets.image_files import OWNER, picturesByClass
 from puzzle.datasets.transforms import IMAGENET_MEAN, IMAGENET_STD, Preparation
 from puzzle.device.array import allocate
 from puzzle.errors import DatasetError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.images import readImage
 from puzzle.kernels.random import RandomGenerator, globalRng
 
@@ -54,7 +54,7 @@ class ImageFolder:
         classes: Sequence[str] | None = None,
         seed: int | None = None,
     ) -> None:
-        need("PIL.Image", OWNER)
+        importExtra("PIL.Image", OWNER)
         self._preparation = Preparation(OWNER, size, resize, randomCrop, smallestCrop, flip, grey, mean, std)
         self._rng = globalRng if seed is None else RandomGenerator(wholeNumber(OWNER, "seed", seed, 0, DatasetError))
         self.root = Path(root).expanduser().absolute()

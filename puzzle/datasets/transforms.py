@@ -9,7 +9,7 @@ import numpy as np
 
 from puzzle.arguments import realNumber, several, wholeNumber
 from puzzle.errors import DatasetError, ModuleError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 
 IMAGENET_MEAN = 0.485, 0.456, 0.406
 IMAGENET_STD = 0.229, 0.224, 0.225
@@ -74,7 +74,7 @@ class Preparation:
         box = left, top, min(left + width, image.width), min(top + height, image.height)
 
         image = image.convert("L") if self.maps == 1 else image
-        pixels = np.asarray(image.resize((self.width, self.height), need("PIL.Image", self.owner).BICUBIC, box))
+        pixels = np.asarray(image.resize((self.width, self.height), importExtra("PIL.Image", self.owner).BICUBIC, box))
         pixels = np.atleast_3d(pixels[:, ::-1] if self.flip and mirror < 0.5 else pixels).transpose(2, 0, 1)
         np.multiply(pixels, 1 / (255 * self.std), out=out)
         out -= self.mean / self.std

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 
 SMALLEST_POOLED = 16 << 10  # Below this, malloc is quicker and faults no pages.
-LARGEST_REMEMBERED = 4 << 20  # The host keeps what it sends to a GPU up to this size: see recall.py.
+LARGEST_REMEMBERED = 4 << 20  # The host keeps what it sends to a GPU up to this size: see host_copy.py.
 MOST_BYTES = 1 << 62
 USUAL_TYPES = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
 RESHAPED_COPY = (
@@ -219,7 +219,7 @@ class GPUArray:
             return other.item()  # Like a Python number, it must not widen the array's type.
         if isinstance(other, int | float):
             return other
-        if isinstance(other := adopted(other), GPUArray) and other.device is not self.device:
+        if isinstance(other := wrapForeign(other), GPUArray) and other.device is not self.device:
             raise ArrayError(f"arithmetic needs arrays on one device, got {self.device} and {other.device}")
         values = _hereOrOnHost(other, self.device)
         if values.ndim and values.shape != self.shape:
@@ -296,7 +296,7 @@ def to_gpu(array: GPUArray | ArrayLike, allocator: MemoryPool | None = None) -> 
     return upload(values, numericType(values.dtype), allocator or memoryPool, device)
 
 
-def adopted(source: Any) -> Any:
+def wrapForeign(source: Any) -> Any:
     """Another library's GPU array as ours; anything else as it is."""
     if isinstance(source, GPUArray | np.ndarray) or not hasattr(source, "__cuda_array_interface__"):
         return source
@@ -308,7 +308,7 @@ def adopted(source: Any) -> Any:
 
 def _hereOrOnHost(source: Any, device: Device) -> np.ndarray:
     """The device's own array if the source is there already, else its values on the host."""
-    source = adopted(source)
+    source = wrapForeign(source)
     return source._data if isinstance(source, GPUArray) and source.device is device else valuesOf(source)
 
 
@@ -333,11 +333,11 @@ def upload(
     sent = values.astype(dtype, "C", copy=isSmall)
     array = wrap(device._send(sent), Storage(device))
     if isSmall:
-        remember(array, lambda: sent)
+        cacheHostCopy(array, lambda: sent)
     return array
 
 
-def remember(array: GPUArray, read: Callable[[], np.ndarray | None]) -> None:
+def cacheHostCopy(array: GPUArray, read: Callable[[], np.ndarray | None]) -> None:
     if (version := array.version) is not None and isContiguous(array):
         array._storage.hostCopy = HostCopy(version, addressOf(array), read)
 
@@ -451,7 +451,7 @@ def valuesOf(source: GPUArray | ArrayLike) -> np.ndarray:
     """On the host, the values of a device array or of anything that NumPy reads as numbers; not to be written to."""
     if type(source) is np.ndarray and source.dtype in USUAL_TYPES:
         return source
-    if isinstance(source := adopted(source), GPUArray):
+    if isinstance(source := wrapForeign(source), GPUArray):
         spoil()
         return source.device._fetch(source._data)
     return hostArray(source)

@@ -69,7 +69,7 @@ class MemoryPool:
 
     def __init__(self, limit: int = 4 << 30) -> None:
         self.limit = limit
-        self._segments: dict[int, tuple[int, np.ndarray]] = {}  # start -> size, owner
+        self._segments: dict[int, tuple[int, np.ndarray | Lease]] = {}  # start -> size, owner
         self._leases: dict[weakref.ref[Lease], tuple[int, int]] = {}  # -> start, size
         self._expired: deque[weakref.ref[Lease]] = deque()
         self._lock = threading.Lock()
@@ -110,13 +110,20 @@ class MemoryPool:
             gaps = self._checkOutGaps()
             start = gaps.bestFit(size)
             if start is None:
-                start = self._grow(gaps, max(size, SMALLEST_SEGMENT))
+                start = self._grow(gaps, size)
             gaps.add(start + size, gaps.remove(start) - size)
             # The callback is not Python code, where an interrupt would be swallowed or a lock deadlock.
             self._leases[weakref.ref(lease, self._expired.append)] = start, size
             self._gaps = gaps
         lease.address, lease.pool = start, self
         return lease
+
+    def _gapFor(self, size: int) -> int:
+        """The size of a lease that would fill the gap which suits best; 0 if none does."""
+        with self._lock:
+            gaps = self._gaps = self._checkOutGaps()
+            start = gaps.bestFit(size)
+            return 0 if start is None else ((gaps.sizes[start] // CACHE_LINE - 1) | 1) * CACHE_LINE
 
     def _checkOutGaps(self) -> Gaps:
         gaps, self._gaps = self._gaps, None
@@ -142,6 +149,7 @@ class MemoryPool:
 
     def _grow(self, gaps: Gaps, size: int) -> int:
         self._dropIdleSegments(gaps)
+        size = max(size, SMALLEST_SEGMENT)
         owner = np.empty(size + 2 * CACHE_LINE, np.uint8)  # The slack also keeps segments from being joined.
         start = owner.ctypes.data + -owner.ctypes.data % CACHE_LINE
         self._segments[start] = size, owner
@@ -159,12 +167,20 @@ class Arena(MemoryPool):
     """A pool that never gives memory back, since recorded calls point into it."""
 
     @property
-    def isEmpty(self) -> bool:
-        return not self._segments
-
-    @property
     def leasedBytes(self) -> int:
         return sum(size for size, _ in self._segments.values()) - self.heldBytes
+
+    def _grow(self, gaps: Gaps, size: int) -> int:
+        """It takes over a gap of the shared pool if it can, since the step before has left some that suit."""
+        room = memoryPool._gapFor(size)
+        if not size <= room <= self.limit // 4:
+            return super()._grow(gaps, size)
+        lease = memoryPool._lease(room)
+        self._segments[lease.address] = room, lease
+        gaps.add(lease.address, room)
+        start = gaps.bestFit(size)  # It may have joined a neighbour.
+        assert start is not None
+        return start
 
     def _dropIdleSegments(self, gaps: Gaps) -> None:
         pass

@@ -13,7 +13,7 @@ from puzzle.console import Outlet
 from puzzle.device.devices import chooseDefault, currentDevice, gpu
 from puzzle.distributed.joining import world
 from puzzle.errors import DistributedError, MissingExtraError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.handlers.interrupts import Interrupts
 from puzzle.ranks import NodeInfo
 
@@ -83,8 +83,10 @@ def _spawn(size: int, messages: list[Any]) -> None:
     import subprocess
     import tempfile
 
-    need("mpi4py", OWNER)
-    pickler = need("cloudpickle", OWNER)  # It sends a script's own functions whole, so the script is not run again.
+    importExtra("mpi4py", OWNER)
+    pickler = importExtra(
+        "cloudpickle", OWNER
+    )  # It sends a script's own functions whole, so the script is not run again.
     if (mpiexec := findMpiexec()) is None:
         raise MissingExtraError(f"{OWNER} needs mpiexec, which is not on the PATH; run `pip install mpich`")
     try:

@@ -12,7 +12,7 @@ from typing import Any
 from puzzle import settings
 from puzzle.distributed.mpi import MpiCommunicator, letOutputThrough
 from puzzle.errors import DistributedError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.notices import warn
 from puzzle.ranks import ALONE, Communicator
 
@@ -31,7 +31,7 @@ def world() -> Communicator:
         _checkLoneRank()
         return ALONE
     _tellOfIdleCores()
-    mpi = need("mpi4py.MPI", OWNER)
+    mpi = importExtra("mpi4py.MPI", OWNER)
     size = mpi.COMM_WORLD.Get_size()
     if size == 1:
         if claimed := [os.environ[name] for name in SIZE_VARIABLES if os.environ.get(name, "1") != "1"]:
@@ -42,7 +42,7 @@ def world() -> Communicator:
         _checkLoneRank()
         return ALONE
 
-    comm = MpiCommunicator(mpi, need("mpi4py.util.pkl5", OWNER).Intracomm(mpi.COMM_WORLD.Dup()))
+    comm = MpiCommunicator(mpi, importExtra("mpi4py.util.pkl5", OWNER).Intracomm(mpi.COMM_WORLD.Dup()))
     atexit.register(comm._leave)
     sys.excepthook = functools.partial(_reportAndAbort, comm, sys.excepthook)
     _shareHost(mpi)

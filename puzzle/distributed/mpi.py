@@ -41,7 +41,7 @@ class MpiCommunicator(Communicator):
             received: T = self._comm.bcast(value)
         return received
 
-    def _meet(self, purpose: str, value: Any = None) -> list[Any]:
+    def _allGather(self, purpose: str, value: Any = None) -> list[Any]:
         with self._exchange(purpose, value) as values:
             return values
 
@@ -67,7 +67,7 @@ class MpiCommunicator(Communicator):
         try:
             yield
             if self._depth == 1:
-                self._meet("the end of a call")
+                self._allGather("the end of a call")
         except BaseException as error:
             if self._depth == 1 and error is not self._news and not self._isMidway and self._leaver is None:
                 self._tell(error)

@@ -18,8 +18,8 @@ from puzzle.handlers.divergence import checkWeights
 from puzzle.handlers.fingerprints import checksumOfLabels, fingerprintOf, fingerprintOfCost
 from puzzle.handlers.generators import Generators
 from puzzle.handlers.history import BOOKKEEPING, History, ofValidation, openLog
-from puzzle.handlers.measures import Assessor, Means, Watch, metricsFrom
-from puzzle.handlers.resume import Keeper, Place
+from puzzle.handlers.measures import Assessor, EpochMonitor, Means, metricsFrom
+from puzzle.handlers.resume import Checkpointer, Place
 from puzzle.handlers.run_file import LABELS, Progress, RunFile
 from puzzle.nesting import arraysIn
 from puzzle.notices import warn
@@ -109,12 +109,12 @@ class Fitting:
         self._batches, self._showsBar = self._countBatches(), False if trainer.comm.rank else showsBar
         schedule = self._scheduleFrom(schedule, self._batches)
         self._generators = Generators(net, self._data)
-        self._keeper = Keeper(trainer, self._runFile(), self._every, self._isSeekable, self._checkWeights)
+        self._checkpointer = Checkpointer(trainer, self._runFile(), self._every, self._isSeekable, self._checkWeights)
 
         with contextlib.ExitStack() as stack:
             log = None if logDir is None or trainer.comm.rank else stack.enter_context(openLog(OWNER, logDir))
-            stack.enter_context(self._keeper.holdingSignals())
-            progress = self._keeper.open(Means(trainer.cost, self._metrics))
+            stack.enter_context(self._checkpointer.holdingSignals())
+            progress = self._checkpointer.open(Means(trainer.cost, self._metrics))
             stack.enter_context(self._adjusted(schedule, progress.firstStep))
             stack.enter_context(self._endingWithBest(progress))
             history = trainer.history = progress.history
@@ -133,7 +133,7 @@ class Fitting:
                     callback(trainer)
                 trainer._agreeToStop()
                 if isWhole:
-                    self._keeper.afterEpoch(progress)
+                    self._checkpointer.afterEpoch(progress)
                 if trainer._isStopping:
                     break
 
@@ -220,7 +220,7 @@ class Fitting:
                 optimizer.schedule = lambda step: schedule(step - start)
             yield
         finally:
-            trainer._batchesPerStep, trainer._watch, trainer._isStopping, trainer._firstBatch = 1, None, False, 0
+            trainer._batchesPerStep, trainer._epochMonitor, trainer._isStopping, trainer._firstBatch = 1, None, False, 0
             if schedule is not None:
                 optimizer.schedule = own
 
@@ -228,7 +228,7 @@ class Fitting:
         """Add its row to the history. False if `stop` has cut it short, so that it is not saved as done."""
         from tqdm import tqdm
 
-        trainer, number, keeper = self._trainer, progress.history.epochs + 1, self._keeper
+        trainer, number, checkpointer = self._trainer, progress.history.epochs + 1, self._checkpointer
         place, progress.position = Place(trainer, self._generators, self._metrics, progress.position), None
         title, quiet = f"Epoch {number}/{self._epochs}", None if self._showsBar is None else not self._showsBar
         done, total = trainer._firstBatch, self._batches or None
@@ -242,18 +242,20 @@ class Fitting:
                     bar.set_postfix(place.means.row())
 
             def afterStep() -> None:
-                keeper.afterStep(progress, place.position)
+                checkpointer.afterStep(progress, place.position)
 
-            trainer._watch = Watch(trainer, number, place.means, self._stopOnNaN, place.enter, advance, afterStep)
+            trainer._epochMonitor = EpochMonitor(
+                trainer, number, place.means, self._stopOnNaN, place.enter, advance, afterStep
+            )
             trainer.train(*self._given, random=self._random)
-            trainer._watch, trainer._firstBatch, self._batches = None, 0, self._batches or trainer.currBatch
+            trainer._epochMonitor, trainer._firstBatch, self._batches = None, 0, self._batches or trainer.currBatch
 
             self._checkWeights()
             row, end = place.means.row(), place.position()
             isWhole = not trainer._isStopping or trainer.currBatch == trainer.totalBatches
-            keeper.afterTraining(progress, end, isDue=not isWhole)
+            checkpointer.afterTraining(progress, end, isDue=not isWhole)
             if self._assessor is not None:
-                self._assessor.onBatchFinish = lambda _: keeper.afterTraining(progress, end)
+                self._assessor.onBatchFinish = lambda _: checkpointer.afterTraining(progress, end)
                 row |= self._assessor.measure()
             bar.set_postfix(row)
         progress.history._append(row | {"learnRate": end.learnRate, "seconds": place.seconds})

@@ -14,6 +14,7 @@ from puzzle.configurable import Configurable
 from puzzle.device.array import GPUArray
 from puzzle.errors import HandlerError
 from puzzle.handlers import replicas, samples, streams, suitability
+from puzzle.handlers.old_pickles import DISCARDED_ATTRIBUTES
 from puzzle.kernels.random import Part
 from puzzle.modules import Module
 from puzzle.modules.ownership import tellOfLooseModes
@@ -69,6 +70,11 @@ class Handler(Configurable):
         self.currBatch = self.totalBatches = self.currMacroBatch = self.totalMacroBatches = 0
         self._modeIsTrain: bool | None = None
         self._replays = Replays()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            {name: x for name, x in state.items() if name not in DISCARDED_ATTRIBUTES}, _replays=Replays()
+        )
 
     def __str__(self) -> str:
         return type(self).__name__
@@ -235,7 +241,7 @@ class Handler(Configurable):
             self._agreeToStop()
 
     def _agreeToStop(self) -> None:
-        self._isStopping = any(self._comm._meet("the end of a callback", self._isStopping))
+        self._isStopping = any(self._comm._allGather("the end of a callback", self._isStopping))
 
     def _setMode(self, train: bool) -> None:
         self._modeIsTrain = train

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from puzzle.errors import HandlerError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.plotting import AS_TEXT, PathLike, newFigure, saveFigure
 from puzzle.tables import plain, table
 
@@ -84,7 +84,7 @@ def ofValidation(name: str) -> str:
 
 
 def openLog(user: str, logDir: PathLike) -> contextlib.AbstractContextManager[Any]:
-    writer = need("tensorboardX", user).SummaryWriter
+    writer = importExtra("tensorboardX", user).SummaryWriter
     try:
         folder = Path(logDir).expanduser().absolute()  # Or the writer might take it for a URL.
         folder.mkdir(parents=True, exist_ok=True)

@@ -106,7 +106,7 @@ class Means:
 
 
 @dataclass
-class Watch:
+class EpochMonitor:
     """Looks on as a Trainer runs one epoch."""
 
     trainer: Any

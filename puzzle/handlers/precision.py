@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.device.array import GPUArray, allocate
-from puzzle.device.recall import derive
+from puzzle.device.host_copy import derive
 from puzzle.errors import HandlerError
 from puzzle.kernels.dispatch import HALF, SINGLE
 from puzzle.kernels.layout import emptyLike

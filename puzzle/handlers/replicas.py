@@ -37,7 +37,7 @@ def align(owner: object, comm: Communicator, net: Module, data: Any, facts: dict
     """Check that the ranks agree on the data and the `facts`, and give all of them rank 0's net and generators."""
     arrays = list(arraysIn(data)) if isinstance(data, list) else []
     comm._expectAlike(owner, {"shapes of data": [tuple(array.shape) for array in arrays], **facts})
-    if len(set(comm._meet("a comparison of labels", checksumOfLabels(data)))) > 1 and not comm.rank:
+    if len(set(comm._allGather("a comparison of labels", checksumOfLabels(data)))) > 1 and not comm.rank:
         cure = "give each rank all of the data, and call puzzle.seed before any random split"
         warn(owner, f"the ranks hold different labels; {cure}")
 
@@ -60,7 +60,7 @@ def pooled(comm: Communicator, part: Part, sums: Sums) -> Iterator[None]:
     finally:
         partOfBatch.reset(token)
     gain = sums.read() - before if part.counts else np.zeros_like(before)
-    latest = np.sum(comm._meet("the end of a batch", gain.tolist()), axis=0)
+    latest = np.sum(comm._allGather("the end of a batch", gain.tolist()), axis=0)
     sums.write(before + latest, latest)
 
 
@@ -77,7 +77,7 @@ class Gradients:
         statistics = [attr for module in tracking for attr in module.attrs.values() if isinstance(attr, GPUArray)]
         arrays = gradients + list({id(array): array for array in statistics}.values())  # So that the copies stay alike.
         if not mayMove or {array.dtype for array in arrays} != {SINGLE}:
-            comm._blend(arrays, share)
+            comm._allReduce(arrays, share)
             return
 
         if list(map(addressOf, arrays)) != self._addresses:
@@ -86,10 +86,10 @@ class Gradients:
                 moveInto(array, place)
             self._addresses = list(map(addressOf, arrays))
             renewViews(net)
-        comm._blendInPlace(self._flat, share)
+        comm._allReduceInPlace(self._flat, share)
 
 
 def blendSelfUpdated(comm: Communicator, net: Module, share: float) -> None:
     """A variable with an updater has no gradient to share, so it is the results that are averaged."""
     arrays = [var.data for var in net.getVarTable() if var.hasUpdater and not var.frozen and var.data.dtype.kind == "f"]
-    comm._blend(arrays, share)
+    comm._allReduce(arrays, share)

@@ -40,7 +40,7 @@ class Place:
         return Position(self._trainer.currBatch, self._opening, current, sums, self._learnRate, self.seconds)
 
 
-class Keeper:
+class Checkpointer:
     """Without a file it does nothing. `isSeekable` tells whether an epoch can be taken up in its middle.
 
     `check` raises if the state is not fit to replace the last one.
@@ -87,7 +87,7 @@ class Keeper:
             self._heed(self._agreedSignal())
 
     def _agreedSignal(self) -> int:
-        return int(max(self._trainer.comm._meet("a check for signals", self._interrupts.pending)))
+        return int(max(self._trainer.comm._allGather("a check for signals", self._interrupts.pending)))
 
     def _heed(self, signal: int) -> None:
         if signal:

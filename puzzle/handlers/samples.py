@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import USUAL_TYPES, GPUArray, adopted, misplaced
+from puzzle.device.array import USUAL_TYPES, GPUArray, misplaced, wrapForeign
 from puzzle.device.devices import currentDevice
 from puzzle.device.foreign import hostArray, isSparse
 from puzzle.errors import HandlerError
@@ -26,7 +26,7 @@ def _asArrays(owner: object, data: Any) -> Any:
     def asArray(array: Any) -> Any:
         if type(array) is np.ndarray and array.dtype in USUAL_TYPES:
             return array
-        if isinstance(array := adopted(array), GPUArray):
+        if isinstance(array := wrapForeign(array), GPUArray):
             if array.device is not currentDevice():
                 raise HandlerError(f"{owner}: {misplaced(array)}")
             return array

@@ -16,7 +16,7 @@ from puzzle.handlers.divergence import tellOfDivergence
 from puzzle.handlers.fitting import Fitting
 from puzzle.handlers.handler import PLAIN, Callback, Handler
 from puzzle.handlers.history import History
-from puzzle.handlers.measures import Means, Metric, Watch
+from puzzle.handlers.measures import EpochMonitor, Means, Metric
 from puzzle.handlers.precision import FullPrecision, MixedPrecision
 from puzzle.modules import Module
 from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState
@@ -47,7 +47,7 @@ class Trainer(Handler):
     history: History | None = None  # Of the last `fit`, even one that was cut short.
 
     _runsBackward = True
-    _watch: Watch | None = None
+    _epochMonitor: EpochMonitor | None = None
     _batchesPerStep = 1
     _isStreaming = False
 
@@ -175,7 +175,7 @@ class Trainer(Handler):
                 if self._part is None:
                     self._findGradients(*batch)
                 else:
-                    means = Means(self.cost, {}) if self._watch is None else self._watch.means
+                    means = Means(self.cost, {}) if self._epochMonitor is None else self._epochMonitor.means
                     with replicas.pooled(self._comm, self._part, means):
                         self._findGradients(*batch)
         except BaseException:
@@ -187,23 +187,23 @@ class Trainer(Handler):
             self._step()
 
     def _beforeBatches(self) -> None:
-        if self._watch is not None:
-            self._watch.onStart()
+        if self._epochMonitor is not None:
+            self._epochMonitor.onStart()
 
     def _afterBatch(self) -> bool:
         if self._part is not None:
             raise HandlerError(
                 f"{self}: with comm, a handleBatch of your own must call Trainer's, which shares the step"
             )
-        if self._watch is not None and not self._pending:
-            self._watch.onStep()
+        if self._epochMonitor is not None and not self._pending:
+            self._epochMonitor.onStep()
         return not self._pending
 
     def _findGradients(self, data: Any, target: Any) -> None:
-        precision, watch, cost = self._precision, self._watch, self.cost
+        precision, monitor, cost = self._precision, self._epochMonitor, self.cost
         given, data = data, precision.forNet(data)
-        if watch is not None:
-            watch.beforeForward(data)
+        if monitor is not None:
+            monitor.beforeForward(data)
         trace, result = self._capture(data)
         size = lengthOf(target)
         if (operands := self._operandsOfCost(trace, result, target)) is None:
@@ -211,8 +211,8 @@ class Trainer(Handler):
             grad = cost._gradientForNet(pred, cost(scores := precision.forCost(pred), target, queryError=False))
         else:
             pred = scores = self._runAsOne(trace, result, target, operands)
-        if watch is not None:
-            watch.checkLoss(given, target)
+        if monitor is not None:
+            monitor.checkLoss(given, target)
         if self._uncheckedTargets is not None:
             # It waits for the first prediction, since only that tells how many classes there are.
             targets, self._uncheckedTargets = self._uncheckedTargets, None
@@ -220,8 +220,8 @@ class Trainer(Handler):
                 self._checkTargets(pred, targets)
         elif self._isStreaming and not cost._checksEachBatch():
             self._checkTargets(pred, target)
-        if watch is not None:
-            watch.afterCost(scores, target)
+        if monitor is not None:
+            monitor.afterCost(scores, target)
 
         self._pending.append(size if self._part is None else self._part.total)
         if self._part is None or self._part.counts:
@@ -271,7 +271,7 @@ class Trainer(Handler):
         try:
             self.cost._checkAllTargets(shapesOf(pred), targets)
         except MissingTargetError as error:
-            if self._watch is None or self._watch.stopsOnNaN:
+            if self._epochMonitor is None or self._epochMonitor.stopsOnNaN:
                 raise
             warnOnce(self, "missing", str(error))
 
@@ -324,7 +324,9 @@ class Trainer(Handler):
 
     def _endEpoch(self, pair: Any) -> None:
         self._step()
-        if self._watch is None and currentDevice() is CPU:  # `fit` has its own check, and a GPU is not waited for.
+        if (
+            self._epochMonitor is None and currentDevice() is CPU
+        ):  # `fit` has its own check, and a GPU is not waited for.
             isHalf = isinstance(self._precision, MixedPrecision)
             tellOfDivergence(self, self.cost, pair, np.float16 if isHalf else self.module.calctype)
 

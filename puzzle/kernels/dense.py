@@ -18,7 +18,7 @@ def denseBackward(
     db: GPUArray | None,
     scale: float,
     momentum: float,
-    dyIsSpare: bool,
+    mayOverwriteDy: bool,
 ) -> GPUArray | None:
     """For the matrices y = x w + b, rectified if y is given: return dx if `wantInput`, and blend into dw and db.
 
@@ -35,7 +35,7 @@ def denseBackward(
             expect(name, label, total, shape, dtype)
             expectOutput(name, label, total, w)
     dx = allocate(x.shape, dtype) if wantInput else None
-    propagate(x, w, transposed, dy, y, dx, dw, db, scale, momentum, dyIsSpare)
+    propagate(x, w, transposed, dy, y, dx, dw, db, scale, momentum, mayOverwriteDy)
     return dx
 
 
@@ -51,10 +51,10 @@ def propagate(
     db: GPUArray | None,
     scale: float,
     momentum: float,
-    dyIsSpare: bool,
+    mayOverwriteDy: bool,
 ) -> None:
     if y is not None:
-        dy = wherePositive(dy, y, out=dy if dyIsSpare else None)
+        dy = wherePositive(dy, y, out=dy if mayOverwriteDy else None)
     if db is not None:
         sumColumnsInto(db, dy, scale, momentum)
     if dx is not None:

@@ -20,11 +20,11 @@ from puzzle.kernels.repeating import repeatable
 Argument = GPUArray | float | np.number
 Launcher = Callable[[Sequence[Argument], Sequence[GPUArray]], None]
 
-MOST_PLANS = 1024
+MOST_CHOICES = 1024
 
 
 @dataclass
-class Plan:
+class LoopChoice:
     dtype: np.dtype
     tunable: bool
     model: int  # The argument whose shape and layout the outputs take.
@@ -39,7 +39,7 @@ class ElementwiseKernel:
         self._formula = formula
         self._name = str(getattr(formula, "__name__", "formula"))
         self._loops: dict[Any, Any] = {}
-        self._plans: dict[Any, Plan] = {}
+        self._choices: dict[Any, LoopChoice] = {}
 
     def __reduce__(self) -> str:
         """Copied and pickled by name, as a function is."""
@@ -55,24 +55,24 @@ class ElementwiseKernel:
         # Calls repeat every step, so the checks and choices for each form of call are made once.
         device = currentDevice()
         form = (device, len(args), out is None, *map(formOf, (*args, *outs)))
-        plan = self._plans.get(form) or self._makePlan(form, args, None if out is None else outs)
+        choice = self._choices.get(form) or self._choose(form, args, None if out is None else outs)
 
         if out is None:
-            outs = [emptyLike(args[plan.model], plan.dtype) for _ in self._trace.results]  # type: ignore[arg-type]
+            outs = [emptyLike(args[choice.model], choice.dtype) for _ in self._trace.results]  # type: ignore[arg-type]
         for array in outs:
             countWrite(array)
         device._activate()
-        tuned = plan.tunable and tunedPathIsOn(device)
-        if tuned and plan.launch is None:
-            plan.launch = tunedVersion(device.kind, "fused", "prepare")(self._trace, self._loops, args, outs)
-            plan.tunable = plan.launch is not None
-        if tuned and plan.launch is not None and (out is None or _alignedOrApart(outs, args)):
-            plan.launch(args, outs)
+        tuned = choice.tunable and tunedPathIsOn(device)
+        if tuned and choice.launch is None:
+            choice.launch = tunedVersion(device.kind, "fused", "prepare")(self._trace, self._loops, args, outs)
+            choice.tunable = choice.launch is not None
+        if tuned and choice.launch is not None and (out is None or _alignedOrApart(outs, args)):
+            choice.launch(args, outs)
         else:
-            _runPortable(self._trace, args, outs, DOUBLE if plan.dtype == DOUBLE else SINGLE)
+            _runPortable(self._trace, args, outs, DOUBLE if choice.dtype == DOUBLE else SINGLE)
         return tuple(outs) if self._trace.returnsTuple else outs[0]
 
-    def _makePlan(self, form: Any, args: Sequence[Argument], outs: Any) -> Plan:
+    def _choose(self, form: Any, args: Sequence[Argument], outs: Any) -> LoopChoice:
         arrays = [arg for arg in args if isinstance(arg, GPUArray)]
         self._check(args, arrays)
         like = next((array for array in arrays if array.ndim), arrays[0])
@@ -80,12 +80,12 @@ class ElementwiseKernel:
         dtype = max([x.dtype for x in arrays if x.dtype.kind == "f" and x.ndim == like.ndim], default=SINGLE)
         if outs is not None:
             self._checkOutputs(outs, like)
-        if len(self._plans) >= MOST_PLANS:
-            self._plans.clear()
+        if len(self._choices) >= MOST_CHOICES:
+            self._choices.clear()
         types = {dtype, *(array.dtype for array in outs or ())}
         tunable = like.size > 0 and types <= ({SINGLE} if like.device is CPU else {SINGLE, HALF})
-        plan = self._plans[form] = Plan(dtype, tunable, model)
-        return plan
+        choice = self._choices[form] = LoopChoice(dtype, tunable, model)
+        return choice
 
     def _checkCount(self, args: Sequence[Argument]) -> None:
         if len(args) != self._trace.arguments:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from puzzle.device.array import GPUArray, Shape, readable, to_gpu, writable
-from puzzle.device.recall import recalled
+from puzzle.device.host_copy import hostValues
 from puzzle.kernels.checks import checkPositions
 from puzzle.kernels.dispatch import tunedVersion
 from puzzle.kernels.portable import portable
@@ -69,7 +69,7 @@ def lookUpBackward(dy: GPUArray, indices: GPUArray, dtable: GPUArray, scale: flo
     elif momentum != 1:
         table *= momentum
 
-    picks = recalled(indices).astype(np.int64).ravel()  # On the host, as the sizes below depend on their values.
+    picks = hostValues(indices).astype(np.int64).ravel()  # On the host, as the sizes below depend on their values.
     order = np.argsort(picks, kind="stable")[np.count_nonzero(picks < 0) :]
     if order.size:
         order, rows, starts = (readable(to_gpu(x)) for x in (order, *np.unique(picks[order], return_index=True)))

@@ -60,7 +60,7 @@ def normBlockBackward(
     clamp: Clamp | None,
     measured: bool,
     hasShortcut: bool,
-    dyIsSpare: bool,
+    mayOverwriteDy: bool,
 ) -> tuple[GPUArray, GPUArray | None, GPUArray, GPUArray]:
     """Return the gradients of x, the shortcut, scale and bias. The statistics are constants unless `measured` on x.
 
@@ -72,7 +72,7 @@ def normBlockBackward(
         expect("normBlockBackward", "y", y, x.shape, x.dtype)
     dscale, dbias = allocate(mean.shape, mean.dtype), allocate(mean.shape, mean.dtype)
     perMap = mean, invStd, scale, bias, dscale, dbias
-    return *runBlockBackward(x, y, dy, *perMap, clamp, measured, hasShortcut, dyIsSpare), dscale, dbias
+    return *runBlockBackward(x, y, dy, *perMap, clamp, measured, hasShortcut, mayOverwriteDy), dscale, dbias
 
 
 def foldNorm(
@@ -134,7 +134,7 @@ def runBlockBackward(
     clamp: Clamp | None,
     measured: bool,
     hasShortcut: bool,
-    dyIsSpare: bool,
+    mayOverwriteDy: bool,
 ) -> tuple[GPUArray, GPUArray | None]:
     if clamp is not None:
         dy = to_gpu(clamp.backward(readable(dy), readable(normalize(x, mean, invStd, scale, bias) if y is None else y)))

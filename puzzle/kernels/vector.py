@@ -6,7 +6,7 @@ import numpy as np
 
 from puzzle.device.array import GPUArray, allocate, isContiguous, readable, to_gpu, writable
 from puzzle.device.devices import CPU
-from puzzle.device.recall import derive
+from puzzle.device.host_copy import derive
 from puzzle.kernels.checks import checkPositions
 from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.formula import Value, where

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from puzzle.errors import CheckpointError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 
 OWNER = "pretrained"
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -26,7 +26,7 @@ def fileOf(source: str | os.PathLike[str], file: str, revision: str | None) -> P
             f"{OWNER}: {os.fspath(source)!r} is neither a folder nor a name such as 'timm/resnet18.a1_in1k'"
         )
 
-    hub = need("huggingface_hub", OWNER)
+    hub = importExtra("huggingface_hub", OWNER)
     try:
         return Path(hub.hf_hub_download(source, file, revision=revision))
     except MemoryError:

@@ -7,7 +7,7 @@ import numpy as np
 from puzzle.arguments import realNumber, wholeNumber
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.device.array import GPUArray, Shape, allocate
-from puzzle.device.recall import recalled
+from puzzle.device.host_copy import hostValues
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels.scaling import lossScale
@@ -150,7 +150,7 @@ class BatchNormND(Normalizer):
         self._isRestarted = not self.numOfProps and self._hasMoved()
 
     def _hasMoved(self) -> bool:
-        return bool(recalled(self.mean).any() or (recalled(self.var) != 1).any())
+        return bool(hostValues(self.mean).any() or (hostValues(self.var) != 1).any())
 
     def _changeAttribute(self, name: str, value: Any) -> None:
         super()._changeAttribute(name, value)

@@ -77,9 +77,9 @@ class Glue(Router):
         """The functions are the user's, and get what a user's module would."""
         return contiguous(super()._onDevice(array))
 
-    def _watches(self) -> Iterable[Module]:
+    def _modulesRead(self) -> Iterable[Module]:
         return [module for module in (vars(self).get("modules") or {}).values() if isinstance(module, Module)]
 
     def _learnsInUpdateGrad(self) -> bool:
         """It may run the backward passes of the modules that it holds."""
-        return self.bwdGlue is not None and any(module.getVarTable() for module in self._watches())
+        return self.bwdGlue is not None and any(module.getVarTable() for module in self._modulesRead())

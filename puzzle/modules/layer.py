@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from puzzle.device.array import GPUArray, Shape
-from puzzle.device.recall import recalled
+from puzzle.device.host_copy import hostValues
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.blend import blendInto
 from puzzle.modules.module import Module
@@ -160,7 +160,7 @@ class SingleOpLayer(Layer):
 
 def valuesToCheck(x: Array) -> np.ndarray:
     """On the host, not to be written to. A trace that only follows shapes has none."""
-    return np.empty(0) if isinstance(x.trace, DryTrace) else recalled(x.read())
+    return np.empty(0) if isinstance(x.trace, DryTrace) else hostValues(x.read())
 
 
 def plainShapes(shapes: Any) -> Any:

@@ -16,7 +16,7 @@ from puzzle.checkpoint.blueprint import describe
 from puzzle.checkpoint.state import loadState, saveNet
 from puzzle.columns import Columns, hasColumns
 from puzzle.configurable import Configurable
-from puzzle.device.array import GPUArray, adopted, allocate, misplaced, moveInto, numbersIn, to_gpu, upload
+from puzzle.device.array import GPUArray, allocate, misplaced, moveInto, numbersIn, to_gpu, upload, wrapForeign
 from puzzle.device.devices import currentDevice
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.layout import contiguous
@@ -27,7 +27,7 @@ from puzzle.modules.init_schemes import createTensorWithScheme
 from puzzle.modules.last_call import LastCall, isNested
 from puzzle.modules.outline import outlineOf
 from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState, tellOfMissingGradients, tellOfStepInEvalMode
-from puzzle.modules.passes import PlainPass, called, isOpaque, settleForward
+from puzzle.modules.passes import PlainPass, called, hasStockHalves, isOpaque, settleForward
 from puzzle.modules.state import assignWeight, expose, exposeAgain, fittedStatistic, inUsersPass
 from puzzle.modules.summary import Summary, summaryOf
 from puzzle.modules.tracing import dryRun
@@ -486,7 +486,7 @@ class Module(Configurable):
     def _fromOutside(self, data: Any) -> Any:
         if hasColumns(data):
             data, self._givenColumns = self._knownColumns().aligned(self, "data", data)
-        return mapArrays(adopted, data)
+        return mapArrays(wrapForeign, data)
 
     def _hasUsersPass(self) -> bool:
         """Whether its forward pass is, or runs, a user's code."""
@@ -566,7 +566,7 @@ class Module(Configurable):
     def _rename(self, name: str) -> None:
         object.__setattr__(self, "name", name)
 
-    def _watches(self) -> Iterable[Module]:
+    def _modulesRead(self) -> Iterable[Module]:
         """Other modules whose arrays it reads in mid-step."""
         return ()
 
@@ -621,7 +621,7 @@ class Module(Configurable):
     def _passBack(self, grad: Any, updParamGrads: bool, updGrad: bool, scale: float, momentum: float) -> None:
         grad = self._admitGradient(grad)
         self.grad = None
-        if self._hasPlainPass and not isOpaque(self):  # Both halves at once, which share much of their work.
+        if self._hasPlainPass and hasStockHalves(self):  # Both at once, as they share much of their work.
             self.grad = self._lastPass().backward(self, grad, updGrad, updParamGrads and self.train, scale, momentum)
             updParamGrads = updParamGrads and not self.train
         elif updGrad or (updParamGrads and self.train and self._learnsInUpdateGrad()):
@@ -654,7 +654,7 @@ class Module(Configurable):
             self._learnColumns(self._givenColumns)
         if self._outVersion is not None:
             self._checkIntact(self.data, self._outVersion)
-        grad = mapArrays(self._onDevice, grad if isinstance(grad, GPUArray) else mapArrays(adopted, grad))
+        grad = mapArrays(self._onDevice, grad if isinstance(grad, GPUArray) else mapArrays(wrapForeign, grad))
         self.checkGradType(mapArrays(_typeOf, grad))
         self.checkGradShape(shapesOf(grad))
         return grad

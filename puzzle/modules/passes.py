@@ -134,6 +134,12 @@ def isOpaque(module: Module) -> bool:
     return passesOf(cls) != cls._impliedPasses or not vars(module).keys().isdisjoint(PASSES)
 
 
+def hasStockHalves(module: Module) -> bool:
+    """Whether its `updateGrad` and `accGradParams` are those that its `forward` implies."""
+    cls = type(module)
+    return passesOf(cls)[2:4] == cls._impliedPasses[2:4] and vars(module).keys().isdisjoint(PASSES[2:4])
+
+
 @contextlib.contextmanager
 def intercepting(modules: list[Module], method: str, handler: Callable[..., Any]) -> Iterator[None]:
     """In the block, a call of that method of these modules is handler(module, the method, *arguments)."""
@@ -153,7 +159,7 @@ def capture(net: Module, data: Any, trace: Trace, opens: bool = False) -> Any:
     A trace that does not fuse runs the net as a whole, unless it `opens` the containers.
     """
     for watcher in watchers.values() if watchers.data else ():  # type: ignore[attr-defined]
-        trace.watched.update(id(module) for other in watcher._watches() for _, module in other._walk())
+        trace.watched.update(id(module) for other in watcher._modulesRead() for _, module in other._walk())
     token = currentTrace.set(trace)
     try:
         return called(net, data, trace) if trace.fuses or opens else calledWhole(net, data, trace)

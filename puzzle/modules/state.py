@@ -6,7 +6,7 @@ import inspect
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from puzzle.device.array import GPUArray, Shape, adopted, numbersIn, upload
+from puzzle.device.array import GPUArray, Shape, numbersIn, upload, wrapForeign
 from puzzle.errors import ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.portable import asType
@@ -115,7 +115,7 @@ def fitted(module: Module, name: str, value: Any, like: GPUArray) -> GPUArray:
     if isPandas(value):  # Its index may name the columns that the layer was trained on.
         order = module._trainedColumns.names.get("data 0", [])
         value = value.rename(index=str).loc[order] if sorted(order) == sorted(map(str, value.index)) else value
-    if not isinstance(value := adopted(value), GPUArray) or value.device is not like.device:
+    if not isinstance(value := wrapForeign(value), GPUArray) or value.device is not like.device:
         value = upload(numbersIn(module, value, ModuleError), like.dtype, device=like.device)
     if not _isAlike(value.shape, like.shape):
         raise ModuleError(f"{module}: expected {name} of shape {like.shape}, got {value.shape}")

@@ -100,7 +100,7 @@ def traced(net: Module, shape: Any) -> Shapes:
 def _shapesOf(module: Module, shape: Any, found: Shapes) -> Shapes:
     if isinstance(shape, list) and module._builtIn and not module._takesLists:
         raise ModuleError(f"{module}: expected one array, got a list of {len(shape)}")
-    if not module._watches():
+    if not module._modulesRead():
         module.checkDataShape(shape)
     if not module._hasUsersPass():
         return {id(module): (shape, _tidy(type(module).dataShapeFrom(module, shape)))}

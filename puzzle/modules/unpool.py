@@ -44,5 +44,5 @@ class MaxUnpool2D(Layer):
     def gradShapeFrom(self, shape: Shape) -> Shape:
         return self.maxpool2d.dataShapeFrom(shape)
 
-    def _watches(self) -> Iterable[Module]:
+    def _modulesRead(self) -> Iterable[Module]:
         return [self.maxpool2d]

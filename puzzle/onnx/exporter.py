@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.errors import ExportError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.files import writeAtomically
 from puzzle.modules import Module
 from puzzle.onnx.builder import Builder, Tensor, asText, nameOf
@@ -48,7 +48,7 @@ def export(
 
 
 def modelOf(net: Module, inputShape: Any, fixedBatch: bool) -> Any:
-    onnx = need("onnx", "puzzle.onnx.export")
+    onnx = importExtra("onnx", "puzzle.onnx.export")
     _checkExportable(net)
     inputs, batches = inputsOf(net, inputShape, fixedBatch)
     graph = Builder(reserved=[tensor.name for tensor in leaves(inputs)])

@@ -51,6 +51,9 @@ class Optimizer(Configurable):
         self._replays = Replays()
         self._missed = 0  # Of the `t` steps, by the variable that is being updated.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _replays=Replays())
+
     def __str__(self) -> str:
         return f"Optimizer {type(self).__name__}"
 
@@ -105,7 +108,7 @@ class Optimizer(Configurable):
         steps = [step for step in states.steps(areHooksOurs) if not step[0].frozen]
         if self.nodeinfo is not None and self.nodeinfo.gridsize > 1:
             gradients = [var.grad for var, _, _ in steps if var.grad is not None]
-            self.nodeinfo.comm._blend(gradients, 1 / self.nodeinfo.gridsize)
+            self.nodeinfo.comm._allReduce(gradients, 1 / self.nodeinfo.gridsize)
         for hook in self.hooks:
             if hasattr(hook, "beforeStep"):
                 hook.beforeStep([var for var, _, _ in steps if var._learns])

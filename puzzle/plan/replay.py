@@ -140,8 +140,6 @@ class Replays:
         nbytes = self._arena.leasedBytes + sum(recording.nbytes for recording in recordings)
         if len(recordings) >= MOST_RECORDINGS or nbytes > self._arena.limit // 2 or device is not self._device:
             self._startAfresh(device)
-        if device is CPU and task.inputs and self._arena.isEmpty and memoryPool.heldBytes <= MOST_BYTES:
-            memoryPool.freeHeld()  # The arena takes the place of what the first step has left there.
 
         arena: Any = self._arena
         recording = Recording(arena, (item._storage for item in task.state if isinstance(item, GPUArray)))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from puzzle.arguments import wholeNumber
 from puzzle.containers import Graph, Parallel, Sequential
 from puzzle.errors import MissingExtraError, PuzzleError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.modules import Identity, Module, Replicate
 from puzzle.modules.outline import callOf, shapeText
 from puzzle.modules.summary import isHeld
@@ -50,7 +50,7 @@ def drawNet(net: Module, path: PathLike | None = None, *, shape: Any = None, dep
 def rendered(user: str, graph: Any, kind: str) -> bytes:
     if kind in SOURCE_FORMATS:
         return str(graph.source).encode()
-    graphviz = need("graphviz", user)
+    graphviz = importExtra("graphviz", user)
     try:
         return bytes(graph.pipe(format=kind, quiet=True))
     except graphviz.ExecutableNotFound as error:
@@ -77,7 +77,7 @@ class Drawing:
     ) -> None:
         if not isinstance(net, Module):
             raise PuzzleError(f"{user}: expected a module, got {type(net).__name__}")
-        self._graphviz = need("graphviz", user)
+        self._graphviz = importExtra("graphviz", user)
         self._depth = None if depth is None else wholeNumber(user, "depth", depth, error=PuzzleError)
         self._frames, self._fullNames = frames, fullNames
         self._numbers = itertools.count()

@@ -10,7 +10,7 @@ import numpy as np
 from puzzle.arguments import wholeNumber
 from puzzle.device.array import numbersIn
 from puzzle.errors import PuzzleError
-from puzzle.extras import need
+from puzzle.extras import importExtra
 from puzzle.images import MOST_PIXELS, readImage
 from puzzle.modules import Module
 from puzzle.plotting import PathLike, formatOf, savePicture
@@ -111,7 +111,7 @@ def pixelsOf(user: str, image: Any, size: Any) -> np.ndarray:
         if len(sides) != 2:
             raise PuzzleError(f"{user}: expected two sides, or one number for both, got {size!r}")
         height, width = (wholeNumber(user, "each side", side, error=PuzzleError) for side in sides)
-        image = image.resize((width, height), need("PIL.Image", user).Resampling.LANCZOS)
+        image = image.resize((width, height), importExtra("PIL.Image", user).Resampling.LANCZOS)
     return np.array(image).reshape(image.height, image.width, -1)
 
 
@@ -134,7 +134,7 @@ def sheetOf(
     user: str, tiles: np.ndarray, path: PathLike | None, cols: int | None, gap: int | None, zoom: int | None
 ) -> Any:
     """Tiles of uint8 (N, C, H, W) on white, as a Pillow image."""
-    Image = need("PIL.Image", user)
+    Image = importExtra("PIL.Image", user)
     count, maps, height, width = tiles.shape
     cols = math.ceil(math.sqrt(count * height / width)) if cols is None else cols
     cols = min(count, wholeNumber(user, "cols", cols, error=PuzzleError))

@@ -11,7 +11,7 @@ import puzzle
 from puzzle.cli import main
 from puzzle.cost import MSE
 from puzzle.device import cuda, devices
-from puzzle.device.recall import recalled
+from puzzle.device.host_copy import hostValues
 from puzzle.errors import ArrayError, DeviceError, PuzzleError
 from puzzle.gpuarray import concatenate, empty, memoryPool, to_gpu, zeros
 from puzzle.handlers import Calculator, Trainer
@@ -176,7 +176,7 @@ def test_a_batch_is_recalled_by_the_rows_that_it_was_taken_with():
     batch = takeRows(to_gpu([5, 6, 7]), rows)
     rows.fill(1)
 
-    assert recalled(batch).tolist() == [7, 5]
+    assert hostValues(batch).tolist() == [7, 5]
 
 
 def test_running_out_of_memory_names_the_size_and_leaves_the_gpu_usable():

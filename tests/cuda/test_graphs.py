@@ -17,7 +17,7 @@ from benchmarks.nets import resNet18
 from puzzle import cost, settings
 from puzzle import modules as m
 from puzzle.device.array import readable, writable
-from puzzle.device.recall import recalled
+from puzzle.device.host_copy import hostValues
 from puzzle.errors import DivergenceError
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Calculator, Trainer
@@ -150,11 +150,11 @@ def test_a_launch_moves_the_versions_of_what_it_writes(rng):
     trainer = trainerOf(chain(m.Linear(5, 3)), optimizer=Adam(0.1))
     trainer.train(*table(rng, 24))
     weights = trainer.module[0].W
-    before = recalled(weights)
+    before = hostValues(weights)
 
     trainer.train(*table(rng, 8))
     assert not np.array_equal(before, weights.get())
-    assert_array_equal(recalled(weights), weights.get())
+    assert_array_equal(hostValues(weights), weights.get())
 
 
 def test_a_graph_is_of_the_gpu_that_is_current(events):
@@ -172,7 +172,7 @@ def scaled(x):
 
 
 def scaledByRecall(x):
-    return multiply(x, 1 / float(abs(recalled(x)).max()))
+    return multiply(x, 1 / float(abs(hostValues(x)).max()))
 
 
 def timesCountOfPositives(x):
@@ -279,12 +279,12 @@ def test_a_value_that_the_host_knows_already_is_not_frozen():
         replays, factor, x, outputs = Replays(), to_gpu(np.float32([2])), to_gpu(normal(rng, 4)), []
 
         def work(inputs, numbers):
-            return [multiply(inputs[0], float(recalled(factor)[0]))]
+            return [multiply(inputs[0], float(hostValues(factor)[0]))]
 
         for step in range(4):
             outputs += replays.run(Task("form", [factor], [x], []), work)
             factor.fill(step)
-            recalled(factor)
+            hostValues(factor)
         return [array.get() for array in outputs]
 
     assert bothWays(program) == 0

@@ -70,8 +70,8 @@ def test_every_convolution_of_vgg16_and_resnet18_is_planned(inmaps, outmaps, sid
 
 @pytest.mark.parametrize("kind", OTHERS)
 def test_other_kinds_run_all_three_passes_through_cudnn(kind, dtype, monkeypatch, rng):
-    (build, shape), runs, run = OTHERS[kind], [], plans.Plan._run
-    monkeypatch.setattr(plans.Plan, "_run", lambda plan, *args: runs.append(plan._dtype) or run(plan, *args))
+    (build, shape), runs, run = OTHERS[kind], [], plans.CudnnPlan._run
+    monkeypatch.setattr(plans.CudnnPlan, "_run", lambda plan, *args: runs.append(plan._dtype) or run(plan, *args))
     layer, x = build(), normal(rng, *shape)
     layer.calcMode(dtype)
 
@@ -91,7 +91,7 @@ def test_without_cudnn_the_portable_version_runs_on_the_gpu(kind, monkeypatch, r
 
 def test_a_convolution_without_a_plan_runs_portably_and_says_so_once(freshPlans, monkeypatch, rng):
     monkeypatch.setattr(plans, "_warned", threading.Event())
-    monkeypatch.setattr(plans.Plan, "_within", lambda plan, limit: iter(()))
+    monkeypatch.setattr(plans.CudnnPlan, "_within", lambda plan, limit: iter(()))
     layer, x = m.Conv2D(2, 3, 3), normal(rng, 2, 2, 5, 5)
     with pytest.warns(RuntimeWarning, match=r"no plan for forward of .*\(2, 2, 5, 5\)") as caught:
         results = passes(layer, x)
@@ -136,14 +136,14 @@ def test_evaluation_transposes_its_filters_only_when_they_have_changed(monkeypat
 @pytest.mark.parametrize("memlimit", [0, 20_000, None])
 def test_optimizing_keeps_the_fastest_plan_within_the_limit(memlimit, freshPlans, monkeypatch):
     """Here the more workspace a plan has, the faster it is."""
-    layer, shape, timed, run = m.Conv2D(16, 16, 3), (4, 16, 12, 12), {}, plans.Plan._run
+    layer, shape, timed, run = m.Conv2D(16, 16, 3), (4, 16, 12, 12), {}, plans.CudnnPlan._run
 
     def recorded(plan, index, *operands):
         timed.setdefault(plan, []).append(plan.workspaceBytes(index))
         recorded.last = timed[plan][-1]
         return run(plan, index, *operands)
 
-    monkeypatch.setattr(plans.Plan, "_run", recorded)
+    monkeypatch.setattr(plans.CudnnPlan, "_run", recorded)
     monkeypatch.setattr(puzzle.gpu(), "_seconds", lambda work: work() is not None and 1 / (1 + recorded.last))
     layer.optimizeForShape(shape, memlimit)
     assert timed

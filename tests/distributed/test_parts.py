@@ -97,7 +97,7 @@ def test_arrays_are_blended_in_one_buffer_in_pieces_that_mpi_can_count(isCudaAwa
     monkeypatch.setattr(mpi, "_isCudaAware", lambda library: isCudaAware)
     monkeypatch.setattr(mpi, "MOST_AT_ONCE", 5)
     arrays, counts = [to_gpu(np.full((2, 3), 4, np.float32)), to_gpu(np.arange(2, dtype=np.float16))], []
-    mpi.MpiCommunicator(library, peer)._blend(arrays, 0.5)
+    mpi.MpiCommunicator(library, peer)._allReduce(arrays, 0.5)
 
     assert ([array.get().ravel().tolist() for array in arrays], counts) == ([[3] * 6, [1, 1.5]], [5, 3])
 

@@ -20,13 +20,13 @@ def propagate(
     db: GPUArray | None,
     scale: float,
     momentum: float,
-    dyIsSpare: bool,
+    mayOverwriteDy: bool,
 ) -> Any:
     library, threads, (rows, insize), outsize = native(), threadCount(), x.shape, dy.shape[1]
     if rows > MOST_DEPTH or outsize > MOST_DEPTH:
         return NotImplemented
     x, w, dy, y = contiguous(x), contiguous(w), contiguous(dy), None if y is None else contiguous(y)
-    passed = dy if y is None or dyIsSpare else allocate(dy.shape, FLOAT)
+    passed = dy if y is None or mayOverwriteDy else allocate(dy.shape, FLOAT)
     gradient = addressOf(passed)
 
     if y is not None or db is not None:

@@ -35,11 +35,11 @@ def runBlockBackward(
     clamp: Clamp | None,
     measured: bool,
     hasShortcut: bool,
-    dyIsSpare: bool,
+    mayOverwriteDy: bool,
 ) -> tuple[GPUArray, GPUArray | None]:
     arguments = argumentsFor(x, clamp, y=y, dy=dy, mean=mean, invStd=invStd, scale=scale, bias=bias)
     laidOut = arguments.arrays["dy"]
-    spare = laidOut if dyIsSpare or laidOut is not dy else emptyChannelsLast(x.shape, FLOAT)
+    spare = laidOut if mayOverwriteDy or laidOut is not dy else emptyChannelsLast(x.shape, FLOAT)
     passed = spare if hasShortcut and clamp else None
     run(native().batchNormSums, arguments, passed=passed, dscale=dscale, dbias=dbias)
 

@@ -8,7 +8,7 @@ from puzzle.device.array import GPUArray, Shape
 from puzzle.kernels.conv import WINNER_TYPE, ConvAlgo, Convolution
 from puzzle.kernels.cuda.columns import blendSums, dense, finishRows
 from puzzle.kernels.cuda.launch import kernel
-from puzzle.kernels.cuda.plans import Geometry, Pass, Plan, planFor
+from puzzle.kernels.cuda.plans import CudnnPlan, Geometry, Pass, planFor
 from puzzle.kernels.dispatch import HALF
 from puzzle.kernels.layout import channelsLast, emptyChannelsLast
 from puzzle.kernels.vector import multiply, weightedAdd, wherePositive
@@ -72,7 +72,7 @@ def convolveBackward(
     return None if forInput is None else forInput(dy, w)
 
 
-def filterPlan(geometry: Geometry, dtype: np.dtype, scale: float) -> Plan | None:
+def filterPlan(geometry: Geometry, dtype: np.dtype, scale: float) -> CudnnPlan | None:
     """cuDNN rounds a sum before it can be scaled, so one in float16 that needs scaling is left to float32."""
     return None if dtype == HALF and scale != 1 else planFor(Pass.filterGradient, geometry, dtype)
 

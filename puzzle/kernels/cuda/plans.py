@@ -52,7 +52,7 @@ class Pass(Enum):
     filterGradient = "conv_wgrad", (("image", "x"), ("loss", "y")), "w"
 
 
-class Plan:
+class CudnnPlan:
     """A graph whose tensors are all channels-last, and the execution plan in use: None if cuDNN has none."""
 
     def __init__(
@@ -141,7 +141,7 @@ class Plan:
         self._graph.execute(pointers, workspace, handle=handle)
 
 
-def planFor(which: Pass, geometry: Geometry, dtype: np.dtype) -> Plan | None:
+def planFor(which: Pass, geometry: Geometry, dtype: np.dtype) -> CudnnPlan | None:
     """None if the convolution must run without cuDNN."""
     if _cudnn() is None:
         return None
@@ -167,8 +167,8 @@ def cudnnVersion() -> str | None:
 
 
 @functools.lru_cache(maxsize=2048)
-def _cachedPlan(device: Device, *arguments: Any) -> Plan:
-    return Plan(*arguments)
+def _cachedPlan(device: Device, *arguments: Any) -> CudnnPlan:
+    return CudnnPlan(*arguments)
 
 
 @functools.cache

@@ -107,8 +107,8 @@ INLINE void addToDoubles(double *sums, Vec x) { *(WideVec *)sums += __builtin_co
 
 /* Hints, towards the first- and the second-level cache. They may point anywhere, as they never fault. */
 INLINE void *shifted(const void *base, Index floats) { return (void *)((uintptr_t)base + floats * sizeof(float)); }
-INLINE void needSoon(const void *base, Index floats) { __builtin_prefetch(shifted(base, floats), 0, 3); }
-INLINE void needLater(const void *base, Index floats) { __builtin_prefetch(shifted(base, floats), 0, 2); }
+INLINE void prefetchL1(const void *base, Index floats) { __builtin_prefetch(shifted(base, floats), 0, 3); }
+INLINE void prefetchL2(const void *base, Index floats) { __builtin_prefetch(shifted(base, floats), 0, 2); }
 
 /* Runs the statement for each vector of [first, end), with `count` lanes from `index`. It is expanded once
  * for whole vectors, where `count` is a constant that folds away, and once for the ragged end. */

@@ -35,7 +35,7 @@ static void packTransposedA(const Plan *plan, float *packed, const float *a, Ind
 {
     for (Index k = 0; k < depth; k++)
         FOR_VECTORS(i, count, 0, rows, {
-            needSoon(a, (k + PREFETCH_ROWS) * plan->m.rows + i);
+            prefetchL1(a, (k + PREFETCH_ROWS) * plan->m.rows + i);
             store(packed + k * plan->packedARow + i, load(a + k * plan->m.rows + i, count), LANES);
         });
 }

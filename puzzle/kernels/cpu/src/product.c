@@ -43,7 +43,7 @@ INLINE void multiplyTile(const Product *p, const float *const a[], const float *
 
     UNROLL for (int i = 0; i < height; i++)
         UNROLL for (int j = 0; j < vectors * LANES; j += LINE_FLOATS)
-            needSoon(c, p->cRows[lesser(i, p->rows - 1)] + j);
+            prefetchL1(c, p->cRows[lesser(i, p->rows - 1)] + j);
 
     /* A wide B that is read in place comes a few rows at a time, and the next few lie straight below. */
     const Index bRow = p->bRow, ahead = bRow > PREFETCH_FLOATS ? p->depth * bRow : PREFETCH_FLOATS;
@@ -56,9 +56,9 @@ INLINE void multiplyTile(const Product *p, const float *const a[], const float *
             row[j] = load(b + j * LANES, LANES);
         if (LANES == 16 && height != TALL_STRIP) /* Rows of several cache lines outrun the hardware's own prefetcher. */
             UNROLL for (int j = 0; j < vectors * LANES; j += LINE_FLOATS)
-                needSoon(b, ahead + j);
+                prefetchL1(b, ahead + j);
         if (fetches) {
-            needLater(later, 0);
+            prefetchL2(later, 0);
             later = shifted(later, pace);
         }
         UNROLL for (int i = 0; i < height; i++) {
@@ -173,7 +173,7 @@ void packPanels(Panels panels, const float *b, Index bRow, bool transposed, Inde
         Index j = 0;
         for (; j + PANEL <= columns; j += PANEL, to += panelFloats)
             UNROLL for (int v = 0; v < PANEL; v += LANES) {
-                needSoon(b, PREFETCH_ROWS * bRow + j + v);
+                prefetchL1(b, PREFETCH_ROWS * bRow + j + v);
                 store(to + v, load(b + j + v, LANES), LANES);
             }
         for (Index v = 0; j + v < columns; v += LANES)

@@ -68,7 +68,7 @@ INLINE void transformRowsToPoints(Transform transform, int size, Vec half[PATCH]
         transform(line, size);
         UNROLL for (int j = 0; j < PATCH; j++, to += pointFloats) {
             store(to, line[j], LANES);
-            needLater(to, PANEL);
+            prefetchL2(to, PANEL);
         }
     }
 }
@@ -81,7 +81,7 @@ INLINE void transformColumnsOfPoints(Transform transform, int size, const float 
         Vec line[PATCH];
         UNROLL for (int i = 0; i < PATCH; i++) {
             line[i] = load(from + (i * PATCH + j) * pointFloats, LANES);
-            needLater(from, (i * PATCH + j) * pointFloats + PANEL);
+            prefetchL2(from, (i * PATCH + j) * pointFloats + PANEL);
         }
         transform(line, size);
         UNROLL for (int i = 0; i < length; i++)
@@ -98,7 +98,7 @@ INLINE void gatherInputVector(const float *const pixels[POINTS], Index nextTile,
         UNROLL for (int i = 0; i < PATCH; i++) {
             line[i] = load(pixels[i * PATCH + j] + map, count);
             if (j >= PATCH - MOST_TILE)
-                needLater(pixels[i * PATCH + j], map + nextTile);
+                prefetchL2(pixels[i * PATCH + j], map + nextTile);
         }
         transformInput(line, 0);
         UNROLL for (int i = 0; i < PATCH; i++)
@@ -136,9 +136,9 @@ INLINE void scatterOutputVector(const Conv *conv, int size, Index offsets[MOST_T
                 y[i][j] = line[j];
             } else if (offsets[i][j] >= 0) {
                 storeResult(conv, offsets[i][j] + map, line[j], count);
-                needLater(conv->y, offsets[i][j] + map + MOST_TILE * conv->outMaps);
+                prefetchL2(conv->y, offsets[i][j] + map + MOST_TILE * conv->outMaps);
                 if (conv->shortcut)
-                    needLater(conv->shortcut, offsets[i][j] + map + MOST_TILE * conv->outMaps);
+                    prefetchL2(conv->shortcut, offsets[i][j] + map + MOST_TILE * conv->outMaps);
             }
         }
     }
@@ -178,11 +178,11 @@ INLINE void gatherGradientVector(const Conv *conv, int size, Index offsets[MOST_
         UNROLL for (int i = 0; i < tileFor(size); i++) {
             Index offset = conv->pool ? offsets[i / 2][j / 2] : offsets[i][j];
             Index next = offset + map + (MOST_TILE >> conv->pool) * conv->outMaps;
-            needLater(conv->dy, next);
+            prefetchL2(conv->dy, next);
             if (conv->pool)
-                needLater(conv->winners, next / 4);
+                prefetchL2(conv->winners, next / 4);
             else if (conv->relu)
-                needLater(conv->y, next);
+                prefetchL2(conv->y, next);
             line[i] = offset < 0 ? (Vec){0} : loadGradient(conv, offset + map, i % 2 * 2 + j % 2, count);
         }
         sum += size == 5 ? line[0] + line[1] : (line[0] + line[1]) + (line[2] + line[3]);
@@ -227,7 +227,7 @@ INLINE void scatterGradientVector(const float *const pixels[POINTS], const float
             line[j] = half[i][j];
         transformInputAdjoint(line, 0);
         UNROLL for (int j = PATCH - MOST_TILE; j < PATCH; j++)
-            needLater(pixels[i * PATCH + j], map + nextTile);
+            prefetchL2(pixels[i * PATCH + j], map + nextTile);
         UNROLL for (int j = 0; j < PATCH; j++)
             store((float *)pixels[i * PATCH + j] + map, line[j] + load(earlier[i * PATCH + j] + map, count), count);
     }
@@ -258,7 +258,7 @@ INLINE void needFilters(const float *filters, Index laneStep, Index lanes, Index
 {
     for (Index lane = partStart(lanes, row, rows); lane < partStart(lanes, row + 1, rows); lane++)
         for (Index at = 0; at < run; at += LINE_FLOATS)
-            needLater(filters, lane * laneStep + at);
+            prefetchL2(filters, lane * laneStep + at);
 }
 
 INLINE void gatherFilterRow(int size, float taps[][PANEL], Index lanes, float *to, Index pointFloats)

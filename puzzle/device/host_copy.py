@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, addressOf, isContiguous, remember
+from puzzle.device.array import GPUArray, addressOf, cacheHostCopy, isContiguous
 from puzzle.device.devices import CPU
 from puzzle.device.recording import spoil
 
 
-def recalled(array: GPUArray) -> np.ndarray:
+def hostValues(array: GPUArray) -> np.ndarray:
     """The array's values on the host, not to be written to."""
     if array.device is CPU:
         return array._forReading()
@@ -25,17 +25,17 @@ def recalled(array: GPUArray) -> np.ndarray:
         with contextlib.suppress(ValueError):  # The view reaches beyond the part that is known.
             return np.ndarray(array.shape, array.dtype, whole, addressOf(array) - known.address, array.strides)
     values = array.get()
-    remember(array, lambda: values)
+    cacheHostCopy(array, lambda: values)
     return values
 
 
 def derive(array: GPUArray, parent: GPUArray, rule: Callable[[np.ndarray], np.ndarray]) -> None:
-    """Note that `array` holds rule(parent). Nothing is worked out unless it is recalled."""
+    """Note that `array` holds rule(parent). Nothing is worked out unless its values are asked for."""
     version = parent.version
     if array.device is not CPU and version is not None and isContiguous(parent):
 
         @functools.cache
         def read() -> np.ndarray | None:
-            return np.ascontiguousarray(rule(recalled(parent))) if parent.version == version else None
+            return np.ascontiguousarray(rule(hostValues(parent))) if parent.version == version else None
 
-        remember(array, read)
+        cacheHostCopy(array, read)
