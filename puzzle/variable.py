@@ -20,6 +20,7 @@ from puzzle.kernels.layout import contiguous
 __all__ = ["Variable"]
 
 _numbers = itertools.count()
+replacements = [0]  # How often any variable has got another array, after which its module must check it again.
 aboutToBeLoaded = ContextVar("aboutToBeLoaded", default=False)
 
 
@@ -93,6 +94,7 @@ class Variable(Configurable):
         return f"Variable (name: {self.name})"
 
     def _changeAttribute(self, name: str, value: Any) -> None:
+        replacements[0] += name == "data"
         if name in ("data", "grad") and value is not None:
             isOnDevice = isinstance(wrapForeign(value), GPUArray)
             value = _onDevice(value) if isOnDevice else upload(valuesOf(value), self.data.dtype)
@@ -113,6 +115,7 @@ class Variable(Configurable):
 
     def _convert(self, dtype: np.dtype) -> None:
         """The arrays stay the same objects, since every module that is tied to the variable holds them."""
+        replacements[0] += 1
         for array in (self.data, self.grad) if self.data.dtype.kind == "f" else ():
             if array is not None and array.dtype != dtype:
                 moveInto(array, allocate(array.shape, dtype, device=array.device))

@@ -236,7 +236,8 @@ class Trainer(Handler):
         if not isOneTrace or type(self._precision) is not FullPrecision or not isinstance(target, PLAIN):
             return None
         isFit = result.dtype.kind == "f" and result.shape[:1] == target.shape[:1] != () and 0 not in result.shape
-        return self.cost._operands() if isFit and (self._part is None or self._part.counts) else None
+        isFit = isFit and (self._part is None or self._part.counts) and self._zeroesAsUsual()
+        return self.cost._operands() if isFit else None
 
     def _runAsOne(self, trace: Trace, result: Array, target: Any, operands: list[Any]) -> GPUArray:
         """Both passes, with the cost between them, as one piece of work that can be replayed."""
@@ -251,7 +252,7 @@ class Trainer(Handler):
             return [cost.grad]
 
         gradients = list(map(_gradientOf, (*trace.tape.variables.values(), *trace.tape.learners)))
-        (grad,) = trace.run(Sequel((cost._compute, momentum), operands + gradients, [target], work))
+        (grad,) = trace.run(Sequel((cost._compute, momentum, result.slot), operands + gradients, [target], work))
         vars(cost).update(grad=grad, error=None, valError=None)
         cost._count(result.shape[0])
         pred: GPUArray = result.values
@@ -334,5 +335,10 @@ class Trainer(Handler):
         return super()._isArgument(name) or name in signatureOf(Trainer.fit).parameters or hasattr(self.optimizer, name)
 
     def _zeroesOnlyTheNet(self) -> bool:
-        zero = getattr(self.optimizer.zeroGradParams, "__func__", None)
-        return zero is Optimizer.zeroGradParams and self.optimizer.module is self.module
+        return self.optimizer.module is self.module and self._zeroesAsUsual()
+
+    def _zeroesAsUsual(self) -> bool:
+        optimizer = self.optimizer
+        ofOptimizer, ofNet = optimizer.zeroGradParams, getattr(optimizer.module, "zeroGradParams", None)
+        isUsual = getattr(ofOptimizer, "__func__", None) is Optimizer.zeroGradParams
+        return isUsual and getattr(ofNet, "__func__", None) is Module.zeroGradParams

@@ -52,7 +52,7 @@ class Dropout(PointwiseModule):
             rands = DrawMask(self.rng._key, self._dropsMaps)(x, self.rng._nextDraw())
         else:  # The user's own.
             self.rng.fillInteger(rands := empty(*maskSpec(x.spec, self._dropsMaps)))
-        return Drop(self.p, self.slicing and spanOf(self.slicing))(x, rands)
+        return Drop(self.p, self.slicing and spanOf(self.slicing), None if self._builtIn else self.partition)(x, rands)
 
 
 class Dropout2D(Dropout):

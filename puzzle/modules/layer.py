@@ -11,13 +11,11 @@ from puzzle.device.host_copy import hostValues
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.blend import blendInto
 from puzzle.modules.module import Module
-from puzzle.modules.passes import PlainPass
 from puzzle.modules.transient import Transient
 from puzzle.nesting import arraysIn
 from puzzle.ops.op import Op, Spec
 from puzzle.plan.dry import DryTrace
 from puzzle.plan.trace import Array
-from puzzle.variable import Variable
 
 R = TypeVar("R")
 
@@ -42,13 +40,6 @@ class Layer(Module):
 
     _shared: Any = Transient()
     _windowOptions: ClassVar[tuple[str, ...]] = ()  # The options that went through `perAxis`.
-    _rereadsInput: ClassVar[bool] = True  # Backward goes by `inData`, whatever a subclass gave to `updateData`.
-
-    def setVar(self, name: str, var: Variable) -> None:
-        old, last = self.vars.get(name), vars(self).get("_pass")
-        super().setVar(name, var)
-        if last is not None and old is not None:
-            last.redirect(old, var)
 
     def checkDataShape(self, shape: Any) -> None:
         self.dataShapeFrom(shape)
@@ -67,10 +58,6 @@ class Layer(Module):
                     if self.dataShapeFrom(candidate) == plainShapes(outShape):
                         return candidate
         return None
-
-    def _lastPass(self) -> PlainPass:
-        last: PlainPass = super()._lastPass() if self._rereadsInput or self._pass is None else self._pass
-        return last
 
     def _shapeAfter(self, op: Op, *shapes: Shape) -> Any:
         with self._blamed():

@@ -94,6 +94,8 @@ class Module(Configurable):
     _hasStockChecks: ClassVar[bool] = False
     _hasIgnoredForward: ClassVar[bool] = False  # A user's method of that name, which is taken for an older program's.
     _takesIndices: ClassVar[bool] = False  # So it must look at each input, and not only at its shape and type.
+    _optionNames: ClassVar[tuple[str, ...]] = ()  # Among them are all that its passes read.
+    _rereadsInput: ClassVar[bool] = True  # Backward goes by `inData`, whatever a subclass gave to `updateData`.
     _keepsArrays = False  # Even in a handler's step.
     _trainsVariables = True
     _parameterNames: ClassVar[Mapping[str, str]] = {}  # For each option that its constructor knows by another name.
@@ -146,7 +148,7 @@ class Module(Configurable):
             warn(self, f"it has taken {name!r:.80} for its name; check the order of its arguments")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"_pass": None} | state)
         exposeAgain(self)
 
     def __copy__(self) -> Self:
@@ -637,15 +639,21 @@ class Module(Configurable):
             self.accGradParams(grad, scale=scale, momentum=momentum)
 
     def _lastPass(self) -> PlainPass:
-        """A subclass may have its own `updateData`, and a program may have put an earlier input back in `inData`."""
-        if self._pass is None or self._pass.given is not self.inData:
-            own, generator = dict(vars(self)), dict(vars(globalRng))
-            again = PlainPass(self, self.inData)
+        """It is repeated if a subclass has its own `updateData`, or if `inData`, an option or a weight is another."""
+        last: PlainPass | None = vars(self).get("_pass")
+        given = self.inData if last is None or self._rereadsInput else last.given
+        if last is not None and last.given is given and not last.isOutdated(self):
+            return last
+        own, generator = dict(vars(self)), dict(vars(globalRng))
+        try:
+            vars(globalRng).update(generator if last is None else last.generator)
+            again = PlainPass(self, given, isRepeat=True)
             self._undoForward()
+        finally:
             vars(globalRng).update(generator)
-            vars(self).update(own, _pass=again)
-        last: PlainPass = self._pass
-        return last
+            vars(self).update(own)
+        self._pass = again
+        return again
 
     def _admitGradient(self, grad: Any) -> Any:
         if self._outShapes is None:

@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from puzzle.configurable import parametersOf
 from puzzle.device.array import GPUArray, upload
 from puzzle.device.devices import currentDevice
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.portable import asType
+from puzzle.kernels.random import globalRng
 from puzzle.modules.last_call import isNested
 from puzzle.modules.ownership import tellOfUnreadVariables
 from puzzle.nesting import arraysIn, mapArrays, pin, shapesOf
@@ -25,13 +27,14 @@ from puzzle.ops.op import Interning, Op, currentTrace
 from puzzle.plan.fuse import NOTHING
 from puzzle.plan.reverse import Record, Reverse
 from puzzle.plan.trace import Array, Trace
-from puzzle.variable import Variable
+from puzzle.variable import Variable, replacements
 
 if TYPE_CHECKING:
     from puzzle.modules.module import Module
 
 PASSES = ("__call__", "updateData", "updateGrad", "accGradParams", "backward")
 passesOf = operator.attrgetter(*PASSES)
+NEEDING_ARRAYS = ("reset", "checkGradShape", "checkGradType")  # A layer that overrides one is run as a whole.
 checksOf = operator.attrgetter("checkDataShape", "checkDataType", "dataShapeFrom")
 
 # The modules that read the arrays of others in mid-step. They are few, and this spares every step a search for them.
@@ -67,6 +70,10 @@ def settleForward(cls: type[Module], base: type[Module]) -> None:
     cls._hasIgnoredForward = isIgnored and not _callsItsModule(forward)
     if isMeant:
         cls._ownForward, cls._hasUsersForward = (forward, False) if cls._builtIn else (_usersForward(forward), True)
+    if any(getattr(cls, name) is not getattr(base, name) for name in NEEDING_ARRAYS) and not base._passesDataOn:
+        cls._keepsArrays = not cls._hasUsersForward
+    names = (*parametersOf(base), *base._parameterNames)
+    cls._optionNames = tuple(name for name in names if name != "name" and not base._passesDataOn)
     cls._hasStockChecks = checksOf(cls) == checksOf(base) and not (cls._hasUsersForward or cls._takesIndices)
     if cls._ownForward is not None:
         cls._impliedPasses = passesOf(base)
@@ -206,10 +213,11 @@ def called(module: Module, data: Any, trace: Trace) -> Any:
         state.pop(name, None)
     # Our checks depend on no more than this, and on what clears `_admittedForm` when it is assigned.
     isPending = type(data) is Array and data.values is None
-    form = data.spec if isPending else _formOf(data, module), module.train, module.frozen, module.calctype
+    given = data.spec if isPending else _formOf(data, module)
+    form = given, module.train, module.frozen, module.calctype, replacements[0]
     if form != state.get("_admittedForm"):
         data = _admitted(module, data, trace)
-        state["_admittedForm"] = form if cls._hasStockChecks and form[0] is not None else None
+        state["_admittedForm"] = form if cls._hasStockChecks and given is not None else None
     elif not (isPending or module._passesDataOn):
         data = _entered(data, trace)
 
@@ -346,8 +354,9 @@ class PlainPass:
     The modules that its `forward` calls run as wholes, and so keep their arrays.
     """
 
-    def __init__(self, module: Module, data: Any) -> None:
+    def __init__(self, module: Module, data: Any, isRepeat: bool = False) -> None:
         trace = Trace(fuses=False)
+        self.generator, self._settings = dict(vars(globalRng)), _settingsOf(module)
         trace.owner, trace.watched, self.given = module, Everything(), data
         for name in set(module._transients) - {"inData", "data", "grad"}:
             vars(module)[name] = None
@@ -364,7 +373,7 @@ class PlainPass:
         self._inputs = mapArrays(lambda array: array.slot, inputs)
         self._outputs = [array.slot for array in arraysIn(outputs)]
         self._tape._guarded = []
-        if module.inplace and self.result._storage is not data._storage:
+        if module.inplace and not isRepeat and self.result._storage is not data._storage:
             self._substitute({id(self.result): data}, before=data)
             data.set(self.result)
             self.result = data
@@ -399,11 +408,10 @@ class PlainPass:
             return grad
         return result
 
-    def redirect(self, old: Variable, new: Variable) -> None:
-        """Give one variable's gradient to another, which has taken its place since."""
-        tape = self._tape
-        tape.variables = {slot: new if var is old else var for slot, var in tape.variables.items()}
-        tape.learners = [new if var is old else var for var in tape.learners]
+    def isOutdated(self, module: Module) -> bool:
+        """Whether a layer has had an option or a weight assigned since. Its backward pass goes by the present ones."""
+        now = _settingsOf(module)
+        return len(now) != len(self._settings) or not all(map(operator.is_, now, self._settings))
 
     def _substitute(self, arrays: dict[int, GPUArray], before: GPUArray | None = None) -> None:
         """Replace saved arrays, by their ids. What was saved of `before` is copied, as it will be overwritten."""
@@ -414,6 +422,12 @@ class PlainPass:
                     isLost = before is not None and getattr(value, "_storage", None) is before._storage
                     fields[name] = value.copy() if isLost else arrays.get(id(value), value)
                 record.saved = type(record.saved)(**fields)
+
+
+def _settingsOf(module: Module) -> list[Any]:
+    state = vars(module)
+    weights = [state.get(name, var.data) for name, var in module.vars.items()]
+    return [*map(state.get, module._optionNames), *module.vars.values(), *weights]
 
 
 def _isOther(new: Any, old: Any) -> bool:

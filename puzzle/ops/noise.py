@@ -53,6 +53,7 @@ class Drop(Op):
 
     p: float
     span: Span = None
+    partition: int | None = None  # By default it follows from p.
 
     def forward(self, x: GPUArray, rands: GPUArray) -> tuple[GPUArray, DropSaved]:
         saved = DropSaved(rands.ravel(), rands.shape)
@@ -66,7 +67,8 @@ class Drop(Op):
             return array
         rands = saved.rands.reshape(saved.shape)
         rands = rands if rands.shape == array.shape else repeatTo(rands, array.shape)
-        return confined(keepBelow, self.span, array, rands, partitionFor(self.p, rands.dtype), 1 / (1 - self.p))
+        partition = partitionFor(self.p, rands.dtype) if self.partition is None else rands.dtype.type(self.partition)
+        return confined(keepBelow, self.span, array, rands, partition, 1 / (1 - self.p))
 
 
 class NoiseSaved(NamedTuple):

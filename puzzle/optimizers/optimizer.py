@@ -116,7 +116,8 @@ class Optimizer(Configurable):
         self.t += 1
         if self.schedule is not None:
             self.learnRate = rate  # Subclasses read it, so it is where a schedule acts.
-        isOurs = self._builtIn and areHooksOurs and "updateVar" not in vars(self) and stepCounts.get() is None
+        home = getattr(self.updateVar, "__globals__", {}).get("__package__")  # A program may have patched the class.
+        isOurs = self._builtIn and home == __package__ and areHooksOurs and stepCounts.get() is None
         onlyAppliesRules = isOurs and not any([var.updater for var, _, _ in steps])  # noqa: C419  A generator is slower.
         try:
             (self._takeStepsAsOne if onlyAppliesRules else self._takeSteps)(steps, states.missed)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,8 +17,7 @@ from puzzle.device.devices import CPU, Device, currentDevice
 from puzzle.device.pool import Arena, memoryPool
 from puzzle.device.recording import Recording, currentRecording
 from puzzle.device.storage import Storage
-from puzzle.kernels.cpu.threads import threadCount
-from puzzle.kernels.dispatch import DOUBLE, tunedPathIsOn
+from puzzle.kernels.dispatch import DOUBLE, tunedPathIsOn, tunedVersion
 from puzzle.kernels.layout import emptyLike
 from puzzle.kernels.random import partOfBatch
 
@@ -107,17 +107,23 @@ class Replays:
     def __init__(self) -> None:
         self._sightings: dict[Hashable, Sighting] = {}
         self._device, self._arena = CPU, Arena(MOST_BYTES)
+        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replays, ()
 
     def run(self, task: Task, work: Work, isSmall: Callable[[], bool] = lambda: True) -> Sequence[GPUArray]:
         """Do the work, or have the same effect."""
-        form, state, inputs, numbers, versions = task
         device = currentDevice()
-        if not settings.replay or not (device is CPU or (settings.graphs and tunedPathIsOn(device))):
-            return work(inputs, numbers)
-        tuning = threadCount() if device is CPU else (device, settings.tf32)
+        isOn = settings.replay and (device is CPU or (settings.graphs and tunedPathIsOn(device)))
+        if not isOn or self._lock.locked():  # Then another thread has the arena.
+            return work(task.inputs, task.numbers)
+        with self._lock:
+            return self._run(task, work, isSmall, device)
+
+    def _run(self, task: Task, work: Work, isSmall: Callable[[], bool], device: Device) -> Sequence[GPUArray]:
+        form, state, inputs, numbers, versions = task
+        tuning = tunedVersion("cpu", "threads", "threadCount")() if device is CPU else (device, settings.tf32)
         key = form, tuning, settings.winograd, tunedPathIsOn(device), partOfBatch.get(), *map(layoutOf, inputs)
         identities = *map(id, map(getattr, state, itertools.repeat("_data"), state)), versions
         last = self._sightings.get(key)

@@ -20,11 +20,21 @@ from puzzle.variable import Variable
 class Record:
     """A step that has run. Its `op` is an `Op`; or None for a module that ran as a whole, whose call is `saved`."""
 
-    __slots__ = ("givesList", "op", "operands", "owners", "results", "saved")
+    __slots__ = ("givesList", "op", "operands", "owners", "results", "saved", "shown")
 
     def __init__(self, op: Any, operands: Slots, results: Slots, owners: list[Any], saved: Any = None) -> None:
         self.op, self.operands, self.results, self.owners, self.saved = op, operands, results, owners, saved
         self.givesList = op is None
+        self.shown: dict[str, Any] = {}
+
+    def show(self, operand: Any, result: Any, isOnlyOp: bool) -> None:
+        """Until its backward pass, give the layer those of its attributes that are kept for that anyway."""
+        owner, kept = self.owners[0], self.saved._asdict() if hasattr(self.saved, "_asdict") else {}
+        if owner is not None and not owner._hasUsersForward:
+            ends = {"inData": operand, "data": result} if isOnlyOp else {}
+            self.shown = {name: x for name, x in ends.items() if any(x is item for item in kept.values())}
+            self.shown |= {name: x for name, x in kept.items() if name in owner._transients}
+            vars(owner).update(self.shown)
 
 
 class Tape:
@@ -135,6 +145,9 @@ class Reverse:
             op.backward(record.saved, dy if record.givesList else dy[0], *targets)
         except ArrayError as error:
             raise ModuleError(f"{owner}: {error}") from error
+
+        for name in record.shown:
+            vars(owner).pop(name, None)
 
         seen = set()
         for place, (slot, target) in enumerate(zip(record.operands, targets, strict=True)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import weakref
@@ -15,6 +16,7 @@ from puzzle.device.devices import CPU, currentDevice
 from puzzle.device.recording import currentRecording
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.nesting import mapArrays
+from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.algebra.stand_in import StandIn
 from puzzle.ops.op import Op, Spec, currentTrace
 from puzzle.plan.chains import chained
@@ -128,6 +130,7 @@ class Trace:
         """A stand-in for a variable's array, which is the same one at each step."""
         stand = self.input(array, isTracked=id(array) in self.weights)
         self.values[stand.slot] = array
+        _runBeforeWrite(array)
         self.state.append(array)
         if id(array) in self.weights:
             self.tape.variables[stand.slot] = self.weights[id(array)]
@@ -155,6 +158,8 @@ class Trace:
                 values[slot := len(specs)] = operand
                 specs.append((operand.shape, operand.dtype))
                 self.state.append(operand)
+                if self.owner is not None and self.owner._hasUsersForward:
+                    _runBeforeWrite(operand)
                 if id(operand) in self.weights:
                     self.tape.variables[slot] = self.weights[id(operand)]
                     self.tape.tracked.add(slot)
@@ -205,7 +210,7 @@ class Trace:
             values.update(zip((*numberSlots, *inputSlots), (*numbers, *inputs), strict=False))
             forSequel = inputs[len(inputSlots) :]
             given.clear()  # So that each dies with its last reader.
-            self._execute(steps, values, owners, live)
+            self._execute(steps, values, owners, live, self.forBackward and self.fuses and sequel is NO_SEQUEL)
             return [*(array.values for array in live.values()), *sequel.work(*forSequel)]
 
         def isSmall() -> bool:
@@ -225,8 +230,11 @@ class Trace:
             array.values = output
         return outputs[len(live) :]
 
-    def _execute(self, steps: Plan, values: dict[int, Any], owners: list[Any], live: dict[int, Array]) -> None:
-        tape, recording = self.tape, currentRecording.get()
+    def _execute(
+        self, steps: Plan, values: dict[int, Any], owners: list[Any], live: dict[int, Array], shows: bool
+    ) -> None:
+        """It `shows` the modules their arrays if code of the user's may run before backward."""
+        tape, recording, opCounts = self.tape, currentRecording.get(), collections.Counter(map(id, owners))
         for step, spent in steps:
             members = [owners[place] for place in step.members]
             record = Record(step.op, step.operands, step.results, members)
@@ -235,6 +243,8 @@ class Trace:
             values.update(zip(step.results, self._forward(record, [values[x] for x in step.operands]), strict=True))
             if self.forBackward:
                 tape.add(record)
+            if shows and len(members) == 1 and tape.records and tape.records[-1] is record:
+                record.show(values[step.operands[0]], values[step.results[0]], opCounts[id(members[0])] == 1)
             for slot in live.keys() & step.results:
                 live[slot].values = values[slot]
                 tape.guard(members[-1], values[slot])
@@ -296,6 +306,25 @@ def planOf(noted: tuple[Noted, ...], live: frozenset[int], aim: Aim | None) -> P
     for slot, place in lastUses.items():
         spent[place] += [slot] * (slot != NOTHING)
     return list(zip(steps, map(tuple, spent), strict=True))
+
+
+def _runBeforeWrite(array: GPUArray) -> None:
+    """A user's `forward` may go on to write to an operand of an op that has only been noted."""
+    storage = array._storage
+    if storage.beforeChange is not _runPending:
+        storage.announceChange()
+        storage.beforeChange = _runPending
+
+
+def _runPending() -> None:
+    """Arithmetic gets copies, which its backward pass may need. Other ops may mean to write to their operands."""
+    if (trace := currentTrace.get()) is not None and trace.noted:
+        for op, slots, *_ in trace.noted:
+            for slot in slots if type(op) is Expression else ():
+                if isinstance(array := trace.values.get(slot), GPUArray) and slot not in trace.inputs:
+                    trace.values[slot] = array.copy()
+        trace.isReplayable = False
+        trace.run()
 
 
 def _specOf(array: Any) -> Spec:

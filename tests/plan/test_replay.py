@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.testing import assert_array_equal
 import puzzle
 from puzzle import cost, optimizers, settings
 from puzzle import modules as m
-from puzzle.containers import Graph, Sequential
+from puzzle.containers import Container, Graph, Sequential
 from puzzle.device.pool import SMALLEST_SEGMENT
 from puzzle.errors import CostError, DivergenceError, ModuleError
 from puzzle.gpuarray import to_gpu
@@ -285,6 +286,31 @@ def test_memory_is_bounded_while_shapes_keep_changing(rng, monkeypatch):
     assert len(runs) == 200
     assert max(held) <= SMALLEST_SEGMENT + (1 << 20)
     assert sum(last.replay is not None for last in trainer._replays._sightings.values()) <= replay.MOST_RECORDINGS
+
+
+def test_a_forward_may_return_another_of_the_values_that_it_keeps():
+    class Heads(Container):
+        task = 0
+
+        def forward(self, x):
+            self.outputs = [head(x) for head in self.modules.values()]
+            return self.outputs[self.task]
+
+    def program(rng):
+        trainer = trainerOf(net := Heads().append(m.Linear(5, 3)).append(m.Linear(5, 3)))
+        for net.task in (0, 1):
+            trainer.train(*table(rng))
+        return stateOf(net)
+
+    assert bothWays(program) == 8
+
+
+def test_threads_that_share_a_calculator_get_their_own_results(rng):
+    calculator, batches = Calculator(chain(m.Linear(200, 200), m.Linear(200, 3))), normal(rng, 200, 64, 200)
+    expected = list(map(calculator.calcFromHost, batches))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert_array_equal(list(pool.map(calculator.calcFromHost, batches)), expected)
 
 
 def test_a_copy_of_a_trainer_records_for_itself(rng):
