@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -18,6 +19,8 @@ from puzzle.node import Node
 from puzzle.ops.op import currentTrace
 
 Shares = list[tuple[int | None, Any]]  # What a step's consumers hand back, each for one slot or for the whole.
+
+_moduleOf = operator.attrgetter("node.module")
 
 
 class Graph(WiredContainer):
@@ -150,7 +153,7 @@ class Graph(WiredContainer):
 
     def _children(self) -> Mapping[str, Module]:
         named = self._agreedChildren
-        if named is not None and (self.modules != named or [step.node.module for step in self._steps] != self._order):
+        if named is not None and (self.modules != named or list(map(_moduleOf, self._steps)) != self._order):
             self._followEdits(named)
         return self.modules
 

@@ -277,7 +277,8 @@ class Trainer(Handler):
             warnOnce(self, "missing", str(error))
 
     def _step(self) -> None:
-        pending, computed, self._pending, self._computed = self._pending, self._computed, [], []
+        pending, computed = self._pending, self._computed
+        vars(self).update(_pending=[], _computed=[])
         if not pending:
             return
         if len(computed) > 1:
@@ -288,9 +289,15 @@ class Trainer(Handler):
             return
         share = sum(computed) / sum(pending)
         arePlaced = isinstance(self.optimizer._states, GlobalStates) or isinstance(self._precision, MixedPrecision)
-        with self._precision.passes(self.module):
-            self._gradients.blend(self._comm, self.module, share, not arePlaced)
-        self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
+        optimizer = self.optimizer
+        # If the schedule raises on one rank, the others hear of it before any weight has changed.
+        optimizer._comingFactor = optimizer.schedule and optimizer.schedule(optimizer.t)
+        try:
+            with self._precision.passes(self.module):
+                self._gradients.blend(self._comm, self.module, share, not arePlaced)
+            self._precision.update(optimizer, not self._zeroesOnlyTheNet())
+        finally:
+            optimizer._comingFactor = None
         replicas.blendSelfUpdated(self._comm, self.module, share)
 
     def _scaleGradients(self, factor: float) -> None:

@@ -32,6 +32,7 @@ class Optimizer(Configurable):
     learnRate: float
     nodeinfo: NodeInfo | None = None
     _refusal = OptimizerError
+    _comingFactor: float | None = None  # The schedule's, where a Trainer has asked for it ahead of the step.
     _uncheckedNames = frozenset(["t", "learnRate"])
     _ownsLearnRate: ClassVar[bool] = True  # False where PuzzleLib's files hold something else by that name.
     _countsMissedSteps: ClassVar[bool] = False  # True where the rule reads `_missed`.
@@ -67,7 +68,8 @@ class Optimizer(Configurable):
         """The rate of the next step: `learnRate`, under the schedule."""
         if self.schedule is None:
             return self.learnRate
-        return self.learnRate * realNumber(self, "the schedule's factor", self.schedule(self.t), error=OptimizerError)
+        factor = self.schedule(self.t) if self._comingFactor is None else self._comingFactor
+        return self.learnRate * realNumber(self, "the schedule's factor", factor, error=OptimizerError)
 
     def setupOn(self, mod: Module, useGlobalState: bool = False) -> None:
         """Start afresh on a module's variables, and follow later edits: layers that are added, replaced or tied.
@@ -113,7 +115,7 @@ class Optimizer(Configurable):
             if hasattr(hook, "beforeStep"):
                 hook.beforeStep([var for var, _, _ in steps if var._learns])
 
-        self.t += 1
+        vars(self)["t"] += 1
         if self.schedule is not None:
             self.learnRate = rate  # Subclasses read it, so it is where a schedule acts.
         home = getattr(self.updateVar, "__globals__", {}).get("__package__")  # A program may have patched the class.
