@@ -113,7 +113,7 @@ class Worker:
 
 def takeTurns(sides: Sequence[Worker], rounds: int) -> list[list[dict[str, Any]]]:
     """Each side's results. All take as many steps in a turn as the first needs to fill one."""
-    steps = math.ceil(TURN_SECONDS / sides[0].time(1)["seconds"])
+    steps = math.ceil(TURN_SECONDS / min(sides[0].time(1)["seconds"] for _ in range(2)))  # One may be recording.
     turns: list[list[dict[str, Any]]] = [[] for _ in sides]
     for _ in range(rounds):
         for side, results in zip(sides, turns, strict=True):

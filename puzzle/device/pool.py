@@ -73,6 +73,7 @@ class MemoryPool:
         self._leases: dict[weakref.ref[Lease], tuple[int, int]] = {}  # -> start, size
         self._expired: deque[weakref.ref[Lease]] = deque()
         self._lock = threading.Lock()
+        self._leasedSoFar = 0
         # None while in use. If Ctrl-C cuts an update short it stays None, and is rebuilt from the leases.
         self._gaps: Gaps | None = Gaps()
 
@@ -114,7 +115,7 @@ class MemoryPool:
             gaps.add(start + size, gaps.remove(start) - size)
             # The callback is not Python code, where an interrupt would be swallowed or a lock deadlock.
             self._leases[weakref.ref(lease, self._expired.append)] = start, size
-            self._gaps = gaps
+            self._gaps, self._leasedSoFar = gaps, self._leasedSoFar + size
         lease.address, lease.pool = start, self
         return lease
 

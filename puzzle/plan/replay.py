@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 Work = Callable[[Sequence[GPUArray], Sequence[Any]], Sequence[GPUArray]]
 
 MOST_BYTES = 128 << 20  # Of all the recordings of one owner, on the CPU.
+MOST_ALLOCATED = 32 << 20  # By work that is recorded on the CPU. With more, Python is a small part of its time.
 MOST_RECORDINGS = 64
 MOST_SIGHTINGS = 1024
 
@@ -112,16 +113,16 @@ class Replays:
     def __reduce__(self) -> tuple[Any, ...]:
         return Replays, ()
 
-    def run(self, task: Task, work: Work, isSmall: Callable[[], bool] = lambda: True) -> Sequence[GPUArray]:
+    def run(self, task: Task, work: Work) -> Sequence[GPUArray]:
         """Do the work, or have the same effect."""
         device = currentDevice()
         isOn = settings.replay and (device is CPU or (settings.graphs and tunedPathIsOn(device)))
         if not isOn or self._lock.locked():  # Then another thread has the arena.
             return work(task.inputs, task.numbers)
         with self._lock:
-            return self._run(task, work, isSmall, device)
+            return self._run(task, work, device)
 
-    def _run(self, task: Task, work: Work, isSmall: Callable[[], bool], device: Device) -> Sequence[GPUArray]:
+    def _run(self, task: Task, work: Work, device: Device) -> Sequence[GPUArray]:
         form, state, inputs, numbers, versions = task
         tuning = tunedVersion("cpu", "threads", "threadCount")() if device is CPU else (device, settings.tf32)
         key = form, tuning, settings.winograd, tunedPathIsOn(device), partOfBatch.get(), *map(layoutOf, inputs)
@@ -130,12 +131,14 @@ class Replays:
         if last is None or last.identities != identities:
             if len(self._sightings) >= MOST_SIGHTINGS:
                 self._sightings.clear()
-            self._sightings[key] = Sighting(
-                identities, mayRecord=memoryPool.limit > 0 and (device is not CPU or isSmall())
-            )
-        elif last.replay is not None:
+            before = memoryPool._leasedSoFar
+            outputs = work(inputs, numbers)
+            isSmall = memoryPool._leasedSoFar - before <= MOST_ALLOCATED
+            self._sightings[key] = Sighting(identities, mayRecord=isSmall and memoryPool.limit > 0)
+            return outputs
+        if last.replay is not None:
             return last.replay.run(inputs, numbers)
-        elif last.mayRecord:
+        if last.mayRecord:
             replay, outputs = self._record(task, work, device)
             self._sightings[key] = Sighting(identities, replay)
             return outputs

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -30,8 +29,6 @@ NUMBER = Spec((), np.dtype(np.float64))
 
 Noted = tuple[Op, Slots, Slots, np.dtype | None]  # An op, its operands, its results, and the first one's type.
 Plan = list[tuple[Step, Slots]]  # Each step, with the slots that are spent after it.
-
-MOST_REPLAYED_BYTES = 24 << 20  # Of a pass's results. With more, the Python is a small part of its time.
 
 
 class Sequel(NamedTuple):
@@ -213,17 +210,13 @@ class Trace:
             self._execute(steps, values, owners, live, self.forBackward and self.fuses and sequel is NO_SEQUEL)
             return [*(array.values for array in live.values()), *sequel.work(*forSequel)]
 
-        def isSmall() -> bool:
-            specs = [self.specs[slot] for step, _ in steps for slot in step.results]
-            return sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs) <= MOST_REPLAYED_BYTES
-
         token = currentTrace.set(None)
         try:
             if self.replays is None or not self.isReplayable or (self.forBackward and sequel is NO_SEQUEL):
                 return work(given, numbers)[len(live) :]
             form = noted, tuple(live), inputSlots, numberSlots, tuple(self.tape.variables), sequel.form
             versions = self._hasCaches and tuple(item.version for item in state if isinstance(item, GPUArray))
-            outputs = self.replays.run(Task(form, [*state, *sequel.state], given, numbers, versions), work, isSmall)
+            outputs = self.replays.run(Task(form, [*state, *sequel.state], given, numbers, versions), work)
         finally:
             currentTrace.reset(token)
         for array, output in zip(live.values(), outputs, strict=False):
