@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle.device.array import GPUArray, Shape, upload, valuesOf
 from puzzle.kernels.blend import blendInto
 
 Operand = TypeVar("Operand")
@@ -38,10 +38,12 @@ class Target:
         self.array, self.scale, self.momentum = array, scale, momentum
         self.gradient: Any = None
 
-    def put(self, gradient: GPUArray) -> None:
+    def put(self, gradient: GPUArray | np.ndarray) -> None:
         """Take the operand's gradient, which has its shape."""
         self.gradient = gradient
         if self.array is not None:
+            if not isinstance(gradient, GPUArray):  # A user's code may give it on the host.
+                gradient = upload(valuesOf(gradient), self.array.dtype)
             blendInto(self.array, gradient, self.scale, self.momentum)
 
 

@@ -50,6 +50,7 @@ def test_a_random_net_trains_as_in_pytorch(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.warned  # In a few of them, every variable is frozen at some step.
 @pytest.mark.parametrize("seed", range(SLOW_NETS))
 def test_many_more_random_nets_train_as_in_pytorch(seed):
     assertTrainsAsInPyTorch(seed)
