@@ -11,7 +11,7 @@ demo: .venv/.base
 	$(BIN)/puzzle demo
 
 test: .venv/.extra-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4
 
 lint: .venv/.extra-dev
 	$(BIN)/ruff check .
