@@ -35,8 +35,7 @@ def takeSteps(name: str, steps: int) -> None:
     middle = time.perf_counter()
     with comm._together():
         for _ in range(steps):
-            trainer._pending, trainer._computed = [comm.size], [1]
-            trainer._step()
+            trainer._stepTogether(1 / comm.size) if comm.size > 1 else optimizer.update()
     figures = {"step": 1000 * (middle - start) / steps, "update": 1000 * (time.perf_counter() - middle) / steps}
     if not comm.rank:
         print(json.dumps(figures | {"bytes": 4 * net.numOfParams()}))

@@ -26,7 +26,6 @@ class Communicator:
     """
 
     rank, size = 0, 1
-    _depth = 0  # Of `_together`.
 
     def __repr__(self) -> str:
         return f"<Communicator: rank {self.rank} of {self.size}>"

@@ -35,6 +35,7 @@ class MpiCommunicator(Communicator):
         self._news: BaseException | None = None  # The last error that came of a meeting, and so is known to all.
         self._isMidway = False  # It stays set if an exchange is interrupted, after which no meeting is safe.
         self._leaver: int | None = None
+        self._depth = 0  # Of `_together`.
 
     def broadcast(self, value: T) -> T:
         with self._exchange("a broadcast"):

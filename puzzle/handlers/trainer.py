@@ -284,10 +284,12 @@ class Trainer(Handler):
         if len(computed) > 1:
             with self._precision.passes(self.module):
                 self._scaleGradients(computed[-1] / sum(computed))
-        if self._comm.size == 1:
+        if self._comm.size > 1:
+            self._stepTogether(sum(computed) / sum(pending))
+        else:
             self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
-            return
-        share = sum(computed) / sum(pending)
+
+    def _stepTogether(self, share: float) -> None:
         arePlaced = isinstance(self.optimizer._states, GlobalStates) or isinstance(self._precision, MixedPrecision)
         optimizer = self.optimizer
         # If the schedule raises on one rank, the others hear of it before any weight has changed.
@@ -332,9 +334,8 @@ class Trainer(Handler):
 
     def _endEpoch(self, pair: Any) -> None:
         self._step()
-        if (
-            self._epochMonitor is None and currentDevice() is CPU
-        ):  # `fit` has its own check, and a GPU is not waited for.
+        # `fit` has its own check, and a GPU is not waited for.
+        if self._epochMonitor is None and currentDevice() is CPU:
             isHalf = isinstance(self._precision, MixedPrecision)
             tellOfDivergence(self, self.cost, pair, np.float16 if isHalf else self.module.calctype)
 

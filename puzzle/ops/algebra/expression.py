@@ -31,13 +31,10 @@ class Expression(Op):
 
     def backward(self, known: dict[int, Node], dy: GPUArray, *targets: Target | None) -> None:
         wanted = [(n, target) for (n, _), target in self._placed(targets) if target and known[n].dtype.kind == "f"]
-        seed, written = len(self.recipe), set()
+        seed = len(self.recipe)
         pull = Pull((seed - 1,), (seed,), tuple([place for place, _ in wanted]))
         found = evaluated((*self.recipe, GIVEN), known | {seed: leaf(dy)}, pull)
         for (_, target), gradient in zip(wanted, found, strict=True):
-            if id(target.array) in written:  # One variable is two of the operands.
-                target.momentum = 1.0
-            written.add(id(target.array))
             target.put(gradient)
 
     def _placed(self, operands: Sequence[Any]) -> Any:
