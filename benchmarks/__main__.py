@@ -13,7 +13,7 @@ from benchmarks.floor import workOf
 from benchmarks.report import megabytes, milliseconds, printTable
 from benchmarks.training import Row, measure
 from benchmarks.worker import KEEP_FREED_MEMORY
-from puzzle.kernels.cpu.threads import threadCount
+from puzzle.backends.cpu.threads import threadCount
 
 
 def parseArguments() -> argparse.Namespace:

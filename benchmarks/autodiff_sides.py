@@ -34,7 +34,7 @@ def ourLogistic() -> Step:
 def torchLogistic() -> Step:
     import torch
 
-    from puzzle.kernels.cpu.threads import threadCount
+    from puzzle.backends.cpu.threads import threadCount
 
     torch.set_num_threads(threadCount())
     w, x, t = map(torch.from_numpy, regression())

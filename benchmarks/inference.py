@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.cases import CASES
 from benchmarks.report import milliseconds, printTable
 from benchmarks.worker import KEEP_FREED_MEMORY, Worker, medianMilliseconds, startPeers, takeTurns
-from puzzle.kernels.cpu.threads import threadCount
+from puzzle.backends.cpu.threads import threadCount
 
 TOLERANCE = 1e-4  # Of the largest output.
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from puzzle.kernels.cpu.library import compiler
+from puzzle.backends.cpu.library import compiler
 
 TRIES = 8
 STREAMED_FLOATS = 1 << 26  # In each of two arrays, which then fit no cache.

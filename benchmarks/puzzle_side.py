@@ -12,12 +12,12 @@ import numpy as np
 import puzzle
 from benchmarks.cases import CASES, Case
 from benchmarks.worker import Memory, droppingLater, serve
+from puzzle.backends.cpu.library import compiler
 from puzzle.containers import Parallel, Sequential
 from puzzle.cost import CrossEntropy
 from puzzle.gpuarray import memoryPool, to_gpu
 from puzzle.handlers import Trainer
 from puzzle.kernels import allowTF32
-from puzzle.kernels.cpu.library import compiler
 from puzzle.modules import Dropout, Module
 
 

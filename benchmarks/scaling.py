@@ -8,7 +8,7 @@ from benchmarks import peaks
 from benchmarks.cases import CASES
 from benchmarks.report import megabytes, milliseconds, printTable
 from benchmarks.worker import Worker, medianMilliseconds, takeTurns
-from puzzle.kernels.cpu.threads import threadCount
+from puzzle.backends.cpu.threads import threadCount
 
 SMALL_NETS = ("small-conv", "fashion", "mlp", "lstm")
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from benchmarks.worker import Worker, medianMilliseconds, startPeers, takeTurns
-from puzzle.kernels.cpu.threads import threadCount
+from puzzle.backends.cpu.threads import threadCount
 
 LOSS_TOLERANCES = (1e-4, 1e-3, 1e-2)  # For each step. Rounding flips some ReLUs, and the difference then grows.
 COARSE_TOLERANCES = (1e-2, 3e-2, 1e-1)  # With 10 bits of mantissa, or 7.

@@ -82,7 +82,7 @@ def isFormulaPart(member: Any) -> bool:
 
 
 def isPublic(cls: type) -> bool:
-    home = importlib.import_module(".".join(cls.__module__.split(".")[:2]))
+    home = importlib.import_module(".".join(cls.__module__.replace(".training.", ".handlers.").split(".")[:2]))
     exported = [*getattr(home, "__all__", ()), *getattr(inspect.getmodule(cls), "__all__", ())]
     return not cls.__module__.startswith("puzzle.") or cls.__name__ in exported
 

@@ -20,7 +20,7 @@ from puzzle import (
     visual,
 )
 from puzzle.checkpoint import load
-from puzzle.device.devices import Device, cpu, currentDevice, gpu
+from puzzle.core.devices import Device, cpu, currentDevice, gpu
 from puzzle.gradient_check import gradientCheck
 from puzzle.profiling import profile
 from puzzle.registry import register

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, to_gpu
-from puzzle.device.exchange import asarray
-from puzzle.device.pool import MemoryPool, memoryPool
+from puzzle.core.array import GPUArray, to_gpu
+from puzzle.core.exchange import asarray
+from puzzle.core.pool import MemoryPool, memoryPool
 from puzzle.kernels.random import RandomGenerator, globalRng
 from puzzle.kernels.rearrange import concatenate, split, tile
 from puzzle.timing import timeKernel

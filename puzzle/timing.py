@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from puzzle.console import say
-from puzzle.device.devices import currentDevice
+from puzzle.core.console import say
+from puzzle.core.devices import currentDevice
 from puzzle.errors import PuzzleError
 
 __all__ = ["timeKernel"]

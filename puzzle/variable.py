@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from puzzle import settings
-from puzzle.configurable import Configurable
-from puzzle.device.array import GPUArray, allocate, moveInto, to_gpu, upload, valuesOf, wrapForeign
+from puzzle.core import settings
+from puzzle.core.array import GPUArray, allocate, moveInto, to_gpu, upload, valuesOf, wrapForeign
+from puzzle.core.configurable import Configurable
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.layout import contiguous

@@ -12,16 +12,16 @@ from unittest import mock
 import numpy as np
 from hypothesis import strategies as st
 
+from puzzle.backends.cpu.library import native
+from puzzle.backends.cpu.threads import threadCount
 from puzzle.containers import Parallel, Sequential
-from puzzle.device.devices import CPU, currentDevice
+from puzzle.core.devices import CPU, currentDevice
+from puzzle.core.nesting import arraysIn
 from puzzle.gpuarray import empty, to_gpu
-from puzzle.kernels.cpu.library import native
-from puzzle.kernels.cpu.threads import threadCount
 from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.kernels.layout import channelsLast
 from puzzle.kernels.window import WindowND
 from puzzle.modules import Linear
-from puzzle.nesting import arraysIn
 
 ROOT = Path(__file__).parent.parent
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import puzzle
+from puzzle.core.extras import EXTRAS
 from puzzle.cost import MSE
 from puzzle.datasets.image_folder import ImageFolder
 from puzzle.errors import MissingExtraError
-from puzzle.extras import EXTRAS
 from tests.handlers.test_handlers import trainerOf
 from tests.helpers import gain, runPython
 

@@ -5,7 +5,7 @@ import pytest
 
 import puzzle
 from puzzle import modules as m
-from puzzle.device.array import wrap
+from puzzle.core.array import wrap
 from puzzle.errors import ArrayError, ContainerError, ModuleError
 from puzzle.gpuarray import empty, zeros
 from puzzle.kernels.indexing import topK

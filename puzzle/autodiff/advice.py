@@ -4,9 +4,9 @@ import functools
 import inspect
 from typing import Any
 
-from puzzle.configurable import Configurable
+from puzzle.core.configurable import Configurable
+from puzzle.core.notices import warn
 from puzzle.errors import AutodiffError
-from puzzle.notices import warn
 
 
 def warnCaller(message: str, function: Any = None) -> None:

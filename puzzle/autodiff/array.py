@@ -13,7 +13,7 @@ import numpy as np
 from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.context import Context
 from puzzle.autodiff.foreign import MATRIX, checkLabels
-from puzzle.device.array import (
+from puzzle.core.array import (
     GPUArray,
     Shape,
     _forwarded,
@@ -25,8 +25,8 @@ from puzzle.device.array import (
     wrapForeign,
     writable,
 )
-from puzzle.device.devices import currentDevice
-from puzzle.device.host_copy import hostValues
+from puzzle.core.devices import currentDevice
+from puzzle.core.host_copy import hostValues
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra import functions, structure

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from puzzle.device import devices
+from puzzle.core import devices
 from puzzle.errors import DeviceError
 
 

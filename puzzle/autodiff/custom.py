@@ -8,7 +8,7 @@ import numpy as np
 
 from puzzle.autodiff.array import Array, arraysWithin
 from puzzle.autodiff.host import deviceOf, floatTypeOf, fromHost, swapped
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.errors import AutodiffError, NoGradientFuncError
 from puzzle.ops.algebra.graph import Node, externalNode, undifferentiable
 from puzzle.ops.algebra.stand_in import refuseStandIns

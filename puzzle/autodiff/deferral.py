@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra.elementwise import FEWEST_FOR_A_KERNEL
 from puzzle.ops.algebra.graph import TABLE, Node, Tape, beforeWriting, inOrder

@@ -9,12 +9,12 @@ import numpy as np
 
 from puzzle.autodiff.advice import Settings
 from puzzle.autodiff.array import Array, nodesOf
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape
+from puzzle.core.nesting import arraysIn, mapArrays, pin, unpinned, zerosLike
 from puzzle.errors import AutodiffError
 from puzzle.kernels.layout import contiguous
 from puzzle.modules import Module
 from puzzle.modules.passes import capture
-from puzzle.nesting import arraysIn, mapArrays, pin, unpinned, zerosLike
 from puzzle.ops.algebra import functions
 from puzzle.ops.algebra.graph import Node, externalNode, leaf, undifferentiable
 from puzzle.ops.algebra.stand_in import StandIn

@@ -10,8 +10,8 @@ import numpy as np
 from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.array import Array, arraysWithin
 from puzzle.autodiff.foreign import MATRIX, isLabelled
-from puzzle.device.array import NUMERIC_KINDS, GPUArray, numericType, upload, valuesOf
-from puzzle.device.devices import Device, currentDevice
+from puzzle.core.array import NUMERIC_KINDS, GPUArray, numericType, upload, valuesOf
+from puzzle.core.devices import Device, currentDevice
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
 from puzzle.ops.algebra.graph import departs, undifferentiable

@@ -7,8 +7,9 @@ import numpy as np
 
 from puzzle.autodiff.array import Array
 from puzzle.autodiff.transforms import GradientCall
+from puzzle.core.array import GPUArray, numbersIn, to_gpu, upload
+from puzzle.core.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.cost import Cost
-from puzzle.device.array import GPUArray, numbersIn, to_gpu, upload
 from puzzle.errors import CostError, ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
@@ -17,7 +18,6 @@ from puzzle.kernels.vector import total
 from puzzle.modules.layer import Layer, plainShapes
 from puzzle.modules.routing import unconverted
 from puzzle.modules.transient import Transient
-from puzzle.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.ops.algebra.graph import leaf
 from puzzle.variable import Variable
 

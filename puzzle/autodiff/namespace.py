@@ -9,7 +9,7 @@ import numpy
 
 from puzzle.autodiff.array import Array, arraysWithin, call, nodesOf
 from puzzle.autodiff.host import onHost
-from puzzle.device.array import numericType, valuesOf
+from puzzle.core.array import numericType, valuesOf
 from puzzle.errors import AutodiffError
 from puzzle.ops.algebra import elementwise as each
 from puzzle.ops.algebra import functions

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from puzzle.autodiff.advice import warnCaller
-from puzzle.device.array import GPUArray, Shape, numericType, overlap, upload, valuesOf
-from puzzle.device.devices import Device, currentDevice
+from puzzle.core.array import GPUArray, Shape, numericType, overlap, upload, valuesOf
+from puzzle.core.devices import Device, currentDevice
 from puzzle.errors import AutodiffError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE

@@ -15,12 +15,12 @@ from puzzle.autodiff.array import Array, nodesOf
 from puzzle.autodiff.deferral import computePending, fusedGradients
 from puzzle.autodiff.reach import reaches
 from puzzle.autodiff.stand_in import standInFor
-from puzzle.console import say
-from puzzle.device.array import GPUArray, numbersIn
-from puzzle.device.devices import currentDevice
+from puzzle.core.array import GPUArray, numbersIn
+from puzzle.core.console import say
+from puzzle.core.devices import currentDevice
+from puzzle.core.nesting import isNest
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import HALF
-from puzzle.nesting import isNest
 from puzzle.ops.algebra.graph import Node, Tape, asFloat, departs, inOrder, leaf, recorded, settle
 from puzzle.ops.algebra.program import unaliased
 from puzzle.ops.algebra.reverse import gradients

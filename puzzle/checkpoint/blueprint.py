@@ -10,8 +10,8 @@ import numpy as np
 
 from puzzle.checkpoint.protocol import Saved
 from puzzle.checkpoint.values import Path, encode
-from puzzle.device.array import GPUArray
-from puzzle.notices import warnOnce
+from puzzle.core.array import GPUArray
+from puzzle.core.notices import warnOnce
 from puzzle.registry import originOf, registeredName
 
 

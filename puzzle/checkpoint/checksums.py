@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from puzzle.device.array import Shape
+from puzzle.core.array import Shape
 from puzzle.errors import CheckpointError
 
 if TYPE_CHECKING:

@@ -15,10 +15,10 @@ import numpy as np
 from puzzle.checkpoint.checksums import checkText, store
 from puzzle.checkpoint.limits import Allowance
 from puzzle.checkpoint.screening import checkDepth, listKeys, readNumbers, readText, screen
-from puzzle.ctrl_c import heedingCtrlC
-from puzzle.device.array import NUMERIC_KINDS, GPUArray, Shape, valuesOf
+from puzzle.core.array import NUMERIC_KINDS, GPUArray, Shape, valuesOf
+from puzzle.core.ctrl_c import heedingCtrlC
+from puzzle.core.files import writeAtomically
 from puzzle.errors import CheckpointError, PuzzleError
-from puzzle.files import writeAtomically
 
 if TYPE_CHECKING:
     import h5py

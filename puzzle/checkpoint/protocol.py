@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from puzzle.columns import Columns
+from puzzle.core.columns import Columns
 from puzzle.variable import Variable
 
 

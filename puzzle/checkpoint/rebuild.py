@@ -15,7 +15,7 @@ from puzzle.checkpoint.limits import MOST_BLUEPRINT_WEIGHTS, Allowance, weightsW
 from puzzle.checkpoint.protocol import Saved
 from puzzle.checkpoint.state import Entry, entriesOf, loadState, missingKeys, parameterKey
 from puzzle.checkpoint.values import Path, decode, dtypeNamed
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.errors import BlueprintError, CheckpointError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.registry import classNamed

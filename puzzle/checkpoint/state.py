@@ -12,10 +12,10 @@ import numpy as np
 from puzzle.checkpoint import hdf
 from puzzle.checkpoint.blueprint import describe, detailsOf, pathsIn
 from puzzle.checkpoint.protocol import Saved
-from puzzle.columns import Columns
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
+from puzzle.core.columns import Columns
+from puzzle.core.notices import warn
 from puzzle.errors import CheckpointError
-from puzzle.notices import warn
 from puzzle.variable import Variable
 
 Change = Callable[[], object]

@@ -9,10 +9,10 @@ import numpy as np
 
 from puzzle.checkpoint.hdf import explaining, openRegular
 from puzzle.checkpoint.protocol import Saved
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
+from puzzle.core.extras import importExtra
+from puzzle.core.files import writeAtomically
 from puzzle.errors import CheckpointError
-from puzzle.extras import importExtra
-from puzzle.files import writeAtomically
 
 TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1"}
 TYPES |= {"U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1", "BOOL": "?"}

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import NUMERIC_KINDS, GPUArray, to_gpu
+from puzzle.core.array import NUMERIC_KINDS, GPUArray, to_gpu
 from puzzle.errors import BlueprintError
 from puzzle.registry import functionNamed, registeredName
 

@@ -12,7 +12,7 @@ from puzzle.cli.demo import runDemo
 from puzzle.cli.export import addExport
 from puzzle.cli.info import printInfo
 from puzzle.cli.show import addShow
-from puzzle.console import STREAM_FAILURES, sayAside
+from puzzle.core.console import STREAM_FAILURES, sayAside
 from puzzle.errors import PuzzleError
 
 __all__ = ["main"]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from puzzle.console import Outlet, say
 from puzzle.containers import Sequential
+from puzzle.core.console import Outlet, say
 from puzzle.cost import CrossEntropy
 from puzzle.datasets import DatasetError, loadDigits
 from puzzle.datasets.mnist_files import findFiles, readSplits, scaled

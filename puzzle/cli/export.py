@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from puzzle.checkpoint import load
-from puzzle.console import say
+from puzzle.core.console import say
+from puzzle.core.extras import importExtra
 from puzzle.errors import ExportError
-from puzzle.extras import importExtra
 from puzzle.onnx.exporter import modelOf, writeModel
 
 

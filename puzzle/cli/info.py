@@ -5,12 +5,12 @@ import platform
 import numpy as np
 
 import puzzle
-from puzzle.console import say
-from puzzle.device.devices import CPU, Device, visibleGpus
-from puzzle.kernels.cpu.cache import cacheFolder
-from puzzle.kernels.cpu.compiler import CompilerError
-from puzzle.kernels.cpu.library import compiler
-from puzzle.kernels.cpu.threads import threadCount
+from puzzle.backends.cpu.cache import cacheFolder
+from puzzle.backends.cpu.compiler import CompilerError
+from puzzle.backends.cpu.library import compiler
+from puzzle.backends.cpu.threads import threadCount
+from puzzle.core.console import say
+from puzzle.core.devices import CPU, Device, visibleGpus
 from puzzle.kernels.dispatch import tunedPathObstacle
 
 
@@ -40,6 +40,6 @@ def _cpuFacts() -> dict[str, object]:
 def _gpuFacts(device: Device) -> dict[str, object]:
     import cupy
 
-    from puzzle.kernels.cuda.plans import cudnnVersion
+    from puzzle.backends.cuda.plans import cudnnVersion
 
     return {"device": f"{device} ({device._model()})", "CuPy": cupy.__version__, "cuDNN": cudnnVersion() or "none"}

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from puzzle.checkpoint import hdf, load
-from puzzle.console import say
+from puzzle.core.console import say
+from puzzle.core.tables import plain, table
 from puzzle.errors import BlueprintError, CheckpointError, PuzzleError
 from puzzle.modules.outline import brief, tree
-from puzzle.tables import plain, table
 from puzzle.visual import drawNet
 
 

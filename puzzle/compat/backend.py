@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, readable, to_gpu
-from puzzle.device.devices import CPU, currentDevice
+from puzzle.core.array import GPUArray, Shape, readable, to_gpu
+from puzzle.core.devices import CPU, currentDevice
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import RandomGenerator, globalRng, zeros
 from puzzle.kernels.broadcast import addBroadcast

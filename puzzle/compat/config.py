@@ -5,9 +5,9 @@ import logging
 import sys
 from typing import Any
 
-from puzzle import settings
 from puzzle.compat.part import Part
-from puzzle.device.devices import CPU, chooseDefault, currentDevice, gpu
+from puzzle.core import settings
+from puzzle.core.devices import CPU, chooseDefault, currentDevice, gpu
 from puzzle.errors import DeviceError, PuzzleError
 
 SHARED = ("globalEvalMode", "disableModuleCompatChecks", "showWarnings")

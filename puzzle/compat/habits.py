@@ -10,9 +10,9 @@ from typing import Any
 
 import puzzle
 from puzzle import checkpoint, cost, handlers, models, modules, optimizers
-from puzzle.console import say
 from puzzle.containers import Sequential
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
+from puzzle.core.console import say
 from puzzle.gradient_check import GradientReport
 from puzzle.kernels.ctc import ctcLoss
 from puzzle.kernels.portable import asType

@@ -3,10 +3,10 @@
 import sys
 from importlib.machinery import ModuleSpec
 
-from puzzle import settings
 from puzzle.compat.config import Config
 from puzzle.compat.names import NAMES
 from puzzle.compat.part import Part, notProvided
+from puzzle.core import settings
 
 ROOT = "PuzzleLib"
 

@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from puzzle import statistics, visual
-from puzzle.console import Outlet, say
-from puzzle.deep_images import DIM, DeepImage, deepGrey, isDeepGrey
+from puzzle.core.console import Outlet, say
+from puzzle.core.deep_images import DIM, DeepImage, deepGrey, isDeepGrey
+from puzzle.core.extras import importExtra
+from puzzle.core.images import GREY_MODES
+from puzzle.core.notices import warn
+from puzzle.core.plotting import PathLike, formatOf, savePicture
 from puzzle.errors import PuzzleError
-from puzzle.extras import importExtra
-from puzzle.images import GREY_MODES
+from puzzle.inspect.visual import drawing, pictures
 from puzzle.modules import Module
-from puzzle.notices import warn
-from puzzle.plotting import PathLike, formatOf, savePicture
-from puzzle.visual import drawing, pictures
 
 Matrix = list[list[int]]
 

@@ -6,16 +6,16 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
-from puzzle.device.array import GPUArray, numbersIn
+from puzzle.core.array import GPUArray, numbersIn
+from puzzle.core.nesting import pin, unpinned
+from puzzle.core.notices import warnOnce
+from puzzle.core.tolerance import tolerating
 from puzzle.errors import ContainerError, ModuleError
 from puzzle.modules.layer import plainShapes
 from puzzle.modules.module import Module
 from puzzle.modules.passes import called
 from puzzle.modules.tracing import dryRun
-from puzzle.nesting import pin, unpinned
-from puzzle.notices import warnOnce
 from puzzle.ops.op import currentTrace
-from puzzle.tolerance import tolerating
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:

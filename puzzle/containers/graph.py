@@ -6,15 +6,15 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from puzzle.configurable import parametersOf
 from puzzle.containers.wired import BackwardOptions, WiredContainer
 from puzzle.containers.wiring import Step, asNodes, checkInPlace, fanningOut, stepsBetween
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
+from puzzle.core.configurable import parametersOf
+from puzzle.core.nesting import isNest, mapArrays, pin, zerosLike
 from puzzle.errors import ContainerError
 from puzzle.modules.layer import plainShapes
 from puzzle.modules.module import Module
 from puzzle.modules.routing import sumGradients
-from puzzle.nesting import isNest, mapArrays, pin, zerosLike
 from puzzle.node import Node
 from puzzle.ops.op import currentTrace
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from puzzle.containers.wired import WiredContainer
+from puzzle.core.notices import warnOnce
 from puzzle.errors import ContainerError
 from puzzle.modules.module import Module
-from puzzle.notices import warnOnce
 
 
 class OrderedContainer(WiredContainer):

@@ -5,8 +5,8 @@ from typing import Any
 
 from puzzle.containers.ordered import OrderedContainer
 from puzzle.containers.wired import BackwardOptions
+from puzzle.core.nesting import shapesOf
 from puzzle.modules.module import Module
-from puzzle.nesting import shapesOf
 
 
 class Parallel(OrderedContainer):

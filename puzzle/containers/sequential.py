@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from puzzle import settings
 from puzzle.containers.ordered import OrderedContainer
 from puzzle.containers.wired import BackwardOptions
+from puzzle.core import settings
 from puzzle.errors import ContainerError
 from puzzle.modules.module import Module
 from puzzle.modules.passes import called

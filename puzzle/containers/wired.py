@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from puzzle.containers.container import Container
+from puzzle.core.nesting import pin, unpinned
 from puzzle.modules.module import Module
 from puzzle.modules.ownership import tellOfEvalMode
 from puzzle.modules.passes import isOpaque
-from puzzle.nesting import pin, unpinned
 
 
 class BackwardOptions(NamedTuple):

@@ -7,19 +7,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from puzzle.arguments import wholeNumber
-from puzzle.configurable import parametersOf
+from puzzle.core.arguments import wholeNumber
+from puzzle.core.array import GPUArray, Shape, numbersIn, upload, wrapForeign
+from puzzle.core.configurable import parametersOf
+from puzzle.core.host_copy import hostValues
+from puzzle.core.nesting import isNest
+from puzzle.core.notices import warnOnce
 from puzzle.cost.cost import Cost
-from puzzle.device.array import GPUArray, Shape, numbersIn, upload, wrapForeign
-from puzzle.device.host_copy import hostValues
 from puzzle.errors import CostError, DivergenceError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.fused import ElementwiseKernel
 from puzzle.kernels.portable import asType
 from puzzle.kernels.softmax import LABEL_TYPE
 from puzzle.kernels.vector import bestClasses, countMistakes, total
-from puzzle.nesting import isNest
-from puzzle.notices import warnOnce
 
 TARGETS_CHECKED_AT_ONCE = 1 << 22
 METHODS = ("calcGrad", "calcError", "checkDataShape", "getBatchsize", "reset")

@@ -2,8 +2,8 @@ import math
 
 import numpy as np
 
+from puzzle.core.array import GPUArray, Shape
 from puzzle.cost.array_cost import MeanCost
-from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import CostError
 from puzzle.kernels.formula import Value, exp, log1p, maximum
 from puzzle.kernels.fused import elementwise

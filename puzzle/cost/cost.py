@@ -2,8 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.configurable import Configurable
-from puzzle.device.array import (
+from puzzle.core.array import (
     GPUArray,
     checkPlaced,
     dataToRead,
@@ -14,18 +13,19 @@ from puzzle.device.array import (
     upload,
     wrapForeign,
 )
-from puzzle.device.devices import currentDevice
-from puzzle.device.host_copy import hostValues
-from puzzle.device.recording import launch
+from puzzle.core.configurable import Configurable
+from puzzle.core.devices import currentDevice
+from puzzle.core.host_copy import hostValues
+from puzzle.core.nesting import arraysIn, lengthOf, mapArrays
+from puzzle.core.notices import warnOnce
+from puzzle.core.origins import markGradient
+from puzzle.core.recording import launch
 from puzzle.errors import CostError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.softmax import LABEL_TYPE
-from puzzle.nesting import arraysIn, lengthOf, mapArrays
-from puzzle.notices import warnOnce
 from puzzle.ops.ranges import sourceOfProbabilities
-from puzzle.origins import markGradient
 
 
 class Cost(Configurable):

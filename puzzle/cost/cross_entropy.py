@@ -2,14 +2,14 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.core.array import GPUArray, upload
+from puzzle.core.notices import warn, warnOnce
+from puzzle.core.row_labels import isPandas
 from puzzle.cost.array_cost import ClassCost
-from puzzle.device.array import GPUArray, upload
 from puzzle.errors import CostError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.portable import asType, widened
 from puzzle.kernels.softmax import crossEntropy
-from puzzle.notices import warn, warnOnce
-from puzzle.row_labels import isPandas
 
 
 class CrossEntropy(ClassCost):

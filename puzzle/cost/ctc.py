@@ -2,15 +2,15 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.arguments import wholeNumber
+from puzzle.core.arguments import wholeNumber
+from puzzle.core.array import GPUArray, Shape, to_gpu
+from puzzle.core.nesting import isNest, shapesOf, zerosLike
 from puzzle.cost.array_cost import ArrayCost, checkLabels
-from puzzle.device.array import GPUArray, Shape, to_gpu
 from puzzle.errors import CostError
 from puzzle.kernels.ctc import ctcLoss
 from puzzle.kernels.portable import asType
 from puzzle.kernels.vector import total
 from puzzle.modules.routing import unconverted
-from puzzle.nesting import isNest, shapesOf, zerosLike
 
 
 class CTC(ArrayCost):

@@ -1,8 +1,8 @@
 import numpy as np
 
-from puzzle.arguments import wholeNumber
+from puzzle.core.arguments import wholeNumber
+from puzzle.core.array import GPUArray, Shape
 from puzzle.cost.array_cost import ArrayCost, checkClasses
-from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import CostError
 from puzzle.kernels.softmax import divergence
 from puzzle.kernels.vector import total

@@ -2,15 +2,15 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.core.array import GPUArray, Shape
+from puzzle.core.nesting import isNest, shapesOf
 from puzzle.cost.array_cost import ArrayCost
-from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import CostError
 from puzzle.kernels.broadcast import repeatTo, sumOver
 from puzzle.kernels.formula import Value, maximum, sign, where
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.portable import asType, widened
 from puzzle.kernels.vector import total
-from puzzle.nesting import isNest, shapesOf
 
 
 @elementwise

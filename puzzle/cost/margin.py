@@ -4,9 +4,9 @@ from enum import StrEnum
 
 import numpy as np
 
-from puzzle.arguments import oneOf
+from puzzle.core.arguments import oneOf
+from puzzle.core.array import GPUArray, Shape
 from puzzle.cost.array_cost import ClassCost, MeanCost
-from puzzle.device.array import GPUArray, Shape
 from puzzle.errors import CostError
 from puzzle.kernels.formula import Value, maximum
 from puzzle.kernels.fused import elementwise

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from puzzle.console import sayAside
-from puzzle.ctrl_c import heedingCtrlC
+from puzzle.core.console import sayAside
+from puzzle.core.ctrl_c import heedingCtrlC
 from puzzle.datasets.cache_file import Fill, cacheInMemory, isCache, openCache, writeCache
 from puzzle.datasets.holders import checkConvertible
 from puzzle.datasets.reading import reading

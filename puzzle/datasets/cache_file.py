@@ -16,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from puzzle.ctrl_c import holdingCtrlC
+from puzzle.core.ctrl_c import holdingCtrlC
 from puzzle.errors import DatasetError
 
 if TYPE_CHECKING:

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puzzle.arguments import wholeNumber
+from puzzle.core.arguments import wholeNumber
+from puzzle.core.images import readImage
 from puzzle.datasets.bundles import Bundle, Folder, Tar, Zip
 from puzzle.datasets.cache import CachingLoader, samplesFrom
 from puzzle.datasets.cache_file import Writer, textsOf
 from puzzle.errors import DatasetError
-from puzzle.images import readImage
 
 if TYPE_CHECKING:
     import h5py

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.core.notices import warn
+from puzzle.core.row_labels import columnsOf, warnOfOtherOrder
 from puzzle.errors import DatasetError
-from puzzle.notices import warn
-from puzzle.row_labels import columnsOf, warnOfOtherOrder
 
 
 def countSamples(owner: object, data: Any, labels: Any = None) -> int:

@@ -12,13 +12,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from puzzle.arguments import realNumber, wholeNumber
+from puzzle.core.arguments import realNumber, wholeNumber
+from puzzle.core.array import allocate
+from puzzle.core.extras import importExtra
+from puzzle.core.images import readImage
 from puzzle.datasets.image_files import OWNER, picturesByClass
 from puzzle.datasets.transforms import IMAGENET_MEAN, IMAGENET_STD, Preparation
-from puzzle.device.array import allocate
 from puzzle.errors import DatasetError
-from puzzle.extras import importExtra
-from puzzle.images import readImage
 from puzzle.kernels.random import RandomGenerator, globalRng
 
 MOST_LISTED = 20
@@ -178,7 +178,7 @@ def _onAllCores(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """Pillow lets go of the interpreter while it decodes and resizes."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from puzzle.kernels.cpu.threads import threadCount
+    from puzzle.backends.cpu.threads import threadCount
 
     pool = ThreadPoolExecutor(threadCount())
     try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from puzzle.arguments import wholeNumber
+from puzzle.core.arguments import wholeNumber
 from puzzle.datasets.cache import CachingLoader
 from puzzle.datasets.cache_file import Writer, textsOf
 from puzzle.datasets.imdb_files import MOST_VOCABULARY, findFiles, readReviews, readWordIndex

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from puzzle.arguments import realNumber, wholeNumber
+from puzzle.core.arguments import realNumber, wholeNumber
+from puzzle.core.row_labels import isPandas
 from puzzle.datasets.holders import checkConvertible, countSamples, withColumnsAlike
 from puzzle.datasets.workers import Workers
 from puzzle.errors import DatasetError
-from puzzle.row_labels import isPandas
 
 
 class Transformer:

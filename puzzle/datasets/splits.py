@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.arguments import realNumber, wholeNumber
+from puzzle.core.arguments import realNumber, wholeNumber
+from puzzle.core.array import GPUArray
 from puzzle.datasets.holders import checkConvertible, countSamples
-from puzzle.device.array import GPUArray
 from puzzle.errors import DatasetError
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.arguments import realNumber, several, wholeNumber
+from puzzle.core.arguments import realNumber, several, wholeNumber
+from puzzle.core.extras import importExtra
 from puzzle.errors import DatasetError, ModuleError
-from puzzle.extras import importExtra
 
 IMAGENET_MEAN = 0.485, 0.456, 0.406
 IMAGENET_STD = 0.229, 0.224, 0.225

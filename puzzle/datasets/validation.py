@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.console import say
+from puzzle.core.console import say
+from puzzle.core.row_labels import warnOfOtherOrder
 from puzzle.datasets.splits import classesOf
 from puzzle.errors import DatasetError
 from puzzle.handlers import Calculator
 from puzzle.modules import Module
-from puzzle.row_labels import warnOfOtherOrder
 from puzzle.statistics import Confusion, confusion
 
 

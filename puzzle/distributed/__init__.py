@@ -3,6 +3,6 @@
 from puzzle.distributed.grid import runGrid
 from puzzle.distributed.joining import world
 from puzzle.errors import DistributedError
-from puzzle.ranks import Communicator, NodeInfo
+from puzzle.optimizers.ranks import Communicator, NodeInfo
 
 __all__ = ["Communicator", "DistributedError", "NodeInfo", "runGrid", "world"]

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from puzzle.arguments import integers, wholeNumber
-from puzzle.console import Outlet
-from puzzle.device.devices import chooseDefault, currentDevice, gpu
+from puzzle.core.arguments import integers, wholeNumber
+from puzzle.core.console import Outlet
+from puzzle.core.devices import chooseDefault, currentDevice, gpu
+from puzzle.core.extras import importExtra
 from puzzle.distributed.joining import world
 from puzzle.errors import DistributedError, MissingExtraError
-from puzzle.extras import importExtra
-from puzzle.handlers.interrupts import Interrupts
-from puzzle.ranks import NodeInfo
+from puzzle.optimizers.ranks import NodeInfo
+from puzzle.training.interrupts import Interrupts
 
 OWNER = "runGrid"
 

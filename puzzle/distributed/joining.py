@@ -9,12 +9,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from puzzle import settings
+from puzzle.core import settings
+from puzzle.core.extras import importExtra
+from puzzle.core.notices import warn
 from puzzle.distributed.mpi import MpiCommunicator, letOutputThrough
 from puzzle.errors import DistributedError
-from puzzle.extras import importExtra
-from puzzle.notices import warn
-from puzzle.ranks import ALONE, Communicator
+from puzzle.optimizers.ranks import ALONE, Communicator
 
 OWNER = "puzzle.distributed.world"
 SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
@@ -67,7 +67,7 @@ def _tellOfIdleCores() -> None:
 
 
 def _shareHost(mpi: Any) -> None:
-    from puzzle.kernels.cpu.threads import allowedCores, cgroupQuotas, threadCount
+    from puzzle.backends.cpu.threads import allowedCores, cgroupQuotas, threadCount
 
     host = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
     masks = host.allgather(allowedCores())

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from puzzle import errors
-from puzzle.console import Outlet, sayAside
-from puzzle.device.array import GPUArray, addressOf, writable
-from puzzle.device.devices import CPU
+from puzzle.core.array import GPUArray, addressOf, writable
+from puzzle.core.console import Outlet, sayAside
+from puzzle.core.devices import CPU
 from puzzle.errors import DistributedError
-from puzzle.ranks import MOST_AT_ONCE, Communicator
+from puzzle.optimizers.ranks import MOST_AT_ONCE, Communicator
 
 T = TypeVar("T")
 

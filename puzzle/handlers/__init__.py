@@ -1,10 +1,10 @@
 """Running a net over data, batch by batch."""
 
 from puzzle.errors import HandlerError
-from puzzle.handlers.calculator import Calculator
-from puzzle.handlers.handler import Handler
-from puzzle.handlers.history import History
-from puzzle.handlers.trainer import Trainer
-from puzzle.handlers.validator import Validator
+from puzzle.training.calculator import Calculator
+from puzzle.training.handler import Handler
+from puzzle.training.history import History
+from puzzle.training.trainer import Trainer
+from puzzle.training.validator import Validator
 
 __all__ = ["Calculator", "Handler", "HandlerError", "History", "Trainer", "Validator"]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, permuted, readable, writable
+from puzzle.core.array import GPUArray, permuted, readable, writable
 from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.matrix import batchedMatmul
 from puzzle.kernels.portable import portable

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, checkPlaced, copyInto, readable, writable
+from puzzle.core.array import GPUArray, checkPlaced, copyInto, readable, writable
 from puzzle.kernels.repeating import repeatable
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, readable, writable
+from puzzle.core.array import GPUArray, Shape, readable, writable
 from puzzle.kernels.layout import emptyChannelsLast
 from puzzle.kernels.portable import portable
 from puzzle.kernels.repeating import repeatable

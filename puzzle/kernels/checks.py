@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, checkPlaced, countWrite, isContiguous, overlap
+from puzzle.core.array import GPUArray, Shape, checkPlaced, countWrite, isContiguous, overlap
 from puzzle.errors import ArrayError
 
 

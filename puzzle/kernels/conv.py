@@ -7,8 +7,8 @@ from enum import StrEnum
 
 import numpy as np
 
-from puzzle import settings
-from puzzle.device.array import GPUArray, Shape, allocate, readable, to_gpu, writable
+from puzzle.core import settings
+from puzzle.core.array import GPUArray, Shape, allocate, readable, to_gpu, writable
 from puzzle.errors import ArrayError
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectOutput, expectPerMap, floatType

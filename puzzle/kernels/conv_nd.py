@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, allocate, dataToRead, permuted, readable, wrap, writable
+from puzzle.core.array import GPUArray, Shape, allocate, dataToRead, permuted, readable, wrap, writable
 from puzzle.kernels.conv import ConvAlgo, Convolution, conv2d, conv2dBackward
 from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.layout import asImages, asRows, channelsLast, emptyChannelsLast, fromImages

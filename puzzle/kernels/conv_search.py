@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from puzzle import settings
-from puzzle.device.array import Shape, allocate, to_gpu
-from puzzle.device.devices import CPU, currentDevice
-from puzzle.device.pool import memoryPool
+from puzzle.core import settings
+from puzzle.core.array import Shape, allocate, to_gpu
+from puzzle.core.devices import CPU, currentDevice
+from puzzle.core.pool import memoryPool
 from puzzle.kernels.conv import NO_WINNER, WINNER_TYPE, ConvAlgo, Convolution, conv2d, conv2dBackward
 from puzzle.kernels.conv_nd import ConvolutionND
 from puzzle.kernels.dispatch import DOUBLE, SINGLE, tunedPathIsOn, tunedVersion

@@ -1,6 +1,6 @@
 """The whole backward pass of a fully connected layer and its ReLU, as one operation: small nets notice each call."""
 
-from puzzle.device.array import GPUArray, allocate
+from puzzle.core.array import GPUArray, allocate
 from puzzle.kernels.checks import expect, expectOutput
 from puzzle.kernels.dispatch import tunableInAnyType
 from puzzle.kernels.matrix import multiplyInto, sumColumnsInto

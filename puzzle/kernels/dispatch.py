@@ -10,9 +10,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from puzzle import settings
-from puzzle.device.array import GPUArray, misplaced
-from puzzle.device.devices import CPU, Device, currentDevice
+from puzzle.core import settings
+from puzzle.core.array import GPUArray, misplaced
+from puzzle.core.devices import CPU, Device, currentDevice
 from puzzle.errors import PuzzleError
 from puzzle.kernels.repeating import repeatable
 
@@ -36,7 +36,7 @@ def tunedPathObstacle(device: Device) -> str | None:
     if device is not CPU:
         return None
 
-    from puzzle.kernels.cpu.library import obstacle  # Late, to keep `import puzzle` quick.
+    from puzzle.backends.cpu.library import obstacle  # Late, to keep `import puzzle` quick.
 
     token = awaitingKernels.set(True)
     try:
@@ -77,13 +77,13 @@ def portableKernels() -> Iterator[None]:
 
 @functools.cache
 def tunedVersion(kind: str, family: str, name: str) -> Any:
-    """A function of `kernels/<kind>/<family>.py`, or None."""
-    module = f"puzzle.kernels.{kind}.{family}"
+    """A function of `backends/<kind>/<family>.py`, or None."""
+    module = f"puzzle.backends.{kind}.{family}"
     return getattr(importlib.import_module(module), name, None) if importlib.util.find_spec(module) else None
 
 
 def tunable(portable: Callable[P, R]) -> Callable[P, R]:
-    """Marks the portable version of an operation whose tuned twins have its name, in `kernels/<device>/<same file>`.
+    """Marks the portable version of an operation whose tuned twins have its name, in `backends/<device>/<same file>`.
 
     All take checked, positional arguments. A twin runs when no array is float64 or empty, and may decline by
     returning NotImplemented. Only those for CUDA take float16; for the others it is widened, and copied

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, addressOf, checkPlaced, countWrite, formOf, overlap, readable, writable
-from puzzle.device.devices import CPU, currentDevice
+from puzzle.core.array import GPUArray, addressOf, checkPlaced, countWrite, formOf, overlap, readable, writable
+from puzzle.core.devices import CPU, currentDevice
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
 from puzzle.kernels.dispatch import DOUBLE, HALF, SINGLE, tunedPathIsOn, tunedVersion

@@ -6,7 +6,7 @@ scaled and shifted. Statistics are (N, groups); scale and bias hold a value for 
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, allocate, readable, to_gpu, writable
+from puzzle.core.array import GPUArray, allocate, readable, to_gpu, writable
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import tunable

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, readable, to_gpu, writable
-from puzzle.device.host_copy import hostValues
+from puzzle.core.array import GPUArray, Shape, readable, to_gpu, writable
+from puzzle.core.host_copy import hostValues
 from puzzle.kernels.checks import checkPositions
 from puzzle.kernels.dispatch import tunedVersion
 from puzzle.kernels.portable import portable

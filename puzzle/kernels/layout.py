@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, allocate, isContiguous, permuted, readable, writable
+from puzzle.core.array import GPUArray, Shape, allocate, isContiguous, permuted, readable, writable
 from puzzle.kernels.dispatch import SINGLE, tunable
 
 

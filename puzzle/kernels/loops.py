@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, isContiguous
+from puzzle.core.array import GPUArray, isContiguous
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.formula import OPERATIONS, Formula, Operation, comparesIntegers
 from puzzle.kernels.fused import Argument

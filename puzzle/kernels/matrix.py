@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, allocate, readable, writable
+from puzzle.core.array import GPUArray, allocate, readable, writable
 from puzzle.errors import ArrayError
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectOutput, floatType

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, allocate, readable, to_gpu
+from puzzle.core.array import GPUArray, Shape, allocate, readable, to_gpu
 from puzzle.errors import ArrayError
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectPerMap, floatType

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, allocate, readable, to_gpu
+from puzzle.core.array import GPUArray, allocate, readable, to_gpu
 from puzzle.kernels.checks import expect, expectPerMap
 from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.norm import checkPerMap, normalize, normalizeBackward, sumGradients

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, readable, to_gpu, upload
+from puzzle.core.array import GPUArray, Shape, readable, to_gpu, upload
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import tunable

@@ -5,7 +5,7 @@ A volume is pooled within each depth, and then across the depths.
 
 import math
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape
 from puzzle.kernels.layout import asImages, fromImages
 from puzzle.kernels.pool import avgPool2d, avgPool2dBackward, maxPool2d, maxPool2dBackward
 from puzzle.kernels.window import WindowND

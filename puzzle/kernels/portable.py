@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, isContiguous, readable, upload, wrap
-from puzzle.device.storage import Storage
+from puzzle.core.array import GPUArray, isContiguous, readable, upload, wrap
+from puzzle.core.storage import Storage
 from puzzle.kernels.dispatch import HALF, SINGLE
 from puzzle.kernels.layout import isChannelsLast
 from puzzle.kernels.repeating import repeatable

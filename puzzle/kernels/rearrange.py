@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, allocate, isContiguous, readable, writable
+from puzzle.core.array import GPUArray, Shape, allocate, isContiguous, readable, writable
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
 from puzzle.kernels.dispatch import tunableInAnyType

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from puzzle.device.array import GPUArray, allocate, isContiguous, permuted
-from puzzle.device.devices import CPU, currentDevice
+from puzzle.core.array import GPUArray, allocate, isContiguous, permuted
+from puzzle.core.devices import CPU, currentDevice
 from puzzle.kernels.dispatch import SINGLE, tunable, tunedPathIsOn
 from puzzle.kernels.fused import ElementwiseKernel
 from puzzle.kernels.layout import contiguous

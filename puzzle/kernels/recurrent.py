@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from puzzle.device.array import GPUArray, Shape, copyInto, permuted
+from puzzle.core.array import GPUArray, Shape, copyInto, permuted
 from puzzle.errors import ArrayError
 from puzzle.kernels.formula import Value, exp, tanh, where
 from puzzle.kernels.fused import ElementwiseKernel, elementwise

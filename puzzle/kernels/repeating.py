@@ -6,8 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from puzzle.device.array import GPUArray
-from puzzle.device.recording import currentRecording, spoil
+from puzzle.core.array import GPUArray
+from puzzle.core.recording import currentRecording, spoil
 from puzzle.errors import ArrayError, ModuleError
 
 P = ParamSpec("P")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from puzzle.device.array import Shape
+from puzzle.core.array import Shape
 from puzzle.kernels.indexing import sumRuns
 from puzzle.kernels.portable import portable
 from puzzle.kernels.sums import product, summed, sumType

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, to_gpu, upload
-from puzzle.device.devices import CPU, currentDevice
+from puzzle.core.array import GPUArray, to_gpu, upload
+from puzzle.core.devices import CPU, currentDevice
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.formula import Value, maximum, minimum, where
 from puzzle.kernels.fused import elementwise

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, dataToRead, readable, to_gpu
-from puzzle.device.devices import CPU
-from puzzle.device.recording import launch
+from puzzle.core.array import GPUArray, dataToRead, readable, to_gpu
+from puzzle.core.devices import CPU
+from puzzle.core.recording import launch
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import tunable

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from puzzle.device.array import Shape
+from puzzle.core.array import Shape
 
 LONGEST_RUN = 1024  # That many equal terms are within 2e-5 of their sum.
 DEEPEST_PRODUCT = 4096  # BLAS keeps several sums for each result.

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, allocate, isContiguous, readable, to_gpu, writable
-from puzzle.device.devices import CPU
-from puzzle.device.host_copy import derive
+from puzzle.core.array import GPUArray, allocate, isContiguous, readable, to_gpu, writable
+from puzzle.core.devices import CPU
+from puzzle.core.host_copy import derive
 from puzzle.kernels.checks import checkPositions
 from puzzle.kernels.dispatch import tunable
 from puzzle.kernels.formula import Value, where

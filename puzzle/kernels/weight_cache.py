@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from puzzle.device.array import GPUArray, addressOf
-from puzzle.device.recording import currentRecording, spoil
-from puzzle.nesting import arraysIn
+from puzzle.core.array import GPUArray, addressOf
+from puzzle.core.nesting import arraysIn
+from puzzle.core.recording import currentRecording, spoil
 
 
 class WeightCache:

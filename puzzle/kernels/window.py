@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from puzzle.device.array import Shape
+from puzzle.core.array import Shape
 from puzzle.errors import ArrayError
 
 Pair = tuple[int, int]

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from puzzle.core.extras import importExtra
 from puzzle.errors import CheckpointError
-from puzzle.extras import importExtra
 
 OWNER = "pretrained"
 CONFIG, WEIGHTS = "config.json", "model.safetensors"

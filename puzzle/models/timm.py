@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.arguments import wholeNumber
 from puzzle.checkpoint.tensors import fill, listed, readTensors
 from puzzle.containers import Sequential
+from puzzle.core.arguments import wholeNumber
+from puzzle.core.notices import warn
 from puzzle.errors import CheckpointError, ModuleError
 from puzzle.models.hub import CONFIG, OWNER, WEIGHTS, fileOf, readConfig
 from puzzle.models.resnet import chain, residual
 from puzzle.modules import Activation, BatchNorm2D, Conv2D, GlobalAvgPool, Linear, MaxPool2D, Module, relu
-from puzzle.notices import warn
 from puzzle.variable import weightsAboutToBeLoaded
 
 # Other members of the family differ in ways that their weights do not all show.

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, ClassVar
 
-from puzzle.arguments import oneOf
+from puzzle.core.arguments import oneOf
 from puzzle.errors import ModuleError
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.pointwise import PointwiseModule

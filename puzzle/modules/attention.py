@@ -3,15 +3,15 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.arguments import realNumber, wholeNumber
-from puzzle.device.array import GPUArray, Shape, numbersIn, to_gpu
+from puzzle.core.arguments import realNumber, wholeNumber
+from puzzle.core.array import GPUArray, Shape, numbersIn, to_gpu
+from puzzle.core.nesting import isNest
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.random import globalRng
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.layer import Layer, plainShapes, valuesToCheck
 from puzzle.modules.transient import Transient
-from puzzle.nesting import isNest
 from puzzle.ops.attention import Attend, Project, asFourAxes
 from puzzle.ops.dense import Dense
 from puzzle.plan.trace import Array

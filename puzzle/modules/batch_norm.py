@@ -4,16 +4,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from puzzle.arguments import realNumber, wholeNumber
 from puzzle.checkpoint.limits import reserveWeights
-from puzzle.device.array import GPUArray, Shape, allocate
-from puzzle.device.host_copy import hostValues
+from puzzle.core.arguments import realNumber, wholeNumber
+from puzzle.core.array import GPUArray, Shape, allocate
+from puzzle.core.host_copy import hostValues
+from puzzle.core.notices import isFirstTime, warn
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels.scaling import lossScale
 from puzzle.modules.normalizer import Normalizer
 from puzzle.modules.transient import Transient
-from puzzle.notices import isFirstTime, warn
 from puzzle.ops.batch_norm import BatchNorm as BatchNormOp
 from puzzle.plan.trace import Array
 from puzzle.variable import aboutToBeLoaded

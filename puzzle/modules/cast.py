@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puzzle.arguments import oneOf
-from puzzle.device.array import GPUArray, numbersIn, upload
+from puzzle.core.arguments import oneOf
+from puzzle.core.array import GPUArray, numbersIn, upload
+from puzzle.core.nesting import isNest
 from puzzle.errors import ModuleError
 from puzzle.modules.pointwise import SameShapeModule
-from puzzle.nesting import isNest
 from puzzle.ops.pointwise import Convert
 from puzzle.plan.trace import Array
 

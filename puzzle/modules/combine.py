@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from puzzle.arguments import integer
-from puzzle.device.array import Shape
+from puzzle.core.arguments import integer
+from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.rearrange import axisIndex
 from puzzle.modules.layer import Layer, plainShapes

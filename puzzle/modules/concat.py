@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from puzzle.arguments import integer, integers, several, wholeNumber
-from puzzle.device.array import Shape
+from puzzle.core.arguments import integer, integers, several, wholeNumber
+from puzzle.core.array import Shape
 from puzzle.kernels.rearrange import axisIndex, joinedShape, withSize
 from puzzle.modules.layer import Layer, SingleOpLayer
 from puzzle.ops.arrange import Cut, Join, Pad

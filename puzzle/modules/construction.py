@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from puzzle.configurable import parametersOf, signatureOf
+from puzzle.core.configurable import parametersOf, signatureOf
+from puzzle.core.notices import warn
 from puzzle.errors import ModuleError
-from puzzle.notices import warn
 from puzzle.variable import weightsAboutToBeLoaded
 
 if TYPE_CHECKING:

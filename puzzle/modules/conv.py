@@ -4,8 +4,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from puzzle.arguments import perAxis, wholeNumber
-from puzzle.device.array import Shape
+from puzzle.core.arguments import perAxis, wholeNumber
+from puzzle.core.array import Shape
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.conv import ConvAlgo
 from puzzle.kernels.conv_nd import ConvolutionND, convolutionOf

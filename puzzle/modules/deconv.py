@@ -1,8 +1,8 @@
 import math
 from typing import Any
 
-from puzzle.arguments import perAxis
-from puzzle.device.array import Shape
+from puzzle.core.arguments import perAxis
+from puzzle.core.array import Shape
 from puzzle.kernels.rearrange import Margins
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.conv import Extent, FilterBank

@@ -2,8 +2,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.arguments import realNumber
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.arguments import realNumber
+from puzzle.core.array import GPUArray, Shape
 from puzzle.gpuarray import empty
 from puzzle.kernels.random import RandomGenerator, globalRng
 from puzzle.modules.pointwise import PointwiseModule

@@ -3,14 +3,14 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.arguments import wholeNumber
-from puzzle.device.array import GPUArray, Shape, numbersIn, to_gpu
+from puzzle.core.arguments import wholeNumber
+from puzzle.core.array import GPUArray, Shape, numbersIn, to_gpu
+from puzzle.core.nesting import isNest
 from puzzle.errors import ModuleError
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.layer import LearningSwitch, valuesToCheck
 from puzzle.modules.routing import unconverted
 from puzzle.modules.weighted import WeightedModule
-from puzzle.nesting import isNest
 from puzzle.ops.indexing import LookUp
 from puzzle.plan.dry import DryTrace
 from puzzle.plan.trace import Array

@@ -1,8 +1,8 @@
 import math
 from enum import StrEnum
 
-from puzzle.arguments import oneOf, wholeNumber
-from puzzle.device.array import Shape
+from puzzle.core.arguments import oneOf, wholeNumber
+from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule

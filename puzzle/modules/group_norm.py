@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from puzzle.arguments import several, wholeNumber
 from puzzle.checkpoint.limits import reserveWeights
-from puzzle.device.array import Shape
+from puzzle.core.arguments import several, wholeNumber
+from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.modules.normalizer import Normalizer
 from puzzle.ops.group_norm import Standardize

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from puzzle.arguments import realNumber
 from puzzle.checkpoint.limits import reserveWeights
-from puzzle.device.array import Shape
+from puzzle.core.arguments import realNumber
+from puzzle.core.array import Shape
+from puzzle.core.notices import warn
 from puzzle.errors import ModuleError
-from puzzle.notices import warn
 from puzzle.variable import aboutToBeLoaded
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 from typing import Any
 
-from puzzle.arguments import integer, wholeNumber
-from puzzle.device.array import Shape
+from puzzle.core.arguments import integer, wholeNumber
+from puzzle.core.array import Shape
 from puzzle.modules.layer import SingleOpLayer
 from puzzle.modules.transient import Transient
 from puzzle.ops.indexing import TopK

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, valuesOf
-from puzzle.nesting import arraysIn, shapesOf
-from puzzle.notices import warnOnce
-from puzzle.origins import markGradient, markOutput, outputBehind
+from puzzle.core.array import GPUArray, valuesOf
+from puzzle.core.nesting import arraysIn, shapesOf
+from puzzle.core.notices import warnOnce
+from puzzle.core.origins import markGradient, markOutput, outputBehind
 
 if TYPE_CHECKING:
     from puzzle.modules.module import Module

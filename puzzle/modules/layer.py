@@ -6,13 +6,13 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape
-from puzzle.device.host_copy import hostValues
+from puzzle.core.array import GPUArray, Shape
+from puzzle.core.host_copy import hostValues
+from puzzle.core.nesting import arraysIn
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.blend import blendInto
 from puzzle.modules.module import Module
 from puzzle.modules.transient import Transient
-from puzzle.nesting import arraysIn
 from puzzle.ops.op import Op, Spec
 from puzzle.plan.dry import DryTrace
 from puzzle.plan.trace import Array

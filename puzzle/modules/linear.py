@@ -1,7 +1,7 @@
 import math
 
-from puzzle.arguments import wholeNumber
-from puzzle.device.array import Shape
+from puzzle.core.arguments import wholeNumber
+from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule

@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from puzzle.arguments import realNumber, wholeNumber
-from puzzle.device.array import Shape
+from puzzle.core.arguments import realNumber, wholeNumber
+from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.local_norm import Neighbourhood, Response
 from puzzle.modules.pointwise import SameShapeModule

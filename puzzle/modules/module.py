@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from puzzle import registry, settings
+from puzzle import registry
 from puzzle.checkpoint import hdf as files
 from puzzle.checkpoint.blueprint import describe
 from puzzle.checkpoint.state import loadState, saveNet
-from puzzle.columns import Columns, hasColumns
-from puzzle.configurable import Configurable
-from puzzle.device.array import GPUArray, allocate, misplaced, moveInto, numbersIn, to_gpu, upload, wrapForeign
-from puzzle.device.devices import currentDevice
+from puzzle.core import settings
+from puzzle.core.array import GPUArray, allocate, misplaced, moveInto, numbersIn, to_gpu, upload, wrapForeign
+from puzzle.core.columns import Columns, hasColumns
+from puzzle.core.configurable import Configurable
+from puzzle.core.devices import currentDevice
+from puzzle.core.nesting import arraysIn, mapArrays, shapesOf, zerosLike
+from puzzle.core.notices import warn, warnOnce
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.random import globalRng
@@ -32,9 +35,7 @@ from puzzle.modules.state import assignWeight, expose, exposeAgain, fittedStatis
 from puzzle.modules.summary import Summary, summaryOf
 from puzzle.modules.tracing import dryRun
 from puzzle.modules.transient import Transient
-from puzzle.nesting import arraysIn, mapArrays, shapesOf, zerosLike
 from puzzle.node import Node
-from puzzle.notices import warn, warnOnce
 from puzzle.ops.op import currentTrace
 from puzzle.plan.trace import Array
 from puzzle.variable import Variable

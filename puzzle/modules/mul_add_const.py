@@ -1,4 +1,4 @@
-from puzzle.arguments import anyNumber
+from puzzle.core.arguments import anyNumber
 from puzzle.modules.pointwise import PointwiseModule
 from puzzle.ops.pointwise import Affine
 from puzzle.plan.trace import Array

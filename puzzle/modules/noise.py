@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from puzzle.arguments import anyNumber, oneOf
+from puzzle.core.arguments import anyNumber, oneOf
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import empty
 from puzzle.kernels.random import RandomGenerator, globalRng

@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from puzzle.arguments import realNumber
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.arguments import realNumber
+from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.norm import statisticsType

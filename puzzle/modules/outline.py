@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from puzzle.tables import plain
+from puzzle.core.tables import plain
 
 if TYPE_CHECKING:
     from puzzle.modules.module import Module

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
-from puzzle.notices import isFirstTime, warn, warnOnce, wasTold
+from puzzle.core.notices import isFirstTime, warn, warnOnce, wasTold
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import ClassVar
 
-from puzzle.arguments import anyNumber, oneOf, several
-from puzzle.device.array import Shape
+from puzzle.core.arguments import anyNumber, oneOf, several
+from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.rearrange import Margins, paddedShape
 from puzzle.modules.layer import SingleOpLayer

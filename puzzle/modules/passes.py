@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puzzle.configurable import parametersOf
-from puzzle.device.array import GPUArray, upload
-from puzzle.device.devices import currentDevice
+from puzzle.core.array import GPUArray, upload
+from puzzle.core.configurable import parametersOf
+from puzzle.core.devices import currentDevice
+from puzzle.core.nesting import arraysIn, mapArrays, pin, shapesOf
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.portable import asType
 from puzzle.kernels.random import globalRng
 from puzzle.modules.last_call import isNested
 from puzzle.modules.ownership import tellOfUnreadVariables
-from puzzle.nesting import arraysIn, mapArrays, pin, shapesOf
 from puzzle.ops.op import Interning, Op, currentTrace
 from puzzle.plan.fuse import NOTHING
 from puzzle.plan.reverse import Record, Reverse

@@ -1,7 +1,7 @@
 from enum import StrEnum
 
-from puzzle.arguments import oneOf, realNumber
-from puzzle.device.array import Shape
+from puzzle.core.arguments import oneOf, realNumber
+from puzzle.core.array import Shape
 from puzzle.kernels.scaling import lossScale
 from puzzle.modules.pointwise import SameShapeModule
 from puzzle.ops.pointwise import Penalize

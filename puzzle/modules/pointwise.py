@@ -1,9 +1,9 @@
 """What modules that keep their input's shape share."""
 
-from puzzle.device.array import Shape
+from puzzle.core.array import Shape
+from puzzle.core.notices import warn
 from puzzle.errors import ModuleError
 from puzzle.modules.layer import Layer
-from puzzle.notices import warn
 
 
 class SameShapeModule(Layer):

@@ -1,7 +1,7 @@
 from typing import Any, ClassVar
 
-from puzzle.arguments import perAxis
-from puzzle.device.array import Shape
+from puzzle.core.arguments import perAxis
+from puzzle.core.array import Shape
 from puzzle.kernels.window import WindowND, windowOver
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.conv import Extent

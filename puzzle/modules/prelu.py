@@ -1,8 +1,8 @@
 import numpy as np
 
-from puzzle.arguments import wholeNumber
 from puzzle.checkpoint.limits import reserveWeights
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.arguments import wholeNumber
+from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.modules.passes import PlainPass
 from puzzle.modules.pointwise import SameShapeModule

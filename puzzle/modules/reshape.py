@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from puzzle.arguments import integers
-from puzzle.device.array import Shape
+from puzzle.core.arguments import integers
+from puzzle.core.array import Shape
+from puzzle.core.notices import warnOnce
 from puzzle.errors import ModuleError
 from puzzle.modules.layer import Layer
-from puzzle.notices import warnOnce
 from puzzle.ops import arrange
 from puzzle.plan.trace import Array
 

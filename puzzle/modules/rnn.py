@@ -3,9 +3,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from puzzle.arguments import oneOf, realNumber, wholeNumber
 from puzzle.checkpoint.limits import reserveWeights
-from puzzle.device.array import GPUArray, Shape, overlap
+from puzzle.core.arguments import oneOf, realNumber, wholeNumber
+from puzzle.core.array import GPUArray, Shape, overlap
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.random import globalRng

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.arguments import integer, wholeNumber
-from puzzle.device.array import GPUArray, Shape, numbersIn, to_gpu
-from puzzle.device.pool import MemoryPool
+from puzzle.core.arguments import integer, wholeNumber
+from puzzle.core.array import GPUArray, Shape, numbersIn, to_gpu
+from puzzle.core.nesting import arraysIn
+from puzzle.core.pool import MemoryPool
 from puzzle.errors import ModuleError
 from puzzle.kernels.vector import addAll
 from puzzle.modules.layer import Layer, plainShapes
-from puzzle.nesting import arraysIn
 from puzzle.plan.trace import Array
 
 

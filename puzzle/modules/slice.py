@@ -1,6 +1,6 @@
 from typing import Any, Self
 
-from puzzle.device.array import Shape, basicIndex
+from puzzle.core.array import Shape, basicIndex
 from puzzle.errors import ModuleError
 from puzzle.modules.layer import SingleOpLayer
 from puzzle.ops.arrange import TakePart

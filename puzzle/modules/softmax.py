@@ -1,8 +1,8 @@
 from typing import Any
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape
+from puzzle.core.notices import warnOnce
 from puzzle.modules.pointwise import SameShapeModule
-from puzzle.notices import warnOnce
 from puzzle.ops.softmax import Softmax
 from puzzle.plan.trace import Array
 

@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from puzzle.arguments import integers, several
-from puzzle.device.array import Shape
+from puzzle.core.arguments import integers, several
+from puzzle.core.array import Shape
 from puzzle.modules.layer import Layer
 from puzzle.ops.resample import Warp
 from puzzle.plan.trace import Array

@@ -6,13 +6,13 @@ import inspect
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from puzzle.device.array import GPUArray, Shape, numbersIn, upload, wrapForeign
+from puzzle.core.array import GPUArray, Shape, numbersIn, upload, wrapForeign
+from puzzle.core.notices import warnOnce
+from puzzle.core.row_labels import isPandas
 from puzzle.errors import ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.portable import asType
-from puzzle.notices import warnOnce
 from puzzle.ops.op import currentTrace
-from puzzle.row_labels import isPandas
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from puzzle.core.tables import plain, table
 from puzzle.modules.outline import shapeText
 from puzzle.modules.tracing import checkedShapes, partsIn, traced
-from puzzle.tables import plain, table
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:

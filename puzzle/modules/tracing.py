@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puzzle.arguments import wholeNumber
+from puzzle.core.arguments import wholeNumber
+from puzzle.core.nesting import shapesOf
+from puzzle.core.tolerance import tolerating
 from puzzle.errors import ModuleError
 from puzzle.kernels.random import globalRng
 from puzzle.modules.passes import Everything, capture
-from puzzle.nesting import shapesOf
 from puzzle.plan.dry import DryTrace
-from puzzle.tolerance import tolerating
 
 if TYPE_CHECKING:
     from puzzle.modules.module import Module

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from puzzle.arguments import integer, integers
-from puzzle.device.array import Shape
+from puzzle.core.arguments import integer, integers
+from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.rearrange import axisIndex
 from puzzle.modules.construction import ConflictError

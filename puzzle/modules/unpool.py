@@ -1,7 +1,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.indexing import unpool, unpoolBackward
 from puzzle.modules.layer import Layer

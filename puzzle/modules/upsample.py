@@ -1,8 +1,8 @@
 from enum import StrEnum
 from typing import ClassVar
 
-from puzzle.arguments import oneOf, wholeNumber
-from puzzle.device.array import Shape
+from puzzle.core.arguments import oneOf, wholeNumber
+from puzzle.core.array import Shape
 from puzzle.modules.layer import SingleOpLayer
 from puzzle.ops.resample import Upsample
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.checkpoint.limits import reserveWeights
-from puzzle.device.array import GPUArray, Shape, numbersIn, upload
+from puzzle.core.array import GPUArray, Shape, numbersIn, upload
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.modules.layer import Layer

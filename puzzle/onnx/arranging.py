@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from puzzle import modules as m
-from puzzle.device.array import basicIndex
+from puzzle.core.array import basicIndex
 from puzzle.modules.transpose import Permutation
 from puzzle.onnx.builder import Builder, Tensor, Value
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ExportError
 from puzzle.modules import Module
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.core.extras import importExtra
+from puzzle.core.files import writeAtomically
 from puzzle.errors import ExportError
-from puzzle.extras import importExtra
-from puzzle.files import writeAtomically
 from puzzle.modules import Module
 from puzzle.onnx.builder import Builder, Tensor, asText, nameOf
 from puzzle.onnx.inputs import inputsOf, numbered, wantedTypes

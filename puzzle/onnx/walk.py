@@ -7,11 +7,11 @@ import numpy as np
 
 from puzzle import modules as m
 from puzzle.containers import Container
+from puzzle.core.nesting import mapArrays, shapesOf
 from puzzle.errors import ExportError, ModuleError
 from puzzle.modules.passes import Everything
 from puzzle.modules.tracing import captureDry, partsIn
 from puzzle.modules.weighted import WeightedModule
-from puzzle.nesting import mapArrays, shapesOf
 from puzzle.onnx.builder import FIXING, Tensor, asText
 from puzzle.onnx.rules import WIRING, knownClass, whyRefused
 from puzzle.ops.op import Op, Spec

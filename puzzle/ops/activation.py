@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.kernels import formula
 from puzzle.kernels.formula import Value, exp, expm1, log1p, maximum, minimum, where
 from puzzle.kernels.fused import ElementwiseKernel, elementwise

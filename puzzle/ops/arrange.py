@@ -5,7 +5,7 @@ from types import EllipsisType
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, allocate, isContiguous, permuted
+from puzzle.core.array import GPUArray, Shape, allocate, isContiguous, permuted
 from puzzle.errors import ArrayError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.rearrange import (

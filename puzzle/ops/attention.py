@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from puzzle.device.array import GPUArray, Shape, allocate
+from puzzle.core.array import GPUArray, Shape, allocate
 from puzzle.kernels.attention import attend, attendBackward, hiddenKeys
 from puzzle.kernels.matrix import matmul
 from puzzle.kernels.portable import asType, widened

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.kernels.formula import Value, sqrt, where
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.norm import batchMoments

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.kernels.conv import POOL_WINDOW, ConvAlgo, Convolution, conv2d, conv2dBackward, conv2dOnto
 from puzzle.kernels.conv_nd import ConvolutionND, biasGradient, convFilterGradient, convForward, convInputGradient
 from puzzle.kernels.layout import asImages, channelsLast, fromImages

@@ -1,6 +1,6 @@
 """The transpose of a convolution."""
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ArrayError
 from puzzle.kernels.conv import ConvAlgo
 from puzzle.kernels.conv_nd import (

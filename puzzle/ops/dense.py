@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.kernels.dense import denseBackward
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import matmul

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.kernels.broadcast import slopeBelowZero, slopeGradient
 from puzzle.kernels.formula import Value, erf, exp
 from puzzle.kernels.fused import elementwise

@@ -1,6 +1,6 @@
 """A fully connected layer for each group."""
 
-from puzzle.device.array import GPUArray, permuted
+from puzzle.core.array import GPUArray, permuted
 from puzzle.kernels.broadcast import addBroadcast, repeatTo, sumOver
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import batchedMatmul

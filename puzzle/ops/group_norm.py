@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.kernels.group_norm import groupNorm, groupNormBackward
 from puzzle.kernels.layout import contiguous
 from puzzle.ops.op import Op, Target

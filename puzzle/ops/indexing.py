@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape
 from puzzle.kernels.indexing import lookUp, lookUpBackward, topK, topKBackward
 from puzzle.kernels.rearrange import withSize
 from puzzle.ops.op import Op, Spec, Target

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.kernels import local_norm
 from puzzle.kernels.local_norm import Neighbourhood, Response
 from puzzle.ops.op import Op, Target

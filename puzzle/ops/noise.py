@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape
 from puzzle.kernels.broadcast import repeatTo
 from puzzle.kernels.formula import Value
 from puzzle.kernels.fused import elementwise

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, upload, valuesOf
+from puzzle.core.array import GPUArray, Shape, upload, valuesOf
 from puzzle.kernels.blend import blendInto
 
 Operand = TypeVar("Operand")

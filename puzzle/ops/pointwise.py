@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.kernels.formula import Value, sign, where
 from puzzle.kernels.fused import Argument, ElementwiseKernel, elementwise
 from puzzle.kernels.portable import asType

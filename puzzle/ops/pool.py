@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape
 from puzzle.kernels.broadcast import meanOverPositionsBackward, sumOver
 from puzzle.kernels.pool_nd import avgPool, avgPoolBackward, maxPool, maxPoolBackward
 from puzzle.kernels.window import WindowND

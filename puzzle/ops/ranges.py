@@ -1,6 +1,6 @@
 """Marking an output as probabilities, so that a cost that takes logits can tell. Views share the mark."""
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 
 
 def asProbabilities(array: GPUArray, source: str) -> GPUArray:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from puzzle.device.array import GPUArray, allocate
+from puzzle.core.array import GPUArray, allocate
 from puzzle.kernels.portable import asType, widened
 from puzzle.kernels.random import WORD, drawIntegers
 from puzzle.kernels.rearrange import concatenate, split

@@ -1,6 +1,6 @@
 """Reading maps on another grid."""
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape
 from puzzle.kernels import resample
 from puzzle.ops.op import Op, Spec, Target
 from puzzle.ops.targets import putEach

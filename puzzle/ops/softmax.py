@@ -1,6 +1,6 @@
 """Scores as probabilities."""
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.kernels.softmax import softmax, softmaxBackward
 from puzzle.ops.activation import OutputSaved
 from puzzle.ops.op import Op, Target

@@ -1,6 +1,6 @@
 """Summing an axis away."""
 
-from puzzle.device.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape
 from puzzle.kernels.broadcast import repeatTo, sumOver, weightedSum, weightedSumBackward
 from puzzle.kernels.rearrange import axisIndex, withSize
 from puzzle.ops.op import Op, Spec, Target

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.ops.op import Target
 
 

@@ -3,8 +3,8 @@ from typing import Any
 
 from puzzle.kernels.updates import adamKer
 from puzzle.optimizers.optimizer import Optimizer, runningSums
+from puzzle.optimizers.ranks import NodeInfo
 from puzzle.optimizers.states import State
-from puzzle.ranks import NodeInfo
 from puzzle.variable import Variable
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from puzzle.kernels.updates import adadeltaKer, adagradKer, rmspropGravesKer, rmspropKer, smorms3Ker
 from puzzle.optimizers.optimizer import Optimizer, runningSums
+from puzzle.optimizers.ranks import NodeInfo
 from puzzle.optimizers.states import State
-from puzzle.ranks import NodeInfo
 from puzzle.variable import Variable
 
 

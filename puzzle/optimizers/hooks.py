@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from puzzle.arguments import realNumber
-from puzzle.configurable import Configurable
-from puzzle.device.array import GPUArray
-from puzzle.device.devices import CPU
+from puzzle.core.arguments import realNumber
+from puzzle.core.array import GPUArray
+from puzzle.core.configurable import Configurable
+from puzzle.core.devices import CPU
 from puzzle.errors import OptimizerError
 from puzzle.kernels.formula import Value, sqrt, where
 from puzzle.kernels.fused import elementwise

@@ -2,11 +2,11 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from puzzle.arguments import realNumber
 from puzzle.checkpoint import hdf as files
-from puzzle.configurable import Configurable
-from puzzle.device.array import misplaced
-from puzzle.device.devices import currentDevice
+from puzzle.core.arguments import realNumber
+from puzzle.core.array import misplaced
+from puzzle.core.configurable import Configurable
+from puzzle.core.devices import currentDevice
 from puzzle.errors import OptimizerError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.norm import statisticsType
@@ -15,9 +15,9 @@ from puzzle.kernels.updates import Updates, pendingUpdates
 from puzzle.modules.module import Module
 from puzzle.modules.ownership import tellOfLooseState, tellOfStepInEvalMode
 from puzzle.optimizers import storage
+from puzzle.optimizers.ranks import NodeInfo
 from puzzle.optimizers.states import GlobalStates, LocalStates, State, Step
 from puzzle.plan.replay import Replays, Task
-from puzzle.ranks import NodeInfo
 from puzzle.variable import Variable
 
 

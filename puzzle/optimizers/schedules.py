@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from puzzle.arguments import realNumber, wholeNumber
-from puzzle.configurable import Configurable
+from puzzle.core.arguments import realNumber, wholeNumber
+from puzzle.core.configurable import Configurable
 from puzzle.errors import OptimizerError
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from puzzle.gpuarray import zeros
 from puzzle.kernels.updates import classicMomSGDKer, nesterovMomSGDKer, toVectorAddVectorKer
 from puzzle.optimizers.optimizer import Optimizer
+from puzzle.optimizers.ranks import NodeInfo
 from puzzle.optimizers.states import State
-from puzzle.ranks import NodeInfo
 from puzzle.variable import Variable
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, addressOf, moveInto
+from puzzle.core.array import GPUArray, Shape, addressOf, moveInto
 from puzzle.gpuarray import empty
 from puzzle.modules.module import Module
 from puzzle.variable import Variable

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.checkpoint.hdf import Contents, Reader, inFormOf
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.errors import CheckpointError
 from puzzle.optimizers.states import GlobalStates, LocalStates, State
 

@@ -4,8 +4,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from puzzle.core.nesting import shapesOf
 from puzzle.errors import ModuleError
-from puzzle.nesting import shapesOf
 from puzzle.ops.op import Spec
 from puzzle.plan.trace import NO_SEQUEL, Array, Sequel, Trace
 

@@ -11,9 +11,9 @@ from typing import Any
 import cupy
 import numpy as np
 
-from puzzle.console import warnOfSlowness
-from puzzle.device.pool import Arena
-from puzzle.device.recording import Recording
+from puzzle.core.console import warnOfSlowness
+from puzzle.core.pool import Arena
+from puzzle.core.recording import Recording
 
 SHARE_OF_MEMORY = 8  # One in so many of a GPU's bytes is an arena's limit.
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from puzzle import settings
-from puzzle.device.array import GPUArray, upload, wrap
-from puzzle.device.devices import CPU, Device, currentDevice
-from puzzle.device.pool import Arena, memoryPool
-from puzzle.device.recording import Recording, currentRecording
-from puzzle.device.storage import Storage
+from puzzle.core import settings
+from puzzle.core.array import GPUArray, upload, wrap
+from puzzle.core.devices import CPU, Device, currentDevice
+from puzzle.core.pool import Arena, memoryPool
+from puzzle.core.recording import Recording, currentRecording
+from puzzle.core.storage import Storage
 from puzzle.kernels.dispatch import DOUBLE, tunedPathIsOn, tunedVersion
 from puzzle.kernels.layout import emptyLike
 from puzzle.kernels.random import partOfBatch

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, allocate, numbersIn, upload
+from puzzle.core.array import GPUArray, allocate, numbersIn, upload
+from puzzle.core.nesting import pin
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.portable import asType
 from puzzle.kernels.vector import add, addAll
-from puzzle.nesting import pin
 from puzzle.ops.op import Target, currentTrace, mayOverwrite
 from puzzle.plan.fuse import Slots
 from puzzle.variable import Variable

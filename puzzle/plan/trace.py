@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, to_gpu
-from puzzle.device.devices import CPU, currentDevice
-from puzzle.device.recording import currentRecording
+from puzzle.core.array import GPUArray, Shape, to_gpu
+from puzzle.core.devices import CPU, currentDevice
+from puzzle.core.nesting import mapArrays
+from puzzle.core.recording import currentRecording
 from puzzle.errors import ArrayError, ModuleError
-from puzzle.nesting import mapArrays
 from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.algebra.stand_in import StandIn
 from puzzle.ops.op import Op, Spec, currentTrace

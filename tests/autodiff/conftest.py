@@ -2,7 +2,7 @@ import pytest
 
 import puzzle
 from puzzle.autodiff import advice, cpu, gpu
-from puzzle.device import devices
+from puzzle.core import devices
 
 
 @pytest.fixture

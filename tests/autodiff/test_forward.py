@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 
 import puzzle.autodiff.numpy as np
 from puzzle import modules as m
-from puzzle import settings
 from puzzle.autodiff import Function, customop, grad
+from puzzle.core import settings
 from puzzle.cost import MSE
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Trainer

@@ -11,9 +11,9 @@ import puzzle.autodiff.numpy as np
 from puzzle import modules as m
 from puzzle.autodiff import AutodiffError, Function, Lambda, LambdaCost, NoGradientFuncError, grad
 from puzzle.checkpoint import BlueprintError
+from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.cost import MSE, CostError, CrossEntropy
 from puzzle.handlers import Trainer, Validator
-from puzzle.nesting import arraysIn, mapArrays
 from puzzle.optimizers import Adam
 from tests.autodiff.test_grad import Regression
 from tests.helpers import assertClose, chain, flat, gain, normal, side, stateOf

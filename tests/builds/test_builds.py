@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from puzzle.kernels.cpu.compiler import FLAGS, SOURCE_FOLDER
+from puzzle.backends.cpu.compiler import FLAGS, SOURCE_FOLDER
 from tests.helpers import ROOT, environment, runPython
 
 pytestmark = pytest.mark.slow

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import puzzle
 from puzzle import Variable, registry
 from puzzle.containers import Container, Graph, Sequential
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.errors import BlueprintError, PuzzleError
 from puzzle.modules import Activation, Add, Glue, Linear, Module
 from tests.checkpoint.nets import edited, outputsOf, tiesOf

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import puzzle
 from puzzle.containers import Sequential
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.optimizers import Adam
 from tests.checkpoint.nets import HERE, contentsOf, outputsOf, step, tagger, tiesOf
 

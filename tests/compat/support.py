@@ -4,7 +4,8 @@ from unittest import mock
 
 import numpy as np
 
-from puzzle import compat, settings
+from puzzle import compat
+from puzzle.core import settings
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ def test_the_ctc_gradient_is_summed_over_the_samples_and_is_that_of_the_logits(n
     [("loadVGG", "16", "VGG_ILSVRC_16_layers", 138_357_544), ("loadResNet", "50", "ResNet-50", 25_557_032)],
 )
 def test_the_large_nets_end_in_a_softmax(loader, layers, name, size, monkeypatch):
-    monkeypatch.setattr(puzzle.settings, "globalEvalMode", True)  # No gradients and no draws: they take seconds.
+    monkeypatch.setattr(puzzle.core.settings, "globalEvalMode", True)  # No gradients and no draws: they take seconds.
     with weightsAboutToBeLoaded():
         net = getattr(Nets, loader)(None, layers)
 

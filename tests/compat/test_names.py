@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import puzzle
-from puzzle import compat, settings
+from puzzle import compat
+from puzzle.core import settings
 from tests.helpers import chain, runPython, tensor
 
 CLASSES = {
@@ -159,7 +160,7 @@ def test_a_backend_that_is_not_there_is_an_error(monkeypatch):
     from PuzzleLib import Config
     from PuzzleLib.Backend import Dnn
 
-    monkeypatch.setattr(puzzle.device.devices, "visibleGpus", lambda: (0, "CUDA finds no GPU"))
+    monkeypatch.setattr(puzzle.core.devices, "visibleGpus", lambda: (0, "CUDA finds no GPU"))
     assert Config.backend is Config.Backend.cpu
     Config.backend, Config.deviceIdx = Config.Backend.intel, 0
     for backend, message in ((Config.Backend.cuda, "finds no GPU"), (Config.Backend.hip, "hip"), ("cpu", "got 'cpu'")):

@@ -13,10 +13,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import puzzle
 from puzzle import modules as m
 from puzzle.containers import ContainerError, Graph, Node, NodeError, Parallel, toGraph
+from puzzle.core.nesting import mapArrays, shapesOf
 from puzzle.cost import MSE
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Trainer
-from puzzle.nesting import mapArrays, shapesOf
 from puzzle.optimizers import SGD, MomentumSGD
 from tests.helpers import assertClose, chain, flat, gain, generators, normal, side, stateOf, tensor
 

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from puzzle import cost as costs
+from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.cost import (
     BCE,
     CTC,
@@ -22,7 +23,6 @@ from puzzle.cost import (
 )
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels.layout import isContiguous
-from puzzle.nesting import arraysIn, mapArrays
 from tests.helpers import assertClose, flat, laidOut, normal, numericGradient, tensor
 
 pytestmark = pytest.mark.usefixtures("eitherPath")

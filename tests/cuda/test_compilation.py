@@ -7,8 +7,8 @@ import re
 import numpy as np
 import pytest
 
-from puzzle.kernels.cuda import launch
-from puzzle.kernels.cuda.fused import writeKernel
+from puzzle.backends.cuda import launch
+from puzzle.backends.cuda.fused import writeKernel
 from puzzle.kernels.dispatch import HALF, SINGLE
 from puzzle.kernels.formula import OPERATIONS, Value
 from puzzle.kernels.fused import ElementwiseKernel

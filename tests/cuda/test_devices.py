@@ -9,9 +9,9 @@ import pytest
 
 import puzzle
 from puzzle.cli import main
+from puzzle.core import cuda, devices
+from puzzle.core.host_copy import hostValues
 from puzzle.cost import MSE
-from puzzle.device import cuda, devices
-from puzzle.device.host_copy import hostValues
 from puzzle.errors import ArrayError, DeviceError, PuzzleError
 from puzzle.gpuarray import concatenate, empty, memoryPool, to_gpu, zeros
 from puzzle.handlers import Calculator, Trainer

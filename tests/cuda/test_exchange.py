@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import puzzle
+from puzzle.core.array import overlap
 from puzzle.cost import CrossEntropy
-from puzzle.device.array import overlap
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import asarray, to_gpu
 from puzzle.handlers import Trainer

@@ -14,17 +14,18 @@ from numpy.testing import assert_array_equal
 
 import puzzle
 from benchmarks.nets import resNet18
-from puzzle import cost, settings
+from puzzle import cost
 from puzzle import modules as m
-from puzzle.device.array import readable, writable
-from puzzle.device.host_copy import hostValues
+from puzzle.core import settings
+from puzzle.core.array import readable, writable
+from puzzle.core.host_copy import hostValues
+from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.errors import DivergenceError
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Calculator, Trainer
 from puzzle.kernels import allowGraphs, allowTF32, portableKernels
 from puzzle.kernels.repeating import repeatable
 from puzzle.kernels.vector import add, multiply
-from puzzle.nesting import arraysIn, mapArrays
 from puzzle.ops import Op
 from puzzle.optimizers import Adam, NesterovSGD
 from puzzle.plan.replay import Replay, Replays, Task

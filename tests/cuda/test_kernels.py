@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import puzzle
+from puzzle.backends.cuda import columns, launch
 from puzzle.gpuarray import RandomGenerator, empty, to_gpu
 from puzzle.kernels import allowTF32, matmul, portableKernels, sumColumns
 from puzzle.kernels.conv import Convolution, conv2d, conv2dBackward
-from puzzle.kernels.cuda import columns, launch
 from puzzle.kernels.group_norm import groupNorm, groupNormBackward
 from puzzle.kernels.layout import asRows
 from puzzle.kernels.norm import batchMoments, batchNorm, batchNormBackward, batchNormSums
@@ -79,7 +79,7 @@ def placed(values, offset):
     """Channels-last, starting some elements into an allocation."""
     count, maps, *sides = values.shape
     rows = empty(values.size + offset, values.dtype)[offset:].reshape(count, *sides, maps)
-    array = puzzle.device.array.permuted(rows, (0, 3, 1, 2))
+    array = puzzle.core.array.permuted(rows, (0, 3, 1, 2))
     array.set(values)
     return array
 

@@ -7,9 +7,9 @@ import pytest
 
 import puzzle
 from puzzle import modules as m
+from puzzle.backends.cuda import conv_nd, plans
+from puzzle.backends.cuda.plans import Pass, planFor
 from puzzle.kernels import layout
-from puzzle.kernels.cuda import conv_nd, plans
-from puzzle.kernels.cuda.plans import Pass, planFor
 from puzzle.kernels.dispatch import HALF, SINGLE
 from tests.helpers import assertClose, flat, normal
 
@@ -76,7 +76,7 @@ def test_other_kinds_run_all_three_passes_through_cudnn(kind, dtype, monkeypatch
     layer.calcMode(dtype)
 
     for actual, expected in zip(passes(layer, x), onCpu(layer, x), strict=True):
-        assertClose(actual, expected, 1e-4 if dtype == SINGLE and not puzzle.settings.tf32 else 2e-2)
+        assertClose(actual, expected, 1e-4 if dtype == SINGLE and not puzzle.core.settings.tf32 else 2e-2)
     assert runs == [dtype] * 3
 
 

@@ -12,11 +12,11 @@ from benchmarks.cases import Case, smallConv
 from puzzle import cost as c
 from puzzle import modules as m
 from puzzle import optimizers as o
+from puzzle.core.nesting import mapArrays
 from puzzle.datasets import loadDigits
 from puzzle.errors import CostError, ModuleError
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Trainer, Validator
-from puzzle.nesting import mapArrays
 from tests.helpers import chain, normal, side
 from tests.modules.cases import CASES, draw
 
@@ -108,7 +108,7 @@ def test_no_step_waits(build, resident, mixedPrecision, events):
     trainer.train(*pair)
 
     # While a step is recorded for a graph, Embedder's gradient must read its indices back from their fixed place.
-    isReadBack = puzzle.settings.graphs and build is recurrentNet and not mixedPrecision
+    isReadBack = puzzle.core.settings.graphs and build is recurrentNet and not mixedPrecision
     assert (trainer.optimizer.t, events["wait"]) == (3, int(isReadBack))
     assert np.isfinite(trainer.cost.getMeanError()).all()
     assert events["wait"] > isReadBack

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import puzzle
-from puzzle import images
 from puzzle import modules as m
+from puzzle.core import images
 from puzzle.cost import CrossEntropy
 from puzzle.datasets import DatasetError
 from puzzle.datasets.image_folder import ImageFolder

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puzzle.device.array import GPUArray, addressOf, readable
-from puzzle.device.pool import MemoryPool
+from puzzle.core.array import GPUArray, addressOf, readable
+from puzzle.core.pool import MemoryPool
 from puzzle.gpuarray import empty
 from tests.helpers import runPython
 
@@ -71,7 +71,7 @@ def test_a_thousand_widths_cost_no_more_memory_or_compiling_than_the_largest():
     script = """
         import sys
         import numpy as np
-        from puzzle.kernels.cpu.compiler import Compiler
+        from puzzle.backends.cpu.compiler import Compiler
         from puzzle.gpuarray import zeros
         from puzzle.modules import Conv2D
 

@@ -14,11 +14,11 @@ import pytest
 
 import puzzle
 from puzzle import modules as m
+from puzzle.backends.cpu.threads import threadCount
 from puzzle.cost import MSE, CrossEntropy, Multi
 from puzzle.distributed import mpi, world
 from puzzle.errors import DistributedError, DivergenceError, PuzzleError
 from puzzle.handlers import Trainer
-from puzzle.kernels.cpu.threads import threadCount
 from puzzle.optimizers import Adam, ClipGradNorm, MomentumSGD, WeightDecay
 from tests.handlers import long_run
 from tests.handlers.long_run import data
@@ -123,7 +123,7 @@ def readInMidEpoch(folder):
     with contextlib.suppress(DivergenceError):
         (trainer := trainerOf()).fit(spoilt, y, random=False, checkpoint=folder / "run.hdf", checkpointEvery=2)
     found["error"] = np.concatenate([state["mom"].get().ravel() for state in trainer.optimizer.states.values()])
-    with mock.patch("puzzle.settings.showWarnings", False):  # The data has been mended since.
+    with mock.patch("puzzle.core.settings.showWarnings", False):  # The data has been mended since.
         (trainer := trainerOf()).fit(x, y, random=False, checkpoint=folder / "run.hdf")
     note("resumed")(trainer)
 

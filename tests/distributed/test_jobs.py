@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import puzzle
+from puzzle.backends.cpu.threads import threadCount
 from puzzle.distributed.grid import findMpiexec
-from puzzle.kernels.cpu.threads import threadCount
 from tests.distributed import jobs
 from tests.handlers import long_run
 from tests.helpers import assertClose

@@ -6,7 +6,7 @@ import pytest
 
 from puzzle.distributed import grid, joining
 from puzzle.errors import DistributedError
-from puzzle.ranks import ALONE
+from puzzle.optimizers.ranks import ALONE
 
 
 def test_a_task_of_srun_without_pmi_does_not_train_alone(monkeypatch):

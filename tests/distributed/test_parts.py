@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puzzle.device import devices
+from puzzle.core import devices
 from puzzle.distributed import DistributedError, NodeInfo, mpi, runGrid, world
 from puzzle.distributed.joining import LAUNCH_VARIABLES, shareOfCores
 from puzzle.errors import HandlerError, MissingExtraError
 from puzzle.gpuarray import RandomGenerator, empty, to_gpu
-from puzzle.handlers.replicas import partOf
 from puzzle.kernels.random import Part, partOfBatch
 from puzzle.optimizers import SGD
+from puzzle.training.replicas import partOf
 from tests.handlers.long_run import data, trainerOf
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import puzzle
 from puzzle import modules as m
-from puzzle import settings
 from puzzle.containers import Container, Graph
+from puzzle.core import settings
 from puzzle.cost import MSE, CrossEntropy
 from puzzle.handlers import Calculator
 from puzzle.kernels import ConvAlgo

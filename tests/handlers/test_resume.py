@@ -334,7 +334,7 @@ def test_a_second_ctrl_c_does_not_wait(tmp_path, monkeypatch):
         signal.raise_signal(signal.SIGINT)
         pytest.fail("the callback went on")
 
-    monkeypatch.setattr("puzzle.handlers.interrupts.SAME_REQUEST_SECONDS", -1)
+    monkeypatch.setattr("puzzle.training.interrupts.SAME_REQUEST_SECONDS", -1)
     with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         trainerOf(onBatchFinish=insist).fit(*data(), checkpoint=tmp_path / "run.hdf")
 

@@ -6,16 +6,16 @@ import sys
 
 import pytest
 
-from puzzle.kernels.cpu.cache import cacheFolder, loadLibrary
-from puzzle.kernels.cpu.compiler import Compiler, CompilerError, findCompiler
+from puzzle.backends.cpu.cache import cacheFolder, loadLibrary
+from puzzle.backends.cpu.compiler import Compiler, CompilerError, findCompiler
 from tests.helpers import environment, runPython
 
 pytestmark = pytest.mark.cpuOnly
 
 ANSWER = {"answer.c": '#include "common.h"\nEXPORT int answer(void) { return 42; }'}
 LOAD_ANSWER = f"""
-from puzzle.kernels.cpu.cache import loadLibrary
-from puzzle.kernels.cpu.compiler import findCompiler
+from puzzle.backends.cpu.cache import loadLibrary
+from puzzle.backends.cpu.compiler import findCompiler
 print(loadLibrary(findCompiler(), {ANSWER!r}).answer())
 """
 MULTIPLY = """
@@ -60,7 +60,7 @@ def test_a_truncated_entry_is_rebuilt(cache, kept):
 
 
 def test_a_process_killed_while_compiling_blocks_nobody(cache):
-    die = "import os; from puzzle.kernels.cpu.compiler import Compiler; Compiler.buildLibrary = lambda *_: os._exit(0)"
+    die = "import os; from puzzle.backends.cpu.compiler import Compiler; Compiler.buildLibrary = lambda *_: os._exit(0)"
     runPython(die + LOAD_ANSWER)
 
     assert list(cache.glob("*/*/answer.c"))
@@ -144,7 +144,7 @@ def test_without_a_compiler_the_portable_path_runs_and_says_so_once(settings, ca
 
 def test_importing_compiles_nothing_and_loads_nothing_heavy(tmp_path):
     script = "import sys, puzzle; print([name for name in sys.modules if name.startswith(tuple(sys.argv[1:]))])"
-    heavy = "puzzle.kernels.cpu", "h5py", "tqdm", "subprocess", "numpy.random"
+    heavy = "puzzle.backends.cpu", "h5py", "tqdm", "subprocess", "numpy.random"
 
     assert runPython(script, *heavy, PUZZLE_CACHE_DIR=tmp_path).stdout.strip() == "[]"
     assert not list(tmp_path.iterdir())

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from puzzle.backends.cpu.conv import workspaceBytes
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import ConvAlgo, allowWinograd
 from puzzle.kernels.conv import NO_WINNER, POOL_WINDOW, Convolution, conv2d, conv2dBackward, conv2dOnto
 from puzzle.kernels.conv_search import fastestAlgorithms
-from puzzle.kernels.cpu.conv import workspaceBytes
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.kernels.window import Window
 from tests.helpers import (

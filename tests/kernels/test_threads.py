@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from puzzle.backends.cpu import threads
 from puzzle.errors import PuzzleError
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels.conv import Convolution, conv2d
-from puzzle.kernels.cpu import threads
 from puzzle.kernels.window import Window
 from puzzle.modules import Conv2D
 from puzzle.optimizers import Adam
@@ -120,7 +120,7 @@ def test_one_allowed_core_means_one_thread():
     script = """
         import os
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        from puzzle.kernels.cpu.threads import threadCount
+        from puzzle.backends.cpu.threads import threadCount
         print(threadCount())
     """
     assert runPython(script, PUZZLE_NUM_THREADS=None).stdout.strip() == "1"

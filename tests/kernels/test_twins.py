@@ -29,7 +29,7 @@ def functionsIn(path):
 
 def twinsFor(kind):
     for path in KERNELS.glob("*.py"):
-        tuned = KERNELS / kind / path.name
+        tuned = KERNELS.with_name("backends") / kind / path.name
         names = {function.name for function in functionsIn(tuned)} if tuned.exists() else ()
         for function in functionsIn(path):
             if function.name in names and any("tunable" in ast.unparse(mark) for mark in function.decorator_list):

@@ -87,7 +87,7 @@ def test_handlers_take_sparse_data_and_modules_say_how_to_make_it_dense(kind, mo
         net(identity)
     assert Calculator(net).calcFromHost(identity).ravel().tolist() == [1, 2]
 
-    monkeypatch.setattr("puzzle.handlers.streams.MOST_LOADED_BYTES", 0)  # As if it were too large to be dense.
+    monkeypatch.setattr("puzzle.training.streams.MOST_LOADED_BYTES", 0)  # As if it were too large to be dense.
     trainerOf(net, rate=2).train(identity, kind(column(5, 7)))
     assert net.W.get().ravel().tolist() == [5, 7]
 

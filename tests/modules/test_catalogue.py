@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import puzzle
 from puzzle import modules as m
+from puzzle.backends.cpu import conv as tunedConv
 from puzzle.cost import CTC, MSE, CrossEntropy, Multi
 from puzzle.handlers import Calculator, Trainer, Validator
 from puzzle.kernels import conv as convKernels
-from puzzle.kernels.cpu import conv as tunedConv
 from puzzle.optimizers import SGD, Adam, ClipGradNorm
 from tests.helpers import assertClose, chain, generators, normal, side, stateOf, tensor
 

@@ -9,11 +9,11 @@ from numpy.testing import assert_array_equal
 
 import puzzle
 from puzzle import containers, modules
+from puzzle.core.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels import portableKernels
 from puzzle.modules import Module, ModuleError, Penalty
 from puzzle.modules.passes import capture
-from puzzle.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.plan.reverse import Reverse
 from puzzle.plan.trace import Trace
 from tests.helpers import assertClose, flat, laidOut, normal, numericGradient, stateOf

@@ -9,8 +9,8 @@ import puzzle
 from puzzle import modules as m
 from puzzle.autodiff import Lambda
 from puzzle.containers import Container, Graph, Sequential, toGraph
+from puzzle.core.nesting import shapesOf
 from puzzle.modules import Module, ModuleError
-from puzzle.nesting import shapesOf
 from tests.helpers import chain, normal, side, stateOf
 from tests.modules.cases import CASES, draw
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import puzzle
-from puzzle.nesting import mapArrays, shapesOf
+from puzzle.core.nesting import mapArrays, shapesOf
 from tests.helpers import flat
 from tests.modules.cases import draw
 

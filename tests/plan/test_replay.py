@@ -13,15 +13,16 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import puzzle
-from puzzle import cost, optimizers, settings
+from puzzle import cost, optimizers
 from puzzle import modules as m
 from puzzle.containers import Container, Graph, Sequential
-from puzzle.device.pool import SMALLEST_SEGMENT
+from puzzle.core import settings
+from puzzle.core.nesting import arraysIn, mapArrays, shapesOf
+from puzzle.core.pool import SMALLEST_SEGMENT
 from puzzle.errors import CostError, DivergenceError, ModuleError
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Calculator, Trainer
 from puzzle.kernels import portableKernels
-from puzzle.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.ops import Op
 from puzzle.ops.arrange import Join, Reshape
 from puzzle.ops.pointwise import AddAll

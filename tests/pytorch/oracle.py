@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from puzzle.nesting import arraysIn, mapArrays
+from puzzle.core.nesting import arraysIn, mapArrays
 from tests.helpers import flat, normal
 
 torch = pytest.importorskip("torch")

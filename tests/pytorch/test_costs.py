@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puzzle import cost as c
-from puzzle.nesting import arraysIn, mapArrays
+from puzzle.core.nesting import arraysIn, mapArrays
 from tests.helpers import flat, generators, normal
 from tests.pytorch.oracle import assertNear, functional, leaf, torch
 

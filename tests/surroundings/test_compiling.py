@@ -9,8 +9,8 @@ import textwrap
 
 import pytest
 
-from puzzle.kernels.cpu import cache
-from puzzle.kernels.cpu.compiler import Compiler, CompilerError, describeCpu, findCompiler
+from puzzle.backends.cpu import cache
+from puzzle.backends.cpu.compiler import Compiler, CompilerError, describeCpu, findCompiler
 from tests.helpers import environment, runPython
 from tests.kernels.test_cache import ANSWER
 
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.cpuOnly, pytest.mark.skipif(not describeCpu() or not s
 
 TINY = f"""
 import sys
-from puzzle.kernels.cpu import fused, library
+from puzzle.backends.cpu import fused, library
 from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.kernels.fused import elementwise
 sys.modules["ziglang"] = None

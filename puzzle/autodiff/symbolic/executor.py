@@ -12,9 +12,9 @@ from puzzle.autodiff.context import Context
 from puzzle.autodiff.foreign import checkLabels
 from puzzle.autodiff.symbolic.ndarray import NDArray
 from puzzle.autodiff.symbolic.nodes import Instance, Node, Parameter, upstream
-from puzzle.device.array import GPUArray, Shape, numbersIn, upload
-from puzzle.device.devices import cpu, gpu
-from puzzle.device.exchange import asarray
+from puzzle.core.array import GPUArray, Shape, numbersIn, upload
+from puzzle.core.devices import cpu, gpu
+from puzzle.core.exchange import asarray
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
 from puzzle.kernels.portable import asType

@@ -4,7 +4,7 @@ from typing import Any
 
 from puzzle.autodiff.array import Array
 from puzzle.autodiff.context import Context, cpu, deviceOf, gpu
-from puzzle.device.array import Shape, upload, valuesOf
+from puzzle.core.array import Shape, upload, valuesOf
 from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.arguments import perAxis
 from puzzle.autodiff.array import call
 from puzzle.autodiff.namespace import asarray
 from puzzle.autodiff.symbolic.nodes import Node, derived
-from puzzle.device.array import valuesOf
+from puzzle.core.arguments import perAxis
+from puzzle.core.array import valuesOf
 from puzzle.errors import AutodiffError
 from puzzle.kernels.conv_nd import convolutionOf
 from puzzle.kernels.window import Window

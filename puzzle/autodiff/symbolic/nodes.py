@@ -10,7 +10,7 @@ import numpy as np
 
 from puzzle.autodiff.advice import Settings
 from puzzle.autodiff.array import Array
-from puzzle.device.array import GPUArray, Shape, upload, valuesOf
+from puzzle.core.array import GPUArray, Shape, upload, valuesOf
 from puzzle.errors import AutodiffError, NoGradientFuncError
 from puzzle.ops.algebra import elementwise, functions, graph, reverse, structure
 from puzzle.ops.algebra.operators import Arithmetic

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.arguments import realNumber
 from puzzle.autodiff.advice import Settings
 from puzzle.autodiff.array import Array
 from puzzle.autodiff.symbolic import ndarray
 from puzzle.autodiff.symbolic.executor import Executor
 from puzzle.autodiff.symbolic.nodes import Node, Parameter, gradients
-from puzzle.device.array import GPUArray, numbersIn
-from puzzle.device.exchange import asarray
+from puzzle.core.arguments import realNumber
+from puzzle.core.array import GPUArray, numbersIn
+from puzzle.core.exchange import asarray
+from puzzle.core.nesting import zerosLike
 from puzzle.errors import AutodiffError, OptimizerError
 from puzzle.kernels.updates import adamKer, classicMomSGDKer
-from puzzle.nesting import zerosLike
 
 
 class Optimizer(Settings):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from puzzle import kernels
-from puzzle.device.array import GPUArray, Shape, allocate, readable, wrap
-from puzzle.device.devices import CPU, currentDevice
-from puzzle.device.storage import Storage
+from puzzle.core.array import GPUArray, Shape, allocate, readable, wrap
+from puzzle.core.devices import CPU, currentDevice
+from puzzle.core.storage import Storage
 from puzzle.kernels import formula as formulas
 from puzzle.kernels.broadcast import repeatTo
 from puzzle.kernels.dispatch import DOUBLE, SINGLE

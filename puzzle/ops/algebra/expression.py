@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from puzzle.device.array import GPUArray
+from puzzle.core.array import GPUArray
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra.graph import Node, leaf
 from puzzle.ops.algebra.recipe import GIVEN, Pull, Recipe, Term, evaluated, lazyNodes

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from puzzle.device.array import Shape
+from puzzle.core.array import Shape
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE
 from puzzle.kernels.softmax import softmax as softmaxKernel

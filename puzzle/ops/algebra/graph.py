@@ -18,8 +18,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, allocate, readable, wrap
-from puzzle.device.devices import Device, currentDevice
+from puzzle.core.array import GPUArray, Shape, allocate, readable, wrap
+from puzzle.core.devices import Device, currentDevice
 from puzzle.errors import AutodiffError, NoGradientFuncError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra.operators import Arithmetic

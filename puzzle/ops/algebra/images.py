@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, allocate
+from puzzle.core.array import GPUArray, Shape, allocate
 from puzzle.kernels import pool
 from puzzle.kernels.conv_nd import ConvolutionND, convFilterGradient, convForward, convInputGradient
 from puzzle.kernels.portable import portable

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from puzzle.device.array import Shape
+from puzzle.core.array import Shape
 from puzzle.errors import AutodiffError
 from puzzle.ops.algebra import functions
 from puzzle.ops.algebra.operators import ElementwiseEquality

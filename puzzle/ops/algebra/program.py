@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from puzzle import kernels
-from puzzle.device.array import GPUArray, allocate, isContiguous
-from puzzle.device.recording import currentRecording
+from puzzle.core.array import GPUArray, allocate, isContiguous
+from puzzle.core.recording import currentRecording
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.formula import keepingDenormals, withArity
 from puzzle.kernels.portable import asType

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape
-from puzzle.device.devices import Device, currentDevice
+from puzzle.core.array import GPUArray, Shape
+from puzzle.core.devices import Device, currentDevice
 from puzzle.ops.algebra.graph import Node, Number, inOrder
 from puzzle.ops.algebra.program import Program
 from puzzle.ops.algebra.reverse import gradients

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, basicIndex, numericType, upload, valuesOf
+from puzzle.core.array import GPUArray, basicIndex, numericType, upload, valuesOf
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra import functions, structure

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from puzzle.console import say
-from puzzle.device.devices import currentDevice
+from puzzle.core.console import say
+from puzzle.core.devices import currentDevice
 
 
 class Statistics:

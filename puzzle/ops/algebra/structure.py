@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.device.array import GPUArray, Shape, isContiguous, permuted, readable, to_gpu, wrap, writable
-from puzzle.device.devices import CPU
-from puzzle.device.storage import Storage
+from puzzle.core.array import GPUArray, Shape, isContiguous, permuted, readable, to_gpu, wrap, writable
+from puzzle.core.devices import CPU
+from puzzle.core.storage import Storage
 from puzzle.gpuarray import zeros
 from puzzle.kernels import matrix, rearrange
 from puzzle.kernels.portable import asType

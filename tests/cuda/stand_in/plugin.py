@@ -29,8 +29,8 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True, scope="session")
 def ownCublas(request):
+    from puzzle.backends.cuda import blas as binding
     from puzzle.kernels import allowGraphs
-    from puzzle.kernels.cuda import blas as binding
 
     load = binding._library
     binding._library = functools.cache(lambda: blas.Library(load()))

@@ -1,0 +1,1 @@
+"""The tuned twins of the kernels, for each kind of device, with their sources."""

@@ -1,0 +1,131 @@
+"""Writes the C loop for an elementwise formula, and runs it through src/elementwise.c."""
+
+import math
+import struct
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from puzzle.backends.cpu.cache import loadLibrary
+from puzzle.backends.cpu.compiler import CompilerError
+from puzzle.backends.cpu.library import FLOAT, compiler, native
+from puzzle.backends.cpu.threads import threadCount
+from puzzle.core.array import GPUArray, addressOf, allocate, copyInto
+from puzzle.core.console import warnOfSlowness
+from puzzle.core.recording import currentRecording, launch
+from puzzle.kernels.dispatch import DOUBLE
+from puzzle.kernels.formula import Formula
+from puzzle.kernels.fused import ElementwiseKernel, Launcher
+from puzzle.kernels.loops import Signature, arrangerFor, signatureOf, statements
+
+LOOP = """\
+#include "functions.h"
+
+EXPORT void loop(void *const *arrays, const double *scalars, Index begin, Index end)
+{{
+{before}
+#if defined(__clang__)
+#pragma clang loop vectorize(assume_safety)
+#else
+#pragma GCC ivdep
+#endif
+    for (Index i = begin; i < end; i++) {{
+{body}
+    }}
+{after}}}
+"""
+
+
+def prepare(
+    formula: Formula, loops: dict[Signature, Any], args: Sequence[Any], outs: Sequence[GPUArray]
+) -> Launcher | None:
+    """A function that runs the formula on arguments of this form; None if they need the portable version."""
+    if (arrange := arrangerFor(outs)) is None:
+        return None
+    if (signature := signatureOf(args, outs[0])) not in loops:
+        loops[signature] = _compile(formula, signature)
+    if (loop := loops[signature]) is None:
+        return None
+
+    areArrays = [isArray for isArray, _ in signature]
+    areScalars = [not isArray for isArray in areArrays]
+    arranged = all(arrange(arg) is arg for arg in compress(args, areArrays))
+    # Far quicker than ctypes' arrays.
+    pointers, numbers = struct.Struct(f"{sum(areArrays) + len(outs)}P").pack, struct.Struct(f"{sum(areScalars)}d").pack
+    runLoop, size = native().runLoop, outs[0].size
+
+    def run(args: Sequence[Any], outs: Sequence[GPUArray]) -> None:
+        inputs = compress(args, areArrays)
+        arrays = [*(inputs if arranged else map(arrange, inputs)), *outs]
+        scalars = list(compress(args, areScalars))
+        if currentRecording.get() is None or not any(isinstance(x, GPUArray) for x in scalars):
+            launch(runLoop, loop, pointers(*map(addressOf, arrays)), numbers(*scalars), size, threadCount())
+        else:
+            table = _tableOf(scalars)
+            launch(runLoop, loop, pointers(*map(addressOf, arrays)), addressOf(table), size, threadCount())
+
+    return run
+
+
+def _tableOf(scalars: list[Any]) -> GPUArray:
+    """Where the loop will find them side by side as doubles, whatever they are at the time of a replay."""
+    if all(isinstance(x, GPUArray) and x.dtype == DOUBLE for x in scalars):
+        first = addressOf(scalars[0])
+        if all(addressOf(x) == first + place * DOUBLE.itemsize for place, x in enumerate(scalars)):
+            return scalars[0]
+    table = allocate((len(scalars),), DOUBLE)
+    for place, scalar in enumerate(scalars):
+        copyInto(table[place], scalar) if isinstance(scalar, GPUArray) else table[place].fill(scalar)
+    return table
+
+
+def loopOverFloats(kernel: ElementwiseKernel) -> Any:
+    """Its C loop for arguments that are all float32 arrays, for other C to call; None if it does not compile."""
+    if (signature := ((True, FLOAT),) * kernel._trace.arguments) not in kernel._loops:
+        kernel._loops[signature] = _compile(kernel._trace, signature)
+    return kernel._loops[signature]
+
+
+def _compile(formula: Formula, signature: Signature) -> Any:
+    # C has no portable float16, and scalars travel as doubles, which hold 32-bit integers but not 64-bit ones.
+    if any(dtype == np.float16 or (dtype.name.endswith("int64") and not isArray) for isArray, dtype in signature):
+        return None
+    try:
+        return loadLibrary(compiler(), {"loop.c": writeLoop(formula, signature)}).loop
+    except CompilerError as error:
+        warnOfSlowness(f"puzzle is running a formula unfused, because {error}")
+        return None
+
+
+def writeLoop(formula: Formula, signature: Signature) -> str:
+    before, body, after = [], [], ""
+    if formula.keepsDenormals:
+        before += ["const uint64_t mode = floatMode();", "setFloatMode(mode & ~(uint64_t)FLUSH_DENORMALS);"]
+        after = "    setFloatMode(mode);\n"
+    arrays = scalars = 0
+    for number, (isArray, dtype) in enumerate(signature):
+        kind = {"f": "float", "b": "uint8_t"}.get(dtype.kind, f"{dtype.name}_t")
+        if isArray:
+            before.append(f"const {kind} *in{number} = arrays[{arrays}];")
+            body.append(f"const {kind} raw{number} = in{number}[i];")
+        else:
+            before.append(f"const {kind} raw{number} = scalars[{scalars}];")
+        arrays, scalars = arrays + isArray, scalars + (not isArray)
+
+    body += statements(formula, signature, lambda x: (formula.keepsDenormals and x.ofDenormals) or x.c, _literal)
+    for index, number in enumerate(formula.results):
+        before.append(f"float *out{index} = arrays[{arrays + index}];")
+        body.append(f"out{index}[i] = v{number};")
+    return LOOP.format(
+        before="\n".join(f"    {x}" for x in before), body="\n".join(f"        {x}" for x in body), after=after
+    )
+
+
+def _literal(value: float) -> str:
+    if math.isnan(value):
+        return '__builtin_nanf("")'
+    if math.isinf(value):
+        return "__builtin_inff()" if value > 0 else "-__builtin_inff()"
+    return value.hex()

@@ -1,0 +1,61 @@
+"""Matrix products through cuBLAS. CuPy's `matmul` lacks alpha and beta, and takes batches of float16 as float32."""
+
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import cublas
+
+from puzzle.backends.cuda import blas
+from puzzle.backends.cuda.columns import blendSums, finishRows
+from puzzle.core import settings
+from puzzle.core.array import GPUArray, addressOf, countWrite
+from puzzle.core.recording import keep, launch
+from puzzle.kernels.dispatch import HALF
+from puzzle.kernels.layout import contiguous
+
+LARGEST_SIDE = (1 << 31) - 1
+
+
+def multiplyInto(
+    out: GPUArray,
+    a: GPUArray,
+    b: GPUArray,
+    transposeA: bool,
+    transposeB: bool,
+    alpha: float,
+    beta: float,
+    bias: GPUArray | None,
+    relu: bool,
+) -> Any:
+    if max(*a.shape, *b.shape) > LARGEST_SIDE:
+        return NotImplemented
+    a, b, factors = contiguous(a), contiguous(b), np.array([alpha, beta], np.float32)
+    (rows, columns), depth = out.shape[-2:], a.shape[-2 if transposeA else -1]
+    dataType = cupy.cuda.runtime.CUDA_R_16F if out.dtype == HALF else cupy.cuda.runtime.CUDA_R_32F
+    rounds = settings.tf32 and out.dtype != HALF
+
+    def described(matrix: GPUArray) -> tuple[int, ...]:
+        return addressOf(matrix), dataType, matrix.shape[-1], matrix.shape[-2] * matrix.shape[-1]
+
+    # cuBLAS is column-major, so it sees each matrix transposed, and is asked for out^T = b^T a^T.
+    countWrite(out)
+    keep(factors)
+    launch(
+        blas.gemmStridedBatched if settings.graphs else _gemmByCupy,
+        *(cublas.CUBLAS_OP_T if flipped else cublas.CUBLAS_OP_N for flipped in (transposeB, transposeA)),
+        *(columns, rows, depth, factors.ctypes.data, *described(b), *described(a)),
+        *(factors[1:].ctypes.data, *described(out), out.size // (rows * columns)),
+        cublas.CUBLAS_COMPUTE_32F_FAST_TF32 if rounds else cublas.CUBLAS_COMPUTE_32F,
+        cublas.CUBLAS_GEMM_DEFAULT,
+    )
+    finishRows(out, bias, relu)
+    return None
+
+
+def sumColumnsInto(out: GPUArray, matrix: GPUArray, alpha: float, beta: float) -> None:
+    blendSums(out, contiguous(matrix), alpha, beta)
+
+
+def _gemmByCupy(*arguments: int) -> None:
+    cublas.gemmStridedBatchedEx(cupy.cuda.Device().cublas_handle, *arguments)

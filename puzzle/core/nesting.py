@@ -1,0 +1,73 @@
+"""Data is an array, or a list of such data. A list of plain numbers counts as one array."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from puzzle.core.array import GPUArray
+from puzzle.errors import ArrayError
+
+T = TypeVar("T")
+Nest: TypeAlias = T | list["Nest[T]"]
+
+MOST_DEPTH = 256
+TOO_DEEP = f"lists of data may be nested at most {MOST_DEPTH} deep, and cannot contain themselves"
+
+
+def isNest(data: Any) -> bool:
+    if not isinstance(data, (list, tuple)):
+        return False
+    depth = 0
+    while isinstance(data, (list, tuple)) and data:
+        data, depth = data[0], depth + 1
+        if depth > MOST_DEPTH:
+            raise ArrayError(TOO_DEEP)
+    return hasattr(data, "shape") and not isinstance(data, np.generic)
+
+
+def mapArrays(function: Callable[[Any], Any], data: Any, depth: int = 0) -> Any:
+    isList = isinstance(data, (list, tuple)) and isNest(data)  # The first test saves most calls.
+    if isList and depth == MOST_DEPTH:
+        raise ArrayError(TOO_DEEP)
+    return [mapArrays(function, item, depth + 1) for item in data] if isList else function(data)
+
+
+def arraysIn(data: Any, depth: int = 0) -> Iterator[Any]:
+    if not (isinstance(data, (list, tuple)) and isNest(data)):
+        return iter((data,))
+    if depth == MOST_DEPTH:
+        raise ArrayError(TOO_DEEP)
+    arrays: list[Any] = []
+    for item in data:
+        arrays += arraysIn(item, depth + 1) if isinstance(item, (list, tuple)) else (item,)
+    return iter(arrays)
+
+
+def lengthOf(data: Any) -> int:
+    """That of the first array."""
+    while isinstance(data, (list, tuple)) and isNest(data):
+        data = data[0]
+    return len(data)
+
+
+def shapesOf(data: Any) -> Any:
+    return data.shape if isinstance(data, (GPUArray, np.ndarray)) else mapArrays(np.shape, data)
+
+
+def zerosLike(array: GPUArray) -> GPUArray:
+    return GPUArray(array.shape, array.dtype).fill(0)
+
+
+def pin(data: Any) -> None:
+    """Mark arrays as needed by more than the module that gets them next."""
+    for array in (data,) if isinstance(data, GPUArray) else arraysIn(data):
+        if isinstance(array, GPUArray):
+            array._storage.pinned = True
+
+
+def unpinned(data: Any) -> Any:
+    """`data` as it may be overwritten: with copies in place of the pinned arrays."""
+    return mapArrays(
+        lambda array: array.copy() if isinstance(array, GPUArray) and array._storage.pinned else array, data
+    )

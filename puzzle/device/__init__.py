@@ -1,3 +1,0 @@
-"""Devices, array storage and the memory pool. Internal: users reach these through `puzzle.gpuarray`."""
-
-__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""Timing the layers of a net."""

@@ -1,0 +1,1 @@
+"""Running a net over data. Users reach it through `puzzle.handlers`."""

@@ -1,0 +1,71 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from puzzle.core.array import GPUArray, Shape
+from puzzle.core.nesting import arraysIn, lengthOf, mapArrays
+from puzzle.errors import HandlerError
+from puzzle.training import samples, streams
+from puzzle.training.divergence import tellOfOverflow
+from puzzle.training.handler import Callback, Handler
+
+
+@dataclass
+class Outputs:
+    """Room for all samples' outputs, made when the first batch shows their shapes.
+
+    Where the `count` is not known, it is 0, and the room doubles as needed.
+    """
+
+    count: int
+    allocate: Callable[[Shape, np.dtype], Any]
+    arrays: Any = None
+    filled: int = 0
+
+    def resize(self, count: int) -> None:
+        def moved(old: Any) -> Any:
+            new = self.allocate((count, *old.shape[1:]), old.dtype)
+            new[: self.filled] = old[: self.filled]
+            return new
+
+        self.arrays, self.count = mapArrays(moved, self.arrays), count
+
+
+class Calculator(Handler):
+    """Runs a net in eval mode, and returns its outputs in the order of the samples."""
+
+    def calc(self, data: Any) -> Any:
+        """Return device arrays."""
+        data, outputs = self._begin(data, GPUArray)
+        self.handle(data, outputs, random=False)
+        if outputs.filled < outputs.count:
+            outputs.resize(outputs.filled)
+        return outputs.arrays
+
+    def calcFromHost(self, data: Any, macroBatchSize: int = 10000, onMacroBatchFinish: Callback | None = None) -> Any:
+        """Return NumPy arrays. Data on disk is read one macro-batch at a time."""
+        data, outputs = self._begin(data, np.empty)
+        self.handleFromHost(data, outputs, macroBatchSize, onMacroBatchFinish, random=False)
+        return outputs.arrays
+
+    def handleBatch(self, batch: Any, idx: int, state: Outputs) -> None:
+        size = lengthOf(batch)
+        tellOfOverflow(self, result := self._predict(batch))
+        if state.arrays is None:
+            state.arrays = mapArrays(lambda part: state.allocate((state.count, *part.shape[1:]), part.dtype), result)
+        if state.filled + size > state.count:
+            state.resize(2 * state.filled + size)
+        for whole, part in zip(arraysIn(state.arrays), arraysIn(result), strict=True):
+            if part.shape != (expected := (size, *whole.shape[1:])):
+                raise HandlerError(f"{self}: expected an output of shape {expected} for this batch, got {part.shape}")
+            whole[state.filled : state.filled + size] = part
+        state.filled += size
+
+    def _begin(self, data: Any, allocate: Callable[[Shape, np.dtype], Any]) -> tuple[Any, Outputs]:
+        data, count = (
+            (data, 0) if streams.isStream(data) else samples.asSamples(self, self._inTrainedOrder("data", data))
+        )
+        self._setMode(train=False)
+        return data, Outputs(count, allocate)

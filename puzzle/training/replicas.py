@@ -1,0 +1,95 @@
+"""Keeping the ranks' copies of a net alike, while each takes a part of every batch."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from puzzle.core.array import GPUArray, addressOf, moveInto
+from puzzle.core.nesting import arraysIn
+from puzzle.core.notices import warn
+from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.random import Part, partOfBatch
+from puzzle.modules import Module
+from puzzle.optimizers.ranks import Communicator, flatRoomFor
+from puzzle.optimizers.states import renewViews
+from puzzle.training.fingerprints import checksumOfLabels
+from puzzle.training.generators import Generators
+
+
+class Sums(Protocol):
+    def read(self) -> np.ndarray: ...
+
+    def write(self, sums: np.ndarray, latest: np.ndarray | None = None) -> None: ...
+
+
+def partOf(total: int, comm: Communicator, fewest: int) -> Part:
+    """Parts differ by one sample at most. Ranks that would get less than `fewest` repeat the first few instead."""
+    takers = max(1, min(comm.size, total // fewest))
+    if comm.rank >= takers:
+        return Part(0, min(fewest, total), total, counts=False)
+    first, end = (total * place // takers for place in (comm.rank, comm.rank + 1))
+    return Part(first, end - first, total)
+
+
+def align(owner: object, comm: Communicator, net: Module, data: Any, facts: dict[str, Any]) -> None:
+    """Check that the ranks agree on the data and the `facts`, and give all of them rank 0's net and generators."""
+    arrays = list(arraysIn(data)) if isinstance(data, list) else []
+    comm._expectAlike(owner, {"shapes of data": [tuple(array.shape) for array in arrays], **facts})
+    if len(set(comm._allGather("a comparison of labels", checksumOfLabels(data)))) > 1 and not comm.rank:
+        cure = "give each rank all of the data, and call puzzle.seed before any random split"
+        warn(owner, f"the ranks hold different labels; {cure}")
+
+    modules, generators = [module for _, module in net._walk()], Generators(net, data)
+    held = [attr for module in modules for attr in module.attrs.values() if isinstance(attr, GPUArray)]
+    comm._copyFromFirst(owner, [var.data for var in net.getVarTable()] + held)
+    counters = [(module, name) for module in modules for name in module._counters]
+    states, counts = comm.broadcast((generators.states(), [getattr(*counter) for counter in counters]))
+    generators.restore(states)
+    for (module, name), count in zip(counters, counts, strict=True):
+        vars(module)[name] = count
+
+
+@contextlib.contextmanager
+def pooled(comm: Communicator, part: Part, sums: Sums) -> Iterator[None]:
+    """The block runs one rank's part of a batch. Afterwards the `sums` are as if it had run the whole."""
+    before, token = sums.read(), partOfBatch.set(part)
+    try:
+        yield
+    finally:
+        partOfBatch.reset(token)
+    gain = sums.read() - before if part.counts else np.zeros_like(before)
+    latest = np.sum(comm._allGather("the end of a batch", gain.tolist()), axis=0)
+    sums.write(before + latest, latest)
+
+
+class Gradients:
+    """Averages a net's gradients. If they `mayMove`, they come to live in the flat buffer, which saves two copies."""
+
+    def __init__(self) -> None:
+        self._flat: Any = None
+        self._addresses: list[int] = []
+
+    def blend(self, comm: Communicator, net: Module, share: float, mayMove: bool) -> None:
+        gradients = [var.grad for var in net.getVarTable() if var.grad is not None and not var.frozen]
+        tracking = [module for _, module in net._walk() if module._usesBatchStatistics and not module.frozen]
+        statistics = [attr for module in tracking for attr in module.attrs.values() if isinstance(attr, GPUArray)]
+        arrays = gradients + list({id(array): array for array in statistics}.values())  # So that the copies stay alike.
+        if not mayMove or {array.dtype for array in arrays} != {SINGLE}:
+            comm._allReduce(arrays, share)
+            return
+
+        if list(map(addressOf, arrays)) != self._addresses:
+            self._flat, places = flatRoomFor(arrays, SINGLE)
+            for array, place in zip(arrays, places, strict=True):
+                moveInto(array, place)
+            self._addresses = list(map(addressOf, arrays))
+            renewViews(net)
+        comm._allReduceInPlace(self._flat, share)
+
+
+def blendSelfUpdated(comm: Communicator, net: Module, share: float) -> None:
+    """A variable with an updater has no gradient to share, so it is the results that are averaged."""
+    arrays = [var.data for var in net.getVarTable() if var.hasUpdater and not var.frozen and var.data.dtype.kind == "f"]
+    comm._allReduce(arrays, share)

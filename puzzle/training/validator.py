@@ -1,0 +1,62 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from puzzle.core.nesting import lengthOf
+from puzzle.cost import Cost
+from puzzle.errors import HandlerError
+from puzzle.modules import Module
+from puzzle.training import streams
+from puzzle.training.divergence import tellOfOverflow
+from puzzle.training.handler import Callback, Handler
+
+
+class Validator(Handler):
+    """Measures a net in eval mode: the mean of `cost.validate` over the samples, which it also keeps in `error`."""
+
+    def __init__(
+        self, mod: Module, cost: Cost, onBatchFinish: Callback | None = None, batchsize: int = 128, *, fuse: bool = True
+    ) -> None:
+        super().__init__(mod, onBatchFinish, batchsize, fuse=fuse)
+        if not isinstance(cost, Cost):
+            raise HandlerError(f"{self}: expected a Cost, got {cost!r}")
+        self.cost = cost
+        self.error: Any = None
+
+    def validate(self, data: Any, target: Any = None) -> Any:
+        """Without `target`, the data is an `ImageFolder` or an iterable of (data, target) batches."""
+        pair, results = self._begin(data, target)
+        self.handle(pair, results, random=False)
+        return self._finish(results)
+
+    def validateFromHost(
+        self, data: Any, target: Any, macroBatchSize: int = 10000, onMacroBatchFinish: Callback | None = None
+    ) -> Any:
+        """As `validate`, but data on disk is read one macro-batch at a time."""
+        pair, results = self._begin(data, target)
+        self.handleFromHost(pair, results, macroBatchSize, onMacroBatchFinish, random=False)
+        return self._finish(results)
+
+    def handleBatch(self, batch: Any, idx: int, state: list[tuple[Any, int]]) -> None:
+        data, target = batch
+        tellOfOverflow(self, pred := self._predict(data))
+        error = self.cost.validate(pred, target)
+        state.append((error, lengthOf(data)))
+
+    def _begin(self, data: Any, target: Any) -> tuple[Any, list[tuple[Any, int]]]:
+        pair = streams.labelled(self, data, target, self._pairOf)
+        self._setMode(train=False)
+        return pair, []
+
+    def _finish(self, results: list[tuple[Any, int]]) -> Any:
+        errors, sizes = zip(*results, strict=True)
+        self.error = _mean(errors, sizes)
+        return self.error
+
+
+def _mean(errors: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Of numbers, or of lists of them nested as a Multi's costs are."""
+    if isinstance(errors[0], list | tuple):
+        return [_mean(column, sizes) for column in zip(*errors, strict=True)]
+    return np.average(np.array(errors, np.float64), axis=0, weights=sizes).tolist()
