@@ -7,7 +7,6 @@ from puzzle import containers, cost, datasets, errors, gpuarray, handlers, kerne
 from puzzle.compat import backend, data, grid, habits, visual
 from puzzle.kernels.vector import affine, multiply, weightedAdd
 from puzzle.modules import batch_norm, conv, deconv, local_norm, pool
-from puzzle.ops import gated
 from puzzle.ops.activation import RULES
 from puzzle.variable import Variable
 
@@ -29,9 +28,8 @@ def _package(path: str, members: Members, **parts: Members) -> dict[str, Members
 
 def _elementWise() -> Members:
     formulas = {"linearKer": affine, "addKer": weightedAdd, "mulKer": multiply}
-    formulas |= {"geluKer": gated.geluForward, "geluDerKer": gated.geluBackward}
-    for name, rule in RULES.items():
-        formulas |= {f"{name}Ker": rule.forward, f"{name}DerKer": rule.backward}
+    for name in (*modules.ActivationType, "gelu"):
+        formulas |= {f"{name}Ker": RULES[name].forward, f"{name}DerKer": RULES[name].backward}
     updates = {name: member for name, member in _from(kernels).items() if name.endswith("Ker")}
     return {name: backend.factoryOf(kernel) for name, kernel in formulas.items()} | updates
 

@@ -14,7 +14,7 @@ from puzzle.gpuarray import to_gpu
 from puzzle.kernels.scaling import lossScale
 from puzzle.modules.normalizer import Normalizer
 from puzzle.modules.transient import Transient
-from puzzle.ops.batch_norm import BatchNorm as BatchNormOp
+from puzzle.ops.norm import BatchNorm as BatchNormOp
 from puzzle.plan.trace import Array
 from puzzle.variable import aboutToBeLoaded
 

@@ -8,7 +8,7 @@ from puzzle.errors import ModuleError
 from puzzle.kernels.rearrange import axisIndex
 from puzzle.modules.layer import Layer, plainShapes
 from puzzle.ops.pointwise import AddAll, MultiplyAll
-from puzzle.ops.sums import SumAlong, WeightedSum
+from puzzle.ops.pool import SumAlong, WeightedSum
 from puzzle.plan.trace import Array
 
 

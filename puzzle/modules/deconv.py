@@ -7,7 +7,7 @@ from puzzle.kernels.rearrange import Margins
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.conv import Extent, FilterBank
 from puzzle.modules.init_schemes import Scheme
-from puzzle.ops.deconv import Deconv
+from puzzle.ops.conv import Deconv
 from puzzle.plan.trace import Array
 
 

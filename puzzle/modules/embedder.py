@@ -11,7 +11,7 @@ from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.layer import LearningSwitch, valuesToCheck
 from puzzle.modules.routing import unconverted
 from puzzle.modules.weighted import WeightedModule
-from puzzle.ops.indexing import LookUp
+from puzzle.ops.arrange import LookUp
 from puzzle.plan.dry import DryTrace
 from puzzle.plan.trace import Array
 from puzzle.variable import aboutToBeLoaded

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from puzzle.modules.pointwise import PointwiseModule
-from puzzle.ops.gated import Gate
+from puzzle.ops.activation import Activate
 from puzzle.plan.trace import Array
 
 
@@ -16,7 +16,7 @@ class GatedActivation(PointwiseModule):
         self._setInplace(inplace)
 
     def forward(self, x: Array) -> Array:
-        return Gate(self._gate)(x)
+        return Activate(self._gate)(x)
 
 
 class Gelu(GatedActivation):

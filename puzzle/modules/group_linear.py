@@ -6,7 +6,7 @@ from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
-from puzzle.ops.group_dense import GroupDense
+from puzzle.ops.dense import GroupDense
 from puzzle.plan.trace import Array
 
 

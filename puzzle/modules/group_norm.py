@@ -10,7 +10,7 @@ from puzzle.core.arguments import several, wholeNumber
 from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.modules.normalizer import Normalizer
-from puzzle.ops.group_norm import Standardize
+from puzzle.ops.norm import Standardize
 from puzzle.plan.trace import Array
 
 

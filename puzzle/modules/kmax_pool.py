@@ -4,7 +4,7 @@ from puzzle.core.arguments import integer, wholeNumber
 from puzzle.core.array import Shape
 from puzzle.modules.layer import SingleOpLayer
 from puzzle.modules.transient import Transient
-from puzzle.ops.indexing import TopK
+from puzzle.ops.arrange import TopK
 
 
 class KMaxPool(SingleOpLayer):

@@ -8,7 +8,7 @@ from puzzle.errors import ModuleError
 from puzzle.kernels.local_norm import Neighbourhood, Response
 from puzzle.modules.pointwise import SameShapeModule
 from puzzle.modules.transient import Transient
-from puzzle.ops.local_norm import ContrastNorm, ResponseNorm, SubtractMeans
+from puzzle.ops.norm import ContrastNorm, ResponseNorm, SubtractMeans
 from puzzle.plan.trace import Array
 
 PLANE = (2, 3)

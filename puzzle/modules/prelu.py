@@ -6,7 +6,7 @@ from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.modules.passes import PlainPass
 from puzzle.modules.pointwise import SameShapeModule
-from puzzle.ops.gated import SlopeBelowZero
+from puzzle.ops.activation import SlopeBelowZero
 from puzzle.plan.trace import Array
 from puzzle.variable import Variable
 

@@ -3,7 +3,7 @@ from typing import Any
 from puzzle.core.array import GPUArray, Shape
 from puzzle.core.notices import warnOnce
 from puzzle.modules.pointwise import SameShapeModule
-from puzzle.ops.softmax import Softmax
+from puzzle.ops.activation import Softmax
 from puzzle.plan.trace import Array
 
 

@@ -1,12 +1,14 @@
-"""Moving elements without arithmetic."""
+"""Moving and picking elements, without arithmetic."""
 
 import math
 from types import EllipsisType
+from typing import NamedTuple
 
 import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, allocate, isContiguous, permuted
 from puzzle.errors import ArrayError
+from puzzle.kernels.indexing import lookUp, lookUpBackward, topK, topKBackward
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.rearrange import (
     concatenate,
@@ -18,11 +20,11 @@ from puzzle.kernels.rearrange import (
     split,
     splitShapes,
     unpad,
+    withSize,
 )
-from puzzle.ops.op import Op, Spec, Target
+from puzzle.ops.op import Op, Spec, Target, putEach
 from puzzle.ops.pointwise import Span
 from puzzle.ops.ranges import keepingRange
-from puzzle.ops.targets import putEach
 
 
 class Reshape(Op):
@@ -133,3 +135,44 @@ class Pad(Op):
 
     def backward(self, saved: None, dy: GPUArray, dx: Target) -> None:
         dx.put((padReflectBackward if self.fill is None else unpad)(dy, self.margins))
+
+
+class LookUp(Op):
+    """table[indices], with zeros for -1. The caller checks their range. Unless it `learns`, the gradient is zero."""
+
+    learns: bool = True
+
+    blendsInto = (1,)
+
+    def infer(self, indices: Spec, table: Spec) -> Spec:
+        return Spec((*indices.shape, table.shape[1]), table.dtype)
+
+    def forward(self, indices: GPUArray, table: GPUArray) -> tuple[GPUArray, GPUArray]:
+        return lookUp(table, indices), indices
+
+    def backward(self, indices: GPUArray, dy: GPUArray, _: Target | None, dtable: Target | None) -> None:
+        if dtable is not None:
+            picked = slice(None if self.learns else 0)
+            lookUpBackward(dy[picked], indices[picked], dtable.array, dtable.scale, dtable.momentum)
+
+
+class TopKSaved(NamedTuple):
+    indices: GPUArray
+    shape: Shape
+
+
+class TopK(Op):
+    """The `count` largest values along an axis, in ascending order."""
+
+    count: int
+    axis: int
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(withSize(x.shape, self.axis, self.count), x.dtype)
+
+    def forward(self, x: GPUArray) -> tuple[GPUArray, TopKSaved]:
+        y, indices = topK(x, self.count, self.axis)
+        return y, TopKSaved(indices, x.shape)
+
+    def backward(self, saved: TopKSaved, dy: GPUArray, dx: Target) -> None:
+        dx.put(topKBackward(dy, *saved, self.axis))

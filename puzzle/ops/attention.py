@@ -9,8 +9,7 @@ from puzzle.kernels.portable import asType, widened
 from puzzle.kernels.random import WORD, drawIntegers
 from puzzle.ops.dense import Dense, DenseSaved, asMatrix, likeRows
 from puzzle.ops.noise import Drop
-from puzzle.ops.op import Op, Spec, Target
-from puzzle.ops.targets import putEach
+from puzzle.ops.op import Op, Spec, Target, putEach
 
 
 class Project(Op):

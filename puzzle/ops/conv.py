@@ -1,16 +1,26 @@
-"""Convolution, with the neighbours that its kernels take in."""
+"""Convolution, with the neighbours that its kernels take in, and its transpose."""
 
 import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-from puzzle.core.array import GPUArray
+from puzzle.core.array import GPUArray, Shape
+from puzzle.errors import ArrayError
 from puzzle.kernels.conv import POOL_WINDOW, ConvAlgo, Convolution, conv2d, conv2dBackward, conv2dOnto
-from puzzle.kernels.conv_nd import ConvolutionND, biasGradient, convFilterGradient, convForward, convInputGradient
+from puzzle.kernels.conv_nd import (
+    ConvolutionND,
+    addBias,
+    biasGradient,
+    convFilterGradient,
+    convForward,
+    convInputGradient,
+)
 from puzzle.kernels.layout import asImages, channelsLast, fromImages
 from puzzle.kernels.norm_block import foldNorm
+from puzzle.kernels.rearrange import Margins, padConstant, unpad
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.ops.op import Op, Spec, Target, blendingOf
+from puzzle.ops.pointwise import Pair
 
 
 class ConvSaved(NamedTuple):
@@ -91,3 +101,47 @@ class Conv(Op):
 @functools.lru_cache(maxsize=1024)
 def _planar(plain: Convolution, relu: bool, pool: bool) -> Convolution:
     return dataclasses.replace(plain, relu=relu, pool=pool)
+
+
+class Deconv(Op):
+    """The transpose of the convolution with w, plus a bias. `postpad` extends the far end of each axis of the maps."""
+
+    geometry: ConvolutionND
+    postpad: Shape
+    algorithms: tuple[ConvAlgo | None, ConvAlgo | None, ConvAlgo | None]  # Forward, of x, and of w.
+
+    blendsInto = (1, 2)
+
+    @property
+    def margins(self) -> Margins:
+        """A postpad of a whole stride or more makes room for windows that the input has no values for."""
+        strides = self.geometry.window.stride[-len(self.postpad) :]
+        return [(0, extra // stride) for extra, stride in zip(self.postpad, strides, strict=True)]
+
+    def infer(self, x: Spec | GPUArray, w: Spec | GPUArray, b: Spec | None = None) -> Spec:
+        sizes = self.geometry.window.inputSize(x.shape[2:])
+        sizes = tuple(size + extra for size, extra in zip(sizes, self.postpad, strict=True))
+        if min(*sizes, *x.shape[2:]) < 1:
+            raise ArrayError(f"data of shape {x.shape} is too small, as its output's maps would be {sizes}")
+        return Spec((x.shape[0], w.shape[1] * self.geometry.groups, *sizes), x.dtype)
+
+    def forward(self, x: GPUArray, w: GPUArray, b: GPUArray | None) -> tuple[GPUArray, Pair]:
+        y = convInputGradient(self._extended(x), w, self.infer(x, w).shape, self.geometry, self.algorithms[0])
+        if b is not None:
+            addBias(y, b)
+        return y, (x, w)
+
+    def backward(self, saved: Pair, dy: GPUArray, dx: Target | None, dw: Target | None, db: Target | None) -> None:
+        (x, w), (_, ofInput, ofFilters) = saved, self.algorithms
+        if dx is not None:
+            gradient = convForward(dy, w, None, self.geometry, ofInput)
+            dx.put(gradient if gradient.shape == x.shape else unpad(gradient, self.margins))
+        if dw is not None:
+            convFilterGradient(
+                dy, w, self._extended(x), self.geometry, ofFilters, dw.array, None, dw.scale, dw.momentum
+            )
+        if db is not None:
+            biasGradient(dy, db.array, db.scale, db.momentum)
+
+    def _extended(self, x: GPUArray) -> GPUArray:
+        return padConstant(x, self.margins) if any(extra for _, extra in self.margins) else x

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
@@ -112,3 +113,10 @@ def blendingOf(*targets: Target | None) -> tuple[float, float]:
         if target is not None:
             return target.scale, target.momentum
     return 1.0, 0.0
+
+
+def putEach(targets: Iterable[Target | None], gradients: Iterable[GPUArray | None]) -> None:
+    """Operands beyond the last gradient have none."""
+    for target, gradient in zip(targets, gradients, strict=False):
+        if target is not None and gradient is not None:
+            target.put(gradient)

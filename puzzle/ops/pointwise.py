@@ -14,6 +14,13 @@ from puzzle.ops.op import Op, Spec, Target, mayOverwrite
 from puzzle.ops.ranges import keepingRange
 
 Span = tuple[int | None, int | None, int | None] | None  # A slice, in a form that can be an op's field.
+Pair = tuple[GPUArray, GPUArray]
+
+
+class Saved(NamedTuple):
+    """In a named tuple, a layer can show the array as its `inData` or `data`, and put another in its place."""
+
+    array: GPUArray
 
 
 def spanOf(part: slice) -> Span:
@@ -36,22 +43,18 @@ def rectifiedSum(x: Value, y: Value) -> Value:
     return where(x + y < 0, 0, x + y)
 
 
-class SumSaved(NamedTuple):
-    y: GPUArray | None
-
-
 class AddAll(Op):
     """The sum of arrays of one shape; of two, perhaps with a ReLU."""
 
     relu: bool = False
 
-    def forward(self, *terms: GPUArray) -> tuple[GPUArray, SumSaved]:
+    def forward(self, *terms: GPUArray) -> tuple[GPUArray, Saved | None]:
         y = rectifiedSum(*terms) if self.relu else addAll(terms)
-        return y, SumSaved(y if self.relu else None)
+        return y, Saved(y) if self.relu else None
 
-    def backward(self, saved: SumSaved, dy: GPUArray, *targets: Target | None) -> None:
-        if self.relu:
-            dy = wherePositive(dy, saved.y, out=dy if mayOverwrite(dy) else None)  # type: ignore[arg-type]
+    def backward(self, saved: Saved | None, dy: GPUArray, *targets: Target | None) -> None:
+        if saved is not None:
+            dy = wherePositive(dy, saved.array, out=dy if mayOverwrite(dy) else None)
         for target in filter(None, targets):
             target.put(dy)
 

@@ -2,8 +2,8 @@
 
 from puzzle.core.array import GPUArray, Shape
 from puzzle.kernels import resample
-from puzzle.ops.op import Op, Spec, Target
-from puzzle.ops.targets import putEach
+from puzzle.ops.op import Op, Spec, Target, putEach
+from puzzle.ops.pointwise import Pair
 
 
 class Upsample(Op):
@@ -31,8 +31,8 @@ class Warp(Op):
     def infer(self, images: Spec, theta: Spec) -> Spec:
         return Spec((*images.shape[:2], *(self.size or images.shape[2:])), images.dtype)
 
-    def forward(self, images: GPUArray, theta: GPUArray) -> tuple[GPUArray, tuple[GPUArray, GPUArray]]:
+    def forward(self, images: GPUArray, theta: GPUArray) -> tuple[GPUArray, Pair]:
         return resample.warp(images, theta, self.size or images.shape[2:]), (images, theta)
 
-    def backward(self, saved: tuple[GPUArray, GPUArray], dy: GPUArray, *targets: Target | None) -> None:
+    def backward(self, saved: Pair, dy: GPUArray, *targets: Target | None) -> None:
         putEach(targets, resample.warpBackward(*saved, dy))

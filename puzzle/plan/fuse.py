@@ -10,9 +10,9 @@ import numpy as np
 from puzzle.kernels.conv import POOL_WINDOW
 from puzzle.kernels.norm_block import Clamp
 from puzzle.ops.activation import Activate
-from puzzle.ops.batch_norm import BatchNorm
 from puzzle.ops.conv import Conv
 from puzzle.ops.dense import Dense
+from puzzle.ops.norm import BatchNorm
 from puzzle.ops.op import Op
 from puzzle.ops.pointwise import AddAll
 from puzzle.ops.pool import MaxPool

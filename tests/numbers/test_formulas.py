@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from puzzle.errors import ArrayError
 from puzzle.kernels import elementwise, exp
 from puzzle.kernels.fused import ElementwiseKernel
-from puzzle.ops.gated import geluForward
+from puzzle.ops.activation import geluForward
 from tests.helpers import tensor
 
 GAIN = 2

@@ -1,0 +1,156 @@
+"""Normalising by the statistics of a batch, of one sample, or of each element's neighbours."""
+
+import math
+from typing import NamedTuple
+
+from puzzle.core.array import GPUArray
+from puzzle.kernels import local_norm
+from puzzle.kernels.formula import Value, sqrt, where
+from puzzle.kernels.fused import elementwise
+from puzzle.kernels.group_norm import groupNorm, groupNormBackward
+from puzzle.kernels.layout import contiguous
+from puzzle.kernels.local_norm import Neighbourhood, Response
+from puzzle.kernels.norm import batchMoments
+from puzzle.kernels.norm_block import Clamp, normBlock, normBlockBackward
+from puzzle.ops.op import Op, Target, mayOverwrite, putEach
+
+
+@elementwise
+def inverseDeviation(variance: Value, epsilon: Value) -> Value:
+    return 1 / sqrt(variance + epsilon)
+
+
+@elementwise
+def movedStatistics(
+    mean: Value, var: Value, batchMean: Value, batchVar: Value, factor: Value, varFactor: Value, skipsOverflow: Value
+) -> tuple[Value, ...]:
+    """The new running statistics, and the old."""
+
+    def blended(running: Value, update: Value) -> Value:
+        counts = ((abs(batchMean) < math.inf) & (batchVar < math.inf)) | (skipsOverflow < 1)
+        return where(counts, where(factor < 1, (1 - factor) * running, 0) + update, running)
+
+    return blended(mean, factor * batchMean), blended(var, varFactor * batchVar), mean, var
+
+
+class BatchNormSaved(NamedTuple):
+    x: GPUArray
+    y: GPUArray | None  # Without a shortcut, x tells as much.
+    savemean: GPUArray
+    saveinvvar: GPUArray
+    scale: GPUArray
+    bias: GPUArray
+
+
+class BatchNorm(Op):
+    """y = clamp(scale * (x - mean) / sqrt(variance + epsilon) + bias + shortcut), for each map along axis 1.
+
+    If it `tracks`, those are the batch's own moments, and it moves the running `mean` and `var` towards them. Its
+    last operands are then two arrays that get their earlier values, and the three numbers of `movedStatistics`.
+    """
+
+    epsilon: float
+    tracks: bool
+    adds: bool = False
+    clamp: Clamp | None = None
+
+    def forward(
+        self,
+        x: GPUArray,
+        shortcut: GPUArray | None,
+        scale: GPUArray,
+        bias: GPUArray,
+        mean: GPUArray,
+        var: GPUArray,
+        *tracking: GPUArray,
+    ) -> tuple[GPUArray, BatchNormSaved]:
+        centre, variance = (m.reshape(mean.shape) for m in batchMoments(x)) if self.tracks else (mean, var)
+        invStd = inverseDeviation(variance, self.epsilon)
+        y = normBlock(x, shortcut, centre, invStd, scale, bias, self.clamp)
+        if self.tracks:
+            movedStatistics(mean, var, centre, variance, *tracking[2:], out=(mean, var, *tracking[:2]))
+        return y, BatchNormSaved(x, y if self.adds and self.clamp else None, centre, invStd, scale, bias)
+
+    def backward(self, saved: BatchNormSaved, dy: GPUArray, *targets: Target | None) -> None:
+        x, y, *perMap = saved
+        found = normBlockBackward(x, y, dy, *perMap, self.clamp, self.tracks, self.adds, mayOverwrite(dy))  # type: ignore[call-arg, arg-type]
+        putEach(targets, found)  # Of x, the shortcut, scale and bias.
+
+
+class StandardizeSaved(NamedTuple):
+    x: GPUArray
+    scale: GPUArray
+    savemean: GPUArray
+    saveinvvar: GPUArray
+
+
+class Standardize(Op):
+    """y = scale * (x - mean) / sqrt(variance + epsilon) + bias.
+
+    The moments are over each of `groups` runs of maps; or with None, over the last axes, which `scale` covers.
+    """
+
+    epsilon: float
+    groups: int | None
+
+    def forward(self, x: GPUArray, scale: GPUArray, bias: GPUArray) -> tuple[GPUArray, StandardizeSaved]:
+        grouped = self._grouped(x, scale.size)
+        maps = grouped.shape[1:3]
+        y, mean, invStd = groupNorm(grouped, scale.reshape(maps), bias.reshape(maps), self.epsilon)
+        return y.reshape(x.shape), StandardizeSaved(x, scale, mean, invStd)
+
+    def backward(self, saved: StandardizeSaved, dy: GPUArray, *targets: Target | None) -> None:
+        x, scale, mean, invStd = saved
+        x, grouped = self._grouped(x, scale.size), self._grouped(dy, scale.size)
+        dx, dscale, dbias = groupNormBackward(x, grouped, scale.reshape(x.shape[1:3]), mean, invStd)
+        putEach(targets, (dx.reshape(dy.shape), dscale.reshape(scale.shape), dbias.reshape(scale.shape)))
+
+    def _grouped(self, array: GPUArray, maps: int) -> GPUArray:
+        """As (samples, groups, maps of a group, positions)."""
+        if self.groups is None:
+            return contiguous(array).reshape(-1, 1, maps, 1)
+        return contiguous(array).reshape(
+            len(array), self.groups, array.shape[1] // self.groups, math.prod(array.shape[2:])
+        )
+
+
+class ResponseNorm(Op):
+    rule: Response
+
+    def forward(self, x: GPUArray) -> tuple[GPUArray, GPUArray]:
+        return local_norm.responseNorm(x, self.rule), x
+
+    def backward(self, x: GPUArray, dy: GPUArray, dx: Target) -> None:
+        dx.put(local_norm.responseNormBackward(x, dy, self.rule))
+
+
+class MeansSaved(NamedTuple):
+    x: GPUArray | None
+    means: GPUArray | None  # Only to be shown.
+
+
+class ContrastNorm(Op):
+    """As `ResponseNorm`, with the squares taken about each window's mean."""
+
+    rule: Response
+    includePad: bool
+
+    def forward(self, x: GPUArray) -> tuple[GPUArray, MeansSaved]:
+        y, means = local_norm.contrastNorm(x, self.rule, self.includePad)
+        return y, MeansSaved(x, means)
+
+    def backward(self, saved: MeansSaved, dy: GPUArray, dx: Target) -> None:
+        dx.put(local_norm.contrastNormBackward(saved.x, dy, self.rule, self.includePad))
+
+
+class SubtractMeans(Op):
+    window: Neighbourhood
+    includePad: bool
+    keepsMeans: bool
+
+    def forward(self, x: GPUArray) -> tuple[GPUArray, MeansSaved]:
+        y, means = local_norm.subtractMeans(x, self.window, self.includePad)
+        return y, MeansSaved(None, means if self.keepsMeans else None)
+
+    def backward(self, saved: MeansSaved, dy: GPUArray, dx: Target) -> None:
+        dx.put(local_norm.subtractMeansBackward(dy, self.window, self.includePad))
