@@ -7,9 +7,7 @@ float16 arrays are computed as float32.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from itertools import islice
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from puzzle.kernels.formula import Value, minimum, sqrt, where, withArity
@@ -39,35 +37,10 @@ class UpdateRule:
         if (missing := formula.arguments - 2 - len(rest)) > 0:
             rest += self._defaults[-missing:]
         states = len(formula.results) - 1
-        if (pending := pendingUpdates.get()) is not None:
-            pending.rules.append((self, 2 + states, len(rest) - states))
-            pending.arrays += w, g, *rest[:states]
-            pending.rates += rest[states:]
-        elif (counts := stepCounts.get()) is None:
+        if (counts := stepCounts.get()) is None:
             self._kernel(w, g, *rest, out=(w, *rest[:states]))
         else:
             self._guarded(counts, w, g, *rest, out=(w, *rest[:states]))
-
-
-class Updates:
-    """Rules that are yet to be applied, each with its counts of arrays and of rates."""
-
-    def __init__(self) -> None:
-        self.rules: list[tuple[UpdateRule, int, int]] = []
-        self.arrays: list[Any] = []
-        self.rates: list[float] = []
-
-    def apply(self, inputs: Sequence[Any], rates: Sequence[Any]) -> list[Any]:
-        """As the work of a replay, which has neither inputs nor outputs."""
-        # A rate may be an array of no dimensions, and must not pass for one of these.
-        arrays, numbers = (x.reshape(1) if x.shape == () else x for x in self.arrays), iter(rates)
-        for rule, arrayCount, rateCount in self.rules:
-            rule.apply(*islice(arrays, arrayCount), *islice(numbers, rateCount))
-        return []
-
-
-# While it is set, applying a rule only notes it there.
-pendingUpdates = ContextVar[Updates | None]("pendingUpdates", default=None)
 
 
 def _guarded(formula: Callable[..., Values]) -> Callable[..., Values]:

@@ -1,14 +1,12 @@
 import math
-from typing import Any
 
 from puzzle.kernels.updates import adamKer
-from puzzle.optimizers.optimizer import Optimizer, runningSums
+from puzzle.optimizers.by_rule import RuleOptimizer
 from puzzle.optimizers.ranks import NodeInfo
-from puzzle.optimizers.states import State
 from puzzle.variable import Variable
 
 
-class Adam(Optimizer):
+class Adam(RuleOptimizer):
     """Adam in the step-size form of Kingma and Ba (2015), with mg and ms the running means of g and g^2:
 
     W += alpha * sqrt(1 - beta2^t) / (1 - beta1^t) * mg / (sqrt(ms) + epsilon).
@@ -22,6 +20,7 @@ class Adam(Optimizer):
     beta2: float
     epsilon: float
     weightDecay: float
+    _rule, _stateNames = adamKer, ("mg", "ms")
     _decaysWeights = False
     _ownsLearnRate = False
     _countsMissedSteps = True
@@ -48,15 +47,11 @@ class Adam(Optimizer):
     def learnRate(self, value: float) -> None:
         self.alpha = value
 
-    def setupState(self, var: Variable) -> State:
-        return runningSums(var, "mg", "ms")
-
-    def updateVar(self, var: Any, state: State, stream: None = None) -> None:
+    def _rates(self, var: Variable) -> tuple[float, ...]:
         t = max(self.t - self._missed, 1)
         rate = var.learnRate * self.alpha * math.sqrt(1 - self.beta2**t) / (1 - self.beta1**t)
-        rates = rate, 1 - self.beta1, 1 - self.beta2, self.epsilon
         kept = 1 - self.alpha * var.learnRate * self.weightDecay * var._decay if self._decaysWeights else 1.0
-        adamKer.apply(var.data, var.grad, state["mg"], state["ms"], *rates, kept)
+        return rate, 1 - self.beta1, 1 - self.beta2, self.epsilon, kept
 
 
 class AdamW(Adam):

@@ -1,32 +1,28 @@
 """Rules that scale each element's step by the size of its past gradients g. lr is the learning rate."""
 
-from typing import Any
-
 from puzzle.kernels.updates import adadeltaKer, adagradKer, rmspropGravesKer, rmspropKer, smorms3Ker
-from puzzle.optimizers.optimizer import Optimizer, runningSums
+from puzzle.optimizers.by_rule import RuleOptimizer
 from puzzle.optimizers.ranks import NodeInfo
 from puzzle.optimizers.states import State
 from puzzle.variable import Variable
 
 
-class AdaGrad(Optimizer):
+class AdaGrad(RuleOptimizer):
     """h += g^2; W += lr * g / (sqrt(h) + epsilon)."""
 
     epsilon: float
+    _rule, _stateNames = adagradKer, ("h",)
 
     def __init__(self, learnRate: float = 1e-3, epsilon: float = 1e-8, nodeinfo: NodeInfo | None = None) -> None:
         super().__init__(nodeinfo)
         self._setRate("learnRate", learnRate)
         self._setRate("epsilon", epsilon)
 
-    def setupState(self, var: Variable) -> State:
-        return runningSums(var, "h")
-
-    def updateVar(self, var: Any, state: State, stream: None = None) -> None:
-        adagradKer.apply(var.data, var.grad, state["h"], self.learnRate * var.learnRate, self.epsilon)
+    def _rates(self, var: Variable) -> tuple[float, ...]:
+        return self.learnRate * var.learnRate, self.epsilon
 
 
-class AdaDelta(Optimizer):
+class AdaDelta(RuleOptimizer):
     """W += lr * d, where d = g * sqrt((msdx + epsilon) / (msg + epsilon)) and `learnRate` starts at 1.
 
     msg and msdx are running means of g^2 and d^2 that keep a share `rho`.
@@ -34,6 +30,7 @@ class AdaDelta(Optimizer):
 
     rho: float
     epsilon: float
+    _rule, _stateNames = adadeltaKer, ("msg", "msdx")
     _ownsLearnRate = False
 
     def __init__(self, rho: float = 0.95, epsilon: float = 1e-6, nodeinfo: NodeInfo | None = None) -> None:
@@ -42,19 +39,16 @@ class AdaDelta(Optimizer):
         self._setRate("rho", rho, below=1)
         self._setRate("epsilon", epsilon)
 
-    def setupState(self, var: Variable) -> State:
-        return runningSums(var, "msg", "msdx")
-
-    def updateVar(self, var: Any, state: State, stream: None = None) -> None:
-        rates = self.rho, self.epsilon, self.learnRate * var.learnRate
-        adadeltaKer.apply(var.data, var.grad, state["msg"], state["msdx"], *rates)
+    def _rates(self, var: Variable) -> tuple[float, ...]:
+        return self.rho, self.epsilon, self.learnRate * var.learnRate
 
 
-class RMSProp(Optimizer):
+class RMSProp(RuleOptimizer):
     """ms = factor * ms + (1 - factor) * g^2; W += lr * g / (sqrt(ms) + epsilon)."""
 
     factor: float
     epsilon: float
+    _rule, _stateNames = rmspropKer, ("ms",)
 
     def __init__(
         self, learnRate: float = 1e-3, factor: float = 0.9, epsilon: float = 1e-5, nodeinfo: NodeInfo | None = None
@@ -64,14 +58,11 @@ class RMSProp(Optimizer):
         self._setRate("factor", factor, below=1)
         self._setRate("epsilon", epsilon)
 
-    def setupState(self, var: Variable) -> State:
-        return runningSums(var, "ms")
-
-    def updateVar(self, var: Any, state: State, stream: None = None) -> None:
-        rmspropKer.apply(var.data, var.grad, state["ms"], self.learnRate * var.learnRate, self.factor, self.epsilon)
+    def _rates(self, var: Variable) -> tuple[float, ...]:
+        return self.learnRate * var.learnRate, self.factor, self.epsilon
 
 
-class RMSPropGraves(Optimizer):
+class RMSPropGraves(RuleOptimizer):
     """delta = momRate * delta + lr * g / sqrt(ms - mg^2 + epsilon); W += delta (Graves, 2013).
 
     mg and ms are running means of g and g^2 that keep a share `alpha`.
@@ -80,6 +71,7 @@ class RMSPropGraves(Optimizer):
     alpha: float
     momRate: float
     epsilon: float
+    _rule, _stateNames = rmspropGravesKer, ("mg", "ms", "delta")
 
     def __init__(
         self,
@@ -95,21 +87,18 @@ class RMSPropGraves(Optimizer):
         self._setRate("momRate", momRate)
         self._setRate("epsilon", epsilon)
 
-    def setupState(self, var: Variable) -> State:
-        return runningSums(var, "mg", "ms", "delta")
-
-    def updateVar(self, var: Any, state: State, stream: None = None) -> None:
-        rates = self.learnRate * var.learnRate, self.alpha, self.momRate * var.momRate, self.epsilon
-        rmspropGravesKer.apply(var.data, var.grad, state["mg"], state["ms"], state["delta"], *rates)
+    def _rates(self, var: Variable) -> tuple[float, ...]:
+        return self.learnRate * var.learnRate, self.alpha, self.momRate * var.momRate, self.epsilon
 
 
-class SMORMS3(Optimizer):
+class SMORMS3(RuleOptimizer):
     """W += g * min(lr, x) / (sqrt(ms) + epsilon), where x = mg^2 / (ms + epsilon) says how steady g has been.
 
     mg and ms are running means of g and g^2 that take in a share 1 / (1 + mem); then mem = 1 + mem * (1 - x).
     """
 
     epsilon: float
+    _rule, _stateNames = smorms3Ker, ("mem", "mg", "ms")
 
     def __init__(self, learnRate: float = 1e-3, epsilon: float = 1e-16, nodeinfo: NodeInfo | None = None) -> None:
         super().__init__(nodeinfo)
@@ -117,10 +106,9 @@ class SMORMS3(Optimizer):
         self._setRate("epsilon", epsilon)
 
     def setupState(self, var: Variable) -> State:
-        state = runningSums(var, "mem", "mg", "ms")
+        state = super().setupState(var)
         state["mem"].fill(1)
         return state
 
-    def updateVar(self, var: Any, state: State, stream: None = None) -> None:
-        rates = self.learnRate * var.learnRate, self.epsilon
-        smorms3Ker.apply(var.data, var.grad, state["mem"], state["mg"], state["ms"], *rates)
+    def _rates(self, var: Variable) -> tuple[float, ...]:
+        return self.learnRate * var.learnRate, self.epsilon

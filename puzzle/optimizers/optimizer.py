@@ -8,16 +8,12 @@ from puzzle.core.array import misplaced
 from puzzle.core.configurable import Configurable
 from puzzle.core.devices import currentDevice
 from puzzle.errors import OptimizerError
-from puzzle.gpuarray import zeros
-from puzzle.kernels.norm import statisticsType
-from puzzle.kernels.scaling import stepCounts
-from puzzle.kernels.updates import Updates, pendingUpdates
 from puzzle.modules.module import Module
 from puzzle.modules.ownership import tellOfLooseState, tellOfStepInEvalMode
 from puzzle.optimizers import storage
 from puzzle.optimizers.ranks import NodeInfo
 from puzzle.optimizers.states import GlobalStates, LocalStates, State, Step
-from puzzle.plan.replay import Replays, Task
+from puzzle.plan.replay import Replays
 from puzzle.variable import Variable
 
 
@@ -118,11 +114,8 @@ class Optimizer(Configurable):
         vars(self)["t"] += 1
         if self.schedule is not None:
             self.learnRate = rate  # Subclasses read it, so it is where a schedule acts.
-        home = getattr(self.updateVar, "__globals__", {}).get("__package__")  # A program may have patched the class.
-        isOurs = self._builtIn and home == __package__ and areHooksOurs and stepCounts.get() is None
-        onlyAppliesRules = isOurs and not any([var.updater for var, _, _ in steps])  # noqa: C419  A generator is slower.
         try:
-            (self._takeStepsAsOne if onlyAppliesRules else self._takeSteps)(steps, states.missed)
+            self._takeSteps(steps, states.missed)
         finally:
             vars(self)["_missed"] = 0
             states.gather()
@@ -183,15 +176,6 @@ class Optimizer(Configurable):
                 if var.learnRate > 0:
                     self.updateVar(var, state)
 
-    def _takeStepsAsOne(self, steps: list[Step], missed: dict[str, int]) -> None:
-        """The Python that works out the rates runs first, and then all the kernels, which can so be replayed."""
-        token = pendingUpdates.set(updates := Updates())
-        try:
-            self._takeSteps(steps, missed)
-        finally:
-            pendingUpdates.reset(token)
-        self._replays.run(Task(tuple(updates.rules), updates.arrays, (), updates.rates), updates.apply)
-
     def _setRate(self, name: str, value: float, below: float = math.inf) -> None:
         self.setAttr(name, realNumber(self, name, value, below, OptimizerError))
         self._limits[name] = below
@@ -205,8 +189,3 @@ class Optimizer(Configurable):
         if self.module is None:
             raise OptimizerError(f"{self}: call setupOn(net) first")
         return self.module
-
-
-def runningSums(var: Variable, *names: str) -> State:
-    """Zeroed states, in float32 for a float16 variable, where the squares of small gradients would vanish."""
-    return {name: zeros(var.data.shape, statisticsType(var.data.dtype)) for name in names}

@@ -1,31 +1,31 @@
 """Stochastic gradient descent, plain and with momentum. Below, g is the gradient and lr the learning rate."""
 
-from typing import Any
-
 from puzzle.gpuarray import zeros
 from puzzle.kernels.updates import classicMomSGDKer, nesterovMomSGDKer, toVectorAddVectorKer
-from puzzle.optimizers.optimizer import Optimizer
+from puzzle.optimizers.by_rule import RuleOptimizer
 from puzzle.optimizers.ranks import NodeInfo
 from puzzle.optimizers.states import State
 from puzzle.variable import Variable
 
 
-class SGD(Optimizer):
+class SGD(RuleOptimizer):
     """W += lr * g."""
+
+    _rule = toVectorAddVectorKer
 
     def __init__(self, learnRate: float = 1e-3, nodeinfo: NodeInfo | None = None) -> None:
         super().__init__(nodeinfo)
         self._setRate("learnRate", learnRate)
 
-    def updateVar(self, var: Any, state: State, stream: None = None) -> None:
-        toVectorAddVectorKer.apply(var.data, var.grad, self.learnRate * var.learnRate)
+    def _rates(self, var: Variable) -> tuple[float, ...]:
+        return (self.learnRate * var.learnRate,)
 
 
 class MomentumSGD(SGD):
     """mom = momRate * mom + lr * g; W += mom."""
 
     momRate: float
-    _rule = classicMomSGDKer
+    _rule, _stateNames = classicMomSGDKer, ("mom",)
 
     def __init__(self, learnRate: float = 1e-3, momRate: float = 0.9, nodeinfo: NodeInfo | None = None) -> None:
         super().__init__(learnRate, nodeinfo)
@@ -34,8 +34,8 @@ class MomentumSGD(SGD):
     def setupState(self, var: Variable) -> State:
         return {"mom": zeros(var.data.shape, var.data.dtype)}
 
-    def updateVar(self, var: Any, state: State, stream: None = None) -> None:
-        self._rule.apply(var.data, var.grad, state["mom"], self.learnRate * var.learnRate, self.momRate * var.momRate)
+    def _rates(self, var: Variable) -> tuple[float, ...]:
+        return self.learnRate * var.learnRate, self.momRate * var.momRate
 
 
 class NesterovSGD(MomentumSGD):

@@ -33,6 +33,7 @@ MOST_RECORDINGS = 64
 MOST_SIGHTINGS = 1024
 
 layoutOf = operator.attrgetter("shape", "strides", "dtype")
+_awaitsChange = operator.attrgetter("beforeChange")
 
 
 class Task(NamedTuple):
@@ -62,7 +63,7 @@ class Replay:
         self._outputs = work(self._inputs, [self._numbers[place] for place in range(len(numbers))])
         for array in self._outputs:
             recording.touch(array._storage)
-        self._writes = [write for write in recording.firstWrites.items() if write[0] in self._declared]
+        self._firstWrites = {key: call for key, call in recording.firstWrites.items() if key in self._declared}
         recording.firstWrites, recording.owner = {}, None
         return self._outputs
 
@@ -70,21 +71,21 @@ class Replay:
         for storage in self.recording.known:
             storage.hostCopy = None  # A kernel that went by one would be frozen; now it must ask the GPU, and fails.
         arena.capture(self.recording)
-        self._writes = [(storage, 0) for storage, _ in self._writes]
+        self._firstWrites = dict.fromkeys(self._firstWrites, 0)
 
     @np.errstate(all="ignore")
     def run(self, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> list[GPUArray]:
-        for storage, _ in self._writes:
-            if storage.beforeChange:
-                storage.announceChange()
+        for storage in filter(_awaitsChange, self._firstWrites):
+            storage.announceChange()
         self._fill(inputs, numbers)
-        begun = 0
+        calls = iter(self.recording.calls)
         try:
-            for begun, call in enumerate(self.recording.calls, 1):  # noqa: B007
+            for call in calls:
                 call()
         finally:  # Even after Ctrl-C, the versions tell what has changed.
-            for storage, first in self._writes:
-                storage.version += first < begun
+            begun = len(self.recording.calls) - operator.length_hint(calls)
+            for storage in itertools.compress(self._firstWrites, map(begun.__gt__, self._firstWrites.values())):
+                storage.version += 1
         return list(map(_copied, self._outputs))
 
     def _fill(self, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> None:
