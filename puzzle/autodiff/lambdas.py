@@ -97,11 +97,11 @@ class Lambda(Layer):
         array = unconverted(array) if isinstance(array, GPUArray) else numbersIn(self, array, ModuleError)
         return super()._onDevice(array if isinstance(array, GPUArray) or array.dtype.kind == "f" else to_gpu(array))
 
-    def _admitGradient(self, grad: Any) -> Any:
-        return super()._admitGradient(mapArrays(super()._onDevice, grad))
+    def _checkGradient(self, grad: Any) -> Any:
+        return super()._checkGradient(mapArrays(super()._onDevice, grad))
 
-    def _admit(self, data: Any) -> Any:
-        data = super()._admit(data)
+    def _checkInput(self, data: Any) -> Any:
+        data = super()._checkInput(data)
         self._inTypes = [array.dtype for array in arraysIn(data)]
         return data
 

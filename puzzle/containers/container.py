@@ -279,10 +279,10 @@ class Container(Module):
             earlier._undoForward()
         return self._failure(index, children[index], error)
 
-    def _admit(self, data: Any) -> Any:
+    def _checkInput(self, data: Any) -> Any:
         self._children()
         self._checkChildren()
-        return super()._admit(data)
+        return super()._checkInput(data)
 
     def _checkChildren(self) -> None:
         edit = Container._lastEdit

@@ -137,11 +137,11 @@ class OrderedContainer(WiredContainer):
         """Its output, given those of its children."""
         raise NotImplementedError
 
-    def _admitGradient(self, grad: Any) -> Any:
+    def _checkGradient(self, grad: Any) -> Any:
         if self._isSlice and self.graph:
             shapes = [child._outShapes for child in self.graph]
             self._outShapes = None if None in shapes else self._outputFrom(shapes)
-        return super()._admitGradient(grad)
+        return super()._checkGradient(grad)
 
     def _insert(self, mod: Module, index: int, acquire: bool) -> None:
         self._adopt(mod, acquire)

@@ -31,7 +31,7 @@ class WiredContainer(Container):
     def _passBack(self, grad: Any, updParamGrads: bool, updGrad: bool, scale: float, momentum: float) -> None:
         if self._hasUsersForward:
             return super()._passBack(grad, updParamGrads, updGrad, scale, momentum)
-        grad = self._admitGradient(grad)
+        grad = self._checkGradient(grad)
         pin(grad)
         self.grad = None
         if updParamGrads and not self.train:

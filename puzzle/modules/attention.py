@@ -101,10 +101,10 @@ class MultiHeadAttention(Layer):
     def gradShapeFrom(self, shape: Shape) -> Any:
         return shape if self._inShapes is None and not self.masked else super().gradShapeFrom(shape)
 
-    def _admit(self, data: Any) -> Any:
+    def _checkInput(self, data: Any) -> Any:
         if self.masked and isNest(data) and not isinstance(data[-1], GPUArray | Array):
             data = [*data[:-1], to_gpu(numbersIn(self, data[-1], ModuleError))]
-        return super()._admit(data)
+        return super()._checkInput(data)
 
     def _multiplyAdds(self, shape: Any) -> tuple[int, int, int]:
         queries, keys, _ = self._sources(shape)

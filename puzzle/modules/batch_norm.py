@@ -132,10 +132,10 @@ class BatchNormND(Normalizer):
                 self.var.set(self._earlier[1])
             vars(self).update(numOfProps=before[0], _beforePass=None)
 
-    def _admit(self, data: Any) -> Any:
+    def _checkInput(self, data: Any) -> Any:
         if self._earlier is not None and self._earlier[0].device is not self.mean.device:
             self._earlier = None
-        return super()._admit(data)
+        return super()._checkInput(data)
 
     def _guessCounters(self) -> None:
         """Statistics that have moved from their start count as settled, or the next batch would replace them."""

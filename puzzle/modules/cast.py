@@ -51,10 +51,10 @@ class Cast(SameShapeModule):
         super().calcMode(T)
         self.intype = self.outtype = self._dataType("T", T)
 
-    def _admitGradient(self, grad: Any) -> Any:
+    def _checkGradient(self, grad: Any) -> Any:
         if not isinstance(grad, GPUArray) and not isNest(grad):
             grad = upload(numbersIn(self, grad, ModuleError), np.dtype(self.outtype))
-        return super()._admitGradient(grad)
+        return super()._checkGradient(grad)
 
     def _dataType(self, name: str, value: Any) -> DataType:
         with contextlib.suppress(TypeError):

@@ -79,13 +79,13 @@ class Embedder(WeightedModule):
     def gradShapeFrom(self, shape: Shape) -> Shape:
         return tuple(shape[:-1])
 
-    def _admit(self, data: Any) -> Any:
+    def _checkInput(self, data: Any) -> Any:
         if isinstance(data, Array) and isinstance(data.trace, DryTrace):  # It was given only a shape.
             data = data.trace.inputsOf(data.shape, np.int32)
         elif isinstance(data, Array):
             data = data.read()
         onHost = not isinstance(data, GPUArray | Array) and not isNest(data)
-        return super()._admit(to_gpu(numbersIn(self, data, ModuleError)) if onHost else unconverted(data))
+        return super()._checkInput(to_gpu(numbersIn(self, data, ModuleError)) if onHost else unconverted(data))
 
     def _wordsByIndex(self, vocabulary: Mapping[str, int]) -> list[str]:
         words = {wholeNumber(self, f"the index of {word!r}", index, 0): word for word, index in vocabulary.items()}

@@ -64,9 +64,9 @@ class Layer(Module):
             result = op.infer(*(Spec(tuple(shape), np.dtype(self.calctype)) for shape in shapes))
         return [spec.shape for spec in result] if isinstance(result, list) else result.shape
 
-    def _admit(self, data: Any) -> Any:
+    def _checkInput(self, data: Any) -> Any:
         self.__dict__["_shared"] = None
-        return super()._admit(data)
+        return super()._checkInput(data)
 
     def _once(self, grad: Any, compute: Callable[[Any], R], afresh: bool = False) -> R:
         """compute(grad), for a result that both halves of backward need."""

@@ -139,7 +139,7 @@ class Module(Configurable):
         self.calctype: type[np.floating] = np.float32
         if (trace := currentTrace.get()) is not None and trace.owner is not None:  # No mode set later would reach it.
             vars(self).update(train=trace.owner.train, calctype=trace.owner.calctype)
-        self._admittedForm: Any = None  # Of the last input that passed its checks.
+        self._checkedForm: Any = None  # Of the last input that passed its checks.
         self._adoptions = 0  # How many containers have it as a child.
         self._inShapes: Any = None  # Of the last input; unlike the arrays, they outlast a reset.
         self._outShapes: Any = None
@@ -183,7 +183,7 @@ class Module(Configurable):
         nesting = None if isNested.get() else isNested.set(True)
         token = None if self._builtIn and not self._runsUsersCode else inUsersPass.set(True)
         try:
-            self.inData = data = self._admit(data if isinstance(data, GPUArray) else self._fromOutside(data))
+            self.inData = data = self._checkInput(data if isinstance(data, GPUArray) else self._fromOutside(data))
             self.updateData(data)
         except ArrayError as error:
             raise ModuleError(f"{self}: {error}") from error
@@ -278,7 +278,7 @@ class Module(Configurable):
         if self.frozen and self.vars.get(name) is not var:
             var.frozen = True
             var._scaleGradient(0)
-        self.vars[name], self._admittedForm = var, None
+        self.vars[name], self._checkedForm = var, None
         self._hasInnerTie = len(set(self.vars.values())) < len(self.vars)
         expose(self, name)
 
@@ -429,8 +429,8 @@ class Module(Configurable):
 
     def _assignPublic(self, name: str, value: Any) -> None:
         state = vars(self)
-        if state.get("_admittedForm"):
-            state["_admittedForm"] = None
+        if state.get("_checkedForm"):
+            state["_checkedForm"] = None
         if "attrs" not in state:  # Its constructor has not come to ours yet.
             object.__setattr__(self, name, value)
         elif name in self.vars:
@@ -602,7 +602,7 @@ class Module(Configurable):
             expose(self, name)
         return dtype
 
-    def _admit(self, data: Any) -> Any:
+    def _checkInput(self, data: Any) -> Any:
         data = self._onDevice(data) if isinstance(data, GPUArray) else mapArrays(self._placed, data)
         isList = isinstance(data, list)
         self.checkDataType(mapArrays(_typeOf, data) if isList else data.dtype)
@@ -610,7 +610,7 @@ class Module(Configurable):
             raise ModuleError(f"{self}: expected one array, got a list of {len(list(arraysIn(data)))}")
         shapes = shapesOf(data)
         self.checkDataShape(shapes)
-        vars(self).update(_inShapes=shapes, _admittedForm=None)
+        vars(self).update(_inShapes=shapes, _checkedForm=None)
         return data
 
     def _placed(self, array: Any) -> Any:
@@ -622,7 +622,7 @@ class Module(Configurable):
         return array
 
     def _passBack(self, grad: Any, updParamGrads: bool, updGrad: bool, scale: float, momentum: float) -> None:
-        grad = self._admitGradient(grad)
+        grad = self._checkGradient(grad)
         self.grad = None
         if self._hasPlainPass and hasStockHalves(self):  # Both at once, as they share much of their work.
             self.grad = self._lastPass().backward(self, grad, updGrad, updParamGrads and self.train, scale, momentum)
@@ -656,7 +656,7 @@ class Module(Configurable):
         self._pass = again
         return again
 
-    def _admitGradient(self, grad: Any) -> Any:
+    def _checkGradient(self, grad: Any) -> Any:
         if self._outShapes is None:
             raise ModuleError(f"{self}: backward needs a forward pass before it, and after any reset or change of mode")
         if self._givenColumns is not None and self.train:

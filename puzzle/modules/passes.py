@@ -211,13 +211,13 @@ def called(module: Module, data: Any, trace: Trace) -> Any:
     trace.modules.append(module)
     for name in cls._transients:  # A read in mid-step then gets an explanation, not the last pass's array.
         state.pop(name, None)
-    # Our checks depend on no more than this, and on what clears `_admittedForm` when it is assigned.
+    # Our checks depend on no more than this, and on what clears `_checkedForm` when it is assigned.
     isPending = type(data) is Array and data.values is None
     given = data.spec if isPending else _formOf(data, module)
     form = given, module.train, module.frozen, module.calctype, replacements[0]
-    if form != state.get("_admittedForm"):
+    if form != state.get("_checkedForm"):
         data = _admitted(module, data, trace)
-        state["_admittedForm"] = form if cls._hasStockChecks and given is not None else None
+        state["_checkedForm"] = form if cls._hasStockChecks and given is not None else None
     elif not (isPending or module._passesDataOn):
         data = _entered(data, trace)
 
@@ -256,7 +256,7 @@ def _formOf(data: Any, module: Module) -> Any:
 def _admitted(module: Module, data: Any, trace: Trace) -> Any:
     owner, trace.owner = trace.owner, None  # Checks are no part of any `forward`.
     try:
-        data = module._admit(data if isinstance(data, Array | GPUArray) else module._fromOutside(data))
+        data = module._checkInput(data if isinstance(data, Array | GPUArray) else module._fromOutside(data))
     except ArrayError as error:
         raise ModuleError(f"{module}: {error}") from error
     finally:

@@ -25,9 +25,9 @@ class SoftMax(SameShapeModule):
     def _checkShape(self, shape: Shape) -> None:
         self._expect(len(shape) > 1, "(N, C, ...)", shape)
 
-    def _admitGradient(self, grad: Any) -> Any:
+    def _checkGradient(self, grad: Any) -> Any:
         """PuzzleLib's programs may give it a gradient with more axes of one at the end."""
         shape = self._outShapes
         if isinstance(grad, GPUArray) and shape and grad.shape == shape + (1,) * (grad.ndim - len(shape)):
             grad = grad.reshape(shape) if grad.shape != shape else grad
-        return super()._admitGradient(grad)
+        return super()._checkGradient(grad)

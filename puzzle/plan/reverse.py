@@ -220,7 +220,7 @@ class Reverse:
             return gradient
         owner = record.owners[-1]
         owner._outShapes = shape
-        admitted: GPUArray = owner._admitGradient(gradient)
+        admitted: GPUArray = owner._checkGradient(gradient)
         return admitted
 
     def _checked(self, record: Record, place: int, gradient: Any) -> GPUArray:
