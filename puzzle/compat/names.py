@@ -6,7 +6,7 @@ from typing import Any
 from puzzle import containers, cost, datasets, errors, gpuarray, handlers, kernels, models, modules, optimizers
 from puzzle.compat import backend, data, grid, habits, visual
 from puzzle.kernels.vector import affine, multiply, weightedAdd
-from puzzle.modules import batch_norm, conv, deconv, local_norm, pool
+from puzzle.modules import batch_norm, conv, norm, pool
 from puzzle.ops.activation import RULES
 from puzzle.variable import Variable
 
@@ -34,7 +34,7 @@ def _elementWise() -> Members:
     return {name: backend.factoryOf(kernel) for name, kernel in formulas.items()} | updates
 
 
-BASES = _from(conv, "ConvND") | _from(deconv, "DeconvND") | _from(batch_norm, "BatchNormND") | _from(local_norm, "LRN")
+BASES = _from(conv, "ConvND DeconvND") | _from(batch_norm, "BatchNormND") | _from(norm, "LRN")
 BASES |= _from(pool, "Pool1D Pool2D Pool3D")
 LAYERS = _from(modules) | _from(habits, "FactorType")
 ARRAYS = "copy minimum maximum dtypesSupported fillUniform fillNormal getDeviceName timeKernel SharedArray"

@@ -14,6 +14,20 @@ MOVED = {
     "puzzle.ranks": "puzzle.optimizers.ranks",
     "puzzle.settings": "puzzle.core.settings",
 }
+# Each family of layers, and the files that it has taken in.
+FAMILIES = {
+    "activation": ("gated", "prelu", "softmax"),
+    "arrange": ("pad", "reshape", "slice", "transpose"),
+    "combine": ("concat",),
+    "conv": ("deconv",),
+    "linear": ("group_linear",),
+    "noise": ("dropout",),
+    "norm": ("group_norm", "local_norm"),
+    "pointwise": ("cast", "mul_add_const", "penalty"),
+    "pool": ("kmax_pool", "unpool"),
+    "resample": ("spatial_tf", "upsample"),
+}
+MOVED |= {f"puzzle.modules.{old}": f"puzzle.modules.{family}" for family, files in FAMILIES.items() for old in files}
 # These held only a handler's cache, which is left behind.
 GONE = {f"puzzle.handlers.{name}" for name in ("dataflow", "fusion", "schedule", "shards", "stages")}
 

@@ -1,40 +1,48 @@
 """The layers. Each has an explicit forward pass, input gradient and parameter gradient."""
 
 from puzzle.errors import ModuleError
-from puzzle.modules.activation import Activation, ActivationType, clip, elu, leakyRelu, relu, sigmoid, softPlus, tanh
+from puzzle.modules.activation import (
+    Activation,
+    ActivationType,
+    Gelu,
+    PRelu,
+    SiLU,
+    SoftMax,
+    clip,
+    elu,
+    leakyRelu,
+    relu,
+    sigmoid,
+    softPlus,
+    tanh,
+)
+from puzzle.modules.arrange import Flatten, MoveAxis, Pad1D, Pad2D, PadMode, Reshape, Slice, SwapAxes, Transpose
 from puzzle.modules.attention import MultiHeadAttention
 from puzzle.modules.batch_norm import BatchNorm, BatchNorm1D, BatchNorm2D, BatchNorm3D
-from puzzle.modules.cast import Cast, DataType
-from puzzle.modules.combine import Add, Mul, Sum
-from puzzle.modules.concat import Concat, DepthConcat, Split, Tile
-from puzzle.modules.conv import Conv1D, Conv2D, Conv3D
-from puzzle.modules.deconv import Deconv1D, Deconv2D, Deconv3D
-from puzzle.modules.dropout import Dropout, Dropout2D
+from puzzle.modules.combine import Add, Concat, DepthConcat, Mul, Split, Sum, Tile
+from puzzle.modules.conv import Conv1D, Conv2D, Conv3D, Deconv1D, Deconv2D, Deconv3D
 from puzzle.modules.embedder import Embedder
-from puzzle.modules.gated import Gelu, SiLU
 from puzzle.modules.glue import Glue
-from puzzle.modules.group_linear import GroupLinear, GroupMode
-from puzzle.modules.group_norm import GroupNorm, InstanceNorm2D, LayerNorm
 from puzzle.modules.init_schemes import InitScheme
-from puzzle.modules.kmax_pool import KMaxPool
-from puzzle.modules.linear import Linear
-from puzzle.modules.local_norm import LCN, CrossMapLRN, MapLRN, SubtractMean
+from puzzle.modules.linear import GroupLinear, GroupMode, Linear
 from puzzle.modules.module import MemoryUnit, Module
-from puzzle.modules.mul_add_const import MulAddConst
-from puzzle.modules.noise import InjectMode, NoiseInjector, NoiseType
-from puzzle.modules.pad import Pad1D, Pad2D, PadMode
-from puzzle.modules.penalty import Penalty, PenaltyMode
-from puzzle.modules.pool import AvgPool1D, AvgPool2D, AvgPool3D, GlobalAvgPool, MaxPool1D, MaxPool2D, MaxPool3D
-from puzzle.modules.prelu import PRelu
-from puzzle.modules.reshape import Flatten, Reshape
+from puzzle.modules.noise import Dropout, Dropout2D, InjectMode, NoiseInjector, NoiseType
+from puzzle.modules.norm import LCN, CrossMapLRN, GroupNorm, InstanceNorm2D, LayerNorm, MapLRN, SubtractMean
+from puzzle.modules.pointwise import Cast, DataType, MulAddConst, Penalty, PenaltyMode
+from puzzle.modules.pool import (
+    AvgPool1D,
+    AvgPool2D,
+    AvgPool3D,
+    GlobalAvgPool,
+    KMaxPool,
+    MaxPool1D,
+    MaxPool2D,
+    MaxPool3D,
+    MaxUnpool2D,
+)
+from puzzle.modules.resample import SpatialTf, Upsample2D, Upsample3D, UpsampleMode
 from puzzle.modules.rnn import RNN, DirectionMode, RNNMode, WeightModifier, acquireRnnParams
 from puzzle.modules.routing import Identity, Replicate, Select, ToList
-from puzzle.modules.slice import Slice
-from puzzle.modules.softmax import SoftMax
-from puzzle.modules.spatial_tf import SpatialTf
-from puzzle.modules.transpose import MoveAxis, SwapAxes, Transpose
-from puzzle.modules.unpool import MaxUnpool2D
-from puzzle.modules.upsample import Upsample2D, Upsample3D, UpsampleMode
 
 __all__ = [
     "LCN",

@@ -1,14 +1,23 @@
+"""Activation functions, and the softmax."""
+
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, ClassVar
 
-from puzzle.core.arguments import oneOf
+import numpy as np
+
+from puzzle.checkpoint.limits import reserveWeights
+from puzzle.core.arguments import oneOf, wholeNumber
+from puzzle.core.array import GPUArray, Shape
+from puzzle.core.notices import warnOnce
 from puzzle.errors import ModuleError
 from puzzle.modules.construction import ConflictError
-from puzzle.modules.pointwise import PointwiseModule
-from puzzle.ops.activation import RULES, Activate
+from puzzle.modules.layer import SameShapeLayer
+from puzzle.modules.passes import PlainPass
+from puzzle.ops.activation import RULES, Activate, SlopeBelowZero, Softmax
 from puzzle.ops.pointwise import spanOf
 from puzzle.plan.trace import Array
+from puzzle.variable import Variable
 
 
 class ActivationType(StrEnum):
@@ -26,7 +35,7 @@ class ActivationType(StrEnum):
 sigmoid, tanh, relu, leakyRelu, elu, softPlus, clip = ActivationType
 
 
-class Activation(PointwiseModule):
+class Activation(SameShapeLayer):
     """A function of each element, whose derivative is computed from the output.
 
     `args` are leakyRelu's slope (0.01), elu's depth (1), or clip's bounds (0, 6). `slc` confines the
@@ -70,3 +79,87 @@ class Activation(PointwiseModule):
 
     def _kind(self) -> str:
         return str(self.activation)
+
+
+class GatedActivation(SameShapeLayer):
+    _rereadsInput = False
+    _gate: ClassVar[str]
+
+    def __init__(self, inplace: bool = False, name: str | None = None) -> None:
+        super().__init__(name)
+        self._setInplace(inplace)
+
+    def forward(self, x: Array) -> Array:
+        return Activate(self._gate)(x)
+
+
+class Gelu(GatedActivation):
+    """y = x * P(Z < x) for a standard normal Z: the exact form, with erf. In place, it keeps a copy of x."""
+
+    _gate = "gelu"
+
+
+class SiLU(GatedActivation):
+    """y = x * sigmoid(x). In place, it keeps a copy of x."""
+
+    _gate = "silu"
+
+
+class PRelu(SameShapeLayer):
+    """y = x where x > 0, and elsewhere x times a learned slope for each map of (N, maps, ...).
+
+    `slopes` is (maps,), or (1,) with `sharedMaps`, and starts at 0.25. With `inplace` there is no backward.
+    """
+
+    slopes: GPUArray
+
+    def __init__(self, maps: int, inplace: bool = False, sharedMaps: bool = False, name: str | None = None) -> None:
+        super().__init__(name)
+        self.maps, self.sharedMaps = wholeNumber(self, "maps", maps), sharedMaps
+        reserveWeights(shape := (1 if sharedMaps else self.maps,))
+        self.setVar("slopes", Variable(np.full(shape, 0.25, np.float32)))
+        self._setInplace(inplace)
+
+    def forward(self, x: Array) -> Array:
+        return SlopeBelowZero()(x, self.slopes)
+
+    def checkDataShape(self, shape: Shape) -> None:
+        self._checkVariableTypes()
+        wanted = (1 if self.sharedMaps else self.slopes.size,)
+        self._expectVariable("slopes", self.slopes.shape == wanted, wanted)
+        self._checkShape(shape)
+
+    def _checkShape(self, shape: Shape) -> None:
+        fits = len(shape) > 1 and (self.sharedMaps or shape[1] == self.slopes.size)
+        self._expect(fits, f"(N, {'C' if self.sharedMaps else self.slopes.size}, ...)", shape)
+
+    def _lastPass(self) -> PlainPass:
+        if self.inplace:
+            raise ModuleError(f"{self}: with inplace=True it has overwritten the input that backward needs")
+        return super()._lastPass()
+
+
+class SoftMax(SameShapeLayer):
+    """y = exp(x) / the sum of exp(x) over axis 1, separately at each position of the later axes.
+
+    `CrossEntropy` applies it itself, so a net that trains with that cost ends without one.
+    """
+
+    gradUsesOutData = True
+    _readsOutput = True
+    _rereadsInput = False
+
+    def forward(self, x: Array) -> Array:
+        if x.shape[1] == 1:
+            warnOnce(self, "one class", "over one class it gives only ones; for two classes, give it two, or use BCE")
+        return Softmax()(x)
+
+    def _checkShape(self, shape: Shape) -> None:
+        self._expect(len(shape) > 1, "(N, C, ...)", shape)
+
+    def _checkGradient(self, grad: Any) -> Any:
+        """PuzzleLib's programs may give it a gradient with more axes of one at the end."""
+        shape = self._outShapes
+        if isinstance(grad, GPUArray) and shape and grad.shape == shape + (1,) * (grad.ndim - len(shape)):
+            grad = grad.reshape(shape) if grad.shape != shape else grad
+        return super()._checkGradient(grad)

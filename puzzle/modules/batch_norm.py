@@ -12,7 +12,7 @@ from puzzle.core.notices import isFirstTime, warn
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels.scaling import lossScale
-from puzzle.modules.normalizer import Normalizer
+from puzzle.modules.norm import Normalizer
 from puzzle.modules.transient import Transient
 from puzzle.ops.norm import BatchNorm as BatchNormOp
 from puzzle.plan.trace import Array

@@ -1,12 +1,14 @@
-"""Sums and products of several arrays."""
+"""Summing, multiplying and joining arrays, and cutting them apart."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from puzzle.core.arguments import integer
+from puzzle.core.arguments import integer, integers, several, wholeNumber
 from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
-from puzzle.kernels.rearrange import axisIndex
-from puzzle.modules.layer import Layer, plainShapes
+from puzzle.kernels.rearrange import axisIndex, joinedShape, withSize
+from puzzle.modules.layer import Layer, SingleOpLayer, plainShapes
+from puzzle.ops.arrange import Cut, Join, Pad
 from puzzle.ops.pointwise import AddAll, MultiplyAll
 from puzzle.ops.pool import SumAlong, WeightedSum
 from puzzle.plan.trace import Array
@@ -64,3 +66,81 @@ class Sum(Layer):
             axis = axisIndex(self.axis, len(data))
         self._expect(weights in (None, data[: axis + 1]), [data, data[: axis + 1]], shape)
         return data[:axis] + data[axis + 1 :]
+
+
+class AlongAxis(Layer):
+    _rereadsInput = False
+
+    def __init__(self, axis: int, name: str | None = None) -> None:
+        super().__init__(name)
+        self.axis = integer(self, "axis", axis)
+
+
+class Concat(AlongAxis):
+    """Joins a list of arrays along an axis."""
+
+    _takesLists = True
+
+    def forward(self, parts: list[Array]) -> Array:
+        return Join(self.axis)(*parts)
+
+    def dataShapeFrom(self, shape: Any) -> Shape:
+        with self._blamed():
+            return joinedShape(self._expectList(shape), self.axis)
+
+
+class Split(AlongAxis, SingleOpLayer):
+    """Cuts an array along an axis into a list. `sections` are the parts' sizes, and add up to the whole."""
+
+    def __init__(self, axis: int, sections: Sequence[int], name: str | None = None) -> None:
+        super().__init__(axis, name)
+        sizes = integers(self, "sections", sections)
+        self.sections = several(self, "sections", sizes, len(sizes) or 1, least=0)
+
+    def gradShapeFrom(self, shape: Any) -> Shape:
+        with self._blamed():
+            return joinedShape(self._expectList(shape, len(self.sections)), self.axis)
+
+    def _op(self, shape: Shape) -> Cut:
+        return Cut(self.axis, tuple(self.sections))
+
+
+class Tile(AlongAxis):
+    """Repeats the whole array `times` along an axis."""
+
+    def __init__(self, axis: int, times: int, name: str | None = None) -> None:
+        super().__init__(axis, name)
+        self.times = wholeNumber(self, "times", times)
+
+    def forward(self, x: Array) -> Array:
+        return Join(self.axis)(*[x] * self.times)
+
+    def dataShapeFrom(self, shape: Shape) -> Shape:
+        with self._blamed():
+            return withSize(shape, self.axis, shape[axisIndex(self.axis, len(shape))] * self.times)
+
+    def gradShapeFrom(self, shape: Shape) -> Shape:
+        with self._blamed():
+            return withSize(shape, self.axis, shape[axisIndex(self.axis, len(shape))] // self.times)
+
+
+class DepthConcat(Layer):
+    """Joins a list of (N, C, H, W) along the maps, each centred among zeros of the largest H and W."""
+
+    movesData = True
+    _takesLists = True
+    _rereadsInput = False
+
+    def forward(self, parts: list[Array]) -> Array:
+        whole = self.dataShapeFrom([part.shape for part in parts])
+        return Join(1)(*(Pad(_margins(part.shape, whole))(part) for part in parts))
+
+    def dataShapeFrom(self, shape: Any) -> Shape:
+        shapes = self._expectList(shape)
+        self._expect(all(len(x) == 4 and x[0] == shapes[0][0] for x in shapes), "(N, C, H, W), with one N", shapes)
+        _, maps, heights, widths = zip(*shapes, strict=True)
+        return shapes[0][0], sum(maps), max(heights), max(widths)
+
+
+def _margins(shape: Shape, whole: Shape) -> tuple[tuple[int, int], ...]:
+    return tuple(((big - size) // 2, (big - size + 1) // 2) for size, big in zip(shape[2:], whole[2:], strict=True))

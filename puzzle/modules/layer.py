@@ -9,6 +9,7 @@ import numpy as np
 from puzzle.core.array import GPUArray, Shape
 from puzzle.core.host_copy import hostValues
 from puzzle.core.nesting import arraysIn
+from puzzle.core.notices import warn
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.blend import blendInto
 from puzzle.modules.module import Module
@@ -127,6 +128,28 @@ class Layer(Module):
             yield
         except ArrayError as error:
             raise ModuleError(f"{self}: {error}") from None
+
+
+class SameShapeLayer(Layer):
+    def dataShapeFrom(self, shape: Shape) -> Shape:
+        self._checkShape(shape)
+        return shape
+
+    def gradShapeFrom(self, shape: Shape) -> Shape:
+        return shape
+
+    def _checkShape(self, shape: Shape) -> None:
+        """Raise for a shape that the module can never take."""
+
+    def _setInplace(self, inplace: bool) -> None:
+        self.inplace = inplace
+        if inplace:
+            warn(self, "it works in place, so it overwrites the arrays that it is given")
+
+    def _checkSlice(self, name: str, part: slice | None) -> slice | None:
+        if part is not None and not isinstance(part, slice):
+            raise ModuleError(f"{self}: {name} must be a slice or None, got {part!r}")
+        return part
 
 
 class SingleOpLayer(Layer):

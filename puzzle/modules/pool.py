@@ -1,12 +1,19 @@
+"""Pooling, and its reverse."""
+
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from puzzle.core.arguments import perAxis
-from puzzle.core.array import Shape
+from puzzle.core.arguments import integer, perAxis, wholeNumber
+from puzzle.core.array import GPUArray, Shape
+from puzzle.errors import ModuleError
+from puzzle.kernels.indexing import unpool, unpoolBackward
 from puzzle.kernels.window import WindowND, windowOver
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.conv import Extent
-from puzzle.modules.layer import Layer
+from puzzle.modules.layer import Layer, SingleOpLayer
+from puzzle.modules.module import Module
 from puzzle.modules.transient import Transient
+from puzzle.ops.arrange import TopK
 from puzzle.ops.pool import AvgPool, MaxPool, MeanOfMaps
 from puzzle.plan.trace import Array
 
@@ -127,3 +134,59 @@ class GlobalAvgPool(Layer):
     def dataShapeFrom(self, shape: Shape) -> Shape:
         self._expect(len(shape) > 2 and 0 not in shape[2:], "(N, C, ...) with at least one position", shape)
         return (*shape[:2], *[1] * (len(shape) - 2 if self.keepdims else 0))
+
+
+class KMaxPool(SingleOpLayer):
+    """The `topk` largest values along an axis, in ascending order. `indices` holds where they were."""
+
+    indices: Any = Transient()
+
+    def __init__(self, topk: int, axis: int, name: str | None = None) -> None:
+        super().__init__(name)
+        self.topk, self.axis = wholeNumber(self, "topk", topk), integer(self, "axis", axis)
+
+    def dataShapeFrom(self, shape: Shape) -> Shape:
+        result: Shape = super().dataShapeFrom(shape)
+        self._expect(shape[self.axis] >= self.topk, f"{result} or more along axis {self.axis}", shape)
+        return result
+
+    def _op(self, shape: Shape) -> TopK:
+        return TopK(self.topk, self.axis)
+
+
+class MaxUnpool2D(Layer):
+    """Puts each value where a `MaxPool2D` last found its maximum, among zeros of the shape of that pool's input.
+
+    Where overlapping windows found the same maximum, one of their values takes the place, and its gradient.
+    """
+
+    _places: Any = Transient()
+    _unreadByBackward = ("inData", "data")
+
+    def __init__(self, maxpool2d: MaxPool2D, name: str | None = None) -> None:
+        super().__init__(name)
+        if not isinstance(maxpool2d, MaxPool2D):
+            raise ModuleError(f"{self}: expected the MaxPool2D to reverse, got {maxpool2d!r}")
+        self.maxpool2d = maxpool2d
+        maxpool2d.withMask = True
+
+    def updateData(self, data: GPUArray) -> None:
+        self.data, self._places = unpool(data, self.maxpool2d.mask, self.maxpool2d._inShapes)
+
+    def updateGrad(self, grad: GPUArray) -> None:
+        self.grad = unpoolBackward(grad, self._places)
+
+    def checkDataShape(self, shape: Shape) -> None:
+        if (mask := self.maxpool2d.mask) is None:
+            raise ModuleError(f"{self}: {self.maxpool2d} must run before it")
+        self._expect(shape == mask.shape, f"{mask.shape}, like the output of {self.maxpool2d}", shape)
+
+    def dataShapeFrom(self, shape: Shape) -> Shape:
+        self._expectMaps(shape, 2)
+        return self.maxpool2d.gradShapeFrom(shape)
+
+    def gradShapeFrom(self, shape: Shape) -> Shape:
+        return self.maxpool2d.dataShapeFrom(shape)
+
+    def _modulesRead(self) -> Iterable[Module]:
+        return [self.maxpool2d]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from puzzle import modules as m
 from puzzle.core.array import basicIndex
-from puzzle.modules.transpose import Permutation
+from puzzle.modules.arrange import Permutation
 from puzzle.onnx.builder import Builder, Tensor, Value
 
 FAR = 2**62  # Beyond the end of any axis.

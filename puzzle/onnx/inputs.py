@@ -7,7 +7,7 @@ import numpy as np
 
 from puzzle import modules as m
 from puzzle.errors import ExportError
-from puzzle.modules.transpose import Permutation
+from puzzle.modules.arrange import Permutation
 from puzzle.onnx.builder import Tensor
 from puzzle.onnx.walk import Walk, leaves, mapLeaves
 

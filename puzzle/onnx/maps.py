@@ -6,11 +6,10 @@ import numpy as np
 
 from puzzle import modules as m
 from puzzle.kernels.rearrange import Margins
-from puzzle.modules.conv import ConvND, FilterBank
-from puzzle.modules.deconv import DeconvND
-from puzzle.modules.pad import PadND
+from puzzle.modules.arrange import PadND
+from puzzle.modules.conv import ConvND, DeconvND, FilterBank
 from puzzle.modules.pool import AvgPoolND, MaxPoolND, PoolND
-from puzzle.modules.upsample import UpsampleND
+from puzzle.modules.resample import UpsampleND
 from puzzle.onnx.builder import Builder, Tensor, Value
 
 

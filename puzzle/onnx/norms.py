@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from puzzle import modules as m
 from puzzle.modules.batch_norm import BatchNormND
-from puzzle.modules.local_norm import LRN
+from puzzle.modules.norm import LRN
 from puzzle.onnx.builder import Builder, Tensor, Value
 
 

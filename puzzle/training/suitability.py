@@ -8,9 +8,8 @@ from puzzle.core.nesting import arraysIn
 from puzzle.core.notices import isFirstTime, warnOnce
 from puzzle.core.row_labels import areInOtherOrder, isPandas, warnOfOtherOrder
 from puzzle.modules import Module
-from puzzle.modules.reshape import Reshape
+from puzzle.modules.arrange import Permutation, Reshape
 from puzzle.modules.tracing import partsIn
-from puzzle.modules.transpose import Permutation
 from puzzle.training.samples import isLazy
 
 
