@@ -1,23 +1,21 @@
 """puzzle: a deep-learning toolkit whose every gradient can be read."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from puzzle import (
     autodiff,
     checkpoint,
     containers,
     cost,
-    datasets,
     distributed,
     errors,
     gpuarray,
     handlers,
     kernels,
-    models,
     modules,
-    onnx,
     ops,
     optimizers,
-    statistics,
-    visual,
 )
 from puzzle.checkpoint import load
 from puzzle.core.devices import Device, cpu, currentDevice, gpu
@@ -27,6 +25,20 @@ from puzzle.registry import register
 from puzzle.seeding import seed
 from puzzle.timing import timeKernel
 from puzzle.variable import Variable
+
+if TYPE_CHECKING:
+    from puzzle import datasets, models, onnx, statistics, visual
+else:
+
+    def __getattr__(name: str) -> object:
+        """The parts that training does not need are imported at their first use, which saves time and memory."""
+        if name not in __all__:
+            raise AttributeError(f"module 'puzzle' has no attribute {name!r}")
+        return importlib.import_module(f"puzzle.{name}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

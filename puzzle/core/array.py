@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
 Shape = tuple[int, ...]
+Operator = Callable[["GPUArray", "Operand"], "GPUArray"]
 
 SMALLEST_POOLED = 16 << 10  # Below this, malloc is quicker and faults no pages.
 LARGEST_REMEMBERED = 4 << 20  # The host keeps what it sends to a GPU up to this size: see host_copy.py.
@@ -36,6 +37,28 @@ RESHAPED_COPY = (
 def _forwarded(path: str) -> Any:
     """A read-only property that costs no Python call, as a step reads hundreds."""
     return property(operator.attrgetter(path), doc="")
+
+
+def _arithmetic(operation: Callable[[Any, Any], Any], reflected: bool = False) -> Operator:
+    def method(self: GPUArray, other: Operand) -> Any:
+        # This is NumPy's sign that a class does its own arithmetic. A trace's arrays do, to keep their gradient.
+        if getattr(other, "__array_ufunc__", True) is None:
+            return NotImplemented
+        own, operand = self._forReading(), self._operand(other)
+        return self._result(operation(operand, own) if reflected else operation(own, operand))
+
+    return method
+
+
+def _inPlace(operation: np.ufunc) -> Operator:
+    def method(self: GPUArray, other: Operand) -> GPUArray:
+        operand = self._operand(other)
+        if self._storage.exported:  # CuPy's ufuncs see any other overlap themselves.
+            operand = self.device._apart(operand, self._data)
+        operation(self._data, operand, out=self._forWriting())
+        return self
+
+    return method
 
 
 class GPUArray:
@@ -229,64 +252,18 @@ class GPUArray:
     def _result(self, values: Any) -> GPUArray:
         return wrap(np.asarray(values) if self.device is CPU else values, Storage(self.device))
 
-    def _update(self, operation: np.ufunc, other: Operand) -> Self:
-        operand = self._operand(other)
-        if self._storage.exported:  # CuPy's ufuncs see any other overlap themselves.
-            operand = self.device._apart(operand, self._data)
-        operation(self._data, operand, out=self._forWriting())
-        return self
-
     def __neg__(self) -> GPUArray:
         return self._result(-self._forReading())
 
-    def __add__(self, other: Operand) -> GPUArray:
-        if _takesOver(other):
-            return NotImplemented
-        return self._result(self._forReading() + self._operand(other))
-
-    def __sub__(self, other: Operand) -> GPUArray:
-        if _takesOver(other):
-            return NotImplemented
-        return self._result(self._forReading() - self._operand(other))
-
-    def __rsub__(self, other: Operand) -> GPUArray:
-        return self._result(self._operand(other) - self._forReading())
-
-    def __mul__(self, other: Operand) -> GPUArray:
-        if _takesOver(other):
-            return NotImplemented
-        return self._result(self._forReading() * self._operand(other))
-
-    def __truediv__(self, other: Operand) -> GPUArray:
-        if _takesOver(other):
-            return NotImplemented
-        return self._result(self._forReading() / self._operand(other))
-
-    def __rtruediv__(self, other: Operand) -> GPUArray:
-        return self._result(self._operand(other) / self._forReading())
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __iadd__(self, other: Operand) -> Self:
-        return self._update(np.add, other)
-
-    def __isub__(self, other: Operand) -> Self:
-        return self._update(np.subtract, other)
-
-    def __imul__(self, other: Operand) -> Self:
-        return self._update(np.multiply, other)
-
-    def __itruediv__(self, other: Operand) -> Self:
-        return self._update(np.true_divide, other)
+    __add__ = __radd__ = _arithmetic(operator.add)
+    __mul__ = __rmul__ = _arithmetic(operator.mul)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, reflected=True)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, reflected=True)
+    __iadd__, __isub__ = _inPlace(np.add), _inPlace(np.subtract)
+    __imul__, __itruediv__ = _inPlace(np.multiply), _inPlace(np.true_divide)
 
 
 Operand = GPUArray | np.ndarray | np.number | float
-
-
-def _takesOver(operand: object) -> bool:
-    """NumPy's sign that a class does its own arithmetic. A trace's arrays do, or they would lose their gradient."""
-    return getattr(operand, "__array_ufunc__", True) is None
 
 
 def to_gpu(array: GPUArray | ArrayLike, allocator: MemoryPool | None = None) -> GPUArray:

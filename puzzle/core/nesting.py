@@ -11,44 +11,43 @@ from puzzle.errors import ArrayError
 T = TypeVar("T")
 Nest: TypeAlias = T | list["Nest[T]"]
 
+LISTS = (list, tuple)
+PLAIN_TYPES = frozenset([GPUArray, np.ndarray])
 MOST_DEPTH = 256
 TOO_DEEP = f"lists of data may be nested at most {MOST_DEPTH} deep, and cannot contain themselves"
 
 
 def isNest(data: Any) -> bool:
-    if not isinstance(data, (list, tuple)):
+    if not isinstance(data, LISTS):
         return False
-    depth = 0
-    while isinstance(data, (list, tuple)) and data:
-        data, depth = data[0], depth + 1
-        if depth > MOST_DEPTH:
-            raise ArrayError(TOO_DEEP)
-    return hasattr(data, "shape") and not isinstance(data, np.generic)
+    for _ in range(MOST_DEPTH):
+        data = data[0] if data else None
+        if not isinstance(data, LISTS):
+            return hasattr(data, "shape") and not isinstance(data, np.generic)
+    raise ArrayError(TOO_DEEP)
 
 
 def mapArrays(function: Callable[[Any], Any], data: Any, depth: int = 0) -> Any:
-    isList = isinstance(data, (list, tuple)) and isNest(data)  # The first test saves most calls.
-    if isList and depth == MOST_DEPTH:
-        raise ArrayError(TOO_DEEP)
-    return [mapArrays(function, item, depth + 1) for item in data] if isList else function(data)
-
-
-def arraysIn(data: Any, depth: int = 0) -> Iterator[Any]:
-    if not (isinstance(data, (list, tuple)) and isNest(data)):
-        return iter((data,))
+    if not (isinstance(data, LISTS) and isNest(data)):  # The first test saves most calls.
+        return function(data)
     if depth == MOST_DEPTH:
         raise ArrayError(TOO_DEEP)
+    return [mapArrays(function, item, depth + 1) for item in data]
+
+
+def arraysIn(data: Any) -> Iterator[Any]:
+    if not isinstance(data, LISTS):
+        return iter((data,))
+    if data and PLAIN_TYPES.issuperset(map(type, data)):  # As nearly every batch is.
+        return iter(data)
     arrays: list[Any] = []
-    for item in data:
-        arrays += arraysIn(item, depth + 1) if isinstance(item, (list, tuple)) else (item,)
+    mapArrays(arrays.append, data)
     return iter(arrays)
 
 
 def lengthOf(data: Any) -> int:
     """That of the first array."""
-    while isinstance(data, (list, tuple)) and isNest(data):
-        data = data[0]
-    return len(data)
+    return len(next(arraysIn(data)))
 
 
 def shapesOf(data: Any) -> Any:
