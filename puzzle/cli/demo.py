@@ -13,7 +13,7 @@ from puzzle.containers import Sequential
 from puzzle.core.console import Outlet, say
 from puzzle.cost import CrossEntropy
 from puzzle.datasets import DatasetError, loadDigits
-from puzzle.datasets.mnist_files import findFiles, readSplits, scaled
+from puzzle.datasets.mnist import findFiles, readSplits, scaled
 from puzzle.handlers import Trainer, Validator
 from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.modules import Activation, Conv2D, Dropout, Flatten, Linear, MaxPool2D, relu

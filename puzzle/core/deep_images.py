@@ -34,16 +34,8 @@ class DeepImage:
         return "L" if self.levels.shape[2] == 1 else "RGB"
 
     @property
-    def height(self) -> int:
-        return len(self.levels)
-
-    @property
-    def width(self) -> int:
-        return int(self.levels.shape[1])
-
-    @property
     def size(self) -> tuple[int, int]:
-        return self.width, self.height
+        return self.levels.shape[1], self.levels.shape[0]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.levels, dtype, copy=copy)

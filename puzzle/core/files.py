@@ -1,10 +1,13 @@
 """Writing a file whole or not at all."""
 
+import contextlib
 import glob
 import os
 import stat
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 
 def writeAtomically(path: Path, content: bytes | memoryview) -> None:
@@ -16,12 +19,19 @@ def writeAtomically(path: Path, content: bytes | memoryview) -> None:
     if path.exists() and not path.is_file():
         raise OSError("it exists, and is not a regular file")
     path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        if path.exists():
+            os.chmod(file.name, stat.S_IMODE(path.stat().st_mode))
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, opener: Callable[[Path, str], Any] = open) -> Iterator[Any]:
+    """A new file, which takes the path only if the block ends well. A link there is replaced, not written through."""
     temporary = path.with_name(f"{_temporaryPrefix(path)}{os.urandom(4).hex()}.tmp")
     try:
-        with temporary.open("xb") as file:
-            if path.exists():
-                temporary.chmod(stat.S_IMODE(path.stat().st_mode))
-            file.write(content)
+        with opener(temporary, "x+b") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)

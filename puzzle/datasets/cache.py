@@ -1,23 +1,39 @@
-"""When a loader reads its cache, writes it, or leaves it alone."""
+"""A loader's cache: HDF5, after a header that says what it was made from and holds its checksum.
+
+HDF5 can crash on a damaged file, and can be told to read other files. So it is only given a cache that is whole.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import io
+import json
 import os
-from collections.abc import Iterable
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from puzzle.core.console import sayAside
-from puzzle.core.ctrl_c import heedingCtrlC
-from puzzle.datasets.cache_file import Fill, cacheInMemory, isCache, openCache, writeCache
+from puzzle.core.ctrl_c import heedingCtrlC, holdingCtrlC
+from puzzle.core.files import replacing
 from puzzle.datasets.holders import checkConvertible
-from puzzle.datasets.reading import reading
+from puzzle.datasets.reading import CHUNK_BYTES, reading
 from puzzle.errors import DatasetError
 
 if TYPE_CHECKING:
     import h5py
+
+MAGIC = b"puzzle cache\n"
+HEADER_BYTES = 512  # HDF5's "user block", which it and its tools skip.
+SOURCES = "puzzle.sources"
+CHUNK_SAMPLES = 64
+MOST_IN_MEMORY = 1 << 32
+
+
+Fill = Callable[["Writer"], None]
 
 
 class CachingLoader:
@@ -34,7 +50,7 @@ class CachingLoader:
 
     def clear(self) -> None:
         """Delete the cache of the last `load`."""
-        if self._cache is not None and isCache(self._cache):
+        if self._cache is not None and _isCache(self._cache):
             self._cache.unlink()
 
     @heedingCtrlC()
@@ -46,10 +62,11 @@ class CachingLoader:
             raise DatasetError(f"{self}: compress must be 'gzip', 'lzf' or None, got {compress!r}")
         sources = _digest(files, (os.urandom(16) if settings is None else settings, compress), cache.parent)
         self._cache = cache
-        if (hdf := openCache(cache, sources)) is not None:
-            return hdf
+        with contextlib.suppress(OSError):
+            if _isCache(cache) and _isWhole(cache, sources):
+                return _opened(cache, sources)
 
-        if os.path.lexists(cache) and not isCache(cache):
+        if os.path.lexists(cache) and not _isCache(cache):
             cause = "another program's file has its name"
         elif not os.access(cache.parent, os.W_OK):
             cause = "its folder is read-only or missing"
@@ -57,13 +74,54 @@ class CachingLoader:
             if log:
                 sayAside(f"{self}: making {cache}")
             try:
-                return writeCache(cache, sources, fill, compress)
+                _write(cache, sources, fill, compress)
+                return _opened(cache, sources)
             except OSError as error:  # A full disk only costs the next load its head start.
                 cause = error.strerror or str(error)
         reason = f"{self}: cannot keep the cache {cache} ({cause})"
         if log:
             sayAside(f"{reason}; reading into memory")
-        return cacheInMemory(fill, reason)
+        return _inMemory(fill, reason)
+
+
+class Writer:
+    """Fills a new cache, a block of samples at a time, so that it may be larger than memory.
+
+    Ctrl-C is held while HDF5 writes, as it would make a write fail, from which HDF5 does not recover.
+    """
+
+    def __init__(self, hdf: h5py.File, compress: str | None, checkRoom: Callable[[], None]) -> None:
+        self.hdf, self._compress, self._checkRoom = hdf, compress, checkRoom
+
+    @holdingCtrlC()
+    def append(self, name: str, block: np.ndarray) -> None:
+        shape = block.shape[1:]
+        if name not in self.hdf:
+            rows = min(CHUNK_SAMPLES, max(1, CHUNK_BYTES // block[:1].nbytes))
+            packing = {"compression": self._compress, "compression_opts": 1 if self._compress == "gzip" else None}
+            self.hdf.create_dataset(
+                name, (0, *shape), block.dtype, maxshape=(None, *shape), chunks=(rows, *shape), **packing
+            )
+        dataset = self.hdf[name]
+        if shape != dataset.shape[1:]:
+            raise DatasetError(f"Samples must all have one shape, got {dataset.shape[1:]} and then {shape}")
+        dataset.resize(len(dataset) + len(block), axis=0)
+        dataset[-len(block) :] = block
+        self._checkRoom()
+
+    @holdingCtrlC()
+    def putLabels(self, labels: np.ndarray, trainSize: int) -> None:
+        self.hdf["data"].attrs["trainSize"] = trainSize
+        self.hdf["labels"] = labels.astype(np.int32)
+
+    @holdingCtrlC()
+    def putTexts(self, name: str, texts: Sequence[str]) -> None:
+        """As JSON, since HDF5's strings cannot hold every file name."""
+        self.hdf[name] = np.frombuffer(json.dumps(texts).encode(), np.uint8)
+
+
+def textsOf(dataset: h5py.Dataset) -> list[str]:
+    return list(json.loads(dataset[:].tobytes()))
 
 
 def samplesFrom(what: str, values: object) -> np.ndarray:
@@ -89,3 +147,96 @@ def _digest(files: Iterable[Path], settings: object, folder: Path) -> str:
         name = str(file).removeprefix(prefix)  # The folder may be renamed, or reached by another path.
         digest.update(ascii((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
     return digest.hexdigest()
+
+
+def _isCache(path: Path) -> bool:
+    """Whether a loader wrote it, and so may replace or delete it."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(MAGIC)) == MAGIC
+    return False
+
+
+def _isWhole(path: Path, sources: str) -> bool:
+    """Whether it was made from these sources, and its checksum holds."""
+    with path.open("rb") as file:
+        header = file.read(HEADER_BYTES)
+        return sources.encode() in header and header == _header(sources, file)
+
+
+def _write(path: Path, sources: str, fill: Fill, compress: str | None) -> None:
+    import h5py  # Late, to keep `import puzzle` quick.
+
+    with replacing(path, _Disk) as disk, contextlib.ExitStack() as stack:
+        stack.callback(disk.check)  # A failed write is the cause of whatever else went wrong.
+        with holdingCtrlC():
+            hdf = h5py.File(disk, "w", userblock_size=HEADER_BYTES)
+            close = stack.callback(holdingCtrlC()(hdf.close))
+            hdf.attrs[SOURCES] = sources
+        fill(Writer(hdf, compress, disk.check))
+        close()
+        header = _header(sources, disk)
+        disk.seek(0)
+        disk.write(header)
+
+
+def _inMemory(fill: Fill, reason: str) -> h5py.File:
+    import h5py
+
+    image = io.BytesIO()
+
+    def checkRoom() -> None:
+        if image.getbuffer().nbytes > MOST_IN_MEMORY:
+            raise DatasetError(
+                f"{reason}, and the samples are over the {MOST_IN_MEMORY >> 30} GiB that are kept in memory instead; "
+                "set cachename to a path that can be written"
+            )
+
+    with h5py.File(image, "w") as hdf:
+        fill(Writer(hdf, None, checkRoom))
+    return h5py.File(image, "r")
+
+
+def _header(sources: str, file: IO[bytes]) -> bytes:
+    file.seek(HEADER_BYTES)
+    checksum = 0
+    while chunk := file.read(CHUNK_BYTES):
+        checksum = zlib.crc32(chunk, checksum)
+    return (MAGIC + f"{sources} {checksum:08x}\n".encode()).ljust(HEADER_BYTES, b"\0")
+
+
+def _opened(path: Path, sources: str) -> h5py.File:
+    import h5py
+
+    hdf = h5py.File(path, "r")
+    if hdf.attrs.get(SOURCES) != sources:
+        hdf.close()
+        raise OSError("another process has just replaced it")
+    return hdf
+
+
+class _Disk(io.FileIO):
+    """Keeps a failed write to itself until `check`, since HDF5 cannot close a file cleanly after one."""
+
+    _failure: OSError | None = None
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def write(self, content: Any, /) -> int:
+        rest = whole = memoryview(content).cast("B")
+        try:
+            while rest and not self._failure:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._failure = error.with_traceback(None)  # Its frames hold HDF5's buffer.
+        return len(whole)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._failure = error
+            return 0

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from puzzle.datasets.bundles import Bundle, Folder, Tar
-from puzzle.datasets.cache import CachingLoader, samplesFrom
-from puzzle.datasets.cache_file import Writer
+from puzzle.datasets.bundles import Folder, Member, Tar
+from puzzle.datasets.cache import CachingLoader, Writer, samplesFrom
 from puzzle.datasets.plain_pickle import integersOf, unpickle
 from puzzle.datasets.reading import findFile
 from puzzle.errors import DatasetError
@@ -56,29 +55,24 @@ class Cifar10Loader(CachingLoader):
         files = [source] if source.is_file() else [source / name for name in BATCHES]
         settings = ("cifar10", self._archiveOrder) if self.onSample is None and self.onSampleBatch is None else None
         cache = (path.parent if path.is_file() else path) / self.cachename
-        hdf = self._open(cache, files, settings, lambda writer: self._fill(writer, source), compress, log)
+        hdf = self._open(cache, files, settings, functools.partial(self._fill, source), compress, log)
         return hdf["data"], hdf["labels"]
 
-    def _fill(self, writer: Writer, source: Path) -> None:
-        opened = (
-            Tar(source, _isBatch, MOST_BYTES, MOST_ARCHIVE_BYTES)
-            if source.is_file()
-            else Folder(source, BATCHES.__contains__, MOST_BYTES)
-        )
-        with contextlib.closing(opened) as bundle:
+    def _fill(self, source: Path, writer: Writer) -> None:
+        with _openBatches(source) as bundle:
             names = [PurePosixPath(name).name for name in bundle.members]
             if wrong := [name for name in BATCHES if names.count(name) != 1]:
                 raise DatasetError(
                     f"{source} is not the Python version of CIFAR-10: "
                     f"expected one {wrong[0]} in it, got {names.count(wrong[0])}"
                 )
-            batches = {name: _readBatch(bundle, member) for name, member in zip(names, bundle.members, strict=True)}
+            batches = dict(zip(names, map(_readBatch, bundle.members.values()), strict=True))
 
         order = names if self._archiveOrder else BATCHES
         for name in order:
             writer.append("data", self._samples(batches[name][0]))
-        labels = np.concatenate([batches[name][1] for name in order]).astype(np.int32)
-        writer.putLabels(labels, trainSize=sum(len(batches[name][1]) for name in BATCHES[:-1]))
+        labels = np.concatenate([batches[name][1] for name in order])
+        writer.putLabels(labels, trainSize=len(labels) - len(batches["test_batch"][1]))
 
     def _samples(self, pixels: np.ndarray) -> np.ndarray:
         if self.onSampleBatch is not None:
@@ -103,19 +97,20 @@ def _find(path: Path) -> Path:
     raise DatasetError(f"{path} has no cifar-10-python.tar.gz, cifar-10-python.tar or {UNPACKED}")
 
 
-def _isBatch(name: str) -> bool:
-    return PurePosixPath(name).name in BATCHES
+def _openBatches(source: Path) -> Tar | Folder:
+    if source.is_file():
+        return Tar(source, lambda name: PurePosixPath(name).name in BATCHES, MOST_BYTES, MOST_ARCHIVE_BYTES)
+    return Folder(source, lambda name: name in BATCHES, MOST_BYTES)
 
 
-def _readBatch(bundle: Bundle, member: str) -> tuple[np.ndarray, np.ndarray]:
-    name = bundle.describe(member)
-    batch = unpickle(bundle.read(member), name)
+def _readBatch(file: Member) -> tuple[np.ndarray, np.ndarray]:
+    batch = unpickle(file.read(), file)
     pixels = batch.get("data") if isinstance(batch, dict) else None
     if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8 or pixels.shape[1:] != (3072,) or not pixels.size:
-        raise DatasetError(f"{name} is not a batch of CIFAR-10: expected a dict whose 'data' is uint8 (N, 3072)")
-    labels = integersOf(batch.get("labels"), f"'labels' of {name}")
+        raise DatasetError(f"{file} is not a batch of CIFAR-10: expected a dict whose 'data' is uint8 (N, 3072)")
+    labels = integersOf(batch.get("labels"), f"'labels' of {file}")
     if len(labels) != len(pixels):
-        raise DatasetError(f"{name} has {len(pixels)} images, but {len(labels)} labels")
+        raise DatasetError(f"{file} has {len(pixels)} images, but {len(labels)} labels")
     if (stray := labels[(labels < 0) | (labels > 9)]).size:
-        raise DatasetError(f"{name} is damaged: expected labels from 0 to 9, got {stray[0]}")
+        raise DatasetError(f"{file} is damaged: expected labels from 0 to 9, got {stray[0]}")
     return pixels, labels

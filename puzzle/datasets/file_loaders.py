@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import itertools
 import os
@@ -15,9 +16,8 @@ import numpy as np
 
 from puzzle.core.arguments import wholeNumber
 from puzzle.core.images import readImage
-from puzzle.datasets.bundles import Bundle, Folder, Tar, Zip
-from puzzle.datasets.cache import CachingLoader, samplesFrom
-from puzzle.datasets.cache_file import Writer, textsOf
+from puzzle.datasets.bundles import Bundle, Folder, Member, Tar, Zip
+from puzzle.datasets.cache import CachingLoader, Writer, samplesFrom, textsOf
 from puzzle.errors import DatasetError
 
 if TYPE_CHECKING:
@@ -76,9 +76,7 @@ class FileLoader(CachingLoader):
         cache = paths[0].parent / os.path.expanduser(self.cachename or f"{paths[0].name}.hdf")
         settings = ("files", self.exts, self.dataname, limit) if self.onFile is self.onFileList is None else None
         files = (file for path in paths for file in self._filesBehind(path))
-        hdf = self._open(
-            cache, files, settings, lambda writer: self._fill(writer, paths, limit, packSize), compress, log
-        )
+        hdf = self._open(cache, files, settings, functools.partial(self._fill, paths, limit, packSize), compress, log)
         self.filenames = textsOf(hdf[NAMES])
         return hdf[self.dataname]
 
@@ -88,10 +86,10 @@ class FileLoader(CachingLoader):
     def _list(self, path: Path) -> Bundle:
         return self._bundle(path, lambda name: name.lower().endswith(tuple(self.exts)), MOST_BYTES)
 
-    def _fill(self, writer: Writer, paths: list[Path], limit: int | None, packSize: int) -> None:
+    def _fill(self, paths: list[Path], limit: int | None, packSize: int, writer: Writer) -> None:
         with contextlib.ExitStack() as stack:
-            bundles = [stack.enter_context(contextlib.closing(self._list(path))) for path in paths]
-            files = [(bundle, name) for bundle in bundles for name in self._chosen(bundle)][:limit]
+            bundles = [stack.enter_context(self._list(path)) for path in paths]
+            files = [bundle[name] for bundle in bundles for name in self._chosen(bundle)][:limit]
             pack: list[np.ndarray] = []
             names: list[str] = []
             packed = 0
@@ -117,46 +115,40 @@ class FileLoader(CachingLoader):
             raise DatasetError(f"{self}: onFileList returned {unknown[0]!r}, which it was not given for {bundle.path}")
         return names
 
-    def _alike(self, files: list[tuple[Bundle, str]]) -> Iterator[tuple[str, np.ndarray]]:
-        """Each file's samples, all of the first one's shape and type."""
-        colour = self.onFile is None and any(self._image(*file).mode == "RGB" for file in self._contents(files))
+    def _alike(self, files: list[Member]) -> Iterator[tuple[str, np.ndarray]]:
+        """Each file's name and samples, all of the first one's shape and type."""
+        pictures = (readImage(self, content, file) for file, content in self._contents(files))
+        inColour = self.onFile is None and any(picture.mode == "RGB" for picture in pictures)
         first = None
-        for bundle, name, file in self._contents(files):
-            if self.onFile is None:
-                samples = _scaled(self._image(bundle, name, file).convert("RGB" if colour else "L"))
-            else:
-                samples = self._made(self.onFile, bundle, name, file)
+        for file, content in self._contents(files):
+            samples = self._samples(file, content, inColour)
             first = samples[:0] if first is None else first
             if samples.shape[1:] != first.shape[1:] or samples.dtype != first.dtype:
                 raise DatasetError(
-                    f"{self}: {bundle.describe(name)} gives {samples.dtype} samples of shape {samples.shape[1:]}, but "
-                    f"{files[0][0].describe(files[0][1])} gives {first.dtype} of {first.shape[1:]}; "
-                    "pass an onFile that makes them alike"
+                    f"{self}: {file} gives {samples.dtype} samples of shape {samples.shape[1:]}, but "
+                    f"{files[0]} gives {first.dtype} of {first.shape[1:]}; pass an onFile that makes them alike"
                 )
-            yield name, samples
+            yield file.name, samples
 
-    def _contents(self, files: list[tuple[Bundle, str]]) -> Iterator[tuple[Bundle, str, Any]]:
-        for bundle, group in itertools.groupby(files, lambda file: file[0]):
-            names = [name for _, name in group]
-            for name, content in zip(names, bundle.readEach(names), strict=True):
-                file = io.BytesIO(content)
-                file.name = self._fileName(bundle, name)
-                yield bundle, name, file
+    def _contents(self, files: list[Member]) -> Iterator[tuple[Member, Any]]:
+        """Each with what `onFile` is given for it."""
+        for bundle, group in itertools.groupby(files, lambda file: file.bundle):
+            members = list(group)
+            for file, content in zip(members, map(io.BytesIO, bundle.readEach(members)), strict=True):
+                content.name = str(file) if isinstance(bundle, Folder) else file.name
+                yield file, content
 
-    def _fileName(self, bundle: Bundle, name: str) -> str:
-        return name
-
-    def _image(self, bundle: Bundle, name: str, file: Any) -> Any:
-        return readImage(self, file, bundle.describe(name))
-
-    def _made(self, onFile: Callable[[Any], np.ndarray], bundle: Bundle, name: str, file: Any) -> np.ndarray:
+    def _samples(self, file: Member, content: Any, inColour: bool) -> np.ndarray:
+        if self.onFile is None:
+            pixels = np.atleast_3d(readImage(self, content, file).convert("RGB" if inColour else "L"))
+            return np.asarray(pixels.transpose(2, 0, 1)[None] / np.float32(127.5) - 1)
         try:
-            made = onFile(file)
+            made = self.onFile(content)
         except MemoryError:
             raise
         except Exception as error:
-            raise DatasetError(f"{self}: onFile failed on {bundle.describe(name)}: {error!r}") from error
-        return samplesFrom(f"{self}: onFile, given {bundle.describe(name)},", made)
+            raise DatasetError(f"{self}: onFile failed on {file}: {error!r}") from error
+        return samplesFrom(f"{self}: onFile, given {file},", made)
 
 
 class PathLoader(FileLoader):
@@ -183,15 +175,10 @@ class PathLoader(FileLoader):
         self.doOpen = doOpen
 
     def _filesBehind(self, path: Path) -> Iterable[Path]:
-        return self._list(path).members.values()
+        return (file.handle for file in self._list(path).members.values())
 
-    def _contents(self, files: list[tuple[Bundle, str]]) -> Iterator[tuple[Bundle, str, Any]]:
-        if self.doOpen:
-            return super()._contents(files)
-        return ((bundle, name, bundle.describe(name)) for bundle, name in files)
-
-    def _fileName(self, bundle: Bundle, name: str) -> str:
-        return bundle.describe(name)
+    def _contents(self, files: list[Member]) -> Iterator[tuple[Member, Any]]:
+        return super()._contents(files) if self.doOpen else ((file, str(file)) for file in files)
 
 
 class ZipLoader(FileLoader):
@@ -204,8 +191,3 @@ class TarLoader(FileLoader):
     """As `ZipLoader`, for tar archives: plain, or packed with gzip, bzip2 or xz."""
 
     _bundle = Tar
-
-
-def _scaled(image: Any) -> np.ndarray:
-    """A picture as float32 (1, C, H, W) from -1 to 1."""
-    return np.asarray(np.atleast_3d(image).transpose(2, 0, 1)[None] / np.float32(127.5) - 1)

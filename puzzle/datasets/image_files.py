@@ -2,10 +2,11 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from puzzle.datasets.bundles import filesUnder
 from puzzle.errors import DatasetError
 
 OWNER = "ImageFolder"
@@ -23,7 +24,7 @@ def picturesByClass(root: Path, classes: Sequence[str] | None) -> dict[str, list
     try:
         for entry in _entries(root):
             if entry.is_dir():
-                found.setdefault(composed(entry.name), []).extend(_pictures(entry, {root.resolve()}))
+                found.setdefault(composed(entry.name), []).extend(_pictures(entry, root))
             elif entry.suffix.lower() in SUFFIXES:
                 raise DatasetError(f"{OWNER}: {entry} has no class; put it in a subfolder that names one")
     except OSError as error:
@@ -62,15 +63,11 @@ def _entries(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names, key=composed)]
 
 
-def _pictures(folder: Path, above: set[Path]) -> Iterator[Path]:
-    if (place := folder.resolve()) in above:  # A link leads back.
-        return
-    entries = _entries(folder)
-    twins = {entry.stem for entry in entries if entry.suffix.lower() in SUFFIXES}  # Cameras save a JPEG beside a raw.
-    for entry in entries:
-        if entry.is_dir():
-            yield from _pictures(entry, above | {place})
-        elif entry.suffix.lower() in SUFFIXES:
-            yield entry
-        elif entry.suffix.lower() in UNREADABLE and entry.stem not in twins:
-            raise DatasetError(f"{OWNER}: {entry} is in a format that is not read; convert it to JPEG")
+def _pictures(folder: Path, root: Path) -> list[Path]:
+    files = list(filesUnder(folder, _entries, above=(os.path.realpath(root),)))
+    pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
+    if unreadable := [file for file in files if file.suffix.lower() in UNREADABLE]:
+        twins = {file.with_suffix("") for file in pictures}  # Cameras save a JPEG beside a raw.
+        if alone := [file for file in unreadable if file.with_suffix("") not in twins]:
+            raise DatasetError(f"{OWNER}: {alone[0]} is in a format that is not read; convert it to JPEG")
+    return pictures

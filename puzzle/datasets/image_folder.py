@@ -1,12 +1,11 @@
 """A folder of pictures as data for the handlers."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import difflib
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -55,15 +54,16 @@ class ImageFolder:
         seed: int | None = None,
     ) -> None:
         importExtra("PIL.Image", OWNER)
-        self._preparation = Preparation(OWNER, size, resize, randomCrop, smallestCrop, flip, grey, mean, std)
+        options = {"size": size, "resize": resize, "randomCrop": randomCrop, "smallestCrop": smallestCrop}
+        options |= {"flip": flip, "grey": grey, "mean": mean, "std": std, "seed": seed}
+        self._preparation = Preparation(options)
         self._rng = globalRng if seed is None else RandomGenerator(wholeNumber(OWNER, "seed", seed, 0, DatasetError))
         self.root = Path(root).expanduser().absolute()
         found = picturesByClass(self.root, classes)
         self.classes = list(found)
         self.files = [file for files in found.values() for file in files]
         self.labels = np.arange(len(found), dtype=np.int32).repeat([len(files) for files in found.values()])
-        self._options = {"size": size, "resize": resize, "randomCrop": randomCrop, "smallestCrop": smallestCrop}
-        self._options |= {"flip": flip, "grey": grey, "mean": mean, "std": std, "seed": seed}
+        self._options = options  # Last, since assignments are checked from now on.
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuse what would have no effect. A subclass may keep its own copy of an option, or anything else."""
@@ -93,7 +93,7 @@ class ImageFolder:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self), *self._preparation.shape
+        return len(self), self._preparation.maps, self._preparation.height, self._preparation.width
 
     @property
     def mean(self) -> tuple[float, ...]:
@@ -176,8 +176,6 @@ class ImageFolder:
 
 def _onAllCores(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """Pillow lets go of the interpreter while it decodes and resizes."""
-    from concurrent.futures import ThreadPoolExecutor
-
     from puzzle.backends.cpu.threads import threadCount
 
     pool = ThreadPoolExecutor(threadCount())

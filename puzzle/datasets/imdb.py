@@ -1,23 +1,39 @@
+"""The IMDB reviews, in the form that Keras publishes."""
+
 from __future__ import annotations
 
+import functools
+import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from puzzle.core.arguments import wholeNumber
-from puzzle.datasets.cache import CachingLoader
-from puzzle.datasets.cache_file import Writer, textsOf
-from puzzle.datasets.imdb_files import MOST_VOCABULARY, findFiles, readReviews, readWordIndex
+from puzzle.datasets.bundles import Npz
+from puzzle.datasets.cache import CachingLoader, Writer, textsOf
+from puzzle.datasets.plain_pickle import integersOf, lengthOf, readNpy
+from puzzle.datasets.reading import findFile, readFile, reading
 from puzzle.errors import DatasetError
 
 if TYPE_CHECKING:
     import h5py
 
+# Each half of the real set has under 20 MiB, 25,000 reviews and 6 million words. Its index has 88,584, in 1.6 MiB.
+MOST_BYTES = 1 << 27
+MOST_INDEX_BYTES = 1 << 25
+MOST_REVIEWS = 1 << 19
+MOST_WORDS = 1 << 25
+MOST_VOCABULARY = 1 << 22
 MOST_CELLS = 1 << 30  # Padded to its longest review, the real set has 125 million.
 BLOCK_CELLS = 1 << 22
 SETTINGS = ("numwords", "skiptop", "maxlen", "padchar", "startchar", "oovchar", "indexFrom")
+
+
+class Reviews(NamedTuple):
+    texts: list[np.ndarray]  # Each word is its rank by frequency.
+    labels: np.ndarray
 
 
 class IMDBLoader(CachingLoader):
@@ -60,11 +76,9 @@ class IMDBLoader(CachingLoader):
         shuffled, in the same way every time. The cache is `imdb.hdf`, beside the files.
         """
         folder = Path(path).expanduser()
-        files = findFiles(folder)
+        files = [_find(folder, "imdb.npz"), _find(folder, "imdb_word_index.json")]
         settings = ("imdb", *(getattr(self, name) for name in SETTINGS))
-        hdf = self._open(
-            folder / self.cachename, files, settings, lambda writer: self._fill(writer, *files), compress, log
-        )
+        hdf = self._open(folder / self.cachename, files, settings, functools.partial(self._fill, *files), compress, log)
         return hdf["data"], hdf["labels"], np.array(textsOf(hdf["vocabulary"]), object)
 
     def _checked(self, name: str, value: int, least: int = 0) -> int:
@@ -76,9 +90,10 @@ class IMDBLoader(CachingLoader):
         markers = {self.oovchar: "<oov>", self.startchar: "<start>", self.padchar: "<pad>"}
         return {index: word for index, word in markers.items() if index is not None}
 
-    def _fill(self, writer: Writer, reviewFile: Path, indexFile: Path) -> None:
-        words = {rank + self.indexFrom: word for rank, word in readWordIndex(indexFile).items()} | self._markers()
-        train, test = readReviews(reviewFile)
+    def _fill(self, reviewFile: Path, indexFile: Path, writer: Writer) -> None:
+        words = {rank + self.indexFrom: word for rank, word in _readWordIndex(indexFile).items()} | self._markers()
+        with Npz(reviewFile, lambda name: name.endswith(".npy"), MOST_BYTES) as npz:
+            train, test = _readReviews(npz, "train"), _readReviews(npz, "test")
         shuffler = np.random.RandomState(0)  # Not the global one: a run must not depend on finding a cache.
         order = [(part, row) for part in (train, test) for row in shuffler.permutation(len(part.labels))]
         texts = [self._encoded(part.texts[row]) for part, row in order]
@@ -92,7 +107,7 @@ class IMDBLoader(CachingLoader):
         step = max(1, BLOCK_CELLS // width)
         for first in range(0, len(texts), step):
             writer.append("data", self._padded(texts[first : first + step], width))
-        labels = np.array([part.labels[row] for part, row in order], np.int32)
+        labels = np.array([part.labels[row] for part, row in order])
         writer.putLabels(labels, trainSize=len(train.labels))
         size = self.numwords or 1 + max(*words, *(int(text.max(initial=0)) for text in texts))
         writer.putTexts("vocabulary", [words.get(index, "") for index in range(size)])
@@ -108,3 +123,47 @@ class IMDBLoader(CachingLoader):
         for row, text in zip(block, texts, strict=True):
             row[max(0, width - len(text)) :] = text[-width:]
         return block
+
+
+def _find(folder: Path, name: str) -> Path:
+    if (file := findFile(folder, name)) is None:
+        raise DatasetError(f"{folder} has no {name} (gzipped or not)")
+    return file
+
+
+def _readWordIndex(path: Path) -> dict[int, str]:
+    """Each rank's word."""
+    with reading(path, "JSON"):
+        pairs = json.loads(readFile(path, MOST_INDEX_BYTES), object_pairs_hook=tuple)  # A dict would hide repeats.
+    if not isinstance(pairs, tuple) or not pairs:
+        raise DatasetError(f'{path} is not a word index: expected an object such as {{"the": 1, "and": 2}}')
+    words: dict[int, str] = {}
+    for word, rank in pairs:
+        if type(rank) not in (int, float) or not 0 <= rank < MOST_VOCABULARY or rank % 1:
+            got = repr(rank)[:40] if isinstance(rank, str | int | float | None) else "a list or an object"
+            raise DatasetError(f"{path}: the rank of {word!r} must be an integer below {MOST_VOCABULARY:,}, got {got}")
+        if words.setdefault(int(rank), word) != word:
+            raise DatasetError(f"{path}: both {words[rank]!r} and {word!r} have the rank {rank}")
+    return words
+
+
+def _readReviews(npz: Npz, part: str) -> Reviews:
+    textFile, labelFile = npz[f"x_{part}.npy"], npz[f"y_{part}.npy"]
+    rows, answers = readNpy(textFile.read(), textFile), readNpy(labelFile.read(), labelFile)
+    if not (isinstance(rows, list) or (isinstance(rows, np.ndarray) and rows.ndim == 2)) or not len(rows):
+        raise DatasetError(f"{textFile} is not an array of reviews, each a list of integers")
+    if max(len(rows), lengthOf(answers)) > MOST_REVIEWS:
+        raise DatasetError(f"{textFile} or its {labelFile.name} is too large: the limit is {MOST_REVIEWS:,} reviews")
+    labels = integersOf(answers, labelFile)
+    if len(rows) != len(labels):
+        raise DatasetError(f"{textFile} has {len(rows)} reviews, but {labelFile.name} has {len(labels)} labels")
+    if (stray := labels[(labels < 0) | (labels > 1)]).size:
+        raise DatasetError(f"{labelFile} is damaged: expected labels of 0 or 1, got {stray[0]}")
+    if sum(map(lengthOf, rows)) > MOST_WORDS:  # A small pickle can name one long list many times.
+        raise DatasetError(f"{textFile} is too large: the limit is {MOST_WORDS:,} words")
+
+    texts = [integersOf(row, f"Review {index} of {textFile}") for index, row in enumerate(rows)]
+    words = np.concatenate(texts)
+    if (stray := words[(words < 0) | (words >= MOST_VOCABULARY)]).size:
+        raise DatasetError(f"{textFile} is damaged: expected words from 0 to {MOST_VOCABULARY - 1:,}, got {stray[0]}")
+    return Reviews(texts, labels)

@@ -10,6 +10,7 @@ import math
 import pickle
 import re
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,10 @@ from puzzle.errors import DatasetError
 INSTRUCTIONS = """PROTO FRAME STOP MARK NONE NEWTRUE NEWFALSE INT BININT BININT1 BININT2 LONG LONG1 FLOAT BINFLOAT
     STRING BINSTRING SHORT_BINSTRING UNICODE BINUNICODE SHORT_BINUNICODE BINBYTES SHORT_BINBYTES BINBYTES8
     EMPTY_TUPLE TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_LIST LIST APPEND APPENDS EMPTY_DICT DICT SETITEM SETITEMS
-    GET BINGET LONG_BINGET PUT BINPUT LONG_BINPUT MEMOIZE GLOBAL STACK_GLOBAL REDUCE"""
+    GET BINGET LONG_BINGET PUT BINPUT LONG_BINPUT MEMOIZE GLOBAL STACK_GLOBAL REDUCE BUILD BYTEARRAY8"""
+NAMES = {getattr(pickle, name)[0]: name for name in INSTRUCTIONS.split()}
+USUAL_LOADERS: dict[int, Callable[[Any], None]] = pickle._Unpickler.dispatch
+FIRST_KEYS = {"DICT": 0, "SETITEMS": 0, "SETITEM": -2}  # Where a dict's keys start on the stack.
 SMALL_INTEGERS = ("INT", "BININT", "BININT1", "BININT2")
 MOST_STEPS = 1 << 21  # Other than those: each can turn a byte into an object. A half of IMDB takes 100,000.
 NUMPY_MODULES = re.compile(r"numpy(\._?core\.(multiarray|numeric))?")
@@ -84,8 +88,24 @@ STAND_INS: dict[str, Callable[..., Any]] = {
 
 
 class _Instructions(dict[int, Callable[[Any], None]]):
+    """Where the unpickler looks up each instruction. Only small integers are in it, so all others are checked."""
+
+    def __init__(self, unpickler: Any) -> None:
+        super().__init__({code: USUAL_LOADERS[code] for code, name in NAMES.items() if name in SMALL_INTEGERS})
+        self._unpickler, self._steps = unpickler, 0
+
     def __missing__(self, code: int) -> Callable[[Any], None]:
-        raise pickle.UnpicklingError(f"the instruction {code:#04x} is not one that plain data needs")
+        if (name := NAMES.get(code)) is None:
+            raise pickle.UnpicklingError(f"the instruction {code:#04x} is not one that plain data needs")
+        self._steps += 1
+        if self._steps > MOST_STEPS:
+            raise _Refused(f"more than {MOST_STEPS:,} steps")
+        keys = self._unpickler.stack[FIRST_KEYS[name] :: 2] if name in FIRST_KEYS else ()
+        if not all(isinstance(key, str | bytes) for key in keys):  # Hashing a deep tuple would overflow the C stack.
+            raise _Refused("a dict whose keys are not strings")
+        if name == "BYTEARRAY8":  # Its own loader allocates whatever size is claimed.
+            return USUAL_LOADERS[pickle.BINBYTES8[0]]
+        return _build if name == "BUILD" else USUAL_LOADERS[code]
 
 
 def _build(unpickler: Any) -> None:
@@ -95,42 +115,10 @@ def _build(unpickler: Any) -> None:
     target.build(state)
 
 
-def _checkingKeys(load: Callable[[Any], None], first: int) -> Callable[[Any], None]:
-    """Hashing a deep tuple would overflow the C stack."""
-
-    def checked(unpickler: Any) -> None:
-        if not all(isinstance(key, str | bytes) for key in unpickler.stack[first::2]):
-            raise _Refused("a dict whose keys are not strings")
-        load(unpickler)
-
-    return checked
-
-
-def _counted(load: Callable[[Any], None]) -> Callable[[Any], None]:
-    def counted(unpickler: Any) -> None:
-        unpickler.steps += 1
-        if unpickler.steps > MOST_STEPS:
-            raise _Refused(f"more than {MOST_STEPS:,} steps")
-        load(unpickler)
-
-    return counted
-
-
-def _instructions() -> _Instructions:
-    known: dict[int, Any] = pickle._Unpickler.dispatch
-    table = {name: known[getattr(pickle, name)[0]] for name in INSTRUCTIONS.split()}
-    table |= {name: _checkingKeys(table[name], at) for name, at in (("DICT", 0), ("SETITEMS", 0), ("SETITEM", -2))}
-    table |= {"BUILD": _build, "BYTEARRAY8": table["BINBYTES8"]}  # The original allocates whatever size is claimed.
-    table |= {name: _counted(load) for name, load in table.items() if name not in SMALL_INTEGERS}
-    return _Instructions({getattr(pickle, name)[0]: load for name, load in table.items()})
-
-
 class _Unpickler(pickle._Unpickler):
-    dispatch = _instructions()
-
     def __init__(self, content: bytes) -> None:
         super().__init__(io.BytesIO(content), encoding="bytes")
-        self.steps, self._room = 0, len(content)
+        self.dispatch, self._room = _Instructions(weakref.proxy(self)), len(content)  # A cycle would hold the data.
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes for Python 2.

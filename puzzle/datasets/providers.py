@@ -1,7 +1,5 @@
 """Providers prepare the next chunk of samples in other processes while the last one is used."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 

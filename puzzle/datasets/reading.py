@@ -3,9 +3,10 @@
 import contextlib
 import gzip
 import io
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from puzzle.errors import DatasetError
 
@@ -34,20 +35,36 @@ def checkSize(name: object, size: int, mostBytes: int) -> None:
         raise DatasetError(f"{name} is too large: the limit is {mostBytes >> 20:,} MiB")
 
 
-def readAll(stream: IO[bytes] | gzip.GzipFile, name: object, mostBytes: int) -> bytes:
-    """Memory grows with what the stream really holds, up to the limit."""
+def readUpTo(stream: IO[bytes], size: int) -> bytes:
+    """Memory grows with what the stream really holds, and not with the size."""
     content = io.BytesIO()
-    while chunk := stream.read(CHUNK_BYTES):
-        checkSize(name, content.tell() + len(chunk), mostBytes)
+    while chunk := stream.read(min(CHUNK_BYTES, size - content.tell())):
         content.write(chunk)
     return content.getvalue()
 
 
-def readFile(path: Path, mostBytes: int) -> bytes:
+def readAll(stream: IO[bytes], name: object, mostBytes: int) -> bytes:
+    content = readUpTo(stream, mostBytes + 1)
+    checkSize(name, len(content), mostBytes)
+    return content
+
+
+@contextlib.contextmanager
+def unzipped(path: Path) -> Iterator[Any]:
     """The content says if it is gzipped, as browsers unzip without renaming."""
     with reading(path), path.open("rb") as file:
+        try:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file
+        except EOFError:
+            raise DatasetError(f"{path} is truncated: its gzip stream ends early; download it again") from None
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise DatasetError(f"{path} is a damaged gzip file ({error}); download it again") from None
+
+
+def readFile(path: Path, mostBytes: int) -> bytes:
+    with unzipped(path) as stream:
         checkSize(path, path.stat().st_size, mostBytes)
-        return readAll(gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file, path, mostBytes)
+        return readAll(stream, path, mostBytes)
 
 
 def findFile(folder: Path, *names: str) -> Path | None:

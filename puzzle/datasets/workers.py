@@ -1,14 +1,13 @@
 """Running transformers on the shares of a chunk, in other processes."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import pickle
 import random
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from concurrent.futures import BrokenExecutor, CancelledError, Executor
+from typing import Any
 
 import numpy as np
 
@@ -16,16 +15,13 @@ from puzzle.datasets.holders import checkConvertible
 from puzzle.errors import DatasetError
 from puzzle.kernels.random import globalRng
 
-if TYPE_CHECKING:
-    from concurrent.futures import Future, ProcessPoolExecutor
-
 
 class Workers:
     """A pool that starts when it is first needed, and again after it was closed or lost a process."""
 
     def __init__(self, owner: str, count: int) -> None:
         self.owner, self.count = owner, count
-        self._pool: ProcessPoolExecutor | None = None
+        self._pool: Executor | None = None
 
     def programOf(self, transformers: Sequence[Any]) -> bytes:
         try:
@@ -54,7 +50,8 @@ class Workers:
                     # Ctrl-C has reached the workers too, and this process has chosen to go on.
                     if isinstance(futures[index].exception(), KeyboardInterrupt) and pool is self._pool:
                         futures[index] = pool.submit(job)
-            return self._joined(futures)
+                shares = [future.result() for future in futures]
+            return self._joined(shares)
 
         return wait
 
@@ -65,8 +62,6 @@ class Workers:
 
     @contextlib.contextmanager
     def _noticingDeaths(self) -> Iterator[None]:
-        from concurrent.futures import BrokenExecutor, CancelledError
-
         try:
             yield
         except CancelledError:
@@ -78,9 +73,7 @@ class Workers:
                 "or imported a script that lacks `if __name__ == '__main__':`"
             ) from error
 
-    def _joined(self, futures: list[Future[Any]]) -> Any:
-        with self._noticingDeaths():
-            shares = [future.result() for future in futures]
+    def _joined(self, shares: list[Any]) -> Any:
         if any(share is None for share in shares):
             raise DatasetError(f"{self.owner}: a transformer must return its batch, got None")
         for share in shares:

@@ -5,7 +5,7 @@ import h5py
 import pytest
 from numpy.testing import assert_array_equal
 
-from puzzle.datasets import Cifar10Loader, DatasetError, cache_file
+from puzzle.datasets import Cifar10Loader, DatasetError, cache
 from tests.datasets.data_files import cifarFiles, namesIn, tarBytes
 from tests.helpers import runPython
 
@@ -77,7 +77,7 @@ def test_a_cache_may_be_kept_elsewhere(folder, tmp_path):
 
 
 def test_samples_that_fit_nowhere_are_an_error(folder, monkeypatch):
-    monkeypatch.setattr(cache_file, "MOST_IN_MEMORY", 1000)
+    monkeypatch.setattr(cache, "MOST_IN_MEMORY", 1000)
 
     with pytest.raises(DatasetError, match=r"read-only or missing.*set cachename"):
         pixels(folder, cachename="missing/own.hdf")
@@ -108,15 +108,15 @@ def test_an_unknown_compression_is_named(folder):
 def test_ctrl_c_in_the_middle_of_a_write_leaves_the_process_working(writes, tmp_path):
     code = """
         import itertools, signal, sys, numpy as np
-        from puzzle.datasets import PathLoader, cache_file
+        from puzzle.datasets import PathLoader, cache
 
-        def write(disk, content, usual=cache_file._Disk.write, count=itertools.count(1)):
+        def write(disk, content, usual=cache._Disk.write, count=itertools.count(1)):
             if next(count) == int(sys.argv[2]):
                 signal.raise_signal(signal.SIGINT)
             return usual(disk, content)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        cache_file._Disk.write, loader = write, PathLoader(lambda file: np.ones((200, 50)))
+        cache._Disk.write, loader = write, PathLoader(lambda file: np.ones((200, 50)))
         try:
             loader.load(sys.argv[1], log=False)
         except KeyboardInterrupt:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from puzzle.datasets import DatasetError, MnistLoader, loadDigits, mnist
-from puzzle.datasets.idx import readIdx
+from puzzle.datasets.mnist import readIdx
 from tests.datasets.idx_files import TRAIN_SIZE, idxBytes, writeDigits
 
 SAMPLE = idxBytes(np.arange(24).reshape(2, 3, 4))

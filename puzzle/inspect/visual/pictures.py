@@ -112,7 +112,7 @@ def pixelsOf(user: str, image: Any, size: Any) -> np.ndarray:
             raise PuzzleError(f"{user}: expected two sides, or one number for both, got {size!r}")
         height, width = (wholeNumber(user, "each side", side, error=PuzzleError) for side in sides)
         image = image.resize((width, height), importExtra("PIL.Image", user).Resampling.LANCZOS)
-    return np.array(image).reshape(image.height, image.width, -1)
+    return np.atleast_3d(np.array(image))
 
 
 def asBytes(tiles: np.ndarray, each: bool = True, aboutZero: bool = False) -> np.ndarray:
