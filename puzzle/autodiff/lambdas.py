@@ -12,6 +12,7 @@ from puzzle.core.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.cost import Cost
 from puzzle.errors import CostError, ModuleError
 from puzzle.gpuarray import zeros
+from puzzle.kernels.blend import blendInto
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.portable import asType, widened
 from puzzle.kernels.vector import total
@@ -33,6 +34,7 @@ class Lambda(Layer):
     """
 
     _trace: Any = Transient()
+    _shared: Any = Transient()  # A gradient, its arrays' versions, and what was pulled back from it.
     _takesLists = _runsUsersCode = True
 
     def __init__(self, fn: Callable[..., Any], name: str | None = None, **variables: Any) -> None:
@@ -51,18 +53,19 @@ class Lambda(Layer):
         return {**vars(self), "_trace": None, "_outShapes": None}
 
     def updateData(self, data: Any) -> None:
-        weights = {key: var.data for key, var in self.vars.items()}
+        weights, self._shared = {key: var.data for key, var in self.vars.items()}, None
         self._trace = GradientCall(lambda x, variables: self.fn(x, **variables), [data, weights], asFloats=False)
         if self._trace.isWatched:
             raise ModuleError(f"{self}: {ENCLOSED}; make it a variable, and pass it through Function")
         self.data = mapArrays(self._output, self._trace.result)
 
     def updateGrad(self, grad: Any) -> None:
-        self.grad = mapArrays(Array.asgpuarray, self._once(grad, self._pulledBack)[0])
+        self.grad = mapArrays(Array.asgpuarray, self._pulledBack(grad)[0])
 
     def accGradParams(self, grad: Any, scale: float = 1.0, momentum: float = 0.0) -> None:
-        for key, fresh in self._once(grad, self._pulledBack)[1].items() if self.vars else ():
-            self._blendGradient(key, fresh.asgpuarray(), scale, momentum)
+        for key, fresh in self._pulledBack(grad)[1].items() if self.vars else ():
+            if (var := self.vars[key]).grad is not None and not var.frozen:
+                blendInto(var.grad, fresh.asgpuarray(), scale, momentum)
 
     def checkDataShape(self, shape: Any) -> None:
         """The function's operations check their own."""
@@ -89,8 +92,12 @@ class Lambda(Layer):
         return array.copy() if any(array._storage is var.data._storage for var in self.vars.values()) else array
 
     def _pulledBack(self, grad: Any) -> Any:
-        self._trace.warnOfDepartures(self.fn)
-        return self._trace.pullBack([leaf(array) for array in arraysIn(grad)])
+        """Once for both halves of backward."""
+        versions = [array.version for array in arraysIn(grad)]
+        if None in versions or not self._shared or self._shared[0] is not grad or self._shared[1] != versions:
+            self._trace.warnOfDepartures(self.fn)
+            self._shared = grad, versions, self._trace.pullBack([leaf(array) for array in arraysIn(grad)])
+        return self._shared[2]
 
     def _onDevice(self, array: Any) -> GPUArray:
         """Integers stay as they are, since they may be indices."""

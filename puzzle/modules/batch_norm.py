@@ -1,4 +1,5 @@
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -16,9 +17,11 @@ from puzzle.modules.norm import Normalizer
 from puzzle.modules.transient import Transient
 from puzzle.ops.norm import BatchNorm as BatchNormOp
 from puzzle.plan.trace import Array
-from puzzle.variable import aboutToBeLoaded
+from puzzle.variable import Variable, aboutToBeLoaded
 
 GUESSED_BATCHES = 1000
+
+_formOf = operator.attrgetter("shape", "dtype", "_storage.device")
 
 
 class BatchNormND(Normalizer):
@@ -32,7 +35,7 @@ class BatchNormND(Normalizer):
     """
 
     _beforePass: Any = Transient()  # The count, and the version of `_earlier`.
-    _earlier: tuple[GPUArray, GPUArray] | None = None  # Room for the statistics that a pass replaces.
+    _earlier: tuple[GPUArray, ...] = ()  # Room for the statistics that a pass replaces.
 
     _usesBatchStatistics = True
     _dependsOnMode = True
@@ -86,7 +89,7 @@ class BatchNormND(Normalizer):
     def checkDataShape(self, shape: Shape) -> None:
         super().checkDataShape(shape)
         self._checkFactors()  # A subclass's options are not checked as they are assigned.
-        if self._tracks() and math.prod(shape) < 2 * self.maps:
+        if self.train and not self.frozen and math.prod(shape) < 2 * self.maps:
             raise ModuleError(f"{self}: training needs at least two values of each map, got data of shape {shape}")
         if self.train and self.inplace:
             raise ModuleError(f"{self}: inplace=True works only in eval mode, since backward needs the input")
@@ -100,42 +103,32 @@ class BatchNormND(Normalizer):
             got = f"{self.initFactor} and {self.minFactor}"
             raise ModuleError(f"{self}: initFactor and minFactor must be from 0 to 1, got {got}")
 
-    def _tracks(self) -> bool:
-        return self.train and not self.frozen
-
     def _tracking(self, values: int) -> tuple[Any, ...]:
         """Count a batch with so many values of each map, and return the op's last operands."""
-        state, mean = vars(self), self.attrs["mean"]
+        state, mean, scale = vars(self), self.attrs["mean"], self.vars.get("scale")
         count = self.numOfProps or self._savedCounters()["numOfProps"]
-        if self._earlier is None or (self._earlier[0].shape, self._earlier[0].dtype) != (mean.shape, mean.dtype):
+        if not self._earlier or _formOf(self._earlier[0]) != _formOf(mean):
             self._earlier = allocate(mean.shape, mean.dtype), allocate(mean.shape, mean.dtype)
-        if getattr(self.vars.get("scale"), "_trackedMean", mean) is not mean:
-            self._tellOfTwins()
+        if scale is not None and scale._trackedMean is not mean:
+            self._claimScale(scale)
         state["_beforePass"], state["numOfProps"] = (self.numOfProps, self._earlier[0]._storage.version), count + 1
         factor = max(self.initFactor / (count + 1), self.minFactor)
         skipsOverflow = isinstance(lossScale.get(), GPUArray)  # In mixed precision, training goes on after one.
         return *self._earlier, factor, factor * values / (values - 1), float(skipsOverflow)
 
-    def _tellOfTwins(self) -> None:
-        """Each layer notes on its `scale` whose statistics go with it."""
-        if (scale := self.vars.get("scale")) is not None and scale._trackedMean is not self.mean:
-            if scale._trackedMean is not None:
-                cure = 'to act as one layer, call second.setAttr("mean", first.mean), and the same for "var"'
-                if isFirstTime(scale, "statistics"):
-                    warn(self, f"it is tied to a batch norm that keeps other running statistics; {cure}")
-            scale._trackedMean = self.mean
+    def _claimScale(self, scale: Variable) -> None:
+        """Note on the variable whose statistics go with it, and warn if another layer's did."""
+        if scale._trackedMean is not None and isFirstTime(scale, "statistics"):
+            cure = 'to act as one layer, call second.setAttr("mean", first.mean), and the same for "var"'
+            warn(self, f"it is tied to a batch norm that keeps other running statistics; {cure}")
+        scale._trackedMean = self.mean
 
     def _undoForward(self) -> None:
-        if (before := vars(self).get("_beforePass")) is not None and self._earlier is not None:
+        if (before := vars(self).get("_beforePass")) is not None and self._earlier:
             if self._earlier[0]._storage.version != before[1]:  # Or the op was only noted.
                 self.mean.set(self._earlier[0])
                 self.var.set(self._earlier[1])
             vars(self).update(numOfProps=before[0], _beforePass=None)
-
-    def _checkInput(self, data: Any) -> Any:
-        if self._earlier is not None and self._earlier[0].device is not self.mean.device:
-            self._earlier = None
-        return super()._checkInput(data)
 
     def _guessCounters(self) -> None:
         """Statistics that have moved from their start count as settled, or the next batch would replace them."""

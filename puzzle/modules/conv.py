@@ -27,11 +27,24 @@ class FilterBank(WeightedModule):
     """What a convolution and its transpose share. Both keep W as the convolution's (out, in / groups, *size)."""
 
     _rank: ClassVar[int]
+    _isTransposed: ClassVar[bool] = False
     _sizeOptions = ("groups",)
     _windowOptions = ("stride", "pad", "dilation", "postpad")
 
     def __init__(
-        self, name: str | None, useBias: bool, stride: Extent, pad: Extent, dilation: Extent, groups: int
+        self,
+        inmaps: int,
+        outmaps: int,
+        size: Extent,
+        stride: Extent = 1,
+        pad: Extent = 0,
+        dilation: Extent = 1,
+        wscale: float = 1.0,
+        useBias: bool = True,
+        name: str | None = None,
+        initscheme: Scheme = None,
+        empty: bool = False,
+        groups: int = 1,
     ) -> None:
         super().__init__(name, useBias)
         self.stride = perAxis(self, "stride", stride, self._rank)
@@ -43,23 +56,18 @@ class FilterBank(WeightedModule):
         self.bwdFilterAlgo: ConvAlgo | None = None
         self._cache = WeightCache()
 
+        inmaps, outmaps = wholeNumber(self, "inmaps", inmaps), wholeNumber(self, "outmaps", outmaps)
+        if inmaps % groups or outmaps % groups:
+            raise ModuleError(f"{self}: inmaps ({inmaps}) and outmaps ({outmaps}) must divide by groups ({groups})")
+        first, second = (inmaps, outmaps) if self._isTransposed else (outmaps, inmaps)
+        self._filterShape = shape = (first, second // self.groups, *perAxis(self, "size", size, self._rank))
+        if not empty:
+            weights = createTensorWithScheme(initscheme, shape, wscale, factorTranspose=self._isTransposed)
+            self._createVariables(weights, (1, outmaps, *[1] * len(shape[2:])))
+
     def trainMode(self) -> None:
         self._cache.clear()
         super().trainMode()
-
-    def _createFilters(
-        self, inmaps: int, outmaps: int, size: Extent, transposed: bool, scheme: Scheme, wscale: float, empty: bool
-    ) -> None:
-        inmaps, outmaps = wholeNumber(self, "inmaps", inmaps), wholeNumber(self, "outmaps", outmaps)
-        if inmaps % self.groups or outmaps % self.groups:
-            raise ModuleError(
-                f"{self}: inmaps ({inmaps}) and outmaps ({outmaps}) must divide by groups ({self.groups})"
-            )
-        first, second = (inmaps, outmaps) if transposed else (outmaps, inmaps)
-        self._filterShape = shape = (first, second // self.groups, *perAxis(self, "size", size, self._rank))
-        if not empty:
-            weights = createTensorWithScheme(scheme, shape, wscale, factorTranspose=transposed)
-            self._createVariables(weights, (1, outmaps, *[1] * len(shape[2:])))
 
     def _filters(self) -> Shape:
         if self.W is not None and self.W.ndim != len(self._filterShape):
@@ -85,30 +93,11 @@ class ConvND(FilterBank):
     They are for the CPU; on a GPU, cuDNN chooses.
     """
 
-    def __init__(
-        self,
-        inmaps: int,
-        outmaps: int,
-        size: Extent,
-        stride: Extent = 1,
-        pad: Extent = 0,
-        dilation: Extent = 1,
-        wscale: float = 1.0,
-        useBias: bool = True,
-        name: str | None = None,
-        initscheme: Scheme = None,
-        empty: bool = False,
-        groups: int = 1,
-    ) -> None:
-        super().__init__(name, useBias, stride, pad, dilation, groups)
-        self._createFilters(inmaps, outmaps, size, False, initscheme, wscale, empty)
-
     def forward(self, x: Array) -> Array:
         w, algorithms = self.W, (self.fwdAlgo, self.bwdDataAlgo, self.bwdFilterAlgo)
         geometry = convolutionOf(self._rank, w.shape[2:], self.stride, self.pad, self.dilation, self.groups)
-        return Conv(geometry, self.groups > 1 == w.shape[1], algorithms)(
-            x, w, self.b, None if self.train else self._cache
-        )
+        isDepthwise = self.groups > 1 and w.shape[1] == 1
+        return Conv(geometry, isDepthwise, algorithms)(x, w, self.b, None if self.train else self._cache)
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         outmaps, inmaps = self._filters()[:2]
@@ -162,6 +151,8 @@ class DeconvND(FilterBank):
     (1, outmaps, 1, ...) and starts at zero.
     """
 
+    _isTransposed = True
+
     def __init__(
         self,
         inmaps: int,
@@ -178,11 +169,10 @@ class DeconvND(FilterBank):
         empty: bool = False,
         groups: int = 1,
     ) -> None:
-        super().__init__(name, useBias, stride, pad, dilation, groups)
+        super().__init__(inmaps, outmaps, size, stride, pad, dilation, wscale, useBias, name, initscheme, empty, groups)
         self.postpad = perAxis(self, "postpad", postpad, self._rank, least=0)
         if any(extra >= max(steps) for extra, *steps in zip(self.postpad, self.stride, self.dilation, strict=True)):
             raise ConflictError(f"{self}: postpad must be less than stride or dilation, got {postpad!r}")
-        self._createFilters(inmaps, outmaps, size, True, initscheme, wscale, empty)
 
     def forward(self, x: Array) -> Array:
         return self._op()(x, self.W, self.b)

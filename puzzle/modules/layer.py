@@ -1,24 +1,20 @@
 """What the built-in layers share."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape, numbersIn, upload
 from puzzle.core.host_copy import hostValues
-from puzzle.core.nesting import arraysIn
 from puzzle.core.notices import warn
 from puzzle.errors import ArrayError, ModuleError
-from puzzle.kernels.blend import blendInto
 from puzzle.modules.module import Module
-from puzzle.modules.transient import Transient
 from puzzle.ops.op import Op, Spec
 from puzzle.plan.dry import DryTrace
 from puzzle.plan.trace import Array
-
-R = TypeVar("R")
+from puzzle.variable import Variable
 
 AXIS_NAMES = {0: "", 1: ", W", 2: ", H, W", 3: ", D, H, W"}
 
@@ -39,7 +35,7 @@ class LearningSwitch:
 class Layer(Module):
     """A subclass's `dataShapeFrom` raises for a shape that it cannot take, and so serves as its check."""
 
-    _shared: Any = Transient()
+    _optionalVariables: ClassVar[tuple[str, ...]] = ()  # Those that its constructor may leave as None.
     _windowOptions: ClassVar[tuple[str, ...]] = ()  # The options that went through `perAxis`.
 
     def checkDataShape(self, shape: Any) -> None:
@@ -65,31 +61,18 @@ class Layer(Module):
             result = op.infer(*(Spec(tuple(shape), np.dtype(self.calctype)) for shape in shapes))
         return [spec.shape for spec in result] if isinstance(result, list) else result.shape
 
-    def _checkInput(self, data: Any) -> Any:
-        self.__dict__["_shared"] = None
-        return super()._checkInput(data)
-
-    def _once(self, grad: Any, compute: Callable[[Any], R], afresh: bool = False) -> R:
-        """compute(grad), for a result that both halves of backward need."""
-        versions = [array.version for array in arraysIn(grad)]
-        if afresh or None in versions or not self._shared or self._shared[0] is not grad or self._shared[1] != versions:
-            self._shared = grad, versions, compute(grad)
-        result: R = self._shared[2]
-        return result
-
     def _asArgument(self, option: str, value: Any) -> Any:
         """A window over one axis is kept as that of an image of height one."""
         isWidened = getattr(self, "_rank", None) == 1 and option in self._windowOptions and np.shape(value) == (2,)
         return value[1] if isWidened else value
 
-    def _gradientOf(self, name: str) -> GPUArray | None:
-        """Where a variable's gradient goes, if it needs one."""
-        var = self.vars.get(name)
-        return None if var is None or var.frozen else var.grad
-
-    def _blendGradient(self, name: str, fresh: GPUArray, scale: float, momentum: float) -> None:
-        if (total := self._gradientOf(name)) is not None:
-            blendInto(total, fresh, scale, momentum)
+    def _changeAttribute(self, name: str, value: Any) -> None:
+        if name in self._optionalVariables and value is not None and self._builtIn:  # It was built without this one.
+            if not isinstance(value, Variable | GPUArray):
+                value = upload(numbersIn(self, value, ModuleError), self._stateType())
+            self.setVar(name, value if isinstance(value, Variable) else Variable(value))
+        else:
+            super()._changeAttribute(name, value)
 
     def _expect(self, fits: bool, wanted: object, shape: Any) -> None:
         if not fits:

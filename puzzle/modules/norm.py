@@ -8,7 +8,7 @@ import numpy as np
 
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.core.arguments import realNumber, several, wholeNumber
-from puzzle.core.array import GPUArray, Shape
+from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.local_norm import Neighbourhood, Response
@@ -21,12 +21,15 @@ from puzzle.variable import Variable
 
 
 class Normalizer(SameShapeLayer):
+    """Standardises, and then applies a `scale` and a `bias`."""
+
     savemean: Any = Transient()
     saveinvvar: Any = Transient()
     scalegrad: Any = Transient()
     biasgrad: Any = Transient()
     affine: Any = LearningSwitch()
 
+    _optionalVariables = ("scale", "bias")
     _freshGradients: ClassVar = {"scale": "scalegrad", "bias": "biasgrad"}
 
     def __init__(self, name: str | None, epsilon: float, affine: bool) -> None:
@@ -40,12 +43,6 @@ class Normalizer(SameShapeLayer):
         if isinstance(var, Variable) and name in self.vars and var.data.size != (held := self.vars[name].data).size:
             raise ModuleError(f"{self}: expected {name} of shape {held.shape}, got {var.data.shape}")
         super().setVar(name, var)
-
-    def _changeAttribute(self, name: str, value: Any) -> None:
-        if name in ("scale", "bias") and isinstance(value, Variable | GPUArray):  # It was built empty.
-            self.setVar(name, value if isinstance(value, Variable) else Variable(value))
-        else:
-            super()._changeAttribute(name, value)
 
     @property
     def _trainsVariables(self) -> bool:  # type: ignore[override]
@@ -72,16 +69,9 @@ class SampleNorm(Normalizer):
     `scale` starts at one and `bias` at zero, and without `affine` they stay so.
     """
 
-    def forward(self, x: Array) -> Array:
-        return Standardize(self.epsilon, self._groups())(x, self.scale, self.bias)
-
     def _createNeutral(self, shape: Shape) -> None:
         reserveWeights((2, math.prod(shape)))
         self._createVariables(np.ones(shape))
-
-    def _groups(self) -> int | None:
-        """Of maps; None if it works over the last axes."""
-        return None
 
 
 class LayerNorm(SampleNorm):
@@ -93,6 +83,9 @@ class LayerNorm(SampleNorm):
         super().__init__(name, epsilon, affine)
         self.size = several(self, "size", size, np.size(size) or 1)
         self._createNeutral(self.size)
+
+    def forward(self, x: Array) -> Array:
+        return Standardize(self.epsilon, None)(x, self.scale, self.bias)
 
     def _checkShape(self, shape: Shape) -> None:
         self._expect(tuple(shape[-len(self.size) :]) == self.size, f"(..., {str(list(self.size))[1:-1]})", shape)
@@ -110,11 +103,11 @@ class GroupNorm(SampleNorm):
             raise ModuleError(f"{self}: maps ({maps}) must divide by groups ({groups})")
         self._createNeutral((self.maps,))
 
+    def forward(self, x: Array) -> Array:
+        return Standardize(self.epsilon, self.groups)(x, self.scale, self.bias)
+
     def _checkShape(self, shape: Shape) -> None:
         self._expect(tuple(shape[1:2]) == (self.maps,) and 0 not in shape[2:], f"(N, {self.maps}, ...)", shape)
-
-    def _groups(self) -> int:
-        return self.groups
 
 
 class InstanceNorm2D(SampleNorm):
@@ -125,12 +118,12 @@ class InstanceNorm2D(SampleNorm):
         self.numOfMaps = wholeNumber(self, "numOfMaps", numOfMaps)
         self._createNeutral((1, self.numOfMaps, 1, 1))
 
+    def forward(self, x: Array) -> Array:
+        return Standardize(self.epsilon, self.numOfMaps)(x, self.scale, self.bias)
+
     def _checkShape(self, shape: Shape) -> None:
         self._expectMaps(shape, 2, self.numOfMaps)
         self._expect(0 not in shape[2:], "(N, C, H, W) with at least one pixel", shape)
-
-    def _groups(self) -> int:
-        return self.numOfMaps
 
 
 PLANE = (2, 3)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.checkpoint.limits import reserveWeights
-from puzzle.core.array import GPUArray, Shape, numbersIn, upload
+from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.modules.layer import Layer
@@ -16,6 +16,7 @@ SWITCHES = {"useW": "W", "useBias": "b"}
 
 
 class WeightedModule(Layer):
+    _optionalVariables = ("W", "b")
     _switchedOff: Mapping[str, Variable] = {}
 
     def __init__(self, name: str | None, useBias: bool, useW: bool = True) -> None:
@@ -34,14 +35,9 @@ class WeightedModule(Layer):
         self.dataShapeFrom(shape)
 
     def _changeAttribute(self, name: str, value: Any) -> None:
-        if name in ("W", "b") and value is not None and self._builtIn:  # It was built without this one.
-            if not isinstance(value, Variable | GPUArray):
-                value = upload(numbersIn(self, value, ModuleError), self._stateType())
-            return self.setVar(name, value if isinstance(value, Variable) else Variable(value))
         super()._changeAttribute(name, value)
         if name in SWITCHES and self._isOption(name):
             self._switchVariable(SWITCHES[name], bool(value))
-        return None
 
     def _switchVariable(self, name: str, isOn: bool) -> None:
         """A variable that is switched off is neither trained nor saved, but comes back as it was."""

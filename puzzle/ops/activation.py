@@ -1,135 +1,82 @@
 """Functions of each element, and the softmax."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from puzzle.core.array import GPUArray
-from puzzle.kernels import formula
 from puzzle.kernels.broadcast import slopeBelowZero, slopeGradient
-from puzzle.kernels.formula import Value, erf, exp, expm1, log1p, maximum, minimum, where
+from puzzle.kernels.formula import Value, erf, exp, expm1, log1p, maximum, minimum, tanh, where
 from puzzle.kernels.fused import ElementwiseKernel, elementwise
 from puzzle.kernels.softmax import softmax, softmaxBackward
-from puzzle.kernels.vector import wherePositive
 from puzzle.ops.op import Op, Target
 from puzzle.ops.pointwise import Pair, Saved, Span, confined
 from puzzle.ops.ranges import asProbabilities
 
-
-@elementwise
-def sigmoidForward(x: Value) -> Value:
-    return 1 / (1 + exp(-x))
+Args = tuple[float, ...]
+Formula = Callable[..., Value]
 
 
-@elementwise
-def sigmoidBackward(g: Value, y: Value) -> Value:
-    return g * y * (1 - y)
+class Rule(NamedTuple):
+    forward: ElementwiseKernel  # Of x and the args.
+    backward: ElementwiseKernel  # Of the gradient, y and the args.
+    defaults: Args
+    readsInput: bool  # Backward gets x in place of y.
 
 
-@elementwise
-def tanhForward(x: Value) -> Value:
-    return formula.tanh(x)
+RULES: dict[str, Rule] = {}
 
 
-@elementwise
-def tanhBackward(g: Value, y: Value) -> Value:
-    return g * (1 - y * y)
+def _define(kind: str, forward: Formula, backward: Formula, args: Args = (), readsInput: bool = False) -> None:
+    forward.__name__, backward.__name__ = f"{kind}Forward", f"{kind}Backward"  # For the kernels' errors.
+    RULES[kind] = Rule(elementwise(forward), elementwise(backward), args, readsInput)
 
 
-@elementwise
-def reluForward(x: Value) -> Value:
-    return where(x < 0, 0, x)
-
-
-@elementwise
-def leakyReluForward(x: Value, slope: Value) -> Value:
-    return where(x > 0, x, slope * x)
-
-
-@elementwise
-def leakyReluBackward(g: Value, y: Value, slope: Value) -> Value:
-    return where(y > 0, g, slope * g)
-
-
-@elementwise
-def eluForward(x: Value, depth: Value) -> Value:
-    return where(x > 0, x, depth * expm1(x))
-
-
-@elementwise
-def eluBackward(g: Value, y: Value, depth: Value) -> Value:
-    return where(y > 0, g, g * (y + depth))
-
-
-@elementwise
-def softPlusForward(x: Value) -> Value:
-    return maximum(x, 0) + log1p(exp(-abs(x)))  # log(1 + exp(x)), without its overflow.
-
-
-@elementwise
-def softPlusBackward(g: Value, y: Value) -> Value:
-    return -g * expm1(-y)
-
-
-@elementwise
-def clipForward(x: Value, low: Value, high: Value) -> Value:
-    return minimum(maximum(x, low), high)
-
-
-@elementwise
-def clipBackward(g: Value, y: Value, low: Value, high: Value) -> Value:
-    return where((y > low) & (y < high), g, 0)
-
-
-def normalCdf(x: Value) -> Value:
+def _normalCdf(x: Value) -> Value:
     return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
 
 
-@elementwise
-def geluForward(x: Value) -> Value:
-    return x * normalCdf(x)
+def _geluGradient(g: Value, x: Value) -> Value:
+    return g * (_normalCdf(x) + x * exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))
 
 
-@elementwise
-def geluBackward(g: Value, x: Value) -> Value:
-    return g * (normalCdf(x) + x * exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))
-
-
-@elementwise
-def siluForward(x: Value) -> Value:
-    return x / (1 + exp(-x))
-
-
-@elementwise
-def siluBackward(g: Value, x: Value) -> Value:
+def _siluGradient(g: Value, x: Value) -> Value:
     gate = 1 / (1 + exp(-x))
     return g * gate * (1 + x * (1 - gate))
 
 
-class Rule(NamedTuple):
-    forward: ElementwiseKernel
-    backward: ElementwiseKernel
-    defaults: tuple[float, ...] = ()
-    readsInput: bool = False  # Its derivative cannot be had from the output.
-
-
-RULES = {
-    "sigmoid": Rule(sigmoidForward, sigmoidBackward),
-    "tanh": Rule(tanhForward, tanhBackward),
-    "relu": Rule(reluForward, wherePositive),
-    "leakyRelu": Rule(leakyReluForward, leakyReluBackward, (0.01,)),
-    "elu": Rule(eluForward, eluBackward, (1.0,)),
-    "softPlus": Rule(softPlusForward, softPlusBackward),
-    "clip": Rule(clipForward, clipBackward, (0.0, 6.0)),
-    "gelu": Rule(geluForward, geluBackward, readsInput=True),
-    "silu": Rule(siluForward, siluBackward, readsInput=True),
-}
+_define("sigmoid", lambda x: 1 / (1 + exp(-x)), lambda g, y: g * y * (1 - y))
+_define("tanh", lambda x: tanh(x), lambda g, y: g * (1 - y * y))
+_define("relu", lambda x: where(x < 0, 0, x), lambda g, y: where(y > 0, g, 0))
+_define(
+    "leakyRelu",
+    lambda x, slope: where(x > 0, x, slope * x),
+    lambda g, y, slope: where(y > 0, g, slope * g),
+    args=(0.01,),
+)
+_define(
+    "elu",
+    lambda x, depth: where(x > 0, x, depth * expm1(x)),
+    lambda g, y, depth: where(y > 0, g, g * (y + depth)),
+    args=(1.0,),
+)
+# This is log(1 + exp(x)), without its overflow.
+_define("softPlus", lambda x: maximum(x, 0) + log1p(exp(-abs(x))), lambda g, y: -g * expm1(-y))
+_define(
+    "clip",
+    lambda x, low, high: minimum(maximum(x, low), high),
+    lambda g, y, low, high: where((y > low) & (y < high), g, 0),
+    args=(0.0, 6.0),
+)
+_define("gelu", lambda x: x * _normalCdf(x), _geluGradient, readsInput=True)
+_define("silu", lambda x: x / (1 + exp(-x)), _siluGradient, readsInput=True)
 
 
 class Activate(Op):
     """One of the `RULES`, with its `args`, on a `span` of the flattened array or on all of it."""
 
     kind: str
-    args: tuple[float, ...] = ()
+    args: Args = ()
     span: Span = None
 
     def forward(self, x: GPUArray) -> tuple[GPUArray, Saved]:

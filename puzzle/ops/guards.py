@@ -13,18 +13,10 @@ from puzzle.ops.op import Op, Spec, Target
 def guardMethods(cls: type[Op]) -> None:
     for name, guard in (("infer", _infer), ("forward", _forward), ("backward", _backward)):
         if name in vars(cls):
-            setattr(cls, name, _guarded(getattr(cls, name), guard))
+            setattr(cls, name, functools.partialmethod(guard, getattr(cls, name)))
 
 
-def _guarded(method: Callable[..., Any], guard: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def run(op: Op, *args: Any) -> Any:
-        return guard(method, op, *args)
-
-    return run
-
-
-def _infer(method: Callable[..., Any], op: Op, *operands: Spec | None) -> Spec | list[Spec]:
+def _infer(op: Op, method: Callable[..., Any], *operands: Spec | None) -> Spec | list[Spec]:
     found = method(op, *operands)
     specs = found if isinstance(found, list) else [found]
     if not all(isinstance(spec, Spec) for spec in specs):
@@ -33,7 +25,7 @@ def _infer(method: Callable[..., Any], op: Op, *operands: Spec | None) -> Spec |
     return specs if isinstance(found, list) else specs[0]
 
 
-def _forward(method: Callable[..., Any], op: Op, *operands: Any) -> tuple[Any, Any]:
+def _forward(op: Op, method: Callable[..., Any], *operands: Any) -> tuple[Any, Any]:
     found = method(op, *operands)
     if not isinstance(found, tuple) or len(found) != 2:
         duty = "must return a pair: the result, or a list of them, and what backward needs"
@@ -41,7 +33,7 @@ def _forward(method: Callable[..., Any], op: Op, *operands: Any) -> tuple[Any, A
     return found
 
 
-def _backward(method: Callable[..., Any], op: Op, saved: Any, dy: Any, *targets: Target | None) -> None:
+def _backward(op: Op, method: Callable[..., Any], saved: Any, dy: Any, *targets: Target | None) -> None:
     """A variable's gradient is blended as soon as it is put, so it goes through a target of its own first."""
     held = {n: x for n, x in enumerate(targets) if x is not None and x.array is not None and n not in op.blendsInto}
     given = [Target() if place in held else target for place, target in enumerate(targets)]

@@ -14,7 +14,7 @@ from puzzle.cost import MSE
 from puzzle.errors import ContainerError, ModuleError
 from puzzle.handlers import Calculator, Trainer
 from puzzle.optimizers import Adam
-from tests.helpers import chain, gain, runPython, tensor
+from tests.helpers import assertClose, chain, gain, runPython, tensor
 from tests.mistakes.support import ONE, ZERO, column, stepByHand, toldOnce, trainerOf
 
 
@@ -353,3 +353,13 @@ def test_an_assigned_weight_keeps_the_optimizers_state():
         return float(layer.W)
 
     assert run(True) == run(False)
+
+
+def test_host_arrays_assigned_to_an_empty_norm_become_its_variables():
+    norm = m.BatchNorm(2, empty=True)
+    norm.scale, norm.bias = np.full((1, 2, 1, 1), 3.0), np.zeros((1, 2, 1, 1))
+    norm(np.array([[-1.0, 1.0], [1.0, -1.0]]))
+    norm.backward(np.ones((2, 2)))
+
+    assertClose(norm.vars["scale"].data.get().ravel(), np.array([3.0, 3.0]))
+    assertClose(norm.vars["bias"].grad.get().ravel(), np.array([2.0, 2.0]))

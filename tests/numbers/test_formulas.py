@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from puzzle.errors import ArrayError
 from puzzle.kernels import elementwise, exp
 from puzzle.kernels.fused import ElementwiseKernel
-from puzzle.ops.activation import geluForward
+from puzzle.ops.activation import RULES
 from tests.helpers import tensor
 
 GAIN = 2
@@ -67,4 +67,4 @@ def test_a_number_that_keeps_changing_is_compiled_for_once():
 
 
 def test_formulas_that_cannot_change_are_traced_once():
-    assert type(geluForward) is type(elementwise(lambda x: exp(-abs(x)))) is ElementwiseKernel
+    assert type(RULES["gelu"].forward) is type(elementwise(lambda x: exp(-abs(x)))) is ElementwiseKernel
