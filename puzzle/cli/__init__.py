@@ -2,16 +2,19 @@
 
 import argparse
 import contextlib
+import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import puzzle
 from puzzle.cli.demo import runDemo
-from puzzle.cli.export import addExport
+from puzzle.cli.export import runExport
 from puzzle.cli.info import printInfo
-from puzzle.cli.show import addShow
+from puzzle.cli.show import showCheckpoint
 from puzzle.core.console import STREAM_FAILURES, sayAside
 from puzzle.errors import PuzzleError
 
@@ -19,21 +22,10 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="puzzle", description="A deep-learning toolkit.")
-    parser.add_argument("--version", action="version", version=f"puzzle {puzzle.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    about = "show the device, threads, compiler and cache, and whether the tuned path is on"
-    commands.add_parser("info", help=about).set_defaults(run=lambda args: printInfo())
-    demo = commands.add_parser("demo", help="train a small convolutional net on handwritten digits")
-    demo.add_argument("--data", type=Path, metavar="DIR", help="train on the four MNIST-format files in DIR instead")
-    demo.add_argument("--epochs", type=_positive, metavar="N", help="passes over the data (default: by its size)")
-    demo.set_defaults(run=lambda args: runDemo(args.data, args.epochs))
-    addShow(commands)
-    addExport(commands)
-    args = parser.parse_args(argv)
-
+    options = vars(_parser().parse_args(argv))
+    commands: dict[str, Any] = {"info": printInfo, "demo": runDemo, "show": showCheckpoint, "export": runExport}
     try:
-        args.run(args)
+        commands[options.pop("command")](**options)
     except PuzzleError as error:
         sayAside(f"puzzle: error: {error}")
         return 1
@@ -46,6 +38,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         _abandonBrokenPipes()
     return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    """A command's options are named as its function's arguments are."""
+    parser = argparse.ArgumentParser(prog="puzzle", description="A deep-learning toolkit.")
+    parser.add_argument("--version", action="version", version=f"puzzle {puzzle.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show the device, threads, compiler and cache, and whether the tuned path is on")
+
+    add = commands.add_parser("demo", help="train a small convolutional net on handwritten digits").add_argument
+    add("--data", type=Path, metavar="DIR", help="train on the four MNIST-format files in DIR instead")
+    add("--epochs", type=_positive, metavar="N", help="passes over the data (default: by its size)")
+
+    add = commands.add_parser("show", help="print the net in a checkpoint, and summarise or draw it").add_argument
+    add("checkpoint", type=Path, help="a file that a net's save() wrote")
+    about = "print each layer's output shape and arithmetic for an input such as 1,3,224,224; repeat for several inputs"
+    add("--shape", "--input-shape", type=_sizes, action="append", metavar="N,C,H,W", help=about)
+    add("--draw", type=Path, metavar="FILE", help="draw the net into a .svg, .png, .pdf or .dot file")
+    add("--depth", type=int, metavar="N", help="draw the containers N levels down as one box each")
+
+    add = commands.add_parser("export", help="write a saved net as an ONNX model").add_argument
+    add("checkpoint", type=Path, metavar="MODEL", help="a checkpoint, as net.save writes it")
+    about = "as in N,3,224,224, with N for the batch; once for each input, and '[N,4],[N,2]' for a nested list"
+    add("--input-shape", "--shape", dest="shape", type=_shape, action="append", required=True, help=about)
+    add("-o", "--output", type=Path, metavar="FILE", help="default: MODEL with the suffix .onnx")
+    add("--fixed-batch", dest="fixedBatch", action="store_true", help="take only the batch size that SHAPE has")
+    return parser
 
 
 def _abandonBrokenPipes() -> None:
@@ -62,3 +81,19 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
     return int(text)
+
+
+def _shape(text: str) -> Any:
+    listed = re.sub(r"None|N|n", "null", text).translate(str.maketrans("x()", ",[]"))
+    try:
+        items = json.loads(f"[{re.sub(r', *]', ']', listed).rstrip(', ')}]")
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a shape such as N,3,224,224, got {text!r}") from None
+    return items[0] if len(items) == 1 and isinstance(items[0], list) else items
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[,x]\s*", re.sub(r"^(None|N|n)", "1", text.strip("()[], ")))
+    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected sizes of at least 1, as in 1,3,224,224; got {text!r}")
+    return tuple(map(int, sizes))

@@ -27,10 +27,10 @@ MOST_EPOCHS, SAMPLES_TO_SEE = 20, 120_000
 Samples = tuple[np.ndarray, np.ndarray]
 
 
-def runDemo(folder: Path | None, epochs: int | None) -> None:
+def runDemo(data: Path | None, epochs: int | None) -> None:
     start = time.perf_counter()
     seed(0)
-    (images, labels), heldOut = _splitDigits() if folder is None else _readFolder(folder)
+    (images, labels), heldOut = _splitDigits() if data is None else _readFolder(data)
     height, width = images.shape[2:]
     epochs = epochs or min(MOST_EPOCHS, math.ceil(SAMPLES_TO_SEE / len(images)))
 

@@ -1,13 +1,12 @@
 """`puzzle show`: the net in a checkpoint."""
 
-import argparse
 import json
 import math
-import re
 from pathlib import Path
 from typing import Any
 
 from puzzle.checkpoint import hdf, load
+from puzzle.core.array import Shape
 from puzzle.core.console import say
 from puzzle.core.tables import plain, table
 from puzzle.errors import BlueprintError, CheckpointError, PuzzleError
@@ -15,21 +14,11 @@ from puzzle.modules.outline import brief, tree
 from puzzle.visual import drawNet
 
 
-def addShow(commands: Any) -> None:
-    show = commands.add_parser("show", help="print the net in a checkpoint, and summarise or draw it")
-    show.add_argument("checkpoint", type=Path, help="a file that a net's save() wrote")
-    about = "print each layer's output shape and arithmetic for an input such as 1,3,224,224; repeat for several inputs"
-    show.add_argument("--shape", "--input-shape", type=_shape, action="append", metavar="N,C,H,W", help=about)
-    show.add_argument("--draw", type=Path, metavar="FILE", help="draw the net into a .svg, .png, .pdf or .dot file")
-    show.add_argument("--depth", type=int, metavar="N", help="draw the containers N levels down as one box each")
-    show.set_defaults(run=lambda args: showCheckpoint(args.checkpoint, args.shape, args.draw, args.depth))
-
-
-def showCheckpoint(path: Path, shapes: list[tuple[int, ...]] | None, drawing: Path | None, depth: int | None) -> None:
-    if depth is not None and drawing is None:
+def showCheckpoint(checkpoint: Path, shape: list[Shape] | None, draw: Path | None, depth: int | None) -> None:
+    if depth is not None and draw is None:
         raise PuzzleError("--depth is for a drawing; add --draw FILE")
     try:
-        _show(path, shapes[0] if shapes and len(shapes) == 1 else shapes, drawing, depth)
+        _show(checkpoint, shape[0] if shape and len(shape) == 1 else shape, draw, depth)
     except PuzzleError as error:  # The message may quote the file, which may hold anything.
         raise PuzzleError(plain(error, 1000)) from error
 
@@ -85,10 +74,3 @@ def _structure(file: hdf.Reader) -> str:
         return tree(call(root), (root, details), below) + "\n\n"
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return ""
-
-
-def _shape(text: str) -> tuple[int, ...]:
-    sizes = re.split(r"\s*[,x]\s*", re.sub(r"^(None|N|n)", "1", text.strip("()[], ")))
-    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        raise argparse.ArgumentTypeError(f"expected sizes of at least 1, as in 1,3,224,224; got {text!r}")
-    return tuple(map(int, sizes))

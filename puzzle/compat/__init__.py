@@ -1,5 +1,43 @@
 """PuzzleLib's import paths, on puzzle: call `install()`, or run `python -m puzzle.compat script.py`."""
 
-from puzzle.compat.importer import install
+import sys
+from importlib.machinery import ModuleSpec
+
+from puzzle.compat.config import Config
+from puzzle.compat.names import NAMES
+from puzzle.compat.part import Part, notProvided
+from puzzle.core import settings
 
 __all__ = ["install"]
+
+ROOT = "PuzzleLib"
+
+
+class Missing:
+    """Finds nothing, but says why. Every name that exists is in `sys.modules` already."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name.startswith(f"{ROOT}."):
+            raise ImportError(notProvided(name), name=name)
+
+
+def install() -> None:
+    """From now on `import PuzzleLib` and its parts give puzzle's. Calling it again does nothing."""
+    if any(isinstance(finder, Missing) for finder in sys.meta_path):
+        return
+    if ROOT in sys.modules:
+        raise ImportError("puzzle.compat: PuzzleLib itself has been imported already; call install() before that")
+
+    made = {ROOT: Part(ROOT), f"{ROOT}.Config": Config(f"{ROOT}.Config")}
+    for path, members in NAMES.items():
+        made[f"{ROOT}.{path}"] = part = Part(f"{ROOT}.{path}")
+        vars(part).update(members, __all__=list(members))
+    for name, module in made.items():
+        module.__path__, module.__spec__ = [], ModuleSpec(name, None, is_package=True)
+        parent, _, child = name.rpartition(".")
+        if parent:
+            vars(made[parent]).setdefault(child, module)  # On its package, a class shadows its own submodule.
+
+    sys.modules.update(made)
+    sys.meta_path.insert(0, Missing())
+    settings.defaultWc = 0.0

@@ -1,7 +1,5 @@
 """The functions of `PuzzleLib.Backend` that puzzle has under other names or signatures."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable
@@ -22,7 +20,10 @@ from puzzle.timing import deviceAndHostSeconds
 
 
 def copy(dest: GPUArray | None, source: GPUArray) -> GPUArray:
-    return _into(dest, source) if dest is not None else source.copy()
+    if dest is None:
+        return source.copy()
+    dest.set(source)
+    return dest
 
 
 def minimum(a: GPUArray) -> GPUArray:
@@ -136,7 +137,8 @@ def addVecToMat(v: GPUArray, m: GPUArray, axis: int = 0, out: GPUArray | None = 
     """Add v along an axis of m: with axis=1, to each row."""
     if m.ndim != 2 or axis not in (0, 1) or v.shape != (m.shape[axis],):
         raise ArrayError(f"addVecToMat: expected a vector as long as axis {axis} of {m.shape}, got {v.shape}")
-    return _into(out, addBroadcast(m, v if axis else v[:, None]))
+    result = addBroadcast(m, v if axis else v[:, None])
+    return result if out is None else copy(out, result)
 
 
 def argmax(m: GPUArray, axis: int = 0) -> GPUArray:
@@ -161,9 +163,3 @@ def factoryOf(kernel: ElementwiseKernel) -> Callable[[Any], Callable[..., None]]
             out.set(whole)
 
     return lambda dtype: run
-
-
-def _into(out: GPUArray | None, result: GPUArray) -> GPUArray:
-    if out is not None:
-        out.set(result)
-    return result if out is None else out

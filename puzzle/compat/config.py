@@ -1,13 +1,17 @@
-"""`PuzzleLib.Config`."""
+"""`PuzzleLib.Config`, and `runGrid`, which takes it along to other processes."""
 
 import enum
+import functools
 import logging
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from puzzle import compat
 from puzzle.compat.part import Part
 from puzzle.core import settings
 from puzzle.core.devices import CPU, chooseDefault, currentDevice, gpu
+from puzzle.distributed.grid import launch
 from puzzle.errors import DeviceError, PuzzleError
 
 SHARED = ("globalEvalMode", "disableModuleCompatChecks", "showWarnings")
@@ -28,20 +32,17 @@ def isCPUBased(backend: Backend) -> bool:
     return backend in (Backend.cpu, Backend.intel)
 
 
+MEMBERS = {"Backend": Backend, "ConfigError": ConfigError, "isCPUBased": isCPUBased}
+MEMBERS |= {"deviceIdx": 0, "libname": "PuzzleLib", "systemLog": False}
+MEMBERS |= dict.fromkeys(["verifyData", "disableDtypeShapeChecks", "allowMultiContext"], False)
+
+
 class Config(Part):
     """A module whose switches are puzzle's own, where it has them. Its checks cannot be turned off."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        vars(self).update(Backend=Backend, ConfigError=ConfigError, isCPUBased=isCPUBased)
-        vars(self).update(deviceIdx=0, libname="PuzzleLib", systemLog=False)
-        vars(self).update(verifyData=False, disableDtypeShapeChecks=False, allowMultiContext=False)
-        vars(self)["__all__"] = [
-            *(name for name in vars(self) if not name.startswith("_")),
-            *SHARED,
-            "backend",
-            "getLogger",
-        ]
+        vars(self).update(MEMBERS, __all__=[*MEMBERS, *SHARED, "backend", "getLogger"])
 
     def __getattr__(self, name: str) -> Any:
         if name == "backend":  # Unset, it is the best at hand.
@@ -74,3 +75,20 @@ def _choose(backend: Backend, index: int) -> None:
         chooseDefault(CPU if isCPUBased(backend) else gpu(index))
     except DeviceError as error:
         raise ConfigError(f"Config: {error}. Leave Config.backend unset for the best device at hand") from None
+
+
+def runGrid(
+    target: Callable[..., object], size: int, *args: Any, devices: Sequence[int] | None = None, **kwargs: Any
+) -> None:
+    """Each node is a new interpreter, so it is first given PuzzleLib's names and the program's `Config`."""
+    config = sys.modules["PuzzleLib.Config"]
+    choices = {name: getattr(config, name) for name in SHARED}
+    if "backend" in vars(config) and isCPUBased(config.backend):  # On GPUs, each node takes its own.
+        choices["backend"] = config.backend
+    launch(functools.partial(_prepare, choices), target, size, args, kwargs, devices)
+
+
+def _prepare(choices: dict[str, Any]) -> None:
+    compat.install()
+    for name, value in choices.items():
+        setattr(sys.modules["PuzzleLib.Config"], name, value)

@@ -1,7 +1,5 @@
 """The ways of PuzzleLib that its programs are tuned to, as thin layers over puzzle's classes."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import math
@@ -9,10 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import puzzle
-from puzzle import checkpoint, cost, handlers, models, modules, optimizers
+from puzzle import checkpoint, cost, datasets, handlers, models, modules, optimizers
+from puzzle.compat import visual
 from puzzle.containers import Sequential
 from puzzle.core.array import GPUArray
 from puzzle.core.console import say
+from puzzle.datasets.validation import confusionOf
 from puzzle.gradient_check import GradientReport
 from puzzle.kernels.ctc import ctcLoss
 from puzzle.kernels.portable import asType
@@ -117,6 +117,27 @@ def buildNet() -> Sequential:
     net.extend([modules.Conv2D(1, 2, 3, initscheme="gaussian"), modules.AvgPool2D(2, 2), modules.BatchNorm2D(2)])
     net.extend([modules.Activation("relu"), modules.Conv2D(2, 1, 2, initscheme="gaussian"), modules.Flatten()])
     return net
+
+
+class MnistLoader(datasets.MnistLoader):
+    """The test set comes first."""
+
+    _testFirst = True
+
+
+class Cifar10Loader(datasets.Cifar10Loader):
+    """The batches come in the archive's order, so the test set may be anywhere."""
+
+    _archiveOrder = True
+
+
+def validate(
+    net: modules.Module, valData: Any, valLabels: Any, dim: int = 0, batchsize: int = 128, log: bool = False
+) -> tuple[float, float, float]:
+    """A class that has no precision or no recall counts 1.0 in their means."""
+    found = confusionOf(Calculator(net, batchsize=batchsize), valData, valLabels, dim, log)
+    counts = found.counts.tolist()
+    return visual.precision(counts, log=False)[0], visual.recall(counts, log=False)[0], found.accuracy
 
 
 def _logged(net: Any, log: bool) -> Any:

@@ -4,11 +4,12 @@ from types import ModuleType
 from typing import Any
 
 from puzzle import containers, cost, datasets, errors, gpuarray, handlers, kernels, models, modules, optimizers
-from puzzle.compat import backend, data, grid, habits, visual
+from puzzle.compat import backend, config, habits, visual
 from puzzle.kernels.vector import affine, multiply, weightedAdd
 from puzzle.modules import batch_norm, conv, norm, pool
 from puzzle.ops.activation import RULES
 from puzzle.variable import Variable
+from puzzle.visual import whiten
 
 Members = dict[str, Any]
 
@@ -40,7 +41,8 @@ LAYERS = _from(modules) | _from(habits, "FactorType")
 ARRAYS = "copy minimum maximum dtypesSupported fillUniform fillNormal getDeviceName timeKernel SharedArray"
 BLAS = "mulMatrixOnMatrix sumOnMatrix toVectorAddVector addVectorToVector dot vectorL1Norm"
 HOOKS = _from(optimizers, "Hook") | _from(habits, "WeightDecay")
-LOADERS = _from(datasets, "IMDBLoader PathLoader TarLoader ZipLoader") | _from(data, "Cifar10Loader MnistLoader")
+LOADERS = _from(datasets, "IMDBLoader PathLoader TarLoader ZipLoader") | _from(habits, "Cifar10Loader MnistLoader")
+PICTURES = "loadImage loadImageFromBytes imageToArray showImage showImageBatch showFilters showImageBasedFilters"
 PROVIDERS = "Generator Merger Provider Serial Transformer"
 NETS = {"LeNet": _from(models, "loadLeNet"), "VGG": _from(habits, "loadVGG"), "ResNet": _from(habits, "loadResNet")}
 
@@ -59,11 +61,13 @@ NAMES: dict[str, Members] = {
     **_package("Optimizers", _from(optimizers) | HOOKS, Hooks={}),
     **_package("Handlers", _from(handlers) | _from(habits, "Trainer Validator Calculator")),
     **_package("Datasets", LOADERS),
-    "Datasets.Utils": _from(datasets, "splitData permutateData replicateData") | _from(data, "validate"),
+    "Datasets.Utils": _from(datasets, "splitData permutateData replicateData") | _from(habits, "validate"),
     "Transformers": {},
     **{f"Transformers.{name}": _from(datasets, name) for name in PROVIDERS.split()},
-    **visual.NAMES,
-    "Grid": _from(grid, "runGrid"),
+    "Statistics": _from(visual, "confusion precision recall accuracy fullstats"),
+    "Visual": _from(visual, PICTURES) | {"whiten": whiten, "VisualError": errors.PuzzleError},
+    "Board": _from(visual, "drawBoard"),
+    "Grid": _from(config, "runGrid"),
     "Models": {},
     **_package("Models.Nets", {name: loader for net in NETS.values() for name, loader in net.items()}, **NETS),
     "Blueprint": _from(habits, "BlueprintFactory load") | _from(errors, "BlueprintError"),

@@ -4,8 +4,6 @@ Unlike PuzzleLib's, every function here also takes GPUArrays, makes the folder t
 `PuzzleError` (which is what `VisualError` names) for bad input.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -142,11 +140,6 @@ def showImageBasedFilters(
     pictures.sheetOf("showImageBasedFilters", pictures.asBytes(values, each=normalize), filename, cols, offset, zoom=1)
 
 
-def whiten(batch: Any, epsilon: float = 1e-2, PCA: bool = False) -> np.ndarray:
-    """Differences: the batch itself is never changed; with `PCA` a component's sign may be the opposite."""
-    return visual.whiten(batch, epsilon, PCA)
-
-
 def drawBoard(
     net: Module,
     filename: PathLike,
@@ -193,18 +186,3 @@ def _filters(user: str, filters: Any) -> np.ndarray:
     if (values := pictures.numbersOf(user, filters)).ndim != 4:
         raise PuzzleError(f"{user}: expected filters of shape (outmaps, inmaps, H, W), got {values.shape}")
     return values
-
-
-def _named(*functions: Any) -> dict[str, Any]:
-    return {function.__name__: function for function in functions}
-
-
-NAMES: dict[str, dict[str, Any]] = {
-    "Statistics": _named(confusion, precision, recall, accuracy, fullstats),
-    "Visual": {
-        **_named(loadImage, loadImageFromBytes, imageToArray, whiten),
-        **_named(showImage, showImageBatch, showFilters, showImageBasedFilters),
-        "VisualError": PuzzleError,
-    },
-    "Board": _named(drawBoard),
-}

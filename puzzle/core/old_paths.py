@@ -6,6 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "puzzle.compat.data": "puzzle.compat.habits",
     "puzzle.device": "puzzle.core",
     "puzzle.handlers.": "puzzle.training.",
     "puzzle.gradient_check.": "puzzle.inspect.gradient_check.",

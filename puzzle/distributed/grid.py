@@ -84,9 +84,7 @@ def _spawn(size: int, messages: list[Any]) -> None:
     import tempfile
 
     importExtra("mpi4py", OWNER)
-    pickler = importExtra(
-        "cloudpickle", OWNER
-    )  # It sends a script's own functions whole, so the script is not run again.
+    pickler = importExtra("cloudpickle", OWNER)  # It sends a script's functions whole, so the script is not run again.
     if (mpiexec := findMpiexec()) is None:
         raise MissingExtraError(f"{OWNER} needs mpiexec, which is not on the PATH; run `pip install mpich`")
     try:

@@ -55,9 +55,8 @@ class MpiCommunicator(Communicator):
         kind = self._mpi.DOUBLE if flat.dtype == np.float64 else self._mpi.FLOAT
         with self._exchange(f"a sum of {flat.size} values"):
             for first in range(0, flat.size, MOST_AT_ONCE):
-                piece = self._mpi.buffer.fromaddress(
-                    address + first * step, min(MOST_AT_ONCE, flat.size - first) * step
-                )
+                count = min(MOST_AT_ONCE, flat.size - first)
+                piece = self._mpi.buffer.fromaddress(address + first * step, count * step)
                 self._comm.Allreduce(self._mpi.IN_PLACE, [piece, kind])
         if host is not None:
             flat.set(host)

@@ -1,8 +1,10 @@
 """The ResNets of timm (Wightman, 2019), built from the shapes of their weights."""
 
 import itertools
+import json
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,16 @@ import numpy as np
 from puzzle.checkpoint.tensors import fill, listed, readTensors
 from puzzle.containers import Sequential
 from puzzle.core.arguments import wholeNumber
+from puzzle.core.extras import importExtra
 from puzzle.core.notices import warn
 from puzzle.errors import CheckpointError, ModuleError
-from puzzle.models.hub import CONFIG, OWNER, WEIGHTS, fileOf, readConfig
 from puzzle.models.resnet import chain, residual
 from puzzle.modules import Activation, BatchNorm2D, Conv2D, GlobalAvgPool, Linear, MaxPool2D, Module, relu
 from puzzle.variable import weightsAboutToBeLoaded
 
+OWNER = "pretrained"
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # Other members of the family differ in ways that their weights do not all show.
 ARCHITECTURES = re.compile(r"resnet\d+|wide_resnet\d+_2|resnext\d+_\d+x\d+d")
 NORM_KEYS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
@@ -37,12 +42,12 @@ def pretrained(
     side that it was tested on.
     """
     classes = None if classes is None else wholeNumber(OWNER, "classes", classes, 0)
-    config = readConfig(fileOf(nameOrFolder, CONFIG, revision))
+    config = _readConfig(_fileOf(nameOrFolder, CONFIG, revision))
     if not ARCHITECTURES.fullmatch(architecture := config["architecture"]) or _changedArguments(config):
         known = "resnet18 to resnet152, wide_resnet and resnext, as timm builds them by default"
         raise CheckpointError(f"{OWNER}: {os.fspath(nameOrFolder)!r} is a {architecture}, but only {known} can be had")
 
-    path = fileOf(nameOrFolder, WEIGHTS, revision)
+    path = _fileOf(nameOrFolder, WEIGHTS, revision)
     builder = Builder(readTensors(OWNER, path), f"{OWNER}: cannot load {os.fspath(path)!r}")
     with weightsAboutToBeLoaded():
         net = builder.resNet(architecture)
@@ -62,6 +67,41 @@ def pretrained(
                 raise CheckpointError(f"{OWNER}: {key} in {CONFIG} must be numbers, got {facts[key]!r:.80}") from None
     net.evalMode()
     return net
+
+
+def _fileOf(source: str | os.PathLike[str], file: str, revision: str | None) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise CheckpointError(f"{OWNER}: expected a model's name or a folder, got {source!r}")
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder / file
+    if folder.is_file():
+        raise CheckpointError(f"{OWNER}: {os.fspath(source)!r} is a file; give the folder with {CONFIG} and {WEIGHTS}")
+    if not isinstance(source, str) or not HUB_NAME.fullmatch(source):
+        raise CheckpointError(
+            f"{OWNER}: {os.fspath(source)!r} is neither a folder nor a name such as 'timm/resnet18.a1_in1k'"
+        )
+
+    hub = importExtra("huggingface_hub", OWNER)
+    try:
+        return Path(hub.hf_hub_download(source, file, revision=revision))
+    except MemoryError:
+        raise
+    except Exception as error:  # Its own, and those of whichever HTTP client it has.
+        cure = f"Check the name and the network; or copy {CONFIG} and {WEIGHTS} from the model's page into a folder"
+        reason = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+        raise CheckpointError(
+            f"{OWNER}: cannot get {file} of {source!r} from Hugging Face or its cache ({reason}). {cure}, and give that"
+        ) from error
+
+
+def _readConfig(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{OWNER}: cannot read {path}: {getattr(error, 'strerror', error)}") from error
+    if not isinstance(config, dict) or not isinstance(config.get("architecture"), str):
+        raise CheckpointError(f"{OWNER}: {path} names no 'architecture', so it is not of one of timm's models")
+    return config
 
 
 def _changedArguments(config: dict[str, Any]) -> bool:
