@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -133,6 +133,16 @@ def weightsAboutToBeLoaded() -> Iterator[None]:
         yield
     finally:
         aboutToBeLoaded.reset(token)
+
+
+def momentumAfterTies(modules: Iterable[Any], momentum: float) -> float:
+    """If these modules hold a variable twice, apply `momentum` to all their gradients now, and return what is left."""
+    variables = [var for module in modules for var in module.vars.values()]
+    if len(set(variables)) == len(variables):
+        return momentum
+    for var in set(variables):
+        var._scaleGradient(momentum)
+    return 1.0
 
 
 def _onDevice(array: GPUArray | np.ndarray) -> GPUArray:

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from puzzle.core.array import GPUArray, numbersIn
-from puzzle.core.nesting import pin, unpinned
 from puzzle.core.notices import warnOnce
-from puzzle.core.tolerance import tolerating
 from puzzle.errors import ContainerError, ModuleError
-from puzzle.modules.layer import plainShapes
 from puzzle.modules.module import Module
-from puzzle.modules.passes import called
-from puzzle.modules.tracing import dryRun
-from puzzle.ops.op import currentTrace
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -55,9 +49,8 @@ class Container(Module):
 
     def __contains__(self, item: object) -> bool:
         """Whether it has this child, or one of this name."""
-        return (
-            item in self._children() if isinstance(item, str) else any(item is mod for mod in self._children().values())
-        )
+        children = self._children()
+        return item in children if isinstance(item, str) else any(item is child for child in children.values())
 
     def backward(
         self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 1.0
@@ -124,13 +117,13 @@ class Container(Module):
         return self._attrKey(name) in self.attrs
 
     def trainMode(self) -> None:
-        self._setOwnMode(True)
+        object.__setattr__(self, "train", True)  # Assigning it would come here again.
         for child in self._children().values():
             child.trainMode()
         Module.reset(self)
 
     def evalMode(self) -> None:
-        self._setOwnMode(False)
+        object.__setattr__(self, "train", False)
         for child in self._children().values():
             child.evalMode()
         Module.reset(self)
@@ -160,10 +153,13 @@ class Container(Module):
             raise ContainerError(f"{self}: expected a module, got {mod!r}")
         if not isinstance(mod.name, str | None):
             raise ContainerError(f"{self}: a child's name must be a string or None, got {mod.name!r}")
-        if mod._adoptions and any(child is mod for child in self._children().values()):
+        if mod._adoptions and Container.__contains__(self, mod):
             raise self._usedTwice(mod)
+        self._refuseCycle(mod)
+
+    def _refuseCycle(self, mod: Module) -> None:
         try:
-            containsSelf = any(inner is self for _, inner in mod._walk())
+            containsSelf = mod is self or any(inner is self for _, inner in mod._walk())
         except RecursionError:
             raise self._tooDeep(mod) from None
         if containsSelf:
@@ -172,12 +168,9 @@ class Container(Module):
     def _adopt(self, mod: Module, acquire: bool) -> str:
         """Returns the child's key in `modules`."""
         self._checkAdoptable(mod)
-        name = mod.name
-        if name in self._children() and not acquire:
-            raise ContainerError(f"{self}: it already has a child named {name!r}")
-
-        if not name or name in self._children():
-            name = next(str(n) for n in itertools.count(len(self.modules)) if str(n) not in self._children())
+        if mod.name in self._children() and not acquire:
+            raise ContainerError(f"{self}: it already has a child named {mod.name!r}")
+        name = freeName(self.modules, mod.name)
         if not mod._adoptions:  # Otherwise it keeps the name that its first container knows it by.
             mod._rename(name)
         mod._adoptions += 1
@@ -191,8 +184,7 @@ class Container(Module):
         for mod in added:
             if not isinstance(mod, Module):
                 raise ContainerError(f"{self}: expected a module, but {mod!r:.80} was put among its children")
-            if mod is self or any(inner is self for _, inner in mod._walk()):
-                raise ContainerError(f"{self}: it cannot contain itself")
+            self._refuseCycle(mod)
 
     def _noteReplacements(self, earlier: Iterable[Module]) -> None:
         """Bring up to date all that follows from `modules`, whose children were those before."""
@@ -215,12 +207,8 @@ class Container(Module):
         self.attrs = {self._attrKey(key): attr for key, attr in attrs.items()}
 
     def _changeAttribute(self, name: str, value: Any) -> None:
-        if (
-            isinstance(value, Module)
-            and isinstance(old := vars(self).get(name), Module)
-            and old in self
-            and value not in self
-        ):
+        old = vars(self).get(name)
+        if isinstance(value, Module) and isinstance(old, Module) and old in self and value not in self:
             cure = f"if it should be a child, assign it to modules[{self._nameOf(old)!r}] too"
             warnOnce(self, name, f"the module that {name!r} was stays its child, and the new one is none; {cure}")
         if name == "train" and self._builtIn:
@@ -229,12 +217,6 @@ class Container(Module):
             super()._changeAttribute(name, value)
         if name == "modules":
             Container._lastEdit = object()
-
-    def _setOwnMode(self, train: bool) -> None:
-        if self._builtIn:
-            vars(self)["train"] = train  # Assigning it would call `trainMode` again.
-        else:
-            self.train = train
 
     def _checkNewName(self, name: str, value: Any) -> None:
         if self._builtIn and isinstance(value, Module) and self.modules.get(name, value) is not value:
@@ -246,38 +228,9 @@ class Container(Module):
 
     def _onDevice(self, array: Any) -> Any:
         """A child converts host arrays, as only it knows which type it wants."""
-        if self._hasParts() and self._builtIn and not isinstance(array, GPUArray):
+        if self._builtIn and not isinstance(array, GPUArray) and self._parts():
             return numbersIn(self, array, ModuleError)
         return super()._onDevice(array)
-
-    def _hasParts(self) -> bool:
-        return bool(self.modules)
-
-    def _expectItems(self, shapes: Any, count: int, each: str) -> list[Any]:
-        shapes = plainShapes(shapes)
-        if not isinstance(shapes, list) or len(shapes) != count:
-            got = f"a list of {len(shapes)}" if isinstance(shapes, list) else f"one array of shape {shapes}"
-            raise ContainerError(f"{self}: expected a list of {count}, with an item for each {each}, got {got}")
-        return shapes
-
-    def _forwardChild(self, children: Sequence[Module], index: int, data: Any) -> Any:
-        """Run one of the children, all before which have run."""
-        child = children[index]
-        trace = currentTrace.get()
-        try:
-            if trace is not None:
-                return called(child, data, trace)
-            result = child(unpinned(data) if child.inplace else data)
-        except Exception as error:
-            raise self._forwardFailure(children, index, error) from error
-        if child.gradUsesOutData:
-            pin(result)
-        return result
-
-    def _forwardFailure(self, children: Sequence[Module], index: int, error: Exception) -> Exception:
-        for earlier in reversed(children[:index]):
-            earlier._undoForward()
-        return self._failure(index, children[index], error)
 
     def _checkInput(self, data: Any) -> Any:
         self._children()
@@ -339,24 +292,18 @@ class Container(Module):
                 return self._failure(index, child, child._blame(culprit, error))
         return error
 
-    def _tuneFusedChildren(self, shape: Any, memlimit: int | None) -> None:
-        """A module of the user's that has no rule for its shape leaves the layers as they were tuned alone."""
-        steps: list[Any] = []
-        with tolerating():
-            trace = dryRun(self, shape)[1]
-            steps = [(step, trace.owners[step.members[0]]) for step, _ in trace.plan()[0] if len(step.members) > 1]
-        for step, owner in steps:
-            owner._tuneFused(step.op, trace.specs[step.operands[0]][0], memlimit)
-
     def _failure(self, index: int, child: Module, error: Exception) -> Exception:
         """A child's exception, restated to say where in the net it happened."""
+        where = f"{self}, child {index}"
         if isinstance(error, MemoryError):  # A program may catch it, to try a smaller batch.
-            return MemoryError(f"{self}, child {index}, {child}: {str(error) or 'out of memory'}")
-        if isinstance(error, ModuleError):
-            kind = ContainerError if isinstance(error, ContainerError) else ModuleError
-            return kind(
-                f"{self}, child {index}: {error}"
-                if str(child) in str(error)
-                else f"{self}, child {index}, {child}: {error}"
-            )
-        return ContainerError(f"{self}, child {index}, {child}: {type(error).__name__}: {error}")
+            return MemoryError(f"{where}, {child}: {str(error) or 'out of memory'}")
+        if not isinstance(error, ModuleError):
+            return ContainerError(f"{where}, {child}: {type(error).__name__}: {error}")
+        kind = ContainerError if isinstance(error, ContainerError) else ModuleError
+        return kind(f"{where}: {error}" if str(child) in str(error) else f"{where}, {child}: {error}")
+
+
+def freeName(taken: Collection[str], *wishes: str | None) -> str:
+    """The first of the wishes that is free, or else the next free number."""
+    choices = itertools.chain(wishes, map(str, itertools.count(len(taken))))
+    return next(name for name in choices if name and name not in taken)

@@ -6,19 +6,17 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from puzzle.containers.wired import BackwardOptions, WiredContainer
-from puzzle.containers.wiring import Step, asNodes, checkInPlace, fanningOut, stepsBetween
+import numpy as np
+
+from puzzle.containers.wired import MisfitError, Run, WiredContainer
+from puzzle.containers.wires import Wire
+from puzzle.containers.wiring import Route, asNodes, checkInPlace, routesOf, stepsBetween
 from puzzle.core.array import GPUArray
 from puzzle.core.configurable import parametersOf
-from puzzle.core.nesting import isNest, mapArrays, pin, zerosLike
+from puzzle.core.nesting import pin
 from puzzle.errors import ContainerError
-from puzzle.modules.layer import plainShapes
 from puzzle.modules.module import Module
-from puzzle.modules.routing import sumGradients
 from puzzle.node import Node
-from puzzle.ops.op import currentTrace
-
-Shares = list[tuple[int | None, Any]]  # What a step's consumers hand back, each for one slot or for the whole.
 
 _moduleOf = operator.attrgetter("node.module")
 
@@ -49,7 +47,6 @@ class Graph(WiredContainer):
         self.unsafe = unsafe
         self._steps = stepsBetween(self, self.inputs, self.outputs)
         self._order: list[Module] = [step.node.module for step in self._steps]
-        self._fanningOut = fanningOut(self._steps)
         positions = {step.node: position for position, step in enumerate(self._steps)}
         self._firsts, self._lasts = ([positions[node] for node in ends] for ends in (self.inputs, self.outputs))
 
@@ -83,69 +80,37 @@ class Graph(WiredContainer):
             raise ContainerError(f"{self}: no node named {name!r} among {list(self.nodes)}")
         return self.nodes[name]
 
-    def forward(self, x: Any) -> Any:
-        def run(position: int, given: Any) -> Any:
-            result = self._forwardChild(self._order, position, given)
-            if position in self._fanningOut or not isinstance(result, GPUArray):
-                pin(result)
-            return result
+    def _forwardWith(self, x: Any, run: Run, pick: Callable[[Any, int], Any] | None = None) -> Any:
+        """pick(output, slot), if it is given, takes the place of indexing."""
+        given = dict(zip(self._firsts, x if len(self._firsts) > 1 else [x], strict=False))
+        results: list[Any] = []
+        for position, (node, sources, takesWhole, spent, fansOut) in enumerate(self._routes):
+            items = []
+            for parent, slot in sources:
+                if slot is not None and pick is None:
+                    self._checkSlot(node, results[parent], slot)
+                items.append(results[parent] if slot is None else (pick or operator.getitem)(results[parent], slot))
+            for parent in spent:  # A value that Python holds can be neither fused away nor freed.
+                results[parent] = None
+            whole = items[0] if takesWhole else items
+            results.append(run(node.module, whole if sources else given[position]))
+            if fansOut and isinstance(results[position], GPUArray):
+                pin(results[position])
+        return _unwrapped([results[position] for position in self._lasts])
 
-        self._children()
-        self._checkChildren()
-        step = run if currentTrace.get() is None else functools.partial(self._forwardChild, self._order)
-        return self._forward(x, step, isNest, onFailure=self._undoBefore)
+    def _firstChildren(self) -> Any:
+        return _unwrapped([node.module for node in self.inputs])
 
-    def checkDataShape(self, shape: Any) -> None:
-        if len(self.inputs) > 1:
-            self._expectItems(shape, len(self.inputs), "input")
+    @functools.cached_property
+    def _routes(self) -> list[Route]:
+        return routesOf(self._steps)
 
-    def dataShapeFrom(self, shape: Any) -> Any:
-        return self._followShapes(shape, lambda position, given: self._order[position].dataShapeFrom(given))
-
-    def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
-        def run(position: int, given: Any) -> Any:
-            self._order[position].optimizeForShape(given, memlimit)
-            return self._order[position].dataShapeFrom(given) if position in parents else None
-
-        parents = {parent for step in self._steps for parent, _ in step.parents}
-        self._followShapes(shape, run)
-        self._tuneFusedChildren(shape, memlimit)
-
-    def gradShapeFrom(self, shape: Any) -> Any:
-        def run(position: int, shares: Shares) -> Any:
-            module, step = self._order[position], self._steps[position]
-            known = {slot: item for slot, item in shares if item is not None}
-            if not known and step.parents:  # An unused node tells its parents nothing.
-                return None if step.takesWhole else [None] * len(step.sources)
-            if None in known:
-                return module.gradShapeFrom(known[None])
-            slots = [] if module._inShapes is None else module.dataShapeFrom(module._inShapes)
-            if not known and not slots:
-                raise ContainerError(f"{self}: the shape of the unused {module} is known only after a forward pass")
-            if not known:
-                last = self._order[self._lasts[0]]
-                return _resized(module._inShapes, last._outShapes or (), shape[0] if len(self._lasts) > 1 else shape)
-            count = len(slots) or max(known) + 1  # type: ignore[type-var,operator]
-            shapes = {slot % count: item for slot, item in known.items()}  # type: ignore[operator]
-            if not slots and len(shapes) < count:
-                raise ContainerError(f"{self}: the shape of an unused slot of {module} needs a forward pass")
-            used = min(shapes)
-            unused = slots and _resized(slots, slots[used], shapes[used])
-            return module.gradShapeFrom([shapes[slot] if slot in shapes else unused[slot] for slot in range(count)])
-
-        if len(self.outputs) > 1:
-            self._expectItems(shape, len(self.outputs), "output")
-        return self._backward(shape, run)
-
-    def _backwardChildren(self, grad: Any, options: BackwardOptions, updGrad: bool) -> Any:
-        def run(position: int, shares: Shares) -> Any:
-            module, isInner = self._order[position], bool(self._steps[position].parents)
-            result = self._backwardChild(position, module, _total(shares, module), options, updGrad, isInner)
-            if not isinstance(result, GPUArray):
-                pin(result)
-            return result
-
-        return self._backward(grad, run)
+    def _checkSlot(self, node: Node, output: Any, slot: int) -> None:
+        isList = isinstance(output, list | tuple) and not all(map(np.isscalar, output))  # A shape is none.
+        count = len(output) if isList else 0
+        if not (isinstance(output, Wire) or -count <= slot < count):
+            gives = f"a list of {count}" if count else "one array"
+            raise MisfitError(f"{self}: {node} takes slot {slot}, but its parent gives {gives}")
 
     def _isOption(self, name: str) -> bool:
         """A blueprint has the wiring in a form of its own."""
@@ -177,67 +142,6 @@ class Graph(WiredContainer):
         self._order, self._agreedChildren = order, dict(self.modules)
         self._noteReplacements(named.values())
 
-    def _followShapes(self, shape: Any, run: Callable[[int, Any], Any]) -> Any:
-        self._children()
-        self.checkDataShape(shape)
-        return self._forward(shape, run, lambda item: bool(item) and isinstance(item[0], list | tuple))
-
-    @functools.cached_property
-    def _routes(self) -> list[tuple[Step, list[tuple[int, int | None]], bool, list[int]]]:
-        """Each step, with its sources, whether it takes one whole, and the parents that it is the last to read."""
-        lastReaders = {parent: position for position, step in enumerate(self._steps) for parent, _ in step.parents}
-        return [
-            (step, step.sources, step.takesWhole, [x for x, _ in step.parents if lastReaders[x] == position])
-            for position, step in enumerate(self._steps)
-        ]
-
-    def _forward(
-        self,
-        data: Any,
-        run: Callable[[int, Any], Any],
-        isList: Callable[[Any], bool],
-        onFailure: Callable[[int], object] = lambda position: None,
-    ) -> Any:
-        """Send arrays or shapes through the steps."""
-        given = dict(zip(self._firsts, data if len(self._firsts) > 1 else [data], strict=True))
-        results: list[Any] = []
-        for position, (step, sources, takesWhole, spent) in enumerate(self._routes):
-            items = []
-            for parent, slot in sources:
-                count = len(results[parent]) if slot is not None and isList(results[parent]) else 0
-                if slot is not None and not -count <= slot < count:
-                    onFailure(position)
-                    gives = f"a list of {count}" if count else "one array"
-                    raise ContainerError(f"{self}: {step.node} takes slot {slot}, but its parent gives {gives}")
-                items.append(results[parent] if slot is None else results[parent][slot])
-            for parent in spent:  # A value that Python holds can be neither fused away nor freed.
-                results[parent] = None
-            results.append(run(position, given[position] if not items else items[0] if takesWhole else items))
-        return _unwrapped([results[position] for position in self._lasts])
-
-    def _backward(self, grad: Any, run: Callable[[int, Shares], Any]) -> Any:
-        """Send gradients or their shapes back through the steps."""
-        shares: list[Shares] = [[] for _ in self._steps]
-        for position, item in zip(self._lasts, grad if len(self._lasts) > 1 else [grad], strict=True):
-            shares[position].append((None, item))
-
-        results = {}
-        for position, step in reversed(list(enumerate(self._steps))):
-            result = run(position, shares.pop())
-            if not step.parents:
-                results[position] = result
-                continue
-            items = [result] if step.takesWhole else result
-            if len(items) != len(step.sources):
-                raise ContainerError(f"{self}: {step.node} has {len(step.sources)} inputs, but {len(items)} gradients")
-            for (parent, slot), item in zip(step.sources, items, strict=True):
-                shares[parent].append((slot, item))
-        return _unwrapped([results[position] for position in self._firsts])
-
-    def _undoBefore(self, position: int) -> None:
-        for module in reversed(self._order[:position]):
-            module._undoForward()
-
     def _refuseRepeats(self) -> None:
         """Before any module is adopted, so that a refusal renames none."""
         seen: set[int | str] = set()
@@ -248,17 +152,6 @@ class Graph(WiredContainer):
                 raise ContainerError(f"{self}: two nodes are named {node._ownName!r}")
             self._checkAdoptable(node.module)
             seen |= {id(node.module), node._ownName or id(node)}
-
-    def _entrance(self) -> Module | None:
-        return self.inputs[0].module if len(self.inputs) == 1 and not self._hasUsersPass() else None
-
-    def _hasParts(self) -> bool:
-        return True
-
-    def _inputGradient(self) -> Any:
-        return (
-            self.grad if self._hasUsersForward else _unwrapped([node.module._inputGradient() for node in self.inputs])
-        )
 
     def _arguments(self) -> dict[str, Any] | None:
         arguments = super()._arguments()
@@ -310,34 +203,3 @@ class Graph(WiredContainer):
 
 def _unwrapped(items: list[Any]) -> Any:
     return items if len(items) > 1 else items[0]
-
-
-def _total(shares: Shares, module: Module) -> Any:
-    """The gradient of a module's output."""
-    wholes = [item for slot, item in shares if slot is None]
-    if len(wholes) == len(shares):
-        return _sum(wholes, module.data)
-    count = len(module.data)
-    return [
-        _sum([whole[i] for whole in wholes] + [x for slot, x in shares if slot is not None and slot % count == i], part)
-        for i, part in enumerate(module.data)
-    ]
-
-
-def _sum(terms: list[Any], like: Any) -> Any:
-    if len(terms) < 2:
-        return terms[0] if terms else mapArrays(zerosLike, like)
-    if not isNest(like):
-        return sumGradients(terms)
-    return [_sum([term[i] for term in terms], part) for i, part in enumerate(like)]
-
-
-def _resized(shapes: Any, old: Any, new: Any) -> Any:
-    """Shapes of the last pass, with the sizes changed that have changed between `old` and `new`."""
-    shapes, old, new = map(plainShapes, (shapes, old, new))
-    if isinstance(old, list) and isinstance(new, list):
-        return _resized(shapes, old[0], new[0])
-    if isinstance(shapes, list):
-        return [_resized(shape, old, new) for shape in shapes]
-    changes = {(axis, before): after for axis, (before, after) in enumerate(zip(old, new, strict=False))}
-    return tuple(changes.get((axis, size), size) for axis, size in enumerate(shapes))

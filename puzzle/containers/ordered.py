@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from puzzle.containers.container import freeName
 from puzzle.containers.wired import WiredContainer
 from puzzle.core.notices import warnOnce
 from puzzle.errors import ContainerError
@@ -28,7 +29,8 @@ class OrderedContainer(WiredContainer):
             self.extend([name] if isinstance(name, Module) else name)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Module]:
-        return iter(self._inOrder())
+        self._children()
+        return iter(self.graph)
 
     def __getitem__(self, item: str | int | slice) -> Any:
         self._children()
@@ -53,7 +55,8 @@ class OrderedContainer(WiredContainer):
         return self.graph[index]
 
     def getModuleIndex(self, name: str) -> int:
-        return self._indexOf(self[name])
+        child = self[name]
+        return _ids(self.graph).index(id(child))  # By identity, since a user's modules may compare equal.
 
     def append(self, mod: Module, acquire: bool = True) -> Self:
         self._children()
@@ -88,10 +91,6 @@ class OrderedContainer(WiredContainer):
             self._followEdits()
         return self.modules
 
-    def _inOrder(self) -> list[Module]:
-        self._children()
-        return self.graph
-
     def _noteAgreement(self) -> None:
         self._agreedChildren = list(self.graph), dict(self.modules)
 
@@ -110,14 +109,10 @@ class OrderedContainer(WiredContainer):
             modules = {name: mod for name, mod in modules.items() if id(mod) not in gone}
             for mod, replaced in itertools.zip_longest(graph, ranBefore[: len(graph)]):
                 if id(mod) not in _ids(modules.values()):
-                    choices = itertools.chain(
-                        [mod.name, vacated.get(id(replaced))], map(str, itertools.count(len(modules)))
-                    )
-                    modules[next(name for name in choices if name and name not in modules)] = mod
+                    modules[freeName(modules, mod.name, vacated.get(id(replaced)))] = mod
         if len(set(_ids(graph))) < len(graph):
-            warnOnce(
-                self, "twice", "a module is in its graph twice, but remembers only one input, so backward is wrong"
-            )
+            fault = "a module is in its graph twice, but remembers only one input, so backward is wrong"
+            warnOnce(self, "twice", fault)
 
         self.modules.clear()
         self.modules.update(modules)
@@ -126,21 +121,13 @@ class OrderedContainer(WiredContainer):
         self._noteAgreement()
         self._noteReplacements(namedBefore.values())
 
-    def _indexOf(self, mod: Module) -> int:
-        """By identity, since a user's modules may compare equal."""
-        return [id(child) for child in self.graph].index(id(mod))
-
     def _emptyPart(self, part: slice) -> OrderedContainer:
-        raise NotImplementedError
-
-    def _outputFrom(self, outputs: list[Any]) -> Any:
-        """Its output, given those of its children."""
         raise NotImplementedError
 
     def _checkGradient(self, grad: Any) -> Any:
         if self._isSlice and self.graph:
             shapes = [child._outShapes for child in self.graph]
-            self._outShapes = None if None in shapes else self._outputFrom(shapes)
+            self._outShapes = None if None in shapes else self._forwardWith(shapes, lambda child, _: child._outShapes)
         return super()._checkGradient(grad)
 
     def _insert(self, mod: Module, index: int, acquire: bool) -> None:

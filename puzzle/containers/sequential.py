@@ -5,12 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from puzzle.containers.ordered import OrderedContainer
-from puzzle.containers.wired import BackwardOptions
+from puzzle.containers.wired import Run
 from puzzle.core import settings
 from puzzle.errors import ContainerError
 from puzzle.modules.module import Module
-from puzzle.modules.passes import called
-from puzzle.ops.op import currentTrace
 
 
 class Sequential(OrderedContainer):
@@ -43,52 +41,18 @@ class Sequential(OrderedContainer):
         self._checkOverwrite(self.graph[:index], [], self.graph[index + 1 :])
         super().removeModule(mod)
 
-    def forward(self, x: Any) -> Any:
-        children, trace = self._inOrder(), currentTrace.get()
-        self._checkChildren()
-        for index, child in enumerate(children):
-            if trace is None:
-                x = self._forwardChild(children, index, x)
-                continue
-            try:
-                x = called(child, x, trace)
-            except Exception as error:
-                raise self._forwardFailure(children, index, error) from error
+    def _forwardWith(self, x: Any, run: Run) -> Any:
+        for child in self.graph:
+            x = run(child, x)
         return x
 
-    def dataShapeFrom(self, shape: Any) -> Any:
-        for child in self._inOrder():
-            shape = child.dataShapeFrom(shape)
-        return shape
-
-    def gradShapeFrom(self, shape: Any) -> Any:
-        for child in reversed(self._inOrder()):
-            shape = child.gradShapeFrom(shape)
-        return shape
-
-    def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
-        given = shape
-        for child in self._inOrder():
-            child.optimizeForShape(given, memlimit)
-            if child is not self.graph[-1]:
-                given = child.dataShapeFrom(given)
-        self._tuneFusedChildren(shape, memlimit)
-
-    def _backwardChildren(self, grad: Any, options: BackwardOptions, updGrad: bool) -> Any:
-        for index, child in reversed(list(enumerate(self.graph))):
-            grad = self._backwardChild(index, child, grad, options, updGrad, isInner=index > 0)
-        return grad
-
-    def _entrance(self) -> Module | None:
-        return self.graph[0] if self.graph and not self._hasUsersPass() else None
+    def _firstChildren(self) -> Module | None:
+        return self.graph[0] if self.graph else None
 
     def _emptyPart(self, part: slice) -> Sequential:
         if part.step not in (None, 1):
             raise ContainerError(f"{self}: a slice must have step 1, got {part.step}")
         return Sequential()
-
-    def _outputFrom(self, outputs: list[Any]) -> Any:
-        return outputs[-1]
 
     def _insert(self, mod: Module, index: int, acquire: bool) -> None:
         if isinstance(mod, Module):
@@ -97,9 +61,6 @@ class Sequential(OrderedContainer):
             except RecursionError:
                 raise self._tooDeep(mod) from None
         super()._insert(mod, index, acquire)
-
-    def _inputGradient(self) -> Any:
-        return self.graph[0]._inputGradient() if self.graph and not self._hasUsersForward else self.grad
 
     def _checkOverwrite(self, before: list[Module], added: list[Module], after: list[Module]) -> None:
         def nearest(modules: Iterable[Module]) -> list[Module]:

@@ -72,13 +72,12 @@ class Converter:
         for key, attr in module.attrs.items() if kind in (Sequential, Parallel, Graph) else ():
             self.attrs.setdefault("_".join((*path, key.removeprefix(module._attrKey("")))), attr)
         if kind is Sequential:
-            for child in module.graph:
-                value = inside(child, value)
-            return value
+            return module._forwardWith(value, inside)
         if kind is Parallel:
-            return list(map(inside, module.graph, self._items(module, value, len(module.graph))))
+            return module._forwardWith(self._items(module, value, len(module.graph)), inside)
         if kind is Graph:
-            return self._inline(module, value, inside)
+            count = len(module.inputs)
+            return module._forwardWith(self._items(module, value, count) if count > 1 else value, inside, self._item)
         if kind is Identity:
             return value
         if kind is Replicate:
@@ -95,17 +94,6 @@ class Converter:
                 self._selections[value] = Select(0).node(tuple(value))
             return self._selections[value]
         return value if isinstance(value, Node) else Identity().node(*self._parents(value))
-
-    def _inline(self, graph: Graph, value: Value, inside: Any) -> Value:
-        count = len(graph.inputs)
-        values = dict(zip(graph.inputs, self._items(graph, value, count) if count > 1 else [value], strict=True))
-        results: list[Value] = []
-        for step in graph._steps:
-            items = [results[j] if slot is None else self._item(results[j], slot) for j, slot in step.sources]
-            given = values[step.node] if not items else items[0] if step.takesWhole else items
-            results.append(inside(step.node.module, given))
-        outputs = [results[position] for position in graph._lasts]
-        return outputs if len(outputs) > 1 else outputs[0]
 
     def _items(self, owner: Module, value: Value, count: int) -> list[Value]:
         if isinstance(value, list) and len(value) != count:

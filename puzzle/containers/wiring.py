@@ -27,6 +27,16 @@ class Step(NamedTuple):
         return [(parent, slot) for parent, slots in self.parents for slot in slots or (None,)]
 
 
+class Route(NamedTuple):
+    """All that a forward pass asks of a step, worked out once."""
+
+    node: Node
+    sources: list[tuple[int, int | None]]
+    takesWhole: bool
+    spent: list[int]  # The parents that it is the last to read.
+    fansOut: bool  # Its output goes to more than one place.
+
+
 def asNodes(owner: object, name: str, given: Any) -> list[Node]:
     nodes = list(given) if isinstance(given, list | tuple) else [given]
     if not nodes or not all(isinstance(node, Node) for node in nodes):
@@ -70,10 +80,14 @@ def checkInPlace(owner: object, steps: Sequence[Step]) -> None:
                 )
 
 
-def fanningOut(steps: Sequence[Step]) -> set[int]:
-    """The steps whose outputs go to more than one place."""
+def routesOf(steps: Sequence[Step]) -> list[Route]:
     uses = collections.Counter(parent for step in steps for parent, _ in step.sources)
-    return {parent for parent, count in uses.items() if count > 1}
+    lastReaders = {parent: position for position, step in enumerate(steps) for parent, _ in step.parents}
+    routes = []
+    for position, step in enumerate(steps):
+        spent = [parent for parent, _ in step.parents if lastReaders[parent] == position]
+        routes.append(Route(step.node, step.sources, step.takesWhole, spent, uses[position] > 1))
+    return routes
 
 
 def _whyUnreached(node: Node, reached: dict[Node, int]) -> str:

@@ -38,7 +38,7 @@ from puzzle.modules.transient import Transient
 from puzzle.node import Node
 from puzzle.ops.op import currentTrace
 from puzzle.plan.trace import Array
-from puzzle.variable import Variable
+from puzzle.variable import Variable, momentumAfterTies
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -114,7 +114,6 @@ class Module(Configurable):
     _counters: ClassVar[tuple[str, ...]] = ()  # Integer attributes that a checkpoint keeps.
     _sampleAxis: int | None = None  # Where it takes the samples to lie, if it has a use for both the first two axes.
     _droppedGradients: bool | None = None  # Since it was last in train mode, with no word; None if with one.
-    _hasInnerTie = False  # Two of its names are for one variable.
     _call: tuple[tuple[Any, ...], dict[str, Any]] | dict[str, Any] | None = None  # Of its constructor.
     _changedOptions: tuple[str, ...] = ()  # Since then.
     _trainedColumns = Columns()  # Of the tables that it was trained on.
@@ -176,7 +175,7 @@ class Module(Configurable):
     def __call__(self, data: Any) -> Any:
         """Run the forward pass. NumPy arrays are copied to the device and converted by value."""
         if (trace := currentTrace.get()) is not None:
-            return called(self, data, trace)
+            return called(trace, self, data)
         state = self.__dict__  # Writing to it is quicker than assigning, which is checked.
         state["_outShapes"] = state["_pass"] = None
         state["_callNumber"], earlier, state["_lastCall"] = next(_callNumbers), state.get("_lastCall"), None
@@ -279,7 +278,6 @@ class Module(Configurable):
             var.frozen = True
             var._scaleGradient(0)
         self.vars[name], self._checkedForm = var, None
-        self._hasInnerTie = len(set(self.vars.values())) < len(self.vars)
         expose(self, name)
 
     def getVar(self, name: str) -> Variable:
@@ -633,10 +631,7 @@ class Module(Configurable):
         if updParamGrads and not self.train:
             tellOfEvalMode(self)
         elif updParamGrads:
-            if self._hasInnerTie and momentum != 1.0:  # Or it would be applied once for each name.
-                for var in set(self.vars.values()):
-                    var._scaleGradient(momentum)
-                momentum = 1.0
+            momentum = momentum if momentum == 1.0 else momentumAfterTies([self], momentum)
             self.accGradParams(grad, scale=scale, momentum=momentum)
 
     def _lastPass(self) -> PlainPass:

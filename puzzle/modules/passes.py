@@ -169,7 +169,7 @@ def capture(net: Module, data: Any, trace: Trace, opens: bool = False) -> Any:
         trace.watched.update(id(module) for other in watcher._modulesRead() for _, module in other._walk())
     token = currentTrace.set(trace)
     try:
-        return called(net, data, trace) if trace.fuses or opens else calledWhole(net, data, trace)
+        return called(trace, net, data) if trace.fuses or opens else calledWhole(net, data, trace)
     finally:
         currentTrace.reset(token)
 
@@ -199,7 +199,7 @@ def _seed(net: Module, reverse: Reverse, result: Any, grad: Any) -> None:
             _seed(net, reverse, item, part)
 
 
-def called(module: Module, data: Any, trace: Trace) -> Any:
+def called(trace: Trace, module: Module, data: Any) -> Any:
     cls, state = type(module), module.__dict__
     if trace.weights and type(data) is not Array:  # The caller may be handing it a variable of its own.
         data = mapArrays(lambda array: _asStandIns(array, trace) if id(array) in trace.weights else array, data)
@@ -272,8 +272,8 @@ def _entered(data: Any, trace: Trace) -> Any:
 
 def calledWhole(module: Module, data: Any, trace: Trace) -> Any:
     """It is a read: all that is pending runs first."""
-    given = trace.valuesOf(data)
     trace.modules.append(module)
+    given = trace.valuesOf(data)
     if module.inplace and trace.owner is not None:  # Something else may yet need what it is given.
         given = mapArrays(lambda array: array.copy() if isinstance(array, GPUArray) else array, given)
     call = WholeCall(module, data, trace)

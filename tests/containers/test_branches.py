@@ -308,3 +308,21 @@ def test_a_slice_of_a_parallel_runs_backward_from_the_wholes_pass():
     net[1:].backward([tensor([[1]])])
 
     assert net[1].grad.get() == 3
+
+
+def test_a_branch_may_read_the_gradient_of_an_earlier_one():
+    first = gain(3)
+    net = side(first, m.Glue({"first": first}, lambda x, _: x, lambda _, others: others["first"].grad))
+    net.backward(net([tensor([[1]])] * 2))
+
+    assert np.ravel(net.grad).tolist() == [9, 9]
+
+
+def test_a_missing_slot_takes_back_the_statistics_before_it(rng):
+    first = m.BatchNorm(2).node()
+    net = chain(Graph(first, m.Identity().node((first, 0))))
+    state = stateOf(net)
+    with pytest.raises(ContainerError, match="takes slot 0"):
+        net(normal(rng, 4, 2))
+
+    assert stateOf(net) == state

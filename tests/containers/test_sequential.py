@@ -258,3 +258,31 @@ def test_children_that_compare_equal_are_told_apart():
     net.removeModule(second)
     assert [child.name for child in net] == ["first"]
     assert second not in net
+
+
+def test_the_gradient_that_a_subclass_leaves_is_the_one_that_is_passed_on():
+    class Reversing(Sequential):
+        def backward(self, grad, *args, **options):
+            super().backward(grad, *args, **options)
+            self.grad = -1 * self.grad
+
+    net = chain(gain(2), Reversing().append(gain(3)))
+    net(tensor([[1]]))
+    net.backward(tensor([[1]]))
+
+    assert net.grad.get() == -6
+
+
+def test_a_subclass_may_run_the_children_itself_and_check_by_its_shapes():
+    class ByHand(Sequential):
+        def checkDataShape(self, shape):
+            self.dataShapeFrom(shape)
+
+        def updateData(self, data):
+            self.data = self[1](self[0](2 * data))
+
+    net = ByHand().append(gain(3)).append(gain(5))
+    net(tensor([[1]]))
+    net.backward(tensor([[1]]))
+
+    assert (net.grad.get(), net[0].vars["W"].grad.get()) == (15, 10)
