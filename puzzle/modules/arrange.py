@@ -1,6 +1,5 @@
 """Layers that move the elements of one array, without arithmetic."""
 
-import math
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, ClassVar, Self
@@ -33,7 +32,7 @@ class Flatten(Reshaping):
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         self._expect(len(shape) > 0, "(N, ...)", shape)
-        return shape[0], math.prod(shape[1:])
+        return self._shapeAfter(ReshapeOp((0, -1)), shape)
 
 
 class Reshape(Reshaping):
@@ -50,20 +49,19 @@ class Reshape(Reshaping):
         self.showWarnings = showWarnings
 
     def forward(self, x: Array) -> Array:
-        y: Array = ReshapeOp(tuple(self.shape))(x)
+        y = ReshapeOp(tuple(self.shape))(x)
         if self.showWarnings and y.shape[:1] != x.shape[:1]:
             warnOnce(self, "batch", f"it changes the batch axis: {x.shape} becomes {y.shape}")
         return y
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
-        with self._blamed():
-            return ReshapeOp(tuple(self.shape)).shapeFrom(shape)
+        return self._shapeAfter(ReshapeOp(tuple(self.shape)), shape)
 
 
 class Permutation(SingleOpLayer):
     """A new order of the axes, as in NumPy. The result is a C-contiguous copy."""
 
-    def gradShapeFrom(self, shape: Shape) -> Any:
+    def gradShapeFrom(self, shape: Shape) -> Shape:
         return self._shapeAfter(self._op(shape).inverse, shape)
 
     def _op(self, shape: Shape) -> Permute:
@@ -141,7 +139,7 @@ class Slice(SingleOpLayer):
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         try:
-            return tuple(super().dataShapeFrom(shape))
+            return super().dataShapeFrom(shape)
         except (IndexError, TypeError, ValueError) as error:
             raise ModuleError(f"{self}: expected data that has the part {self.slc}, got {shape}: {error}") from None
 

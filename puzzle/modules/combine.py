@@ -6,8 +6,8 @@ from typing import Any
 from puzzle.core.arguments import integer, integers, several, wholeNumber
 from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
-from puzzle.kernels.rearrange import axisIndex, joinedShape, withSize
-from puzzle.modules.layer import Layer, SingleOpLayer, plainShapes
+from puzzle.kernels.rearrange import axisIndex, splitShapes, withSize
+from puzzle.modules.layer import Layer, plainShapes
 from puzzle.ops.arrange import Cut, Join, Pad
 from puzzle.ops.pointwise import AddAll, MultiplyAll
 from puzzle.ops.pool import SumAlong, WeightedSum
@@ -62,10 +62,10 @@ class Sum(Layer):
         if not self.useWeights and isinstance(plainShapes(shape), list):
             raise ModuleError(f"{self}: expected one array, got a list of {len(shape)}")
         data, weights = self._expectList(shape, 2) if self.useWeights else (tuple(shape), None)
-        with self._blamed():
-            axis = axisIndex(self.axis, len(data))
-        self._expect(weights in (None, data[: axis + 1]), [data, data[: axis + 1]], shape)
-        return data[:axis] + data[axis + 1 :]
+        result = self._shapeAfter(SumAlong(self.axis), data)
+        leading = data[: self.axis % len(data) + 1]
+        self._expect(weights in (None, leading), [data, leading], shape)
+        return result
 
 
 class AlongAxis(Layer):
@@ -85,11 +85,10 @@ class Concat(AlongAxis):
         return Join(self.axis)(*parts)
 
     def dataShapeFrom(self, shape: Any) -> Shape:
-        with self._blamed():
-            return joinedShape(self._expectList(shape), self.axis)
+        return self._shapeAfter(Join(self.axis), *self._expectList(shape))
 
 
-class Split(AlongAxis, SingleOpLayer):
+class Split(AlongAxis):
     """Cuts an array along an axis into a list. `sections` are the parts' sizes, and add up to the whole."""
 
     def __init__(self, axis: int, sections: Sequence[int], name: str | None = None) -> None:
@@ -97,12 +96,15 @@ class Split(AlongAxis, SingleOpLayer):
         sizes = integers(self, "sections", sections)
         self.sections = several(self, "sections", sizes, len(sizes) or 1, least=0)
 
-    def gradShapeFrom(self, shape: Any) -> Shape:
-        with self._blamed():
-            return joinedShape(self._expectList(shape, len(self.sections)), self.axis)
+    def forward(self, x: Array) -> Any:
+        return Cut(self.axis, tuple(self.sections))(x)
 
-    def _op(self, shape: Shape) -> Cut:
-        return Cut(self.axis, tuple(self.sections))
+    def dataShapeFrom(self, shape: Shape) -> list[Shape]:
+        with self._blamed():
+            return splitShapes(shape, self.sections, self.axis)
+
+    def gradShapeFrom(self, shape: Any) -> Shape:
+        return self._shapeAfter(Join(self.axis), *self._expectList(shape, len(self.sections)))
 
 
 class Tile(AlongAxis):
@@ -116,8 +118,7 @@ class Tile(AlongAxis):
         return Join(self.axis)(*[x] * self.times)
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
-        with self._blamed():
-            return withSize(shape, self.axis, shape[axisIndex(self.axis, len(shape))] * self.times)
+        return self._shapeAfter(Join(self.axis), *[shape] * self.times)
 
     def gradShapeFrom(self, shape: Shape) -> Shape:
         with self._blamed():

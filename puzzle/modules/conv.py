@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from puzzle.core.arguments import perAxis, wholeNumber
 from puzzle.core.array import Shape
-from puzzle.errors import ArrayError, ModuleError
+from puzzle.errors import ModuleError
 from puzzle.kernels.conv import ConvAlgo
 from puzzle.kernels.conv_nd import ConvolutionND, convolutionOf
 from puzzle.kernels.conv_search import fastestAlgorithms, tuneConvolution
@@ -100,12 +100,8 @@ class ConvND(FilterBank):
         return Conv(geometry, isDepthwise, algorithms)(x, w, self.b, None if self.train else self._cache)
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
-        outmaps, inmaps = self._filters()[:2]
-        self._expectMaps(shape, self._rank, inmaps * self.groups)
-        try:  # Every pass comes here, and `_blamed` would double its time.
-            return (shape[0], outmaps, *self._convolution().window.outputSize(shape[2:]))
-        except ArrayError as error:
-            raise ModuleError(f"{self}: {error}") from None
+        self._expectMaps(shape, self._rank, self._filters()[1] * self.groups)
+        return self._shapeAfter(Conv(self._convolution()), shape, self._filters())
 
     def gradShapeFrom(self, shape: Shape) -> Shape:
         smallest = (shape[0], self._filters()[1] * self.groups, *self._convolution().window.inputSize(shape[2:]))
@@ -177,7 +173,7 @@ class DeconvND(FilterBank):
     def forward(self, x: Array) -> Array:
         return self._op()(x, self.W, self.b)
 
-    def dataShapeFrom(self, shape: Shape) -> Any:
+    def dataShapeFrom(self, shape: Shape) -> Shape:
         self._expectMaps(shape, self._rank, self._filters()[0])
         return self._shapeAfter(self._op(), shape, self._filters())
 

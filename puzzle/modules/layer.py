@@ -56,10 +56,11 @@ class Layer(Module):
                         return candidate
         return None
 
-    def _shapeAfter(self, op: Op, *shapes: Shape) -> Any:
+    def _shapeAfter(self, op: Op, *shapes: Shape) -> Shape:
+        """The op's own shape rule, for operands of these shapes."""
         with self._blamed():
-            result = op.infer(*(Spec(tuple(shape), np.dtype(self.calctype)) for shape in shapes))
-        return [spec.shape for spec in result] if isinstance(result, list) else result.shape
+            result: Spec = op.infer(*(Spec(tuple(shape), np.dtype(self.calctype)) for shape in shapes))
+        return result.shape
 
     def _asArgument(self, option: str, value: Any) -> Any:
         """A window over one axis is kept as that of an image of height one."""
@@ -140,10 +141,10 @@ class SingleOpLayer(Layer):
 
     _rereadsInput = False
 
-    def forward(self, x: Array) -> Any:
+    def forward(self, x: Array) -> Array:
         return self._op(x.shape)(x)
 
-    def dataShapeFrom(self, shape: Shape) -> Any:
+    def dataShapeFrom(self, shape: Shape) -> Shape:
         return self._shapeAfter(self._op(shape), shape)
 
     def _op(self, shape: Shape) -> Op:

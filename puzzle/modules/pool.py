@@ -14,7 +14,7 @@ from puzzle.modules.layer import Layer, SingleOpLayer
 from puzzle.modules.module import Module
 from puzzle.modules.transient import Transient
 from puzzle.ops.arrange import TopK
-from puzzle.ops.pool import AvgPool, MaxPool, MeanOfMaps
+from puzzle.ops.pool import AvgPool, MaxPool, MeanOfMaps, Pooling
 from puzzle.plan.trace import Array
 
 
@@ -35,8 +35,7 @@ class PoolND(Layer):
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         self._expectMaps(shape, self._rank)
-        with self._blamed():
-            return (*shape[:2], *self._window().outputSize(shape[2:]))
+        return self._shapeAfter(Pooling(self._window()), shape)
 
     def gradShapeFrom(self, shape: Shape) -> Shape:
         return self._recalledInput(shape) or (*shape[:2], *self._window().inputSize(shape[2:]))
@@ -133,7 +132,7 @@ class GlobalAvgPool(Layer):
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         self._expect(len(shape) > 2 and 0 not in shape[2:], "(N, C, ...) with at least one position", shape)
-        return (*shape[:2], *[1] * (len(shape) - 2 if self.keepdims else 0))
+        return self._shapeAfter(MeanOfMaps(bool(self.keepdims)), shape)
 
 
 class KMaxPool(SingleOpLayer):
@@ -146,7 +145,7 @@ class KMaxPool(SingleOpLayer):
         self.topk, self.axis = wholeNumber(self, "topk", topk), integer(self, "axis", axis)
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
-        result: Shape = super().dataShapeFrom(shape)
+        result = super().dataShapeFrom(shape)
         self._expect(shape[self.axis] >= self.topk, f"{result} or more along axis {self.axis}", shape)
         return result
 

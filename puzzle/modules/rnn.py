@@ -6,6 +6,7 @@ import numpy as np
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.core.arguments import oneOf, realNumber, wholeNumber
 from puzzle.core.array import GPUArray, Shape, overlap
+from puzzle.core.nesting import Nest
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.random import globalRng
@@ -14,6 +15,7 @@ from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.layer import plainShapes
 from puzzle.modules.transient import Transient
 from puzzle.modules.weighted import WeightedModule
+from puzzle.ops.op import Spec
 from puzzle.ops.recurrent import Recur
 from puzzle.plan.trace import Array
 from puzzle.variable import Variable, aboutToBeLoaded
@@ -143,10 +145,11 @@ class RNN(WeightedModule):
         draws = [globalRng._nextDraw() for _ in range(self.descRnn.layers - 1)]
         return Recur(self.descRnn, bool(self.getSequences), self.dropout, globalRng._key)(x, self.W, *draws)
 
-    def dataShapeFrom(self, shape: Shape) -> Any:
+    def dataShapeFrom(self, shape: Shape) -> Nest[Shape]:
         fits = len(shape) == 3 and shape[0] > 0 and shape[2] == self.insize and self.hintBatchSize in (None, shape[1])
         self._expect(fits, f"(T, {self.hintBatchSize or 'N'}, {self.insize}), time first", shape)
-        return self._shapeAfter(Recur(self.descRnn, bool(self.getSequences)), shape)
+        result = Recur(self.descRnn, bool(self.getSequences)).infer(Spec(tuple(shape), np.dtype(self.calctype)))
+        return [spec.shape for spec in result] if isinstance(result, list) else result.shape
 
     def gradShapeFrom(self, shape: Any) -> Shape:
         if self.getSequences:

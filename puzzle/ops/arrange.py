@@ -33,22 +33,19 @@ class Reshape(Op):
     shape: Shape
 
     def infer(self, x: Spec | GPUArray) -> Spec:
-        return Spec(self.shapeFrom(x.shape), x.dtype)
+        copied = [axis for axis, size in enumerate(self.shape) if size == 0]
+        rest = math.prod(size for axis, size in enumerate(x.shape) if axis not in copied)
+        inferred, remainder = divmod(rest, math.prod(size for size in self.shape if size > 0))
+        if max(copied, default=-1) >= len(x.shape) or remainder or (inferred != 1 and -1 not in self.shape):
+            raise ArrayError(f"expected data that can take the shape {self.shape}, got {x.shape}")
+        sizes = (x.shape[axis] if size == 0 else size for axis, size in enumerate(self.shape))
+        return Spec(tuple(inferred if size < 0 else size for size in sizes), x.dtype)
 
     def forward(self, x: GPUArray) -> tuple[GPUArray, Shape]:
-        return contiguous(x).reshape(self.shapeFrom(x.shape)), x.shape
+        return contiguous(x).reshape(self.infer(x).shape), x.shape
 
     def backward(self, shape: Shape, dy: GPUArray, dx: Target) -> None:
         dx.put(contiguous(dy).reshape(shape))
-
-    def shapeFrom(self, shape: Shape) -> Shape:
-        copied = [axis for axis, size in enumerate(self.shape) if size == 0]
-        if max(copied, default=-1) < len(shape):
-            rest = math.prod(size for axis, size in enumerate(shape) if axis not in copied)
-            inferred, remainder = divmod(rest, math.prod(size for size in self.shape if size > 0))
-            if not remainder and (inferred == 1 or -1 in self.shape):
-                return tuple(inferred if size < 0 else size or shape[axis] for axis, size in enumerate(self.shape))
-        raise ArrayError(f"expected data that can take the shape {self.shape}, got {shape}")
 
 
 class Join(Op):

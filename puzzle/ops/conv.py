@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from puzzle.core.array import GPUArray, Shape
@@ -22,6 +23,8 @@ from puzzle.kernels.weight_cache import WeightCache
 from puzzle.ops.op import Op, Spec, Target, blendingOf
 from puzzle.ops.pointwise import Pair
 
+Algorithms = tuple[ConvAlgo | None, ConvAlgo | None, ConvAlgo | None]  # Forward, of x, and of w.
+
 
 class ConvSaved(NamedTuple):
     x: GPUArray
@@ -37,8 +40,8 @@ class Conv(Op):
     """
 
     geometry: ConvolutionND
-    isDepthwise: bool
-    algorithms: tuple[ConvAlgo | None, ConvAlgo | None, ConvAlgo | None]  # Forward, of x, and of w.
+    isDepthwise: bool = False
+    algorithms: Algorithms = (None, None, None)
     relu: bool = False
     pool: bool = False
     epsilon: float | None = None  # Of the batch norm.
@@ -83,19 +86,15 @@ class Conv(Op):
                 dx.put(convInputGradient(dy, w, x.shape, self.geometry, ofInput))
             return
 
-        def run(algo: ConvAlgo | None, wantInput: bool, dw: Any = None, dbias: Any = None) -> Any:
-            blending = {"dw": dw, "dbias": dbias, "scale": scale, "momentum": momentum}
-            return conv2dBackward(
-                asImages(x), w, asImages(dy), self.planar, algo, trace=winners, wantInput=wantInput, **blending
-            )
-
+        operands = asImages(x), w, asImages(dy), self.planar
+        run: Callable[..., Any] = functools.partial(conv2dBackward, *operands, trace=winners)
         together = dx is not None and dw is not None and ofInput == ofFilters
         if dw is None and db is not None and winners is None:
             biasGradient(dy, db.array, scale, momentum)
         elif dw is not None or db is not None:
-            gradient = run(ofFilters, together, *sums)
+            gradient = run(ofFilters, wantInput=together, dw=sums[0], dbias=sums[1], scale=scale, momentum=momentum)
         if dx is not None:
-            dx.put(fromImages(gradient if together else run(ofInput, True), x.shape))
+            dx.put(fromImages(gradient if together else run(ofInput), x.shape))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,7 +107,7 @@ class Deconv(Op):
 
     geometry: ConvolutionND
     postpad: Shape
-    algorithms: tuple[ConvAlgo | None, ConvAlgo | None, ConvAlgo | None]  # Forward, of x, and of w.
+    algorithms: Algorithms = (None, None, None)
 
     blendsInto = (1, 2)
 

@@ -43,9 +43,9 @@ def partitionFor(p: float, dtype: np.dtype) -> np.integer:
     return partition
 
 
-class DropSaved(NamedTuple):
-    rands: GPUArray  # Flat.
-    shape: Shape
+class NoiseSaved(NamedTuple):
+    rands: GPUArray  # Dropout's are flat,
+    shape: Shape  # and this is their own shape.
 
 
 class Drop(Op):
@@ -55,24 +55,20 @@ class Drop(Op):
     span: Span = None
     partition: int | None = None  # By default it follows from p.
 
-    def forward(self, x: GPUArray, rands: GPUArray) -> tuple[GPUArray, DropSaved]:
-        saved = DropSaved(rands.ravel(), rands.shape)
+    def forward(self, x: GPUArray, rands: GPUArray) -> tuple[GPUArray, NoiseSaved]:
+        saved = NoiseSaved(rands.ravel(), rands.shape)
         return self._masked(x, saved), saved
 
-    def backward(self, saved: DropSaved, dy: GPUArray, dx: Target, _: None) -> None:
+    def backward(self, saved: NoiseSaved, dy: GPUArray, dx: Target, _: None) -> None:
         dx.put(self._masked(dy, saved))
 
-    def _masked(self, array: GPUArray, saved: DropSaved) -> GPUArray:
+    def _masked(self, array: GPUArray, saved: NoiseSaved) -> GPUArray:
         if not self.p:  # Even then, the largest of rands is not below the partition.
             return array
         rands = saved.rands.reshape(saved.shape)
         rands = rands if rands.shape == array.shape else repeatTo(rands, array.shape)
         partition = partitionFor(self.p, rands.dtype) if self.partition is None else rands.dtype.type(self.partition)
         return confined(keepBelow, self.span, array, rands, partition, 1 / (1 - self.p))
-
-
-class NoiseSaved(NamedTuple):
-    rands: GPUArray
 
 
 class Inject(Op):
@@ -82,7 +78,7 @@ class Inject(Op):
     span: Span = None
 
     def forward(self, x: GPUArray, rands: GPUArray) -> tuple[GPUArray, NoiseSaved]:
-        return confined(multiply if self.multiplies else add, self.span, x, rands), NoiseSaved(rands)
+        return confined(multiply if self.multiplies else add, self.span, x, rands), NoiseSaved(rands, rands.shape)
 
     def backward(self, saved: NoiseSaved, dy: GPUArray, dx: Target, _: None) -> None:
         dx.put(confined(multiply, self.span, dy, saved.rands) if self.multiplies else dy)

@@ -109,9 +109,7 @@ class Standardize(Op):
         """As (samples, groups, maps of a group, positions)."""
         if self.groups is None:
             return contiguous(array).reshape(-1, 1, maps, 1)
-        return contiguous(array).reshape(
-            len(array), self.groups, array.shape[1] // self.groups, math.prod(array.shape[2:])
-        )
+        return contiguous(array).reshape(len(array), self.groups, maps // self.groups, math.prod(array.shape[2:]))
 
 
 class ResponseNorm(Op):
