@@ -10,46 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.autodiff.advice import warnCaller
+from puzzle.autodiff.advice import MATRIX, checkLabels, warnCaller
 from puzzle.autodiff.context import Context
-from puzzle.autodiff.foreign import MATRIX, checkLabels
-from puzzle.core.array import (
-    GPUArray,
-    Shape,
-    _forwarded,
-    numericType,
-    overlap,
-    readable,
-    upload,
-    valuesOf,
-    wrapForeign,
-    writable,
-)
+from puzzle.core.array import GPUArray, _forwarded, numericType, overlap, readable, valuesOf, wrapForeign, writable
 from puzzle.core.devices import currentDevice
 from puzzle.core.host_copy import hostValues
 from puzzle.errors import AutodiffError
-from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra import functions, structure
-from puzzle.ops.algebra.graph import (
-    BOOL,
-    SCALARS,
-    TABLE,
-    Node,
-    beforeWriting,
-    departs,
-    labelsSoFar,
-    leaf,
-    number,
-    settle,
-    twinOf,
-)
-from puzzle.ops.algebra.methods import ArrayMethods
-from puzzle.ops.algebra.stand_in import StandIn, applied, refuseStandIns
+from puzzle.ops.algebra.elementwise import multiply, power
+from puzzle.ops.algebra.graph import BOOL, SCALARS, Node, fromHost, leaf, number, widestFloat
+from puzzle.ops.algebra.stand_in import ArrayMethods, StandIn, applied, instancesIn, refuseStandIns
+from puzzle.ops.algebra.tape import beforeWriting, computePending, dropsGradient, followedAs, labelsSoFar
 from puzzle.ops.op import currentTrace
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: _namespace().counterpart(getattr(np, name))(self, *args, **kwargs)
+    return lambda self, *args, **kwargs: _counterpart(getattr(np, name))(self, *args, **kwargs)
+
+
+def _logical(name: str) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        areTruths = all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands)
+        return getattr(np, f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
+
+    return method
 
 
 class Array(ArrayMethods):
@@ -61,13 +45,11 @@ class Array(ArrayMethods):
     __slots__ = ("__weakref__", "_node")
     __hash__ = None  # type: ignore[assignment]
 
-    shape: Shape = _forwarded("_node.shape")
-    dtype: np.dtype = _forwarded("_node.dtype")
-    ndim: int = _forwarded("_node.ndim")
+    shape, dtype, ndim = map(_forwarded, ["_node.shape", "_node.dtype", "_node.ndim"])
 
     def __init__(self, source: Any) -> None:
         """Use `numpy.array`."""
-        node = source if isinstance(source, Node) else nodesOf([source])[0]
+        node = source if isinstance(source, Node) else nodeOf(source)
         self._node = leaf(node.array()) if node.isNumber else node
         if node.pending:
             node.tapes[0].holders.append(weakref.ref(self))
@@ -82,7 +64,7 @@ class Array(ArrayMethods):
 
     def asgpuarray(self) -> GPUArray:
         """The same memory, for the rest of puzzle. No gradient passes through it."""
-        departs(self._asNode())
+        dropsGradient(self._asNode())
         return self._values()
 
     def item(self) -> Any:
@@ -105,12 +87,14 @@ class Array(ArrayMethods):
     sum, mean, var, std, max, min = map(_method, ["sum", "mean", "var", "std", "max", "min"])
     argmax, argmin, all, any, dot, clip = map(_method, ["argmax", "argmin", "all", "any", "dot", "clip"])
     ravel, squeeze, swapaxes, round = map(_method, ["ravel", "squeeze", "swapaxes", "round"])
+    __and__, __or__, __xor__, __invert__ = map(_logical, ["and", "or", "xor", "not"])
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __getattr__(self, name: str) -> Any:
         """NumPy's other methods run on the host."""
         if name.startswith("_") or not callable(method := getattr(np.ndarray, name, None)):
             raise AttributeError(f"an Array has no {name!r}; what asnumpy() gives may")
-        return functools.partial(_namespace().counterpart(method), self)
+        return functools.partial(_counterpart(method), self)
 
     def __getitem__(self, index: Any) -> Array:
         if not self.ndim and type(index) is int and index == 0:
@@ -122,7 +106,7 @@ class Array(ArrayMethods):
     def __setitem__(self, index: Any, source: Any) -> None:
         with self.context:
             target, values = nodesOf([self, source])
-            if departs(target, values):
+            if dropsGradient(target, values):
                 raise AutodiffError(
                     "a write in place is not recorded, so the gradient would miss it; build the array with "
                     "where, stack or concatenate instead"
@@ -155,21 +139,21 @@ class Array(ArrayMethods):
         return self._values().get().__index__()
 
     def __float__(self) -> float:
-        return float(self._leaving("a Python float", "item()"))
+        return float(self._untraced("a Python float", "item()"))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self._leaving("a NumPy array", "asnumpy()").__array__(dtype, copy)
+        return self._untraced("a NumPy array", "asnumpy()").__array__(dtype, copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if len(kwargs.get("out", ())) == 1:
             kwargs["out"] = kwargs["out"][0]
-        return _namespace().counterpart(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **kwargs)
+        return _counterpart(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **kwargs)
 
     def __array_function__(self, function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
-        return _namespace().counterpart(function)(*args, **kwargs)
+        return _counterpart(function)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._leaving("a pickle or a deep copy", "asnumpy()")
+        self._untraced("a pickle or a deep copy", "asnumpy()")
         return type(self), (self.asgpuarray().copy(),)
 
     def __format__(self, spec: str) -> str:
@@ -182,39 +166,19 @@ class Array(ArrayMethods):
         values = np.array2string(self._values().get(), separator=", ", prefix="Array(")
         return f"Array({values}, dtype={self.dtype}, context={self.context})"
 
-    def __and__(self, other: Any) -> Any:
-        return self._logical("and", self, other)
-
-    def __or__(self, other: Any) -> Any:
-        return self._logical("or", self, other)
-
-    def __xor__(self, other: Any) -> Any:
-        return self._logical("xor", self, other)
-
-    def __invert__(self) -> Any:
-        return self._logical("not", self)
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-
-    def _apply(self, function: Callable[..., Node], **options: Any) -> Array:
-        return call(function, self, **options)
-
-    def _operate(self, name: str, *operands: Any) -> Array:
-        if name in ("multiply", "power") and self.ndim and np.matrix in map(type, operands):
+    def _apply(self, function: Callable[..., Node], *operands: Any, **options: Any) -> Array:
+        if function in (multiply, power) and self.ndim and np.matrix in map(type, operands):
             warnCaller(MATRIX)
-        return call(TABLE[name], *operands)
-
-    def _logical(self, name: str, *operands: Any) -> Any:
-        areTruths = all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands)
-        return getattr(np, f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
+        return call(function, *operands, **options)
 
     def _values(self) -> GPUArray:
         """For a use that has no gradient to lose, such as a test or a text."""
-        settle([self._node])
+        computePending([self._node])
         return self._node.value  # type: ignore[no-any-return]
 
-    def _leaving(self, form: str, cure: str) -> GPUArray:
-        if departs(self._asNode()):
+    def _untraced(self, form: str, cure: str = "stop_gradient") -> GPUArray:
+        """Its values, to become something that has no gradient, which none may need."""
+        if dropsGradient(self._asNode()):
             raise AutodiffError(
                 f"a traced array cannot become {form}, as its gradient would be lost; use puzzle.autodiff.numpy "
                 f"and plain arrays, from pandas' to_numpy() or SciPy's toarray(); or {cure} if no gradient is wanted"
@@ -223,9 +187,9 @@ class Array(ArrayMethods):
 
     def _asNode(self) -> Node:
         """After a write it is a new constant. What was made of it earlier keeps the stale node, and so notices."""
-        if self._node.isStale and not self._node.isGuarded:
+        if self._node.isStale and not self._node.needsGradient:
             self._node = leaf(self._node.value)
-        return twinOf(self, self._node)
+        return followedAs(self, self._node)
 
 
 def call(function: Callable[..., Node], *operands: Any, **options: Any) -> Array:
@@ -234,7 +198,7 @@ def call(function: Callable[..., Node], *operands: Any, **options: Any) -> Array
     In a module's `forward`, a stand-in or a `GPUArray`, which may be a variable's, gives a stand-in.
     """
     if currentTrace.get() and _belongToTrace(operands):
-        given = [x._leaving("a module's constant", "stop_gradient") if isinstance(x, Array) else x for x in operands]
+        given = [x._untraced("a module's constant") if isinstance(x, Array) else x for x in operands]
         return applied(function, *given, **options)  # type: ignore[no-any-return]
     for x in operands:
         if isinstance(x, Array):
@@ -249,22 +213,14 @@ def nodesOf(operands: Sequence[Any], floats: np.dtype | None = None) -> list[Nod
     """Floats from the host take the widest float type among the other operands, or float32."""
     nodes: list[Any] = [x._asNode() if isinstance(x, Array) else _withoutUpload(x) for x in operands]
     if None in nodes:
-        known = [node.dtype for node in nodes if node is not None and node.dtype.kind == "f" and not node.weak]
-        floats = floats or max(known, default=SINGLE)
+        floats = floats or widestFloat([node for node in nodes if node is not None and not node.weak])
         labels = labelsSoFar()
-        nodes = [
-            _uploaded(x, floats, labels) if node is None else node for x, node in zip(operands, nodes, strict=True)
-        ]
+        nodes = [node or _uploaded(x, floats, labels) for x, node in zip(operands, nodes, strict=True)]
     return nodes
 
 
-def arraysWithin(data: Any) -> Iterator[Array]:
-    if isinstance(data, Array):
-        yield data
-    elif isinstance(data, list | tuple):
-        for item in data:
-            if not isinstance(item, SCALARS):
-                yield from arraysWithin(item)
+def nodeOf(operand: Any, floats: np.dtype | None = None) -> Node:
+    return nodesOf([operand], floats)[0]
 
 
 def _belongToTrace(operands: Sequence[Any]) -> bool:
@@ -276,8 +232,8 @@ def _withoutUpload(operand: Any) -> Node | None:
     if isinstance(operand, SCALARS):
         return number(operand)
     if isinstance(operand := wrapForeign(operand), GPUArray):
-        return twinOf(operand, leaf(operand))
-    return functions.stack(*nodesOf(operand)) if any(True for _ in arraysWithin(operand)) else None
+        return followedAs(operand, leaf(operand))
+    return functions.stack(*nodesOf(operand)) if instancesIn(operand, Array) else None
 
 
 def _uploaded(operand: Any, floats: np.dtype, labels: list[Any]) -> Node:
@@ -285,10 +241,9 @@ def _uploaded(operand: Any, floats: np.dtype, labels: list[Any]) -> Node:
     if currentTrace.get():
         refuseStandIns("an Array", operand)
     try:
-        values = valuesOf(operand)
+        return leaf(fromHost(operand, floats))
     except ValueError as error:
         raise AutodiffError(f"expected an array of numbers, got {type(operand).__name__}: {error}") from None
-    return leaf(upload(values, floats if values.dtype.kind == "f" else numericType(values.dtype)))
 
 
 def _hostIndex(index: Any) -> structure.Index:
@@ -308,5 +263,5 @@ def _hostIndex(index: Any) -> structure.Index:
     return tuple(parts) if any(part is ... for part in parts) else (*parts, ...)
 
 
-def _namespace() -> Any:
-    return importlib.import_module("puzzle.autodiff.namespace")  # It is built on this file.
+def _counterpart(function: Callable[..., Any]) -> Any:
+    return importlib.import_module("puzzle.autodiff.namespace").counterpart(function)  # It is built on this file.

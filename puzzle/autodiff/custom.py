@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.autodiff.array import Array, arraysWithin
-from puzzle.autodiff.host import deviceOf, floatTypeOf, fromHost, swapped
+from puzzle.autodiff.array import Array
+from puzzle.autodiff.host import deviceOf, swapped
 from puzzle.core.array import GPUArray
 from puzzle.errors import AutodiffError, NoGradientFuncError
-from puzzle.ops.algebra.graph import Node, externalNode, undifferentiable
-from puzzle.ops.algebra.stand_in import refuseStandIns
+from puzzle.ops.algebra.graph import Node, externalNode, fromHost, undifferentiable, widestFloat
+from puzzle.ops.algebra.stand_in import instancesIn, refuseStandIns
 from puzzle.ops.algebra.statistics import Statistics
 
 Maker = Callable[..., Callable[[Any], Any]]
@@ -54,22 +54,21 @@ class CustomOp:
         Statistics.count(self._name, "numpy" if self._kind == "numpy" else None)
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         refuseStandIns(self._name, [*given.values()])
-        keyed = [(key, array) for key, value in given.items() for array in arraysWithin(value)]
+        keyed = [(key, array) for key, value in given.items() for array in instancesIn(value, Array)]
         arrays, inputs = [array for _, array in keyed], [array._asNode() for _, array in keyed]
-        if any(
-            node.isTraced for node in inputs
-        ):  # The makers run later, and must see the host's arrays as they are now.
+        if any(node.isTraced for node in inputs):  # The makers run later, and must see host arrays as they are now.
             copies = {id(value): value.copy() for value in given.values() if isinstance(value, np.ndarray)}
-            args, kwargs = swapped(args, copies), {key: swapped(value, copies) for key, value in kwargs.items()}
-        floats, device = floatTypeOf(arrays), deviceOf(arrays)
+            given = {key: swapped(value, copies) for key, value in given.items()}
+        floats, device = widestFloat(arrays), deviceOf(arrays)
 
         def adopt(result: Any) -> GPUArray:
             return result if isinstance(result, GPUArray) else fromHost(result, floats, device)
 
         def invoke(function: Callable[..., Any], *first: Node) -> Any:
             raw = {id(array): self._raw(node) for array, node in zip(arrays, inputs, strict=True)}
-            options = {key: swapped(value, raw) for key, value in kwargs.items()}
-            return function(*map(self._raw, first), *swapped(args, raw), **options)
+            values = {key: swapped(value, raw) for key, value in given.items()}
+            positional = [values.pop(position) for position in range(len(args))]
+            return function(*map(self._raw, first), *positional, **values)
 
         def vjp(node: Node, gradient: Node, wanted: list[int]) -> Iterable[Node | None]:
             pulled = functools.cache(lambda maker: invoke(maker, node)(self._raw(gradient)))

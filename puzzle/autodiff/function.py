@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.autodiff.advice import Settings
-from puzzle.autodiff.array import Array, nodesOf
+from puzzle.autodiff.array import Array, nodeOf
 from puzzle.core.array import GPUArray, Shape
 from puzzle.core.nesting import arraysIn, mapArrays, pin, unpinned, zerosLike
 from puzzle.errors import AutodiffError
@@ -69,7 +69,7 @@ class Function(Settings):
         given = {var: self._weight(key, kwargs[key], var) for key, var in weights.items() if key in kwargs}
         if len(given) < len(kwargs.keys() & weights.keys()):
             raise AutodiffError(f"Function {self.name}: two of {list(kwargs)} are one tied weight; give it once")
-        own = {var: nodesOf([var.data])[0] for var in weights.values()}
+        own = {var: nodeOf(var.data) for var in weights.values()}
         inputs, _ = self.module._knownColumns().aligned(self.module, "data", _lone(data))
         Statistics.count(self.name)
         return Call(self, mapArrays(self._input, inputs), own | given).outputs()
@@ -84,14 +84,14 @@ class Function(Settings):
         return weights
 
     def _weight(self, key: str, value: Any, var: Variable) -> Node:
-        (node,) = nodesOf([value], var.data.dtype)
+        node = nodeOf(value, var.data.dtype)
         if node.shape != var.data.shape:
             raise AutodiffError(f"Function {self.name}: expected {key} of shape {var.data.shape}, got {node.shape}")
         return astype(node, dtype=var.data.dtype)
 
     def _input(self, value: Any) -> Node:
         dtype = np.dtype(self.module.calctype)
-        (node,) = nodesOf([value], dtype)
+        node = nodeOf(value, dtype)
         return Array(astype(node, dtype=dtype) if node.dtype.kind == "f" else node)._node
 
 

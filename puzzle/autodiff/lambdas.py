@@ -55,7 +55,7 @@ class Lambda(Layer):
     def updateData(self, data: Any) -> None:
         weights, self._shared = {key: var.data for key, var in self.vars.items()}, None
         self._trace = GradientCall(lambda x, variables: self.fn(x, **variables), [data, weights], asFloats=False)
-        if self._trace.isWatched:
+        if self._trace.isEnclosed:
             raise ModuleError(f"{self}: {ENCLOSED}; make it a variable, and pass it through Function")
         self.data = mapArrays(self._output, self._trace.result)
 
@@ -95,7 +95,7 @@ class Lambda(Layer):
         """Once for both halves of backward."""
         versions = [array.version for array in arraysIn(grad)]
         if None in versions or not self._shared or self._shared[0] is not grad or self._shared[1] != versions:
-            self._trace.warnOfDepartures(self.fn)
+            self._trace.warnIfDropped(self.fn)
             self._shared = grad, versions, self._trace.pullBack([leaf(array) for array in arraysIn(grad)])
         return self._shared[2]
 
@@ -138,9 +138,9 @@ class LambdaCost(Cost):
 
     def calcGrad(self, pred: Any, target: Any) -> Any:
         trace = GradientCall(lambda x: self._checked(x, target), [mapArrays(widened, pred)])
-        if trace.isWatched:
+        if trace.isEnclosed:
             raise CostError(f"{self}: {ENCLOSED}; call the function itself instead")
-        trace.warnOfDepartures(self.fn)
+        trace.warnIfDropped(self.fn)
         self._error = trace.result.asgpuarray()
         types = (array.dtype for array in arraysIn(pred))
         return mapArrays(lambda gradient: asType(-gradient.asgpuarray(), next(types)), trace.pullBack()[0])

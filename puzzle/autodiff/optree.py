@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,14 +14,12 @@ from puzzle.core.array import GPUArray, Shape, numericType, overlap, upload, val
 from puzzle.core.devices import Device, currentDevice
 from puzzle.errors import AutodiffError
 from puzzle.gpuarray import zeros
-from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra import elementwise as each
 from puzzle.ops.algebra import functions
-from puzzle.ops.algebra.graph import TABLE, Node, inOrder, leaf, number
-from puzzle.ops.algebra.operators import ElementwiseEquality
+from puzzle.ops.algebra.graph import ElementwiseEquality, Node, inOrder, leaf, number, widestFloat
 from puzzle.ops.algebra.program import Program, assign
 from puzzle.ops.algebra.reverse import gradients
-from puzzle.ops.algebra.structure import astype, matmul
+from puzzle.ops.algebra.structure import astype
 
 __all__ = ["Autodiff", "Backend", "OpTreeNode", "Tensor"]
 
@@ -49,7 +48,7 @@ class OpTreeNode(ElementwiseEquality):
 
     @property
     def T(self) -> OpTreeNode:
-        return self.backend._tree(functions.transpose, self)
+        return self._apply(functions.transpose, self)
 
     def asnumpyarray(self) -> np.ndarray:
         """Compute it, as a NumPy array."""
@@ -59,8 +58,8 @@ class OpTreeNode(ElementwiseEquality):
     def __bool__(self) -> bool:
         raise AutodiffError("a tree has no truth value; compare what asnumpyarray() gives")
 
-    def _operate(self, name: str, *operands: Any) -> OpTreeNode:
-        return self.backend._tree(TABLE[name], *operands)
+    def _apply(self, function: Callable[..., Node], *operands: Any) -> OpTreeNode:
+        return self.backend._tree(function, *operands)
 
 
 class Tensor(OpTreeNode):
@@ -92,7 +91,9 @@ class Tensor(OpTreeNode):
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype})"
 
 
-def _operation(function: Callable[..., Node], arity: int) -> Callable[..., Any]:
+def _operation(what: str | Callable[..., Node], arity: int = 1) -> Callable[..., Any]:
+    function = functions.NUMPY[what] if isinstance(what, str) else what
+
     def method(self: Backend, *args: Any, out: Tensor | None = None) -> OpTreeNode:
         if len(args) - arity not in (0, 1):
             raise AutodiffError(f"expected {arity} operands, and perhaps `out`, got {len(args)} arguments")
@@ -101,13 +102,16 @@ def _operation(function: Callable[..., Node], arity: int) -> Callable[..., Any]:
     return method
 
 
-def _reduction(function: Callable[..., Node]) -> Callable[..., Any]:
+_binary = functools.partial(_operation, arity=2)
+
+
+def _reduction(name: str) -> Callable[..., Any]:
     def method(
         self: Backend, a: Any, axis: int | None = None, out: Tensor | None = None, keepdims: bool = True
     ) -> OpTreeNode:
         if not keepdims:
             raise AutodiffError("a tensor has two axes, so a reduction keeps them")
-        return _delivered(self._tree(lambda x: function(x, axis, keepdims=True), a), out)
+        return _delivered(self._tree(lambda x: functions.NUMPY[name](x, axis, keepdims=True), a), out)
 
     return method
 
@@ -150,25 +154,16 @@ class Backend:
 
     empty, empty_like = zeros, zeros_like
 
-    negative, sqrt, square, exp, log, tanh = (
-        _operation(TABLE[name], 1) for name in ("negative", "sqrt", "square", "exp", "log", "tanh")
-    )
-    add, subtract, multiply, divide, power, maximum, minimum = (
-        _operation(TABLE[name], 2) for name in ("add", "subtract", "multiply", "divide", "power", "maximum", "minimum")
-    )
-    equal, not_equal, less, less_equal = (
-        _operation(TABLE[name], 2) for name in ("equal", "not_equal", "less", "less_equal")
-    )
-    absolute = fabs = _operation(each.absolute, 1)
-    sig, sgn, finite = _operation(each.sigmoid, 1), _operation(each.sign, 1), _operation(each.isfinite, 1)
-    reciprocal = _operation(lambda x: 1 / x, 1)
-    exp2, log2 = _operation(lambda x: each.exp(x * LOG2), 1), _operation(lambda x: each.log(x) / LOG2, 1)
-    sig2, tanh2 = _operation(lambda x: each.sigmoid(x * LOG2), 1), _operation(lambda x: each.tanh(x * LOG2), 1)
-    greater, greater_equal = _operation(lambda a, b: a > b, 2), _operation(lambda a, b: a >= b, 2)
-    true_divide, dot, clip = divide, _operation(matmul, 2), _operation(functions.clip, 3)
-    sum, max, min = map(_reduction, (functions.total, functions.amax, functions.amin))
-    mean, var, std = map(_reduction, (functions.mean, functions.var, functions.std))
-    argmax, argmin = map(_reduction, (functions.argmax, functions.argmin))
+    negative, absolute, sqrt, square, reciprocal = map(_operation, ["negative", "abs", "sqrt", "square", "reciprocal"])
+    exp, exp2, log, log2, sig, tanh = map(_operation, ["exp", "exp2", "log", "log2", "sigmoid", "tanh"])
+    sig2, tanh2 = _operation(lambda x: each.sigmoid(x * LOG2)), _operation(lambda x: each.tanh(x * LOG2))
+    sgn, finite, clip = _operation("sign"), _operation("isfinite"), _operation(functions.clip, 3)
+    add, subtract, multiply, divide, power = map(_binary, ["add", "subtract", "multiply", "divide", "power"])
+    dot, maximum, minimum, equal, not_equal = map(_binary, ["matmul", "maximum", "minimum", "equal", "not_equal"])
+    less, less_equal, greater, greater_equal = map(_binary, ["less", "less_equal", "greater", "greater_equal"])
+    sum, max, min, argmax, argmin = map(_reduction, ["sum", "max", "min", "argmax", "argmin"])
+    mean, var, std = map(_reduction, ["mean", "var", "std"])
+    fabs, true_divide = absolute, divide
 
     def _type(self, dtype: Any) -> np.dtype:
         return numericType(self.default_dtype if dtype is None else np.dtype(dtype))
@@ -182,8 +177,8 @@ class Backend:
         nodes = list(map(self._nodeOf, operands))
         with self.device:
             node = function(*nodes)
-            floats = [x.dtype for x in nodes if x.dtype.kind == "f" and not x.weak]
-            node = node if node.dtype.kind == "f" else astype(node, dtype=max(floats, default=SINGLE))
+            if node.dtype.kind != "f":
+                node = astype(node, dtype=widestFloat(x for x in nodes if not x.weak))
             return OpTreeNode(functions.reshape(node, _asMatrix(node.shape)), self)
 
 

@@ -1,32 +1,26 @@
 """Functions that turn a function into its gradient."""
 
-from __future__ import annotations
-
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from puzzle.autodiff.advice import warnCaller
-from puzzle.autodiff.array import Array, nodesOf
-from puzzle.autodiff.deferral import computePending, fusedGradients
-from puzzle.autodiff.reach import reaches
-from puzzle.autodiff.stand_in import standInFor
+from puzzle.autodiff.advice import MATRIX, isLabelled, reaches, warnCaller
+from puzzle.autodiff.array import Array, nodeOf
+from puzzle.autodiff.unlabelled import Unlabelled
 from puzzle.core.array import GPUArray, numbersIn
 from puzzle.core.console import say
 from puzzle.core.devices import currentDevice
 from puzzle.core.nesting import isNest
 from puzzle.errors import AutodiffError
-from puzzle.kernels.dispatch import HALF
-from puzzle.ops.algebra.graph import Node, Tape, asFloat, departs, inOrder, leaf, recorded, settle
-from puzzle.ops.algebra.program import unaliased
-from puzzle.ops.algebra.reverse import gradients
+from puzzle.kernels.dispatch import DOUBLE, HALF
+from puzzle.ops.algebra.graph import Node, asFloat, inOrder, leaf, recorded
 from puzzle.ops.algebra.structure import astype, identity
+from puzzle.ops.algebra.tape import Tape, dropsGradient
 
-DEPARTED = (
+DROPPED = (
     "an argument has a gradient of zero, as its values are used only by way of asnumpy(), item(), float() or the "
     "like; compute with puzzle.autodiff.numpy, or read them from np.stop_gradient(x) if that is meant"
 )
@@ -55,42 +49,31 @@ class GradientCall:
         keepsResult: bool = True,
         followed: Sequence[Any] = (),
     ) -> None:
-        self._departures = list[Node]()
-        self._tape, self._twinTape = (Tape(computePending, self._departures) for _ in range(2))
-        self._sources, self._twins, self._asFloats = list[Node](), list[Node | None](), asFloats
-        self._twinTape.twins = {id(array): self._twinFor(array) for array in followed}
+        self._dropped, self._outputs = list[Node](), list[Node]()
+        self._tape, self._followingTape = Tape(self._dropped), Tape(self._dropped)
+        self._followingTape.followed = {id(array): self._followed(array) for array in followed}
+        self._sources: dict[Node, Node | None] = {}  # Each stand-in's node, and that of the array if it is followed.
         with self._tape:
-            self._arguments = [mapLeaves(lambda x: self._watched(x, function), argument) for argument in arguments]
-            with self._twinTape if followed else contextlib.nullcontext():
-                result = function(*self._arguments)
+            self._arguments = [mapLeaves(lambda x: self._standIn(x, function, asFloats), nest) for nest in arguments]
+            with self._followingTape:
+                # It gets lists and dicts of its own, which it may change.
+                result = function(*[mapLeaves(lambda x: x, nest) for nest in self._arguments])
                 if result is None:
-                    raise AutodiffError(
-                        f"{getattr(function, '__name__', function)} returned None, which has no gradient"
-                    )
-                self._outputs = list[Node]()
+                    name = getattr(function, "__name__", function)
+                    raise AutodiffError(f"{name} returned None, which has no gradient")
                 result = mapLeaves(lambda output: self._noted(output, keepsResult), result)
                 if not keepsResult:
                     result = {}  # The tape computes whatever is still held when it ends.
-        self.result = mapLeaves(lambda array: Array(_released(array._node)), result)
+        # Without their history, unless an outer differentiation needs that.
+        self.result = mapLeaves(lambda x: Array(x._node if x._node.isTraced else leaf(x._node.value)), result)
 
-    @property
-    def isWatched(self) -> bool:
-        """Whether a differentiation around this one needs its results."""
-        return departs(*self._outputs)
-
-    def __deepcopy__(self, memo: Any) -> GradientCall:
+    def __deepcopy__(self, memo: Any) -> Self:
         return self  # Nothing in it changes.
 
-    def pullBack(self, seeds: Sequence[Node | None] | None = None) -> list[Any]:
-        """For each argument, the gradient of the sum of the results, each times its seed."""
-        with self._outputs[0].value.device if self._outputs else currentDevice():
-            seeds = seeds or [None] * len(self._outputs)
-            found = self._gradients(seeds, self._sources, self._tape)
-            if twins := self._twinsThatCount():
-                for place, node in zip(twins, self._gradients(seeds, [*twins.values()], self._twinTape), strict=True):
-                    found[place] = node
-        nodes = iter(found)
-        return [mapLeaves(lambda _: Array(next(nodes)), argument) for argument in self._arguments]
+    @property
+    def isEnclosed(self) -> bool:
+        """Whether a differentiation around this one needs its results."""
+        return dropsGradient(*self._outputs)
 
     @property
     def hasHalves(self) -> bool:
@@ -98,53 +81,57 @@ class GradientCall:
 
     @property
     def isConstant(self) -> bool:
-        return not any(tape in node.tapes for node in self._outputs for tape in (self._tape, self._twinTape))
+        return not any(map(self._isOnTape, self._outputs))
 
-    def warnOfDepartures(self, function: Any) -> None:
+    def pullBack(self, seeds: Sequence[Node | None] | None = None) -> list[Any]:
+        """For each argument, the gradient of the sum of the results, each times its seed."""
+        seeds, sources = seeds or [None] * len(self._outputs), list(self._sources)
+        with self._outputs[0].value.device if self._outputs else currentDevice():
+            found = dict(zip(sources, self._tape.gradients(self._outputs, seeds, sources), strict=True))
+            if instead := self._readFromElsewhere():
+                shares = self._followingTape.gradients(self._outputs, seeds, list(instead.values()))
+                found.update(zip(instead, shares, strict=True))
+        nodes = iter(found.values())
+        return [mapLeaves(lambda _: Array(next(nodes)), argument) for argument in self._arguments]
+
+    def warnIfDropped(self, function: Any) -> None:
         """If an argument's values were read, but only by ways that no gradient follows."""
-        if self._departures:
-            used, read = self._historyOf(self._outputs), self._historyOf(self._departures)
-            twins = dict(zip(self._sources, self._twins, strict=True))
+        if self._dropped:
+            used, read = (set(inOrder(ends, self._isOnTape)) for ends in (self._outputs, self._dropped))
             for argument in self._arguments:
-                nodes = {x for array in _leavesOf(argument) for x in (array._node, twins.get(array._node))}
+                nodes = {x for array in _leavesOf(argument) for x in (array._node, self._sources.get(array._node))}
                 if nodes & read and not nodes & used:
-                    warnCaller(DEPARTED, function)
+                    warnCaller(DROPPED, function)
 
-    def _historyOf(self, ends: Sequence[Node]) -> set[Node]:
-        return set(inOrder(ends, lambda node: self._tape in node.tapes or self._twinTape in node.tapes))
+    def _isOnTape(self, node: Node) -> bool:
+        return self._tape in node.tapes or self._followingTape in node.tapes
 
-    def _twinsThatCount(self) -> dict[int, Node]:
-        """By its place among the sources, each that is used while its stand-in is not."""
-        if not any(self._twinTape in node.tapes for node in self._outputs):
+    def _readFromElsewhere(self) -> dict[Node, Node]:
+        """For each stand-in that is not used while its array is, the node of that."""
+        if not any(self._followingTape in node.tapes for node in self._outputs):
             return {}
-        used, pairs = self._historyOf(self._outputs), enumerate(zip(self._sources, self._twins, strict=True))
-        return {place: twin for place, (source, twin) in pairs if twin and twin in used and source not in used}
+        used = set(inOrder(self._outputs, self._isOnTape))
+        return {source: node for source, node in self._sources.items() if node and node in used and source not in used}
 
-    def _gradients(self, seeds: Sequence[Node | None], sources: list[Node], tape: Tape) -> list[Node]:
-        if (values := fusedGradients(self._outputs, seeds, sources, tape)) is not None:
-            return list(map(leaf, values))
-        settle(inOrder(self._outputs, lambda node: tape in node.tapes))
-        nodes = gradients(self._outputs, seeds, sources, tape)
-        values = unaliased([node.array() for node in nodes], [seed.value for seed in seeds if seed is not None])
-        return [node if node.isTraced else leaf(value) for node, value in zip(nodes, values, strict=True)]
+    def _followed(self, array: Array | GPUArray) -> Node:
+        node = nodeOf(array)
+        node = recorded(node.array(), identity, [node])
+        node.tapes += (self._followingTape,)
+        return node
 
-    def _twinFor(self, array: Any) -> Node:
-        (node,) = nodesOf([array])
-        twin = recorded(leaf(node.array()), identity, [node], {})
-        twin.tapes += (self._twinTape,)
-        return twin
-
-    def _watched(self, argument: Any, function: Any) -> Array:
-        (node,) = nodesOf([argument])
-        node = Array(astype(node, dtype=asFloat(node.dtype)) if self._asFloats else node)._node
+    def _standIn(self, argument: Any, function: Any, asFloats: bool) -> Array:
+        node = nodeOf(argument)
+        node = Array(astype(node, dtype=asFloat(node.dtype)) if asFloats else node)._node
         source = identity(node)  # A node of its own, which tells this use of the array from any other.
-        source.tapes += (self._tape,) * (source.dtype.kind == "f")
-        self._sources.append(source)
-        self._twins.append(self._twinTape.twins.get(id(argument)))
-        return standInFor(argument, source, function)
+        if source.dtype.kind == "f":
+            source.tapes += (self._tape,)
+        self._sources[source] = self._followingTape.followed.get(id(argument))
+        if isinstance(argument, np.matrix):
+            warnCaller(MATRIX, function)
+        return Unlabelled(source, argument, function) if isLabelled(argument) else Array(source)
 
     def _noted(self, output: Any, isKept: bool) -> Array:
-        array = Array(nodesOf([output])[0])
+        array = Array(output)
         if isKept or not array._node.pending:
             array._node.current()
         self._outputs.append(array._node)
@@ -177,7 +164,7 @@ def _differentiated(func: Callable[..., Any], argnum: int | Sequence[int], keeps
         call = GradientCall(ofChosen, arguments, keepsResult=keepsResult, followed=list(filter(_canBeFollowed, held)))
         found = dict(zip(chosen, call.pullBack(), strict=True))
 
-        call.warnOfDepartures(func)
+        call.warnIfDropped(func)
         if call.isConstant and reaches(func, (x for x in held if isinstance(x, np.ndarray) or x.dtype.kind != "f")):
             warnCaller(UNFOLLOWED, func)
         if call.hasHalves and not all(np.isfinite(x._values()._forReading()).all() for x in _leavesOf(found)):
@@ -192,7 +179,7 @@ def _canBeFollowed(array: Any) -> bool:
     """What an outer differentiation traces is a constant to this one."""
     if isinstance(array, np.ndarray) or array.dtype.kind != "f":
         return False
-    return not (isinstance(array, Array) and array._node.isGuarded)
+    return not (isinstance(array, Array) and array._node.needsGradient)
 
 
 def grad(func: Callable[..., Any], argnum: int | Sequence[int] = 0) -> Callable[..., Any]:
@@ -222,7 +209,7 @@ def quick_grad_check(
 
     def at(step: float) -> Any:
         moved = (np.asarray(x + step / length * direction) for x, direction in zip(starts, directions, strict=True))
-        return mapLeaves(lambda _: Array(nodesOf([next(moved)], np.dtype(np.float64))[0]), arg)
+        return mapLeaves(lambda _: Array(nodeOf(next(moved), DOUBLE)), arg)
 
     def total(step: float) -> float:
         return float(sum(np.asarray(output, np.float64).sum() for output in _leavesOf(fun(at(step)))))
@@ -250,8 +237,3 @@ def _leavesOf(data: Any) -> list[Any]:
     leaves: list[Any] = []
     mapLeaves(leaves.append, data)
     return leaves
-
-
-def _released(node: Node) -> Node:
-    """Without its history, unless an outer differentiation needs that."""
-    return node if node.isTraced else leaf(node.value)

@@ -2,54 +2,43 @@
 
 import itertools
 
-from puzzle.ops.algebra.expression import NUMBER, Expression
-from puzzle.ops.algebra.program import isPointwise, stretchesOf
-from puzzle.ops.algebra.recipe import Term
+from puzzle.ops.algebra.expression import Expression
+from puzzle.ops.algebra.recipe import NUMBER, Term
+from puzzle.ops.schedule import stretchesOf
 from puzzle.plan.fuse import Step
 
 
 def chained(steps: list[Step], live: frozenset[int]) -> list[Step]:
     """A joined step stands where the last of its members did."""
-    links = {place for place, step in enumerate(steps) if _isLink(step)}
+    links = {n for n, step in enumerate(steps) if type(step.op) is Expression and step.op.recipe[-1][0].formula}
     if not links:
         return steps
     makers = {slot: place for place, step in enumerate(steps) for slot in step.results}
     # Another kind of op may write to an array that is given, as batch norm does, so no reader of one moves past it.
     barriers = list(itertools.accumulate(place not in links for place in range(len(steps))))
+    movable = {n for n in links if all(slot in makers or term == NUMBER for slot, term in _given(steps[n]))}
 
     def mayJoin(place: int, end: int) -> bool:
-        return {place, end} <= links and (barriers[place] == barriers[end] or _readsOnly(steps[place], makers))
+        return {place, end} <= links and (barriers[place] == barriers[end] or place in movable)
 
     inputs = [[makers[slot] for slot in step.operands if slot in makers] for step in steps]
-    stretches = stretchesOf(range(len(steps)), inputs.__getitem__, {makers[x] for x in live if x in makers}, mayJoin)
-    return [_joined([steps[n] for n in stretches[end]]) if end in links else steps[end] for end in sorted(stretches)]
+    stretches = stretchesOf(range(len(steps)), inputs.__getitem__, set(map(makers.get, live)), mayJoin)
+    return [_joined([steps[n] for n in places]) if places[-1] in links else steps[places[0]] for places in stretches]
 
 
-def _isLink(step: Step) -> bool:
-    return type(step.op) is Expression and isPointwise(step.op.recipe[-1][0])
-
-
-def _readsOnly(step: Step, slots: dict[int, int]) -> bool:
-    """Numbers aside."""
-    given = [term for term in step.op.recipe if term[0] is None]
-    return all(slot in slots or term == NUMBER for slot, term in zip(step.operands, given, strict=True))
+def _given(step: Step) -> list[tuple[int, Term]]:
+    return list(zip(step.operands, step.op.recipe, strict=False))
 
 
 def _joined(members: list[Step]) -> Step:
-    recipe: list[Term] = []
-    places: dict[int, int] = {}  # In the recipe, of each slot.
-    operands: list[int] = []
+    made = {step.results[0] for step in members}
+    given = {slot: term for step in members for slot, term in _given(step) if slot not in made}
+    recipe, places = list(given.values()), {slot: place for place, slot in enumerate(given)}
     for step in members:
-        slots, own = iter(step.operands), list[int]()
-        for make, attrs, inputs in step.op.recipe:
-            if make is None and (slot := next(slots)) in places:
-                own.append(places[slot])
-                continue
-            if make is None:
-                places[slot] = len(recipe)
-                operands.append(slot)
+        own = [places[slot] for slot in step.operands]  # Where each of the step's terms is in the joined recipe.
+        for make, attrs, inputs in step.op.recipe[len(own) :]:
             own.append(len(recipe))
             recipe.append((make, attrs, tuple(own[n] for n in inputs)))
         places[step.results[0]] = own[-1]
-    last, stoodFor = members[-1], tuple(place for step in members for place in step.members)
-    return Step(Expression(tuple(recipe)), tuple(operands), last.results, last.dtype, stoodFor)
+    stoodFor = tuple(place for step in members for place in step.members)
+    return members[-1]._replace(op=Expression(tuple(recipe)), operands=tuple(given), members=stoodFor)

@@ -25,7 +25,7 @@ from puzzle.autodiff import (
 )
 from puzzle.autodiff.numpy import random
 from puzzle.errors import PuzzleError
-from puzzle.ops.algebra import recipe
+from puzzle.ops.algebra import program
 from puzzle.ops.algebra.statistics import Statistics
 from tests.helpers import assertClose, numericGradient
 
@@ -74,6 +74,16 @@ def test_nested_arguments_give_nested_gradients():
     found = grad(lambda p: p["w"][0] @ p["w"][1] + p["b"])({"w": (np.ones(2), numpy.arange(2)), "b": 0})
 
     assert ([part.tolist() for part in found["w"]], found["b"].item()) == ([[0, 1], [1, 1]], 1)
+
+
+def test_a_function_may_change_the_lists_and_dicts_that_it_is_given():
+    def loss(params):
+        params["scaled"] = 3 * params.pop("first")
+        return params["scaled"] + 5 * params["rest"].pop()
+
+    found = grad(loss)({"first": np.ones(()), "rest": [np.ones(()), np.ones(())]})
+
+    assert found == {"first": 3, "rest": [0, 5]}
 
 
 def test_control_flow_follows_the_values():
@@ -164,14 +174,14 @@ def test_a_fused_reverse_pass_is_kept_by_form_and_follows_every_value(rng):
     def loss(x, gains, unused, k):
         return np.sum(np.tanh(x * gains) ** 2 * k, axis=0), np.max(x, axis=1), x + np.where(x > k, x, 0.5)
 
-    recipe._programOf.cache_clear()
+    program._programOf.cache_clear()
     made = []
     for k in (2, 2, -0.5):
         x, gains = rng.normal(size=(200, 200)).astype("f"), rng.normal(size=200).astype("f")
         fused, plain = (grad(loss, [0, 1, 2])(np.array(x, code), np.array(gains, code), 1, k) for code in "fd")
         for ours, theirs in zip(fused, plain, strict=True):
             assertClose(ours.asnumpy(), theirs.asnumpy())
-        made.append(recipe._programOf.cache_info().misses)
+        made.append(program._programOf.cache_info().misses)
 
     assert 0 < made[0] == made[1] < made[2]
 

@@ -204,7 +204,7 @@ def test_any_slice_of_any_layout(index, layout, rng):
     assert_allclose(grad(lambda x: x[index] ** 2)(laidOut(x, layout)).asnumpy(), expected)
 
 
-FUSABLE = [name for name, op in TABLE.items() if getattr(op, "formula", None)]
+FUSABLE = [name for name, op in TABLE.items() if op.formula and name != "astype"]
 
 
 @pytest.mark.parametrize("dtype", [numpy.float32, numpy.float16])

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.autodiff.advice import Settings
+from puzzle.autodiff.advice import Settings, checkLabels
 from puzzle.autodiff.array import Array
 from puzzle.autodiff.context import Context
-from puzzle.autodiff.foreign import checkLabels
 from puzzle.autodiff.symbolic.ndarray import NDArray
 from puzzle.autodiff.symbolic.nodes import Instance, Node, Parameter, upstream
 from puzzle.core.array import GPUArray, Shape, numbersIn, upload
@@ -71,7 +70,7 @@ class Executor(Settings):
         return Program(Instance(leaves).of(self.eval_node_list)), leaves
 
     def _values(self, node: Node, value: Any) -> Any:
-        value = value._leaving("a feed", "stop_gradient") if isinstance(value, Array) else value
+        value = value._untraced("a feed") if isinstance(value, Array) else value
         return value if isinstance(value, GPUArray) else numbersIn(f"Executor: {node}", value, AutodiffError)
 
     def _placed(self, values: Any, dtype: np.dtype) -> GPUArray:

@@ -30,7 +30,7 @@ __all__ = [
     "softmax_cross_entropy",
 ]
 
-LEAVING = "an argument of gpu_op", "stop_gradient"
+ARGUMENT = "an argument of gpu_op"
 
 
 def _into(function: Callable[..., Node], doc: str) -> Callable[..., None]:
@@ -39,11 +39,11 @@ def _into(function: Callable[..., Node], doc: str) -> Callable[..., None]:
         if not isinstance(out, Array):
             raise AutodiffError(f"expected an array of `ndarray` to write to, got {type(out).__name__}")
         result = function(
-            *(leaf(x._leaving(*LEAVING), lazy=True) if isinstance(x, Array) else number(x) for x in operands)
+            *(leaf(x._untraced(ARGUMENT), lazy=True) if isinstance(x, Array) else number(x) for x in operands)
         )
         if result.shape != out.shape:
             raise AutodiffError(f"the result has shape {result.shape}, but the array to write to has {out.shape}")
-        assign(out._leaving(*LEAVING), result)
+        assign(out._untraced(ARGUMENT), result)
 
     operation.__doc__ = doc
     return operation
@@ -77,6 +77,4 @@ relu = _into(functions.relu, "(x, out)")
 relu_gradient = _into(lambda x, g: each.where(x > 0, g, 0), "(x, g, out): g where x is positive, else 0.")
 reduce_sum_axis_zero = _into(lambda x: functions.total(x, 0), "(x, out)")
 softmax = _into(functions.softmax, "(x, out): of each row.")
-softmax_cross_entropy = _into(
-    lambda *pair: functions.ravel(functions.softmaxCrossEntropy(*pair)), "(logits, targets, out): the mean, as (1,)."
-)
+softmax_cross_entropy = _into(functions.softmaxCrossEntropy, "(logits, targets, out): the mean, as (1,).")

@@ -23,7 +23,7 @@ class NDArray(Array):
     def copyto(self, target: "NDArray | Context") -> "NDArray":
         """Into another array of the same shape, or into a new one on a device. Returns that array."""
         target = empty(self.shape, target) if isinstance(target, Context) else target
-        target.asgpuarray().set(self._leaving("a copy", "stop_gradient"))
+        target.asgpuarray().set(self._untraced("a copy"))
         return target
 
 

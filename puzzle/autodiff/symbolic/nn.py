@@ -34,9 +34,7 @@ def softmax(node: Node) -> Node:
 
 def softmax_cross_entropy_with_logits(logits: Node, targets: Node) -> Node:
     """The mean over the rows of -sum(targets * log softmax(logits)), with shape (1,)."""
-    return derived(
-        "cross entropy", lambda *pair: functions.ravel(functions.softmaxCrossEntropy(*pair)), logits, targets
-    )
+    return derived("cross entropy", functions.softmaxCrossEntropy, logits, targets)
 
 
 def conv2d(input: Node, filter: Node, bias: Node, strides: Any = (1, 1), padding: Any = (0, 0)) -> Node:
@@ -44,7 +42,7 @@ def conv2d(input: Node, filter: Node, bias: Node, strides: Any = (1, 1), padding
     stride, pad = perAxis("conv2d", "strides", strides, 2), perAxis("conv2d", "padding", padding, 2, least=0)
 
     def build(x: graph.Node, w: graph.Node, b: graph.Node) -> Any:
-        if w.ndim != 4 or np.prod(b.shape) != w.shape[0]:
+        if w.ndim != 4 or b.size != w.shape[0]:
             raise AutodiffError(
                 f"conv2d: expected filters (K, C, rows, columns) and K biases, got {w.shape}, {b.shape}"
             )

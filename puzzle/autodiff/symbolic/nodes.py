@@ -13,12 +13,11 @@ from puzzle.autodiff.array import Array
 from puzzle.core.array import GPUArray, Shape, upload, valuesOf
 from puzzle.errors import AutodiffError, NoGradientFuncError
 from puzzle.ops.algebra import elementwise, functions, graph, reverse, structure
-from puzzle.ops.algebra.operators import Arithmetic
 
 _serials = itertools.count()
 
 
-class Node(Arithmetic):
+class Node(graph.Arithmetic):
     """A value in a graph. Nodes take `+ - * / **` with each other and with numbers, and broadcast as in NumPy."""
 
     __array_ufunc__ = None  # A NumPy number on the left then defers to our operators.
@@ -31,12 +30,12 @@ class Node(Arithmetic):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
-    def _operate(self, name: str, *operands: Any) -> Node:
+    def _apply(self, row: graph.Row, *operands: Any) -> Node:
         def build(*inputs: graph.Node) -> graph.Node:
-            result = graph.TABLE[name](*inputs)  # A comparison gives 0 and 1.
+            result = row(*inputs)  # A comparison gives 0 and 1.
             return structure.astype(result, dtype=graph.asFloat(graph.promoted(*inputs)))
 
-        return derived(name, build, *operands)
+        return derived(row.name, build, *operands)
 
     def __iter__(self) -> NoReturn:
         raise AutodiffError(f"expected a list of nodes, got {self} alone")

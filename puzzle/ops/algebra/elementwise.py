@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from puzzle import kernels
-from puzzle.core.array import GPUArray, Shape, allocate, readable, wrap
+from puzzle.core.array import GPUArray, allocate, readable, wrap
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.core.storage import Storage
 from puzzle.kernels import formula as formulas
 from puzzle.kernels.broadcast import repeatTo
-from puzzle.kernels.dispatch import DOUBLE, SINGLE
-from puzzle.ops.algebra.graph import BOOL, TABLE, Form, Node, Row, areWatchable, asFloat, constant, promoted, rules
+from puzzle.kernels.dispatch import HALF, SINGLE
+from puzzle.ops.algebra.graph import BOOL, TABLE, Form, Node, Row, Rule, asFloat, constant, promoted, vjpOf
+from puzzle.ops.algebra.recipe import GIVEN, Recipe
 from puzzle.ops.algebra.statistics import Statistics
 
 FEWEST_POOLED = 1 << 13
@@ -24,7 +25,7 @@ FEWEST_FOR_ARITHMETIC = 1 << 18  # A kernel gains on plain arithmetic only by it
 
 
 class Elementwise(Row):
-    """`kernel` takes the device's own arrays. `formula` is the same for fused kernels, where they can express it.
+    """`portable` takes the device's own arrays. `formula` is the same for fused kernels, where they can express it.
 
     The operands are brought to one type, which `needsFloats` may widen. A `condition` comes before them.
     """
@@ -34,46 +35,40 @@ class Elementwise(Row):
         name: str,
         portable: Callable[..., Any],
         formula: Callable[..., Any] | None,
-        *perInput: Callable[..., Node | None] | None,
+        *rules: Rule,
         needsFloats: bool = False,
         givesTruth: bool = False,
         condition: bool = False,
     ) -> None:
-        super().__init__(name, self._form, portable, rules(*perInput))
-        self.formula = formula
+        super().__init__(name, self._form, portable, vjpOf(rules), formula=formula)
+        self.arity: int = getattr(portable, "nin", len(rules))
+        self._alone: Recipe = (*[GIVEN] * self.arity, (self, (), tuple(range(self.arity))))
         self._needsFloats, self._givesTruth, self._conditions = needsFloats, givesTruth, int(condition)
         self._fewest = FEWEST_FOR_A_KERNEL if needsFloats and name != "divide" else FEWEST_FOR_ARITHMETIC
         TABLE[name] = self
 
-    def canWait(self, inputs: Sequence[Node], shape: Shape, dtype: np.dtype) -> bool:
-        if math.prod(shape) < FEWEST_FOR_A_KERNEL or dtype != SINGLE or self.formula is None:
-            return math.prod(shape) == 1 and super().canWait(inputs, shape, dtype)
-        return areWatchable(inputs, "fb")
-
-    def compute(
-        self, inputs: Sequence[Node], values: list[Any], attrs: dict[str, Any], shape: Shape, dtype: np.dtype
-    ) -> Any:
+    def compute(self, node: Node, values: list[Any]) -> Any:
         Statistics.count(self.name)
-        device, size, arrays = currentDevice(), math.prod(shape), [x for x in values if isinstance(x, GPUArray)]
-        if (device is not CPU or size >= self._fewest) and self._suitsKernel(arrays, shape, dtype):
-            return _kernelOf(self, len(values))(*values)
+        device, arrays = currentDevice(), [x for x in values if isinstance(x, GPUArray)]
+        if (device is not CPU or node.size >= self._fewest) and self._suitsKernel(arrays, node):
+            return kernelOf(self._alone)(*values)
 
-        working = self._workingType(inputs) if self._givesTruth else dtype
+        working = self._workingType(node.inputs) if self._givesTruth else node.dtype
         types = [BOOL] * self._conditions + [working] * len(values)
         with np.errstate(all="ignore"):
             operands = [
                 readable(x).astype(kind, copy=False) if isinstance(x, GPUArray) else kind.type(x)
                 for x, kind in zip(values, types, strict=False)
             ]
-            if arrays and device is CPU and size >= FEWEST_POOLED and isinstance(self.kernel, np.ufunc):
-                out = allocate(shape, dtype)  # NumPy's own would fault in fresh pages.
+            if arrays and device is CPU and node.size >= FEWEST_POOLED and isinstance(self.kernel, np.ufunc):
+                out = allocate(node.shape, node.dtype)  # NumPy's own would fault in fresh pages.
                 self.kernel(*operands, out=readable(out))
                 return out
             result = self.kernel(*operands)
         if not arrays:
             return result.item()
         array = wrap(np.asarray(result) if device is CPU else result, Storage(device))
-        return array if array.shape == shape else repeatTo(array, shape)
+        return array if array.shape == node.shape else repeatTo(array, node.shape)
 
     def _form(self, *inputs: Node) -> Form:
         model = inputs[-1] if inputs[0].weak else inputs[0]
@@ -93,18 +88,27 @@ class Elementwise(Row):
         dtype = promoted(*inputs[self._conditions :])
         return asFloat(dtype) if self._needsFloats else dtype
 
-    def _suitsKernel(self, arrays: list[GPUArray], shape: Shape, dtype: np.dtype) -> bool:
-        fits = all(x.shape == shape and x.dtype in (dtype, BOOL) for x in arrays) and dtype in [x.dtype for x in arrays]
-        return fits and self.formula is not None and dtype.kind == "f" and dtype != DOUBLE
+    def _suitsKernel(self, arrays: list[GPUArray], node: Node) -> bool:
+        fits = {x.shape for x in arrays} == {node.shape} and {x.dtype for x in arrays} - {BOOL} == {node.dtype}
+        return fits and self.formula is not None and node.dtype in (HALF, SINGLE)
 
 
-@functools.cache
-def _kernelOf(op: Elementwise, arity: int) -> Any:
-    assert op.formula is not None
-    return kernels.elementwise(formulas.keepingDenormals(formulas.withArity(op.formula, arity)))
+@functools.lru_cache(maxsize=1024)
+def kernelOf(stretch: Recipe) -> Callable[..., GPUArray]:
+    """One loop for rows that have formulas."""
+    steps: list[Any] = [term for term in stretch if term[0] is not None]
+
+    def formula(*arguments: Any) -> Any:
+        values = list(arguments)
+        for row, _, inputs in steps:
+            values.append(row.formula(*(values[n] for n in inputs)))
+        return values[-1]
+
+    return kernels.elementwise(formulas.keepingDenormals(formulas.withArity(formula, len(stretch) - len(steps))))
 
 
-def _same(g: Node, *_: Node) -> Node:
+def unchanged(g: Node, *inputs: Node, **attrs: Any) -> Node:
+    """The rule that passes the gradient on. The reverse pass fits its shape and type to the input."""
     return g
 
 
@@ -148,13 +152,13 @@ def _simplerPower(base: Node, exponent: Node) -> Node | None:
     return None
 
 
-add = Elementwise("add", np.add, operator.add, _same, _same)
-subtract = Elementwise("subtract", np.subtract, operator.sub, _same, lambda g, y, a, b: -g)
+add = Elementwise("add", np.add, operator.add, unchanged, unchanged)
+subtract = Elementwise("subtract", np.subtract, operator.sub, unchanged, lambda g, y, a, b: -g)
 multiply = Elementwise("multiply", np.multiply, operator.mul, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
 divide = Elementwise(
     "divide", np.divide, operator.truediv, lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * y) / b, needsFloats=True
 )
-mod = Elementwise("mod", np.mod, None, _same, lambda g, y, a, b: -(g * floor_divide(a, b)))
+mod = Elementwise("mod", np.mod, None, unchanged, lambda g, y, a, b: -(g * floor_divide(a, b)))
 power = Elementwise("power", np.power, formulas.power, _byBase, _byExponent)
 power.shortcut = _simplerPower
 negative = Elementwise("negative", np.negative, operator.neg, lambda g, y, x: -g)
@@ -179,15 +183,8 @@ atMost = Elementwise("at_most", np.minimum, kernels.minimum, _ifNotAbove, _ifNot
 _ifAbove, _ifBelow = _halvedOnTies(_ifNotBelow), _halvedOnTies(_ifNotAbove)
 maximum = Elementwise("maximum", np.maximum, kernels.maximum, _ifAbove, _ifBelow)
 minimum = Elementwise("minimum", np.minimum, kernels.minimum, _ifBelow, _ifAbove)
-where: Row = Elementwise(
-    "where",
-    np.where,
-    kernels.where,
-    None,
-    lambda g, y, chosen, a, b: where(chosen, g, 0),
-    lambda g, y, chosen, a, b: where(chosen, 0, g),
-    condition=True,
-)
+_ifChosen, _ifNotChosen = lambda g, y, chosen, a, b: where(chosen, g, 0), lambda g, y, chosen, a, b: where(chosen, 0, g)
+where: Row = Elementwise("where", np.where, kernels.where, None, _ifChosen, _ifNotChosen, condition=True)
 
 # These are constant almost everywhere, so their gradient is zero.
 sign: Row = Elementwise("sign", np.sign, formulas.sign)

@@ -14,7 +14,7 @@ from puzzle.kernels.dispatch import DOUBLE
 from puzzle.kernels.softmax import softmax as softmaxKernel
 from puzzle.ops.algebra import elementwise as each
 from puzzle.ops.algebra import structure
-from puzzle.ops.algebra.graph import Node, Row, asFloat, define, promoted, rules
+from puzzle.ops.algebra.graph import TABLE, Form, Node, Row, asFloat, define, leaf, promoted
 from puzzle.ops.algebra.structure import astype, matmul, stopGradient
 
 Axes = int | Iterable[int] | None
@@ -26,8 +26,8 @@ def asShape(sizes: int | Iterable[int]) -> Shape:
 
 def reshape(a: Node, shape: int | Iterable[int]) -> Node:
     sizes = asShape(shape)
-    if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and math.prod(a.shape) % known == 0:
-        sizes = tuple(math.prod(a.shape) // known if size == -1 else size for size in sizes)
+    if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and a.size % known == 0:
+        sizes = tuple(a.size // known if size == -1 else size for size in sizes)
     if min(sizes, default=0) < 0:
         raise AutodiffError(f"reshape cannot take {a.shape}: it does not divide into {sizes}")
     return structure.reshape(a, shape=sizes)
@@ -109,7 +109,7 @@ def relu(x: Node) -> Node:
     return each.where(x <= 0, 0, x)
 
 
-def rounded(a: Node, decimals: int = 0) -> Node:
+def around(a: Node, decimals: int = 0) -> Node:
     if a.dtype.kind != "f" and decimals >= 0:
         return structure.copy(a)
     return astype(each.rint(astype(a, dtype=DOUBLE) * 10.0**decimals) / 10.0**decimals, dtype=a.dtype)
@@ -142,7 +142,7 @@ def mean(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
 
 def var(a: Node, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Node:
     wide = _widened(a)
-    if math.prod(a.shape):
+    if a.size:
         wide = wide - _peak(wide, axis)  # The mean of a constant may be rounded, but that of zeros is not.
     spread = _averaged(each.square(wide - mean(wide, axis, keepdims=True)), axis, keepdims, ddof)
     return astype(spread, dtype=asFloat(a.dtype))
@@ -169,24 +169,21 @@ def softmax(x: Node, axis: Axes = -1) -> Node:
 
 
 def softmaxCrossEntropy(logits: Node, targets: Node) -> Node:
-    """The mean over the rows."""
+    """The mean over the rows, with shape (1,)."""
     if logits.ndim != 2 or targets.shape != logits.shape:
         raise AutodiffError(f"expected logits and targets of one shape (N, C), got {logits.shape} and {targets.shape}")
     shifted = logits - _peak(logits, 1)
-    return mean(total(targets * (logsumexp(shifted, 1, keepdims=True) - shifted), 1))
+    return mean(total(targets * (logsumexp(shifted, 1, keepdims=True) - shifted), 1), keepdims=True)
 
 
-def _headForm(x: Node, targets: Node) -> tuple[Shape, np.dtype]:
+def _headForm(x: Node, targets: Node) -> Form:
     if x.ndim != 2 or targets.shape != x.shape:
         raise ValueError("expected scores and one-hot targets of one shape (N, C)")
     return x.shape, x.dtype
 
 
 _head = define(
-    "softmax_output",
-    _headForm,
-    lambda x, targets: softmaxKernel(x),
-    rules(lambda g, y, x, targets: (softmax(x) - targets) / x.shape[0]),
+    "softmax_output", _headForm, lambda x, t: softmaxKernel(x), lambda g, y, x, t: (softmax(x) - t) / x.shape[0]
 )
 
 
@@ -195,6 +192,12 @@ def softmax_output(x: Node, targets: Node) -> Node:
     mean cross-entropy against one-hot `targets`.
     """
     return _head(astype(x, dtype=asFloat(x.dtype)), targets)
+
+
+def stop_gradient(x: Node) -> Node:
+    """The same values as a constant, which may become a `float` or a NumPy array."""
+    constant = stopGradient(x)
+    return constant if constant.lazy else leaf(constant.array())
 
 
 def _axes(a: Node, axis: Axes) -> Shape:
@@ -219,3 +222,33 @@ def _peak(a: Node, axis: Any) -> Node:
     """What to subtract first, where the result does not depend on it. So it takes no gradient."""
     peak = stopGradient(astype(amax(a, axis, keepdims=True), dtype=asFloat(a.dtype)))
     return each.where(each.isfinite(peak), peak, 0)
+
+
+# What `puzzle.autodiff.numpy` differentiates. Each elementwise row that has a name of NumPy's is among them.
+NUMPY: dict[str, Callable[..., Node]] = {
+    **{name: row for name, row in TABLE.items() if isinstance(row, each.Elementwise) and name in np.__all__},
+    **{f.__name__: f for f in (reshape, ravel, transpose, swapaxes, expand_dims, squeeze, broadcast_to, dot, outer)},
+    **{f.__name__: f for f in (concatenate, stack, vstack, hstack, append, around, mean, var, std)},
+    **{f.__name__: f for f in (relu, logsumexp, softmax, softmax_output, stop_gradient)},
+    "sum": total,
+    "max": amax,
+    "amax": amax,
+    "min": amin,
+    "amin": amin,
+    "argmax": argmax,
+    "argmin": argmin,
+    "absolute": each.absolute,
+    "true_divide": each.divide,
+    "pow": each.power,
+    "remainder": each.mod,
+    "sigmoid": each.sigmoid,
+    "round": around,
+    "matmul": lambda a, b: a @ b,
+    "copy": lambda x: structure.copy(x),
+    "reciprocal": lambda x: 1 / x,
+    "exp2": lambda x: each.exp(x * math.log(2)),
+    "log2": lambda x: each.log(x) / math.log(2),
+    "log10": lambda x: each.log(x) / math.log(10),
+    "greater": lambda a, b: a > b,
+    "greater_equal": lambda a, b: a >= b,
+}

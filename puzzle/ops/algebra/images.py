@@ -1,4 +1,4 @@
-"""Convolution and max pooling on the toolkit's kernels, each with the adjoints that are its derivatives."""
+"""Convolution and max pooling on the toolkit's kernels, with their adjoints as rows, for higher derivatives."""
 
 import math
 
@@ -8,7 +8,8 @@ from puzzle.core.array import GPUArray, Shape, allocate
 from puzzle.kernels import pool
 from puzzle.kernels.conv_nd import ConvolutionND, convFilterGradient, convForward, convInputGradient
 from puzzle.kernels.portable import portable
-from puzzle.ops.algebra.graph import Form, Node, Row, define, rules
+from puzzle.ops.algebra.graph import Form, Node, Row, define
+from puzzle.ops.algebra.structure import withShape
 
 
 def _convolvedForm(x: Node, w: Node, conv: ConvolutionND) -> Form:
@@ -28,28 +29,22 @@ convolve: Row = define(
     "conv2d",
     _convolvedForm,
     lambda x, w, conv: convForward(x, w, None, conv, None),
-    rules(
-        lambda g, y, x, w, conv: byImages(g, w, conv=conv, shape=x.shape),
-        lambda g, y, x, w, conv: byFilters(x, g, conv=conv, shape=w.shape),
-    ),
+    lambda g, y, x, w, conv: byImages(g, w, conv=conv, shape=x.shape),
+    lambda g, y, x, w, conv: byFilters(x, g, conv=conv, shape=w.shape),
 )
 byImages: Row = define(
     "conv2d_by_images",
-    lambda dy, w, conv, shape: (shape, dy.dtype),
+    withShape,
     lambda dy, w, conv, shape: convInputGradient(dy, w, shape, conv, None),
-    rules(
-        lambda g, y, dy, w, conv, shape: convolve(g, w, conv=conv),
-        lambda g, y, dy, w, conv, shape: byFilters(g, dy, conv=conv, shape=w.shape),
-    ),
+    lambda g, y, dy, w, conv, shape: convolve(g, w, conv=conv),
+    lambda g, y, dy, w, conv, shape: byFilters(g, dy, conv=conv, shape=w.shape),
 )
 byFilters: Row = define(
     "conv2d_by_filters",
-    lambda x, dy, conv, shape: (shape, x.dtype),
+    withShape,
     _filterGradient,
-    rules(
-        lambda g, y, x, dy, conv, shape: byImages(dy, g, conv=conv, shape=x.shape),
-        lambda g, y, x, dy, conv, shape: convolve(x, g, conv=conv),
-    ),
+    lambda g, y, x, dy, conv, shape: byImages(dy, g, conv=conv, shape=x.shape),
+    lambda g, y, x, dy, conv, shape: convolve(x, g, conv=conv),
 )
 
 
@@ -63,17 +58,16 @@ poolWinners = define(
     "pool_winners",
     lambda x, window: (pool.pooledShape(x.shape, window), pool.MASK_TYPE),
     lambda x, window: pool.maxPool2d(x, window)[1],
-    rules(),
 )
 atWinners: Row = define(
     "at_winners",
     lambda x, winners, window: (winners.shape, x.dtype),
     lambda x, winners, window: _atWinners(x, winners),
-    rules(lambda g, y, x, winners, window: toWinners(g, winners, window=window, shape=x.shape)),
+    lambda g, y, x, winners, window: toWinners(g, winners, window=window, shape=x.shape),
 )
 toWinners: Row = define(
     "to_winners",
-    lambda dy, winners, window, shape: (shape, dy.dtype),
+    withShape,
     lambda dy, winners, window, shape: pool.maxPool2dBackward(dy, winners, shape, window),
-    rules(lambda g, y, dy, winners, window, shape: atWinners(g, winners, window=window)),
+    lambda g, y, dy, winners, window, shape: atWinners(g, winners, window=window),
 )

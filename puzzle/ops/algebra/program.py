@@ -1,76 +1,73 @@
 """Computing lazy nodes, with each stretch of elementwise operations as one fused kernel."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from puzzle import kernels
 from puzzle.core.array import GPUArray, allocate, isContiguous
+from puzzle.core.devices import Device, currentDevice
 from puzzle.core.recording import currentRecording
 from puzzle.kernels.dispatch import SINGLE
-from puzzle.kernels.formula import keepingDenormals, withArity
 from puzzle.kernels.portable import asType
 from puzzle.kernels.repeating import repeatable
-from puzzle.ops.algebra.elementwise import Elementwise
+from puzzle.ops.algebra.elementwise import kernelOf
 from puzzle.ops.algebra.graph import BOOL, Node, filled, inOrder
+from puzzle.ops.algebra.recipe import Forms, Recipe, lazyNodes, recipeOf
+from puzzle.ops.algebra.reverse import gradients
 from puzzle.ops.algebra.statistics import Statistics
 from puzzle.ops.algebra.structure import astype, broadcastTo
-
-LONGEST_STRETCH = 100  # Bounds the time to compile one, and the number of its arguments.
+from puzzle.ops.schedule import spentAfter, stretchesOf
 
 _broadcast = repeatable(broadcastTo.kernel)
-
-Item = TypeVar("Item")
-Stretch = tuple[tuple[Any, tuple[int, ...]], ...]  # Each op, and its operands: the arguments, then the earlier ops.
 
 
 class Step(NamedTuple):
     node: Node
     inputs: Sequence[Node]
-    stretch: Stretch | None  # For a fused stretch that ends in the node.
-    spent: list[Node]  # What nothing reads after it, and so goes back to the pool.
+    stretch: Recipe | None  # For a fused stretch that ends in the node.
+
+
+class GradientPlaces(NamedTuple):
+    """Where the arguments of `gradients` are in a recipe."""
+
+    outputs: tuple[int, ...]
+    seeds: tuple[int | None, ...]
+    sources: tuple[int, ...]
 
 
 class Program:
     """The steps that compute some nodes. A lazy leaf has the values that its array holds at the time, or is fed."""
 
     def __init__(self, outputs: Sequence[Node]) -> None:
-        self._outputs = outputs
         order = inOrder(outputs, lambda node: node.lazy and node.op is not None)
-        fusable = set(filter(_isFusable, order))
-        stretches = stretchesOf(
-            order,
-            operator.attrgetter("inputs"),
-            set(outputs),
-            lambda x, end: {x, end} <= fusable and x.shape == end.shape,
-        )
-        self._steps = [_stepOf(stretches[node]) for node in order if node in stretches]
-
-        lastReaders = {x: step for step in self._steps for x in step.inputs}
-        for node in lastReaders.keys() & stretches.keys() - set(outputs):
-            lastReaders[node].spent.append(node)
+        fusable, inputsOf = set(filter(_isFusable, order)), operator.attrgetter("inputs")
+        stretches = stretchesOf(order, inputsOf, set(outputs), lambda x, y: {x, y} <= fusable and x.shape == y.shape)
+        self._outputs, self._steps = outputs, [_stepOf(members, members[-1] in fusable) for members in stretches]
+        uses, made = list(map(inputsOf, self._steps)), set(order)
+        self._spent = spentAfter(uses, set(outputs))
+        self.leaves = {x: x.value for x in itertools.chain(outputs, *uses) if x not in made}
 
     def run(self, feeds: Mapping[Node, GPUArray] = {}, out: GPUArray | None = None) -> list[GPUArray]:
         """New arrays, which share no memory. `out` takes the place of a lone output's, and may also be a leaf's."""
-        values: dict[Node, Any] = dict(feeds)
-        for node, inputs, stretch, spent in self._steps:
-            operands = [values.get(x, x.value) for x in inputs]
+        values = {**self.leaves, **feeds}
+        for (node, inputs, stretch), spent in zip(self._steps, self._spent, strict=True):
+            operands = list(map(values.__getitem__, inputs))
             if stretch is not None:
                 values[node] = _runFused(node, stretch, inputs, operands, out if node is self._outputs[0] else None)
             elif node.op is not None:
                 compute = repeatable(node.op.compute) if currentRecording.get() else node.op.compute
-                values[node] = compute(inputs, operands, node.attrs, node.shape, node.dtype)
+                values[node] = compute(node, operands)
             for x in spent:
                 del values[x]
 
-        results = [filled(values.get(node, node.value), node.shape, node.dtype) for node in self._outputs]
-        if out is not None:
-            if results[0] is not out:
-                out.set(results[0])
-            return [out]
-        leaves = [*feeds.values(), *(x.value for step in self._steps for x in step.inputs)]
-        return unaliased(results, [*leaves, *(node.value for node in self._outputs)])
+        results = [filled(values[node], node) for node in self._outputs]
+        if out is None:
+            return unaliased(results, [*self.leaves.values(), *feeds.values()])
+        if results[0] is not out:
+            out.set(results[0])
+        return [out]
 
 
 def assign(out: GPUArray, node: Node) -> None:
@@ -78,7 +75,14 @@ def assign(out: GPUArray, node: Node) -> None:
         Program([broadcastTo(node, shape=out.shape)]).run(out=out)
 
 
-def unaliased(arrays: list[GPUArray], others: Sequence[Any] = ()) -> list[GPUArray]:
+def evaluated(recipe: Recipe, known: Mapping[int, Node], asked: GradientPlaces | None = None) -> list[GPUArray]:
+    """The last node, or some gradients. What is not `known`, by its place, is worked out within the fused loops."""
+    forms = tuple([(place, x.shape, x.dtype, x.weak) for place, x in known.items()])
+    program, feeds = _programOf(recipe, forms, asked, currentDevice())
+    return program.run({node: known[place].current() for place, node in feeds})
+
+
+def unaliased(arrays: list[GPUArray], others: Iterable[Any]) -> list[GPUArray]:
     """The arrays, with copies of those that are strided or share memory with an earlier one or with `others`."""
     taken, results = {x._storage for x in others if isinstance(x, GPUArray)}, []
     for array in arrays:
@@ -87,58 +91,49 @@ def unaliased(arrays: list[GPUArray], others: Sequence[Any] = ()) -> list[GPUArr
     return results
 
 
-def isPointwise(row: object) -> bool:
-    return row is astype or (isinstance(row, Elementwise) and row.formula is not None)
+@functools.lru_cache(maxsize=512)
+def _programOf(
+    recipe: Recipe, forms: Forms, asked: GradientPlaces | None, device: Device
+) -> tuple[Program, list[tuple[int, Node]]]:
+    """And the nodes that it must be fed, with their places."""
+    nodes = lazyNodes(recipe, forms)
+    results = nodes[-1:]
+    if asked is not None:
+        seeds = [None if place is None else nodes[place] for place in asked.seeds]
+        results = gradients([nodes[n] for n in asked.outputs], seeds, [nodes[n] for n in asked.sources])
+    for place, *_ in forms:
+        nodes[place].op, nodes[place].inputs = None, ()
+    program = Program(results)
+    return program, [(place, nodes[place]) for place, *_ in forms if nodes[place] in program.leaves]
 
 
 def _isFusable(node: Node) -> bool:
-    isExpressible = node.inputs[0].dtype == BOOL if node.op is astype else isPointwise(node.op)
+    if node.op is None or node.op.formula is None or (node.op is astype and node.inputs[0].dtype != BOOL):
+        return False
     operandsFit = all(x.weak or x.dtype.kind in "fb" for x in node.inputs)
     logical = node.dtype == BOOL and any(x.dtype.kind == "f" for x in node.inputs)
-    return isExpressible and operandsFit and (node.dtype.kind == "f" or logical) and node.size > 0
+    return operandsFit and (node.dtype.kind == "f" or logical) and node.size > 0
 
 
-def stretchesOf(
-    order: Sequence[Item],
-    inputsOf: Callable[[Item], Iterable[Item]],
-    kept: set[Item],
-    mayJoin: Callable[[Item, Item], bool],
-) -> dict[Item, list[Item]]:
-    """By its last item, each group that is one step. An item joins the stretch that has all its readers."""
-    readers: dict[Item, set[Item]] = {}
-    stretches: dict[Item, list[Item]] = {}
-    for item in reversed(order):
-        end, *others = readers.get(item, [item])
-        if others or item in kept or end is item or len(stretches[end]) == LONGEST_STRETCH or not mayJoin(item, end):
-            end = item
-        stretches.setdefault(end, []).append(item)
-        for x in inputsOf(item):
-            readers.setdefault(x, set()).add(end)
-    return {end: members[::-1] for end, members in stretches.items()}
-
-
-def _stepOf(members: list[Node]) -> Step:
-    end = members[-1]
-    if not _isFusable(end):
-        return Step(end, end.inputs, None, [])
-    inside = set(members)
-    inputs = list(dict.fromkeys(x for node in members for x in node.inputs if x not in inside))
-    places = {node: place for place, node in enumerate([*inputs, *members])}
-    return Step(end, inputs, tuple((node.op, tuple(places[x] for x in node.inputs)) for node in members), [])
+def _stepOf(members: list[Node], isFused: bool) -> Step:
+    if not isFused:
+        return Step(members[-1], members[-1].inputs, None)
+    stretch, places = recipeOf(members, isFixed=lambda x: False)  # A new number needs no new kernel.
+    return Step(members[-1], list(places)[: -len(members)], stretch)
 
 
 def _runFused(
-    node: Node, stretch: Stretch, inputs: Sequence[Node], operands: list[Any], out: GPUArray | None
+    node: Node, stretch: Recipe, inputs: Sequence[Node], operands: list[Any], out: GPUArray | None
 ) -> GPUArray:
     Statistics.count("fused")
     pairs = zip(operands, inputs, strict=True)  # A trace gives a number as float64, which must not widen the loop.
     arguments = [value if x.weak and x.lazy else _asArgument(value, node) for value, x in pairs]
     if not any(isinstance(x, GPUArray) and x.shape == node.shape for x in arguments):
-        arguments[0] = _asArgument(filled(arguments[0], (), node.dtype), node, whole=True)
-    if out is None or out.dtype.kind != "f":
-        out = allocate(node.shape, SINGLE if node.dtype == BOOL else node.dtype)
-        return asType(_kernelOf(stretch, len(arguments))(*arguments, out=out), node.dtype)
-    return _kernelOf(stretch, len(arguments))(*arguments, out=out)  # type: ignore[no-any-return]
+        arguments[0] = _asArgument(filled(arguments[0], Node((), node.dtype)), node, whole=True)
+    if out is not None and out.dtype.kind == "f":
+        return kernelOf(stretch)(*arguments, out=out)
+    out = allocate(node.shape, SINGLE if node.dtype == BOOL else node.dtype)
+    return asType(kernelOf(stretch)(*arguments, out=out), node.dtype)
 
 
 def _asArgument(value: Any, node: Node, whole: bool = False) -> Any:
@@ -150,14 +145,3 @@ def _asArgument(value: Any, node: Node, whole: bool = False) -> Any:
     if value.size == 1 and not whole and value.dtype.itemsize <= SINGLE.itemsize:
         return value.reshape(())
     return _broadcast(value, shape=node.shape)
-
-
-@functools.lru_cache(maxsize=512)
-def _kernelOf(stretch: Stretch, arity: int) -> Any:
-    def formula(*arguments: Any) -> Any:
-        values = list(arguments)
-        for op, operands in stretch:
-            values.append(values[operands[0]] if op is astype else op.formula(*(values[n] for n in operands)))
-        return values[-1]
-
-    return kernels.elementwise(keepingDenormals(withArity(formula, arity)))

@@ -5,18 +5,18 @@ import operator
 from collections.abc import Sequence
 
 from puzzle.errors import AutodiffError
-from puzzle.ops.algebra.graph import Node, Tape, constant, inOrder
+from puzzle.ops.algebra.graph import Node, constant, inOrder
 from puzzle.ops.algebra.structure import astype, reshape, sumOver
 
 
 def gradients(
-    outputs: Sequence[Node], seeds: Sequence[Node | None], sources: Sequence[Node], tape: Tape | None = None
+    outputs: Sequence[Node], seeds: Sequence[Node | None], sources: Sequence[Node], order: list[Node] | None = None
 ) -> list[Node]:
     """For each source, the gradient of the sum of output * seed over all outputs. A seed of None is ones.
 
-    A tape that the sources are on spares the walk through everything else.
+    A caller that knows the nodes between the sources and the outputs gives their `order`, and spares the walk.
     """
-    order = inOrder(outputs) if tape is None else inOrder(outputs, lambda node: tape in node.tapes)
+    order = inOrder(outputs) if order is None else order
     ends, relevant = set(sources), set(sources)
     for node in order:
         if node.dtype.kind == "f" and not relevant.isdisjoint(node.inputs):

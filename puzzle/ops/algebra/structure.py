@@ -14,8 +14,8 @@ from puzzle.gpuarray import zeros
 from puzzle.kernels import matrix, rearrange
 from puzzle.kernels.portable import asType
 from puzzle.kernels.sums import LONGEST_RUN, summed, sumType
-from puzzle.ops.algebra.elementwise import equal, where
-from puzzle.ops.algebra.graph import INTEGER, Form, Node, Row, define, promoted, rules
+from puzzle.ops.algebra.elementwise import equal, unchanged, where
+from puzzle.ops.algebra.graph import INTEGER, TABLE, Form, Node, Row, define, promoted
 
 Index = tuple[Any, ...]  # Integers, slices, None, an ellipsis, and integer arrays on the host.
 
@@ -32,11 +32,12 @@ def onValues(function: Callable[..., Any]) -> Callable[..., GPUArray]:
     return kernel
 
 
-def _sameForm(x: Node) -> Form:
-    return x.shape, x.dtype
+def withShape(x: Node, *others: Node, shape: Shape | None = None, **attrs: Any) -> Form:
+    """The `infer` of a row whose result is like its first input, but for a `shape` among its attributes."""
+    return x.shape if shape is None else shape, x.dtype
 
 
-def _reformed(x: Node, shape: Shape | None = None, dtype: np.dtype | None = None) -> Node | None:
+def _withoutMoving(x: Node, shape: Shape | None = None, dtype: np.dtype | None = None) -> Node | None:
     """Nothing needs to move if the form stays, or if one number stands for every element."""
     form = x.shape if shape is None else shape, dtype or x.dtype
     if form == (x.shape, x.dtype):
@@ -44,14 +45,15 @@ def _reformed(x: Node, shape: Shape | None = None, dtype: np.dtype | None = None
     return Node(*form, form[1].type(x.value).item()) if x.isNumber else None
 
 
-identity = define("identity", _sameForm, lambda x: x, rules(lambda g, y, x: g))
-copy = define("copy", _sameForm, GPUArray.copy, rules(lambda g, y, x: g))
-stopGradient = define("stop_gradient", _sameForm, lambda x: x, rules())
-astype = define("astype", lambda x, dtype: (x.shape, dtype), asType, rules(lambda g, y, x, dtype: g), _reformed)
+identity = define("identity", withShape, lambda x: x, unchanged)
+copy = define("copy", withShape, GPUArray.copy, unchanged)
+stopGradient = define("stop_gradient", withShape, lambda x: x)
+astype = define("astype", lambda x, dtype: (x.shape, dtype), asType, unchanged, shortcut=_withoutMoving)
+astype.formula = lambda x: x  # Within a loop, a truth is a number already.
 
 
 def _reshaped(x: Node, shape: Shape) -> Form:
-    if math.prod(shape) != math.prod(x.shape):
+    if math.prod(shape) != x.size:
         raise ValueError(f"it has not the size of {shape}")
     return shape, x.dtype
 
@@ -66,23 +68,15 @@ reshape: Row = define(
     "reshape",
     _reshaped,
     onValues(lambda x, shape: x.reshape(shape)),
-    rules(lambda g, y, x, shape: reshape(g, shape=x.shape)),
-    lambda x, shape: _reformed(x, shape) if math.prod(shape) == math.prod(x.shape) else None,
+    lambda g, y, x, shape: reshape(g, shape=x.shape),
+    shortcut=_withoutMoving,
 )
-broadcastTo = define(
-    "broadcast_to",
-    _broadcast,
-    onValues(np.broadcast_to),
-    rules(lambda g, y, x, shape: g),
-    lambda x, shape: (
-        _reformed(x, shape) if x.shape == shape or (set(x.shape) <= {1} and x.ndim <= len(shape)) else None
-    ),
-)
+broadcastTo = define("broadcast_to", _broadcast, onValues(np.broadcast_to), unchanged, shortcut=_withoutMoving)
 transpose: Row = define(
     "transpose",
     lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
     permuted,
-    rules(lambda g, y, x, axes: transpose(g, axes=tuple(map(axes.index, range(len(axes)))))),
+    lambda g, y, x, axes: transpose(g, axes=tuple(map(axes.index, range(len(axes))))),
 )
 
 
@@ -100,25 +94,25 @@ def _summed(x: np.ndarray, axes: Shape) -> np.ndarray:
     return summed(x, axes, keepdims=True) if x.dtype.kind == "f" else x.sum(axes, INTEGER, keepdims=True)
 
 
-# Reductions keep their axes. On a tie, every extreme element gets the whole gradient.
+def _extreme(name: str) -> tuple[Row, Row]:
+    """The rows of its value and of its place. On a tie, every extreme element gets the whole gradient."""
+    value = onValues(lambda x, axes: getattr(x, name)(axes, keepdims=True))
+    place = onValues(lambda x, axis: getattr(x, f"arg{name}")(axis, keepdims=True))
+    return (
+        define(name, _extremeForm, value, lambda g, y, x, axes: where(equal(x, y), g, 0)),
+        define(f"arg{name}", lambda x, axis: (_extremeForm(x, (axis,))[0], INTEGER), place),
+    )
+
+
+# Reductions keep their axes.
 sumOver = define(
     "sum",
     lambda x, axes: (_kept(x, axes), x.dtype if x.dtype.kind == "f" else INTEGER),
     onValues(_summed),
-    rules(lambda g, y, x, axes: broadcastTo(g, shape=x.shape)),
+    lambda g, y, x, axes: broadcastTo(g, shape=x.shape),
 )
-_toExtremes = rules(lambda g, y, x, axes: where(equal(x, y), g, 0))
-maxOver = define("max", _extremeForm, onValues(lambda x, axes: x.max(axes, keepdims=True)), _toExtremes)
-minOver = define("min", _extremeForm, onValues(lambda x, axes: x.min(axes, keepdims=True)), _toExtremes)
-argmaxOver, argminOver = (
-    define(
-        name,
-        lambda x, axis: (_extremeForm(x, (axis,))[0], INTEGER),
-        onValues(lambda x, axis, name=name: getattr(x, name)(axis, keepdims=True)),
-        rules(),
-    )
-    for name in ("argmax", "argmin")
-)
+maxOver, argmaxOver = _extreme("max")
+minOver, argminOver = _extreme("min")
 
 
 def indexedShape(shape: Shape, index: Index) -> Shape:
@@ -156,14 +150,9 @@ pick: Row = define(
     "getitem",
     lambda x, index: (indexedShape(x.shape, index), x.dtype),
     onValues(lambda x, index: x[placed(index)]),
-    rules(lambda g, y, x, index: scatter(g, index=index, shape=x.shape)),
+    lambda g, y, x, index: scatter(g, index=index, shape=x.shape),
 )
-scatter: Row = define(
-    "scatter",
-    lambda x, index, shape: (shape, x.dtype),
-    _scatter,
-    rules(lambda g, y, x, index, shape: pick(g, index=index)),
-)
+scatter: Row = define("scatter", withShape, _scatter, lambda g, y, x, index, shape: pick(g, index=index))
 
 
 def _joinedParts(node: Node, g: Node, wanted: list[int]) -> list[Node]:
@@ -172,7 +161,7 @@ def _joinedParts(node: Node, g: Node, wanted: list[int]) -> list[Node]:
     return [pick(g, index=(*[slice(None)] * axis, slice(ends[n], ends[n + 1]), ...)) for n in wanted]
 
 
-concatenate = define(
+concatenate = TABLE["concatenate"] = Row(
     "concatenate",
     lambda *parts, axis: (rearrange.joinedShape([x.shape for x in parts], axis), parts[0].dtype),
     lambda *parts, axis: rearrange.concatenate(parts, axis),
@@ -180,28 +169,26 @@ concatenate = define(
 )
 
 
-def flipped(x: Node) -> Node:
+def _flipped(x: Node) -> Node:
     return transpose(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
 def _productForm(a: Node, b: Node) -> Form:
-    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(-2, -b.ndim)]:
         raise ValueError("the first needs as many columns as the second has rows")
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if max(a.ndim, b.ndim) > 2 else ()
-    return (*batch, a.shape[-2], b.shape[-1]), a.dtype
+    return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), a.dtype
 
 
 def _asMatrices(a: Node, b: Node) -> Node | None:
     """Vectors, mixed types, and a stack times one matrix, all come down to matrices of one type."""
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(-2, -b.ndim)]:
-        return None
     if a.dtype != b.dtype:
         return matmul(*(astype(x, dtype=promoted(a, b)) for x in (a, b)))
     if b.ndim == 1:
         return reshape(matmul(a, reshape(b, shape=(*b.shape, 1))), shape=a.shape[:-1])
     if a.ndim == 1 or (a.ndim > 2 and b.ndim == 2):
         rows = reshape(a, shape=(math.prod(a.shape[:-1]), a.shape[-1]))
-        return reshape(matmul(rows, b), shape=(*b.shape[:-2], *a.shape[:-1], b.shape[-1]))
+        return reshape(matmul(rows, b), shape=_productForm(a, b)[0])
     return None
 
 
@@ -218,10 +205,5 @@ def _product(a: GPUArray, b: GPUArray) -> GPUArray:
     return matrix.batchedMatmul(*stacks).reshape(*batch, a.shape[-2], b.shape[-1])
 
 
-matmul: Row = define(
-    "matmul",
-    _productForm,
-    _product,
-    rules(lambda g, y, a, b: g @ flipped(b), lambda g, y, a, b: flipped(a) @ g),
-    _asMatrices,
-)
+_byLeft, _byRight = lambda g, y, a, b: g @ _flipped(b), lambda g, y, a, b: _flipped(a) @ g
+matmul: Row = define("matmul", _productForm, _product, _byLeft, _byRight, shortcut=_asMatrices)

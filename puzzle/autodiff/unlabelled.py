@@ -1,4 +1,4 @@
-"""What a function is given in place of an argument that it is differentiated by."""
+"""What a function is given in place of a pandas object that it is differentiated by."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,21 +7,10 @@ import numpy as np
 
 from puzzle.autodiff.advice import warnCaller
 from puzzle.autodiff.array import Array
-from puzzle.autodiff.foreign import MATRIX, isLabelled
 from puzzle.errors import AutodiffError
 from puzzle.ops.algebra.graph import Node
 
 UNLABELLED = "a pandas argument arrives as a plain array, {}; pass its to_numpy()"
-
-
-def standInFor(argument: Any, node: Node, function: Any) -> Array:
-    if isinstance(argument, np.matrix):
-        warnCaller(MATRIX, function)
-    if not isLabelled(argument):
-        return Array(node)
-    if np.any(argument.isna()):
-        warnCaller(UNLABELLED.format("whose sums do not skip missing values, so fill or drop those"), function)
-    return Unlabelled(node, argument.axes[-1])
 
 
 def _reduction(name: str) -> Callable[..., Any]:
@@ -40,9 +29,11 @@ class Unlabelled(Array):
 
     __slots__ = ("_labels",)
 
-    def __init__(self, node: Node, labels: Any) -> None:
+    def __init__(self, node: Node, argument: Any, function: Any) -> None:
         super().__init__(node)
-        self._labels = labels
+        self._labels = argument.axes[-1]
+        if np.any(argument.isna()):
+            warnCaller(UNLABELLED.format("whose sums do not skip missing values, so fill or drop those"), function)
 
     sum, mean, var, std, max, min = map(_reduction, ["sum", "mean", "var", "std", "max", "min"])
 
