@@ -18,6 +18,7 @@ from puzzle.errors import ArrayError, ModuleError
 from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.algebra.stand_in import StandIn
 from puzzle.ops.op import Op, Spec, currentTrace
+from puzzle.ops.schedule import spentAfter
 from puzzle.plan.chains import chained
 from puzzle.plan.fuse import NOTHING, Aim, Slots, Step, fused
 from puzzle.plan.replay import Replays, Task, placed
@@ -294,10 +295,7 @@ def planOf(noted: tuple[Noted, ...], live: frozenset[int], aim: Aim | None) -> P
     """The key has no sizes and no numbers, so data of changing lengths finds the same plan."""
     steps = [Step(*item, (place,)) for place, item in enumerate(noted)]
     steps = steps if aim is None else chained(fused(steps, live, aim), live)
-    lastUses = {slot: place for place, step in enumerate(steps) for slot in (*step.operands, *step.results)}
-    spent: list[list[int]] = [[] for _ in steps]
-    for slot, place in lastUses.items():
-        spent[place] += [slot] * (slot != NOTHING)
+    spent = spentAfter([(*step.operands, *step.results) for step in steps], {NOTHING})
     return list(zip(steps, map(tuple, spent), strict=True))
 
 
