@@ -28,12 +28,13 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: _counterpart(getattr(np, name))(self, *args, **kwargs)
 
 
-def _logical(name: str) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
-        areTruths = all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands)
-        return getattr(np, f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
+def _logical(name: str, *operands: Any) -> Any:
+    areTruths = all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands)
+    return getattr(np, f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
 
-    return method
+
+def _logicalOperator(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: _logical(name, self, other)
 
 
 class Array(ArrayMethods):
@@ -87,7 +88,7 @@ class Array(ArrayMethods):
     sum, mean, var, std, max, min = map(_method, ["sum", "mean", "var", "std", "max", "min"])
     argmax, argmin, all, any, dot, clip = map(_method, ["argmax", "argmin", "all", "any", "dot", "clip"])
     ravel, squeeze, swapaxes, round = map(_method, ["ravel", "squeeze", "swapaxes", "round"])
-    __and__, __or__, __xor__, __invert__ = map(_logical, ["and", "or", "xor", "not"])
+    __and__, __or__, __xor__ = map(_logicalOperator, ["and", "or", "xor"])
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __getattr__(self, name: str) -> Any:
@@ -165,6 +166,9 @@ class Array(ArrayMethods):
     def __repr__(self) -> str:
         values = np.array2string(self._values().get(), separator=", ", prefix="Array(")
         return f"Array({values}, dtype={self.dtype}, context={self.context})"
+
+    def __invert__(self) -> Any:
+        return _logical("not", self)
 
     def _apply(self, function: Callable[..., Node], *operands: Any, **options: Any) -> Array:
         if function in (multiply, power) and self.ndim and np.matrix in map(type, operands):
