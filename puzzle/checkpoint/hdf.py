@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import io
+import json
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,7 +16,7 @@ import numpy as np
 
 from puzzle.checkpoint.checksums import checkText, store
 from puzzle.checkpoint.limits import Allowance
-from puzzle.checkpoint.screening import checkDepth, listKeys, readNumbers, readText, screen
+from puzzle.checkpoint.screening import listKeys, readNumbers, readText, screen, withinDepth
 from puzzle.core.array import NUMERIC_KINDS, GPUArray, Shape, valuesOf
 from puzzle.core.ctrl_c import heedingCtrlC
 from puzzle.core.files import writeAtomically
@@ -38,17 +40,16 @@ class Contents:
     groups: list[str] = field(default_factory=list)
 
     def add(self, key: str, value: Any, compress: str | None = None) -> None:
-        if normalized(key) in self.datasets:
+        if (place := normalized(key)) in self.datasets:
             raise CheckpointError(f"two things would have the key {key!r}")
-        checkDepth(normalized(key))
-        self.datasets[normalized(key)] = _storable(key, value), compress
+        self.datasets[place] = _storable(key, value), compress
 
 
 def normalized(key: str) -> str:
     """A key as HDF5 reports it. A slash in a module's name makes a group, as it did for PuzzleLib."""
     if "\0" in key:
         raise CheckpointError(f"a name cannot hold a null character, got {key!r}")
-    return "/".join(part for part in key.split("/") if part not in ("", "."))
+    return withinDepth("/".join(part for part in key.split("/") if part not in ("", ".")))
 
 
 def inFormOf(current: Any, values: np.ndarray) -> Any:
@@ -66,11 +67,8 @@ def isOpenFile(target: Any) -> bool:
 
 def closing(target: Any, close: bool) -> contextlib.AbstractContextManager[object]:
     """Closes the caller's own file at the end, if `close`, as PuzzleLib did."""
-    return (
-        contextlib.closing(target)
-        if close and isOpenFile(target) and hasattr(target, "close")
-        else contextlib.nullcontext()
-    )
+    closes = close and isOpenFile(target) and hasattr(target, "close")
+    return contextlib.closing(target) if closes else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -151,6 +149,18 @@ class Reader:
         members = [key for key in self._members.get(prefix.partition("/")[0], ()) if key.startswith(prefix)]
         return [key.removeprefix(prefix) for key in members if self.keys[key]]
 
+    def namesByOwner(self, group: str) -> dict[str, list[str]]:
+        """Of a group whose keys are "<owner>.<name>"."""
+        names: dict[str, list[str]] = {}
+        for key in self.under(group):
+            owner, _, name = key.rpartition(".")
+            names.setdefault(owner, []).append(name)
+        return names
+
+    def optimizers(self) -> list[str]:
+        """The names of those that it holds."""
+        return [key.removesuffix(".states") for key in self.keys if key.endswith(".states")]
+
     def form(self, key: str) -> tuple[Shape, np.dtype]:
         if normalized(key) not in self._forms:
             self._dataset(key)
@@ -181,6 +191,21 @@ class Reader:
         if shape != () or dtype.kind not in "iu" or not 0 <= (value := int(self.array(key))) < 1 << 63:
             raise CheckpointError(f"{key!r} must be one integer of at least 0 and below 2**63")
         return value
+
+    def json(self, key: str, kind: type = dict, error: type[CheckpointError] = CheckpointError) -> Any:
+        """Stored as one string, or as an array of bytes."""
+        shape, dtype = self.form(key)
+        if math.prod(shape) * dtype.itemsize > self.size:  # Parsed, it would take many times its length.
+            raise error(f"its {key} claims to be longer than the file")
+        try:
+            tree = json.loads(self.array(key).tobytes() if dtype == np.uint8 else self.array(key).item())
+        except RecursionError:
+            raise error(f"its {key} is nested deeper than Python's recursion limit allows") from None
+        except (ValueError, TypeError) as cause:
+            raise error(f"its {key} is damaged, or not JSON ({cause})") from None
+        if not isinstance(tree, kind):
+            raise error(f"its {key} is damaged, as it is not a JSON {'object' if kind is dict else 'array'}")
+        return tree
 
     def _dataset(self, key: str) -> h5py.Dataset:
         if not self.keys.get(place := normalized(key)):
@@ -214,11 +239,10 @@ def reading(source: Any) -> Iterator[Reader]:
         try:
             file = h5py.File(stream, "r")
         except (OSError, OverflowError) as error:
+            fault = f"it is cut short, damaged or not HDF5 at all ({error})"
             if isinstance(source, str | os.PathLike) and Path(source).suffix == SAFETENSORS:
-                raise CheckpointError(
-                    "it is not HDF5; for safetensors, build the net and call loadSafetensors"
-                ) from None
-            raise CheckpointError(f"it is cut short, damaged or not HDF5 at all ({error})") from None
+                fault = "it is not HDF5; for safetensors, build the net and call loadSafetensors"
+            raise CheckpointError(fault) from None
         with file:
             yield Reader(file)
 
@@ -238,7 +262,6 @@ def _storable(key: str, value: Any) -> np.ndarray:
 
 def _fill(file: h5py.Group, contents: Contents) -> None:
     for group in contents.groups:
-        checkDepth(normalized(group))
         file.require_group(normalized(group))
     whole = file.file
     for key, (array, compress) in contents.datasets.items():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import json
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -35,7 +34,8 @@ def load(source: Any, name: str | None = None, assumeUniqueNames: bool = False) 
     with hdf.explaining("puzzle.load", "load", source), hdf.reading(source) as file:
         if "blueprint" not in file:
             raise BlueprintError(f"it has no blueprint{OTHER_WAY}")
-        blueprint, details = _json(file, "blueprint"), _json(file, "details") if "details" in file else {}
+        blueprint = file.json("blueprint", error=BlueprintError)
+        details = file.json("details", error=BlueprintError) if "details" in file else {}
         if name not in (None, root := details.get("root", name)):
             raise BlueprintError(f"its blueprint is of the net {root!r}, not of {name!r}{OTHER_WAY}")
         if not isinstance(details.get("root", ""), str):
@@ -46,7 +46,7 @@ def load(source: Any, name: str | None = None, assumeUniqueNames: bool = False) 
 
         if root and net.name is None:
             net._rename(root)  # Named after it was built, as a child is; its load() must find these keys too.
-        stored = _variablesByKey(file)
+        stored = file.namesByOwner("links")
         choices = [(unique, entriesOf(net, root, unique)) for unique in (assumeUniqueNames, not assumeUniqueNames)]
         unique, entries = max(choices, key=lambda choice: _fit(choice[1], file, stored))
         paths, known = pathsIn(net), dict[str, Variable]()
@@ -230,32 +230,9 @@ def _supplyState(entry: Entry, file: hdf.Reader, details: Tree, names: list[str]
             module.setAttr(name, hdf.inFormOf(None, file.array(key)))
 
 
-def _variablesByKey(file: hdf.Reader) -> dict[str, list[str]]:
-    names: dict[str, list[str]] = {}
-    for link in file.under("links"):
-        key, _, name = link.rpartition(".")
-        names.setdefault(key, []).append(name)
-    return names
-
-
 def _fit(entries: list[Entry], file: hdf.Reader, stored: Mapping[str, list[str]]) -> tuple[int, int]:
     """How well one way of naming modules agrees with the file's keys."""
     return -len(missingKeys(entries, file)), len(stored.keys() & {entry.key for entry in entries})
-
-
-def _json(file: hdf.Reader, key: str) -> Tree:
-    shape, dtype = file.form(key)
-    if math.prod(shape) * dtype.itemsize > file.size:  # Parsed, it would take many times its length.
-        raise BlueprintError(f"its {key} claims to be longer than the file")
-    try:
-        tree = json.loads(file.array(key).item())
-    except RecursionError:
-        raise BlueprintError(f"its {key} is nested deeper than Python's recursion limit allows") from None
-    except (ValueError, TypeError) as error:
-        raise BlueprintError(f"its {key} is not JSON ({error})") from None
-    if not isinstance(tree, dict):
-        raise BlueprintError(f"its {key} is not a JSON object")
-    return tree
 
 
 def _shown(path: Path) -> str:

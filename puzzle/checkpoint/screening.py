@@ -41,11 +41,10 @@ def listKeys(root: h5py.Group, allowance: Allowance) -> dict[str, bool]:
         if group.links.get_info(name).type != h5l.TYPE_HARD:
             continue
         try:
-            key = prefix + name.decode()
+            key = withinDepth(prefix + name.decode())
         except UnicodeDecodeError:
             continue
         allowance.spend(len(key), "the list of its keys")
-        checkDepth(key)
         info = h5o.get_info(group, name)
         keys[key] = info.type == h5o.TYPE_DATASET
         if info.type == h5o.TYPE_GROUP and info.addr not in seen:
@@ -54,9 +53,10 @@ def listKeys(root: h5py.Group, allowance: Allowance) -> dict[str, bool]:
     return keys
 
 
-def checkDepth(key: str) -> None:
+def withinDepth(key: str) -> str:
     if key.count("/") > MOST_GROUP_DEPTH:
         raise CheckpointError(f"the key {key[:60]!r}... lies more than {MOST_GROUP_DEPTH} groups deep")
+    return key
 
 
 def screen(dataset: h5py.Dataset, key: str, allowance: Allowance) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,16 +89,19 @@ def loadState(net: Saved, file: hdf.Reader, done: dict[Variable, bool], name: st
     entries = _distinct(entriesOf(net, name, uniqueNames))
     if missing := missingKeys(entries, file):
         raise CheckpointError(_whyMissing(missing, net, file, name, uniqueNames))
-    if "links" not in file and any(key.endswith(".states") for key in file.keys):
+    if "links" not in file and file.optimizers():
         raise CheckpointError("it holds an optimizer's state, and no net")
 
-    seen = dict(done)
+    firsts: dict[Variable, tuple[str, str]] = {}
     groups = {hdf.normalized(f"attrs.{entry.path}") for entry in entries if entry.module._children() is not None}
-    changes = [change for entry in entries for change in _changes(entry, file, seen, groups)]
-    _tellOfLostValues(entries, file)
+    changes: list[Change] = []
+    for entry in entries:
+        changes += _variableChanges(entry, file, firsts, done)
+        changes += _attrChanges(entry, file) if entry.module._children() is None else _noteChanges(entry, file, groups)
+        changes += _recordChanges(entry, file)
     for change in changes:
         change()
-    done.update(seen)
+    done.update(dict.fromkeys(firsts.keys() - done.keys(), True))
 
 
 def missingKeys(entries: list[Entry], file: hdf.Reader) -> list[str]:
@@ -137,59 +140,58 @@ def _whyMissing(missing: list[str], net: Saved, file: hdf.Reader, name: str | No
     return f"{lack}; it is of another net, whose variables are {held}"
 
 
-def _changes(entry: Entry, file: hdf.Reader, seen: dict[Variable, bool], groups: set[str]) -> Iterator[Change]:
-    """`groups` are those of all the net's containers."""
-    module, path, key = entry
+def _variableChanges(
+    entry: Entry, file: hdf.Reader, firsts: dict[Variable, tuple[str, str]], done: dict[Variable, bool]
+) -> Iterator[Change]:
+    """`firsts` has the name and the key under which each variable was first met. A tied one gets only those values."""
+    module = entry.module
     for name, var in module.vars.items():
-        if var in seen:
-            continue
-        seen[var], stored = True, parameterKey(file, entry, name)
-        if module.varLoader is not None:
-            yield functools.partial(module.varLoader, name, file.array(stored))
+        shown, key = f"{entry.key}.{name}", parameterKey(file, entry, name)
+        if var in firsts:
+            first, firstKey = firsts[var]
+            if key != firstKey and key in file and not np.array_equal(file.array(firstKey), file.array(key)):
+                yield partial(
+                    warn, module, f"{shown} is tied to {first}, whose values it gets, but differs in the file"
+                )
+        elif var not in done and module.varLoader is not None:
+            yield partial(module.varLoader, name, file.array(key))
+        elif var not in done:
+            yield partial(var.data.set, file.fitting(key, var.data.shape, var.data.dtype, shown))
+        firsts.setdefault(var, (shown, key))
+
+
+def _attrChanges(entry: Entry, file: hdf.Reader) -> Iterator[Change]:
+    module = entry.module
+    for name, current in module.attrs.items():
+        key = f"attrs/{entry.key}.{name}"
+        if module.attrLoader is not None:
+            yield partial(module.attrLoader, name, file.array(key))
+        elif isinstance(current, GPUArray):
+            yield partial(current.set, file.fitting(key, current.shape, current.dtype, f"{entry.key}.{name}"))
         else:
-            yield functools.partial(var.data.set, file.fitting(stored, var.data.shape, var.data.dtype, f"{key}.{name}"))
+            yield partial(module.setAttr, name, hdf.inFormOf(current, file.array(key)))
 
-    if module._children() is None:
-        yield from (_attrChange(module, name, file, f"attrs/{key}.{name}") for name in module.attrs)
-    else:
-        group = hdf.normalized(f"attrs.{path}")
-        for stored in file.under(group):
-            # The group of a container named "a/b" lies inside that of one named "a".
-            if not any(f"{group}/{stored[:end]}" in groups for end, char in enumerate(stored) if char == "/"):
-                yield functools.partial(module.setAttr, _attrName(entry, stored), file.array(f"{group}/{stored}"))
 
-    counters = {counter: f"counters/{key}.{counter}" for counter in module._counters}
-    if all(place in file for place in counters.values()):
-        yield functools.partial(
-            module._restoreCounters, {name: file.integer(place) for name, place in counters.items()}
-        )
+def _noteChanges(entry: Entry, file: hdf.Reader, groups: set[str]) -> Iterator[Change]:
+    """A container's attributes, which are all that its group holds. `groups` are those of all the containers."""
+    group = hdf.normalized(f"attrs.{entry.path}")
+    for stored in file.under(group):
+        # The group of a container named "a/b" lies inside that of one named "a".
+        if not any(f"{group}/{stored[:end]}" in groups for end, char in enumerate(stored) if char == "/"):
+            yield partial(entry.module.setAttr, _attrName(entry, stored), file.array(f"{group}/{stored}"))
+
+
+def _recordChanges(entry: Entry, file: hdf.Reader) -> Iterator[Change]:
+    """What it has noted of its training: counters, and the names of columns."""
+    module = entry.module
+    counters = {name: f"counters/{entry.key}.{name}" for name in module._counters}
+    if all(key in file for key in counters.values()):
+        yield partial(module._restoreCounters, {name: file.integer(key) for name, key in counters.items()})
     else:
         yield module._guessCounters
-    if (place := f"columns/{path}.names") in file:
-        yield functools.partial(setattr, module, "_trainedColumns", _readColumns(file, place))
-
-
-def _readColumns(file: hdf.Reader, key: str) -> Columns:
-    try:
-        names = json.loads(file.array(key).item())
-        return Columns({role: list(map(str, listed)) for role, listed in names.items()})
-    except (AttributeError, RecursionError, TypeError, ValueError):
-        raise CheckpointError(f"{key!r} is damaged") from None
-
-
-def _tellOfLostValues(entries: list[Entry], file: hdf.Reader) -> None:
-    """Where the net ties variables that the file keeps apart, all but the first are dropped."""
-    firsts: dict[Variable, tuple[str, str]] = {}
-    for entry in entries:
-        for name, var in entry.module.vars.items():
-            place = f"{entry.key}.{name}", parameterKey(file, entry, name)
-            first = firsts.setdefault(var, place)
-            if (
-                first[1] != place[1]
-                and place[1] in file
-                and not np.array_equal(file.array(first[1]), file.array(place[1]))
-            ):
-                warn(entry.module, f"{place[0]} is tied to {first[0]}, whose values it gets, but differs in the file")
+    if (key := f"columns/{entry.path}.names") in file:
+        names = {role: list(map(str, listed)) for role, listed in file.json(key).items()}
+        yield partial(setattr, module, "_trainedColumns", Columns(names))
 
 
 def _attrName(entry: Entry, stored: str) -> str:
@@ -199,13 +201,3 @@ def _attrName(entry: Entry, stored: str) -> str:
         if stored.startswith(prefix := hdf.normalized(f"{owner}.x")[:-1]):
             return stored.removeprefix(prefix)
     return stored.split(".", 1)[-1]
-
-
-def _attrChange(module: Saved, name: str, file: hdf.Reader, key: str) -> Change:
-    current = module.attrs[name]
-    if module.attrLoader is not None:
-        return functools.partial(module.attrLoader, name, file.array(key))
-    if isinstance(current, GPUArray):
-        return functools.partial(current.set, file.fitting(key, current.shape, current.dtype, key.partition("/")[2]))
-    values = file.array(key)
-    return functools.partial(module.setAttr, name, hdf.inFormOf(current, values))

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, addressOf, moveInto
-from puzzle.gpuarray import empty
 from puzzle.modules.module import Module
+from puzzle.optimizers.ranks import flatRoomFor
 from puzzle.variable import Variable
 
 State = dict[str, Any]
@@ -150,13 +150,9 @@ class GlobalStates(LocalStates):
         }
 
     def _renew(self, net: Module, setup: Setup, variables: dict[str, Variable], kept: dict[str, str]) -> None:
-        groups: dict[np.dtype, dict[str, Variable]] = {}
-        for path, var in sorted(variables.items()):
-            if var.grad is not None:
-                groups.setdefault(var.data.dtype, {})[path] = var
-
         shared = {path: pack.shared() for pack in self.packs.values() for path in pack.spans}
-        packs, states = {dtype: _packed(members, dtype, setup) for dtype, members in groups.items()}, {}
+        packs = {dtype: _packed(members, dtype, setup) for dtype, members in trainableByType(variables).items()}
+        states = {}
         for pack in packs.values():
             for path, span in pack.spans.items():
                 states[path] = pack.views(span, variables[path].data.shape)
@@ -192,16 +188,29 @@ class ByType(dict[np.dtype, Any]):
         raise KeyError(key)
 
 
+def moveTogether(arrays: list[GPUArray], dtype: np.dtype) -> GPUArray:
+    """Make the arrays views of a new flat one, end to end."""
+    flat, places = flatRoomFor(arrays, dtype)
+    for array, place in zip(arrays, places, strict=True):
+        moveInto(array, place)
+    return flat
+
+
 def _packed(variables: dict[str, Variable], dtype: np.dtype, setup: Setup) -> Pack:
-    ends = list(itertools.accumulate((var.data.size for var in variables.values()), initial=0))
-    spans = dict(zip(variables, map(slice, ends, ends[1:]), strict=True))
-    data, grad = empty(ends[-1], dtype), empty(ends[-1], dtype)
-    for path, var in variables.items():
-        assert var.grad is not None
-        moveInto(var.data, data[spans[path]].reshape(var.data.shape))
-        moveInto(var.grad, grad[spans[path]].reshape(var.data.shape))
-    whole = Variable(data, grad=grad)
-    return Pack(whole, setup(whole), spans)
+    data = [var.data for var in variables.values()]
+    gradients = [var.grad for var in variables.values() if var.grad is not None]
+    whole = Variable(moveTogether(data, dtype), grad=moveTogether(gradients, dtype))
+    ends = list(itertools.accumulate((array.size for array in data), initial=0))
+    return Pack(whole, setup(whole), dict(zip(variables, map(slice, ends, ends[1:]), strict=True)))
+
+
+def trainableByType(variables: dict[str, Variable]) -> dict[np.dtype, dict[str, Variable]]:
+    """In the order of their paths as text, which is that of a flat state."""
+    groups: dict[np.dtype, dict[str, Variable]] = {}
+    for path, var in sorted(variables.items()):
+        if var.grad is not None:
+            groups.setdefault(var.data.dtype, {})[path] = var
+    return groups
 
 
 def _ratesOf(var: Variable) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from puzzle.checkpoint.hdf import Contents, Reader, inFormOf
 from puzzle.core.array import GPUArray
 from puzzle.errors import CheckpointError
-from puzzle.optimizers.states import GlobalStates, LocalStates, State
+from puzzle.optimizers.states import GlobalStates, LocalStates, State, trainableByType
 
 Change = tuple[State, str, np.ndarray]
 
@@ -31,7 +31,7 @@ def contentsOf(attrs: dict[str, Any], states: LocalStates, name: str) -> Content
 def readAttrs(file: Reader, current: dict[str, Any], name: str) -> dict[str, Any]:
     stored = file.under(f"{name}.attrs")
     if f"{name}.states" not in file:
-        others = [key.removesuffix(".states") for key in file.keys if key.endswith(".states") and "/" not in key]
+        others = [other for other in file.optimizers() if "/" not in other]
         raise CheckpointError(f"it has no optimizer named {name!r}" + f", but has {others}" * bool(others))
     if set(stored) != set(current):
         raise CheckpointError(f"it is of another kind of optimizer, with {sorted(stored)} for {sorted(current)}")
@@ -50,17 +50,12 @@ def readMissed(file: Reader, states: LocalStates, name: str) -> dict[str, int]:
 def loadStates(file: Reader, states: LocalStates, name: str) -> None:
     """Either way of keeping states loads into either. Everything is read and checked before anything is set."""
     group = f"{name}.states"
-    stored: dict[str, list[str]] = {}
-    for place in file.under(group):
-        owner, _, key = place.rpartition(".")
-        stored.setdefault(owner, []).append(key)
-
-    changes: list[Change] = []
-    for dtype, paths in _pathsByType(states).items():
+    stored, changes = file.namesByOwner(group), list[Change]()
+    for dtype, variables in trainableByType(states.variables).items():
         # PuzzleLib's CPU back ends write the type as Python prints it.
         flat = next((owner for owner in (dtype.name, str(dtype.type)) if owner in stored), None)
         shared = states.packs[dtype].state if isinstance(states, GlobalStates) else {}
-        own = {path: states.byPath[path] for path in paths}
+        own = {path: states.byPath[path] for path in variables}
         for path, state in own.items():
             if extra := [key for key in stored.get(flat or path, ()) if key not in state and key not in shared]:
                 raise CheckpointError(f"it has a state {extra[0]!r} for {path!r}, which setupState does not make")
@@ -68,7 +63,7 @@ def loadStates(file: Reader, states: LocalStates, name: str) -> None:
             changes += [_read(file, state, key, f"{group}/{path}") for path, state in own.items() for key in state]
         else:
             changes += _flatChanges(file, f"{group}/{flat}", [*own.values()], dtype)
-        whole = [key for key in shared if key not in own[paths[0]]]  # Kept once, rather than for each element.
+        whole = [key for key in shared if key not in own[min(own)]]  # Kept once, rather than for each element.
         changes += [_read(file, shared, key, f"{group}/{flat or dtype.name}") for key in whole]
 
     for state, key, values in changes:
@@ -96,14 +91,6 @@ def _read(file: Reader, state: State, key: str, owner: str) -> Change:
     if isinstance(current, GPUArray | np.ndarray):
         return state, key, file.fitting(place, current.shape, current.dtype, f"the state {shown}")
     return state, key, file.array(place)
-
-
-def _pathsByType(states: LocalStates) -> dict[np.dtype, list[str]]:
-    paths: dict[np.dtype, list[str]] = {}
-    for path, var in sorted(states.variables.items()):
-        if var.grad is not None:
-            paths.setdefault(var.data.dtype, []).append(path)
-    return paths
 
 
 def _cut(file: Reader, key: str, arrays: list[GPUArray], dtype: np.dtype) -> list[np.ndarray]:

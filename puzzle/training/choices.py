@@ -36,9 +36,7 @@ def settle(trainer: Any, given: Choices, stored: Choices | None, isSameProcess: 
     changed = {key: value for key, value in given.items() if opening.get(key, value) != value}
     if isSameProcess:  # Then the program holds the latest values, unless it has changed them.
         changed = {key: value for key, value in changed.items() if latest.get(key) != value}
-        _report(
-            {key: latest[key] for key in given.keys() & latest.keys() - changed.keys() if latest[key] != given[key]}
-        )
+        _report({key: value for key, value in latest.items() if key not in changed and given.get(key, value) != value})
 
     wanted = {key: value for key, value in latest.items() if key in given} | changed
     for key, holder, name in _places(trainer):
@@ -71,7 +69,5 @@ def _report(standing: Choices) -> None:
     if standing:
         listed = ", ".join(f"{key} is {standing[key]}" for key in sorted(standing)[:MOST_LISTED])
         more = f", and {len(standing) - MOST_LISTED} more" * (len(standing) > MOST_LISTED)
-        warn(
-            OWNER,
-            f"the checkpoint's settings stand in place of the program's: {listed}{more}; a callback can change them",
-        )
+        standIn = "the checkpoint's settings stand in place of the program's"
+        warn(OWNER, f"{standIn}: {listed}{more}; a callback can change them")

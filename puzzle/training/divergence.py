@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, valuesOf
+from puzzle.core.array import valuesOf
 from puzzle.core.devices import CPU
 from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.core.notices import isFirstTime, warn, warnOnce
 from puzzle.cost import Cost
 from puzzle.errors import DivergenceError
+from puzzle.kernels.dispatch import HALF, SINGLE
 from puzzle.modules import Module
+from puzzle.modules.passes import intercepting
+from puzzle.training.precision import hasType
 from puzzle.training.samples import isInMemory
 
 LOWER_RATE = "a lower rate may help"
@@ -28,7 +31,7 @@ def checkWeights(owner: object, net: Module) -> None:
 
 
 def causeOf(net: Module, cost: object, data: Any, target: Any) -> str:
-    """Replay a batch through the plain net, and say what first holds NaN or an infinity."""
+    """Run a batch again through the plain net, and say what first holds NaN or an infinity."""
     for what, arrays in (("data", data), ("labels", target)):
         if fault := _faultIn(arrays):
             return f"there is {fault} in the batch's {what}"
@@ -36,41 +39,30 @@ def causeOf(net: Module, cost: object, data: Any, target: Any) -> str:
     if fault := _overflowIn(data, net.calctype):
         return f"the batch's data {fault}"
 
-    findings: list[str] = []
+    paths, findings = {id(module): path for path, module in net._walk()}, list[str]()
+
+    def watch(module: Module, forward: Callable[[Any], None], data: Any) -> None:
+        """Each is looked at as it ends, before another can write over its output."""
+        largest = _largestIn(data)
+        forward(data)
+        if not findings and (fault := _faultIn(module.data)):
+            place = "" if paths[id(module)] in ("", module.name) else f" at {paths[id(module)]!r}"
+            findings.append(f"the first layer to give {fault} is {module}{place}, {_reasonFor(fault, module, largest)}")
+
     isHalf = net.calctype == np.float16  # Under mixed precision the data comes as it was given.
-    modules = list(net._walk())
-    patches = [vars(module).get("updateData") for _, module in modules]
-    try:
-        for path, module in modules:  # Each is looked at as it ends, before another can write over its output.
-            vars(module)["updateData"] = _watched(module, path, findings)
-        with np.errstate(all="ignore"):
-            net(mapArrays(lambda x: x.astype(np.float16) if isHalf and _isSingle(x) else x, data))
-    finally:
-        for (_, module), patch in zip(modules, patches, strict=True):
-            del vars(module)["updateData"]
-            if patch is not None:
-                vars(module)["updateData"] = patch
+    with intercepting([module for _, module in net._walk()], "updateData", watch), np.errstate(all="ignore"):
+        net(mapArrays(lambda array: array.astype(HALF) if isHalf and hasType(array, SINGLE) else array, data))
     return findings[0] if findings else f"every layer's output is finite, so it arises in {cost}"
 
 
-def _watched(module: Module, path: str, findings: list[str]) -> Callable[[Any], None]:
-    forward = module.updateData
-
-    def updateData(data: Any) -> None:
-        largest = max((float(abs(values).max(initial=0)) for values in _floatsIn(data)), default=0)
-        forward(data)
-        if not findings and (fault := _faultIn(module.data)):
-            state = {name: var.data for name, var in module.vars.items()}
-            spoilt = [f"whose {name} holds {x} already" for name, array in state.items() if (x := _faultIn(array))]
-            place = f" at {path!r}" if path and path != module.name else ""
-            reason = f"{spoilt[0]}, {BY_A_STEP}" if spoilt else f"from inputs of up to {largest:.3g}"
-            if module.calctype == np.float16:
-                reason += f"; it computes in {_limitOf(np.float16)}, so scale large values down or use float32"
-            elif not spoilt:
-                reason += f", which overflows {_limitOf(module.calctype)}" * (fault != "NaN") + f"; {LOWER_RATE}"
-            findings.append(f"the first layer to give {fault} is {module}{place}, {reason}")
-
-    return updateData
+def _reasonFor(fault: str, module: Module, largestInput: float) -> str:
+    spoilt = [f"whose {name} holds {x} already" for name, var in module.vars.items() if (x := _faultIn(var.data))]
+    reason = f"{spoilt[0]}, {BY_A_STEP}" if spoilt else f"from inputs of up to {largestInput:.3g}"
+    if module.calctype == np.float16:
+        reason += f"; it computes in {_limitOf(np.float16)}, so scale large values down or use float32"
+    elif not spoilt:
+        reason += f", which overflows {_limitOf(module.calctype)}" * (fault != "NaN") + f"; {LOWER_RATE}"
+    return reason
 
 
 def tellOfDivergence(owner: object, cost: Cost, pair: Any, calctype: type[np.floating]) -> None:
@@ -89,13 +81,13 @@ def tellOfDivergence(owner: object, cost: Cost, pair: Any, calctype: type[np.flo
 
 def tellOfOverflow(owner: object, outputs: Any) -> None:
     """Of float16 outputs, which ordinary values can overflow."""
-    halves = [array for array in arraysIn(outputs) if _isHalfOnHost(array)]
+    halves = [array for array in arraysIn(outputs) if hasType(array, HALF) and array.device is CPU]
     if halves and (fault := _faultIn(halves)):
         warnOnce(owner, "overflow", f"the net's output has {fault}, and may have overflowed {_limitOf(np.float16)}")
 
 
 def _overflowIn(data: Any, calctype: type[np.floating]) -> str | None:
-    largest = max((float(abs(values).max(initial=0)) for values in _floatsIn(data)), default=0)
+    largest = _largestIn(data)
     isPast = largest > float(np.finfo(calctype).max)
     return f"reaches {largest:.6g}, which overflows {_limitOf(calctype)}; scale it down" if isPast else None
 
@@ -104,12 +96,8 @@ def _limitOf(calctype: type[np.floating]) -> str:
     return f"{np.dtype(calctype)}, whose limit is {float(np.finfo(calctype).max):.5g}"
 
 
-def _isHalfOnHost(array: Any) -> bool:
-    return isinstance(array, GPUArray) and array.dtype == np.float16 and array.device is CPU
-
-
-def _isSingle(array: Any) -> bool:
-    return isinstance(array, GPUArray) and array.dtype == np.float32
+def _largestIn(data: Any) -> float:
+    return max((float(abs(values).max(initial=0)) for values in _floatsIn(data)), default=0)
 
 
 def _floatsIn(data: Any) -> list[np.ndarray]:

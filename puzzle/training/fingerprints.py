@@ -1,18 +1,70 @@
-"""Telling one set of data from another, to notice a checkpoint of the wrong run or ranks that disagree."""
+"""Telling one run from another, to notice the checkpoint of the wrong one, or ranks that disagree."""
+
+from __future__ import annotations
 
 import math
 import zlib
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from puzzle.core.configurable import parametersOf
 from puzzle.core.nesting import arraysIn
+from puzzle.core.notices import warn
 from puzzle.cost import Cost
+from puzzle.errors import CheckpointError
 from puzzle.training import samples
 
+if TYPE_CHECKING:
+    from puzzle.training.trainer import Trainer
+
+LABELS = "labelChecksum"
+SEED_FIRST = "call puzzle.seed before any random split"
 PIECE_VALUES = 1 << 18
 MOST_PIECES = 256  # Larger data is sampled evenly, so that a run starts at once.
+
+
+class Fingerprint:
+    """A resumed run must have the same `settings`; and within an epoch, the same `batching` too.
+
+    It may go on in other `circumstances`, but says so.
+    """
+
+    def __init__(
+        self, trainer: Trainer, data: Any, validation: Any, random: bool, columns: list[str], monitor: str, rises: bool
+    ) -> None:
+        self.settings: dict[str, Any] = {
+            "optimizer": type(trainer.optimizer).__name__,
+            "mixedPrecision": bool(trainer._precision.state().size),
+            "columns": columns,
+            "monitor": monitor,
+        }
+        count = next(arraysIn(data)).shape[0] if isinstance(data, list) else None
+        self.batching: dict[str, Any] = {"samples": count, "batchsize": int(trainer.batchsize), "random": random}
+        self.batching[LABELS] = checksumOfLabels(data)
+        self.circumstances = {
+            "data": _checksumOfData(data),
+            "validation data": _checksumOfData(validation),
+            "cost": _checksumsOfCost(trainer.cost),
+            "layers": zlib.crc32(" ".join(module._kind() for _, module in trainer.module._walk()).encode()),
+            "higherIsBetter": rises,
+        }
+
+    def check(self, stored: dict[str, Any], isMidway: bool) -> None:
+        for name, value in (self.settings | self.batching if isMidway else self.settings).items():
+            if stored.get(name) != value:
+                cure = f"{SEED_FIRST if name == LABELS else 'run it as before'}, or delete the file to start afresh"
+                raise CheckpointError(f"that run has {name}={stored.get(name)!r:.200}, and this one {value!r}; {cure}")
+
+    def tellOfChanges(self, owner: str, stored: dict[str, Any], path: Path) -> None:
+        changed = [name for name, value in self.circumstances.items() if stored.get(name, value) != value]
+        if stored.get(LABELS) != self.batching[LABELS] and ("data" in changed or "data" not in stored):
+            changed = ["labels", *(name for name in changed if name != "data")]
+        if changed:
+            done = f"the run goes on with other {' and '.join(changed)} than it was saved with"
+            cure = f"delete {path} to start afresh" + f", or {SEED_FIRST}" * (changed[0] in ("labels", "data"))
+            warn(owner, f"{done}; if that is not meant, {cure}")
 
 
 def checksumOfLabels(pair: Any) -> int | None:
@@ -21,16 +73,17 @@ def checksumOfLabels(pair: Any) -> int | None:
     return zlib.crc32(np.ascontiguousarray(labels).data) if type(labels) is np.ndarray else None
 
 
-def fingerprintOfCost(cost: Cost) -> str:
+def _checksumsOfCost(cost: Cost) -> str:
     """The classes and the options of it and its parts."""
-    options = [[getattr(part, name) for name in parametersOf(type(part)) if part._builtIn] for part in cost._walk()]
-    shown = [[np.asarray(x).tolist() for x in row if not callable(x)] for row in options]
-    return repr(
-        [(type(part).__name__, zlib.crc32(repr(row).encode())) for part, row in zip(cost._walk(), shown, strict=True)]
-    )
+    checksums = []
+    for part in cost._walk():
+        options = [getattr(part, name) for name in parametersOf(type(part)) if part._builtIn]
+        shown = repr([np.asarray(value).tolist() for value in options if not callable(value)])
+        checksums.append((type(part).__name__, zlib.crc32(shown.encode())))
+    return repr(checksums)
 
 
-def fingerprintOf(pair: Any) -> int | None:
+def _checksumOfData(pair: Any) -> int | None:
     """Of all the arrays' values, wherever and in whichever type they are held. Batches from an iterable have none."""
     if not isinstance(pair, list):
         return None

@@ -103,16 +103,16 @@ class MixedPrecision(FullPrecision):
 
     def forNet(self, data: Any) -> Any:
         """Host arrays are left for the first module to convert."""
-        return mapArrays(lambda array: _narrowed(array) if _is(array, SINGLE) else array, data)
+        return mapArrays(lambda array: _narrowed(array) if hasType(array, SINGLE) else array, data)
 
     def forCost(self, pred: Any) -> Any:
         """In float32, so that the cost's gradient is scaled before it is rounded."""
         return mapArrays(
-            lambda x: keepingRange(x.astype(SINGLE), x) if _is(x, HALF) and unconverted(x) is x else x, pred
+            lambda x: keepingRange(x.astype(SINGLE), x) if hasType(x, HALF) and unconverted(x) is x else x, pred
         )
 
     def forBackward(self, grad: Any) -> Any:
-        return mapArrays(lambda array: self._scaler.scaled(array, HALF) if _is(array, SINGLE) else array, grad)
+        return mapArrays(lambda array: self._scaler.scaled(array, HALF) if hasType(array, SINGLE) else array, grad)
 
     def zeroGradients(self, optimizer: Optimizer) -> None:
         """All of them, whichever the optimizer covers: a sum over steps would mix scales, and keep an overflow."""
@@ -155,5 +155,5 @@ def _narrowed(array: GPUArray) -> GPUArray:
     return result
 
 
-def _is(array: Any, dtype: np.dtype) -> bool:
+def hasType(array: Any, dtype: np.dtype) -> bool:
     return isinstance(array, GPUArray) and array.dtype == dtype

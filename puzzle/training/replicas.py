@@ -2,26 +2,21 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, addressOf, moveInto
+from puzzle.core.array import GPUArray, addressOf
 from puzzle.core.nesting import arraysIn
 from puzzle.core.notices import warn
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.random import Part, partOfBatch
 from puzzle.modules import Module
-from puzzle.optimizers.ranks import Communicator, flatRoomFor
-from puzzle.optimizers.states import renewViews
-from puzzle.training.fingerprints import checksumOfLabels
+from puzzle.optimizers.ranks import Communicator
+from puzzle.optimizers.states import moveTogether, renewViews
+from puzzle.training.fingerprints import SEED_FIRST, checksumOfLabels
 from puzzle.training.generators import Generators
-
-
-class Sums(Protocol):
-    def read(self) -> np.ndarray: ...
-
-    def write(self, sums: np.ndarray, latest: np.ndarray | None = None) -> None: ...
+from puzzle.training.measures import Means
 
 
 def partOf(total: int, comm: Communicator, fewest: int) -> Part:
@@ -38,8 +33,7 @@ def align(owner: object, comm: Communicator, net: Module, data: Any, facts: dict
     arrays = list(arraysIn(data)) if isinstance(data, list) else []
     comm._expectAlike(owner, {"shapes of data": [tuple(array.shape) for array in arrays], **facts})
     if len(set(comm._allGather("a comparison of labels", checksumOfLabels(data)))) > 1 and not comm.rank:
-        cure = "give each rank all of the data, and call puzzle.seed before any random split"
-        warn(owner, f"the ranks hold different labels; {cure}")
+        warn(owner, f"the ranks hold different labels; give each rank all of the data, and {SEED_FIRST}")
 
     modules, generators = [module for _, module in net._walk()], Generators(net, data)
     held = [attr for module in modules for attr in module.attrs.values() if isinstance(attr, GPUArray)]
@@ -52,16 +46,16 @@ def align(owner: object, comm: Communicator, net: Module, data: Any, facts: dict
 
 
 @contextlib.contextmanager
-def pooled(comm: Communicator, part: Part, sums: Sums) -> Iterator[None]:
-    """The block runs one rank's part of a batch. Afterwards the `sums` are as if it had run the whole."""
-    before, token = sums.read(), partOfBatch.set(part)
+def pooled(comm: Communicator, part: Part, means: Means) -> Iterator[None]:
+    """The block runs one rank's part of a batch. Afterwards the `means` are as if it had run the whole."""
+    before, token = means.read(), partOfBatch.set(part)
     try:
         yield
     finally:
         partOfBatch.reset(token)
-    gain = sums.read() - before if part.counts else np.zeros_like(before)
+    gain = means.read() - before if part.counts else np.zeros_like(before)
     latest = np.sum(comm._allGather("the end of a batch", gain.tolist()), axis=0)
-    sums.write(before + latest, latest)
+    means.write(before + latest, latest)
 
 
 class Gradients:
@@ -81,9 +75,7 @@ class Gradients:
             return
 
         if list(map(addressOf, arrays)) != self._addresses:
-            self._flat, places = flatRoomFor(arrays, SINGLE)
-            for array, place in zip(arrays, places, strict=True):
-                moveInto(array, place)
+            self._flat = moveTogether(arrays, SINGLE)
             self._addresses = list(map(addressOf, arrays))
             renewViews(net)
         comm._allReduceInPlace(self._flat, share)

@@ -1,89 +1,68 @@
 """The whole state of `Trainer.fit` in one file: a net's checkpoint, its optimizer's, and the group `run`."""
 
+from __future__ import annotations
+
 import io
 import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from puzzle.checkpoint import hdf
 from puzzle.core.files import removeLeftovers, writeAtomically
-from puzzle.core.notices import warn
 from puzzle.errors import CheckpointError
 from puzzle.kernels.conv import ConvAlgo
 from puzzle.modules.conv import FilterBank
 from puzzle.training import choices
+from puzzle.training.epoch import Position
+from puzzle.training.fingerprints import Fingerprint
 from puzzle.training.generators import Generators, States, checked
 from puzzle.training.history import History
 from puzzle.training.measures import Means
 
+if TYPE_CHECKING:
+    from puzzle.training.trainer import Trainer
+
 OWNER, OPTIMIZER = "Trainer.fit", "optimizer"
-LABELS = "labelChecksum"
-SEED_FIRST = "call puzzle.seed before any random split"
 PASSES = ("fwdAlgo", "bwdDataAlgo", "bwdFilterAlgo")
-DOUBLE, BYTE = np.dtype(np.float64), np.dtype(np.uint8)
+BYTE = np.dtype(np.uint8)
 MOST_EPOCHS = 1_000_000
 
 
 @dataclass
-class Position:
-    """A place within an epoch. From its `opening` generators the same order of samples is drawn again."""
-
-    batches: int
-    opening: States
-    current: States
-    sums: np.ndarray
-    learnRate: float
-    seconds: float
-
-
-@dataclass
 class Progress:
-    """`firstStep` is the optimizer's count when the run began, from which its schedule goes."""
-
-    firstStep: int
+    firstStep: int  # The optimizer's count when the run began, from which its schedule goes.
     history: History = field(default_factory=History)
     best: bytes | None = None
-    position: Position | None = None
+    resumed: Position | None = None  # Where the next epoch is to be taken up.
     hasNewChoices: bool = False  # The program has come back with other settings.
 
 
 class RunFile:
-    """A resumed run must have the same `settings`; and within an epoch, the same `batching` too.
+    """Only rank 0 writes the file, or needs to see it."""
 
-    It may go on in other `circumstances`, but says so.
-    """
+    def __init__(self, path: Path, trainer: Trainer, generators: Generators, fingerprint: Fingerprint) -> None:
+        self._path, self._trainer, self._generators, self._fingerprint = path, trainer, generators, fingerprint
+        self._columns, self._opening = fingerprint.settings["columns"], choices.choicesOf(trainer)
 
-    def __init__(
-        self,
-        path: Path,
-        trainer: Any,
-        generators: Generators,
-        settings: dict[str, Any],
-        batching: dict[str, Any],
-        circumstances: dict[str, Any],
-    ) -> None:
-        self._path, self._trainer, self._generators = path, trainer, generators
-        self._publicSettings, self._batching, self._circumstances = settings, batching, circumstances
-        self._opening = choices.choicesOf(trainer)
-
-    def save(self, progress: Progress) -> None:
-        """Only rank 0 writes."""
+    def save(self, progress: Progress, position: Position | None = None) -> None:
         if self._trainer.comm.rank:
             return
-        image = io.BytesIO()
+        image, contents = io.BytesIO(), hdf.Contents()
+        for key, value in self._entries(progress, position).items():
+            contents.add(f"run/{key}", value)
         with hdf.newFile(image) as file:
             self._trainer.module.save(file, compress=None, isRoot=False)
             self._trainer.optimizer.save(file, OPTIMIZER)
-            hdf.write(file, self._contentsOf(progress))
+            hdf.write(file, contents)
         with hdf.explaining(OWNER, "save", self._path):
             writeAtomically(self._path, image.getbuffer())
 
-    def load(self, means: Means) -> Progress | None:
-        """Restore everything, or nothing; None if there is no file yet. Only rank 0 needs to see the file."""
+    def open(self, means: Means) -> Progress:
+        """Restore everything, or nothing. A new run is saved at once, so that a bad path shows before any work."""
         comm, content = self._trainer.comm, None
         with hdf.explaining(OWNER, "resume from", self._path):
             if not comm.rank:
@@ -92,58 +71,20 @@ class RunFile:
                 removeLeftovers(self._path)
                 content = self._path.read_bytes() if self._path.exists() else None
         if (content := comm.broadcast(content)) is None:
-            return None
+            self.save(progress := Progress(self._trainer.optimizer.t))
+            return progress
+        with hdf.explaining(OWNER, "resume from", self._path), hdf.reading(content) as file:
+            return self._restore(file, content, means)
 
-        with hdf.explaining(OWNER, "resume from", self._path):
-            with hdf.reading(content) as file:
-                if "run/settings" not in file:
-                    raise CheckpointError("it is not the checkpoint of a run; name another file, or delete this one")
-                progress, generators = self._readProgress(file, means), self._readGenerators(file, "current")
-                rates, frozen, scaler = (_like(file, *pair) for pair in self._figures().items())
-                algorithms, batchsize = self._readAlgorithms(file), self._readBatchsize(file)
-                stored = choices.checked(_json(file, "choices", dict)) if "run/choices" in file else None
-                settings = _json(file, "settings", dict)
-            isSameProcess = self._trainer.optimizer.t > progress.firstStep
-            self._loadWeights(content, progress.best)
-
-        self._trainer.batchsize = batchsize
-        self._generators.restore(generators)
-        self._trainer._precision.restore(scaler)
-        for var, row in zip(self._trainer.module.getVarTable(), rates.tolist(), strict=True):
-            var.learnRate, var.momRate, var.frozen = row[0], row[1], bool(row[3])
-            var._wc = None if math.isnan(row[2]) else row[2]
-        for (_, module), isFrozen in zip(self._trainer.module._walk(), frozen.tolist(), strict=True):
-            vars(module)["frozen"] = isFrozen
-        for layer, chosen in zip(self._convolutions(), algorithms, strict=True):
-            vars(layer).update(zip(PASSES, chosen, strict=True))
-        with hdf.explaining(OWNER, "resume from", self._path):
-            self._opening = choices.settle(self._trainer, self._opening, stored, isSameProcess)
-        progress.hasNewChoices = stored is not None and self._opening != stored["opening"]
-        if not comm.rank:
-            self._tellOfChanges(settings)
-        return progress
-
-    def _tellOfChanges(self, stored: dict[str, Any]) -> None:
-        changed = [name for name, value in self._circumstances.items() if stored.get(name, value) != value]
-        if stored.get(LABELS) != self._batching[LABELS] and ("data" in changed or "data" not in stored):
-            changed = ["labels", *(name for name in changed if name != "data")]
-        if changed:
-            done = f"the run goes on with other {' and '.join(changed)} than it was saved with"
-            cure = f"delete {self._path} to start afresh" + f", or {SEED_FIRST}" * (changed[0] in ("labels", "data"))
-            warn(OWNER, f"{done}; if that is not meant, {cure}")
-
-    def _contentsOf(self, progress: Progress) -> hdf.Contents:
-        contents, history, position = hdf.Contents(), progress.history, progress.position
-        algorithms = [[getattr(layer, name) for name in PASSES] for layer in self._convolutions()]
+    def _entries(self, progress: Progress, position: Position | None) -> dict[str, Any]:
+        fingerprint, history = self._fingerprint, progress.history
         entries = {
-            "settings": _text(self._publicSettings | self._batching | self._circumstances),
+            "settings": _text(fingerprint.settings | fingerprint.batching | fingerprint.circumstances),
             "choices": _text({"opening": self._opening, "latest": choices.choicesOf(self._trainer)}),
             "batchsize": int(self._trainer.batchsize),
-            "algorithms": _text(algorithms),
+            "algorithms": _text([[getattr(layer, name) for name in PASSES] for layer in self._convolutions()]),
             "firstStep": progress.firstStep,
-            "history": np.array([*history.values()], DOUBLE).reshape(
-                len(self._publicSettings["columns"]), history.epochs
-            ),
+            "history": np.array([*history.values()], float).reshape(len(self._columns), history.epochs),
             "bestEpoch": history.bestEpoch or 0,
             "best": np.frombuffer(progress.best or b"", BYTE),
             **self._figures(),
@@ -152,57 +93,79 @@ class RunFile:
         if position is not None:
             entries |= {"batches": position.batches, "epoch": [position.learnRate, position.seconds, *position.sums]}
             generators = {"opening": position.opening, "current": position.current}
-        entries |= {f"{when}/{name}": state for when, states in generators.items() for name, state in states.items()}
-        for key, value in entries.items():
-            contents.add(f"run/{key}", value)
-        return contents
+        return entries | {f"{when}/{name}": x for when, states in generators.items() for name, x in states.items()}
 
     def _figures(self) -> dict[str, np.ndarray]:
         """What callbacks may have changed that no other checkpoint holds, and the loss scale."""
         net = self._trainer.module
         rates = [(x.learnRate, x.momRate, math.nan if x._wc is None else x._wc, x.frozen) for x in net.getVarTable()]
         return {
-            "variables": np.array(rates, DOUBLE),
+            "variables": np.array(rates, float),
             "frozen": np.array([module.frozen for _, module in net._walk()], bool),
             "lossScale": self._trainer._precision.state(),
         }
 
-    def _readProgress(self, file: hdf.Reader, means: Means) -> Progress:
-        stored, isMidway = _json(file, "settings", dict), "run/batches" in file
-        for name, value in (self._publicSettings | self._batching if isMidway else self._publicSettings).items():
-            if stored.get(name) != value:
-                cure = f"{SEED_FIRST if name == LABELS else 'run it as before'}, or delete the file to start afresh"
-                raise CheckpointError(f"that run has {name}={stored.get(name)!r:.200}, and this one {value!r}; {cure}")
-
-        progress, columns = Progress(file.integer("run/firstStep")), self._publicSettings["columns"]
-        epochs = min((*file.form("run/history")[0], 0, 0)[1], MOST_EPOCHS)
-        for row in file.fitting("run/history", (len(columns), epochs), DOUBLE, "the history").T:
-            progress.history._append(dict(zip(columns, map(float, row), strict=True)))
-        best, steps = file.integer("run/bestEpoch"), file.integer(f"{OPTIMIZER}.attrs/t")
-        if best > epochs or progress.firstStep > steps:
-            raise CheckpointError("its counts of steps and epochs do not fit together")
-        progress.history.bestEpoch = best or None
-        progress.best = _bytes(file, "best") or None
-
+    def _restore(self, file: hdf.Reader, content: bytes, means: Means) -> Progress:
+        trainer = self._trainer
+        if "run/settings" not in file:
+            raise CheckpointError("it is not the checkpoint of a run; name another file, or delete this one")
+        settings, isMidway = file.json("run/settings"), "run/batches" in file
+        self._fingerprint.check(settings, isMidway)
+        # A callback's batch size stands, unless the script itself now begins with another.
+        given = self._fingerprint.batching["batchsize"]
+        batchsize = max(1, file.integer("run/batchsize") if settings.get("batchsize") == given else given)
+        progress, generators = self._readProgress(file), self._readGenerators(file, "current")
         if isMidway:
-            learnRate, seconds, *totals = _like(file, "epoch", np.empty(2 + len(means.read()), DOUBLE)).tolist()
-            generators = self._readGenerators(file, "opening"), self._readGenerators(file, "current")
-            progress.position = Position(file.integer("run/batches"), *generators, np.array(totals), learnRate, seconds)
-            isInside = 0 < progress.position.batches <= math.ceil(stored["samples"] / self._readBatchsize(file))
-            if not (isInside and means.couldBe(progress.position.sums)):
-                raise CheckpointError("its position lies outside an epoch")
+            progress.resumed = self._readPosition(file, means, math.ceil(settings["samples"] / batchsize))
+        rates, frozen, scaler = (_like(file, key, current) for key, current in self._figures().items())
+        algorithms = self._readAlgorithms(file)
+        stored = choices.checked(file.json("run/choices")) if "run/choices" in file else None
+        isSameProcess = trainer.optimizer.t > progress.firstStep
+
+        self._loadWeights(content, progress.best)  # The last that can refuse the file.
+        trainer.batchsize = batchsize
+        self._generators.restore(generators)
+        trainer._precision.restore(scaler)
+        for var, (learnRate, momRate, decay, isFrozen) in zip(
+            trainer.module.getVarTable(), rates.tolist(), strict=True
+        ):
+            var.learnRate, var.momRate, var.frozen = learnRate, momRate, bool(isFrozen)
+            var._wc = None if math.isnan(decay) else decay
+        for (_, module), isFrozen in zip(trainer.module._walk(), frozen.tolist(), strict=True):
+            vars(module)["frozen"] = isFrozen
+        for layer, chosen in zip(self._convolutions(), algorithms, strict=True):
+            vars(layer).update(zip(PASSES, chosen, strict=True))
+        self._opening = choices.settle(trainer, self._opening, stored, isSameProcess)
+        progress.hasNewChoices = stored is not None and self._opening != stored["opening"]
+        if not trainer.comm.rank:
+            self._fingerprint.tellOfChanges(OWNER, settings, self._path)
         return progress
 
-    def _readBatchsize(self, file: hdf.Reader) -> int:
-        """A callback's choice stands, unless the script itself now begins with another."""
-        isSame = _json(file, "settings", dict).get("batchsize") == self._batching["batchsize"]
-        return max(1, file.integer("run/batchsize") if isSame else int(self._batching["batchsize"]))
+    def _readProgress(self, file: hdf.Reader) -> Progress:
+        shape, _ = file.form("run/history")
+        epochs, history = min(shape[1], MOST_EPOCHS) if len(shape) == 2 else 0, History()
+        for row in _like(file, "history", np.empty((len(self._columns), epochs))).T.tolist():
+            history._append(dict(zip(self._columns, row, strict=True)))
+        firstStep, bestEpoch = file.integer("run/firstStep"), file.integer("run/bestEpoch")
+        if bestEpoch > epochs or firstStep > file.integer(f"{OPTIMIZER}.attrs/t"):
+            raise CheckpointError("its counts of steps and epochs do not fit together")
+        history.bestEpoch = bestEpoch or None
+        best = file.fitting("run/best", file.form("run/best")[0], BYTE, "best").tobytes()
+        return Progress(firstStep, history, best or None)
+
+    def _readPosition(self, file: hdf.Reader, means: Means, batchesInEpoch: int) -> Position:
+        figures, batches = _like(file, "epoch", np.empty(2 + len(means.read()))), file.integer("run/batches")
+        (learnRate, seconds), sums = figures[:2].tolist(), figures[2:]
+        if not (0 < batches <= batchesInEpoch and means.couldBe(sums)):
+            raise CheckpointError("its position lies outside an epoch")
+        opening, current = self._readGenerators(file, "opening"), self._readGenerators(file, "current")
+        return Position(batches, opening, current, sums, learnRate, seconds)
 
     def _readGenerators(self, file: hdf.Reader, when: str) -> States:
         return checked({name: _like(file, f"{when}/{name}", now) for name, now in self._generators.states().items()})
 
     def _readAlgorithms(self, file: hdf.Reader) -> list[list[ConvAlgo | None]]:
-        stored = _json(file, "algorithms", list)
+        stored = file.json("run/algorithms", list)
         if [len(row) for row in stored] != [len(PASSES)] * len(self._convolutions()):
             raise CheckpointError(f"it is of a net with {len(stored)} convolutions, not {len(self._convolutions())}")
         return [[None if name is None else ConvAlgo(name) for name in row] for row in stored]
@@ -231,14 +194,3 @@ def _like(file: hdf.Reader, key: str, current: np.ndarray) -> np.ndarray:
 
 def _text(tree: Any) -> np.ndarray:
     return np.frombuffer(json.dumps(tree).encode(), BYTE)
-
-
-def _bytes(file: hdf.Reader, key: str) -> bytes:
-    return file.fitting(f"run/{key}", file.form(f"run/{key}")[0], BYTE, key).tobytes()
-
-
-def _json(file: hdf.Reader, key: str, kind: type) -> Any:
-    tree = json.loads(_bytes(file, key))
-    if not isinstance(tree, kind):
-        raise CheckpointError(f"its {key} are damaged")
-    return tree

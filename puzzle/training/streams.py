@@ -1,9 +1,10 @@
 """Batches from data that is not in memory, fetched ahead of the net's work."""
 
+import contextlib
 import contextvars
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,14 +27,10 @@ def prefetched(items: Iterable[T]) -> Generator[T, None, None]:
 
     iterator, context, end = iter(items), contextvars.copy_context(), object()
     worker = ThreadPoolExecutor(1, "puzzle-prefetch")
-
-    def fetch() -> Any:
-        return context.run(lambda: next(iterator, end))
-
     try:
-        coming = worker.submit(fetch)
+        coming = worker.submit(context.run, lambda: next(iterator, end))
         while (item := coming.result()) is not end:
-            coming = worker.submit(fetch)
+            coming = worker.submit(context.run, lambda: next(iterator, end))
             yield item
     finally:
         worker.shutdown(wait=False, cancel_futures=True)  # A source that blocks must not hold up Ctrl-C.
@@ -48,11 +45,8 @@ class Batches:
     def __init__(self, owner: object, source: Any, convert: Callable[..., Any], paired: bool = False) -> None:
         self._owner, self._source, self._convert, self._paired = owner, source, convert, paired
         self.count = 0  # While it is not known.
-        if isinstance(source, Sized):
-            try:
-                self.count = len(source)
-            except TypeError:  # As a DataLoader over a stream answers.
-                self.count = 0
+        with contextlib.suppress(TypeError):  # Even one with a `__len__` may answer so, as a DataLoader over a stream.
+            self.count = len(source)
 
     @property
     def runsOnce(self) -> bool:

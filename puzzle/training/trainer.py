@@ -22,10 +22,11 @@ from puzzle.optimizers.states import GlobalStates
 from puzzle.plan.trace import Array, Sequel, Trace
 from puzzle.training import replicas, streams
 from puzzle.training.divergence import tellOfDivergence
+from puzzle.training.epoch import EpochMonitor
 from puzzle.training.fitting import Fitting
 from puzzle.training.handler import PLAIN, Callback, Handler
 from puzzle.training.history import History
-from puzzle.training.measures import EpochMonitor, Means, Metric
+from puzzle.training.measures import Means, Metric
 from puzzle.training.precision import FullPrecision, MixedPrecision
 
 _gradientOf = operator.attrgetter("grad")
