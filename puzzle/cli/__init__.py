@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import puzzle
+from puzzle.cli.checkpoints import runExport, showCheckpoint
 from puzzle.cli.demo import runDemo
-from puzzle.cli.export import runExport
 from puzzle.cli.info import printInfo
-from puzzle.cli.show import showCheckpoint
 from puzzle.core.console import STREAM_FAILURES, sayAside
 from puzzle.errors import PuzzleError
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from puzzle.core.deep_images import deepColour, deepGrey, isDeepGrey, losesLevels
@@ -42,13 +42,7 @@ def readImage(
             with openAgain() as image, _claimChecked(image, size):
                 if atLeast is not None:
                     image.draft(None, (atLeast, atLeast))
-                shown: Any = deepColour(openAgain, image)
-                image.load()  # A TIFF turns itself here.
-                if shown is None:
-                    shown = deepGrey(image) if isDeepGrey(image) else _flattened(Image, image)
-                    if not isDeepGrey(image) and losesLevels(image):
-                        _warn(user, "levels", f"{name} is dim, and is read at 8 of its 16 bits; save it as plain RGB")
-                shown = _upright(Image, image, shown)
+                shown = _upright(Image, image, _decoded(user, name, image, openAgain))
                 if _hasFrames(image):
                     _warn(user, "frames", f"only the first frame of {name} is read; save each as a picture of its own")
                 return shown
@@ -79,9 +73,18 @@ def _upright(Image: Any, image: Any, shown: Any) -> Any:
     return shown if turn is None else shown.transpose(Image.Transpose[turn])
 
 
-def _flattened(Image: Any, image: Any) -> Any:
+def _decoded(user: object, name: object, image: Any, openAgain: Callable[[], Any]) -> Any:
+    deep = deepColour(openAgain, image)
+    image.load()  # A TIFF turns itself here.
+    if deep is not None:
+        return deep
+    if isDeepGrey(image):
+        return deepGrey(image)
+    if losesLevels(image):
+        _warn(user, "levels", f"{name} is dim, and is read at 8 of its 16 bits; save it as plain RGB")
     mode = "L" if image.mode in GREY_MODES else "RGB"
     if image.has_transparency_data:
+        Image = importExtra("PIL.Image", user)
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)
 

@@ -12,7 +12,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -33,6 +33,7 @@ CHUNK_SAMPLES = 64
 MOST_IN_MEMORY = 1 << 32
 
 
+Dataset: TypeAlias = "h5py.Dataset"
 Fill = Callable[["Writer"], None]
 
 
@@ -120,7 +121,7 @@ class Writer:
         self.hdf[name] = np.frombuffer(json.dumps(texts).encode(), np.uint8)
 
 
-def textsOf(dataset: h5py.Dataset) -> list[str]:
+def textsOf(dataset: Dataset) -> list[str]:
     return list(json.loads(dataset[:].tobytes()))
 
 
@@ -175,7 +176,7 @@ def _write(path: Path, sources: str, fill: Fill, compress: str | None) -> None:
             close = stack.callback(holdingCtrlC()(hdf.close))
             hdf.attrs[SOURCES] = sources
         fill(Writer(hdf, compress, disk.check))
-        close()
+        close()  # The checksum is of the finished file.
         header = _header(sources, disk)
         disk.seek(0)
         disk.write(header)

@@ -1,21 +1,15 @@
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from puzzle.datasets.bundles import Folder, Member, Tar
-from puzzle.datasets.cache import CachingLoader, Writer, samplesFrom
+from puzzle.datasets.cache import CachingLoader, Dataset, Writer, samplesFrom
 from puzzle.datasets.plain_pickle import integersOf, unpickle
 from puzzle.datasets.reading import findFile
 from puzzle.errors import DatasetError
-
-if TYPE_CHECKING:
-    import h5py
 
 BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 UNPACKED = "cifar-10-batches-py"
@@ -44,7 +38,7 @@ class Cifar10Loader(CachingLoader):
 
     def load(
         self, path: str | os.PathLike[str], compress: str | None = "gzip", log: bool = True
-    ) -> tuple[h5py.Dataset, h5py.Dataset]:
+    ) -> tuple[Dataset, Dataset]:
         """Return float32 images (N, 3, 32, 32) from -1 to 1 and int32 labels, as HDF5 datasets.
 
         `path` is `cifar-10-python.tar.gz` or `.tar`, the folder unpacked from it, or a folder that holds either.

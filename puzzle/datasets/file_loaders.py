@@ -1,7 +1,5 @@
 """Loaders that make one dataset of the files in folders or archives."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import io
@@ -10,18 +8,15 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from puzzle.core.arguments import wholeNumber
 from puzzle.core.images import readImage
 from puzzle.datasets.bundles import Bundle, Folder, Member, Tar, Zip
-from puzzle.datasets.cache import CachingLoader, Writer, samplesFrom, textsOf
+from puzzle.datasets.cache import CachingLoader, Dataset, Writer, samplesFrom, textsOf
 from puzzle.errors import DatasetError
-
-if TYPE_CHECKING:
-    import h5py
 
 PathLike = str | os.PathLike[str]
 MOST_BYTES = 1 << 30
@@ -61,7 +56,7 @@ class FileLoader(CachingLoader):
         filepacksize: int = 5000,
         compress: str | None = "gzip",
         log: bool = True,
-    ) -> h5py.Dataset:
+    ) -> Dataset:
         """Return the first `maxsamples` samples of one input or several, as an HDF5 dataset.
 
         Afterwards `filenames[i]` is the file that sample i came from. At most `filepacksize` files wait in memory
@@ -117,8 +112,7 @@ class FileLoader(CachingLoader):
 
     def _alike(self, files: list[Member]) -> Iterator[tuple[str, np.ndarray]]:
         """Each file's name and samples, all of the first one's shape and type."""
-        pictures = (readImage(self, content, file) for file, content in self._contents(files))
-        inColour = self.onFile is None and any(picture.mode == "RGB" for picture in pictures)
+        inColour = self.onFile is None and self._hasColour(files)
         first = None
         for file, content in self._contents(files):
             samples = self._samples(file, content, inColour)
@@ -137,6 +131,9 @@ class FileLoader(CachingLoader):
             for file, content in zip(members, map(io.BytesIO, bundle.readEach(members)), strict=True):
                 content.name = str(file) if isinstance(bundle, Folder) else file.name
                 yield file, content
+
+    def _hasColour(self, files: list[Member]) -> bool:
+        return any(readImage(self, content, file).mode == "RGB" for file, content in self._contents(files))
 
     def _samples(self, file: Member, content: Any, inColour: bool) -> np.ndarray:
         if self.onFile is None:

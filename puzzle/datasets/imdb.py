@@ -1,24 +1,19 @@
 """The IMDB reviews, in the form that Keras publishes."""
 
-from __future__ import annotations
-
 import functools
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from puzzle.core.arguments import wholeNumber
 from puzzle.datasets.bundles import Npz
-from puzzle.datasets.cache import CachingLoader, Writer, textsOf
+from puzzle.datasets.cache import CachingLoader, Dataset, Writer, textsOf
 from puzzle.datasets.plain_pickle import integersOf, lengthOf, readNpy
 from puzzle.datasets.reading import findFile, readFile, reading
 from puzzle.errors import DatasetError
-
-if TYPE_CHECKING:
-    import h5py
 
 # Each half of the real set has under 20 MiB, 25,000 reviews and 6 million words. Its index has 88,584, in 1.6 MiB.
 MOST_BYTES = 1 << 27
@@ -69,7 +64,7 @@ class IMDBLoader(CachingLoader):
 
     def load(
         self, path: str | os.PathLike[str], compress: str | None = "gzip", log: bool = True
-    ) -> tuple[h5py.Dataset, h5py.Dataset, np.ndarray]:
+    ) -> tuple[Dataset, Dataset, np.ndarray]:
         """Return int32 ids (N, maxlen) and int32 labels as HDF5 datasets, and an array of each id's word.
 
         The training set comes first, and `data.attrs["trainSize"]` is where the test set starts. Each is
@@ -78,7 +73,7 @@ class IMDBLoader(CachingLoader):
         folder = Path(path).expanduser()
         files = [_find(folder, "imdb.npz"), _find(folder, "imdb_word_index.json")]
         settings = ("imdb", *(getattr(self, name) for name in SETTINGS))
-        hdf = self._open(folder / self.cachename, files, settings, functools.partial(self._fill, *files), compress, log)
+        hdf = self._open(folder / self.cachename, files, settings, functools.partial(self._fill, files), compress, log)
         return hdf["data"], hdf["labels"], np.array(textsOf(hdf["vocabulary"]), object)
 
     def _checked(self, name: str, value: int, least: int = 0) -> int:
@@ -90,7 +85,8 @@ class IMDBLoader(CachingLoader):
         markers = {self.oovchar: "<oov>", self.startchar: "<start>", self.padchar: "<pad>"}
         return {index: word for index, word in markers.items() if index is not None}
 
-    def _fill(self, reviewFile: Path, indexFile: Path, writer: Writer) -> None:
+    def _fill(self, files: list[Path], writer: Writer) -> None:
+        reviewFile, indexFile = files
         words = {rank + self.indexFrom: word for rank, word in _readWordIndex(indexFile).items()} | self._markers()
         with Npz(reviewFile, lambda name: name.endswith(".npy"), MOST_BYTES) as npz:
             train, test = _readReviews(npz, "train"), _readReviews(npz, "test")

@@ -1,7 +1,5 @@
 """MNIST, and the sets that copy its format."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
@@ -10,16 +8,13 @@ import re
 import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from puzzle.datasets.cache import CachingLoader, Writer, samplesFrom
+from puzzle.datasets.cache import CachingLoader, Dataset, Writer, samplesFrom
 from puzzle.datasets.reading import reading, readUpTo, unzipped
 from puzzle.errors import DatasetError
-
-if TYPE_CHECKING:
-    import h5py
 
 # EMNIST and others put their own name first, and say "test" for "t10k".
 FILE_NAME = r"(?!\.)(?P<set>.*[-_])?(?:{part})-{content}[-.]idx{ndim}[-.]ubyte(?:\.gz)?"
@@ -50,7 +45,7 @@ class MnistLoader(CachingLoader):
 
     def load(
         self, path: str | os.PathLike[str], compress: str | None = "gzip", log: bool = True
-    ) -> tuple[h5py.Dataset, h5py.Dataset]:
+    ) -> tuple[Dataset, Dataset]:
         """Return float32 images (N, 1, H, W) from 0 to 1 and int32 labels, as HDF5 datasets; `data[:]` is an array.
 
         The training set comes first, and `data.attrs["trainSize"]` is where the test set starts.

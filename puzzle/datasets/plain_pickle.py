@@ -7,6 +7,7 @@ get stand-ins. The unpickler is Python's pure one, as only there can instruction
 import array
 import io
 import math
+import operator
 import pickle
 import re
 import warnings
@@ -118,7 +119,8 @@ def _build(unpickler: Any) -> None:
 class _Unpickler(pickle._Unpickler):
     def __init__(self, content: bytes) -> None:
         super().__init__(io.BytesIO(content), encoding="bytes")
-        self.dispatch, self._room = _Instructions(weakref.proxy(self)), len(content)  # A cycle would hold the data.
+        self._room = len(content)
+        vars(self)["dispatch"] = _Instructions(weakref.proxy(self))  # A cycle would keep the data in memory.
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes for Python 2.
@@ -170,8 +172,7 @@ def integersOf(value: Any, name: object) -> np.ndarray:
 
 def lengthOf(value: Any) -> int:
     """Of what `integersOf` would return."""
-    value = _unwrapped(value)
-    return value.size if isinstance(value, np.ndarray) else len(value) if isinstance(value, list) else 0
+    return operator.length_hint(_unwrapped(value))
 
 
 def _unwrapped(value: Any) -> Any:

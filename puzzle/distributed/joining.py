@@ -27,30 +27,37 @@ def world() -> Communicator:
 
     From now on the ranks of a host share its cores, and an exception that nothing catches ends the whole job.
     """
-    if not isLaunched():
-        _checkLoneRank()
-        return ALONE
-    _tellOfIdleCores()
-    mpi = importExtra("mpi4py.MPI", OWNER)
-    size = mpi.COMM_WORLD.Get_size()
-    if size == 1:
-        if claimed := [os.environ[name] for name in SIZE_VARIABLES if os.environ.get(name, "1") != "1"]:
-            raise DistributedError(
-                f"{OWNER}: {claimed[0]} ranks were started, but MPI sees this one alone; "
-                "use the mpiexec of the MPI library that mpi4py loads"
-            )
-        _checkLoneRank()
-        return ALONE
+    if isLaunched():
+        _tellOfIdleCores()
+        mpi = importExtra("mpi4py.MPI", OWNER)
+        if mpi.COMM_WORLD.Get_size() > 1:
+            return _join(mpi)
+    _checkLoneRank()
+    return ALONE
+
+
+def _join(mpi: Any) -> MpiCommunicator:
+    from puzzle.backends.cpu.threads import allowedCores, cgroupQuotas, threadCount
 
     comm = MpiCommunicator(mpi, importExtra("mpi4py.util.pkl5", OWNER).Intracomm(mpi.COMM_WORLD.Dup()))
     atexit.register(comm._leave)
     sys.excepthook = functools.partial(_reportAndAbort, comm, sys.excepthook)
-    _shareHost(mpi)
+
+    host = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
+    masks = host.allgather(allowedCores())
+    settings.mostThreads = shareOfCores(masks, host.Get_rank(), min(cgroupQuotas(), default=None))
+    threadCount.cache_clear()
+    host.Free()
     return comm
 
 
 def _checkLoneRank() -> None:
-    """Without PMI each task of `srun` takes itself for the only one. A batch script has SLURM_NTASKS, but not this."""
+    if claimed := [os.environ[name] for name in SIZE_VARIABLES if os.environ.get(name, "1") != "1"]:
+        raise DistributedError(
+            f"{OWNER}: {claimed[0]} ranks were started, but MPI sees this one alone; "
+            "use the mpiexec of the MPI library that mpi4py loads"
+        )
+    # Without PMI each task of `srun` takes itself for the only one. A batch script has SLURM_NTASKS, but not this.
     if (tasks := os.environ.get("SLURM_STEP_NUM_TASKS", "1")) != "1":
         raise DistributedError(
             f"{OWNER}: srun has started {tasks} tasks, but MPI sees this one alone; use `srun --mpi=pmix`, "
@@ -64,16 +71,6 @@ def _tellOfIdleCores() -> None:
         own, launchers = (len(os.sched_getaffinity(process)) for process in (0, os.getppid()))
         if own * int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1")) < launchers:
             warn(OWNER, f"Open MPI has bound this rank to {own} of {launchers} cores; use `mpiexec --bind-to none`")
-
-
-def _shareHost(mpi: Any) -> None:
-    from puzzle.backends.cpu.threads import allowedCores, cgroupQuotas, threadCount
-
-    host = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
-    masks = host.allgather(allowedCores())
-    settings.mostThreads = shareOfCores(masks, host.Get_rank(), min(cgroupQuotas(), default=None))
-    threadCount.cache_clear()
-    host.Free()
 
 
 def isLaunched() -> bool:

@@ -220,6 +220,7 @@ def test_pictures_past_the_limit_or_without_a_range_are_refused(tmp_path, monkey
         (["a/1.png", "2.png"], {}, "2.png has no class"),
         (["a/1.png", "b/notes.txt"], {}, "b has no pictures"),
         (["a/1.png", "a/IMG_2.HEIC"], {}, "IMG_2.HEIC is in a format"),
+        (["a/1.png", "a/more/1.HEIC"], {}, "1.HEIC is in a format"),
         (["a/1.png", "b/1.png"], {"classes": ["a"]}, "b is not among the classes"),
         (["a/1.png"], {"classes": ["a", "a"]}, "different names"),
         (["a/1.png"], {"size": 0}, "size must be"),

@@ -84,6 +84,7 @@ def test_the_index_is_read_as_editors_save_it(encoding, zipped, tmp_path):
     [
         (b'{"the": 1,\n}', "not JSON: .*line"),
         ('{"cliché": 1}'.encode("cp1252"), "not JSON: 'utf-8' codec"),
+        (gzip.compress(b'{"the": 1}', mtime=0)[:-3], "is truncated"),
         (b'["the"]', "is not a word index"),
         (b'{"the": "1"}', "the rank of 'the' must be an integer .* got '1'"),
         (b'{"the": 1.5}', "got 1.5"),
