@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from puzzle.core.tables import plain, table
 from puzzle.modules.outline import shapeText
-from puzzle.modules.tracing import checkedShapes, partsIn, traced
+from puzzle.modules.tracing import checkedShapes, partsIn, shapesIn
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Summary:
 def summaryOf(net: Module, shape: Any) -> Summary:
     net.getVarTable()  # Refuses a faulty net.
     shape = checkedShapes(f"{net}, summary", shape)
-    shapes, seen, layers = traced(net, shape), set[Variable](), []
+    shapes, seen, layers = shapesIn(net, shape), set[Variable](), []
     for path, module in partsIn(net):
         if module._parts() and not module.vars and not module._hasUsersPass():
             continue

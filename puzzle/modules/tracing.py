@@ -1,24 +1,24 @@
-"""Finding the shapes inside a net without changing it: by the modules' own rules, and else by running them on zeros."""
+"""Following a net's Python on stand-ins, for its shapes and its ops. The net is left as it was."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import math
-import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from puzzle.core import settings
 from puzzle.core.arguments import wholeNumber
-from puzzle.core.nesting import shapesOf
+from puzzle.core.nesting import mapArrays, shapesOf
 from puzzle.core.tolerance import tolerating
 from puzzle.errors import ModuleError
-from puzzle.kernels.random import globalRng
-from puzzle.modules.passes import Everything, capture
-from puzzle.plan.dry import DryTrace
+from puzzle.modules.passes import Everything, capture, intercepting
+from puzzle.modules.sandbox import Sandbox
+from puzzle.plan.dry import DryTrace, leaves, mapLeaves
+from puzzle.plan.trace import Trace
 
 if TYPE_CHECKING:
     from puzzle.modules.module import Module
@@ -47,143 +47,155 @@ def dryRun(net: Module, shape: Any, opens: bool = True) -> tuple[Any, DryTrace]:
     """The output's shapes, and the trace that gives them. Unless it `opens` the parts, it asks them for theirs."""
     trace = DryTrace()
     trace.watched = set() if opens else Everything(opened=net)
-    return shapesOf(captureDry(net, trace.inputsOf(shape, net.calctype), trace)), trace
+    with untouched(net):
+        return shapesOf(capture(net, trace.inputsOf(shape, net.calctype), trace)), trace
 
 
-def captureDry(net: Module, data: Any, trace: DryTrace) -> Any:
-    """As `capture`, in eval mode. Nothing is computed or changed."""
-    with _untouched([module for _, module in partsIn(net)]):
-        return capture(net, data, trace)
-
-
-def partsIn(net: Module, path: str = "") -> Iterator[tuple[str, Module]]:
+def partsIn(net: Module) -> Iterator[tuple[str, Module]]:
     """The net and all that it runs, with their paths: parents first, and children in running order."""
-    pending = [(path, net)]
+    pending = [("", net)]
     while pending:
         path, module = pending.pop()
         yield path, module
         pending += [(f"{path}.{name}" if path else name, child) for name, child in reversed(module._parts())]
 
 
-def traced(net: Module, shape: Any) -> Shapes:
-    """A module that the data never reaches has no entry."""
-    paths = {id(module): path for path, module in partsIn(net)}
-    modules, found = [module for _, module in partsIn(net)], Shapes()
-    begun: set[int] = set()
+@contextlib.contextmanager
+def untouched(net: Module) -> Iterator[None]:
+    """In the block its modules are silent, in eval mode, and on copies of their attributes."""
+    modules = [module for _, module in partsIn(net)]
+    originals, showsWarnings = [vars(module) for module in modules], settings.showWarnings
+    try:
+        settings.showWarnings = False
+        for module, original in zip(modules, originals, strict=True):
+            forgotten = dict.fromkeys((*module._transients, "_inShapes", "_outShapes"))
+            module.__dict__ = original | forgotten | {"train": False}
+        # In eval mode ours write to none of their arrays, so those need no backup.
+        with Sandbox([x for x in modules if x._hasUsersPass() and not x._builtIn], shared=modules):
+            yield
+    finally:
+        settings.showWarnings = showsWarnings
+        for module, original in zip(modules, originals, strict=True):
+            module.__dict__ = original
 
-    def follow(module: Module, given: Any) -> Any:
-        if id(module) in begun:  # Its own check is asking, or a module that refers to it.
-            return type(module).dataShapeFrom(module, given)
-        begun.add(id(module))
-        module._inShapes = given = _tidy(given)
-        try:
-            found.update(_shapesOf(module, given, found))
-        except ModuleError as error:
-            if module._parts() or not paths[id(module)]:
-                raise
-            kind = UnknownShapeError if isinstance(error, UnknownShapeError) else ModuleError
-            raise kind(f"at {paths[id(module)]}, {error}") from error
-        return found[id(module)][1]
 
-    with _untouched(modules):
-        for module in modules:
-            vars(module)["dataShapeFrom"] = functools.partial(follow, module)
+class ModuleTrace(DryTrace):
+    """It hears of each call of a module, and asks a subclass for the output. Types are not checked."""
+
+    def __init__(self, net: Module) -> None:
+        super().__init__(forBackward=False)
+        self.watched = Everything()
+        self.paths = {id(module): path for path, module in partsIn(net)}
+        self.failure: tuple[Module, Exception] | None = None  # As it was before the containers restated it.
+
+    def runWhole(self, module: Module, data: Any) -> Any:
+        outer, self.owner = self.owner, module
         try:
-            follow(net, shape)
-        except UnknownShapeError:  # It may read the modules before it, and they have not run.
-            with contextlib.suppress(UnknownShapeError):
-                return _tried(net, shape)
+            data = mapArrays(self.input, data)
+            if isinstance(data, list) and module._builtIn and not module._takesLists:
+                raise ModuleError(f"{module}: expected one array, got a list of {len(data)}")
+            return self.outputOf(module, data)
+        except Exception as error:
+            self.failure = self.failure or (module, error)
             raise
-    return found
+        finally:
+            self.owner = outer
+
+    def outputOf(self, module: Module, data: Any) -> Any:
+        raise NotImplementedError
 
 
-def _shapesOf(module: Module, shape: Any, found: Shapes) -> Shapes:
-    if isinstance(shape, list) and module._builtIn and not module._takesLists:
-        raise ModuleError(f"{module}: expected one array, got a list of {len(shape)}")
-    if not module._modulesRead():
-        module.checkDataShape(shape)
-    if not module._hasUsersPass():
-        return {id(module): (shape, _tidy(type(module).dataShapeFrom(module, shape)))}
+class ShapeTrace(ModuleTrace):
+    """A layer has a rule for its shape. A user's module may have a rule or a `forward`, and else runs on zeros."""
 
-    # A rule from a base class knows nothing of a subclass's forward pass.
-    passes = {"dataShapeFrom", "updateData", "__call__", "_ownForward"}
-    if "dataShapeFrom" in next(vars(cls) for cls in type(module).__mro__ if vars(cls).keys() & passes):
+    def __init__(self, net: Module) -> None:
+        super().__init__(net)
+        self.shapes = Shapes()
+
+    def outputOf(self, module: Module, data: Any) -> Any:
+        module._inShapes = shape = shapesOf(data)
+        if not module._modulesRead():
+            module.checkDataShape(shape)
+        if module._hasUsersPass():
+            output = self._usersOutput(module, data)
+        elif module._parts():
+            output = type(module)._ownForward(module, data)
+        else:
+            output = self.inputsOf(module.dataShapeFrom(shape), module.calctype)
+        self.shapes[id(module)] = shape, shapesOf(output)
+        return output
+
+    def _usersOutput(self, module: Module, data: Any) -> Any:
+        # What a base class has knows nothing of a subclass's pass.
+        passes = {"dataShapeFrom", "updateData", "__call__", "_ownForward"}
+        own = next(vars(cls) for cls in type(module).__mro__ if vars(cls).keys() & passes)
         with tolerating():
-            result = _tidy(type(module).dataShapeFrom(module, shape))
-            if all(id(child) in found for _, child in module._parts()):
-                return {id(module): (shape, result)}
-    return _tried(module, shape)
+            if "dataShapeFrom" in own:
+                return self._outputByRule(module, shapesOf(data))
+            if module._hasUsersForward and own.keys().isdisjoint({"updateData", "__call__"}):
+                return type(module)._ownForward(module, data)
+        self.failure = None
+        self.shapes |= _shapesByRunning(module, shapesOf(data))
+        return self.inputsOf(self.shapes[id(module)][1], module.calctype)
+
+    def _outputByRule(self, module: Module, shape: Any) -> Any:
+        def note(part: Module, rule: Callable[[Any], Any], given: Any) -> Any:
+            part._inShapes = given
+            self.shapes[id(part)] = given, shapesOf(self.inputsOf(rule(given), part.calctype))
+            return self.shapes[id(part)][1]
+
+        with intercepting([part for _, part in partsIn(module)], "dataShapeFrom", note):
+            result = module.dataShapeFrom(shape)
+        if any(id(child) not in self.shapes for _, child in module._parts()):
+            raise UnknownShapeError(f"{module}: its rule does not tell the shapes of its children")
+        return self.inputsOf(result, module.calctype)
 
 
-def _tried(module: Module, shape: Any) -> Shapes:
+def shapesIn(net: Module, shape: Any) -> Shapes:
+    """A module that the data never reaches has no entry."""
+    trace = ShapeTrace(net)
+    with untouched(net), tolerating():
+        capture(net, trace.inputsOf(shape, net.calctype), trace)
+        return trace.shapes
+    assert trace.failure is not None
+    module, error = trace.failure
+    if isinstance(error, UnknownShapeError):  # It may read the modules before it, and they have not run.
+        with contextlib.suppress(UnknownShapeError):
+            return _shapesByRunning(net, shape)
+    if isinstance(error, ModuleError) and (path := trace.paths.get(id(module))):
+        raise type(error)(f"at {path}, {error}") from error
+    raise error
+
+
+def _shapesByRunning(module: Module, shape: Any) -> Shapes:
     """For a large batch, sizes that grow in step over a few small ones are taken to go on so."""
-    sizes = list(_leaves(shape))
-    batches = {size[0] if size else 0 for size in sizes}
-    if sum(map(math.prod, sizes)) > MOST_ZEROS and len(batches) == 1 and (batch := batches.pop()) > sum(FEW_SAMPLES):
+
+    def runWith(count: int) -> Shapes:
+        return _runOnZeros(module, mapLeaves(lambda sizes: (count, *sizes[1:]), shape))
+
+    batch, *others = {sizes[0] if sizes else 0 for sizes in leaves(shape)}
+    if sum(map(math.prod, leaves(shape))) > MOST_ZEROS and not others and batch > sum(FEW_SAMPLES):
         with contextlib.suppress(ValueError, KeyError, TypeError):  # The first axis is more than a batch.
-            runs = [_run(module, _withBatch(shape, count)) for count in FEW_SAMPLES]
+            runs = list(map(runWith, FEW_SAMPLES))
             return {key: _continued([run[key] for run in runs], batch - FEW_SAMPLES[0]) for key in runs[0]}
-    return _run(module, shape)
+    return _runOnZeros(module, shape)
 
 
-def _run(module: Module, shape: Any) -> Shapes:
-    modules, errors = [part for _, part in partsIn(module)], []
+def _runOnZeros(module: Module, shape: Any) -> Shapes:
+    errors = []
     for dtype in (module.calctype, np.int32):  # The input may be indices.
-        with _untouched(modules), np.errstate(all="ignore"):
-            for part in modules:
-                vars(part).pop("dataShapeFrom", None)
+        with untouched(module), np.errstate(all="ignore"):
             try:
-                module(_zeros(shape, dtype))
+                Trace().runWhole(module, mapLeaves(functools.partial(np.zeros, dtype=dtype), shape))
+                return {id(x): (x._inShapes, x._outShapes) for _, x in partsIn(module) if x._outShapes is not None}
             except MemoryError:
                 raise
             except Exception as error:
                 errors.append(error)
-                continue
-            return {id(part): (part._inShapes, part._outShapes) for part in modules if part._outShapes is not None}
     raise UnknownShapeError(
         f"{module}: the shape of its output is unknown, since no dataShapeFrom gives it, and running it on zeros of "
         f"shape {shape} raised {type(errors[0]).__name__}: {errors[0]}"
     ) from errors[0]
-
-
-@contextlib.contextmanager
-def _untouched(modules: list[Module]) -> Iterator[None]:
-    """In the block they are in eval mode, on copies of their attributes. Then ours write to none of their arrays."""
-    originals = [vars(module) for module in modules]
-    generators = np.random.get_state(), random.getstate(), dict(vars(globalRng))
-    kept: dict[int, Any] = {id(module): module for module in modules}
-    try:
-        for module, original in zip(modules, originals, strict=True):
-            state = original | dict.fromkeys((*module._transients, "_inShapes", "_outShapes")) | {"train": False}
-            if module._hasUsersPass() and not module._builtIn:
-                for name in state.keys() - {"dataShapeFrom"}:
-                    with tolerating():  # A lock, an open file or the like is shared instead.
-                        memo = dict(kept)
-                        state[name], kept = copy.deepcopy(state[name], memo), memo
-            module.__dict__ = state
-        yield
-    finally:
-        for module, original in zip(modules, originals, strict=True):
-            module.__dict__ = original
-        np.random.set_state(generators[0])
-        random.setstate(generators[1])
-        vars(globalRng).update(generators[2])
-
-
-def _tidy(shape: Any) -> Any:
-    return list(map(_tidy, shape)) if shape and isinstance(shape[0], list | tuple) else tuple(map(int, shape))
-
-
-def _leaves(shape: Any) -> Iterator[tuple[int, ...]]:
-    yield from (leaf for item in shape for leaf in _leaves(item)) if isinstance(shape, list) else [shape]
-
-
-def _zeros(shape: Any, dtype: Any) -> Any:
-    return [_zeros(item, dtype) for item in shape] if isinstance(shape, list) else np.zeros(shape, dtype)
-
-
-def _withBatch(shape: Any, count: int) -> Any:
-    return [_withBatch(item, count) for item in shape] if isinstance(shape, list) else (count, *shape[1:])
 
 
 def _continued(series: list[Any], steps: int) -> Any:

@@ -1,92 +1,153 @@
-"""Rules for modules that reorder, cut, join and combine arrays. None of them needs to know where the batch is."""
+"""Rules for ops that reorder, cut and join arrays, and for those that work on each element."""
 
 import functools
+import math
 from collections.abc import Sequence
+from typing import Any
 
-from puzzle import modules as m
-from puzzle.core.array import basicIndex
-from puzzle.modules.arrange import Permutation
-from puzzle.onnx.builder import Builder, Tensor, Value
+import numpy as np
+
+from puzzle.onnx.builder import Builder, Tensor, Value, ruleFor
+from puzzle.ops.activation import Activate, SlopeBelowZero, Softmax
+from puzzle.ops.arrange import Cut, Join, Permute, Reshape, TakePart, TopK
+from puzzle.ops.pointwise import AddAll, Affine, Convert, MultiplyAll, Penalize
+from puzzle.ops.pool import SumAlong, WeightedSum
 
 FAR = 2**62  # Beyond the end of any axis.
+ACTIVATIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "relu": "Relu", "softPlus": "Softplus", "clip": "Clip"}
+ACTIVATIONS_WITH_ALPHA = {"leakyRelu": "LeakyRelu", "elu": "Elu"}
 
 
-def flatten(graph: Builder, module: m.Flatten, x: Tensor) -> Value:
-    return x if x.ndim == 2 else graph.op("Flatten", x, axis=1)
+@ruleFor(Reshape)
+def reshape(graph: Builder, op: Reshape, x: Tensor) -> Value:
+    if op.shape == (0, -1):
+        return x if x.ndim == 2 else graph.op("Flatten", x, axis=1)
+    return graph.reshape(x, op.shape)
 
 
-def reshape(graph: Builder, module: m.Reshape, x: Tensor) -> Value:
-    return graph.reshape(x, module.shape)
+@ruleFor(Permute)
+def permute(graph: Builder, op: Permute, x: Value) -> Value:
+    return x if list(op.order) == sorted(op.order) else graph.op("Transpose", x, perm=op.order)
 
 
-def transpose(graph: Builder, module: Permutation, x: Tensor) -> Value:
-    order = list(module._order(x.ndim))
-    return x if order == sorted(order) else graph.op("Transpose", x, perm=order)
+@ruleFor(Join)
+def join(graph: Builder, op: Join, *parts: Tensor) -> Value:
+    return graph.op("Concat", *parts, axis=op.axis % parts[0].ndim)
 
 
-def concat(graph: Builder, module: m.Concat, parts: list[Tensor]) -> Value:
-    return graph.op("Concat", *parts, axis=module.axis % parts[0].ndim)
+@ruleFor(Cut)
+def cut(graph: Builder, op: Cut, x: Tensor) -> list[str]:
+    return graph.opWithOutputs("Split", len(op.sizes), x, graph.integers(op.sizes), axis=op.axis % x.ndim)
 
 
-def split(graph: Builder, module: m.Split, x: Tensor) -> list[str]:
-    sections = graph.integers(module.sections)
-    return graph.opWithOutputs("Split", len(module.sections), x, sections, axis=module.axis % x.ndim)
+@ruleFor(TakePart)
+def takePart(graph: Builder, op: TakePart, x: Tensor) -> Value:
+    return indexed(graph, x, op.index)
 
 
-def tile(graph: Builder, module: m.Tile, x: Tensor) -> Value:
-    repeats = [module.times if axis == module.axis % x.ndim else 1 for axis in range(x.ndim)]
-    return graph.op("Tile", x, graph.integers(repeats))
+@ruleFor(TopK)
+def topK(graph: Builder, op: TopK, x: Tensor) -> Value:
+    descending, _ = graph.opWithOutputs("TopK", 2, x, graph.integers([op.count]), axis=op.axis % x.ndim)
+    return _sliceAlong(graph, descending, op.axis % x.ndim, slice(None, None, -1))
 
 
-def add(graph: Builder, module: m.Add, terms: Sequence[Value]) -> Value:
+@ruleFor(SumAlong)
+def sumAlong(graph: Builder, op: SumAlong, x: Tensor) -> Value:
+    return graph.op("ReduceSum", x, graph.integers([op.axis % x.ndim]), keepdims=0)
+
+
+@ruleFor(WeightedSum)
+def weightedSum(graph: Builder, op: WeightedSum, x: Tensor, weights: Tensor) -> Value:
+    terms = graph.op("Mul", x, graph.unsqueeze(weights, range(weights.ndim, x.ndim)))
+    return graph.op("ReduceSum", terms, graph.integers([weights.ndim - 1]), keepdims=0)
+
+
+@ruleFor(AddAll)
+def addAll(graph: Builder, op: AddAll, *terms: Value) -> Value:
     """Runtimes fuse an Add into the convolution before it more readily than a Sum."""
-    return functools.reduce(lambda total, term: graph.op("Add", total, term), terms)
+    return functools.reduce(functools.partial(graph.op, "Add"), terms)
 
 
-def mul(graph: Builder, module: m.Mul, factors: Sequence[Value]) -> Value:
-    return functools.reduce(lambda product, factor: graph.op("Mul", product, factor), factors)
+@ruleFor(MultiplyAll)
+def multiplyAll(graph: Builder, op: MultiplyAll, *factors: Value) -> Value:
+    return functools.reduce(functools.partial(graph.op, "Mul"), factors)
 
 
-def sumOver(graph: Builder, module: m.Sum, data: Tensor | list[Tensor]) -> Value:
-    x = data[0] if isinstance(data, list) else data
-    axis = module.axis % x.ndim
-    terms = graph.op("Mul", x, graph.unsqueeze(data[1], range(axis + 1, x.ndim))) if isinstance(data, list) else x
-    return graph.op("ReduceSum", terms, graph.integers([axis]), keepdims=0)
+@ruleFor(Affine)
+def affine(graph: Builder, op: Affine, x: Tensor, a: Tensor, b: Tensor) -> Value:
+    scaled = x if set(a.values) == {1} else graph.op("Mul", x, a)
+    return scaled if set(b.values) == {0} else graph.op("Add", scaled, b)
 
 
-def kMaxPool(graph: Builder, module: m.KMaxPool, x: Tensor) -> Value:
-    axis = module.axis % x.ndim
-    descending, _ = graph.opWithOutputs("TopK", 2, x, graph.integers([module.topk]), axis=axis)
-    return sliceAlong(graph, descending, axis, slice(None, None, -1))
+@ruleFor(Activate)
+def activate(graph: Builder, op: Activate, x: Tensor) -> Value:
+    if op.span is None:
+        return _activated(graph, op, x)
+    flat = graph.reshape(x, [-1])
+    places = _sliceAlong(graph, graph.countTo(graph.op("Size", x)), 0, slice(*op.span))
+    changed = _activated(graph, op, graph.op("Gather", flat, places))
+    return graph.reshapeLike(graph.op("ScatterElements", flat, places, changed), x)
 
 
-def sliced(graph: Builder, module: m.Slice, x: Tensor) -> Value:
-    parts = basicIndex(module.slc)
-    skipped = x.ndim - sum(part is not None and part is not ... for part in parts)
+@ruleFor(SlopeBelowZero)
+def slopeBelowZero(graph: Builder, op: SlopeBelowZero, x: Tensor, slopes: Tensor) -> Value:
+    return graph.op("PRelu", x, graph.weight(slopes, [-1, *[1] * (x.ndim - 2)]))
+
+
+@ruleFor(Softmax)
+def softmax(graph: Builder, op: Softmax, x: Tensor) -> Value:
+    return graph.op("Softmax", x, axis=1)
+
+
+@ruleFor(Convert)
+def convert(graph: Builder, op: Convert, x: Value) -> Value:
+    """The model is float32 throughout, so all that is left of a conversion is its rounding."""
+    return graph.op("Cast", graph.op("Cast", x, to=np.float16), to=np.float32) if op.dtype == np.float16 else x
+
+
+@ruleFor(Penalize)
+def penalize(graph: Builder, op: Penalize, x: Tensor, *numbers: Tensor) -> Value:
+    return x
+
+
+def indexed(graph: Builder, x: Tensor, index: Sequence[Any]) -> Value:
+    """x[index], for numbers, slices, None and an ellipsis."""
+    skipped = x.ndim - sum(part is not None and part is not ... for part in index)
     result: Value = x
     axis = 0
-    for part in parts:
+    for part in index:
         if part is ...:
             axis += skipped
         elif part is None:
             result, axis = graph.unsqueeze(result, [axis]), axis + 1
         elif isinstance(part, slice):
-            result, axis = sliceAlong(graph, result, axis, part), axis + 1
+            result, axis = _sliceAlong(graph, result, axis, part), axis + 1
         else:
             result = graph.op("Gather", result, graph.integers(part), axis=axis)
     return result
 
 
-def sliceAlong(graph: Builder, x: Value, axis: int, part: slice) -> Value:
+def _activated(graph: Builder, op: Activate, x: Value) -> Value:
+    if op.kind == "gelu":  # In the order of operators that runtimes recognise and fuse.
+        gate = graph.op("Add", graph.op("Erf", graph.op("Div", x, math.sqrt(2))), 1)
+        return graph.op("Mul", graph.op("Mul", x, gate), 0.5)
+    if op.kind == "silu":
+        return graph.op("Mul", x, graph.op("Sigmoid", x))
+    if op.kind in ACTIVATIONS_WITH_ALPHA:
+        return graph.op(ACTIVATIONS_WITH_ALPHA[op.kind], x, alpha=float(op.args[0]))
+    return graph.op(ACTIVATIONS[op.kind], x, *op.args)
+
+
+def _sliceAlong(graph: Builder, x: Value, axis: int, part: slice) -> Value:
     """Python's slice, for an axis of any length."""
 
-    def cut(x: Value, *bounds: int) -> str:
+    def sliced(x: Value, *bounds: int) -> str:
         start, stop, step = (max(-FAR, min(int(bound), FAR)) for bound in bounds)
         return graph.op("Slice", x, *(graph.integers([value]) for value in (start, stop, axis, step)))
 
     start, stop, step = part.start, part.stop, 1 if part.step is None else part.step
     if step < 0:  # Going backwards, ONNX moves a start that lies before the axis onto it, where Python gives nothing.
-        x, step = cut(x, -1, -FAR, -1), -step
+        x, step = sliced(x, -1, -FAR, -1), -step
         start, stop = (None if bound is None else -1 - int(bound) for bound in (start, stop))
     isWhole = not start and stop is None and step == 1
-    return x if isWhole else cut(x, start or 0, FAR if stop is None else stop, step)
+    return x if isWhole else sliced(x, start or 0, FAR if stop is None else stop, step)

@@ -1,92 +1,162 @@
-"""Rules for modules of (N, C, *spatial): convolutions, pooling, padding and resampling."""
+"""Rules for ops on (N, C, *spatial): convolutions, pooling, padding, resampling and the norms."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from puzzle import modules as m
+from puzzle.kernels.conv_nd import ConvolutionND
+from puzzle.kernels.local_norm import Response
 from puzzle.kernels.rearrange import Margins
-from puzzle.modules.arrange import PadND
-from puzzle.modules.conv import ConvND, DeconvND, FilterBank
-from puzzle.modules.pool import AvgPoolND, MaxPoolND, PoolND
-from puzzle.modules.resample import UpsampleND
-from puzzle.onnx.builder import Builder, Tensor, Value
+from puzzle.kernels.window import WindowND
+from puzzle.onnx.builder import Builder, Tensor, Value, ruleFor
+from puzzle.ops.arrange import Pad
+from puzzle.ops.conv import Conv, Deconv
+from puzzle.ops.norm import BatchNorm, ContrastNorm, ResponseNorm, Standardize, SubtractMeans
+from puzzle.ops.op import Op
+from puzzle.ops.pool import AvgPool, MaxPool, MeanOfMaps
+from puzzle.ops.resample import Upsample, Warp
 
 
-def conv(graph: Builder, module: ConvND, x: Tensor) -> Value:
-    return _filtered(graph, "Conv", module, x)
+class Unpool(Op):
+    """What a `MaxUnpool2D` does, given its pool's input and its own. It is only ever exported."""
+
+    window: WindowND
 
 
-def deconv(graph: Builder, module: DeconvND, x: Tensor) -> Value:
+@ruleFor(Conv)
+def conv(graph: Builder, op: Conv, x: Tensor, w: Tensor, b: Tensor | None, cache: None) -> Value:
+    return _filtered(graph, "Conv", op.geometry, x, w, b)
+
+
+@ruleFor(Deconv)
+def deconv(graph: Builder, op: Deconv, x: Tensor, w: Tensor, b: Tensor | None) -> Value:
     """Runtimes disagree about an output padding of a whole stride or more, so that part becomes zeros in the input."""
-    rest = [extra % stride for extra, stride in zip(module.postpad, module.stride, strict=True)][-module._rank :]
-    return _filtered(graph, "ConvTranspose", module, _padded(graph, x, module._margins()), output_padding=rest)
+    rest = [extra % stride for extra, stride in zip(op.postpad, op.geometry.window.stride, strict=True)]
+    return _filtered(graph, "ConvTranspose", op.geometry, _padded(graph, x, op.margins), w, b, output_padding=rest)
 
 
-def maxPool(graph: Builder, module: MaxPoolND, x: Tensor) -> Value:
-    return graph.op("MaxPool", x, **_window(module, module.size))
+@ruleFor(MaxPool)
+def maxPool(graph: Builder, op: MaxPool, x: Tensor) -> Value:
+    return graph.op("MaxPool", x, **_attributesOf(op.window))
 
 
-def avgPool(graph: Builder, module: AvgPoolND, x: Tensor) -> Value:
-    return graph.op("AveragePool", x, count_include_pad=int(bool(module.includePad)), **_window(module, module.size))
+@ruleFor(AvgPool)
+def avgPool(graph: Builder, op: AvgPool, x: Tensor) -> Value:
+    return graph.op("AveragePool", x, count_include_pad=int(op.includePad), **_attributesOf(op.window))
 
 
-def globalAvgPool(graph: Builder, module: m.GlobalAvgPool, x: Tensor) -> Value:
+@ruleFor(MeanOfMaps)
+def meanOfMaps(graph: Builder, op: MeanOfMaps, x: Tensor) -> Value:
     means = graph.op("GlobalAveragePool", x)
-    return means if module.keepdims else graph.op("Flatten", means, axis=1)
+    return means if op.keepdims else graph.op("Flatten", means, axis=1)
 
 
-def maxUnpool(graph: Builder, module: m.MaxUnpool2D, x: Tensor) -> Value:
+@ruleFor(Unpool)
+def unpool(graph: Builder, op: Unpool, source: Tensor, x: Tensor) -> Value:
     """ONNX's MaxUnpool is ambiguous where the windows do not cover the input, and a scatter is not."""
-    pool = module.maxpool2d
-    source = graph.inputOf[id(pool)]
-    _, places = graph.opWithOutputs("MaxPool", 2, source, **_window(pool, pool.size))
+    _, places = graph.opWithOutputs("MaxPool", 2, source, **_attributesOf(op.window))
     zeros = graph.op("ConstantOfShape", graph.unsqueeze(graph.op("Size", source), [0]))
     flat = graph.op("ScatterElements", zeros, graph.reshape(places, [-1]), graph.reshape(x, [-1]))
     return graph.reshapeLike(flat, source)
 
 
-def pad(graph: Builder, module: PadND, x: Tensor) -> Value:
-    if module.mode == m.PadMode.reflect:
-        return graph.op("Pad", x, _pads(graph, module._margins()), mode="reflect")
-    return _padded(graph, x, module._margins(), module.fillValue)
+@ruleFor(Pad)
+def pad(graph: Builder, op: Pad, x: Tensor) -> Value:
+    if op.fill is None:
+        return graph.op("Pad", x, _pads(graph, op.margins), mode="reflect")
+    return _padded(graph, x, op.margins, op.fill)
 
 
-def depthConcat(graph: Builder, module: m.DepthConcat, parts: list[Tensor]) -> Value:
-    if len({tuple(shape[2:] for shape in part.shapes) for part in parts}) == 1:
-        return graph.op("Concat", *parts, axis=1)
-    sizes = np.array([part.staticSizes(slice(2, None)) for part in parts])
-    margins = [[(gap // 2, (gap + 1) // 2) for gap in gaps] for gaps in (sizes.max(axis=0) - sizes).tolist()]
-    return graph.op("Concat", *(_padded(graph, x, own) for x, own in zip(parts, margins, strict=True)), axis=1)
-
-
-def upsample(graph: Builder, module: UpsampleND, x: Tensor) -> Value:
-    scales = graph.constant([1, 1, *[module.scale] * module._rank])
-    if module.mode == m.UpsampleMode.linear:
+@ruleFor(Upsample)
+def upsample(graph: Builder, op: Upsample, x: Tensor) -> Value:
+    scales = graph.constant([1, 1, *[op.scale] * (x.ndim - 2)])
+    if op.interpolates:
         return graph.op("Resize", x, "", scales, mode="linear", coordinate_transformation_mode="align_corners")
     return graph.op("Resize", x, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
-def spatialTf(graph: Builder, module: m.SpatialTf, data: list[Tensor]) -> Value:
-    images, theta = data
-    size = module.shape[1:] if module.shape else images.staticSizes(slice(2, None))
+@ruleFor(Warp)
+def warp(graph: Builder, op: Warp, images: Tensor, theta: Tensor) -> Value:
+    size = op.size or images.staticSizes(slice(2, None))
     v, u = (np.arange(1 - count, count, 2) / max(count - 1, 1) for count in size)
     grid = np.stack(np.broadcast_arrays(u, v[:, None], np.ones(1))).reshape(3, -1)
     places = graph.op("Transpose", graph.op("MatMul", theta, graph.constant(grid)), perm=[0, 2, 1])
     return graph.op("GridSample", images, graph.reshape(places, [0, *size, 2]), align_corners=1)
 
 
-def _filtered(graph: Builder, kind: str, module: FilterBank, x: Value, **attributes: Any) -> str:
-    shape, rank = module._filters(), module._rank
-    weights = [graph.weight(module, "W", (*shape[:2], *shape[-rank:]))]
-    weights += [] if module.b is None else [graph.weight(module, "b", [-1])]
-    attributes |= _window(module, shape)
-    return graph.op(kind, x, *weights, group=module.groups, dilations=module.dilation[-rank:], **attributes)
+@ruleFor(BatchNorm)
+def batchNorm(graph: Builder, op: BatchNorm, x: Tensor, shortcut: None, *state: Tensor) -> Value:
+    return graph.op("BatchNormalization", x, *(graph.weight(part, [-1]) for part in state), epsilon=float(op.epsilon))
 
 
-def _window(module: FilterBank | PoolND, size: tuple[int, ...]) -> dict[str, Any]:
-    axes = slice(-module._rank, None)
-    return {"kernel_shape": size[axes], "strides": module.stride[axes], "pads": module.pad[axes] * 2}
+@ruleFor(Standardize)
+def standardize(graph: Builder, op: Standardize, x: Tensor, scale: Tensor, bias: Tensor) -> Value:
+    def weights(shape: Sequence[int]) -> list[str]:
+        return [graph.weight(scale, shape), graph.weight(bias, shape)]
+
+    shape, epsilon = x.shapes[0], float(op.epsilon)
+    if op.groups is None:
+        axis = max(axis for axis in range(-x.ndim, 0) if math.prod(shape[axis:]) == math.prod(scale.shapes[0]))
+        return graph.op("LayerNormalization", x, *weights(shape[axis:]), axis=axis, epsilon=epsilon)
+    if op.groups == shape[1] and x.ndim > 2:
+        return graph.op("InstanceNormalization", x, *weights([-1]), epsilon=epsilon)
+
+    # GroupNormalization needs a later opset, but a group is an instance of a reshaped array.
+    ones, zeros = (graph.constant([value] * op.groups) for value in (1, 0))
+    standard = graph.op("InstanceNormalization", graph.reshape(x, [0, op.groups, -1]), ones, zeros, epsilon=epsilon)
+    factors, terms = weights([-1, *[1] * (x.ndim - 2)])
+    return graph.op("Add", graph.op("Mul", graph.reshapeLike(standard, x), factors), terms)
+
+
+@ruleFor(ResponseNorm)
+def responseNorm(graph: Builder, op: ResponseNorm, x: Tensor) -> Value:
+    rule, size = op.rule, op.rule.window.size
+    if rule.window.axes != (1,):
+        return _divided(graph, rule, x, _windowMeans(graph, graph.op("Mul", x, x), [size] * 2))
+    if size % 2 and min(rule.alpha, rule.beta, rule.K) > 0:  # All that ONNX Runtime's LRN takes.
+        return graph.op("LRN", x, size=size, alpha=float(rule.alpha), beta=float(rule.beta), bias=float(rule.K))
+    energy = _windowMeans(graph, graph.unsqueeze(graph.op("Mul", x, x), [1]), [size, 1, 1])
+    return _divided(graph, rule, x, graph.op("Squeeze", energy, graph.integers([1])))
+
+
+@ruleFor(ContrastNorm)
+def contrastNorm(graph: Builder, op: ContrastNorm, x: Tensor) -> Value:
+    size = [op.rule.window.size] * 2
+
+    def square(values: str) -> str:
+        return graph.op("Mul", values, values)
+
+    def meansInside(values: Value) -> str:
+        return _windowMeans(graph, values, size, includePad=False)
+
+    # A variance from two moments loses its digits to an offset, so each map's mean goes first.
+    centred = graph.op("Sub", x, graph.op("GlobalAveragePool", x))
+    spread = graph.op("Relu", graph.op("Sub", meansInside(square(centred)), square(meansInside(centred))))
+    if op.includePad:
+        spread = graph.op("Add", spread, square(graph.op("Sub", meansInside(x), _windowMeans(graph, x, size))))
+    plane = graph.op("Concat", graph.integers([1, 1]), graph.op("Shape", x, start=2), axis=0)
+    shareInside = _windowMeans(graph, graph.op("Expand", 1, plane), size)
+    return _divided(graph, op.rule, x, graph.op("Mul", spread, shareInside))
+
+
+@ruleFor(SubtractMeans)
+def subtractMeans(graph: Builder, op: SubtractMeans, x: Tensor) -> Value:
+    return graph.op("Sub", x, _windowMeans(graph, x, [op.window.size] * 2, op.includePad))
+
+
+def _filtered(
+    graph: Builder, kind: str, geometry: ConvolutionND, x: Value, w: Tensor, b: Tensor | None, **attributes: Any
+) -> str:
+    window = geometry.window
+    filters, bias = graph.weight(w, (*w.shapes[0][:2], *window.size)), [graph.weight(b, [-1])] if b else []
+    attributes |= _attributesOf(window)
+    return graph.op(kind, x, filters, *bias, group=geometry.groups, dilations=window.dilation, **attributes)
+
+
+def _attributesOf(window: WindowND) -> dict[str, Any]:
+    return {"kernel_shape": window.size, "strides": window.stride, "pads": window.pad * 2}
 
 
 def _padded(graph: Builder, x: Value, margins: Margins, fill: float = 0.0) -> Value:
@@ -97,3 +167,13 @@ def _padded(graph: Builder, x: Value, margins: Margins, fill: float = 0.0) -> Va
 def _pads(graph: Builder, margins: Margins) -> str:
     before, after = zip(*margins, strict=True)
     return graph.integers([0, 0, *before, 0, 0, *after])
+
+
+def _windowMeans(graph: Builder, x: Value, size: Sequence[int], includePad: bool = True) -> str:
+    pads = [(extent - 1) // 2 for extent in size] + [extent // 2 for extent in size]
+    return graph.op("AveragePool", x, kernel_shape=size, pads=pads, count_include_pad=int(includePad))
+
+
+def _divided(graph: Builder, rule: Response, x: Tensor, energy: str) -> str:
+    divisor = graph.op("Add", graph.op("Mul", energy, rule.alpha), rule.K)
+    return graph.op("Mul", x, graph.op("Pow", divisor, -rule.beta))

@@ -13,9 +13,7 @@ OPSET, IR_VERSION = 17, 8
 SIZE_LIMIT = 2**31 - 1
 
 
-def assemble(
-    onnx: Any, graph: Builder, name: str, inputs: list[Tensor], outputs: dict[str, Tensor], batches: Sequence[int]
-) -> Any:
+def assemble(onnx: Any, graph: Builder, name: str, outputs: dict[str, Tensor]) -> Any:
     """A ModelProto, with what the outputs need and nothing else."""
     helper = onnx.helper
 
@@ -27,11 +25,11 @@ def assemble(
         return helper.make_node(operator.kind, operator.inputs, operator.outputs, operator.outputs[0], **attributes)
 
     def declared(name: str, tensor: Tensor) -> Any:
-        return helper.make_tensor_value_info(name, typeCode(tensor.dtype), _dimensions(name, tensor, batches))
+        return helper.make_tensor_value_info(name, typeCode(tensor.dtype), _dimensions(name, tensor, graph.batches))
 
     operators, needed = _pruned(_withOutputs(graph.operators, outputs), set(outputs))
     constants = {key: array for key, array in graph.constants.items() if key in needed}
-    ends = [declared(x.name, x) for x in inputs], [declared(key, x) for key, x in outputs.items()]
+    ends = [declared(x.name, x) for x in graph.inputs], [declared(key, x) for key, x in outputs.items()]
     model = helper.make_model(
         helper.make_graph([node(operator) for operator in operators], name, *ends),
         opset_imports=[helper.make_opsetid("", OPSET)],

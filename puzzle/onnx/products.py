@@ -1,68 +1,110 @@
-"""Rules for fully connected layers, embeddings and attention."""
+"""Rules for fully connected layers, embeddings, attention and recurrence."""
+
+import functools
+from typing import Any
 
 import numpy as np
 
-from puzzle import modules as m
-from puzzle.onnx.builder import Builder, Tensor, Value
+from puzzle.onnx.builder import Builder, Tensor, Value, onHost, ruleFor
+from puzzle.ops.arrange import LookUp
+from puzzle.ops.attention import Attend, Project
+from puzzle.ops.dense import Dense, GroupDense
+from puzzle.ops.recurrent import Recur
+
+# The recurrent operator, our gates in its order, and the parts of each of its operands.
+CELLS = {"relu": ("RNN", "i"), "tanh": ("RNN", "i"), "lstm": ("LSTM", "iofc"), "gru": ("GRU", "irh")}
+CELL_OPERANDS = {"W": ("w",), "R": ("r",), "B": ("bw", "br")}
 
 
-def linear(graph: Builder, module: m.Linear, x: Tensor) -> Value:
-    weights = graph.weight(module, "W")
-    bias = [] if module.b is None else [graph.weight(module, "b", [-1])]
+@ruleFor(Dense)
+def dense(graph: Builder, op: Dense, x: Tensor, w: Tensor, b: Tensor | None) -> Value:
+    bias = [graph.weight(b, [-1])] if b else []
     if x.ndim == 2:
-        return graph.op("Gemm", x, weights, *bias, transB=int(bool(module.transpose)))
-    product = graph.op("MatMul", x, graph.op("Transpose", weights, perm=[1, 0]) if module.transpose else weights)
-    return graph.op("Add", product, *bias) if bias else product
+        return graph.op("Gemm", x, w, *bias, transB=int(op.transpose))
+    product = graph.op("MatMul", x, graph.op("Transpose", w, perm=[1, 0]) if op.transpose else w)
+    return graph.op("Add", product, *bias) if b else product
 
 
-def groupLinear(graph: Builder, module: m.GroupLinear, x: Tensor) -> Value:
+@ruleFor(GroupDense)
+def groupDense(graph: Builder, op: GroupDense, x: Tensor, w: Tensor | None, b: Tensor | None) -> Value:
     def swapped(values: Value) -> Value:
-        return values if module.batchDim else graph.op("Transpose", values, perm=[1, 0, 2])
+        return values if op.groupsFirst else graph.op("Transpose", values, perm=[1, 0, 2])
 
     result = swapped(x)
-    if module.useW:
-        weights = graph.weight(module, "W")
-        weights = graph.op("Transpose", weights, perm=[0, 2, 1]) if module.transpW else weights
-        result = graph.op("MatMul", result, weights)
-    if module.useBias:
-        result = graph.op("Add", result, graph.weight(module, "b", [len(module.b), 1, -1]))
-    if module.inmode == module.wmode == m.GroupMode.one:
-        result = graph.op("Expand", result, graph.integers([module.groups, 1, 1]))
+    if w:
+        result = graph.op("MatMul", result, graph.op("Transpose", w, perm=[0, 2, 1]) if op.transpose else w)
+    if b:
+        result = graph.op("Add", result, graph.unsqueeze(b, [1]))
+    if x.shape[0 if op.groupsFirst else 1] == 1 and all(part.shape[0] == 1 for part in (w, b) if part):
+        result = graph.op("Expand", result, graph.integers([op.groups, 1, 1]))
     return swapped(result)
 
 
-def embedder(graph: Builder, module: m.Embedder, indices: Tensor) -> Value:
+@ruleFor(LookUp)
+def lookUp(graph: Builder, op: LookUp, indices: Tensor, table: Tensor) -> Value:
     """Gather reads -1 as the last row. A row of zeros there would keep the table from being shared with a Linear."""
     isPadding = graph.unsqueeze(graph.op("Less", indices, graph.integers(0)), [indices.ndim])
-    return graph.op("Where", isPadding, 0, graph.op("Gather", graph.weight(module, "W"), indices))
+    return graph.op("Where", isPadding, 0, graph.op("Gather", table, indices))
 
 
-def attention(graph: Builder, module: m.MultiHeadAttention, data: Tensor | list[Tensor]) -> Value:
-    width = module.size // module.heads
+@ruleFor(Project)
+def project(graph: Builder, op: Project, *operands: Tensor | None) -> list[Value]:
+    return [dense(graph, Dense(), *part) for part in op._parts(operands)]
 
-    def projected(part: str, x: Value) -> str:
-        product = graph.op("MatMul", x, graph.weight(module, f"W{part}"))
-        return graph.op("Add", product, graph.weight(module, f"b{part}")) if module.useBias else product
 
-    def byHead(part: str, x: Tensor, order: list[int]) -> str:
-        return graph.op("Transpose", graph.reshape(projected(part, x), [0, 0, module.heads, width]), perm=order)
+@ruleFor(Attend)
+def attend(graph: Builder, op: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, draw: None) -> Value:
+    size = q.shapes[0][-1]
+    width = size // op.heads
 
-    queries, keys, values = module._sources(data)
-    scores = graph.op("MatMul", byHead("q", queries, [0, 2, 1, 3]), byHead("k", keys, [0, 2, 3, 1]))
-    scores = graph.op("Mul", scores, width**-0.5)
+    def byHead(x: Tensor, order: list[int]) -> str:
+        return graph.op("Transpose", graph.reshape(x, [0, 0, op.heads, width]), perm=order)
 
-    allowed = None
-    if module.causal:
-        steps = graph.unsqueeze(graph.positions(queries, 1), [1])
-        allowed = graph.op("LessOrEqual", graph.positions(keys, 1), steps)
-    if module.masked and isinstance(data, list):
-        mask = graph.unsqueeze(data[-1], range(1, 5 - data[-1].ndim))
-        allowed = mask if allowed is None else graph.op("And", mask, allowed)
+    def positions(x: Tensor) -> str:
+        return graph.countTo(graph.sizeOf(x, 1)) if x.shape[1] is None else graph.integers(range(x.shape[1]))
 
-    if allowed is not None:  # Not -inf, which would make NaN of a position that sees nothing.
+    scores = graph.op("Mul", graph.op("MatMul", byHead(q, [0, 2, 1, 3]), byHead(k, [0, 2, 3, 1])), width**-0.5)
+    allowed = graph.unsqueeze(mask, range(1, 5 - mask.ndim)) if mask else None
+    if op.causal:
+        isEarlier = graph.op("LessOrEqual", positions(k), graph.unsqueeze(positions(q), [1]))
+        allowed = graph.op("And", allowed, isEarlier) if allowed else isEarlier
+    if allowed:  # Not -inf, which would make NaN of a position that sees nothing.
         scores = graph.op("Where", allowed, scores, float(np.finfo(np.float32).min))
     weights = graph.op("Softmax", scores, axis=3)
-    if module.masked and allowed is not None:
+    if mask and allowed:
         weights = graph.op("Where", allowed, weights, 0)
-    mixed = graph.op("Transpose", graph.op("MatMul", weights, byHead("v", values, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
-    return projected("o", graph.reshape(mixed, [0, 0, module.size]))
+    mixed = graph.op("Transpose", graph.op("MatMul", weights, byHead(v, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
+    return graph.reshape(mixed, [0, 0, size])
+
+
+@ruleFor(Recur)
+def recur(graph: Builder, op: Recur, x: Tensor, w: Tensor) -> Value | list[str]:
+    """One of ONNX's recurrent operators for each layer."""
+    layout, flat = op.layout, w.values[0]
+    (kind, gates), directions, views = CELLS[layout.mode], layout.directions, layout.byGate(flat)
+
+    attributes: dict[str, Any] = {"direction": "bidirectional" if directions > 1 else "forward"}
+    if kind == "RNN":
+        attributes["activations"] = [layout.mode.capitalize()] * directions
+    elif kind == "GRU":
+        attributes["linear_before_reset"] = 1
+
+    def stacked(layer: int, label: str) -> np.ndarray:
+        keys = [prefix + gate for prefix in CELL_OPERANDS[label] for gate in gates]
+        own = views[layer * directions : (layer + 1) * directions]
+        return np.stack([np.concatenate([onHost(view[key]) for key in keys]) for view in own])
+
+    sequence: Value = x
+    for layer in range(layout.layers):
+        weights = [
+            graph.stored((id(flat), layout, layer, label), label, functools.partial(stacked, layer, label))
+            for label in CELL_OPERANDS
+        ]
+        states, last = graph.opWithOutputs(kind, 2, sequence, *weights, hidden_size=layout.hsize, **attributes)
+        if directions == 1:  # The states are (T, directions, N, hsize).
+            sequence = graph.op("Squeeze", states, graph.integers([1]))
+        else:
+            sequence = graph.reshape(graph.op("Transpose", states, perm=[0, 2, 1, 3]), [0, 0, 2 * layout.hsize])
+    if op.sequences:
+        return sequence
+    return [graph.op("Gather", last, graph.integers(direction)) for direction in range(directions)]

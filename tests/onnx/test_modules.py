@@ -8,7 +8,6 @@ import pytest
 import puzzle
 from puzzle import modules as m
 from puzzle.errors import ExportError
-from puzzle.onnx.rules import RULES, WIRING
 from tests.helpers import chain, normal, side
 from tests.modules.cases import CASES, draw
 from tests.onnx.runtime import (
@@ -26,11 +25,12 @@ from tests.onnx.runtime import (
 REFUSED = {"Glue"}
 
 
-def test_every_public_module_has_a_rule_or_is_listed_as_refused():
+def test_every_public_module_is_among_the_cases():
     classes = {name: cls for name in m.__all__ if inspect.isclass(cls := getattr(m, name))}
     layers = {name for name, cls in classes.items() if issubclass(cls, m.Module)} - {"Module"}
 
-    assert {name for name in layers if classes[name] not in (*RULES, *WIRING)} == REFUSED
+    built = {type(module).__name__ for case in CASES.values() for _, module in case.build()._walk()}
+    assert layers <= built
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - REFUSED))

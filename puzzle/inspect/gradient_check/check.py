@@ -20,11 +20,11 @@ from puzzle.inspect.gradient_check.agreement import OUTPUT, disagreements
 from puzzle.inspect.gradient_check.judge import COARSE_TOLERANCE, GROSS_ERROR, Opener, coarseLadder, judge
 from puzzle.inspect.gradient_check.planned import FusedStep, PlannedModule, StepFinder, StepSubject
 from puzzle.inspect.gradient_check.report import GradientReport, ReportRow, Verdict
-from puzzle.inspect.gradient_check.sandbox import Sandbox
 from puzzle.inspect.gradient_check.subjects import CostSubject, ModuleSubject, Subject, copyOf
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
 from puzzle.modules import Module
 from puzzle.modules.passes import capture, intercepting
+from puzzle.modules.sandbox import Sandbox
 
 
 def gradientCheck(mod: Module, data: Any, target: Any, cost: Cost, h: float = 1e-3) -> GradientReport:

@@ -8,10 +8,10 @@ import numpy as np
 
 from puzzle.core.array import GPUArray
 from puzzle.core.nesting import mapArrays
-from puzzle.inspect.gradient_check.sandbox import Sandbox
 from puzzle.inspect.gradient_check.subjects import ModuleSubject, Subject, asOutputs, copyOf, withFloatsAs
 from puzzle.modules import Module
 from puzzle.modules.passes import backwardThrough, capture
+from puzzle.modules.sandbox import Sandbox
 from puzzle.plan.fuse import Slots, Step
 from puzzle.plan.reverse import Record, Reverse
 from puzzle.plan.trace import NUMBER, Array, Noted, Trace

@@ -10,10 +10,10 @@ from puzzle.containers import Container
 from puzzle.core.array import GPUArray, allocate, to_gpu, valuesOf
 from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.cost import Cost
-from puzzle.inspect.gradient_check.sandbox import Sandbox
 from puzzle.kernels.layout import emptyLike
 from puzzle.modules import Module, Penalty
 from puzzle.modules.routing import ConvertedIntegers, unconverted
+from puzzle.modules.sandbox import Sandbox
 
 SMALLEST_VARIABLE_SCALE = 0.1  # A bias near zero must still be moved enough to show in the output.
 

@@ -11,7 +11,6 @@ from puzzle.core.array import GPUArray, allocate, numbersIn, to_gpu
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.core.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.errors import PuzzleError
-from puzzle.inspect.gradient_check.sandbox import Sandbox
 from puzzle.inspect.profiling.arithmetic import operationsOf
 from puzzle.inspect.profiling.report import LayerProfile, Profile
 from puzzle.kernels.dispatch import tunedPathIsOn, tunedVersion
@@ -19,6 +18,7 @@ from puzzle.kernels.layout import emptyLike
 from puzzle.modules import Activation, Module
 from puzzle.modules.conv import ConvND, FilterBank
 from puzzle.modules.passes import backwardThrough, capture
+from puzzle.modules.sandbox import Sandbox
 from puzzle.ops.conv import Conv
 from puzzle.ops.op import Op
 from puzzle.plan.reverse import Record

@@ -15,7 +15,7 @@ from puzzle.errors import MissingExtraError, PuzzleError
 from puzzle.modules import Identity, Module, Replicate
 from puzzle.modules.outline import callOf, shapeText
 from puzzle.modules.summary import isHeld
-from puzzle.modules.tracing import checkedShapes, partsIn, traced
+from puzzle.modules.tracing import checkedShapes, partsIn, shapesIn
 
 SOURCE_FORMATS = ("dot", "gv")
 FORMATS = ("svg", "png", "pdf", "jpg", "jpeg", "ps", "eps", *SOURCE_FORMATS)
@@ -83,7 +83,7 @@ class Drawing:
         self._numbers = itertools.count()
         net.getVarTable()  # Refuses a faulty net.
         shape = None if shape is None else checkedShapes(user, shape)
-        self._shapes = {} if shape is None else traced(net, shape)
+        self._shapes = {} if shape is None else shapesIn(net, shape)
 
         text = {"fontname": self._graphviz.nohtml(font), "fontsize": "11"}
         title = net.name if title is None else title

@@ -11,7 +11,6 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, moveInto
 from puzzle.kernels.random import RandomGenerator, globalRng
-from puzzle.modules import Module
 
 
 class Sandbox:
@@ -86,7 +85,7 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
 def _namedByMethods(items: list[Any]) -> Iterator[Any]:
     """Class attributes, and the globals and enclosed variables of methods: a script's generator may be any."""
     classes = dict.fromkeys(cls for item in items for cls in type(item).__mro__ if not vars(cls).get("_builtIn"))
-    members = [member for cls in classes if cls not in Module.__mro__ for member in vars(cls).values()]
+    members = [member for cls in classes for member in vars(cls).values()]
     methods = list(filter(inspect.isfunction, members))
     yield from members
     for names in {id(method.__globals__): method.__globals__ for method in methods}.values():
