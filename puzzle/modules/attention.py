@@ -5,7 +5,7 @@ import numpy as np
 
 from puzzle.core.arguments import realNumber, wholeNumber
 from puzzle.core.array import GPUArray, Shape, numbersIn, to_gpu
-from puzzle.core.nesting import isNest
+from puzzle.core.nesting import Nest, isNest
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.random import globalRng
@@ -68,7 +68,9 @@ class MultiHeadAttention(Layer):
         super().setVar(name, var)
 
     def forward(self, data: Any) -> Array:
-        inputs, mask = self._inputs(data), self._checkedMask(data[-1]) if self.masked else None
+        inputs, mask = self._inputs(data), data[-1] if self.masked else None
+        if mask is not None and mask.dtype.kind != "b" and not np.all(abs(valuesToCheck(mask) - 0.5) < 1):
+            raise ModuleError(f"{self}: a mask holds 1 where attention is allowed and 0 elsewhere, not scores to add")
         q, k, v = Project(SOURCES[len(inputs)])(*self._weights("q"), *self._weights("k"), *self._weights("v"), *inputs)
         dropout = self.dropout if self.train else 0.0
         key, draw = (globalRng._key, globalRng._nextDraw()) if dropout else (0, None)
@@ -79,7 +81,7 @@ class MultiHeadAttention(Layer):
     def checkDataType(self, dtype: Any) -> None:
         super().checkDataType(self._inputs(dtype))
 
-    def dataShapeFrom(self, shape: Any) -> Shape:
+    def dataShapeFrom(self, shape: Nest[Shape]) -> Shape:
         shape = plainShapes(shape)
         shapes = self._expectList(shape) if self.masked or isinstance(shape, list) else shape
         hint = "" if self.masked else "; to give it a mask, build it with masked=True"
@@ -98,7 +100,7 @@ class MultiHeadAttention(Layer):
                 raise ModuleError(f"{self}: expected a mask of shape {forms}, got {shapes[-1]}")
         return tuple(queries)
 
-    def gradShapeFrom(self, shape: Shape) -> Any:
+    def gradShapeFrom(self, shape: Shape) -> Nest[Shape]:
         return shape if self._inShapes is None and not self.masked else super().gradShapeFrom(shape)
 
     def _checkInput(self, data: Any) -> Any:
@@ -112,16 +114,14 @@ class MultiHeadAttention(Layer):
         return ofQueries + 2 * ofKeys, ofQueries, 2 * math.prod(queries) * keys[1]
 
     def _inputs(self, data: Any) -> list[Any]:
-        return [data] if not isinstance(data, list) else data[:-1] if self.masked else data
+        """All but the mask."""
+        if not isinstance(data, list):
+            return [data]
+        return data[:-1] if self.masked else data
 
     def _sources(self, data: Any) -> list[Any]:
         inputs = self._inputs(data)
         return [inputs[index] for index in SOURCES[len(inputs)]]
-
-    def _checkedMask(self, mask: Array) -> Array:
-        if mask.dtype.kind != "b" and not np.all(abs(valuesToCheck(mask) - 0.5) < 1):
-            raise ModuleError(f"{self}: a mask holds 1 where attention is allowed and 0 elsewhere, not scores to add")
-        return mask
 
     def _weights(self, part: str) -> tuple[Any, Any]:
         return getattr(self, f"W{part}"), getattr(self, f"b{part}") if self.useBias else None

@@ -5,6 +5,7 @@ from typing import Any
 
 from puzzle.core.arguments import integer, integers, several, wholeNumber
 from puzzle.core.array import Shape
+from puzzle.core.nesting import Nest
 from puzzle.errors import ModuleError
 from puzzle.kernels.rearrange import axisIndex, splitShapes, withSize
 from puzzle.modules.layer import Layer, plainShapes
@@ -17,7 +18,7 @@ from puzzle.plan.trace import Array
 class Combination(Layer):
     _takesLists = True
 
-    def dataShapeFrom(self, shape: Any) -> Shape:
+    def dataShapeFrom(self, shape: Nest[Shape]) -> Shape:
         shapes = self._expectList(shape)
         if len(set(shapes)) != 1:
             raise ModuleError(f"{self}: expected arrays of one shape, got {shapes}")
@@ -58,10 +59,10 @@ class Sum(Layer):
         y: Array = WeightedSum()(*data) if self.useWeights else SumAlong(self.axis)(data)
         return y
 
-    def dataShapeFrom(self, shape: Any) -> Shape:
+    def dataShapeFrom(self, shape: Nest[Shape]) -> Shape:
         if not self.useWeights and isinstance(plainShapes(shape), list):
             raise ModuleError(f"{self}: expected one array, got a list of {len(shape)}")
-        data, weights = self._expectList(shape, 2) if self.useWeights else (tuple(shape), None)
+        data, weights = self._expectList(shape, 2) if self.useWeights else (plainShapes(shape), None)
         result = self._shapeAfter(SumAlong(self.axis), data)
         leading = data[: self.axis % len(data) + 1]
         self._expect(weights in (None, leading), [data, leading], shape)
@@ -84,7 +85,7 @@ class Concat(AlongAxis):
     def forward(self, parts: list[Array]) -> Array:
         return Join(self.axis)(*parts)
 
-    def dataShapeFrom(self, shape: Any) -> Shape:
+    def dataShapeFrom(self, shape: Nest[Shape]) -> Shape:
         return self._shapeAfter(Join(self.axis), *self._expectList(shape))
 
 
@@ -103,7 +104,7 @@ class Split(AlongAxis):
         with self._blamed():
             return splitShapes(shape, self.sections, self.axis)
 
-    def gradShapeFrom(self, shape: Any) -> Shape:
+    def gradShapeFrom(self, shape: Nest[Shape]) -> Shape:
         return self._shapeAfter(Join(self.axis), *self._expectList(shape, len(self.sections)))
 
 
@@ -136,7 +137,7 @@ class DepthConcat(Layer):
         whole = self.dataShapeFrom([part.shape for part in parts])
         return Join(1)(*(Pad(_margins(part.shape, whole))(part) for part in parts))
 
-    def dataShapeFrom(self, shape: Any) -> Shape:
+    def dataShapeFrom(self, shape: Nest[Shape]) -> Shape:
         shapes = self._expectList(shape)
         self._expect(all(len(x) == 4 and x[0] == shapes[0][0] for x in shapes), "(N, C, H, W), with one N", shapes)
         _, maps, heights, widths = zip(*shapes, strict=True)

@@ -75,7 +75,7 @@ class Layer(Module):
         else:
             super()._changeAttribute(name, value)
 
-    def _expect(self, fits: bool, wanted: object, shape: Any) -> None:
+    def _expect(self, fits: bool, wanted: object, shape: object) -> None:
         if not fits:
             raise ModuleError(f"{self}: expected data of shape {wanted}, got {shape}")
 

@@ -122,7 +122,8 @@ class GroupLinear(WeightedModule):
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         insize, outsize = self._currentSizes()
-        groups = 1 if self.inmode == GroupMode.one else None if self.wmode == GroupMode.one else self._ownGroups()
+        groups = None if self.wmode == GroupMode.one else self._ownGroups()  # Shared weights serve any number.
+        groups = 1 if self.inmode == GroupMode.one else groups
         fits = len(shape) == 3 and shape[2] == insize and groups in (None, shape[1 - self.batchDim])
         self._expect(fits, "({}, {}, {})".format(*self._ordered("N", groups or "G"), insize), shape)
         return (*self._ordered(shape[self.batchDim], self._groupsFor(shape)), outsize)

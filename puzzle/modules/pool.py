@@ -160,7 +160,6 @@ class MaxUnpool2D(Layer):
     """
 
     _places: Any = Transient()
-    _unreadByBackward = ("inData", "data")
 
     def __init__(self, maxpool2d: MaxPool2D, name: str | None = None) -> None:
         super().__init__(name)

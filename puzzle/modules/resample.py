@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from puzzle.core.arguments import integers, oneOf, several, wholeNumber
 from puzzle.core.array import Shape
+from puzzle.core.nesting import Nest
 from puzzle.modules.layer import Layer, SingleOpLayer
 from puzzle.ops.resample import Upsample, Warp
 from puzzle.plan.trace import Array
@@ -63,11 +64,11 @@ class SpatialTf(Layer):
     def forward(self, data: list[Array]) -> Array:
         return Warp(tuple(self.shape[-2:]) if self.shape else None)(*data)
 
-    def dataShapeFrom(self, shape: Any) -> Shape:
+    def dataShapeFrom(self, shape: Nest[Shape]) -> Shape:
         images, theta = self._expectList(shape, 2)
         self._expectMaps(images, 2, self.shape[0] if self.shape else None)
         self._expect(theta == (images[0], 2, 3) and 0 not in images[1:], "[(N, C, H, W), (N, 2, 3)]", shape)
         return (images[0], *(self.shape or images[1:]))
 
-    def gradShapeFrom(self, shape: Shape) -> Any:
+    def gradShapeFrom(self, shape: Shape) -> Nest[Shape]:
         return [tuple(shape), (shape[0], 2, 3)] if self.shape is None else super().gradShapeFrom(shape)

@@ -6,7 +6,7 @@ import numpy as np
 
 from puzzle.core.arguments import integer, wholeNumber
 from puzzle.core.array import GPUArray, Shape, numbersIn, to_gpu
-from puzzle.core.nesting import arraysIn
+from puzzle.core.nesting import Nest, arraysIn
 from puzzle.core.pool import MemoryPool
 from puzzle.errors import ModuleError
 from puzzle.kernels.vector import addAll
@@ -58,13 +58,13 @@ class Identity(Router):
 
     movesGrad = True
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Nest[Array]) -> Nest[Array]:
         return x
 
-    def dataShapeFrom(self, shape: Any) -> Any:
+    def dataShapeFrom(self, shape: Nest[Shape]) -> Nest[Shape]:
         return shape
 
-    def gradShapeFrom(self, shape: Any) -> Any:
+    def gradShapeFrom(self, shape: Nest[Shape]) -> Nest[Shape]:
         return shape
 
 
@@ -83,7 +83,7 @@ class Replicate(Router):
     def dataShapeFrom(self, shape: Shape) -> list[Shape]:
         return [shape] * self.times
 
-    def gradShapeFrom(self, shape: Any) -> Shape:
+    def gradShapeFrom(self, shape: Nest[Shape]) -> Shape:
         return self._expectList(shape, self.times)[0]
 
 
@@ -92,10 +92,10 @@ class ToList(Router):
 
     movesGrad = True
 
-    def forward(self, x: Any) -> list[Array]:
+    def forward(self, x: Nest[Array]) -> list[Array]:
         return list(arraysIn(x))
 
-    def dataShapeFrom(self, shape: Any) -> list[Shape]:
+    def dataShapeFrom(self, shape: Nest[Shape]) -> list[Shape]:
         shape = plainShapes(shape)
         return [leaf for item in shape for leaf in self.dataShapeFrom(item)] if isinstance(shape, list) else [shape]
 
@@ -107,10 +107,10 @@ class Select(Router):
         super().__init__(name)
         self.index = integer(self, "index", index)
 
-    def forward(self, items: list[Any]) -> Any:
+    def forward(self, items: list[Nest[Array]]) -> Nest[Array]:
         return items[self.index]
 
-    def dataShapeFrom(self, shape: Any) -> Any:
+    def dataShapeFrom(self, shape: Nest[Shape]) -> Nest[Shape]:
         shape = plainShapes(shape)
         if not isinstance(shape, list) or not -len(shape) <= self.index < len(shape):
             raise ModuleError(f"{self}: expected a list with an item {self.index}, got data of shape {shape}")
