@@ -12,7 +12,6 @@ from puzzle.errors import ModuleError
 from puzzle.kernels.conv import ConvAlgo
 from puzzle.kernels.conv_nd import ConvolutionND, convolutionOf
 from puzzle.kernels.conv_search import fastestAlgorithms, tuneConvolution
-from puzzle.kernels.rearrange import Margins
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
@@ -180,7 +179,7 @@ class DeconvND(FilterBank):
     def gradShapeFrom(self, shape: Shape) -> Shape:
         with self._blamed():
             sizes = self._convolution().window.outputSize(shape[2:])
-        inner = (size - extra for size, (_, extra) in zip(sizes, self._margins(), strict=True))
+        inner = (size - extra for size, (_, extra) in zip(sizes, self._op().margins, strict=True))
         return (shape[0], self._filters()[0], *inner)
 
     def optimizeForShape(self, shape: Shape, memlimit: int | None = None) -> None:
@@ -200,9 +199,6 @@ class DeconvND(FilterBank):
     def _op(self) -> Deconv:
         algorithms = self.fwdAlgo, self.bwdDataAlgo, self.bwdFilterAlgo
         return Deconv(self._convolution(), tuple(self.postpad[-self._rank :]), algorithms)
-
-    def _margins(self) -> Margins:
-        return self._op().margins
 
 
 class Deconv1D(DeconvND):
