@@ -24,8 +24,7 @@ class Container(Module):
     The built-in containers never let an in-place child overwrite the caller's arrays, or any that another needs.
     """
 
-    _takesLists = _passesDataOn = True
-    _holdsArrays = False
+    _takesLists = _isContainer = True
     _holdsNotes = True
     _childHolders: ClassVar[tuple[str, ...]] = ("modules",)
     _refusal = ContainerError

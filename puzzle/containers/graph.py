@@ -8,8 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from puzzle.containers.wired import MisfitError, Run, WiredContainer
-from puzzle.containers.wires import Wire
+from puzzle.containers.wired import MisfitError, Run, Wire, WiredContainer
 from puzzle.containers.wiring import Route, asNodes, checkInPlace, routesOf, stepsBetween
 from puzzle.core.array import GPUArray
 from puzzle.core.configurable import parametersOf

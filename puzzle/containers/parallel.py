@@ -5,6 +5,7 @@ from typing import Any
 from puzzle.containers.ordered import OrderedContainer
 from puzzle.containers.wired import Run
 from puzzle.core.nesting import shapesOf
+from puzzle.modules.module import Module
 
 
 class Parallel(OrderedContainer):
@@ -30,7 +31,7 @@ class Parallel(OrderedContainer):
             self._checkItems(shapesOf(x))
         return [run(child, x[position]) for position, child in enumerate(self.graph)]
 
-    def _firstChildren(self) -> list[Any]:
+    def _firstChildren(self) -> list[Module]:
         return self.graph
 
     def _emptyPart(self, part: slice) -> Parallel:

@@ -62,7 +62,7 @@ class Configurable:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._builtIn = cls.__module__.startswith("puzzle.")
+        cls._builtIn = vars(cls).get("_builtIn", cls.__module__.startswith("puzzle."))
         if "__init__" in vars(cls):
             cls.__init__ = _watched(cls.__init__)  # type: ignore[method-assign]
 

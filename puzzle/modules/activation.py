@@ -13,7 +13,7 @@ from puzzle.core.notices import warnOnce
 from puzzle.errors import ModuleError
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.layer import SameShapeLayer
-from puzzle.modules.passes import PlainPass
+from puzzle.modules.plain_pass import PlainPass
 from puzzle.ops.activation import RULES, Activate, SlopeBelowZero, Softmax
 from puzzle.ops.pointwise import spanOf
 from puzzle.plan.trace import Array

@@ -9,11 +9,12 @@ from puzzle.checkpoint.limits import reserveWeights
 from puzzle.core.arguments import realNumber, wholeNumber
 from puzzle.core.array import GPUArray, Shape, allocate
 from puzzle.core.host_copy import hostValues
-from puzzle.core.notices import isFirstTime, warn
+from puzzle.core.notices import isFirstTime, warn, warnOnce
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels.scaling import lossScale
 from puzzle.modules.norm import Normalizer
+from puzzle.modules.state import fitted
 from puzzle.modules.transient import Transient
 from puzzle.ops.norm import BatchNorm as BatchNormOp
 from puzzle.plan.trace import Array
@@ -39,7 +40,6 @@ class BatchNormND(Normalizer):
 
     _usesBatchStatistics = True
     _dependsOnMode = True
-    _kernelAttrs = ("mean", "var")
     _counters = ("numOfProps",)
     _sizeOptions = ("maps", "size")
     _isRestarted = False  # The program has set the count back, so that the next batch replaces the statistics.
@@ -76,7 +76,12 @@ class BatchNormND(Normalizer):
             self._createVariables(np.random.normal(1.0, spread, shape) if drawn else np.ones(shape))
 
     def setAttr(self, name: str, attr: Any) -> None:
-        earlier = self.attrs.get("mean")
+        earlier, held = self.attrs.get("mean"), self.attrs.get(name)
+        if self._builtIn and name in ("mean", "var") and isinstance(held, GPUArray):
+            if isinstance(attr, GPUArray) and attr.ndim == held.ndim and attr.shape != held.shape:  # As if pruned.
+                warnOnce(self, name, f"{name} goes from shape {held.shape} to {attr.shape}")
+            else:
+                attr = fitted(self, name, attr, held)
         super().setAttr(name, attr)
         if (scale := self.vars.get("scale")) is not None and scale._trackedMean is earlier:
             scale._trackedMean = None

@@ -28,7 +28,7 @@ class Embedder(WeightedModule):
     vocab: np.ndarray
     learnable: Any = LearningSwitch()
 
-    _takesIndices = True
+    _checksByForm = False  # It must look at each input's indices.
 
     def __init__(
         self,

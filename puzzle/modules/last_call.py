@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,8 +14,6 @@ from puzzle.core.origins import markGradient, markOutput, outputBehind
 
 if TYPE_CHECKING:
     from puzzle.modules.module import Module
-
-isNested = ContextVar("isNested", default=False)  # A container or a handler is running the passes, not the program.
 
 Versions = list[tuple[GPUArray, int | None]]
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from enum import StrEnum
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,23 +13,24 @@ from puzzle.checkpoint import hdf as files
 from puzzle.checkpoint.blueprint import describe
 from puzzle.checkpoint.state import loadState, saveNet
 from puzzle.core import settings
-from puzzle.core.array import GPUArray, allocate, misplaced, moveInto, numbersIn, to_gpu, upload, wrapForeign
+from puzzle.core.array import GPUArray, misplaced, numbersIn, to_gpu, upload, wrapForeign
 from puzzle.core.columns import Columns, hasColumns
-from puzzle.core.configurable import Configurable
 from puzzle.core.devices import currentDevice
 from puzzle.core.nesting import arraysIn, mapArrays, shapesOf, zerosLike
-from puzzle.core.notices import warn, warnOnce
+from puzzle.core.notices import warn
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.layout import contiguous
-from puzzle.kernels.random import globalRng
 from puzzle.kernels.vector import addScaled
-from puzzle.modules.construction import argumentsOf, changeOption, isOption, registered
+from puzzle.modules.construction import Rebuildable
+from puzzle.modules.forwards import hasStockHalves, isOpaque, settleForward
 from puzzle.modules.init_schemes import createTensorWithScheme
-from puzzle.modules.last_call import LastCall, isNested
+from puzzle.modules.last_call import LastCall
 from puzzle.modules.outline import outlineOf
 from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState, tellOfMissingGradients, tellOfStepInEvalMode
-from puzzle.modules.passes import PlainPass, called, hasStockHalves, isOpaque, settleForward
-from puzzle.modules.state import assignWeight, expose, exposeAgain, fittedStatistic, inUsersPass
+from puzzle.modules.passes import called
+from puzzle.modules.plain_pass import PlainPass, repeatedPass
+from puzzle.modules.state import MemoryUnit as MemoryUnit  # Pickles name it here.
+from puzzle.modules.state import inUsersPass
 from puzzle.modules.summary import Summary, summaryOf
 from puzzle.modules.tracing import dryRun
 from puzzle.modules.transient import Transient
@@ -40,23 +39,12 @@ from puzzle.ops.op import currentTrace
 from puzzle.plan.trace import Array
 from puzzle.variable import Variable, momentumAfterTies
 
-if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
-
 LAST_PASS = ("_outShapes", "_outVersion", "_givenColumns")  # What `reset` forgets, besides the transients.
-FLOAT_TYPES = (np.float16, np.float32, np.float64)
 
 _callNumbers = itertools.count(1)
 
 
-class MemoryUnit(StrEnum):
-    """The units of `paramSize`: 1024 bytes, or 1024 times that."""
-
-    kb = "kb"
-    mb = "mb"
-
-
-class Module(Configurable):
+class Module(Rebuildable):
     """A differentiable function with state.
 
     A subclass defines `forward`, which applies ops, and its backward pass follows from theirs. Or it overrides
@@ -82,89 +70,56 @@ class Module(Configurable):
 
     createTensorWithScheme = staticmethod(createTensorWithScheme)
 
-    _transients: ClassVar[tuple[str, ...]]
-    _afterReset: ClassVar[dict[str, None]] = {}
-    _refusal = ModuleError
+    _builtIn = False  # A bare one is only ever the base of a user's own.
+
+    # How its passes run, which `settleForward` works out for each class.
     _ownForward: ClassVar[Any] = None  # The `forward` that a trace runs, if its passes follow from one.
     _impliedPasses: ClassVar[Any] = None  # The methods that it has as long as they do.
     _hasPlainPass: ClassVar[bool] = False  # Called by itself, it traces that `forward` too.
     _hasUsersForward: ClassVar[bool] = False
-    _passesDataOn: ClassVar[bool] = False  # To its children, which convert it.
-    _freshGradients: ClassVar[Mapping[str, str]] = {}  # For a variable, the attribute that shows its latest gradient.
-    _callNumber = 0  # Of its last call as a whole, among those of all modules.
-    _hasStockChecks: ClassVar[bool] = False
-    _hasIgnoredForward: ClassVar[bool] = False  # A user's method of that name, which is taken for an older program's.
-    _takesIndices: ClassVar[bool] = False  # So it must look at each input, and not only at its shape and type.
-    _optionNames: ClassVar[tuple[str, ...]] = ()  # Among them are all that its passes read.
-    _rereadsInput: ClassVar[bool] = True  # Backward goes by `inData`, whatever a subclass gave to `updateData`.
+    _checksByForm: ClassVar[bool] = True  # Its checks go by an input's shape and type, so they need not be repeated.
     _keepsArrays = False  # Even in a handler's step.
-    _trainsVariables = True
-    _parameterNames: ClassVar[Mapping[str, str]] = {}  # For each option that its constructor knows by another name.
-    _derivedAttributes: ClassVar[tuple[str, ...]] = ()  # Attributes that its constructor works out from the options.
-    _dependsOnMode: ClassVar[bool] = False  # Its output differs between train and eval mode.
-    _unreadByBackward: ClassVar[tuple[str, ...]] = ()  # What a handler may free right after forward.
-    _readsOutput: ClassVar[bool] = False  # Backward then checks that nothing has written to it.
-    _usesBatchStatistics: ClassVar[bool] = False  # It may need more than one sample to train on.
+
+    # What a layer says of itself.
     _takesLists: ClassVar[bool] = False
     _runsUsersCode: ClassVar[bool] = False  # Ours, but its passes are functions that it was given.
-    _kernelAttrs: ClassVar[tuple[str, ...]] = ()  # The attributes that its kernels read, which must keep their form.
-    _holdsArrays: ClassVar[bool] = True  # Whereas a container's attributes are notes, which `getAttr` reads.
-    _childHolders: ClassVar[tuple[str, ...]] = ()  # The attributes that list its children.
-    _sizeOptions: ClassVar[tuple[str, ...]] = ()  # Those that a program changes as it prunes the arrays by hand.
-    _counters: ClassVar[tuple[str, ...]] = ()  # Integer attributes that a checkpoint keeps.
+    _rereadsInput: ClassVar[bool] = True  # Backward goes by `inData`, whatever a subclass gave to `updateData`.
+    _readsOutput: ClassVar[bool] = False  # Backward then checks that nothing has written to it.
+    _unreadByBackward: ClassVar[tuple[str, ...]] = ()  # What a handler may free right after forward.
+    _freshGradients: ClassVar[Mapping[str, str]] = {}  # For a variable, the attribute that shows its latest gradient.
+    _trainsVariables = True
+    _dependsOnMode: ClassVar[bool] = False  # Its output differs between train and eval mode.
+    _usesBatchStatistics: ClassVar[bool] = False  # It may need more than one sample to train on.
     _sampleAxis: int | None = None  # Where it takes the samples to lie, if it has a use for both the first two axes.
-    _droppedGradients: bool | None = None  # Since it was last in train mode, with no word; None if with one.
-    _call: tuple[tuple[Any, ...], dict[str, Any]] | dict[str, Any] | None = None  # Of its constructor.
-    _changedOptions: tuple[str, ...] = ()  # Since then.
-    _trainedColumns = Columns()  # Of the tables that it was trained on.
-    _givenColumns: Columns | None = None  # With those of the last input, which count once it is trained on.
+
+    # Of its last call as a whole.
+    _callNumber = 0  # Among those of all modules.
+    _inShapes: Any = None  # Unlike the rest, they outlast a reset.
+    _outShapes: Any = None
+    _outVersion: int | None = None
+    _givenColumns: Columns | None = None  # They count once it is trained on.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         registry.enrol(cls, cls._builtIn)
-        cls._uncheckedNames = frozenset(("calctype", *cls._transients, *["train"] * cls._holdsArrays))
+        cls._uncheckedNames = frozenset(("calctype", *cls._transients, *["train"] * (not cls._isContainer)))
         cls._afterReset = dict.fromkeys((*cls._transients, *LAST_PASS))
         base: Any = next((base for base in cls.__mro__ if vars(base).get("_builtIn")), Module)
-        settleForward(cls, base)
-        if cls._hasUsersForward and (base is Module or base._passesDataOn) and cls.dataShapeFrom is base.dataShapeFrom:
+        cls._builtInBase = base
+        settleForward(cls, baseHasPasses=base.updateData is not Module.updateData)
+        if cls._hasUsersForward and (base is Module or base._isContainer) and cls.dataShapeFrom is base.dataShapeFrom:
             cls.dataShapeFrom = Module.dataShapeFrom  # type: ignore[method-assign]
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name
-        self.vars: dict[str, Variable] = {}
-        self.attrs: dict[str, Any] = {}
-        self.train = not settings.globalEvalMode
-        self.frozen = False
-        self.calctype: type[np.floating] = np.float32
+        self.vars, self.attrs = {}, {}
+        self.train, self.frozen = not settings.globalEvalMode, False
+        self.calctype = np.float32
         if (trace := currentTrace.get()) is not None and trace.owner is not None:  # No mode set later would reach it.
             vars(self).update(train=trace.owner.train, calctype=trace.owner.calctype)
-        self._checkedForm: Any = None  # Of the last input that passed its checks.
-        self._adoptions = 0  # How many containers have it as a child.
-        self._inShapes: Any = None  # Of the last input; unlike the arrays, they outlast a reset.
-        self._outShapes: Any = None
-        self._outVersion: int | None = None
         Module.reset(self)
         if self._builtIn and not isinstance(name, str | None):
             warn(self, f"it has taken {name!r:.80} for its name; check the order of its arguments")
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_pass": None} | state)
-        exposeAgain(self)
-
-    def __copy__(self) -> Self:
-        """It shares the variables and the children, but not the lists and dicts of them."""
-        twin = type(self).__new__(type(self))
-        own = {
-            name: copy.copy(state)
-            for name in ("vars", "attrs", *self._childHolders)
-            if (state := getattr(self, name)) is not None
-        }
-        vars(twin).update(vars(self), **own)
-        return twin
-
-    def __delattr__(self, name: str) -> None:
-        if name in vars(self) or not (name in self.vars or name in self.attrs):
-            super().__delattr__(name)
 
     def __str__(self) -> str:
         return f"Module {type(self).__name__} (name: {self.name})"
@@ -179,45 +134,42 @@ class Module(Configurable):
         state = self.__dict__  # Writing to it is quicker than assigning, which is checked.
         state["_outShapes"] = state["_pass"] = None
         state["_callNumber"], earlier, state["_lastCall"] = next(_callNumbers), state.get("_lastCall"), None
-        nesting = None if isNested.get() else isNested.set(True)
-        token = None if self._builtIn and not self._runsUsersCode else inUsersPass.set(True)
+        outer = inUsersPass.get()
+        token = inUsersPass.set(outer or self._runsUsersCode or not self._builtIn)
         try:
             self.inData = data = self._checkInput(data if isinstance(data, GPUArray) else self._fromOutside(data))
             self.updateData(data)
         except ArrayError as error:
             raise ModuleError(f"{self}: {error}") from error
         finally:
-            if token is not None:
-                inUsersPass.reset(token)
-            if nesting is not None:
-                isNested.reset(nesting)
+            inUsersPass.reset(token)
         if self.data is None:
             raise ModuleError(f"{self}: updateData must set self.data")
         state["_outShapes"] = shapesOf(self.data)
         state["_outVersion"] = self.data.version if self._builtIn and self._readsOutput else None
-        state["_lastCall"] = None if nesting is None else LastCall(self, earlier)
+        state["_lastCall"] = LastCall(self, earlier) if outer is None else None
         return self.data
 
     def backward(
         self, grad: Any, updParamGrads: bool = True, updGrad: bool = True, scale: float = 1.0, momentum: float = 0.0
     ) -> None:
         """Set `self.grad`; and, in train mode, each variable's gradient to momentum * old + scale * new."""
-        call = None if isNested.get() else self.__dict__.get("_lastCall")
-        call = call if call is not None and call.isCurrent(self) else None
-        nesting = isNested.set(True)
-        token = None if self._builtIn and not self._runsUsersCode else inUsersPass.set(True)
+        outer, last = inUsersPass.get(), self.__dict__.get("_lastCall")
+        call = last if outer is None and last is not None and last.isCurrent(self) else None
+        token = inUsersPass.set(outer or self._runsUsersCode or not self._builtIn)
         try:
             if call is not None:
                 call.beforeBackward(self, grad, updGrad, accumulates=updParamGrads and self.train and momentum != 0)
+            grad, self.grad = self._checkGradient(grad), None
+            if updParamGrads and not self.train:
+                tellOfEvalMode(self)
             self._passBack(grad, updParamGrads, updGrad, scale, momentum)
             if call is not None:
                 call.afterBackward(self)
         except ArrayError as error:
             raise ModuleError(f"{self}: {error}") from error
         finally:
-            if token is not None:
-                inUsersPass.reset(token)
-            isNested.reset(nesting)
+            inUsersPass.reset(token)
 
     def forward(self, x: Any, /) -> Any:
         """Apply ops, and other modules, to the input, and return the output. To run the module, call it instead."""
@@ -238,7 +190,7 @@ class Module(Configurable):
         """Set each variable's gradient to momentum * old + scale * new."""
         if self._hasPlainPass:
             self._lastPass().backward(self, grad, False, True, scale, momentum)
-        elif self.vars and type(self).accGradParams is Module.accGradParams and "accGradParams" not in vars(self):
+        elif self.vars and not _overrides(self, "accGradParams"):
             tellOfMissingGradients(self)
 
     def dataShapeFrom(self, shape: Any) -> Any:
@@ -270,75 +222,12 @@ class Module(Configurable):
         On a CPU the default is 128 MiB, or what the algorithm that would run otherwise needs.
         """
 
-    def setVar(self, name: str, var: Variable) -> None:
-        """Register a variable, whose array is then `self.<name>`. Two modules given one variable are tied."""
-        if not isinstance(var, Variable):
-            raise ModuleError(f"{self}: setVar expected a Variable, got {type(var).__name__}")
-        if self.frozen and self.vars.get(name) is not var:
-            var.frozen = True
-            var._scaleGradient(0)
-        self.vars[name], self._checkedForm = var, None
-        expose(self, name)
-
-    def getVar(self, name: str) -> Variable:
-        if name not in self.vars:
-            raise ModuleError(f"{self}: no variable {name!r} among {list(self.vars)}")
-        return self.vars[name]
-
-    def getVarTable(self) -> dict[Variable, list[str]]:
-        """Each distinct variable, with the paths that `getVar` finds it by."""
-        table: dict[Variable, list[str]] = {}
-        for path, module in self._walk():
-            for name, var in module.vars.items():
-                table.setdefault(var, []).append(f"{path}.{name}" if path else name)
-        return table
-
-    def setAttr(self, name: str, attr: Any) -> None:
-        """Register state that is not trained, which is then `self.<name>`. Two modules may share an array."""
-        if self._builtIn and isinstance(held := self.attrs.get(name), GPUArray) and name in self._kernelAttrs:
-            attr = fittedStatistic(self, name, attr, held)
-        self.attrs[name] = attr
-        expose(self, name)
-
-    def hasAttr(self, name: str) -> bool:
-        return name in self.attrs
-
-    def zeroGradParams(self) -> None:
-        for var in self.getVarTable():
-            if var.grad is not None:
-                var.grad.fill(0)
-
     def updateParams(self, learnRate: float) -> None:
         """Add learnRate times its gradient to each variable, once."""
         tellOfStepInEvalMode(self)
         for var in self.getVarTable():
             if var.grad is not None and not var.frozen:
                 addScaled(var.data, var.grad, float(learnRate), out=var.data)
-
-    def freeze(self, frozen: bool = True) -> Self:
-        """Hold the variables and running statistics of this module, and of all inside it, until `unfreeze`.
-
-        Gradients still pass through. Batch norm uses its running statistics even in train mode; dropout goes on.
-        """
-        for var in self.getVarTable():
-            if frozen or var.frozen:  # Any other may hold a gradient that awaits its step.
-                var._scaleGradient(0)
-            var.frozen = frozen
-        for _, module in self._walk():
-            object.__setattr__(module, "frozen", frozen)
-        self.reset()
-        return self
-
-    def unfreeze(self) -> Self:
-        return self.freeze(False)
-
-    def numOfParams(self) -> int:
-        return sum(var.data.size for var in self.getVarTable())
-
-    def paramSize(self, unit: MemoryUnit | str | None = None) -> float:
-        """The variables' size, in bytes unless a unit is given."""
-        size = sum(var.data.nbytes for var in self.getVarTable())
-        return size if unit is None else size / {MemoryUnit.kb: 1024, MemoryUnit.mb: 1024**2}[MemoryUnit(unit)]
 
     def summary(self, shape: Any) -> Summary:
         """Each layer's output shape, parameters and arithmetic, as a `Summary`, which prints as a table.
@@ -347,32 +236,6 @@ class Module(Configurable):
         runs unless a module of your own lacks `dataShapeFrom`; that one is tried on zeros, in eval mode.
         """
         return summaryOf(self, shape)
-
-    def trainMode(self) -> None:
-        if self._builtIn and self._holdsArrays:  # Assigning is slower, and each epoch does this for every layer.
-            vars(self).update(train=True, _droppedGradients=False)
-        else:
-            self.train, self._droppedGradients = True, False
-        self.reset()
-
-    def evalMode(self) -> None:
-        self.train = False
-        self.reset()
-
-    def calcMode(self, T: DTypeLike) -> None:
-        """Compute in float16, float32 or float64. Arrays are converted in place, and stay tied or shared."""
-        dtype = self._convertVariables(T)
-        for name, attr in self.attrs.items():
-            if isinstance(attr, GPUArray) and attr.dtype.kind == "f" and attr.dtype != dtype:
-                moveInto(attr, allocate(attr.shape, dtype, device=attr.device))
-                self.setAttr(name, attr)
-        self.reset()
-
-    def reset(self) -> None:
-        """Forget the last pass."""
-        vars(self).update(self._afterReset)
-        for name in () if self._builtIn else self._transients:  # A user's class may have a property or a slot there.
-            setattr(self, name, None)
 
     def node(self, *parents: Any) -> Node:
         """A `Node` that runs this module on the outputs of other nodes, for a `Graph`."""
@@ -414,75 +277,14 @@ class Module(Configurable):
         with files.closing(hdf, isRoot), files.explaining(self, "load", hdf), files.reading(hdf) as file:
             loadState(self, file, {} if initvars is None else initvars, name, assumeUniqueNames)
 
-    def registerBlueprint(self, args: Mapping[str, Any], exclude: Iterable[str] | None = None) -> None:
-        """Amend the recorded arguments: call it in the constructor with `locals()`. Excluded ones become None."""
-        registered(self, args, exclude or ())
-
     def getBlueprint(self) -> dict[str, Any]:
         """The class's name, its arguments and a container's children, as data that JSON can hold."""
         return describe(self)
 
-    def _noteCall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._call = args, kwargs
-
-    def _assignPublic(self, name: str, value: Any) -> None:
-        state = vars(self)
-        if state.get("_checkedForm"):
-            state["_checkedForm"] = None
-        if "attrs" not in state:  # Its constructor has not come to ours yet.
-            object.__setattr__(self, name, value)
-        elif name in self.vars:
-            assignWeight(self, name, value)
-        elif self._holdsArrays and name in self.attrs and self._builtIn:
-            self.setAttr(name, value)
-        elif self._holdsArrays and name in self.attrs:
-            state.update({name: None}) if value is None else Module.setAttr(self, name, value)
-        else:
-            super()._assignPublic(name, value)
-
-    def _changeAttribute(self, name: str, value: Any) -> None:
-        if name == "name":
-            if self._adoptions and value != self.name:
-                warnOnce(self, "name", "its container, and so its checkpoint, keeps the name that it was added under")
-            self._rename(value)
-        elif name == "frozen" and bool(value) != self.frozen:
-            self.freeze(bool(value))
-        elif name not in self.vars and self._isOption(name):
-            changeOption(self, name, value)
-        elif name in self._derivedAttributes:
-            self._refuseDerived(name, value)
-        else:
-            object.__setattr__(self, name, value)
-
-    def _refuseDerived(self, name: str, value: Any) -> None:
-        if not np.array_equal(value, getattr(self, name)):
-            raise ModuleError(f"{self}: {name} follows from its other options, so change one of those instead")
-
-    def _isOption(self, name: str) -> bool:
-        return isOption(self, name)
-
-    def _parameterFor(self, option: str) -> str:
-        return self._parameterNames.get(option, option)
-
-    def _asArgument(self, option: str, value: Any) -> Any:
-        """A value of the attribute, as the constructor takes it."""
-        return value
-
-    def _resizeVar(self, name: str, var: Variable) -> None:
-        Module.setVar(self, name, var) if self._sizeOptions else self.setVar(name, var)
-
-    def _removeVar(self, name: str) -> None:
-        if self._builtIn:
-            raise ModuleError(f"{self}: it cannot do without {name}")
-        del self.vars[name]
-        vars(self)[name] = None
-
     def _learnsInUpdateGrad(self) -> bool:
         """A user's module with no `accGradParams` has only that method to find its variables' gradients in."""
-        cls = type(self)
-        hasOnlyThat = cls.accGradParams is Module.accGradParams and cls.updateGrad is not Module.updateGrad
-        hasOnlyThat &= not self._hasPlainPass
-        return hasOnlyThat and "accGradParams" not in vars(self) and any(var._learns for var in self.vars.values())
+        hasOnlyThat = _overrides(self, "updateGrad") and not (_overrides(self, "accGradParams") or self._hasPlainPass)
+        return hasOnlyThat and any(var._learns for var in self.vars.values())
 
     def _fromOutside(self, data: Any) -> Any:
         if hasColumns(data):
@@ -497,31 +299,7 @@ class Module(Configurable):
 
     def _hasStockWiring(self) -> bool:
         """Whether its passes are ours, and only hand arrays from child to child."""
-        return False
-
-    def _entrance(self) -> Module | None:
-        """The child that gets all of its input, if one does."""
-        return None
-
-    def _knownColumns(self) -> Columns:
-        """A net that was put around a trained one goes by the names of that."""
-        inner = None if self._trainedColumns.names else self._entrance()
-        return self._trainedColumns if inner is None else inner._knownColumns()
-
-    def _learnColumns(self, columns: Columns) -> None:
-        self._trainedColumns = columns
-        if (inner := self._entrance()) is not None and columns.ofData().names:
-            inner._learnColumns(columns.ofData())
-
-    def _arguments(self) -> dict[str, Any] | None:
-        return argumentsOf(self)
-
-    def _children(self) -> Mapping[str, Module] | None:
-        return None
-
-    def _parts(self) -> list[tuple[str, Module]]:
-        """The modules that it runs, with their names, in running order if that is known."""
-        return list((self._children() or {}).items())
+        return self._isContainer and not (self._hasUsersForward or isOpaque(self))
 
     def _links(self) -> dict[str, str]:
         """For `repr`, how each of its parts is wired."""
@@ -538,42 +316,13 @@ class Module(Configurable):
         return {}
 
     @classmethod
-    def _impliesPasses(cls) -> bool:
-        """Whether it leaves its passes to follow from a `forward`."""
-        return cls.updateData is Module.updateData
-
-    @classmethod
     def _takesNodes(cls) -> bool:
         """Whether a blueprint's wiring must be turned into arguments of the constructor."""
         return False
 
-    def _guessCounters(self) -> None:
-        """Set `_counters` after loading a file that lacks them."""
-
-    def _savedCounters(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in self._counters}
-
-    def _restoreCounters(self, counts: Mapping[str, int]) -> None:
-        vars(self).update(counts)
-
-    def _rebind(self, arrays: Mapping[Variable, tuple[GPUArray, GPUArray | None]]) -> None:
-        """Give variables other data and gradients, in every module that holds them."""
-        for var, (data, grad) in arrays.items():
-            vars(var).update(data=data, grad=grad)
-        for _, module in self._walk():
-            for name in module.vars.keys() & vars(module).keys():
-                expose(module, name)
-
-    def _rename(self, name: str) -> None:
-        object.__setattr__(self, "name", name)
-
     def _modulesRead(self) -> Iterable[Module]:
         """Other modules whose arrays it reads in mid-step."""
         return ()
-
-    def _walk(self, path: str = "") -> Iterator[tuple[str, Module]]:
-        """This module and all inside it, parents first, with their dotted paths."""
-        yield path, self
 
     def _blame(self, culprit: Module, error: Exception) -> Exception:
         """The error of a module that is this one or lies inside it, restated to say where."""
@@ -584,21 +333,6 @@ class Module(Configurable):
 
     def _undoForward(self) -> None:
         """Take back what the last forward pass changed for good, because the rest of its step failed."""
-
-    def _stateType(self) -> np.dtype:
-        return np.dtype(self.calctype)
-
-    def _convertVariables(self, calctype: DTypeLike) -> np.dtype:
-        """Set `calctype`, and convert the module's own variables to the type that it returns."""
-        wanted: np.dtype = np.dtype(calctype)
-        if wanted.type not in FLOAT_TYPES:
-            raise ModuleError(f"{self}: calcMode takes float16, float32 or float64, got {wanted}")
-        self.calctype = wanted.type
-        dtype = self._stateType()
-        for name, var in self.vars.items():
-            var._convert(dtype)
-            expose(self, name)
-        return dtype
 
     def _checkInput(self, data: Any) -> Any:
         data = self._onDevice(data) if isinstance(data, GPUArray) else mapArrays(self._placed, data)
@@ -620,17 +354,14 @@ class Module(Configurable):
         return array
 
     def _passBack(self, grad: Any, updParamGrads: bool, updGrad: bool, scale: float, momentum: float) -> None:
-        grad = self._checkGradient(grad)
-        self.grad = None
+        learns = updParamGrads and self.train
         if self._hasPlainPass and hasStockHalves(self):  # Both at once, as they share much of their work.
-            self.grad = self._lastPass().backward(self, grad, updGrad, updParamGrads and self.train, scale, momentum)
-            updParamGrads = updParamGrads and not self.train
-        elif updGrad or (updParamGrads and self.train and self._learnsInUpdateGrad()):
+            self.grad = self._lastPass().backward(self, grad, updGrad, learns, scale, momentum)
+            return
+        if updGrad or (learns and self._learnsInUpdateGrad()):
             self.updateGrad(grad)
             self.grad = self.grad if updGrad else None
-        if updParamGrads and not self.train:
-            tellOfEvalMode(self)
-        elif updParamGrads:
+        if learns:
             momentum = momentum if momentum == 1.0 else momentumAfterTies([self], momentum)
             self.accGradParams(grad, scale=scale, momentum=momentum)
 
@@ -638,18 +369,9 @@ class Module(Configurable):
         """It is repeated if a subclass has its own `updateData`, or if `inData`, an option or a weight is another."""
         last: PlainPass | None = vars(self).get("_pass")
         given = self.inData if last is None or self._rereadsInput else last.given
-        if last is not None and last.given is given and not last.isOutdated(self):
-            return last
-        own, generator = dict(vars(self)), dict(vars(globalRng))
-        try:
-            vars(globalRng).update(generator if last is None else last.generator)
-            again = PlainPass(self, given, isRepeat=True)
-            self._undoForward()
-        finally:
-            vars(globalRng).update(generator)
-            vars(self).update(own)
-        self._pass = again
-        return again
+        if last is None or last.given is not given or last.isOutdated(self):
+            last = self._pass = repeatedPass(self, given, last)
+        return last
 
     def _checkGradient(self, grad: Any) -> Any:
         if self._outShapes is None:
@@ -684,7 +406,7 @@ class Module(Configurable):
 
         # A user's module with a type check of its own may want integers as they are, as indices.
         checker = next(cls for cls in type(self).__mro__ if "checkDataType" in vars(cls))
-        keepsIntegers = checker is not Module and (self._passesDataOn or not vars(checker).get("_builtIn"))
+        keepsIntegers = checker is not Module and (self._isContainer or not vars(checker).get("_builtIn"))
         return to_gpu(values) if keepsIntegers and values.dtype.kind != "f" else upload(values, np.dtype(self.calctype))
 
     def _checkType(self, what: str, dtype: Any) -> None:
@@ -697,8 +419,12 @@ class Module(Configurable):
 
 
 Module._afterReset = dict.fromkeys((*Module._transients, *LAST_PASS))
-Module._builtIn = False  # A bare one is only ever the base of a user's own.
+Module._builtInBase = Module
 
 
 def _typeOf(array: GPUArray) -> np.dtype:
     return array.dtype
+
+
+def _overrides(module: Module, method: str) -> bool:
+    return method in vars(module) or getattr(type(module), method) is not getattr(Module, method)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from puzzle.core.notices import isFirstTime, warn, warnOnce, wasTold
+from puzzle.modules.forwards import hasIgnoredForward
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -20,17 +21,12 @@ def tellOfLooseState(net: Module) -> None:
     for holder, name, held in _heldBy(net):
         isVariable = isinstance(held, Variable)
         if any(var not in table and not var.frozen for var in ([held] if isVariable else held.getVarTable())):
-            cure = (
-                "register it with setVar" if isVariable else "append it to a Container, or freeze() it if it is fixed"
-            )
-            warnOnce(
-                holder,
-                name,
-                f"what it keeps in {name!r} is no part of the net, so is neither trained nor saved; {cure}",
-            )
+            fault = f"what it keeps in {name!r} is no part of the net, so is neither trained nor saved"
+            cure = "append it to a Container, or freeze() it if it is fixed"
+            warnOnce(holder, name, f"{fault}; {'register it with setVar' if isVariable else cure}")
 
     for _, module in net._walk():
-        if module._hasIgnoredForward:
+        if hasIgnoredForward(type(module)):
             cure = "have it call super().forward, or subclass Container; or rename it, if it has another purpose"
             warnOnce(module, "forward", f"calling it runs its base class's pass, and not its own forward; {cure}")
 
@@ -44,9 +40,8 @@ def tellOfLooseState(net: Module) -> None:
 def tellOfLooseModes(net: Module) -> None:
     """Of layers that the net's eval mode has not reached."""
     for holder, name, held in _heldBy(net):
-        if not isinstance(held, Variable) and any(
-            x._dependsOnMode and x.train and not x.frozen for _, x in held._walk()
-        ):
+        layers = () if isinstance(held, Variable) else held._walk()
+        if any(layer._dependsOnMode and layer.train and not layer.frozen for _, layer in layers):
             cure = "append it to a Container, or pass evalMode on to it"
             warnOnce(holder, f"mode of {name}", f"what it keeps in {name!r} has stayed in train mode; {cure}")
 
@@ -55,9 +50,8 @@ def tellOfEvalMode(net: Module) -> None:
     """Before a backward pass that was asked for the variables' gradients. One warning stands for the whole net."""
     idle = [x for _, x in net._walk() if not x.train and any(var._learns for var in x.vars.values())]
     for module in idle:
-        module._droppedGradients = (
-            None if module._droppedGradients is None or not wasTold(module, "eval mode") else True
-        )
+        isSilent = module._droppedGradients is not None and wasTold(module, "eval mode")
+        module._droppedGradients = True if isSilent else None
     if untold := [module for module in idle if isFirstTime(module, "eval mode")]:
         others = f", nor do those of {len(untold) - 1} more layers" * (len(untold) > 1)
         cure = "call trainMode() to train it; or freeze() it, or give backward updParamGrads=False, if that is meant"
@@ -76,15 +70,6 @@ def tellOfMissingGradients(module: Module) -> None:
         for name, var in module.vars.items():
             if var._learns and var.grad is not None and not var.grad.get().any():
                 warn(module, f"its variable {name} gets no gradient; define accGradParams, or give it withgrad=False")
-
-
-def tellOfUnreadVariables(module: Module, read: Callable[[], Collection[Variable]]) -> None:
-    """After the first pass in train mode of a user's `forward`."""
-    if isFirstTime(module, "gradients"):
-        for name, var in module.vars.items():
-            if var._learns and var not in read():
-                cure = f"compute with self.{name} itself, and not with values that were read from it"
-                warn(module, f"its variable {name} gets no gradient from this pass; {cure}")
 
 
 def _heldBy(net: Module) -> Iterator[tuple[Module, str, Any]]:

@@ -1,12 +1,19 @@
-"""`layer.W` and `norm.mean`: views of a module's `vars` and `attrs`, so that each value is kept in one place."""
+"""What a module keeps from pass to pass. `layer.W` and `norm.mean` are views of its `vars` and `attrs`."""
 
 from __future__ import annotations
 
+import copy
 import inspect
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
-from puzzle.core.array import GPUArray, Shape, numbersIn, upload, wrapForeign
+import numpy as np
+
+from puzzle.core.array import GPUArray, Shape, allocate, moveInto, numbersIn, upload, wrapForeign
+from puzzle.core.columns import Columns
+from puzzle.core.configurable import Configurable
 from puzzle.core.notices import warnOnce
 from puzzle.core.row_labels import isPandas
 from puzzle.errors import ModuleError
@@ -16,9 +23,245 @@ from puzzle.ops.op import currentTrace
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
     from puzzle.modules.module import Module
 
-inUsersPass = ContextVar("inUsersPass", default=False)  # A pass of a module of the user's own is under way.
+FLOAT_TYPES = (np.float16, np.float32, np.float64)
+
+# Whether any of the passes that are under way is a user's own. None if it is the program that runs, and no pass.
+inUsersPass = ContextVar[bool | None]("inUsersPass", default=None)
+
+
+class MemoryUnit(StrEnum):
+    """The units of `paramSize`: 1024 bytes, or 1024 times that."""
+
+    kb = "kb"
+    mb = "mb"
+
+
+class Stateful(Configurable):
+    """The base of `Module` that has its variables, attributes, modes and children."""
+
+    name: str | None
+    vars: dict[str, Variable]
+    attrs: dict[str, Any]
+    train: bool
+    frozen: bool
+    calctype: type[np.floating]
+
+    _builtIn = False
+    _refusal = ModuleError
+    _transients: ClassVar[tuple[str, ...]]
+    _afterReset: ClassVar[dict[str, None]]
+    _isContainer: ClassVar[bool] = False  # Its children convert its input, and its attributes are notes for `getAttr`.
+    _childHolders: ClassVar[tuple[str, ...]] = ()  # The attributes that list its children.
+    _sizeOptions: ClassVar[tuple[str, ...]] = ()  # Those that a program changes as it prunes the arrays by hand.
+    _counters: ClassVar[tuple[str, ...]] = ()  # Integer attributes that a checkpoint keeps.
+    _adoptions = 0  # How many containers have it as a child.
+    _checkedForm: Any = None  # Of the last input that passed its checks.
+    _droppedGradients: bool | None = None  # Since it was last in train mode, with no word; None if with one.
+    _trainedColumns = Columns()  # Of the tables that it was trained on.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """This process's classes may have no views yet. What the original had assigned stays assigned."""
+        vars(self).update({"_pass": None} | state)
+        for name in (*self.vars, *(() if self._isContainer else self.attrs)):
+            isVariable, own = name in self.vars, vars(self).get(name)
+            if own is not None and not isVariable:
+                self.attrs[name] = own
+            expose(self, name)
+            if own is not None and isVariable and own is not getattr(self.vars[name], "data", None):
+                vars(self)[name] = own
+
+    def __copy__(self) -> Self:
+        """It shares the variables and the children, but not the lists and dicts of them."""
+        twin = type(self).__new__(type(self))
+        own = {name: copy.copy(getattr(self, name)) for name in ("vars", "attrs", *self._childHolders)}
+        vars(twin).update(vars(self), **own)
+        return twin
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self) or not (name in self.vars or name in self.attrs):
+            super().__delattr__(name)
+
+    def setVar(self, name: str, var: Variable) -> None:
+        """Register a variable, whose array is then `self.<name>`. Two modules given one variable are tied."""
+        if not isinstance(var, Variable):
+            raise ModuleError(f"{self}: setVar expected a Variable, got {type(var).__name__}")
+        if self.frozen and self.vars.get(name) is not var:
+            var.frozen = True
+            var._scaleGradient(0)
+        self.vars[name], self._checkedForm = var, None
+        expose(self, name)
+
+    def getVar(self, name: str) -> Variable:
+        if name not in self.vars:
+            raise ModuleError(f"{self}: no variable {name!r} among {list(self.vars)}")
+        return self.vars[name]
+
+    def getVarTable(self) -> dict[Variable, list[str]]:
+        """Each distinct variable, with the paths that `getVar` finds it by."""
+        table: dict[Variable, list[str]] = {}
+        for path, module in self._walk():
+            for name, var in module.vars.items():
+                table.setdefault(var, []).append(f"{path}.{name}" if path else name)
+        return table
+
+    def setAttr(self, name: str, attr: Any) -> None:
+        """Register state that is not trained, which is then `self.<name>`. Two modules may share an array."""
+        self.attrs[name] = attr
+        expose(self, name)
+
+    def hasAttr(self, name: str) -> bool:
+        return name in self.attrs
+
+    def zeroGradParams(self) -> None:
+        for var in self.getVarTable():
+            if var.grad is not None:
+                var.grad.fill(0)
+
+    def freeze(self, frozen: bool = True) -> Self:
+        """Hold the variables and running statistics of this module, and of all inside it, until `unfreeze`.
+
+        Gradients still pass through. Batch norm uses its running statistics even in train mode; dropout goes on.
+        """
+        for var in self.getVarTable():
+            if frozen or var.frozen:  # Any other may hold a gradient that awaits its step.
+                var._scaleGradient(0)
+            var.frozen = frozen
+        for _, module in self._walk():
+            object.__setattr__(module, "frozen", frozen)
+        self.reset()
+        return self
+
+    def unfreeze(self) -> Self:
+        return self.freeze(False)
+
+    def numOfParams(self) -> int:
+        return sum(var.data.size for var in self.getVarTable())
+
+    def paramSize(self, unit: MemoryUnit | str | None = None) -> float:
+        """The variables' size, in bytes unless a unit is given."""
+        size = sum(var.data.nbytes for var in self.getVarTable())
+        return size if unit is None else size / {MemoryUnit.kb: 1024, MemoryUnit.mb: 1024**2}[MemoryUnit(unit)]
+
+    def trainMode(self) -> None:
+        object.__setattr__(self, "train", True)  # Assigning is slower, and each epoch does this for every layer.
+        vars(self)["_droppedGradients"] = False
+        self.reset()
+
+    def evalMode(self) -> None:
+        self.train = False
+        self.reset()
+
+    def calcMode(self, T: DTypeLike) -> None:
+        """Compute in float16, float32 or float64. Arrays are converted in place, and stay tied or shared."""
+        dtype = self._convertVariables(T)
+        for name, attr in self.attrs.items():
+            if isinstance(attr, GPUArray) and attr.dtype.kind == "f" and attr.dtype != dtype:
+                moveInto(attr, allocate(attr.shape, dtype, device=attr.device))
+                self.setAttr(name, attr)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the last pass."""
+        vars(self).update(self._afterReset)
+        for name in () if self._builtIn else self._transients:  # A user's class may have a property or a slot there.
+            setattr(self, name, None)
+
+    def _assignPublic(self, name: str, value: Any) -> None:
+        state = vars(self)
+        if state.get("_checkedForm"):
+            state["_checkedForm"] = None
+        if "attrs" not in state:  # Its constructor has not come to ours yet.
+            object.__setattr__(self, name, value)
+        elif name in self.vars:
+            assignWeight(self, name, value)
+        elif self._isContainer or name not in self.attrs:
+            super()._assignPublic(name, value)
+        elif self._builtIn:
+            self.setAttr(name, value)
+        elif value is None:
+            state[name] = None
+        else:
+            Stateful.setAttr(self, name, value)
+
+    def _changeAttribute(self, name: str, value: Any) -> None:
+        if name == "name":
+            if self._adoptions and value != self.name:
+                warnOnce(self, "name", "its container, and so its checkpoint, keeps the name that it was added under")
+            self._rename(value)
+        elif name == "frozen" and bool(value) != self.frozen:
+            self.freeze(bool(value))
+        else:
+            object.__setattr__(self, name, value)
+
+    def _removeVar(self, name: str) -> None:
+        if self._builtIn:
+            raise ModuleError(f"{self}: it cannot do without {name}")
+        del self.vars[name]
+        vars(self)[name] = None
+
+    def _rebind(self, arrays: Mapping[Variable, tuple[GPUArray, GPUArray | None]]) -> None:
+        """Give variables other data and gradients, in every module that holds them."""
+        for var, (data, grad) in arrays.items():
+            vars(var).update(data=data, grad=grad)
+        for _, module in self._walk():
+            for name in module.vars.keys() & vars(module).keys():
+                expose(module, name)
+
+    def _stateType(self) -> np.dtype:
+        return np.dtype(self.calctype)
+
+    def _convertVariables(self, calctype: DTypeLike) -> np.dtype:
+        """Set `calctype`, and convert the module's own variables to the type that it returns."""
+        wanted: np.dtype = np.dtype(calctype)
+        if wanted.type not in FLOAT_TYPES:
+            raise ModuleError(f"{self}: calcMode takes float16, float32 or float64, got {wanted}")
+        self.calctype = wanted.type
+        dtype = self._stateType()
+        for name, var in self.vars.items():
+            var._convert(dtype)
+            expose(self, name)
+        return dtype
+
+    def _guessCounters(self) -> None:
+        """Set `_counters` after loading a file that lacks them."""
+
+    def _savedCounters(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in self._counters}
+
+    def _restoreCounters(self, counts: Mapping[str, int]) -> None:
+        vars(self).update(counts)
+
+    def _children(self) -> Mapping[str, Module] | None:
+        return None
+
+    def _parts(self) -> list[tuple[str, Module]]:
+        """The modules that it runs, with their names, in running order if that is known."""
+        return list((self._children() or {}).items())
+
+    def _walk(self, path: str = "") -> Iterator[tuple[str, Module]]:
+        """This module and all inside it, parents first, with their dotted paths."""
+        yield path, cast("Module", self)
+
+    def _rename(self, name: str) -> None:
+        object.__setattr__(self, "name", name)
+
+    def _entrance(self) -> Module | None:
+        """The child that gets all of its input, if one does."""
+        return None
+
+    def _knownColumns(self) -> Columns:
+        """A net that was put around a trained one goes by the names of that."""
+        inner = None if self._trainedColumns.names else self._entrance()
+        return self._trainedColumns if inner is None else inner._knownColumns()
+
+    def _learnColumns(self, columns: Columns) -> None:
+        self._trainedColumns = columns
+        if (inner := self._entrance()) is not None and columns.ofData().names:
+            inner._learnColumns(columns.ofData())
 
 
 class StateView:
@@ -30,7 +273,7 @@ class StateView:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __get__(self, module: Module | None, owner: type | None = None) -> Any:
+    def __get__(self, module: Stateful | None, owner: type | None = None) -> Any:
         if module is not None:
             if (var := module.vars.get(self.name)) is not None:
                 trace = currentTrace.get()
@@ -41,7 +284,7 @@ class StateView:
         raise AttributeError(f"{getattr(owner, '__name__', 'Module')!r} object has no attribute {self.name!r}")
 
 
-def expose(module: Module, name: str) -> None:
+def expose(module: Stateful, name: str) -> None:
     """Make `module.<name>` give the variable's array, or the attribute, of that name."""
     found = next((vars(cls)[name] for cls in type(module).__mro__ if name in vars(cls)), StateView(name))
     if isinstance(found, StateView):
@@ -51,18 +294,7 @@ def expose(module: Module, name: str) -> None:
         object.__setattr__(module, name, module.vars[name].data if name in module.vars else module.attrs[name])
 
 
-def exposeAgain(module: Module) -> None:
-    """For a copy, or in a process whose classes have no views yet. What the original had assigned stays assigned."""
-    for name in (*module.vars, *(module.attrs if module._holdsArrays else ())):
-        isVariable, own = name in module.vars, vars(module).get(name)
-        if own is not None and not isVariable:
-            module.attrs[name] = own
-        expose(module, name)
-        if own is not None and isVariable and own is not getattr(module.vars[name], "data", None):
-            vars(module)[name] = own
-
-
-def assignWeight(module: Module, name: str, value: Any) -> None:
+def assignWeight(module: Stateful, name: str, value: Any) -> None:
     """The variable gets the new array and keeps its ties, rates and optimizer's state. The old array is left alone."""
     var = module.vars[name]
     if value is var.data:
@@ -79,11 +311,11 @@ def assignWeight(module: Module, name: str, value: Any) -> None:
     else:
         fresh = Variable(value, withgrad=var.grad is not None, updater=var.updater, postUpdater=var.postUpdater)
         fresh.learnRate, fresh.momRate, fresh._wc, fresh.frozen = var.learnRate, var.momRate, var._wc, var.frozen
-        module._resizeVar(name, fresh)
+        Stateful.setVar(module, name, fresh) if module._sizeOptions else module.setVar(name, fresh)
         warnOnce(module, name, f"{name} goes from shape {var.data.shape} to {value.shape}, as a new variable")
 
 
-def _isStandIn(module: Module, name: str, value: Any) -> bool:
+def _isStandIn(module: Stateful, name: str, value: Any) -> bool:
     """A user's own code may run on a view, or on a rounded or normalised form, and go on training the variable."""
     if inUsersPass.get():
         return True
@@ -102,15 +334,7 @@ def _isStandIn(module: Module, name: str, value: Any) -> bool:
     return not module._isBuilding
 
 
-def fittedStatistic(module: Module, name: str, value: Any, like: GPUArray) -> GPUArray:
-    """A device array may have another size, as a pruned one does."""
-    if isinstance(value, GPUArray) and value.ndim == like.ndim and value.shape != like.shape:
-        warnOnce(module, name, f"{name} goes from shape {like.shape} to {value.shape}")
-        return value
-    return fitted(module, name, value, like)
-
-
-def fitted(module: Module, name: str, value: Any, like: GPUArray) -> GPUArray:
+def fitted(module: Stateful, name: str, value: Any, like: GPUArray) -> GPUArray:
     """The value as a device array that can stand for `like`; the very same array, if it can."""
     if isPandas(value):  # Its index may name the columns that the layer was trained on.
         order = module._trainedColumns.names.get("data 0", [])

@@ -91,7 +91,7 @@ class TimedTrace(Trace):
     def capture(self, net: Module, data: Any) -> Any:
         self._members = {id(module) for _, module in net._walk()}
         if not self.fuses:
-            self.watched.update(id(module) for _, module in net._walk() if not module._passesDataOn)
+            self.watched.update(id(module) for _, module in net._walk() if not module._isContainer)
         return capture(net, mapArrays(lambda array: array.copy(), data), self, opens=True)
 
     def runWhole(self, module: Module, data: Any) -> Any:
