@@ -1,6 +1,5 @@
 import contextlib
 import ctypes
-import dataclasses
 import os
 import pickle
 import subprocess
@@ -20,7 +19,6 @@ from puzzle.core.nesting import arraysIn
 from puzzle.gpuarray import empty, to_gpu
 from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.kernels.layout import channelsLast
-from puzzle.kernels.window import WindowND
 from puzzle.modules import Linear
 
 ROOT = Path(__file__).parent.parent
@@ -65,7 +63,7 @@ def gain(weight, name=None):
 
 
 def smallestInput(window, side):
-    return WindowND(*dataclasses.astuple(window)).inputSize((side, side))
+    return window.inputSize((side, side))
 
 
 def flat(data):

@@ -9,7 +9,7 @@ from puzzle.core.array import wrap
 from puzzle.errors import ArrayError, ContainerError, ModuleError
 from puzzle.gpuarray import empty, zeros
 from puzzle.kernels.indexing import topK
-from puzzle.kernels.pool import maxPool2d
+from puzzle.kernels.pool import pool
 from puzzle.kernels.vector import bestClasses
 from puzzle.kernels.window import Window
 from tests.helpers import chain, gain, side
@@ -54,7 +54,7 @@ def test_an_absurd_layer_is_refused(build, message):
     [
         (bestClasses, (1, 2**31 + 1)),
         (lambda x: topK(x, 1, 1), (1, 2**31 + 1)),
-        (lambda x: maxPool2d(x, Window((1, 1))), (1, 1, 2**16, 2**15)),
+        (lambda x: pool(x, Window((1, 1)), "max"), (1, 1, 2**16, 2**15)),
     ],
 )
 def test_positions_that_int32_cannot_hold_are_refused(pick, shape):

@@ -11,6 +11,8 @@ MOVED = {
     "puzzle.handlers.": "puzzle.training.",
     "puzzle.gradient_check.": "puzzle.inspect.gradient_check.",
     "puzzle.profiling.": "puzzle.inspect.profiling.",
+    "puzzle.kernels.conv_nd": "puzzle.kernels.conv",
+    "puzzle.kernels.norm_block": "puzzle.kernels.norm",
     "puzzle.kernels.cpu": "puzzle.backends.cpu",
     "puzzle.ranks": "puzzle.optimizers.ranks",
     "puzzle.settings": "puzzle.core.settings",

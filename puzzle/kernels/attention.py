@@ -3,7 +3,7 @@
 import numpy as np
 
 from puzzle.core.array import GPUArray, permuted, readable, writable
-from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.matrix import batchedMatmul
 from puzzle.kernels.portable import portable
 from puzzle.kernels.softmax import softmax, softmaxBackward
@@ -19,7 +19,7 @@ def hiddenKeys(q: np.ndarray, keys: int, mask: np.ndarray | None, causal: bool) 
     return future[None, None] if mask is None else (mask <= 0.5) | future
 
 
-@tunable
+@Tunable
 def attend(
     q: GPUArray, k: GPUArray, v: GPUArray, heads: int, hidden: GPUArray | None, kept: GPUArray | None
 ) -> tuple[GPUArray, GPUArray]:
@@ -34,7 +34,7 @@ def attend(
     return weights, _together(batchedMatmul(_dropped(weights.reshape(scores.shape), kept), v), heads)
 
 
-@tunable
+@Tunable
 def attendBackward(
     q: GPUArray, k: GPUArray, v: GPUArray, weights: GPUArray, kept: GPUArray | None, dy: GPUArray
 ) -> tuple[GPUArray, ...]:

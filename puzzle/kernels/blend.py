@@ -17,7 +17,6 @@ def blendInto(out: GPUArray, fresh: GPUArray | np.ndarray, scale: float, momentu
 
 
 @repeatable
-@np.errstate(all="ignore")
 def _blend(out: GPUArray, fresh: GPUArray | np.ndarray, scale: float, momentum: float) -> None:
     update, values = (readable(fresh) if isinstance(fresh, GPUArray) else fresh).reshape(out.shape), writable(out)
     values[...] = momentum * values + scale * update if momentum else scale * update

@@ -1,21 +1,33 @@
-"""Two-dimensional convolution (cross-correlation), with the bias, ReLU and pooling that may be fused to it."""
+"""Convolution (cross-correlation) over one, two or three axes, with what may be fused to it.
+
+All run on the kernels for images. A line is an image of height one, and its filters are (K, C / groups, 1, size). For a
+volume, each output depth is an image whose maps are those of all the depths in its window; only cuDNN takes it whole.
+"""
+
+from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import NamedTuple
 
 import numpy as np
 
 from puzzle.core import settings
-from puzzle.core.array import GPUArray, Shape, allocate, readable, to_gpu, writable
+from puzzle.core.array import GPUArray, Shape, allocate, dataToRead, permuted, readable, to_gpu, wrap, writable
+from puzzle.core.devices import currentDevice
 from puzzle.errors import ArrayError
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectOutput, expectPerMap, floatType
-from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.dispatch import DOUBLE, Tunable, backendOf, tunedPathIsOn
+from puzzle.kernels.layout import asImages, asRows, channelsLast, emptyChannelsLast, fromImages
+from puzzle.kernels.matrix import sumColumns
+from puzzle.kernels.repeating import repeatable
 from puzzle.kernels.sums import product
 from puzzle.kernels.weight_cache import WeightCache
-from puzzle.kernels.window import Window
+from puzzle.kernels.window import Window, windowOver
 
 NO_WINNER = 4  # As in cpu/src/conv.h.
 POOL_WINDOW = Window((2, 2), (2, 2))
@@ -47,8 +59,12 @@ class Convolution:
     pool: bool = False
 
     @functools.cached_property
+    def planar(self) -> Convolution:
+        return replace(self, window=self.window.plane)
+
+    @functools.cached_property
     def algorithms(self) -> tuple[ConvAlgo, ...]:
-        window, found = self.window, [ConvAlgo.implicitGemm]
+        window, found = self.window.plane, [ConvAlgo.implicitGemm]
         tiles = window.size in ((3, 3), (5, 5)) and window.stride == (1, 1)
         if self.groups == 1 and tiles and not (self.pool and window.dilation != (1, 1)):
             found += ConvAlgo.winograd, ConvAlgo.winogradStaged
@@ -59,13 +75,27 @@ class Convolution:
     @property
     def bands(self) -> int:
         """How many sets of three rows, a stride apart, cover a filter."""
-        size, stride = self.window.size[0], self.window.stride[0]
+        size, stride = self.window.plane.size[0], self.window.plane.stride[0]
         return sum(len(range(phase, size, 3 * stride)) for phase in range(min(size, stride)))
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019  It is a value, and every pass asks.
     def outputShape(self, shape: Shape, outMaps: int) -> Shape:
-        size = self.window.outputSize(shape[2], shape[3])
-        return (shape[0], outMaps, *(POOL_WINDOW.outputSize(*size) if self.pool else size))
+        size = self.window.outputSize(shape[2:])
+        return (shape[0], outMaps, *(POOL_WINDOW.outputSize(size) if self.pool else size))
+
+    def imagesShape(self, shape: Shape) -> Shape:
+        """The shape of the images that the kernels get for an input of `shape`."""
+        if self.window.depth is None:
+            return (*shape[:2], 1, shape[2]) if len(shape) == 3 else tuple(shape)
+        return shape[0] * self.window.outputSize(shape[2:])[0], shape[1] * self.window.depth.size[0], *shape[3:]
+
+
+ConvolutionND = Convolution  # Its name in older pickles.
+
+
+@functools.lru_cache(maxsize=1024)
+def convolutionOf(rank: int, size: Shape, stride: Shape, pad: Shape, dilation: Shape, groups: int) -> Convolution:
+    return Convolution(windowOver(rank, size, stride, pad, dilation), groups)
 
 
 def allowWinograd(allowed: bool = True) -> None:
@@ -76,99 +106,136 @@ def allowWinograd(allowed: bool = True) -> None:
     settings.winograd = bool(allowed)
 
 
-def conv2d(
-    x: GPUArray,
-    w: GPUArray,
-    bias: GPUArray | None,
-    conv: Convolution,
-    algo: ConvAlgo | None = None,
-    cache: WeightCache | None = None,
-) -> tuple[GPUArray, GPUArray | None]:
-    """Return the output for x (N, C, H, W) and w (K, C / groups, *size), and the trace that backward needs.
+def tuneConvolution(
+    shape: Shape, filters: Shape, conv: Convolution, dtype: np.dtype, memlimit: int | None, caches: bool
+) -> tuple[ConvAlgo | None, ConvAlgo | None]:
+    """The fastest algorithms, forward and backward, among those with at most `memlimit` bytes of workspace.
 
-    The trace is the pooling windows' winners if `conv.pool`, else the output if `conv.relu`, else None.
-    A `cache` keeps the filters as the algorithm needs them, for the next call.
+    If none fits, the one that needs least. None where there is nothing to choose from, or a GPU keeps the winners
+    itself. With `caches`, the forward pass is timed as in eval mode, where the filters are transformed only once.
     """
-    _check("conv2d", x, w, conv, algo)
-    if bias is not None:
-        expectPerMap("conv2d", "bias", bias, w.shape[0], x.dtype)
-    y, winners = convolve(x, w, bias, conv, algo, cache)
-    return y, winners if conv.pool else y if conv.relu else None
+    if dtype == DOUBLE or 0 in shape or not tunedPathIsOn():
+        return None, None
+    return backendOf(currentDevice()).tuneConvolution(shape, filters, conv, dtype, memlimit, caches)
 
 
-def conv2dOnto(
-    x: GPUArray,
-    w: GPUArray,
-    bias: GPUArray | None,
-    shortcut: GPUArray,
-    conv: Convolution,
-    algo: ConvAlgo | None = None,
-    cache: WeightCache | None = None,
-) -> GPUArray:
-    """The output of `conv2d` with a shortcut added before the ReLU."""
-    if conv.pool:
-        raise ArrayError("conv2d: a shortcut cannot be fused with pooling")
-    expect("conv2d", "shortcut", shortcut, _check("conv2d", x, w, conv, algo), x.dtype)
-    if bias is not None:
-        expectPerMap("conv2d", "bias", bias, w.shape[0], x.dtype)
-    return convolveOnto(x, w, bias, shortcut, conv, algo, cache)
+class ConvForward(NamedTuple):
+    """A pass over x (N, C, ...) with w (K, C / groups, *size)."""
+
+    x: GPUArray
+    w: GPUArray
+    bias: GPUArray | None
+    conv: Convolution
+    algo: ConvAlgo | None = None
+    cache: WeightCache | None = None  # Keeps the filters as the algorithm needs them, for the next pass.
+    shortcut: GPUArray | None = None  # Added before the ReLU.
+
+    def run(self) -> tuple[GPUArray, GPUArray | None]:
+        """Return the output, and the mask that backward needs: the pooling's winners, or else the ReLU's output."""
+        x, w, bias, conv, algo, _, shortcut = self
+        if len(conv.window.size) == 1:
+            y, mask = self._replace(x=asImages(x), conv=conv.planar).run()
+            return fromImages(y, x.shape), mask
+        shape = _check("convolution", x, w, conv, algo)
+        if bias is not None:
+            expectPerMap("convolution", "bias", bias, len(w), x.dtype)
+        if shortcut is not None:
+            if conv.pool or x.ndim == 5:
+                raise ArrayError("convolution: a shortcut cannot be fused with pooling, or with volumes")
+            expect("convolution", "shortcut", shortcut, shape, x.dtype)
+        y, winners = convolveImages(self) if x.ndim == 4 else convolveVolumes(self)
+        return y, y if conv.relu and not conv.pool else winners
 
 
-def conv2dBackward(
-    x: GPUArray,
-    w: GPUArray,
-    dy: GPUArray,
-    conv: Convolution,
-    algo: ConvAlgo | None = None,
-    *,
-    trace: GPUArray | None = None,
-    wantInput: bool = True,
-    dw: GPUArray | None = None,
-    dbias: GPUArray | None = None,
-    scale: float = 1.0,
-    momentum: float = 0.0,
-) -> GPUArray | None:
-    """Return the gradient of x if `wantInput`, and set dw and dbias to momentum * old + scale * gradient."""
-    name = "conv2dBackward"
-    shape = _check(name, x, w, conv, algo)
-    expect(name, "dy", dy, shape, x.dtype)
-    if conv.pool or conv.relu:
-        expect(name, "trace", trace, shape, WINNER_TYPE if conv.pool else x.dtype)
-    if dbias is not None:
-        dw = allocate(w.shape, x.dtype).fill(0) if dw is None else dw  # The kernels compute the two together.
-        expectPerMap(name, "dbias", dbias, w.shape[0], x.dtype)
-        expectOutput(name, "dbias", dbias, x, w, dy, trace, dw)
-    if dw is not None:
-        expect(name, "dw", dw, w.shape, x.dtype)
-        expectOutput(name, "dw", dw, x, w, dy, trace)
-    return convolveBackward(x, w, dy, trace, conv, algo, bool(wantInput), dw, dbias, scale, momentum)
+class ConvBackward(NamedTuple):
+    """A pass that sets dw and dbias to momentum * old + scale * gradient. It reads x only for dw."""
+
+    x: GPUArray
+    w: GPUArray
+    dy: GPUArray
+    conv: Convolution
+    algo: ConvAlgo | None = None
+    mask: GPUArray | None = None
+    wantInput: bool = True
+    dw: GPUArray | None = None
+    dbias: GPUArray | None = None
+    scale: float = 1.0
+    momentum: float = 0.0
+
+    def run(self) -> GPUArray | None:
+        """Return the gradient of x if `wantInput`."""
+        name, (x, w, dy, conv, algo, mask, _, dw, dbias, _, _) = "convolution's backward", self
+        if len(conv.window.size) == 1:
+            dx = self._replace(x=asImages(x), dy=asImages(dy), conv=conv.planar).run()
+            return None if dx is None else fromImages(dx, x.shape)
+        shape = _check(name, x, w, conv, algo)
+        if dw is None and dbias is not None:  # The kernels compute the two together.
+            return self._replace(dw=allocate(w.shape, x.dtype).fill(0)).run()
+        expect(name, "dy", dy, shape, x.dtype)
+        if conv.pool or conv.relu:
+            expect(name, "mask", mask, shape, WINNER_TYPE if conv.pool else x.dtype)
+        if dbias is not None:
+            expectPerMap(name, "dbias", dbias, len(w), x.dtype)
+            expectOutput(name, "dbias", dbias, x, w, dy, mask, dw)
+        if dw is not None:
+            expect(name, "dw", dw, w.shape, x.dtype)
+            expectOutput(name, "dw", dw, x, w, dy, mask)
+        return convolveImagesBackward(self) if x.ndim == 4 else convolveVolumesBackward(self)
+
+
+def convInputGradient(dy: GPUArray, w: GPUArray, shape: Shape, conv: Convolution, algo: ConvAlgo | None) -> GPUArray:
+    """The gradient of an input of `shape`. It is also the forward pass of a transposed convolution."""
+    nothing = allocate((), dy.dtype)
+    unread = wrap(np.broadcast_to(dataToRead(nothing), shape), nothing._storage)
+    dx = ConvBackward(unread, w, dy, conv, algo).run()
+    assert dx is not None
+    return dx
+
+
+@repeatable
+def addBias(y: GPUArray, bias: GPUArray) -> None:
+    """Add one value for each map, in place."""
+    values = writable(y)
+    values += readable(bias).reshape(-1, *[1] * (y.ndim - 2))
+
+
+def biasGradient(dy: GPUArray, dbias: GPUArray, scale: float, momentum: float) -> None:
+    sumColumns(asRows(dy), dbias.ravel(), alpha=scale, beta=momentum)
 
 
 def _check(operation: str, x: GPUArray, w: GPUArray, conv: Convolution, algo: ConvAlgo | None) -> Shape:
-    dtype = floatType(operation, x, 4)
-    floatType(operation, w, 4)
+    """Returns the output's shape."""
+    window = conv.window
+    dtype = floatType(operation, x, 2 + len(window.size))
+    floatType(operation, w, x.ndim)
     inMaps, outMaps, groups = x.shape[1], w.shape[0], conv.groups
     if min(groups, inMaps, outMaps) < 1 or inMaps % groups or outMaps % groups:
         raise ArrayError(f"{operation}: {inMaps} input and {outMaps} output maps do not divide into {groups} groups")
-    expect(operation, "w", w, (outMaps, inMaps // groups, *conv.window.size), dtype)
+    expect(operation, "w", w, (outMaps, inMaps // groups, *window.size), dtype)
     if algo is not None and algo not in conv.algorithms:
         raise ArrayError(f"{operation}: the algorithm must be one of {', '.join(conv.algorithms)} here, got {algo}")
-    (padH, padW), (images, _, height, width) = conv.window.pad, x.shape
-    if images * inMaps * (height + 2 * padH) * (width + 2 * padW) > MOST_PADDED_ELEMENTS:
-        raise ArrayError(f"{operation}: data of shape {x.shape} with pad {conv.window.pad} exceeds 2**40 elements")
+    if x.ndim == 5 and (conv.relu or conv.pool):
+        raise ArrayError(f"{operation}: a ReLU or a pooling cannot be fused with volumes")
+    padded = [size + 2 * pad for size, pad in zip(x.shape[2:], window.pad, strict=True)]
+    if x.shape[0] * inMaps * math.prod(padded) > MOST_PADDED_ELEMENTS:
+        raise ArrayError(f"{operation}: data of shape {x.shape} with pad {window.pad} exceeds 2**40 elements")
     return conv.outputShape(x.shape, outMaps)
 
 
-@tunable
-def convolve(
-    x: GPUArray, w: GPUArray, bias: GPUArray | None, conv: Convolution, algo: ConvAlgo | None, cache: WeightCache | None
-) -> tuple[GPUArray, GPUArray | None]:
-    result = allocate((x.shape[0], w.shape[0], *conv.window.outputSize(*x.shape[2:])), x.dtype)
-    y, filters = writable(result), _byGroup(w, conv)
-    for images in _chunks(x, conv):
-        y[images] = (filters @ _unfold(readable(x)[images], conv)).reshape(y[images].shape)
-    if bias is not None:
-        y += readable(bias).reshape(-1, 1, 1)
+@Tunable
+def convolveImages(call: ConvForward) -> tuple[GPUArray, GPUArray | None]:
+    x, w, bias, conv, _, _, shortcut = call
+    if shortcut is not None:  # A twin that cannot add it may still do the rest.
+        result, _ = convolveImages(call._replace(conv=replace(conv, relu=False), shortcut=None))
+        y = writable(result)
+        y += readable(shortcut)
+    else:
+        result = allocate((len(x), len(w), *conv.window.outputSize(x.shape[2:])), x.dtype)
+        y, filters = writable(result), _byGroup(w, conv)
+        for images in _chunks(x, conv):
+            y[images] = (filters @ _unfold(readable(x)[images], conv)).reshape(y[images].shape)
+        if bias is not None:
+            y += readable(bias).reshape(-1, 1, 1)
     if conv.relu:
         np.maximum(y, 0, out=y)
     if not conv.pool:
@@ -179,45 +246,16 @@ def convolve(
     return to_gpu(best), to_gpu(np.where(best > 0, winners, NO_WINNER) if conv.relu else winners)
 
 
-@tunable
-def convolveOnto(
-    x: GPUArray,
-    w: GPUArray,
-    bias: GPUArray | None,
-    shortcut: GPUArray,
-    conv: Convolution,
-    algo: ConvAlgo | None,
-    cache: WeightCache | None,
-) -> GPUArray:
-    y, _ = convolve(x, w, bias, replace(conv, relu=False), algo, cache)
-    sums = writable(y)
-    sums += readable(shortcut)
-    if conv.relu:
-        np.maximum(sums, 0, out=sums)
-    return y
-
-
-@tunable
-def convolveBackward(
-    x: GPUArray,
-    w: GPUArray,
-    dy: GPUArray,
-    trace: GPUArray | None,
-    conv: Convolution,
-    algo: ConvAlgo | None,
-    wantInput: bool,
-    dw: GPUArray | None,
-    dbias: GPUArray | None,
-    scale: float,
-    momentum: float,
-) -> GPUArray | None:
+@Tunable
+def convolveImagesBackward(call: ConvBackward) -> GPUArray | None:
+    x, w, dy, conv, _, mask, wantInput, dw, dbias, scale, momentum = call
     window, filters, gradient = conv.window, _byGroup(w, conv), readable(dy)
-    if trace is not None and conv.pool:
-        gradient = np.zeros_like(gradient, shape=(*dy.shape[:2], *window.outputSize(*x.shape[2:])))
+    if mask is not None and conv.pool:
+        gradient = np.zeros_like(gradient, shape=(*dy.shape[:2], *window.outputSize(x.shape[2:])))
         for position, tap in enumerate(POOL_WINDOW.taps(gradient)):
-            tap[...] = np.where(readable(trace) == position, readable(dy), 0)
-    elif trace is not None and conv.relu:
-        gradient = np.where(readable(trace) > 0, gradient, 0)
+            tap[...] = np.where(readable(mask) == position, readable(dy), 0)
+    elif mask is not None and conv.relu:
+        gradient = np.where(readable(mask) > 0, gradient, 0)
 
     dx, filterSums = allocate(x.shape, x.dtype) if wantInput else None, np.zeros_like(filters)
     for images in _chunks(x, conv):
@@ -257,6 +295,64 @@ def _joinImages(array: np.ndarray) -> np.ndarray:
 
 
 def _chunks(x: GPUArray, conv: Convolution) -> Iterator[slice]:
-    (height, width), (sizeH, sizeW) = conv.window.outputSize(*x.shape[2:]), conv.window.size
+    (height, width), (sizeH, sizeW) = conv.window.outputSize(x.shape[2:]), conv.window.size
     step = max(1, COLUMN_ELEMENTS // (x.shape[1] * sizeH * sizeW * height * width))
     return (slice(start, start + step) for start in range(0, x.shape[0], step))
+
+
+@Tunable
+def convolveVolumes(call: ConvForward) -> tuple[GPUArray, GPUArray | None]:
+    x, w, bias, conv, algo, _, _ = call
+    y, _ = ConvForward(_unfoldDepth(x, conv), _planarFilters(w), bias, conv.planar, algo).run()
+    return fromImages(y, conv.outputShape(x.shape, len(w))), None
+
+
+@Tunable
+def convolveVolumesBackward(call: ConvBackward) -> GPUArray | None:
+    x, conv, dw = call.x, call.conv, call.dw
+    w, dy = _planarFilters(call.w), asImages(call.dy)
+    if dw is not None:
+        sums = _planarFilters(dw)
+        call._replace(x=_unfoldDepth(x, conv), w=w, dy=dy, conv=conv.planar, wantInput=False, dw=sums).run()
+        byDepth = writable(dw).swapaxes(1, 2)
+        byDepth[...] = readable(sums).reshape(byDepth.shape)
+    if not call.wantInput:
+        return None
+    return _foldDepth(convInputGradient(dy, w, conv.imagesShape(x.shape), conv.planar, call.algo), x.shape, conv)
+
+
+def _planarFilters(w: GPUArray) -> GPUArray:
+    return permuted(w, (0, 2, 1, 3, 4)).copy().reshape(len(w), -1, *w.shape[3:])
+
+
+def _unfoldDepth(x: GPUArray, conv: Convolution) -> GPUArray:
+    images = emptyChannelsLast(conv.imagesShape(x.shape), x.dtype)
+    padded = _byDepth(channelsLast(x), conv)
+    if pad := conv.window.pad[0]:
+        padded = np.pad(padded, [(0, 0), (pad, pad), (0, 0), (0, 0), (0, 0)])
+    for part, depths in _depthTaps(writable(images), x.shape, conv):
+        part[...] = padded[:, depths]
+    return images
+
+
+def _foldDepth(images: GPUArray, shape: Shape, conv: Convolution) -> GPUArray:
+    pad = conv.window.pad[0]
+    padded = emptyChannelsLast((*shape[:2], shape[2] + 2 * pad, *shape[3:]), images.dtype).fill(0)
+    sums = _byDepth(padded, conv)
+    for part, depths in _depthTaps(readable(channelsLast(images)), shape, conv):
+        sums[:, depths] += part
+    return channelsLast(padded[:, :, pad : pad + shape[2]])
+
+
+def _byDepth(volumes: GPUArray, conv: Convolution) -> np.ndarray:
+    """A channels-last array as (N, D, pixels, groups, maps of a group)."""
+    count, maps, depth, height, width = volumes.shape
+    return np.moveaxis(readable(volumes), 1, -1).reshape(count, depth, height * width, conv.groups, maps // conv.groups)
+
+
+def _depthTaps(images: np.ndarray, shape: Shape, conv: Convolution) -> list[tuple[np.ndarray, slice]]:
+    """For each depth in the window, its part of the channels-last images, and the padded depths that it holds."""
+    size, stride, dilation = conv.window.size[0], conv.window.stride[0], conv.window.dilation[0]
+    depths, pixels = conv.window.outputSize(shape[2:])[0], shape[3] * shape[4]
+    parts = np.moveaxis(images, 1, -1).reshape(shape[0], depths, pixels, conv.groups, size, shape[1] // conv.groups)
+    return [(parts[..., k, :], slice(k * dilation, k * dilation + depths * stride, stride)) for k in range(size)]

@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, ParamSpec, TypeVar
+from types import ModuleType
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -14,15 +14,27 @@ from puzzle.core import settings
 from puzzle.core.array import GPUArray, misplaced
 from puzzle.core.devices import CPU, Device, currentDevice
 from puzzle.errors import PuzzleError
-from puzzle.kernels.repeating import repeatable
+from puzzle.kernels.repeating import leaves, repeatable
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 R = TypeVar("R")
 
 HALF, SINGLE, DOUBLE = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
 _portableOnly = ContextVar("portableOnly", default=False)
 awaitingKernels = ContextVar("awaitingKernels", default=False)  # True in the first compile, before any tuned work.
+
+
+@functools.cache
+def backendOf(device: Device) -> ModuleType:
+    """Importing it registers its twins. That is done late, to keep `import puzzle` quick."""
+    if device is CPU:
+        from puzzle.backends import cpu
+
+        return cpu
+    from puzzle.backends import cuda
+
+    return cuda
 
 
 @functools.cache
@@ -33,14 +45,9 @@ def tunedPathObstacle(device: Device) -> str | None:
         raise PuzzleError(f"PUZZLE_KERNELS must be 'tuned' or 'portable', got {setting!r}")
     if setting == "portable":
         return "PUZZLE_KERNELS is 'portable'"
-    if device is not CPU:
-        return None
-
-    from puzzle.backends.cpu.library import obstacle  # Late, to keep `import puzzle` quick.
-
     token = awaitingKernels.set(True)
     try:
-        return obstacle()
+        return backendOf(device).obstacle()
     finally:
         awaitingKernels.reset(token)
 
@@ -75,27 +82,29 @@ def portableKernels() -> Iterator[None]:
         _portableOnly.reset(token)
 
 
-@functools.cache
-def tunedVersion(kind: str, family: str, name: str) -> Any:
-    """A function of `backends/<kind>/<family>.py`, or None."""
-    module = f"puzzle.backends.{kind}.{family}"
-    return getattr(importlib.import_module(module), name, None) if importlib.util.find_spec(module) else None
+class Tunable(Generic[*Args, R]):
+    """Marks the portable version of an operation. The back ends register its tuned twins by `onCpu` and `onCuda`.
 
-
-def tunable(portable: Callable[P, R]) -> Callable[P, R]:
-    """Marks the portable version of an operation whose tuned twins have its name, in `backends/<device>/<same file>`.
-
-    All take checked, positional arguments. A twin runs when no array is float64 or empty, and may decline by
-    returning NotImplemented. Only those for CUDA take float16; for the others it is widened, and copied
-    back if it was written to.
+    All take checked, positional arguments, among which arrays may lie in tuples and lists. A twin runs when no array is
+    float64 or empty, and may decline by returning NotImplemented. Only those for CUDA take float16; for the others it
+    is widened, and copied back if it was written to.
     """
-    family, name = portable.__module__.rpartition(".")[2], portable.__name__
-    quiet = repeatable(np.errstate(all="ignore")(portable))  # As in the tuned kernels, NaN speaks for itself.
 
-    @functools.wraps(portable)
-    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+    def __init__(self, portable: Callable[[*Args], R]) -> None:
+        self.portable = repeatable(portable)
+        self.twins: dict[str, Callable[[*Args], R]] = {}
+
+    def onCpu(self, twin: Callable[[*Args], R]) -> Callable[[*Args], R]:
+        self.twins["cpu"] = twin
+        return twin
+
+    def onCuda(self, twin: Callable[[*Args], R]) -> Callable[[*Args], R]:
+        self.twins["cuda"] = twin
+        return twin
+
+    def __call__(self, *args: *Args) -> R:
         device, tuned, isHalf = currentDevice(), True, False
-        for argument in args:
+        for argument in leaves(args):
             if isinstance(argument, GPUArray):
                 if argument._storage.device is not device:
                     raise misplaced(argument)
@@ -105,41 +114,27 @@ def tunable(portable: Callable[P, R]) -> Callable[P, R]:
                     isHalf, tuned = isHalf or dtype == HALF, tuned and (dtype != DOUBLE or isNumber)
                 if not data.size:
                     tuned = False
-        if tuned and not (isHalf and device is CPU) and tunedPathIsOn(device):
-            twin = tunedVersion(device.kind, family, name)
-            result: R = NotImplemented if twin is None else twin(*args)
+        if tuned and not (isHalf and device is CPU) and tunedPathIsOn(device) and device.kind in self.twins:
+            result = self.twins[device.kind](*args)
             if result is not NotImplemented:
                 return result
-        if isHalf:
-            return _inSinglePrecision(run, args)
-        return quiet(*args, **kwargs)
-
-    return run
-
-
-def tunableInAnyType(portable: Callable[P, R]) -> Callable[P, R]:
-    """As `tunable`, for a portable version that takes float16 as it is, going by its first argument."""
-    tuned = tunable(portable)
-
-    @functools.wraps(portable)
-    def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        return (portable if args[0].dtype == HALF else tuned)(*args, **kwargs)  # type: ignore[attr-defined]
-
-    return run
+        return _inSinglePrecision(self, args) if isHalf else self.portable(*args)
 
 
 @repeatable
-@np.errstate(all="ignore")
 def _inSinglePrecision(operation: Callable[..., R], args: tuple[Any, ...]) -> R:
-    wide = [arg.astype(SINGLE) if isinstance(arg, GPUArray) and arg.dtype == HALF else arg for arg in args]
-    versions = [getattr(arg, "version", None) for arg in wide]
-    result: Any = operation(*wide)
-    for original, copy, version in zip(args, wide, versions, strict=True):
-        if copy is not original and copy.version != version:
+    wide = _converted(args, HALF, SINGLE)
+    copies = [(old, new, new.version) for old, new in zip(leaves(args), leaves(wide), strict=True) if new is not old]
+    result = operation(*wide)
+    for original, copy, version in copies:
+        if copy.version != version:
             original.set(copy)
+    return _converted(result, SINGLE, HALF)
 
-    def narrow(value: Any) -> Any:
-        return value.astype(HALF) if isinstance(value, GPUArray) and value.dtype == SINGLE else value
 
-    narrowed: Any = tuple(map(narrow, result)) if isinstance(result, tuple) else narrow(result)
-    return narrowed
+def _converted(item: Any, old: np.dtype, new: np.dtype) -> Any:
+    """With each array of the `old` type replaced by a copy in the `new`."""
+    if isinstance(item, list | tuple):
+        rebuild = getattr(item, "_make", type(item))  # A named tuple's constructor takes its fields one by one.
+        return rebuild(_converted(part, old, new) for part in item)
+    return item.astype(new) if isinstance(item, GPUArray) and item.dtype == old else item

@@ -51,6 +51,13 @@ OPERATIONS = {
 }
 
 
+def _operator(operation: str, swapped: bool = False) -> Callable[[Value, Value | float], Value]:
+    def method(self: Value, other: Value | float) -> Value:
+        return Value(operation, other, self) if swapped else Value(operation, self, other)
+
+    return method
+
+
 class Value:
     """What a formula sees in place of a number while it is traced."""
 
@@ -63,24 +70,6 @@ class Value:
 
     def __bool__(self) -> bool:
         raise ArrayError("a formula cannot branch on its arguments; use where(), and & | ~ for and, or, not")
-
-    def __add__(self, other: Value | float) -> Value:
-        return Value("add", self, other)
-
-    def __sub__(self, other: Value | float) -> Value:
-        return Value("subtract", self, other)
-
-    def __rsub__(self, other: float) -> Value:
-        return Value("subtract", other, self)
-
-    def __mul__(self, other: Value | float) -> Value:
-        return Value("multiply", self, other)
-
-    def __truediv__(self, other: Value | float) -> Value:
-        return Value("divide", self, other)
-
-    def __rtruediv__(self, other: float) -> Value:
-        return Value("divide", other, self)
 
     def __pow__(self, exponent: int) -> Value:
         if not isinstance(exponent, int):
@@ -98,35 +87,23 @@ class Value:
     def __abs__(self) -> Value:
         return Value("abs", self)
 
-    def __lt__(self, other: Value | float) -> Value:
-        return Value("less", self, other)
-
-    def __le__(self, other: Value | float) -> Value:
-        return Value("lessEqual", self, other)
-
-    def __gt__(self, other: Value | float) -> Value:
-        return Value("less", other, self)
-
-    def __ge__(self, other: Value | float) -> Value:
-        return Value("lessEqual", other, self)
-
-    def __eq__(self, other: Value | float) -> Value:  # type: ignore[override]
-        return Value("equal", self, other)
-
-    def __ne__(self, other: Value | float) -> Value:  # type: ignore[override]
-        return Value("notEqual", self, other)
-
-    def __and__(self, other: Value) -> Value:
-        return Value("and", self, other)
-
-    def __or__(self, other: Value) -> Value:
-        return Value("or", self, other)
-
     def __invert__(self) -> Value:
         return Value("not", self)
 
-    __radd__ = __add__
-    __rmul__ = __mul__
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("multiply")
+    __sub__ = _operator("subtract")
+    __rsub__ = _operator("subtract", swapped=True)
+    __truediv__ = _operator("divide")
+    __rtruediv__ = _operator("divide", swapped=True)
+    __lt__ = _operator("less")
+    __gt__ = _operator("less", swapped=True)
+    __le__ = _operator("lessEqual")
+    __ge__ = _operator("lessEqual", swapped=True)
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __ne__ = _operator("notEqual")  # type: ignore[assignment]
+    __and__ = _operator("and")
+    __or__ = _operator("or")
     __hash__ = object.__hash__
 
 

@@ -12,7 +12,7 @@ from puzzle.core.array import GPUArray, addressOf, checkPlaced, countWrite, form
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
-from puzzle.kernels.dispatch import DOUBLE, HALF, SINGLE, tunedPathIsOn, tunedVersion
+from puzzle.kernels.dispatch import DOUBLE, HALF, SINGLE, backendOf, tunedPathIsOn
 from puzzle.kernels.formula import OPERATIONS, Formula, comparesIntegers, isFixed, trace, withArguments
 from puzzle.kernels.layout import emptyLike
 from puzzle.kernels.repeating import repeatable
@@ -64,7 +64,7 @@ class ElementwiseKernel:
         device._activate()
         tuned = choice.tunable and tunedPathIsOn(device)
         if tuned and choice.launch is None:
-            choice.launch = tunedVersion(device.kind, "fused", "prepare")(self._trace, self._loops, args, outs)
+            choice.launch = backendOf(device).prepareLoop(self._trace, self._loops, args, outs)
             choice.tunable = choice.launch is not None
         if tuned and choice.launch is not None and (out is None or _alignedOrApart(outs, args)):
             choice.launch(args, outs)
@@ -173,7 +173,6 @@ def _alignedOrApart(outs: Sequence[GPUArray], args: Sequence[Argument]) -> bool:
 
 
 @repeatable
-@np.errstate(all="ignore")
 def _runPortable(formula: Formula, args: Sequence[Argument], outs: Sequence[GPUArray], real: np.dtype) -> None:
     raw: list[Any] = [readable(arg) if isinstance(arg, GPUArray) else arg for arg in args]
     types = [getattr(value, "dtype", real) for value in raw]

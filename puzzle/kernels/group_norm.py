@@ -9,7 +9,7 @@ import numpy as np
 from puzzle.core.array import GPUArray, allocate, readable, to_gpu, writable
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, floatType
-from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.norm import statisticsType
 from puzzle.kernels.sums import summed
 
@@ -43,7 +43,7 @@ def _check(operation: str, x: GPUArray, **perMap: GPUArray) -> np.dtype:
     return dtype
 
 
-@tunable
+@Tunable
 def normalizeGroups(
     x: GPUArray, scale: GPUArray, bias: GPUArray, mean: GPUArray, invStd: GPUArray, epsilon: float
 ) -> GPUArray:
@@ -52,7 +52,7 @@ def normalizeGroups(
     return to_gpu(_standardized(x, mean, invStd) * readable(scale)[..., None] + readable(bias)[..., None])
 
 
-@tunable
+@Tunable
 def normalizeGroupsBackward(
     x: GPUArray, dy: GPUArray, scale: GPUArray, mean: GPUArray, invStd: GPUArray, dscale: GPUArray, dbias: GPUArray
 ) -> GPUArray:
@@ -67,5 +67,4 @@ def normalizeGroupsBackward(
 
 
 def _standardized(x: GPUArray, mean: GPUArray, invStd: GPUArray) -> np.ndarray:
-    standardized: np.ndarray = (readable(x) - readable(mean)[..., None, None]) * readable(invStd)[..., None, None]
-    return standardized
+    return (readable(x) - readable(mean)[..., None, None]) * readable(invStd)[..., None, None]

@@ -3,9 +3,10 @@
 import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, readable, to_gpu, writable
+from puzzle.core.devices import currentDevice
 from puzzle.core.host_copy import hostValues
 from puzzle.kernels.checks import checkPositions
-from puzzle.kernels.dispatch import tunedVersion
+from puzzle.kernels.dispatch import backendOf
 from puzzle.kernels.portable import portable
 from puzzle.kernels.repeating import repeatable
 
@@ -60,7 +61,6 @@ def lookUp(table: GPUArray, indices: GPUArray) -> GPUArray:
 
 
 @repeatable
-@np.errstate(all="ignore")
 def lookUpBackward(dy: GPUArray, indices: GPUArray, dtable: GPUArray, scale: float, momentum: float) -> None:
     """dtable = momentum * dtable + scale * (for each row, the sum of dy where it was picked)."""
     table = writable(dtable)
@@ -82,4 +82,4 @@ def sumRuns(values: np.ndarray, starts: np.ndarray, axis: int) -> np.ndarray:
     if isinstance(values, np.ndarray):
         return np.add.reduceat(values, starts, axis, dtype=dtype)
     # CuPy's reduceat takes differences of running sums, so one infinity would spoil every later run.
-    return tunedVersion("cuda", "indexing", "sumRuns")(values.astype(dtype, "C", copy=False), starts, axis)
+    return backendOf(currentDevice()).sumRuns(values.astype(dtype, "C", copy=False), starts, axis)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, allocate, isContiguous, permuted, readable, writable
-from puzzle.kernels.dispatch import SINGLE, tunable
+from puzzle.kernels.dispatch import SINGLE, Tunable
 
 
 @functools.cache
@@ -77,7 +77,7 @@ def fromImages(images: GPUArray, shape: Shape) -> GPUArray:
     return permuted(images.reshape(shape[0], shape[2], *images.shape[1:]), (0, 2, 1, 3, 4))
 
 
-@tunable
+@Tunable
 def transposeMatrices(out: GPUArray, array: GPUArray, matrices: int, rows: int, columns: int) -> None:
     """Copy between two layouts that hold (matrices, rows, columns) and (matrices, columns, rows)."""
     writable(out)[...] = readable(array)

@@ -1,13 +1,29 @@
 """The matrix product, and sums down columns."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from puzzle.core.array import GPUArray, allocate, readable, writable
 from puzzle.errors import ArrayError
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectOutput, floatType
-from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.sums import product
+from puzzle.kernels.vector import wherePositive
+
+
+class Product(NamedTuple):
+    """The checked arguments of `matmul`, for matrices or stacks of them."""
+
+    a: GPUArray
+    b: GPUArray
+    transposeA: bool
+    transposeB: bool
+    alpha: float
+    beta: float = 0.0
+    bias: GPUArray | None = None
+    relu: bool = False
 
 
 def matmul(
@@ -38,7 +54,7 @@ def matmul(
     else:
         expect("matmul", "out", out, (rows, columns), dtype)
         expectOutput("matmul", "out", out, a, b, bias)
-    multiplyInto(out, a, b, bool(transposeA), bool(transposeB), alpha, beta, bias, bool(relu))
+    multiplyInto(out, Product(a, b, bool(transposeA), bool(transposeB), alpha, beta, bias, bool(relu)))
     return out
 
 
@@ -52,7 +68,7 @@ def batchedMatmul(
     columns = b.shape[1 if transposeB else 2]
     expect("batchedMatmul", "b", b, (len(a), columns, depth) if transposeB else (len(a), depth, columns), dtype)
     out = allocate((len(a), rows, columns), dtype)
-    multiplyInto(out, a, b, bool(transposeA), bool(transposeB), alpha, 0.0, None, False)
+    multiplyInto(out, Product(a, b, bool(transposeA), bool(transposeB), alpha))
     return out
 
 
@@ -67,18 +83,19 @@ def sumColumns(matrix: GPUArray, out: GPUArray | None = None, *, alpha: float = 
     return out
 
 
-@tunable
-def multiplyInto(
-    out: GPUArray,
-    a: GPUArray,
-    b: GPUArray,
-    transposeA: bool,
-    transposeB: bool,
-    alpha: float,
-    beta: float,
-    bias: GPUArray | None,
-    relu: bool,
-) -> None:
+def reluAndBiasBackward(dy: GPUArray, y: GPUArray, passed: GPUArray, db: GPUArray, alpha: float, beta: float) -> None:
+    """In one pass: take dy back through the ReLU that gave y, into `passed`, and `sumColumns` of that into db."""
+    name, dtype = "reluAndBiasBackward", floatType("reluAndBiasBackward", dy, 2)
+    expect(name, "y", y, dy.shape, dtype)
+    for label, out, shape in ("passed", passed, dy.shape), ("db", db, dy.shape[1:]):
+        expect(name, label, out, shape, dtype)
+        expectOutput(name, label, out)
+    maskAndSumInto(db, passed, dy, y, alpha, beta)
+
+
+@Tunable
+def multiplyInto(out: GPUArray, call: Product) -> None:
+    a, b, transposeA, transposeB, alpha, beta, bias, relu = call
     left, right = readable(a), readable(b)
     blendInto(out, product(left.mT if transposeA else left, right.mT if transposeB else right), alpha, beta)
     values = writable(out)
@@ -88,6 +105,11 @@ def multiplyInto(
         np.maximum(values, 0, out=values)
 
 
-@tunable
+@Tunable
 def sumColumnsInto(out: GPUArray, matrix: GPUArray, alpha: float, beta: float) -> None:
     blendInto(out, readable(matrix).sum(axis=0, dtype=np.float64), alpha, beta)
+
+
+@Tunable
+def maskAndSumInto(out: GPUArray, passed: GPUArray, dy: GPUArray, y: GPUArray, alpha: float, beta: float) -> None:
+    sumColumnsInto(out, wherePositive(dy, y, out=passed), alpha, beta)

@@ -1,4 +1,13 @@
-"""Batch normalisation over every axis but 1. Statistics and parameters hold one value for each map."""
+"""Batch normalisation over every axis but 1, with its usual neighbours: a shortcut and an activation, or a convolution.
+
+Statistics and parameters hold one value for each map.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -6,7 +15,38 @@ from puzzle.core.array import GPUArray, Shape, allocate, readable, to_gpu
 from puzzle.errors import ArrayError
 from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectPerMap, floatType
-from puzzle.kernels.dispatch import DOUBLE, SINGLE, tunable
+from puzzle.kernels.dispatch import DOUBLE, SINGLE, Tunable
+from puzzle.kernels.weight_cache import WeightCache, stampOf
+
+
+class Clamp(NamedTuple):
+    """An activation that passes values from `low` to `high`. Below, it gives slope * x, or with no slope `low`."""
+
+    low: float = 0.0
+    high: float = math.inf
+    slope: float = 0.0
+
+    @staticmethod
+    def of(activation: str, args: Sequence[float]) -> Clamp:
+        return Clamp(slope=args[0]) if activation == "leakyRelu" else Clamp(*args)
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        return np.where(x < self.low, self.slope * x if self.slope else self.low, np.minimum(x, self.high))
+
+    def backward(self, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return np.where((y > self.low) & (y < self.high), dy, self.slope * dy if self.slope else 0)
+
+
+class Norm(NamedTuple):
+    """y = clamp(scale * (x - mean) * invStd + bias + shortcut). The statistics are constants unless `measured` on x."""
+
+    mean: GPUArray
+    invStd: GPUArray
+    scale: GPUArray
+    bias: GPUArray
+    clamp: Clamp | None = None
+    measured: bool = True
+    adds: bool = False  # Whether there is a shortcut.
 
 
 def statisticsType(dtype: np.dtype) -> np.dtype:
@@ -16,70 +56,88 @@ def statisticsType(dtype: np.dtype) -> np.dtype:
 
 def batchMoments(x: GPUArray) -> tuple[GPUArray, GPUArray]:
     """Return each map's mean and biased variance, shaped (1, C, 1, ...)."""
-    checkPerMap("batchMoments", x)
-    mean, variance = (allocate(_mapShape(x), statisticsType(x.dtype)) for _ in range(2))
+    dtype = _check("batchMoments", x)
+    mean, variance = allocate(_mapShape(x), dtype), allocate(_mapShape(x), dtype)
     measureMoments(x, mean, variance)
     return mean, variance
 
 
-def batchNorm(x: GPUArray, mean: GPUArray, invStd: GPUArray, scale: GPUArray, bias: GPUArray) -> GPUArray:
-    """Return scale * (x - mean) * invStd + bias."""
-    checkPerMap("batchNorm", x, mean=mean, invStd=invStd, scale=scale, bias=bias)
-    return normalize(x, mean, invStd, scale, bias)
-
-
-def batchNormSums(x: GPUArray, dy: GPUArray, mean: GPUArray, invStd: GPUArray) -> tuple[GPUArray, GPUArray]:
-    """Return the gradients of scale and bias."""
-    checkPerMap("batchNormSums", x, mean=mean, invStd=invStd)
-    expect("batchNormSums", "dy", dy, x.shape, x.dtype)
-    dscale, dbias = (allocate(_mapShape(x), mean.dtype) for _ in range(2))
-    sumGradients(x, dy, mean, invStd, dscale, dbias)
-    return dscale, dbias
+def batchNorm(x: GPUArray, norm: Norm, shortcut: GPUArray | None = None) -> GPUArray:
+    _check("batchNorm", x, *norm[:4])
+    if norm.adds or shortcut is not None:
+        expect("batchNorm", "shortcut", shortcut, x.shape, x.dtype)
+    return normalize(x, norm, shortcut)
 
 
 def batchNormBackward(
-    x: GPUArray, dy: GPUArray, mean: GPUArray, invStd: GPUArray, scale: GPUArray, dscale: GPUArray, dbias: GPUArray
-) -> GPUArray:
-    """Return the gradient of x, given `batchNormSums`; or zeros in their place if the statistics were constants."""
-    checkPerMap("batchNormBackward", x, mean=mean, invStd=invStd, scale=scale, dscale=dscale, dbias=dbias)
+    x: GPUArray, y: GPUArray | None, dy: GPUArray, norm: Norm, mayOverwriteDy: bool = False
+) -> tuple[GPUArray, GPUArray | None, GPUArray, GPUArray]:
+    """Return the gradients of x, the shortcut, scale and bias. y is needed only with both a shortcut and a clamp."""
+    dtype = _check("batchNormBackward", x, *norm[:4])
     expect("batchNormBackward", "dy", dy, x.shape, x.dtype)
-    return normalizeBackward(x, dy, mean, invStd, scale, dscale, dbias)
+    if y is not None or (norm.adds and norm.clamp):
+        expect("batchNormBackward", "y", y, x.shape, x.dtype)
+    dscale, dbias = allocate(norm.mean.shape, dtype), allocate(norm.mean.shape, dtype)
+    return *normalizeBackward(x, y, dy, norm, dscale, dbias, mayOverwriteDy), dscale, dbias
 
 
-def checkPerMap(operation: str, x: GPUArray, **perMap: GPUArray) -> None:
+def foldNorm(
+    w: GPUArray, b: GPUArray | None, norm: Sequence[GPUArray], epsilon: float, cache: WeightCache | None
+) -> tuple[GPUArray, GPUArray]:
+    """The filters and bias that give a convolution's output already normalised, by (scale, bias, mean, variance)."""
+    cache, stamp = cache or WeightCache(), stampOf(epsilon, w, b, *norm)
+    if (folded := cache.find("folded", stamp)) is not None:
+        return folded
+    for name, array in zip(("scale", "bias", "mean", "var", "b"), norm if b is None else (*norm, b), strict=False):
+        expectPerMap("foldNorm", name, array, len(w), w.dtype)
+    scale, bias, mean, variance = (readable(array).ravel() for array in norm)
+    with np.errstate(all="ignore"):
+        gain = scale / np.sqrt(variance + w.dtype.type(epsilon))
+        offset = bias + gain * (-mean if b is None else readable(b).ravel() - mean)
+        folded = to_gpu(readable(w) * gain.reshape(-1, 1, 1, 1)), to_gpu(offset)
+    cache.keep("folded", stamp, folded)
+    return folded
+
+
+def _check(operation: str, x: GPUArray, *perMap: GPUArray) -> np.dtype:
+    """Returns the type of the statistics."""
     dtype = statisticsType(floatType(operation, x))
     if x.ndim < 2:
         raise ArrayError(f"{operation}: expected data of shape (N, C, ...), got {x.shape}")
-    for name, array in perMap.items():
+    for name, array in zip(Norm._fields, perMap, strict=False):
         expectPerMap(operation, name, array, x.shape[1], dtype)
+    return dtype
 
 
-@tunable
+@Tunable
 def measureMoments(x: GPUArray, mean: GPUArray, variance: GPUArray) -> None:
     blendInto(mean, readable(x).mean(axis=_otherAxes(x), dtype=np.float64), 1.0, 0.0)
     blendInto(variance, readable(x).var(axis=_otherAxes(x), dtype=np.float64), 1.0, 0.0)
 
 
-@tunable
-def normalize(x: GPUArray, mean: GPUArray, invStd: GPUArray, scale: GPUArray, bias: GPUArray) -> GPUArray:
-    return to_gpu(_standardized(x, mean, invStd) * _perMap(scale, x) + _perMap(bias, x))
+@Tunable
+def normalize(x: GPUArray, norm: Norm, shortcut: GPUArray | None) -> GPUArray:
+    y = _standardized(x, norm) * _perMap(norm.scale, x) + _perMap(norm.bias, x)
+    if shortcut is not None:
+        y += readable(shortcut)
+    return to_gpu(y if norm.clamp is None else norm.clamp.forward(y))
 
 
-@tunable
-def sumGradients(
-    x: GPUArray, dy: GPUArray, mean: GPUArray, invStd: GPUArray, dscale: GPUArray, dbias: GPUArray
-) -> None:
-    products = readable(dy) * _standardized(x, mean, invStd)
-    blendInto(dscale, products.sum(axis=_otherAxes(x), dtype=np.float64), 1.0, 0.0)
-    blendInto(dbias, readable(dy).sum(axis=_otherAxes(x), dtype=np.float64), 1.0, 0.0)
-
-
-@tunable
+@Tunable
 def normalizeBackward(
-    x: GPUArray, dy: GPUArray, mean: GPUArray, invStd: GPUArray, scale: GPUArray, dscale: GPUArray, dbias: GPUArray
-) -> GPUArray:
-    throughMoments = (_perMap(dbias, x) + _standardized(x, mean, invStd) * _perMap(dscale, x)) / (x.size // x.shape[1])
-    return to_gpu((readable(dy) - throughMoments) * (_perMap(scale, x) * _perMap(invStd, x)))
+    x: GPUArray, y: GPUArray | None, dy: GPUArray, norm: Norm, dscale: GPUArray, dbias: GPUArray, mayOverwriteDy: bool
+) -> tuple[GPUArray, GPUArray | None]:
+    if norm.clamp is not None:
+        y = normalize(x, norm._replace(clamp=None), None) if y is None else y
+        dy = to_gpu(norm.clamp.backward(readable(dy), readable(y)))
+    gradient, unit = readable(dy), _standardized(x, norm)
+    blendInto(dscale, (gradient * unit).sum(axis=_otherAxes(x), dtype=np.float64), 1.0, 0.0)
+    blendInto(dbias, gradient.sum(axis=_otherAxes(x), dtype=np.float64), 1.0, 0.0)
+
+    level, slope = (_perMap(dbias, x), _perMap(dscale, x)) if norm.measured else (0, 0)
+    throughMoments = (level + unit * slope) / (x.size // x.shape[1])
+    dx = (gradient - throughMoments) * (_perMap(norm.scale, x) * _perMap(norm.invStd, x))
+    return to_gpu(dx), dy if norm.adds else None
 
 
 def _mapShape(x: GPUArray) -> Shape:
@@ -94,6 +152,5 @@ def _perMap(values: GPUArray, x: GPUArray) -> np.ndarray:
     return readable(values).reshape(_mapShape(x))
 
 
-def _standardized(x: GPUArray, mean: GPUArray, invStd: GPUArray) -> np.ndarray:
-    standardized: np.ndarray = (readable(x) - _perMap(mean, x)) * _perMap(invStd, x)
-    return standardized
+def _standardized(x: GPUArray, norm: Norm) -> np.ndarray:
+    return (readable(x) - _perMap(norm.mean, x)) * _perMap(norm.invStd, x)

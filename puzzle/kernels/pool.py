@@ -1,92 +1,99 @@
-"""Max and average pooling over the last two axes of (N, C, H, W)."""
+"""Max and average pooling over one, two or three axes, all on the kernels for images.
+
+A volume is pooled within each depth, and then across the depths.
+"""
 
 import math
+from typing import Literal
 
 import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, readable, to_gpu, upload
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType
-from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.dispatch import Tunable
+from puzzle.kernels.layout import asImages, fromImages
 from puzzle.kernels.sums import sumType
 from puzzle.kernels.window import Window
 
 MASK_TYPE = np.dtype(np.int32)
 
+Mode = Literal["max", "mean", "meanWithPad"]  # In the last, the zeros of the padding count.
+Mask = GPUArray | None  # For each maximum, h * W + w of its first occurrence. NaN beats any number.
 
-def checkPoolWindow(window: Window) -> None:
+
+def pooledShape(shape: Shape, window: Window) -> Shape:
+    """Of images."""
     if window.dilation != (1, 1):
         raise ArrayError(f"pooling has no dilation, got {window.dilation}")
     if window.pad[0] >= window.size[0] or window.pad[1] >= window.size[1]:
         raise ArrayError(f"pad must be less than size, or a window is all padding; got {window.pad} and {window.size}")
-
-
-def pooledShape(shape: Shape, window: Window) -> Shape:
-    checkPoolWindow(window)
     if len(shape) != 4 or shape[2] * shape[3] > np.iinfo(MASK_TYPE).max:
         raise ArrayError(f"expected data of shape (N, C, H, W) with H * W below 2**31, got {shape}")
-    return (*shape[:2], *window.outputSize(shape[2], shape[3]))
+    return (*shape[:2], *window.outputSize(shape[2:]))
 
 
-def maxPool2d(x: GPUArray, window: Window) -> tuple[GPUArray, GPUArray]:
-    """Return each window's maximum, and a mask with h * W + w of its first occurrence. NaN beats any number."""
-    floatType("maxPool2d", x)
-    return poolMaxima(x, window, pooledShape(x.shape, window))
+def pool(x: GPUArray, window: Window, mode: Mode) -> tuple[GPUArray, Mask, Mask]:
+    """Return the output; for maxima, the mask within each image; and for those of volumes, that across the depths."""
+    floatType("pool", x)
+    shape, images = (*x.shape[:2], *window.outputSize(x.shape[2:])), asImages(x)
+    y, mask = poolImages(images, window.plane, pooledShape(images.shape, window.plane), mode)
+    if window.depth is None:
+        return fromImages(y, shape), mask, None
+    columns = fromImages(y, x.shape).reshape(*x.shape[:3], math.prod(shape[3:]))
+    y, depthMask = poolImages(columns, window.depth, pooledShape(columns.shape, window.depth), mode)
+    return y.reshape(shape), mask, depthMask
 
 
-def maxPool2dBackward(dy: GPUArray, mask: GPUArray, inShape: Shape, window: Window) -> GPUArray:
-    dtype, shape = floatType("maxPool2dBackward", dy), pooledShape(inShape, window)
-    expect("maxPool2dBackward", "dy", dy, shape, dtype)
-    expect("maxPool2dBackward", "mask", mask, shape, MASK_TYPE)
-    return spreadMaxima(dy, mask, window, inShape)
+def poolBackward(
+    dy: GPUArray, shape: Shape, window: Window, mode: Mode, mask: Mask = None, depthMask: Mask = None
+) -> GPUArray:
+    """The gradient of an input of `shape`."""
+    if window.depth is not None:
+        plane, pixels = dy.shape[3:], math.prod(dy.shape[3:])
+        dy = _spread(dy.reshape(*dy.shape[:3], pixels), depthMask, window.depth, (*shape[:3], pixels), mode)
+        dy = dy.reshape(*shape[:3], *plane)
+    imagesShape = (shape[0] * math.prod(shape[2:-2]), shape[1], *(1, *shape[2:])[-2:])
+    return fromImages(_spread(asImages(dy), mask, window.plane, imagesShape, mode), shape)
 
 
-def avgPool2d(x: GPUArray, window: Window, includePad: bool = True) -> GPUArray:
-    """Return each window's mean. With `includePad` the zeros of the padding count."""
-    floatType("avgPool2d", x)
-    return poolMeans(x, window, pooledShape(x.shape, window), bool(includePad))
+def _spread(dy: GPUArray, mask: Mask, window: Window, inShape: Shape, mode: Mode) -> GPUArray:
+    expect("poolBackward", "dy", dy, pooledShape(inShape, window), floatType("poolBackward", dy))
+    if mode == "max" or mask is not None:
+        expect("poolBackward", "mask", mask, dy.shape, MASK_TYPE)
+    return poolImagesBackward(dy, mask, window, inShape, mode)
 
 
-def avgPool2dBackward(dy: GPUArray, inShape: Shape, window: Window, includePad: bool = True) -> GPUArray:
-    expect("avgPool2dBackward", "dy", dy, pooledShape(inShape, window), floatType("avgPool2dBackward", dy))
-    return spreadMeans(dy, window, inShape, bool(includePad))
-
-
-@tunable
-def poolMaxima(x: GPUArray, window: Window, outShape: Shape) -> tuple[GPUArray, GPUArray]:
+@Tunable
+def poolImages(x: GPUArray, window: Window, outShape: Shape, mode: Mode) -> tuple[GPUArray, Mask]:
     values = readable(x)
+    taps = window.taps(window.padded(values))
+    if mode != "max":
+        sums = np.zeros_like(values, sumType(x.dtype, math.prod(window.size)), shape=outShape)
+        for tap in taps:
+            sums += tap
+        return upload(sums / _divisors(values, x.shape, window, mode), x.dtype), None
+
     best = np.full_like(values, -np.inf, shape=outShape)
     mask = np.full_like(values, -1, dtype=MASK_TYPE, shape=outShape)
-    for tap, place in zip(window.taps(window.padded(values)), _places(values, x.shape, window), strict=True):
+    for tap, place in zip(taps, _places(values, x.shape, window), strict=True):
         better = (place >= 0) & ((mask < 0) | (~(tap <= best) & ~np.isnan(best)))
         best, mask = np.where(better, tap, best), np.where(better, place, mask)
     return to_gpu(best), to_gpu(mask)
 
 
-@tunable
-def spreadMaxima(dy: GPUArray, mask: GPUArray, window: Window, inShape: Shape) -> GPUArray:
+@Tunable
+def poolImagesBackward(dy: GPUArray, mask: Mask, window: Window, inShape: Shape, mode: Mode) -> GPUArray:
     gradient = readable(dy)
-    padded = window.padded(np.zeros_like(gradient, shape=inShape))
-    for tap, place in zip(window.taps(padded), _places(gradient, inShape, window), strict=True):
-        tap += np.where(readable(mask) == place, gradient, 0)
-    return to_gpu(window.unpadded(padded))
-
-
-@tunable
-def poolMeans(x: GPUArray, window: Window, outShape: Shape, includePad: bool) -> GPUArray:
-    values = readable(x)
-    sums = np.zeros_like(values, sumType(x.dtype, math.prod(window.size)), shape=outShape)
-    for tap in window.taps(window.padded(values)):
-        sums += tap
-    return upload(sums / _divisors(values, x.shape, window, includePad), x.dtype)
-
-
-@tunable
-def spreadMeans(dy: GPUArray, window: Window, inShape: Shape, includePad: bool) -> GPUArray:
-    share = readable(dy) / _divisors(readable(dy), inShape, window, includePad)
-    padded = window.padded(np.zeros_like(share, sumType(dy.dtype, math.prod(window.size)), shape=inShape))
-    for tap in window.taps(padded):
-        tap += share
+    dtype = sumType(dy.dtype, math.prod(window.size)) if mask is None else dy.dtype
+    padded = window.padded(np.zeros_like(gradient, dtype, shape=inShape))
+    if mask is None:
+        share = gradient / _divisors(gradient, inShape, window, mode)
+        for tap in window.taps(padded):
+            tap += share
+    else:
+        for tap, place in zip(window.taps(padded), _places(gradient, inShape, window), strict=True):
+            tap += np.where(readable(mask) == place, gradient, 0)
     return upload(window.unpadded(padded), dy.dtype)
 
 
@@ -96,5 +103,6 @@ def _places(like: np.ndarray, inShape: Shape, window: Window) -> list[np.ndarray
     return list(window.taps(window.padded(numbers, -1)))
 
 
-def _divisors(like: np.ndarray, inShape: Shape, window: Window, includePad: bool) -> np.ndarray:
-    return np.asarray(sum(window.taps(window.padded(np.ones_like(like, shape=inShape[2:]), includePad))), like=like)
+def _divisors(like: np.ndarray, inShape: Shape, window: Window, mode: Mode) -> np.ndarray:
+    counted = window.padded(np.ones_like(like, shape=inShape[2:]), mode == "meanWithPad")
+    return np.asarray(sum(window.taps(counted)), like=like)

@@ -33,9 +33,8 @@ def portable(function: Callable[..., Any]) -> Callable[..., Any]:
                 return array
             return upload(result, dtype)
 
-        with np.errstate(all="ignore"):
-            results = function(*values)
-            return tuple(map(adopt, results)) if isinstance(results, tuple) else adopt(results)
+        results = function(*values)
+        return tuple(map(adopt, results)) if isinstance(results, tuple) else adopt(results)
 
     return repeatable(run)
 

@@ -11,7 +11,7 @@ import numpy as np
 from puzzle.core.array import GPUArray, Shape, allocate, readable, writable
 from puzzle.errors import ArrayError, PuzzleError
 from puzzle.kernels.checks import floatType
-from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.dispatch import Tunable
 
 WORD = np.dtype(np.uint32)
 LOW_BITS = 0xFFFFFFFF
@@ -121,7 +121,7 @@ def _batchAxisOf(shape: Shape) -> int:
 globalRng = RandomGenerator()
 
 
-@tunable
+@Tunable
 def philox(words: GPUArray, key: int, stream: GPUArray | int, firstBlock: int = 0) -> None:
     """Words 4b to 4b + 3 are the output for the counter (firstBlock + b, stream), each half with its low word first."""
     out, stream = writable(words), int(float(stream)) if isinstance(stream, GPUArray) else stream

@@ -8,7 +8,7 @@ import numpy as np
 from puzzle.core.array import GPUArray, Shape, allocate, isContiguous, readable, writable
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
-from puzzle.kernels.dispatch import tunableInAnyType
+from puzzle.kernels.dispatch import SINGLE, Tunable
 from puzzle.kernels.layout import emptyChannelsLast, isChannelsLast
 from puzzle.kernels.portable import portable
 
@@ -47,18 +47,24 @@ def concatenate(arrays: Sequence[GPUArray], axis: int, out: GPUArray | None = No
     for array in arrays:
         expect("concatenate", "each array", array, array.shape, arrays[0].dtype)
     expect("concatenate", "out", out, shape, arrays[0].dtype)
-    joinOrSplit(out, arrays, axisIndex(axis, out.ndim), False)
+    _copyParts(out, arrays, axisIndex(axis, out.ndim), False)
     return out
 
 
 def split(array: GPUArray, sizes: Sequence[int], axis: int) -> list[GPUArray]:
     """Cut an array along an axis into copies of the given sizes."""
     parts = [_emptyAs(array, shape) for shape in splitShapes(array.shape, sizes, axis)]
-    joinOrSplit(array, parts, axisIndex(axis, array.ndim), True)
+    _copyParts(array, parts, axisIndex(axis, array.ndim), True)
     return parts
 
 
-@tunableInAnyType
+def _copyParts(whole: GPUArray, parts: Sequence[GPUArray], axis: int, splits: bool) -> None:
+    """Copying needs no arithmetic, so float16 is not widened for it."""
+    version = joinOrSplit if whole.dtype == SINGLE else joinOrSplit.portable
+    version(whole, list(parts), axis, splits)
+
+
+@Tunable
 def joinOrSplit(whole: GPUArray, parts: Sequence[GPUArray], axis: int, splits: bool) -> None:
     if not splits:
         np.concatenate([readable(part) for part in parts], axis, out=writable(whole))

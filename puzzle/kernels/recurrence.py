@@ -1,13 +1,28 @@
 """A loop through time in which each step is one product and one elementwise formula."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from puzzle.core.array import GPUArray, allocate, isContiguous, permuted
 from puzzle.core.devices import CPU, currentDevice
-from puzzle.kernels.dispatch import SINGLE, tunable, tunedPathIsOn
+from puzzle.kernels.dispatch import SINGLE, Tunable, tunedPathIsOn
 from puzzle.kernels.fused import ElementwiseKernel
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import matmul
+
+
+class Loop(NamedTuple):
+    """Arrays are (T, features, N), and may be views of each other.
+
+    Those of the formula all have H features, or are (1, H, N) to serve every step. `sums` has a multiple of H, and
+    feature j of the formula reads only j, j + H, ...
+    """
+
+    states: GPUArray
+    sums: GPUArray
+    formula: ElementwiseKernel
+    inputs: Sequence[GPUArray]
+    outputs: Sequence[GPUArray]
 
 
 def stepwise(sequence: GPUArray) -> GPUArray:
@@ -26,21 +41,10 @@ def emptySteps(steps: int, features: int, like: GPUArray) -> GPUArray:
     return allocate((steps, features, like.shape[1]), like.dtype)
 
 
-@tunable
-def recur(
-    weights: GPUArray,
-    transposed: bool,
-    states: GPUArray,
-    sums: GPUArray,
-    formula: ElementwiseKernel,
-    inputs: Sequence[GPUArray],
-    outputs: Sequence[GPUArray],
-) -> None:
-    """For each t: sums[t] += weights @ states[t - 1], unless t is 0; then outputs[t] = formula(inputs[t]).
-
-    Arrays are (T, features, N), and may be views of each other. Those of the formula all have H features, or are
-    (1, H, N) to serve every step. `sums` has a multiple of H, and feature j of the formula reads only j, j + H, ...
-    """
+@Tunable
+def recur(weights: GPUArray, transposed: bool, loop: Loop) -> None:
+    """For each t: sums[t] += weights @ states[t - 1], unless t is 0; then outputs[t] = formula(inputs[t])."""
+    states, sums, formula, inputs, outputs = loop
     for t in range(len(sums)):
         if t and isContiguous(total := sums[t]):
             matmul(weights, states[t - 1], total, transposeA=transposed, beta=1.0)

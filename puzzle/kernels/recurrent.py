@@ -13,10 +13,10 @@ from typing import ClassVar, NamedTuple
 from puzzle.core.array import GPUArray, Shape, copyInto, permuted
 from puzzle.errors import ArrayError
 from puzzle.kernels.formula import Value, exp, tanh, where
-from puzzle.kernels.fused import ElementwiseKernel, elementwise
+from puzzle.kernels.fused import elementwise
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import matmul, sumColumns
-from puzzle.kernels.recurrence import emptySteps, recur, stepwise
+from puzzle.kernels.recurrence import Loop, emptySteps, recur, stepwise
 from puzzle.kernels.vector import add
 
 Values = tuple[Value, ...]
@@ -111,22 +111,13 @@ class Sweep:
         """Return the gradients of the input's and of the state's terms of the gates. It may add to dh."""
         raise NotImplementedError
 
-    def _recur(
-        self,
-        backward: bool,
-        states: GPUArray,
-        sums: GPUArray,
-        formula: ElementwiseKernel,
-        inputs: list[GPUArray],
-        outputs: list[GPUArray],
-    ) -> None:
+    def _recur(self, backward: bool, loop: Loop) -> None:
         way = -self._way if backward else self._way
-        operands = ([array[::way] for array in arrays] for arrays in (inputs, outputs))
-        recur(self._weights.r, backward, states[::way], sums[::way], formula, *operands)
+        operands = ([array[::way] for array in arrays] for arrays in (loop.inputs, loop.outputs))
+        recur(self._weights.r, backward, Loop(loop.states[::way], loop.sums[::way], loop.formula, *operands))
 
     def _inputBias(self) -> GPUArray:
-        bias: GPUArray = add(self._weights.bw, self._weights.br)
-        return bias
+        return add(self._weights.bw, self._weights.br)
 
     def _emptyStates(self) -> GPUArray:
         states = emptySteps(len(self._x) + 2, self._hsize, self._x)
@@ -153,11 +144,11 @@ class ReluSweep(Sweep):
     stepBack = elementwise(lambda dh, h: where(h > 0, dh, 0))
 
     def _forward(self, h: GPUArray) -> None:
-        self._recur(False, h, self._gates, self.step, [self._gates], [h])
+        self._recur(False, Loop(h, self._gates, self.step, [self._gates], [h]))
 
     def _backward(self, dh: GPUArray) -> tuple[GPUArray, GPUArray]:
         dGates = self._emptyGates()
-        self._recur(True, dGates, dh, self.stepBack, [dh, self._h[1:-1]], [dGates])
+        self._recur(True, Loop(dGates, dh, self.stepBack, [dh, self._h[1:-1]], [dGates]))
         return dGates, dGates
 
 
@@ -185,12 +176,12 @@ class LstmSweep(Sweep):
 
     def _forward(self, h: GPUArray) -> None:
         self._c, gates = self._emptyStates(), self._each(self._gates)
-        self._recur(False, h, self._gates, lstmStep, [*gates, self._c[self._earlier]], [*gates, self._c[1:-1], h])
+        self._recur(False, Loop(h, self._gates, lstmStep, [*gates, self._c[self._earlier]], [*gates, self._c[1:-1], h]))
 
     def _backward(self, dh: GPUArray) -> tuple[GPUArray, GPUArray]:
         dGates, dc = self._emptyGates(), self._zeroCarry()
         kept = *self._each(self._gates), self._c[self._earlier], self._c[1:-1]
-        self._recur(True, dGates, dh, lstmStepBack, [*kept, dh, dc], [*self._each(dGates), dc])
+        self._recur(True, Loop(dGates, dh, lstmStepBack, [*kept, dh, dc], [*self._each(dGates), dc]))
         return dGates, dGates
 
 
@@ -221,13 +212,13 @@ class GruSweep(Sweep):
         self._terms, gates = self._emptyGates(), self._each(self._gates)
         copyInto(self._terms, self._weights.br[:, None])
         inputs = [*gates, *self._each(self._terms), self._h[self._earlier]]
-        self._recur(False, h, self._terms, gruStep, inputs, [*gates, h])
+        self._recur(False, Loop(h, self._terms, gruStep, inputs, [*gates, h]))
 
     def _backward(self, dh: GPUArray) -> tuple[GPUArray, GPUArray]:
         dGates, dTerms, direct = self._emptyGates(), self._emptyGates(), self._zeroCarry()
         kept = *self._each(self._gates), self._each(self._terms)[2], self._h[self._earlier]
         results = [*self._each(dGates), *self._each(dTerms), direct]
-        self._recur(True, dTerms, dh, gruStepBack, [*kept, dh, direct], results)
+        self._recur(True, Loop(dTerms, dh, gruStepBack, [*kept, dh, direct], results))
         return dGates, dTerms
 
 

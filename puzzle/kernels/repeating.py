@@ -1,7 +1,7 @@
 """Replaying a kernel that is written in Python, as one call."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ def repeatable(kernel: Callable[P, R]) -> Callable[P, R]:
 
     It may use them on the host. A replay calls it again, and copies its results to where the first ones lay.
     """
+    kernel = np.errstate(all="ignore")(kernel)  # As in the tuned kernels, NaN speaks for itself.
 
     @functools.wraps(kernel)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -30,8 +31,8 @@ def repeatable(kernel: Callable[P, R]) -> Callable[P, R]:
         finally:
             currentRecording.reset(token)
 
-        results = [item for item in _leaves(result) if item is not None]
-        arguments = list(_leaves((args, *kwargs.values())))
+        results = [item for item in leaves([result]) if item is not None]
+        arguments = leaves((args, *kwargs.values()))
         if any(isinstance(x, np.ndarray) for x in arguments) or not all(isinstance(x, GPUArray) for x in results):
             spoil()
             return result
@@ -54,14 +55,14 @@ def _again(call: Callable[[], Any], places: list[GPUArray | None], owner: object
     except ArrayError as error:
         raise error if owner is None else ModuleError(f"{owner}: {error}") from error
     if places:
-        for place, array in zip(places, (item for item in _leaves(result) if item is not None), strict=True):
+        for place, array in zip(places, (item for item in leaves([result]) if item is not None), strict=True):
             if place is not None:
                 place._data[...] = array._data
 
 
-def _leaves(item: Any) -> Iterator[Any]:
-    if isinstance(item, list | tuple):
-        for part in item:
-            yield from _leaves(part)
-    else:
-        yield item
+def leaves(items: Iterable[Any]) -> list[Any]:
+    """The items, with the contents of lists and tuples in their place."""
+    found = []
+    for item in items:
+        found += leaves(item) if isinstance(item, (list, tuple)) else [item]
+    return found

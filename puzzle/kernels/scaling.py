@@ -60,8 +60,7 @@ class LossScaler:
         return self.scale, self._streak, self.skipped
 
     def scaled(self, gradient: GPUArray, dtype: np.dtype) -> GPUArray:
-        result: GPUArray = multiply(gradient, self.scale, out=emptyLike(gradient, dtype))
-        return result
+        return multiply(gradient, self.scale, out=emptyLike(gradient, dtype))
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ from puzzle.core.devices import CPU
 from puzzle.core.recording import launch
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType
-from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.portable import portable
 from puzzle.kernels.sums import summed
 
@@ -76,19 +76,19 @@ def _check(operation: str, x: GPUArray) -> np.dtype:
     return dtype
 
 
-@tunable
+@Tunable
 def normalizeExponents(x: GPUArray) -> GPUArray:
     exponents = np.exp(readable(x) - readable(x).max(axis=1, keepdims=True))
     return to_gpu(exponents / summed(exponents, 1, keepdims=True))
 
 
-@tunable
+@Tunable
 def normalizeExponentsBackward(y: GPUArray, dy: GPUArray) -> GPUArray:
     probabilities, gradient = readable(y), readable(dy)
     return to_gpu(probabilities * (gradient - summed(probabilities * gradient, 1, keepdims=True)))
 
 
-@tunable
+@Tunable
 def scoreLabels(
     scores: GPUArray, labels: GPUArray, weights: GPUArray | None, scale: float
 ) -> tuple[GPUArray, GPUArray]:

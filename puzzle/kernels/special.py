@@ -15,8 +15,7 @@ def erf(x: np.ndarray) -> np.ndarray:
     series, fit = _polynomials(isDouble=size.dtype == np.float64)
     near = size * _evaluate(series, size * size)
     far = 1 - np.exp(-size * size) * _evaluate(fit, (size - 2) / (size + 2))
-    result: np.ndarray = np.copysign(np.where(size < SERIES_BELOW, near, far), x)
-    return result
+    return np.copysign(np.where(size < SERIES_BELOW, near, far), x)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from puzzle.core.array import GPUArray, allocate, isContiguous, readable, to_gpu
 from puzzle.core.devices import CPU
 from puzzle.core.host_copy import derive
 from puzzle.kernels.checks import checkPositions
-from puzzle.kernels.dispatch import tunable
+from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.formula import Value, where
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.repeating import repeatable
@@ -64,7 +64,7 @@ def sumOfSquares(arrays: Sequence[GPUArray]) -> GPUArray:
     return to_gpu(np.concatenate(parts).sum() if parts else 0.0)
 
 
-@tunable
+@Tunable
 def partialSquares(array: GPUArray) -> GPUArray:
     """A float64 vector that adds up to the sum of the squares."""
     values = readable(array).ravel()

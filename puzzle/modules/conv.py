@@ -9,9 +9,7 @@ import numpy as np
 from puzzle.core.arguments import perAxis, wholeNumber
 from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
-from puzzle.kernels.conv import ConvAlgo
-from puzzle.kernels.conv_nd import ConvolutionND, convolutionOf
-from puzzle.kernels.conv_search import fastestAlgorithms, tuneConvolution
+from puzzle.kernels.conv import ConvAlgo, Convolution, convolutionOf, tuneConvolution
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
@@ -73,7 +71,7 @@ class FilterBank(WeightedModule):
             raise ModuleError(f"{self}: expected W of a shape like {self._filterShape}, got {self.W.shape}")
         return self._filterShape if self.W is None else tuple(self.W.shape)
 
-    def _convolution(self) -> ConvolutionND:
+    def _convolution(self) -> Convolution:
         return convolutionOf(self._rank, self._filters()[2:], self.stride, self.pad, self.dilation, self.groups)
 
     def _fastest(self, shape: Shape, memlimit: int | None) -> tuple[ConvAlgo | None, ConvAlgo | None]:
@@ -116,8 +114,9 @@ class ConvND(FilterBank):
 
     def _tuneFused(self, op: Conv, shape: Shape, memlimit: int | None) -> None:
         """Visiting only a pooling's winners may beat Winograd, though not on 3x3 filters."""
-        if op.pool and op.planar.window.size != (3, 3) and self.train and self.bwdDataAlgo is not None:
-            self.bwdDataAlgo = self.bwdFilterAlgo = fastestAlgorithms(shape, len(self.W), op.planar, memlimit)[1]
+        if op.pool and op.fused.window.size != (3, 3) and self.train and self.bwdDataAlgo is not None:
+            problem = shape, self._filters(), op.fused, np.dtype(self.calctype)
+            self.bwdDataAlgo = self.bwdFilterAlgo = tuneConvolution(*problem, memlimit, caches=False)[1]
 
 
 class Conv1D(ConvND):

@@ -7,7 +7,7 @@ from puzzle.core.arguments import integer, perAxis, wholeNumber
 from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.indexing import unpool, unpoolBackward
-from puzzle.kernels.window import WindowND, windowOver
+from puzzle.kernels.window import Window, windowOver
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.conv import Extent
 from puzzle.modules.layer import Layer, SingleOpLayer
@@ -40,7 +40,7 @@ class PoolND(Layer):
     def gradShapeFrom(self, shape: Shape) -> Shape:
         return self._recalledInput(shape) or (*shape[:2], *self._window().inputSize(shape[2:]))
 
-    def _window(self) -> WindowND:
+    def _window(self) -> Window:
         return windowOver(self._rank, self.size, self.stride, self.pad)
 
 

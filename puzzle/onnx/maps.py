@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.kernels.conv_nd import ConvolutionND
+from puzzle.kernels.conv import Convolution
 from puzzle.kernels.local_norm import Response
 from puzzle.kernels.rearrange import Margins
-from puzzle.kernels.window import WindowND
+from puzzle.kernels.window import Window
 from puzzle.onnx.builder import Builder, Tensor, Value, ruleFor
 from puzzle.ops.arrange import Pad
 from puzzle.ops.conv import Conv, Deconv
@@ -22,7 +22,7 @@ from puzzle.ops.resample import Upsample, Warp
 class Unpool(Op):
     """What a `MaxUnpool2D` does, given its pool's input and its own. It is only ever exported."""
 
-    window: WindowND
+    window: Window
 
 
 @ruleFor(Conv)
@@ -147,7 +147,7 @@ def subtractMeans(graph: Builder, op: SubtractMeans, x: Tensor) -> Value:
 
 
 def _filtered(
-    graph: Builder, kind: str, geometry: ConvolutionND, x: Value, w: Tensor, b: Tensor | None, **attributes: Any
+    graph: Builder, kind: str, geometry: Convolution, x: Value, w: Tensor, b: Tensor | None, **attributes: Any
 ) -> str:
     window = geometry.window
     filters, bias = graph.weight(w, (*w.shapes[0][:2], *window.size)), [graph.weight(b, [-1])] if b else []
@@ -155,7 +155,7 @@ def _filtered(
     return graph.op(kind, x, filters, *bias, group=geometry.groups, dilations=window.dilation, **attributes)
 
 
-def _attributesOf(window: WindowND) -> dict[str, Any]:
+def _attributesOf(window: Window) -> dict[str, Any]:
     return {"kernel_shape": window.size, "strides": window.stride, "pads": window.pad * 2}
 
 

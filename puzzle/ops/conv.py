@@ -2,22 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ArrayError
-from puzzle.kernels.conv import POOL_WINDOW, ConvAlgo, Convolution, conv2d, conv2dBackward, conv2dOnto
-from puzzle.kernels.conv_nd import (
-    ConvolutionND,
+from puzzle.kernels.conv import (
+    ConvAlgo,
+    ConvBackward,
+    ConvForward,
+    Convolution,
     addBias,
     biasGradient,
-    convFilterGradient,
-    convForward,
     convInputGradient,
 )
-from puzzle.kernels.layout import asImages, channelsLast, fromImages
-from puzzle.kernels.norm_block import foldNorm
+from puzzle.kernels.layout import channelsLast
+from puzzle.kernels.norm import foldNorm
 from puzzle.kernels.rearrange import Margins, padConstant, unpad
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.ops.op import Op, Spec, Target, blendingOf
@@ -39,7 +38,7 @@ class Conv(Op):
     so may a batch norm with running statistics, which is folded into w, and then the sum with a shortcut.
     """
 
-    geometry: ConvolutionND
+    geometry: Convolution
     isDepthwise: bool = False
     algorithms: Algorithms = (None, None, None)
     relu: bool = False
@@ -49,12 +48,11 @@ class Conv(Op):
     blendsInto = (1, 2)
 
     @property
-    def planar(self) -> Convolution:
-        return _planar(self.geometry.planar, self.relu, self.pool)
+    def fused(self) -> Convolution:
+        return _fused(self.geometry, self.relu, self.pool)
 
     def infer(self, x: Spec, w: Spec, *others: Spec | None) -> Spec:
-        sizes = self.geometry.window.outputSize(x.shape[2:])
-        return Spec((x.shape[0], w.shape[0], *(POOL_WINDOW.outputSize(*sizes) if self.pool else sizes)), x.dtype)
+        return Spec(self.fused.outputShape(x.shape, w.shape[0]), x.dtype)
 
     def forward(
         self,
@@ -64,48 +62,35 @@ class Conv(Op):
         cache: WeightCache | None,
         shortcut: GPUArray | None = None,
         *norm: GPUArray,
-    ) -> tuple[GPUArray, ConvSaved | None]:
-        if x.ndim == 5:
-            return convForward(x, w, b, self.geometry, self.algorithms[0]), ConvSaved(x, w, None)
+    ) -> tuple[GPUArray, ConvSaved]:
         x = channelsLast(x)  # Here, or backward would convert it again.
         if self.epsilon is not None:
-            scale, bias, mean, variance = norm
-            w, b = foldNorm(w, b, mean, variance, scale, bias, self.epsilon, cache)
-        if shortcut is not None:
-            return conv2dOnto(x, w, b, shortcut, self.planar, self.algorithms[0], cache), None
-        y, winners = conv2d(asImages(x), w, b, self.planar, self.algorithms[0], cache)
-        return fromImages(y, x.shape), ConvSaved(x, w, winners)
+            w, b = foldNorm(w, b, norm, self.epsilon, cache)
+        y, winners = ConvForward(x, w, b, self.fused, self.algorithms[0], cache, shortcut).run()
+        return y, ConvSaved(x, w, winners)
 
     def backward(self, saved: ConvSaved, dy: GPUArray, dx: Target | None, dw: Any, db: Any, *others: None) -> None:
         x, w, winners = saved
         _, ofInput, ofFilters = self.algorithms
-        sums, (scale, momentum) = (dw and dw.array, db and db.array), blendingOf(dw, db)
-        if x.ndim == 5:
-            convFilterGradient(x, w, dy, self.geometry, ofFilters, *sums, scale, momentum)
-            if dx is not None:
-                dx.put(convInputGradient(dy, w, x.shape, self.geometry, ofInput))
-            return
-
-        operands = asImages(x), w, asImages(dy), self.planar
-        run: Callable[..., Any] = functools.partial(conv2dBackward, *operands, trace=winners)
         together = dx is not None and dw is not None and ofInput == ofFilters
         if dw is None and db is not None and winners is None:
-            biasGradient(dy, db.array, scale, momentum)
+            biasGradient(dy, db.array, db.scale, db.momentum)
         elif dw is not None or db is not None:
-            gradient = run(ofFilters, wantInput=together, dw=sums[0], dbias=sums[1], scale=scale, momentum=momentum)
+            sums = dw and dw.array, db and db.array, *blendingOf(dw, db)
+            gradient = ConvBackward(x, w, dy, self.fused, ofFilters, winners, together, *sums).run()
         if dx is not None:
-            dx.put(fromImages(gradient if together else run(ofInput), x.shape))
+            dx.put(gradient if together else ConvBackward(x, w, dy, self.fused, ofInput, winners).run())
 
 
 @functools.lru_cache(maxsize=1024)
-def _planar(plain: Convolution, relu: bool, pool: bool) -> Convolution:
+def _fused(plain: Convolution, relu: bool, pool: bool) -> Convolution:
     return dataclasses.replace(plain, relu=relu, pool=pool)
 
 
 class Deconv(Op):
     """The transpose of the convolution with w, plus a bias. `postpad` extends the far end of each axis of the maps."""
 
-    geometry: ConvolutionND
+    geometry: Convolution
     postpad: Shape
     algorithms: Algorithms = (None, None, None)
 
@@ -133,12 +118,11 @@ class Deconv(Op):
     def backward(self, saved: Pair, dy: GPUArray, dx: Target | None, dw: Target | None, db: Target | None) -> None:
         (x, w), (_, ofInput, ofFilters) = saved, self.algorithms
         if dx is not None:
-            gradient = convForward(dy, w, None, self.geometry, ofInput)
+            gradient, _ = ConvForward(dy, w, None, self.geometry, ofInput).run()
             dx.put(gradient if gradient.shape == x.shape else unpad(gradient, self.margins))
         if dw is not None:
-            convFilterGradient(
-                dy, w, self._extended(x), self.geometry, ofFilters, dw.array, None, dw.scale, dw.momentum
-            )
+            call = ConvBackward(dy, w, self._extended(x), self.geometry, ofFilters, wantInput=False)
+            call._replace(dw=dw.array, scale=dw.scale, momentum=dw.momentum).run()
         if db is not None:
             biasGradient(dy, db.array, db.scale, db.momentum)
 

@@ -1,14 +1,14 @@
 """Fully connected layers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from puzzle.core.array import GPUArray, permuted
+from puzzle.core.array import GPUArray, allocate, permuted
 from puzzle.kernels.broadcast import addBroadcast, repeatTo, sumOver
-from puzzle.kernels.dense import denseBackward
 from puzzle.kernels.layout import contiguous
-from puzzle.kernels.matrix import batchedMatmul, matmul
+from puzzle.kernels.matrix import batchedMatmul, matmul, reluAndBiasBackward, sumColumns
 from puzzle.kernels.portable import widened
-from puzzle.ops.op import Op, Spec, Target, blendingOf, mayOverwrite
+from puzzle.kernels.vector import wherePositive
+from puzzle.ops.op import Op, Spec, Target, mayOverwrite
 
 
 class DenseSaved(NamedTuple):
@@ -32,13 +32,24 @@ class Dense(Op):
         y = likeRows(matmul(asMatrix(x), w, transposeB=self.transpose, bias=b, relu=self.relu), x)
         return y, DenseSaved(x, w, y if self.relu else None)
 
-    def backward(self, saved: DenseSaved, dy: GPUArray, dx: Target | None, dw: Any, db: Any) -> None:
-        x, w, y = saved
-        matrices = asMatrix(x), w, self.transpose, asMatrix(dy), None if y is None else asMatrix(y)
-        sums = dw and dw.array, db and db.array, *blendingOf(dw, db)
-        gradient = denseBackward(*matrices, dx is not None, *sums, mayOverwrite(dy))
-        if dx is not None and gradient is not None:
-            dx.put(likeRows(gradient, dy))
+    def backward(
+        self, saved: DenseSaved, dy: GPUArray, dx: Target | None, dw: Target | None, db: Target | None
+    ) -> None:
+        (x, w, y), gradient = saved, contiguous(asMatrix(dy))
+        if y is not None:
+            passed = gradient if mayOverwrite(dy) else allocate(gradient.shape, dy.dtype)
+            if db is None:
+                wherePositive(gradient, asMatrix(y), out=passed)
+            else:
+                reluAndBiasBackward(gradient, asMatrix(y), passed, db.array, db.scale, db.momentum)
+            gradient = passed
+        elif db is not None:
+            sumColumns(gradient, db.array, alpha=db.scale, beta=db.momentum)
+        if dx is not None:
+            dx.put(likeRows(matmul(gradient, w, transposeB=not self.transpose), dy))
+        if dw is not None:
+            factors = (gradient, asMatrix(x)) if self.transpose else (asMatrix(x), gradient)
+            matmul(*factors, dw.array, transposeA=True, alpha=dw.scale, beta=dw.momentum)
 
 
 def asMatrix(array: GPUArray) -> GPUArray:

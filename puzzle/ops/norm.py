@@ -10,8 +10,7 @@ from puzzle.kernels.fused import elementwise
 from puzzle.kernels.group_norm import groupNorm, groupNormBackward
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.local_norm import Neighbourhood, Response
-from puzzle.kernels.norm import batchMoments
-from puzzle.kernels.norm_block import Clamp, normBlock, normBlockBackward
+from puzzle.kernels.norm import Clamp, Norm, batchMoments, batchNorm, batchNormBackward
 from puzzle.ops.op import Op, Target, mayOverwrite, putEach
 
 
@@ -66,14 +65,14 @@ class BatchNorm(Op):
     ) -> tuple[GPUArray, BatchNormSaved]:
         centre, variance = (m.reshape(mean.shape) for m in batchMoments(x)) if self.tracks else (mean, var)
         invStd = inverseDeviation(variance, self.epsilon)
-        y = normBlock(x, shortcut, centre, invStd, scale, bias, self.clamp)
+        y = batchNorm(x, Norm(centre, invStd, scale, bias, self.clamp), shortcut)
         if self.tracks:
             movedStatistics(mean, var, centre, variance, *tracking[2:], out=(mean, var, *tracking[:2]))
         return y, BatchNormSaved(x, y if self.adds and self.clamp else None, centre, invStd, scale, bias)
 
     def backward(self, saved: BatchNormSaved, dy: GPUArray, *targets: Target | None) -> None:
-        x, y, *perMap = saved
-        found = normBlockBackward(x, y, dy, *perMap, self.clamp, self.tracks, self.adds, mayOverwrite(dy))  # type: ignore[call-arg, arg-type]
+        norm = Norm(*saved[2:], self.clamp, self.tracks, self.adds)
+        found = batchNormBackward(saved.x, saved.y, dy, norm, mayOverwrite(dy))
         putEach(targets, found)  # Of x, the shortcut, scale and bias.
 
 

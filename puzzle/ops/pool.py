@@ -5,43 +5,47 @@ from typing import NamedTuple
 
 from puzzle.core.array import GPUArray, Shape
 from puzzle.kernels.broadcast import meanOverPositionsBackward, repeatTo, sumOver, weightedSum, weightedSumBackward
-from puzzle.kernels.pool_nd import avgPool, avgPoolBackward, maxPool, maxPoolBackward
+from puzzle.kernels.pool import Mode, pool, poolBackward
 from puzzle.kernels.rearrange import axisIndex, withSize
-from puzzle.kernels.window import WindowND
+from puzzle.kernels.window import Window
 from puzzle.ops.op import Op, Spec, Target, putEach
 from puzzle.ops.pointwise import Pair
 
 
 class Pooling(Op):
-    window: WindowND
+    window: Window
 
     def infer(self, x: Spec) -> Spec:
         return Spec((*x.shape[:2], *self.window.outputSize(x.shape[2:])), x.dtype)
 
 
 class MaxPoolSaved(NamedTuple):
-    mask: GPUArray
+    mask: GPUArray | None
     depthMask: GPUArray | None
     shape: Shape
 
 
 class MaxPool(Pooling):
     def forward(self, x: GPUArray) -> tuple[GPUArray, MaxPoolSaved]:
-        y, mask, depthMask = maxPool(x, self.window)
+        y, mask, depthMask = pool(x, self.window, "max")
         return y, MaxPoolSaved(mask, depthMask, x.shape)
 
     def backward(self, saved: MaxPoolSaved, dy: GPUArray, dx: Target) -> None:
-        dx.put(maxPoolBackward(dy, *saved, self.window))
+        dx.put(poolBackward(dy, saved.shape, self.window, "max", saved.mask, saved.depthMask))
 
 
 class AvgPool(Pooling):
     includePad: bool
 
+    @property
+    def mode(self) -> Mode:
+        return "meanWithPad" if self.includePad else "mean"
+
     def forward(self, x: GPUArray) -> tuple[GPUArray, Shape]:
-        return avgPool(x, self.window, self.includePad), x.shape
+        return pool(x, self.window, self.mode)[0], x.shape
 
     def backward(self, shape: Shape, dy: GPUArray, dx: Target) -> None:
-        dx.put(avgPoolBackward(dy, shape, self.window, self.includePad))
+        dx.put(poolBackward(dy, shape, self.window, self.mode))
 
 
 class MeanOfMaps(Op):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from puzzle.kernels.conv import POOL_WINDOW
-from puzzle.kernels.norm_block import Clamp
+from puzzle.kernels.norm import Clamp
 from puzzle.ops.activation import Activate
 from puzzle.ops.conv import Conv
 from puzzle.ops.dense import Dense

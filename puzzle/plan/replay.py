@@ -17,7 +17,7 @@ from puzzle.core.devices import CPU, Device, currentDevice
 from puzzle.core.pool import Arena, memoryPool
 from puzzle.core.recording import Recording, currentRecording
 from puzzle.core.storage import Storage
-from puzzle.kernels.dispatch import DOUBLE, tunedPathIsOn, tunedVersion
+from puzzle.kernels.dispatch import DOUBLE, backendOf, tunedPathIsOn
 from puzzle.kernels.layout import emptyLike
 from puzzle.kernels.random import partOfBatch
 
@@ -125,7 +125,7 @@ class Replays:
 
     def _run(self, task: Task, work: Work, device: Device) -> Sequence[GPUArray]:
         form, state, inputs, numbers, versions = task
-        tuning = tunedVersion("cpu", "threads", "threadCount")() if device is CPU else (device, settings.tf32)
+        tuning = backendOf(CPU).threadCount() if device is CPU else (device, settings.tf32)
         key = form, tuning, settings.winograd, tunedPathIsOn(device), partOfBatch.get(), *map(layoutOf, inputs)
         identities = *map(id, map(getattr, state, itertools.repeat("_data"), state)), versions
         last = self._sightings.get(key)

@@ -11,7 +11,7 @@ import puzzle.autodiff.numpy as np
 from puzzle.autodiff import Array, grad
 from puzzle.autodiff.array import call
 from puzzle.gpuarray import to_gpu
-from puzzle.kernels.conv_nd import convolutionOf
+from puzzle.kernels.conv import convolutionOf
 from puzzle.kernels.window import Window
 from puzzle.ops.algebra import images
 from puzzle.ops.algebra.graph import TABLE, Node, leaf

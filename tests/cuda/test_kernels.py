@@ -12,29 +12,26 @@ import puzzle
 from puzzle.backends.cuda import columns, launch
 from puzzle.gpuarray import RandomGenerator, empty, to_gpu
 from puzzle.kernels import allowTF32, matmul, portableKernels, sumColumns
-from puzzle.kernels.conv import Convolution, conv2d, conv2dBackward
+from puzzle.kernels.conv import Convolution
 from puzzle.kernels.group_norm import groupNorm, groupNormBackward
 from puzzle.kernels.layout import asRows
-from puzzle.kernels.norm import batchMoments, batchNorm, batchNormBackward, batchNormSums
-from puzzle.kernels.pool import avgPool2d, avgPool2dBackward, maxPool2d, maxPool2dBackward
+from puzzle.kernels.norm import Norm, batchMoments, batchNorm, batchNormBackward
+from puzzle.kernels.pool import pool, poolBackward
 from puzzle.kernels.softmax import crossEntropy, softmax, softmaxBackward
 from puzzle.kernels.vector import addScaled, sumOfSquares
 from puzzle.kernels.window import Window
 from tests.helpers import assertClose, generators, normal, tensor
+from tests.kernels.support import conv2d, conv2dBackward
 
 WINDOW = Window((3, 2), (2, 1), (1, 1))
 
 
 def batchNorms(x, dy):
     mean, variance = batchMoments(x)
-    sums = batchNormSums(x, dy, mean, variance)
-    return (
-        mean,
-        variance,
-        *sums,
-        batchNorm(x, mean, *[variance] * 3),
-        batchNormBackward(x, dy, mean, variance, mean, *sums),
-    )
+    norm = Norm(mean, variance, variance, variance)
+    dx, _, *sums = batchNormBackward(x, None, dy, norm)
+    constant = batchNormBackward(x, None, dy, norm._replace(measured=False))[0]
+    return mean, variance, *sums, batchNorm(x, norm), dx, constant
 
 
 def groupNorms(x, dy):
@@ -44,14 +41,9 @@ def groupNorms(x, dy):
 
 
 def pools(x, dy):
-    (maxima, mask), means = maxPool2d(x, WINDOW), avgPool2d(x, WINDOW, False)
-    return (
-        maxima,
-        mask,
-        maxPool2dBackward(maxima, mask, x.shape, WINDOW),
-        means,
-        avgPool2dBackward(means, x.shape, WINDOW),
-    )
+    (maxima, mask, _), (means, _, _) = pool(x, WINDOW, "max"), pool(x, WINDOW, "mean")
+    gradients = poolBackward(maxima, x.shape, WINDOW, "max", mask), poolBackward(means, x.shape, WINDOW, "meanWithPad")
+    return maxima, mask, means, *gradients
 
 
 def softmaxes(x, dy):
@@ -68,10 +60,10 @@ def vectors(x, dy):
 def fusedConvolutions(x, dy):
     """Filters that only pick a map, so that both sides find the same winners."""
     w, bias, results = to_gpu(np.eye(x.shape[1], dtype=x.dtype)[::-1, :, None, None]), dy[0, :, 0, 0], []
-    for relu, pool in (True, False), (False, True), (True, True):
-        conv, dw, dbias = Convolution(Window((1, 1)), 1, relu, pool), w.copy(), bias.copy()
-        y, trace = conv2d(x, w, bias, conv)
-        results += y, conv2dBackward(x, w, y, conv, trace=trace, dw=dw, dbias=dbias, momentum=0.5), dw, dbias
+    for relu, pooled in (True, False), (False, True), (True, True):
+        conv, dw, dbias = Convolution(Window((1, 1)), 1, relu, pooled), w.copy(), bias.copy()
+        y, mask = conv2d(x, w, bias, conv)
+        results += y, conv2dBackward(x, w, y, conv, mask=mask, dw=dw, dbias=dbias, momentum=0.5), dw, dbias
     return results
 
 

@@ -7,7 +7,8 @@ import pytest
 
 import puzzle
 from puzzle import modules as m
-from puzzle.backends.cuda import conv_nd, plans
+from puzzle.backends.cuda import plans
+from puzzle.backends.cuda.conv import geometryOf
 from puzzle.backends.cuda.plans import Pass, planFor
 from puzzle.kernels import layout
 from puzzle.kernels.dispatch import HALF, SINGLE
@@ -61,7 +62,7 @@ def onCpu(layer, x):
 @pytest.mark.parametrize(("inmaps", "outmaps", "side", "size", "stride"), REAL_NETS)
 def test_every_convolution_of_vgg16_and_resnet18_is_planned(inmaps, outmaps, side, size, stride, dtype):
     layer = m.Conv2D(inmaps, outmaps, size, stride, size // 2, empty=True)
-    geometry = conv_nd._geometry((16, inmaps, side, side), layer._filters(), layer._convolution())
+    geometry = geometryOf((16, inmaps, side, side), layer._filters(), layer._convolution())
 
     for which in Pass:
         plan = planFor(which, geometry, dtype)
@@ -147,7 +148,7 @@ def test_optimizing_keeps_the_fastest_plan_within_the_limit(memlimit, freshPlans
     monkeypatch.setattr(puzzle.gpu(), "_seconds", lambda work: work() is not None and 1 / (1 + recorded.last))
     layer.optimizeForShape(shape, memlimit)
     assert timed
-    geometry = conv_nd._geometry(shape, layer._filters(), layer._convolution())
+    geometry = geometryOf(shape, layer._filters(), layer._convolution())
     halfPlan = planFor(Pass.forward, geometry, HALF)
 
     assert halfPlan in timed

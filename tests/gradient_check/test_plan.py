@@ -8,6 +8,7 @@ from puzzle import cost as costs
 from puzzle import modules as m
 from puzzle.containers import Parallel, Sequential
 from puzzle.kernels import dispatch
+from puzzle.kernels.conv import convolveImagesBackward
 from puzzle.ops.activation import Activate
 from puzzle.ops.dense import Dense
 from puzzle.plan.reverse import Reverse
@@ -58,14 +59,10 @@ def test_a_fault_in_a_fused_form_is_blamed_on_its_first_layer(factor, monkeypatc
 def plantInTunedKernel(monkeypatch):
     if not dispatch.tunedPathIsOn():
         pytest.skip("there are no tuned kernels")
-    find = dispatch.tunedVersion
 
-    def plant(name, spoil):
-        def planted(kind, family, wanted):
-            twin = find(kind, family, wanted)
-            return (lambda *args: spoil(twin(*args))) if wanted == name else twin
-
-        monkeypatch.setattr(dispatch, "tunedVersion", planted)
+    def plant(kernel, spoil):
+        twin = kernel.twins["cpu"]
+        monkeypatch.setitem(kernel.twins, "cpu", lambda *args: spoil(twin(*args)))
 
     return plant
 
@@ -79,7 +76,7 @@ def test_a_fault_in_a_tuned_kernel_is_blamed_on_its_layer(factor, plantInTunedKe
                 array *= factor
         return result
 
-    plantInTunedKernel("convolveBackward", spoil)
+    plantInTunedKernel(convolveImagesBackward, spoil)
     report = check(net := smallNet(), rng)
 
     assert blamed(report) == {net["conv"]}

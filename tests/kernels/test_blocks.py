@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from puzzle.gpuarray import empty, to_gpu
 from puzzle.kernels.attention import attend, attendBackward, hiddenKeys
-from puzzle.kernels.norm import batchMoments
-from puzzle.kernels.norm_block import Clamp, normBlock, normBlockBackward
+from puzzle.kernels.norm import Clamp, Norm, batchMoments, batchNorm, batchNormBackward
 from puzzle.kernels.recurrent import SWEEPS, RnnLayout
 from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, threadCounts
 
@@ -32,8 +31,9 @@ def test_batch_norm_with_its_neighbours(maps, height, clamp, flags, layout, thre
         x, shortcut, dy = (laidOut(array.astype(dtype), layout) for array in arrays)
         mean, variance = batchMoments(x)
         operands = mean, to_gpu((variance.get() + dtype(0.1)) ** -0.5), *map(to_gpu, perMap.astype(dtype)), clamp
-        y = normBlock(x, shortcut if hasShortcut else None, *operands)
-        gradients = normBlockBackward(x, y if hasShortcut else None, dy, *operands, measured, hasShortcut, isSpare)
+        norm = Norm(*operands, measured, hasShortcut)
+        y = batchNorm(x, norm, shortcut if hasShortcut else None)
+        gradients = batchNormBackward(x, y if hasShortcut else None, dy, norm, isSpare)
         assertClose(x, arrays[0], 0)
         if not isSpare:
             assertClose(dy, arrays[2], 0)

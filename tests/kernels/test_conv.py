@@ -6,12 +6,12 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from puzzle.backends.cpu.conv import workspaceBytes
+from puzzle.backends.cpu.conv import chooseAlgorithm, workspaceBytes
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import ConvAlgo, allowWinograd
-from puzzle.kernels.conv import NO_WINNER, POOL_WINDOW, Convolution, conv2d, conv2dBackward, conv2dOnto
-from puzzle.kernels.conv_search import fastestAlgorithms
+from puzzle.kernels.conv import NO_WINNER, POOL_WINDOW, Convolution, tuneConvolution
+from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.kernels.window import Window
 from tests.helpers import (
@@ -25,6 +25,7 @@ from tests.helpers import (
     smallestInput,
     threadCounts,
 )
+from tests.kernels.support import conv2d, conv2dBackward
 
 PLAIN = Window((3, 3), pad=(1, 1))
 
@@ -70,10 +71,10 @@ def checkAgainstFloat64(case, algo, layout, threads, rng, momentum=0.5):
     dw, dbias = (to_gpu(start if momentum else start * np.nan) for start in starts)
     with onThreads(threads):
         operands = [laidOut(array, layout) for array in (x, w, dy)]
-        y, trace = conv2d(*operands[:2], to_gpu(bias), conv, algo)
-        dx = conv2dBackward(*operands, conv, algo, trace=trace, dw=dw, dbias=dbias, scale=2, momentum=momentum)
-        dxAlone, dwAlone = conv2dBackward(*operands, conv, algo, trace=trace), zeros(w.shape)
-        conv2dBackward(*operands, conv, algo, trace=trace, wantInput=False, dw=dwAlone)
+        y, mask = conv2d(*operands[:2], to_gpu(bias), conv, algo)
+        dx = conv2dBackward(*operands, conv, algo, mask=mask, dw=dw, dbias=dbias, scale=2, momentum=momentum)
+        dxAlone, dwAlone = conv2dBackward(*operands, conv, algo, mask=mask), zeros(w.shape)
+        conv2dBackward(*operands, conv, algo, mask=mask, wantInput=False, dw=dwAlone)
 
     def close(actual, expected, terms):
         np.testing.assert_allclose(actual.get(), np.asarray(expected), rtol=1e-5, atol=3e-5 * terms**0.5)
@@ -83,11 +84,11 @@ def checkAgainstFloat64(case, algo, layout, threads, rng, momentum=0.5):
     if conv.pool:  # Rounding may decide a tie either way, so the values at the winners are compared.
         unpooled, _ = conv2d(*wide(x, w, bias), replace(conv, relu=False, pool=False))
         none = np.full(y.shape, 0.0 if conv.relu else np.inf)
-        close(y, np.choose(trace.get(), [*POOL_WINDOW.taps(unpooled.get()), none]), w[0].size)
+        close(y, np.choose(mask.get(), [*POOL_WINDOW.taps(unpooled.get()), none]), w[0].size)
     elif conv.relu:
-        (trace,) = wide(trace)
+        (mask,) = wide(mask)
     sums = wide(np.zeros(w.shape), np.zeros(bias.shape))
-    expectedDx = conv2dBackward(*wide(x, w, dy), conv, trace=trace, dw=sums[0], dbias=sums[1])
+    expectedDx = conv2dBackward(*wide(x, w, dy), conv, mask=mask, dw=sums[0], dbias=sums[1])
     for actual in (dx, dxAlone):
         close(actual, expectedDx, w.size // x.shape[1])
     pixels = 16 * dy.size // case.outMaps
@@ -130,7 +131,7 @@ def test_every_algorithm_adds_a_shortcut_before_the_relu(case, layout, threads, 
 
     for algo in case.conv.algorithms:
         with onThreads(threads):
-            y = conv2dOnto(to_gpu(x), to_gpu(w), to_gpu(bias), laidOut(shortcut, layout), case.conv, algo)
+            y, _ = conv2d(to_gpu(x), to_gpu(w), to_gpu(bias), case.conv, algo, shortcut=laidOut(shortcut, layout))
         expected = np.maximum(total, 0) if case.conv.relu else total
         np.testing.assert_allclose(y.get(), expected, rtol=1e-5, atol=3e-5 * w[0].size ** 0.5)
 
@@ -182,7 +183,7 @@ def test_groups_wider_than_a_slice_agree_too(rng):
 def test_the_portable_version_is_the_definition(case, rng):
     x, w, bias, _ = (array.astype(float) for array in case.draw(rng))
     window, groups = case.conv.window, case.conv.groups
-    expected = np.zeros((len(x), case.outMaps, *window.outputSize(*x.shape[2:])))
+    expected = np.zeros((len(x), case.outMaps, *window.outputSize(x.shape[2:])))
     for n, k, row, column in np.ndindex(expected.shape):
         for c, i, j in np.ndindex(w.shape[1:]):
             top = row * window.stride[0] - window.pad[0] + i * window.dilation[0]
@@ -198,7 +199,7 @@ def test_portable_gradients_match_finite_differences(relu, pool, rng):
     conv = Convolution(Window((2, 3), (2, 1), (1, 2), (1, 2)), 2, relu, pool)
     *operands, dy = Case((2, 4, 5, 4), 2, conv).draw(rng)
     dw, dbias = wide(*operands[1:])
-    dx = conv2dBackward(*wide(*operands[:2], dy), conv, trace=conv2d(*wide(*operands), conv)[1], dw=dw, dbias=dbias)
+    dx = conv2dBackward(*wide(*operands[:2], dy), conv, mask=conv2d(*wide(*operands), conv)[1], dw=dw, dbias=dbias)
 
     for index, gradient in enumerate((dx, dw, dbias)):
 
@@ -236,9 +237,28 @@ def test_results_repeat_bit_for_bit(algo, rng):
 @pytest.mark.cpuOnly
 def test_the_search_keeps_to_the_memory_limit():
     shape, conv = (4, 64, 16, 16), Convolution(PLAIN)
-    for backward, algo in zip((False, True), fastestAlgorithms(shape, 64, conv, memlimit=0), strict=True):
+    fastest = tuneConvolution(shape, (64, 64, 3, 3), conv, SINGLE, memlimit=0, caches=False)
+    for backward, algo in zip((False, True), fastest, strict=True):
         needs = {other: workspaceBytes(shape, 64, conv, other, backward) for other in ConvAlgo}
         assert needs[algo] == min(needs.values())
+
+
+@pytest.mark.parametrize(
+    ("shape", "outMaps", "window", "expected"),
+    [
+        ((64, 16, 10, 10), 32, Window((5, 5)), ConvAlgo.implicitGemm),
+        ((64, 32, 14, 14), 32, Window((5, 5), pad=(2, 2)), ConvAlgo.implicitGemm),
+        ((64, 3, 32, 32), 32, Window((5, 5), pad=(2, 2)), ConvAlgo.implicitGemm),
+        ((64, 32, 14, 14), 64, Window((5, 5), pad=(2, 2)), ConvAlgo.winograd),
+        ((64, 16, 32, 32), 16, PLAIN, ConvAlgo.winograd),
+        ((64, 3, 28, 28), 16, Window((9, 9)), ConvAlgo.winogradRows),
+    ],
+)
+@pytest.mark.cpuOnly
+def test_after_a_pooling_only_the_winners_are_visited_if_that_is_less_work(shape, outMaps, window, expected):
+    with onThreads(2):
+        assert chooseAlgorithm(shape, outMaps, Convolution(window, pool=True), backward=True) == expected
+        assert chooseAlgorithm(shape, outMaps, Convolution(window), backward=True) != ConvAlgo.implicitGemm
 
 
 def test_winograd_is_refused_for_other_geometries():
@@ -259,7 +279,7 @@ def test_without_winograd_a_nan_reaches_only_the_windows_that_hold_it(size, reac
     try:
         allowWinograd(False)
         assert count() == size * size
-        assert fastestAlgorithms(x.shape, 1, conv) == (None, None)
+        assert tuneConvolution(x.shape, w.shape, conv, SINGLE, None, False) == (None, None)
     finally:
         allowWinograd()
 

@@ -12,19 +12,20 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from puzzle.core.array import permuted, readable
 from puzzle.gpuarray import asarray, concatenate, empty, memoryPool, to_gpu
-from puzzle.kernels.conv import ConvAlgo, Convolution, conv2d
+from puzzle.kernels.conv import ConvAlgo, Convolution
 from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.kernels.group_norm import groupNorm
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import matmul, sumColumns
-from puzzle.kernels.norm import batchMoments, batchNorm
-from puzzle.kernels.pool import avgPool2d
+from puzzle.kernels.norm import Norm, batchMoments, batchNorm
+from puzzle.kernels.pool import pool
 from puzzle.kernels.random import BLOCKS_ABREAST, philox
 from puzzle.kernels.softmax import softmax
 from puzzle.kernels.vector import affine, sumOfSquares, total
 from puzzle.kernels.window import Window
 from puzzle.modules import Conv2D
 from tests.helpers import assertClose, normal
+from tests.kernels.support import conv2d
 
 pytestmark = [pytest.mark.huge, pytest.mark.cpuOnly]
 
@@ -72,8 +73,8 @@ OPERATIONS = {
     "elementwise": lambda x: affine(x, 2.0, 1.0),
     "softmax": softmax,
     "product": lambda x: matmul(x, to_gpu(normal(np.random.default_rng(1), WIDTH, 3))),
-    "pooling": lambda x: avgPool2d(imagesOf(x), Window((2, 2), (2, 2))),
-    "batch norm": lambda x: batchNorm(imagesOf(x), perMap(1), perMap(2), perMap(3), perMap(4)),
+    "pooling": lambda x: pool(imagesOf(x), Window((2, 2), (2, 2)), "meanWithPad")[0],
+    "batch norm": lambda x: batchNorm(imagesOf(x), Norm(perMap(1), perMap(2), perMap(3), perMap(4))),
     "group norm": lambda x: groupNorm(x.reshape(len(x), 1, MAPS, -1), perMap(2)[None], perMap(1)[None], 1e-5)[0],
     "transpose": lambda x: contiguous(imagesOf(x)),
     "join": lambda x: concatenate([x, empty((len(x), 1)).fill(7)], 1),

@@ -7,7 +7,7 @@ from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import portableKernels
 from puzzle.kernels.group_norm import groupNorm, groupNormBackward
-from puzzle.kernels.norm import batchMoments, batchNorm, batchNormBackward, batchNormSums
+from puzzle.kernels.norm import Norm, batchMoments, batchNorm, batchNormBackward
 from puzzle.kernels.softmax import crossEntropy, softmax, softmaxBackward
 from tests.helpers import generators, laidOut, layouts, normal, onThreads, tensor, threadCounts
 
@@ -28,12 +28,11 @@ def assertPathsAgree(run, threads):
 @given(shapes, layouts, threadCounts, generators)
 def test_tuned_and_portable_batch_norm_agree(shape, layout, threads, rng):
     x, dy = laidOut(3 + normal(rng, *shape), layout), laidOut(normal(rng, *shape), layout)
-    mean, invStd, scale, bias = (laidOut(normal(rng, shape[1]), layout) for _ in range(4))
+    norm = Norm(*(laidOut(normal(rng, shape[1]), layout) for _ in range(4)))
 
     def run():
-        sums = batchNormSums(x, dy, mean, invStd)
-        dx = batchNormBackward(x, dy, mean, invStd, scale, *sums)
-        return *batchMoments(x), batchNorm(x, mean, invStd, scale, bias), *sums, dx
+        dx, _, *sums = batchNormBackward(x, None, dy, norm)
+        return *batchMoments(x), batchNorm(x, norm), *sums, dx
 
     assertPathsAgree(run, threads)
 

@@ -5,9 +5,11 @@ from numpy.testing import assert_array_equal
 
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels import portableKernels
-from puzzle.kernels.pool import avgPool2d, avgPool2dBackward, maxPool2d, maxPool2dBackward, pooledShape
+from puzzle.kernels.pool import pool, poolBackward, pooledShape
 from puzzle.kernels.window import Window
 from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, smallestInput, threadCounts
+
+meanModes = st.sampled_from(["mean", "meanWithPad"])
 
 
 @st.composite
@@ -25,17 +27,17 @@ def awkward(rng, shape):
     return rng.choice(np.float32([-np.inf, -1, 0, 1, np.inf, np.nan]), shape, p=[0.3, 0.3, 0.2, 0.1, 0.05, 0.05])
 
 
-@given(geometries(), st.booleans(), layouts, threadCounts, generators)
-def test_tuned_and_portable_agree(geometry, includePad, layout, threads, rng):
+@given(geometries(), meanModes, layouts, threadCounts, generators)
+def test_tuned_and_portable_agree(geometry, mode, layout, threads, rng):
     shape, window = geometry
     ties, x, dy = (
         laidOut(a, layout) for a in (awkward(rng, shape), normal(rng, *shape), normal(rng, *pooledShape(shape, window)))
     )
 
     def run():
-        maxima, mask = maxPool2d(ties, window)
-        means = avgPool2d(x, window, includePad), avgPool2dBackward(dy, shape, window, includePad)
-        return maxima, mask, maxPool2dBackward(dy, mask, shape, window), *means
+        maxima, mask, _ = pool(ties, window, "max")
+        means = pool(x, window, mode)[0], poolBackward(dy, shape, window, mode)
+        return maxima, mask, poolBackward(dy, shape, window, "max", mask), *means
 
     with onThreads(threads):
         tuned = run()
@@ -44,16 +46,16 @@ def test_tuned_and_portable_agree(geometry, includePad, layout, threads, rng):
             np.testing.assert_allclose(actual.get(), expected.get(), atol=1e-5)
 
 
-@given(geometries(), st.booleans(), generators)
-def test_the_portable_version_is_the_definition(geometry, includePad, rng):
+@given(geometries(), meanModes, generators)
+def test_the_portable_version_is_the_definition(geometry, mode, rng):
     shape, window = geometry
     x = rng.normal(size=shape)
-    (maxima, mask), means = maxPool2d(to_gpu(x), window), avgPool2d(to_gpu(x), window, includePad)
+    (maxima, mask, _), (means, _, _) = pool(to_gpu(x), window, "max"), pool(to_gpu(x), window, mode)
 
     for row, column in np.ndindex(maxima.shape[2:]):
         top, left = row * window.stride[0] - window.pad[0], column * window.stride[1] - window.pad[1]
         seen = x[:, :, max(top, 0) : top + window.size[0], max(left, 0) : left + window.size[1]]
-        count = np.prod(window.size) if includePad else seen[0, 0].size
+        count = np.prod(window.size) if mode == "meanWithPad" else seen[0, 0].size
         assert_array_equal(maxima[:, :, row, column].get(), seen.max(axis=(2, 3)))
         assertClose(means[:, :, row, column], seen.sum(axis=(2, 3)) / count, 1e-12)
     flat = (*shape[:2], -1)

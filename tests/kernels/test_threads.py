@@ -11,11 +11,12 @@ import pytest
 from puzzle.backends.cpu import threads
 from puzzle.errors import PuzzleError
 from puzzle.gpuarray import to_gpu
-from puzzle.kernels.conv import Convolution, conv2d
+from puzzle.kernels.conv import Convolution
 from puzzle.kernels.window import Window
 from puzzle.modules import Conv2D
 from puzzle.optimizers import Adam
 from tests.helpers import normal, onThreads, runPython
+from tests.kernels.support import conv2d
 
 pytestmark = pytest.mark.cpuOnly
 

@@ -1,41 +1,28 @@
-"""A twin is found by its file's name and its own, so a move or a new name would lose it without a word."""
+"""A twin registers itself on import, so a file that its back end forgot would be lost without a word."""
 
-import ast
+import importlib
+import pkgutil
 
-import pytest
+from puzzle import currentDevice, kernels
+from puzzle.kernels.dispatch import Tunable, backendOf
 
-from tests.helpers import ROOT
-
-KERNELS = ROOT / "puzzle/kernels"
 TWINS = {
     "cpu": """
-        attend attendBackward convolve convolveBackward convolveOnto joinOrSplit measureMoments multiplyInto
-        normalize normalizeBackward normalizeExponents normalizeExponentsBackward normalizeGroups
-        normalizeGroupsBackward philox poolMaxima poolMeans propagate recur runBlock runBlockBackward scoreLabels
-        spreadMaxima spreadMeans sumColumnsInto sumGradients transposeMatrices
+        attend attendBackward convolveImages convolveImagesBackward joinOrSplit maskAndSumInto measureMoments
+        multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward normalizeGroups
+        normalizeGroupsBackward philox poolImages poolImagesBackward recur scoreLabels sumColumnsInto transposeMatrices
     """,
     "cuda": """
-        convolve convolveBackward convolveVolumes measureMoments multiplyInto normalize normalizeBackward
-        normalizeExponents normalizeExponentsBackward normalizeGroups normalizeGroupsBackward partialSquares philox
-        poolMaxima poolMeans scoreLabels spreadMaxima spreadMeans sumColumnsInto sumGradients volumeFilterGradient
-        volumesGradient
+        convolveImages convolveImagesBackward convolveVolumes convolveVolumesBackward maskAndSumInto measureMoments
+        multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward normalizeGroups
+        normalizeGroupsBackward partialSquares philox poolImages poolImagesBackward scoreLabels sumColumnsInto
     """,
 }
 
 
-def functionsIn(path):
-    return [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.FunctionDef)]
+def test_every_tuned_kernel_is_registered():
+    backendOf(device := currentDevice())
+    files = [importlib.import_module(f"puzzle.kernels.{file.name}") for file in pkgutil.iter_modules(kernels.__path__)]
+    tunables = {name: item for file in files for name, item in vars(file).items() if isinstance(item, Tunable)}
 
-
-def twinsFor(kind):
-    for path in KERNELS.glob("*.py"):
-        tuned = KERNELS.with_name("backends") / kind / path.name
-        names = {function.name for function in functionsIn(tuned)} if tuned.exists() else ()
-        for function in functionsIn(path):
-            if function.name in names and any("tunable" in ast.unparse(mark) for mark in function.decorator_list):
-                yield function.name
-
-
-@pytest.mark.parametrize("kind", TWINS)
-def test_every_tuned_kernel_is_still_found(kind):
-    assert sorted(twinsFor(kind)) == TWINS[kind].split()
+    assert sorted(name for name in tunables if device.kind in tunables[name].twins) == TWINS[device.kind].split()

@@ -22,7 +22,7 @@ from puzzle.backends.cpu import fused, library
 from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.kernels.fused import elementwise
 sys.modules["ziglang"] = None
-library._sources, library.SIGNATURES = lambda: {ANSWER!r}, {{}}
+library._sources = lambda: {ANSWER!r}
 def compiles(formula):
     return fused.loopOverFloats(elementwise(formula)) is not None
 """

@@ -10,7 +10,7 @@ from puzzle.autodiff.symbolic.nodes import Node, derived
 from puzzle.core.arguments import perAxis
 from puzzle.core.array import valuesOf
 from puzzle.errors import AutodiffError
-from puzzle.kernels.conv_nd import convolutionOf
+from puzzle.kernels.conv import convolutionOf
 from puzzle.kernels.window import Window
 from puzzle.ops.algebra import elementwise, functions, graph, images
 

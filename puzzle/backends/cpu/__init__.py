@@ -1,3 +1,10 @@
 """The tuned CPU kernels: C sources in `src/`, the machinery that compiles them, and their bindings."""
 
-__all__: list[str] = []
+from puzzle.backends.cpu import bindings
+from puzzle.backends.cpu.conv import algorithmName
+from puzzle.backends.cpu.conv_search import tuneConvolution
+from puzzle.backends.cpu.fused import prepareLoop
+from puzzle.backends.cpu.library import obstacle
+from puzzle.backends.cpu.threads import threadCount
+
+__all__ = ["algorithmName", "bindings", "obstacle", "prepareLoop", "threadCount", "tuneConvolution"]

@@ -1,76 +1,69 @@
 """Bindings of the convolutions in src/, and the rule that picks one."""
 
-import ctypes
 import functools
 import math
-from typing import Any
 
-from puzzle.backends.cpu.library import BYTE, FLOAT, aligned, native, runWithWorkspace, source, structure, target
+from puzzle.backends.cpu.library import BYTE, INDEX, POINTER, Binding, aligned, function, target
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core import settings
 from puzzle.core.array import GPUArray, Shape, allocate
 from puzzle.core.pool import CACHE_LINE
-from puzzle.kernels.conv import WINNER_TYPE, ConvAlgo, Convolution
-from puzzle.kernels.layout import channelsLast, contiguous, emptyChannelsLast
+from puzzle.kernels import conv as kernels
+from puzzle.kernels.conv import WINNER_TYPE, ConvAlgo, ConvBackward, ConvForward, Convolution
+from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.layout import emptyChannelsLast
 from puzzle.kernels.vector import wherePositive
-from puzzle.kernels.weight_cache import WeightCache, stampOf
+from puzzle.kernels.weight_cache import stampOf
 
-Conv = structure(
+CONV = Binding(
     "images inMaps inH inW outMaps outH outW sizeH sizeW strideH strideW padH padW dilationH dilationW groups "
-    "relu pool staged isPacked threads",
+    "relu pool staged isPacked",
     "x w bias shortcut dy y dx dw dbias winners packed",
     "scale momentum",
+    images="x shortcut dy y winners",
 )
+PREFIXES = {"implicitGemm": "direct", "winogradStaged": "winograd", "winogradRows": "rows"}  # Where C's names differ.
 
-FAMILIES = {
-    "implicitGemm": "direct",
-    "winograd": "winograd",
-    "winogradStaged": "winograd",
-    "winogradRows": "rows",
-    "depthwise": "depthwise",
-}
 FEWEST_WINOGRAD_MAPS = 16
 FEWEST_WINOGRAD_TILES = 16
 FEWEST_ROWS_DEPTH = 24
 FEWEST_ROWS_PIXELS = 1024
-MOST_SPARSE_FILTERS = 32 * 32
 MOST_PRIVATE_FILTERS = 128 * 128
+MOST_SPARSE_FILTER_FLOATS = 256 * 1024  # As in src/sparse.h.
+WINNER_COST = 2.2  # Of a product at a pooling's winner, which loads an operand where a dense one has it in a register.
+TRANSFORM_COST = 9  # Of an element of a tile, in products.
 
 
 def chooseAlgorithm(shape: Shape, outMaps: int, conv: Convolution, backward: bool) -> ConvAlgo:
-    """The fixed rule, which depends on shapes and the thread count alone so that runs repeat."""
-    images, inMaps = shape[:2]
-    window, (outH, outW) = conv.window, conv.window.outputSize(*shape[2:])
-    if backward and conv.pool and window.size == (5, 5) and inMaps * outMaps <= MOST_SPARSE_FILTERS:
-        return ConvAlgo.implicitGemm  # It visits only the pooling's winners.
-    if not _suitsTiles(images, min(inMaps, outMaps), outH, outW, conv):
-        # A stripe of four rows takes six products for each band, and its transforms must be repaid by their depth.
-        saves = 6 * conv.bands * -(-outH // 4) * 1.25 < window.size[0] * outH
-        repaid = (
-            conv.bands * window.size[1] * inMaps >= FEWEST_ROWS_DEPTH and images * outH * outW >= FEWEST_ROWS_PIXELS
-        )
-        return (
-            ConvAlgo.winogradRows
-            if ConvAlgo.winogradRows in conv.algorithms and saves and repaid
-            else ConvAlgo.implicitGemm
-        )
+    """The fixed rule, which depends on shapes and the thread count alone so that runs repeat.
 
-    threads = threadCount()
-    imagesDivide = -images % threads <= images // 8  # Backward, a thread takes whole images.
-    private = inMaps * outMaps <= MOST_PRIVATE_FILTERS and (imagesDivide or not backward)
-    return ConvAlgo.winograd if private else ConvAlgo.winogradStaged
+    It counts the products that one image takes for one pair of maps.
+    """
+    (images, inMaps), window = shape[:2], conv.window
+    (sizeH, sizeW), (outH, outW) = window.size, window.outputSize(shape[2:])
+    direct, atWinners = sizeH * sizeW * outH * outW, math.inf
+    if backward and conv.pool and inMaps * outMaps * sizeH * sizeW <= MOST_SPARSE_FILTER_FLOATS:
+        atWinners = WINNER_COST * direct / 4  # Implicit GEMM visits only those.
 
+    if ConvAlgo.winograd in conv.algorithms:
+        # A tile takes 36 products. The transforms must be repaid too: those of the tiles by enough maps, and that of
+        # the filters by enough tiles.
+        axes = zip((outH, outW), window.dilation, strict=True)
+        tiles = math.prod(-(-outputs // ((7 - sizeH) * dilation)) * dilation for outputs, dilation in axes)
+        repaid = min(inMaps, outMaps) >= FEWEST_WINOGRAD_MAPS and images * tiles >= FEWEST_WINOGRAD_TILES
+        if repaid and 1.5 * 36 * tiles < direct:
+            if atWinners < 36 * tiles * (1 + TRANSFORM_COST / inMaps + TRANSFORM_COST / outMaps):
+                return ConvAlgo.implicitGemm
+            imagesDivide = -images % threadCount() <= images // 8  # Backward, a thread takes whole images.
+            private = inMaps * outMaps <= MOST_PRIVATE_FILTERS and (imagesDivide or not backward)
+            return ConvAlgo.winograd if private else ConvAlgo.winogradStaged
 
-def _suitsTiles(images: int, maps: int, outH: int, outW: int, conv: Convolution) -> bool:
-    if ConvAlgo.winograd not in conv.algorithms:
-        return False
-    size, axes = conv.window.size[0], zip((outH, outW), conv.window.dilation, strict=True)
-    tilesPerImage = math.prod(-(-outputs // ((7 - size) * dilation)) * dilation for outputs, dilation in axes)
-
-    # A tile takes 36 products where a pixel takes 9 or 25. The transforms must be repaid too: those of the
-    # tiles by enough maps, and that of the filters by enough tiles.
-    saves = 36 * tilesPerImage * 1.5 < size * size * outH * outW
-    return saves and maps >= FEWEST_WINOGRAD_MAPS and images * tilesPerImage >= FEWEST_WINOGRAD_TILES
+    # A stripe of four rows takes six products for each band, and its transforms must be repaid by their depth.
+    byRows = 6 * conv.bands * -(-outH // 4) * sizeW * outW
+    repaid = conv.bands * sizeW * inMaps >= FEWEST_ROWS_DEPTH and images * outH * outW >= FEWEST_ROWS_PIXELS
+    if ConvAlgo.winogradRows in conv.algorithms and repaid and 1.25 * byRows < direct and byRows <= atWinners:
+        return ConvAlgo.winogradRows
+    return ConvAlgo.implicitGemm
 
 
 def algorithmName(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo | None, backward: bool) -> str:
@@ -80,98 +73,55 @@ def algorithmName(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo 
     return (algo or chooseAlgorithm(shape, outMaps, conv, backward)) if settings.winograd else ConvAlgo.implicitGemm
 
 
-def _prepare(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo | None, backward: bool) -> tuple[str, Any]:
-    """The prefix of the kernels' names, and their arguments."""
-    family, sizes = _planned(shape, outMaps, conv, algo, backward, threadCount(), settings.winograd)
-    return family, Conv.from_buffer_copy(sizes)
-
-
 @functools.lru_cache(maxsize=1024)
 def _planned(
-    shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo | None, backward: bool, threads: int, winograd: bool
-) -> tuple[str, Any]:
-    """`winograd` is here so that the cache follows the switch."""
+    shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo | None, backward: bool, *switches: int
+) -> tuple[str, Shape]:
+    """The prefix of the C functions' names, and the struct's indices. The cache follows the `switches`."""
     name, window = algorithmName(shape, outMaps, conv, algo, backward), conv.window
-    sizes = (*shape, outMaps, *window.outputSize(shape[2], shape[3]))
+    sizes = (*shape, outMaps, *window.outputSize(shape[2:]))
     geometry = (*window.size, *window.stride, *window.pad, *window.dilation, conv.groups)
-    flags = bool(conv.relu), bool(conv.pool), name == ConvAlgo.winogradStaged, False
-    return FAMILIES[name], Conv(*sizes, *geometry, *flags, threads)
+    flags = bool(conv.relu), bool(conv.pool), name == ConvAlgo.winogradStaged
+    return PREFIXES.get(name, name), (*sizes, *geometry, *flags)
 
 
 def workspaceBytes(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo, backward: bool) -> int:
-    family, arguments = _prepare(shape, outMaps, conv, algo, backward)
-    arguments.dx = arguments.dw = int(backward)  # With no workspace they are only compared with NULL.
-    return int(getattr(native(), family + ("Backward" if backward else "Forward"))(ctypes.byref(arguments), None))
+    prefix, indices = _planned(shape, outMaps, conv, algo, backward, threadCount(), settings.winograd)
+    kernel = function(prefix + ("Backward" if backward else "Forward"), INDEX, POINTER, POINTER)
+    wanted = int(backward)  # With no workspace, pointers are only compared with NULL.
+    return kernel(CONV.packed(*indices, False, dx=wanted, dw=wanted), None)
 
 
-def convolve(
-    x: GPUArray,
-    w: GPUArray,
-    bias: GPUArray | None,
-    conv: Convolution,
-    algo: ConvAlgo | None,
-    cache: WeightCache | None,
-    shortcut: GPUArray | None = None,
-) -> tuple[GPUArray, GPUArray | None]:
-    x, w, bias = channelsLast(x), contiguous(w), None if bias is None else contiguous(bias)
-    y = emptyChannelsLast(conv.outputShape(x.shape, w.shape[0]), FLOAT)
+@kernels.convolveImages.onCpu
+def convolve(call: ConvForward) -> tuple[GPUArray, GPUArray | None]:
+    x, w, bias, conv, algo, cache, shortcut = call
+    prefix, indices = _planned(x.shape, len(w), conv, algo, False, threadCount(), settings.winograd)
+    if prefix == "depthwise" and shortcut is not None:
+        return NotImplemented
+    y = emptyChannelsLast(conv.outputShape(x.shape, len(w)), SINGLE)
     winners = emptyChannelsLast(y.shape, WINNER_TYPE) if conv.pool else None
-
-    family, arguments = _prepare(x.shape, w.shape[0], conv, algo, backward=False)
-    arguments.x, arguments.w, arguments.bias = source(x), source(w), source(bias)
-    arguments.y, arguments.winners, arguments.shortcut = source(y), source(winners), source(shortcut)
-    kernel = getattr(native(), family + "Forward")
-    if cache is None or family == "depthwise":
-        runWithWorkspace(kernel, arguments)
+    fields = {"x": x, "w": w, "bias": bias, "shortcut": shortcut, "y": target(y), "winners": target(winners)}
+    if cache is None or prefix == "depthwise":
+        CONV(prefix + "Forward", *indices, False, **fields)
         return y, winners
 
-    packed = cache.find("packed", stamp := stampOf((family, conv.groups, conv.window), w))
-    arguments.isPacked = packed is not None
-    if packed is None:
-        packed = allocate((getattr(native(), family + "PackedBytes")(ctypes.byref(arguments)) + CACHE_LINE,), BYTE)
-    arguments.packed = aligned(packed)
-    runWithWorkspace(kernel, arguments)
+    packed = cache.find("packed", stamp := stampOf((prefix, conv.groups, conv.window), w))
+    if not (isPacked := packed is not None):
+        size = function(prefix + "PackedBytes", INDEX, POINTER)(CONV.packed(*indices, False))
+        packed = allocate((size + CACHE_LINE,), BYTE)
+    CONV(prefix + "Forward", *indices, isPacked, packed=aligned(packed), **fields)
     cache.keep("packed", stamp, packed)
     return y, winners
 
 
-def convolveOnto(
-    x: GPUArray,
-    w: GPUArray,
-    bias: GPUArray | None,
-    shortcut: GPUArray,
-    conv: Convolution,
-    algo: ConvAlgo | None,
-    cache: WeightCache | None,
-) -> Any:
-    if algorithmName(x.shape, w.shape[0], conv, algo, backward=False) == "depthwise":
-        return NotImplemented
-    return convolve(x, w, bias, conv, algo, cache, channelsLast(shortcut))[0]
-
-
-def convolveBackward(
-    x: GPUArray,
-    w: GPUArray,
-    dy: GPUArray,
-    trace: GPUArray | None,
-    conv: Convolution,
-    algo: ConvAlgo | None,
-    wantInput: bool,
-    dw: GPUArray | None,
-    dbias: GPUArray | None,
-    scale: float,
-    momentum: float,
-) -> GPUArray | None:
-    images = None if dw is None else channelsLast(x)
-    w, dy, trace = contiguous(w), channelsLast(dy), None if trace is None else channelsLast(trace)
-    dx = emptyChannelsLast(x.shape, FLOAT) if wantInput else None
-
-    family, arguments = _prepare(x.shape, w.shape[0], conv, algo, backward=True)
-    if family == "depthwise" and conv.relu and trace is not None:
-        dy = channelsLast(wherePositive(dy, trace))
-    arguments.x, arguments.w, arguments.dy = source(images), source(w), source(dy)
-    arguments.y = arguments.winners = source(trace)
-    arguments.dx, arguments.dw, arguments.dbias = source(dx), target(dw), target(dbias)
-    arguments.scale, arguments.momentum = scale, momentum
-    runWithWorkspace(getattr(native(), family + "Backward"), arguments)
+@kernels.convolveImagesBackward.onCpu
+def convolveBackward(call: ConvBackward) -> GPUArray | None:
+    x, w, dy, conv, algo, mask, wantInput, dw, dbias, scale, momentum = call
+    prefix, indices = _planned(x.shape, len(w), conv, algo, True, threadCount(), settings.winograd)
+    if prefix == "depthwise" and conv.relu and mask is not None:
+        dy = wherePositive(dy, mask)
+    dx = emptyChannelsLast(x.shape, SINGLE) if wantInput else None
+    read = {"x": None if dw is None else x, "w": w, "dy": dy, "winners" if conv.pool else "y": mask}
+    written = {"dx": target(dx), "dw": target(dw), "dbias": target(dbias)}
+    CONV(prefix + "Backward", *indices, False, scale=scale, momentum=momentum, **read, **written)
     return dx

@@ -10,12 +10,12 @@ import numpy as np
 
 from puzzle.backends.cpu.cache import loadLibrary
 from puzzle.backends.cpu.compiler import CompilerError
-from puzzle.backends.cpu.library import FLOAT, compiler, native
+from puzzle.backends.cpu.library import INDEX, POINTER, compiler, function
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.array import GPUArray, addressOf, allocate, copyInto
 from puzzle.core.console import warnOfSlowness
 from puzzle.core.recording import currentRecording, launch
-from puzzle.kernels.dispatch import DOUBLE
+from puzzle.kernels.dispatch import DOUBLE, SINGLE
 from puzzle.kernels.formula import Formula
 from puzzle.kernels.fused import ElementwiseKernel, Launcher
 from puzzle.kernels.loops import Signature, arrangerFor, signatureOf, statements
@@ -38,7 +38,7 @@ EXPORT void loop(void *const *arrays, const double *scalars, Index begin, Index 
 """
 
 
-def prepare(
+def prepareLoop(
     formula: Formula, loops: dict[Signature, Any], args: Sequence[Any], outs: Sequence[GPUArray]
 ) -> Launcher | None:
     """A function that runs the formula on arguments of this form; None if they need the portable version."""
@@ -54,7 +54,7 @@ def prepare(
     arranged = all(arrange(arg) is arg for arg in compress(args, areArrays))
     # Far quicker than ctypes' arrays.
     pointers, numbers = struct.Struct(f"{sum(areArrays) + len(outs)}P").pack, struct.Struct(f"{sum(areScalars)}d").pack
-    runLoop, size = native().runLoop, outs[0].size
+    runLoop, size = function("runLoop", None, POINTER, POINTER, POINTER, INDEX, INDEX), outs[0].size
 
     def run(args: Sequence[Any], outs: Sequence[GPUArray]) -> None:
         inputs = compress(args, areArrays)
@@ -83,7 +83,7 @@ def _tableOf(scalars: list[Any]) -> GPUArray:
 
 def loopOverFloats(kernel: ElementwiseKernel) -> Any:
     """Its C loop for arguments that are all float32 arrays, for other C to call; None if it does not compile."""
-    if (signature := ((True, FLOAT),) * kernel._trace.arguments) not in kernel._loops:
+    if (signature := ((True, SINGLE),) * kernel._trace.arguments) not in kernel._loops:
         kernel._loops[signature] = _compile(kernel._trace, signature)
     return kernel._loops[signature]
 

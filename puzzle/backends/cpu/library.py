@@ -4,60 +4,24 @@ import ctypes
 import functools
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from puzzle.backends.cpu.cache import cacheFolder, loadLibrary, recallCompiler, rememberCompiler
 from puzzle.backends.cpu.compiler import SOURCE_FOLDER, Compiler, CompilerError, findCompiler
-from puzzle.core.array import GPUArray, addressOf, allocate, checkPlaced, countWrite
+from puzzle.backends.cpu.threads import threadCount
+from puzzle.core.array import GPUArray, addressOf, allocate, countWrite
 from puzzle.core.console import Outlet, sayAside, warnOfSlowness
 from puzzle.core.pool import CACHE_LINE, MemoryPool, memoryPool
 from puzzle.core.recording import currentRecording, launch
+from puzzle.kernels.layout import channelsLast, contiguous
 
 INDEX, POINTER = ctypes.c_int64, ctypes.c_void_p
 BYTE = np.dtype(np.uint8)
-FLOAT = np.dtype(np.float32)
 
 KEPT_WORKSPACE = 4 << 20  # Each Python thread keeps this much, as small kernels would notice an allocation.
 _perThread = threading.local()
-
-WITH_WORKSPACE = (INDEX, [POINTER, POINTER])
-WITHOUT_WORKSPACE = (None, [POINTER])
-SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
-    "matmul": WITH_WORKSPACE,
-    "groupNorm": WITH_WORKSPACE,
-    "groupNormBackward": WITH_WORKSPACE,
-    "directForward": WITH_WORKSPACE,
-    "directBackward": WITH_WORKSPACE,
-    "winogradForward": WITH_WORKSPACE,
-    "winogradBackward": WITH_WORKSPACE,
-    "depthwiseForward": WITH_WORKSPACE,
-    "depthwiseBackward": WITH_WORKSPACE,
-    "directPackedBytes": (INDEX, [POINTER]),
-    "winogradPackedBytes": (INDEX, [POINTER]),
-    "attend": WITH_WORKSPACE,
-    "attendBackward": WITH_WORKSPACE,
-    "recur": WITH_WORKSPACE,
-    "rowsForward": WITH_WORKSPACE,
-    "rowsBackward": WITH_WORKSPACE,
-    "rowsPackedBytes": (INDEX, [POINTER]),
-    "joinOrSplit": WITHOUT_WORKSPACE,
-    "poolForward": WITHOUT_WORKSPACE,
-    "poolBackward": WITHOUT_WORKSPACE,
-    "softmax": WITHOUT_WORKSPACE,
-    "softmaxBackward": WITHOUT_WORKSPACE,
-    "crossEntropy": WITHOUT_WORKSPACE,
-    "blendColumnSums": WITH_WORKSPACE,
-    "batchMoments": WITH_WORKSPACE,
-    "batchNormalize": WITH_WORKSPACE,
-    "batchNormSums": WITH_WORKSPACE,
-    "batchNormBackward": WITH_WORKSPACE,
-    "transpose": (None, [POINTER, POINTER, INDEX, INDEX, INDEX, INDEX]),
-    "philox": (None, [POINTER, INDEX, INDEX, ctypes.c_uint64, ctypes.c_uint64, POINTER, INDEX]),
-    "runLoop": (None, [POINTER, POINTER, POINTER, INDEX, INDEX]),
-}
 
 
 @functools.cache
@@ -74,10 +38,15 @@ def compiler() -> Compiler:
 def native() -> ctypes.CDLL:
     library = loadLibrary(compiler(), sources := _sources(), _announceBuild)
     rememberCompiler(compiler(), sources)
-    for name, (result, arguments) in SIGNATURES.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
     return library
+
+
+@functools.cache
+def function(name: str, result: Any, *parameters: Any) -> Any:
+    """One of the library's, given its C types."""
+    found = native()[name]
+    found.restype, found.argtypes = result, parameters
+    return found
 
 
 def _sources() -> dict[str, str]:
@@ -101,36 +70,53 @@ def obstacle() -> str | None:
     return None
 
 
-def structure(indices: str, pointers: str, floats: str = "") -> Any:
-    """The twin of a C struct that lists its Index fields, then its pointers, then its floats."""
-    groups = ((indices, INDEX), (pointers, POINTER), (floats, ctypes.c_float))
-    fields = [(name, kind) for names, kind in groups for name in names.split()]
-    return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
+class Binding:
+    """Calls the C functions that take one struct, which lists its Index fields, `threads`, its pointers and its floats.
 
+    Most also take a workspace, and report its size when given none. C reads the `images` among the arrays
+    channels-last, and the others row-major.
+    """
 
-def source(array: GPUArray | None) -> int | None:
-    """The pointer to an array that C will read."""
-    return None if array is None else addressOf(array)
+    def __init__(self, indices: str, pointers: str, floats: str = "", images: str = "", workspace: bool = True) -> None:
+        groups = (f"{indices} threads", INDEX), (pointers, POINTER), (floats, ctypes.c_float)
+        fields = [(name, kind) for names, kind in groups for name in names.split()]
+        # Without slots, a misspelt field would be accepted, and the real one left NULL.
+        self._struct = type("Arguments", (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+        self._images, self._hasWorkspace = images.split(), workspace
+
+    def __call__(self, name: str, *indices: int, **fields: Any) -> None:
+        """An array is laid out for C to read. One that C will write is given as its `target`."""
+        inputs = []  # Copies must outlive the call.
+        for field, value in fields.items():
+            if isinstance(value, GPUArray):
+                inputs.append(channelsLast(value) if field in self._images else contiguous(value))
+                fields[field] = addressOf(inputs[-1])
+        arguments = self.packed(*indices, **fields)
+        if self._hasWorkspace:
+            kernel = function(name, INDEX, POINTER, POINTER)
+            workspace = _workspace(kernel(arguments, None) + CACHE_LINE - 1)
+            launch(kernel, arguments, aligned(workspace))
+        else:
+            launch(function(name, None, POINTER), arguments)
+
+    def packed(self, *indices: int, **fields: float | None) -> Any:
+        return ctypes.byref(self._struct(*indices, threadCount(), **fields))
 
 
 def target(array: GPUArray | None) -> int | None:
     """The pointer to an array that C will write."""
-    if array is not None:
-        checkPlaced(array)
-        countWrite(array)
-    return source(array)
+    if array is None:
+        return None
+    countWrite(array)
+    return addressOf(array)
 
 
-def runWithWorkspace(kernel: Callable[[Any, int | None], int], arguments: ctypes.Structure) -> None:
-    isRecorded = currentRecording.get() is not None
-    pointer = ctypes.byref(type(arguments).from_buffer_copy(arguments) if isRecorded else arguments)
-    size = kernel(pointer, None) + CACHE_LINE - 1
-    workspace = getattr(_perThread, "workspace", None)
-    if isRecorded or size > KEPT_WORKSPACE or memoryPool.limit == 0:
-        workspace = allocate((size,), BYTE)
-    elif workspace is None:
-        workspace = _perThread.workspace = allocate((KEPT_WORKSPACE,), BYTE, MemoryPool())  # Pins no shared segment.
-    launch(kernel, pointer, aligned(workspace))
+def _workspace(size: int) -> GPUArray:
+    if currentRecording.get() is not None or size > KEPT_WORKSPACE or memoryPool.limit == 0:
+        return allocate((size,), BYTE)
+    if not hasattr(_perThread, "workspace"):
+        _perThread.workspace = allocate((KEPT_WORKSPACE,), BYTE, MemoryPool())  # Pins no shared segment.
+    return _perThread.workspace
 
 
 def aligned(room: GPUArray) -> int:

@@ -26,7 +26,7 @@ KERNEL formula({parameters})
 """
 
 
-def prepare(
+def prepareLoop(
     formula: Formula, kernels: dict[Any, Any], args: Sequence[Argument], outs: Sequence[GPUArray]
 ) -> Launcher | None:
     """A function that runs the formula on arguments of this form; None if they need the portable version."""

@@ -1,7 +1,5 @@
 """Matrix products through cuBLAS. CuPy's `matmul` lacks alpha and beta, and takes batches of float16 as float32."""
 
-from typing import Any
-
 import cupy
 import numpy as np
 from cupy.cuda import cublas
@@ -11,23 +9,17 @@ from puzzle.backends.cuda.columns import blendSums, finishRows
 from puzzle.core import settings
 from puzzle.core.array import GPUArray, addressOf, countWrite
 from puzzle.core.recording import keep, launch
+from puzzle.kernels import matrix
 from puzzle.kernels.dispatch import HALF
 from puzzle.kernels.layout import contiguous
+from puzzle.kernels.vector import wherePositive
 
 LARGEST_SIDE = (1 << 31) - 1
 
 
-def multiplyInto(
-    out: GPUArray,
-    a: GPUArray,
-    b: GPUArray,
-    transposeA: bool,
-    transposeB: bool,
-    alpha: float,
-    beta: float,
-    bias: GPUArray | None,
-    relu: bool,
-) -> Any:
+@matrix.multiplyInto.onCuda
+def multiplyInto(out: GPUArray, call: matrix.Product) -> None:
+    a, b, transposeA, transposeB, alpha, beta, bias, relu = call
     if max(*a.shape, *b.shape) > LARGEST_SIDE:
         return NotImplemented
     a, b, factors = contiguous(a), contiguous(b), np.array([alpha, beta], np.float32)
@@ -35,8 +27,8 @@ def multiplyInto(
     dataType = cupy.cuda.runtime.CUDA_R_16F if out.dtype == HALF else cupy.cuda.runtime.CUDA_R_32F
     rounds = settings.tf32 and out.dtype != HALF
 
-    def described(matrix: GPUArray) -> tuple[int, ...]:
-        return addressOf(matrix), dataType, matrix.shape[-1], matrix.shape[-2] * matrix.shape[-1]
+    def described(array: GPUArray) -> tuple[int, ...]:
+        return addressOf(array), dataType, array.shape[-1], array.shape[-2] * array.shape[-1]
 
     # cuBLAS is column-major, so it sees each matrix transposed, and is asked for out^T = b^T a^T.
     countWrite(out)
@@ -50,11 +42,16 @@ def multiplyInto(
         cublas.CUBLAS_GEMM_DEFAULT,
     )
     finishRows(out, bias, relu)
-    return None
 
 
-def sumColumnsInto(out: GPUArray, matrix: GPUArray, alpha: float, beta: float) -> None:
-    blendSums(out, contiguous(matrix), alpha, beta)
+@matrix.sumColumnsInto.onCuda
+def sumColumnsInto(out: GPUArray, a: GPUArray, alpha: float, beta: float) -> None:
+    blendSums(out, contiguous(a), alpha, beta)
+
+
+@matrix.maskAndSumInto.onCuda
+def maskAndSumInto(out: GPUArray, passed: GPUArray, dy: GPUArray, y: GPUArray, alpha: float, beta: float) -> None:
+    blendSums(out, wherePositive(dy, y, out=passed), alpha, beta)
 
 
 def _gemmByCupy(*arguments: int) -> None:

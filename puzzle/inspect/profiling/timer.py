@@ -13,7 +13,7 @@ from puzzle.core.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.errors import PuzzleError
 from puzzle.inspect.profiling.arithmetic import operationsOf
 from puzzle.inspect.profiling.report import LayerProfile, Profile
-from puzzle.kernels.dispatch import tunedPathIsOn, tunedVersion
+from puzzle.kernels.dispatch import backendOf, tunedPathIsOn
 from puzzle.kernels.layout import emptyLike
 from puzzle.modules import Activation, Module
 from puzzle.modules.conv import ConvND, FilterBank
@@ -152,6 +152,6 @@ def _algorithmOf(layer: Module, op: Op | None, backward: bool) -> str:
         return "cuDNN"
     isPlain, conv = isinstance(layer, ConvND), layer._convolution()
     shape = conv.imagesShape(layer._inShapes if isPlain else layer.dataShapeFrom(layer._inShapes))
-    problem = shape, len(layer.W), op.planar if isinstance(op, Conv) else conv.planar
+    problem = shape, len(layer.W), (op.fused if isinstance(op, Conv) else conv).planar
     passes = [(layer.fwdAlgo, not isPlain), (layer.bwdFilterAlgo, True)][: 1 + backward]
-    return ", ".join(dict.fromkeys(str(tunedVersion("cpu", "conv", "algorithmName")(*problem, *x)) for x in passes))
+    return ", ".join(dict.fromkeys(str(backendOf(CPU).algorithmName(*problem, *x)) for x in passes))

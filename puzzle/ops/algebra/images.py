@@ -6,21 +6,21 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, allocate
 from puzzle.kernels import pool
-from puzzle.kernels.conv_nd import ConvolutionND, convFilterGradient, convForward, convInputGradient
+from puzzle.kernels.conv import ConvBackward, ConvForward, Convolution, convInputGradient
 from puzzle.kernels.portable import portable
 from puzzle.ops.algebra.graph import Form, Node, Row, define
 from puzzle.ops.algebra.structure import withShape
 
 
-def _convolvedForm(x: Node, w: Node, conv: ConvolutionND) -> Form:
+def _convolvedForm(x: Node, w: Node, conv: Convolution) -> Form:
     if x.ndim != 4 or x.shape[1] != w.shape[1]:
         raise ValueError("expected images (N, C, H, W) and filters (K, C, rows, columns)")
     return (x.shape[0], w.shape[0], *conv.window.outputSize(x.shape[2:])), x.dtype
 
 
-def _filterGradient(x: GPUArray, dy: GPUArray, conv: ConvolutionND, shape: Shape) -> GPUArray:
+def _filterGradient(x: GPUArray, dy: GPUArray, conv: Convolution, shape: Shape) -> GPUArray:
     dw, unread = (allocate(shape, x.dtype).fill(0) for _ in range(2))
-    convFilterGradient(x, unread, dy, conv, None, dw, None, 1.0, 0.0)
+    ConvBackward(x, unread, dy, conv, wantInput=False, dw=dw).run()
     return dw
 
 
@@ -28,7 +28,7 @@ def _filterGradient(x: GPUArray, dy: GPUArray, conv: ConvolutionND, shape: Shape
 convolve: Row = define(
     "conv2d",
     _convolvedForm,
-    lambda x, w, conv: convForward(x, w, None, conv, None),
+    lambda x, w, conv: ConvForward(x, w, None, conv).run()[0],
     lambda g, y, x, w, conv: byImages(g, w, conv=conv, shape=x.shape),
     lambda g, y, x, w, conv: byFilters(x, g, conv=conv, shape=w.shape),
 )
@@ -57,7 +57,7 @@ def _atWinners(x: np.ndarray, winners: np.ndarray) -> np.ndarray:
 poolWinners = define(
     "pool_winners",
     lambda x, window: (pool.pooledShape(x.shape, window), pool.MASK_TYPE),
-    lambda x, window: pool.maxPool2d(x, window)[1],
+    lambda x, window: pool.pool(x, window, "max")[1],
 )
 atWinners: Row = define(
     "at_winners",
@@ -68,6 +68,6 @@ atWinners: Row = define(
 toWinners: Row = define(
     "to_winners",
     withShape,
-    lambda dy, winners, window, shape: pool.maxPool2dBackward(dy, winners, shape, window),
+    lambda dy, winners, window, shape: pool.poolBackward(dy, shape, window, "max", winners),
     lambda g, y, dy, winners, window, shape: atWinners(g, winners, window=window),
 )

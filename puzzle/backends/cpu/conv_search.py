@@ -6,13 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from puzzle.backends.cpu.conv import chooseAlgorithm, workspaceBytes
 from puzzle.core import settings
 from puzzle.core.array import Shape, allocate, to_gpu
-from puzzle.core.devices import CPU, currentDevice
 from puzzle.core.pool import memoryPool
-from puzzle.kernels.conv import NO_WINNER, WINNER_TYPE, ConvAlgo, Convolution, conv2d, conv2dBackward
-from puzzle.kernels.conv_nd import ConvolutionND
-from puzzle.kernels.dispatch import DOUBLE, SINGLE, tunedPathIsOn, tunedVersion
+from puzzle.kernels.conv import NO_WINNER, WINNER_TYPE, ConvAlgo, ConvBackward, ConvForward, Convolution
+from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import channelsLast, emptyChannelsLast
 from puzzle.kernels.weight_cache import WeightCache
 
@@ -24,28 +23,11 @@ HEAD_START = 1.08  # Of the fixed rule's choice, so that noise alone does not ov
 
 
 def tuneConvolution(
-    shape: Shape, filters: Shape, conv: ConvolutionND, dtype: np.dtype, memlimit: int | None, caches: bool
+    shape: Shape, filters: Shape, conv: Convolution, dtype: np.dtype, memlimit: int | None, caches: bool
 ) -> tuple[ConvAlgo | None, ConvAlgo | None]:
-    """`fastestAlgorithms` for a layer. A GPU has plans instead, and keeps the winners itself."""
-    if dtype == DOUBLE or 0 in shape or not tunedPathIsOn():
+    if len(conv.algorithms) == 1 or not settings.winograd:
         return None, None
-    if currentDevice() is CPU:
-        return fastestAlgorithms(conv.imagesShape(shape), filters[0], conv.planar, memlimit, caches)
-    tunedVersion("cuda", "conv_nd", "timePlans")(shape, filters, conv, dtype, memlimit)
-    return None, None
-
-
-def fastestAlgorithms(
-    shape: Shape, outMaps: int, conv: Convolution, memlimit: int | None = None, caches: bool = False
-) -> tuple[ConvAlgo | None, ConvAlgo | None]:
-    """The fastest float32 algorithms, forward and backward, among those with at most `memlimit` bytes of workspace.
-
-    If none fits, the one that needs least. None where there is nothing to choose from. With `caches`, the
-    forward pass is timed as in eval mode, where the filters are transformed only once.
-    """
-    if len(conv.algorithms) == 1 or 0 in shape or not settings.winograd or not tunedPathIsOn():
-        return None, None
-    winners = _search(shape, outMaps, conv, memlimit, caches)
+    winners = _search(conv.imagesShape(shape), filters[0], conv.planar, memlimit, caches)
     memoryPool._joinIdle()  # The trials leave segments that were cut to their sizes, not to those of a step.
     return winners
 
@@ -58,23 +40,22 @@ def _search(
     dy = emptyChannelsLast(conv.outputShape(shape, outMaps), SINGLE).fill(1)
     w = allocate((outMaps, shape[1] // conv.groups, *conv.window.size), SINGLE).fill(1)
     dw, kept = w.copy(), {algo: WeightCache() for algo in conv.algorithms if caches}
-    trace = None
+    mask = None
     if conv.pool:  # Only here does the time depend on values. They are not drawn from the user's generators.
         winners = np.random.default_rng(0).integers(NO_WINNER + conv.relu, size=dy.shape, dtype=WINNER_TYPE)
-        trace = channelsLast(to_gpu(winners))
+        mask = channelsLast(to_gpu(winners))
 
     def fastest(backward: bool, run: Callable[[ConvAlgo], object]) -> ConvAlgo:
-        measure = tunedVersion("cpu", "conv", "workspaceBytes")
-        needs = {algo: measure(shape, outMaps, conv, algo, backward) for algo in conv.algorithms}
-        favourite = tunedVersion("cpu", "conv", "chooseAlgorithm")(shape, outMaps, conv, backward)
+        needs = {algo: workspaceBytes(shape, outMaps, conv, algo, backward) for algo in conv.algorithms}
+        favourite = chooseAlgorithm(shape, outMaps, conv, backward)
         limit = max(USUAL_MEMLIMIT, needs[favourite]) if memlimit is None else max(memlimit, min(needs.values()))
         return _race([algo for algo in needs if needs[algo] <= limit], favourite, run)
 
     # So few maps are a picture, and a net's input gets no gradient.
     wantInput = shape[1] > MOST_PICTURE_MAPS
     return (
-        fastest(False, lambda algo: conv2d(x, w, None, conv, algo, kept.get(algo))),
-        fastest(True, lambda algo: conv2dBackward(x, w, dy, conv, algo, trace=trace, wantInput=wantInput, dw=dw)),
+        fastest(False, lambda algo: ConvForward(x, w, None, conv, algo, kept.get(algo)).run()),
+        fastest(True, lambda algo: ConvBackward(x, w, dy, conv, algo, mask, wantInput, dw).run()),
     )
 
 

@@ -1,0 +1,259 @@
+"""The twins that only lay out their arrays and call C. Each struct is explained in the source that is named."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+
+from puzzle.backends.cpu.fused import loopOverFloats
+from puzzle.backends.cpu.library import INDEX, POINTER, Binding, function, target
+from puzzle.backends.cpu.threads import threadCount
+from puzzle.core.array import GPUArray, Shape, addressOf, allocate, isContiguous, overlap
+from puzzle.core.recording import keep, launch
+from puzzle.kernels import attention, group_norm, layout, matrix, norm, pool, random, rearrange, recurrence, softmax
+from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.layout import channelsLast, contiguous, emptyChannelsLast, isChannelsLast
+from puzzle.kernels.norm import Clamp, Norm
+from puzzle.kernels.pool import MASK_TYPE, Mask, Mode
+from puzzle.kernels.window import Window
+
+# matmul.c and columns.c
+
+MATMUL = Binding("matrices rows columns depth aTransposed bTransposed relu", "a b bias c", "alpha beta")
+COLUMNS = Binding("rows columns", "a y passed out", "scale momentum")
+MOST_DEPTH = 1 << 20  # The kernel adds up its blocks as floats, which would drift over more.
+
+
+@matrix.multiplyInto.onCpu
+def multiplyInto(out: GPUArray, call: matrix.Product) -> None:
+    a, b, transposeA, transposeB, alpha, beta, bias, relu = call
+    if (depth := a.shape[-2 if transposeA else -1]) > MOST_DEPTH:
+        return NotImplemented
+    sizes = math.prod(out.shape[:-2]), *out.shape[-2:], depth, transposeA, transposeB, relu
+    MATMUL("matmul", *sizes, a=a, b=b, bias=bias, c=target(out), alpha=alpha, beta=beta)
+
+
+@matrix.sumColumnsInto.onCpu
+def sumColumnsInto(out: GPUArray, a: GPUArray, alpha: float, beta: float) -> None:
+    COLUMNS("blendColumnSums", *a.shape, a=a, out=target(out), scale=alpha, momentum=beta)
+
+
+@matrix.maskAndSumInto.onCpu
+def maskAndSumInto(out: GPUArray, passed: GPUArray, dy: GPUArray, y: GPUArray, alpha: float, beta: float) -> None:
+    COLUMNS("blendColumnSums", *dy.shape, a=dy, y=y, passed=target(passed), out=target(out), scale=alpha, momentum=beta)
+
+
+# pool.c
+
+POOL = Binding(
+    "images maps inH inW outH outW sizeH sizeW strideH strideW padH padW includePad",
+    "x y mask",
+    images="x y mask",
+    workspace=False,
+)
+
+
+@pool.poolImages.onCpu
+def poolImages(x: GPUArray, window: Window, outShape: Shape, mode: Mode) -> tuple[GPUArray, Mask]:
+    y = emptyChannelsLast(outShape, SINGLE)
+    mask = emptyChannelsLast(outShape, MASK_TYPE) if mode == "max" else None
+    POOL("poolForward", *_poolSizes(x, y, window, mode), x=x, y=target(y), mask=target(mask))
+    return y, mask
+
+
+@pool.poolImagesBackward.onCpu
+def poolImagesBackward(dy: GPUArray, mask: Mask, window: Window, inShape: Shape, mode: Mode) -> GPUArray:
+    dx = emptyChannelsLast(inShape, SINGLE)
+    POOL("poolBackward", *_poolSizes(dx, dy, window, mode), x=target(dx), y=dy, mask=mask)
+    return dx
+
+
+def _poolSizes(x: GPUArray, y: GPUArray, window: Window, mode: Mode) -> Shape:
+    return *x.shape, *y.shape[2:], *window.size, *window.stride, *window.pad, mode == "meanWithPad"
+
+
+# batch_norm.c and group_norm.c
+
+BATCH_NORM = Binding(
+    "rows maps clamps",
+    "x shortcut dy invStd scale bias mean variance y passed dx dscale dbias",
+    "low high slope",
+    images="x shortcut dy y",
+)
+GROUP_NORM = Binding("samples groups maps positions", "x dy scale bias mean invStd out dscale dbias", "epsilon")
+
+
+@norm.measureMoments.onCpu
+def measureMoments(x: GPUArray, mean: GPUArray, variance: GPUArray) -> None:
+    BATCH_NORM("batchMoments", *_rowsAndMaps(x), False, x=x, mean=target(mean), variance=target(variance))
+
+
+@norm.normalize.onCpu
+def normalize(x: GPUArray, norm: Norm, shortcut: GPUArray | None) -> GPUArray:
+    y = emptyChannelsLast(x.shape, SINGLE)
+    _runNorm("batchNormalize", x, norm, shortcut=shortcut, y=target(y))
+    return y
+
+
+@norm.normalizeBackward.onCpu
+def normalizeBackward(
+    x: GPUArray, y: GPUArray | None, dy: GPUArray, norm: Norm, dscale: GPUArray, dbias: GPUArray, mayOverwriteDy: bool
+) -> tuple[GPUArray, GPUArray | None]:
+    x, gradient = channelsLast(x), channelsLast(dy)
+    spare = gradient if mayOverwriteDy or gradient is not dy else emptyChannelsLast(x.shape, SINGLE)
+    passed = spare if norm.adds and norm.clamp else None  # dy, taken back through the clamp, is the shortcut's.
+    written = {"passed": target(passed), "dscale": target(dscale), "dbias": target(dbias)}
+    _runNorm("batchNormSums", x, norm, y=y, dy=gradient, **written)
+
+    if passed is not None:
+        dy, gradient, y, norm = passed, passed, None, norm._replace(clamp=None)
+    dx = emptyChannelsLast(x.shape, SINGLE) if norm.adds and spare is gradient else spare
+    sums = {"dscale": dscale, "dbias": dbias} if norm.measured else {}
+    _runNorm("batchNormBackward", x, norm, y=y, dy=gradient, dx=target(dx), **sums)
+    return dx, dy if norm.adds else None
+
+
+def _runNorm(name: str, x: GPUArray, norm: Norm, **fields: GPUArray | int | None) -> None:
+    perMap = {"mean": norm.mean, "invStd": norm.invStd, "scale": norm.scale, "bias": norm.bias}
+    low, high, slope = norm.clamp or Clamp()
+    BATCH_NORM(name, *_rowsAndMaps(x), norm.clamp is not None, x=x, low=low, high=high, slope=slope, **perMap, **fields)
+
+
+def _rowsAndMaps(x: GPUArray) -> Shape:
+    """Channels-last, the maps of each position are one row."""
+    return x.size // x.shape[1], x.shape[1]
+
+
+@group_norm.normalizeGroups.onCpu
+def normalizeGroups(
+    x: GPUArray, scale: GPUArray, bias: GPUArray, mean: GPUArray, invStd: GPUArray, epsilon: float
+) -> GPUArray:
+    y = allocate(x.shape, SINGLE)
+    written = {"out": target(y), "mean": target(mean), "invStd": target(invStd)}
+    GROUP_NORM("groupNorm", *x.shape, x=x, scale=scale, bias=bias, epsilon=epsilon, **written)
+    return y
+
+
+@group_norm.normalizeGroupsBackward.onCpu
+def normalizeGroupsBackward(
+    x: GPUArray, dy: GPUArray, scale: GPUArray, mean: GPUArray, invStd: GPUArray, dscale: GPUArray, dbias: GPUArray
+) -> GPUArray:
+    dx = allocate(x.shape, SINGLE)
+    written = {"out": target(dx), "dscale": target(dscale), "dbias": target(dbias)}
+    GROUP_NORM("groupNormBackward", *x.shape, x=x, dy=dy, scale=scale, mean=mean, invStd=invStd, **written)
+    return dx
+
+
+# softmax.c
+
+SOFTMAX = Binding("rows classes", "x dy weights labels y dx losses", "scale", images="x dy y", workspace=False)
+
+
+@softmax.normalizeExponents.onCpu
+def normalizeExponents(x: GPUArray) -> GPUArray:
+    y = emptyChannelsLast(x.shape, SINGLE)
+    SOFTMAX("softmax", *_rowsAndMaps(x), x=x, y=target(y))
+    return y
+
+
+@softmax.normalizeExponentsBackward.onCpu
+def normalizeExponentsBackward(y: GPUArray, dy: GPUArray) -> GPUArray:
+    dx = emptyChannelsLast(y.shape, SINGLE)
+    SOFTMAX("softmaxBackward", *_rowsAndMaps(y), y=y, dy=dy, dx=target(dx))
+    return dx
+
+
+@softmax.scoreLabels.onCpu
+def scoreLabels(x: GPUArray, labels: GPUArray, weights: GPUArray | None, scale: float) -> tuple[GPUArray, GPUArray]:
+    losses, dx = allocate(labels.shape, SINGLE), emptyChannelsLast(x.shape, SINGLE)
+    written = {"losses": target(losses), "dx": target(dx)}
+    SOFTMAX("crossEntropy", *_rowsAndMaps(x), x=x, labels=labels, weights=weights, scale=scale, **written)
+    return losses, dx
+
+
+# attention.c and recurrence.c
+
+ATTENTION = Binding(
+    "samples heads queries keys size hiddenSample hiddenHead hiddenQuery", "q k v dy kept hidden weights y dq dk dv"
+)
+RECURRENCE = Binding("steps rows units gates depth transposed operands", "weights sequences loop")
+
+
+class Steps(ctypes.Structure):
+    _fields_ = ("step", INDEX), ("row", INDEX), ("data", POINTER)
+
+
+@attention.attend.onCpu
+def attend(
+    q: GPUArray, k: GPUArray, v: GPUArray, heads: int, hidden: GPUArray | None, kept: GPUArray | None
+) -> tuple[GPUArray, GPUArray]:
+    weights, y = allocate((len(q), heads, q.shape[1], k.shape[1]), SINGLE), allocate(q.shape, SINGLE)
+    steps = [0, 0, 0]
+    if hidden is not None:
+        hidden = contiguous(hidden)
+        steps = [stride if size > 1 else 0 for size, stride in zip(hidden.shape[:3], hidden.strides, strict=False)]
+    sizes = *weights.shape, q.shape[2] // heads, *steps
+    ATTENTION("attend", *sizes, q=q, k=k, v=v, hidden=hidden, kept=kept, weights=target(weights), y=target(y))
+    return weights, y
+
+
+@attention.attendBackward.onCpu
+def attendBackward(
+    q: GPUArray, k: GPUArray, v: GPUArray, weights: GPUArray, kept: GPUArray | None, dy: GPUArray
+) -> tuple[GPUArray, ...]:
+    dq, dk, dv = (allocate(x.shape, SINGLE) for x in (q, k, v))
+    sizes = *weights.shape, q.shape[2] // weights.shape[1], 0, 0, 0
+    written = {"dq": target(dq), "dk": target(dk), "dv": target(dv)}
+    ATTENTION("attendBackward", *sizes, q=q, k=k, v=v, weights=weights, kept=kept, dy=dy, **written)
+    return dq, dk, dv
+
+
+@recurrence.recur.onCpu
+def recur(weights: GPUArray, transposed: bool, loop: recurrence.Loop) -> None:
+    states, sums, formula, inputs, outputs = loop
+    arrays, compiled = [states, sums, *inputs, *outputs], loopOverFloats(formula)
+    if compiled is None or any(array.strides[1] != SINGLE.itemsize and array.shape[1] > 1 for array in arrays):
+        return NotImplemented
+    for array in (sums, *outputs):
+        target(array)
+    keep(table := (Steps * len(arrays))(*map(_stepsOf, arrays)))
+    (steps, features, rows), units = sums.shape, outputs[0].shape[1]
+    sizes = steps, rows, units, features // units, states.shape[1], transposed, len(arrays) - 2
+    RECURRENCE("recur", *sizes, weights=weights, sequences=ctypes.addressof(table), loop=ctypes.cast(compiled, POINTER))
+
+
+def _stepsOf(array: GPUArray) -> Steps:
+    step, _, row = (stride // SINGLE.itemsize for stride in array.strides)
+    return Steps(step if len(array) > 1 else 0, row, addressOf(array))
+
+
+# join.c, transpose.c and philox.c
+
+JOIN = Binding("rows width count splits", "whole parts widths", workspace=False)
+
+
+@rearrange.joinOrSplit.onCpu
+def joinOrSplit(whole: GPUArray, parts: Sequence[GPUArray], axis: int, splits: bool) -> None:
+    arrays = whole, *parts
+    byMaps = axis == 1 and all(map(isChannelsLast, arrays))
+    if not (byMaps or all(map(isContiguous, arrays))) or any(overlap(whole, part) for part in parts):
+        return NotImplemented
+    rows = whole.size // whole.shape[1] if byMaps else math.prod(whole.shape[:axis])
+    pointers = (POINTER * len(parts))(*map(target if splits else addressOf, parts))
+    widths = (INDEX * len(parts))(*(part.size // rows for part in parts))
+    keep(pointers, widths)
+    tables = {"parts": ctypes.addressof(pointers), "widths": ctypes.addressof(widths)}
+    address = addressOf(whole) if splits else target(whole)
+    JOIN("joinOrSplit", rows, whole.size // rows, len(parts), splits, whole=address, **tables)
+
+
+@layout.transposeMatrices.onCpu
+def transposeMatrices(out: GPUArray, array: GPUArray, matrices: int, rows: int, columns: int) -> None:
+    kernel = function("transpose", None, POINTER, POINTER, INDEX, INDEX, INDEX, INDEX)
+    launch(kernel, target(out), addressOf(array), matrices, rows, columns, threadCount())
+
+
+@random.philox.onCpu
+def philox(words: GPUArray, key: int, stream: GPUArray | int, firstBlock: int = 0) -> None:
+    kernel = function("philox", None, POINTER, INDEX, INDEX, ctypes.c_uint64, ctypes.c_uint64, POINTER, INDEX)
+    number, pointer = (0, addressOf(stream)) if isinstance(stream, GPUArray) else (stream, None)
+    launch(kernel, target(words), words.size, firstBlock, key, number, pointer, threadCount())
