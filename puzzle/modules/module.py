@@ -85,7 +85,6 @@ class Module(Rebuildable):
     _runsUsersCode: ClassVar[bool] = False  # Ours, but its passes are functions that it was given.
     _rereadsInput: ClassVar[bool] = True  # Backward goes by `inData`, whatever a subclass gave to `updateData`.
     _readsOutput: ClassVar[bool] = False  # Backward then checks that nothing has written to it.
-    _unreadByBackward: ClassVar[tuple[str, ...]] = ()  # What a handler may free right after forward.
     _freshGradients: ClassVar[Mapping[str, str]] = {}  # For a variable, the attribute that shows its latest gradient.
     _trainsVariables = True
     _dependsOnMode: ClassVar[bool] = False  # Its output differs between train and eval mode.

@@ -180,9 +180,9 @@ def calledWhole(module: Module, data: Any, trace: Trace) -> Any:
         results = tuple(array.slot for array in arraysIn(outputs))
         trace.tape.add(Record(None, call.operands, results, [module], call))
         trace.leavesGradients |= call.isForeign or not module.train
-    call.free(module._unreadByBackward if trace.forBackward else module._transients)
-    if trace.forBackward:
         call.states = [(inner, dict(vars(inner))) for _, inner in module._walk()]
+    else:
+        call.free()
     return outputs
 
 
@@ -233,11 +233,11 @@ class WholeCall:
             got = f"a list of {len(result)}" if isinstance(result, list | tuple) else "one array"
             raise ModuleError(f"{module}: expected a list of {len(self.operands)} gradients, got {got}")
         pin(found)
-        self.free(module._transients)
+        self.free()
         return found
 
-    def free(self, names: tuple[str, ...]) -> None:
-        for name in names if self._frees else ():
+    def free(self) -> None:
+        for name in self.module._transients if self._frees else ():
             vars(self.module).pop(name, None)
 
 
