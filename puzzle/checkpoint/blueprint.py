@@ -1,7 +1,5 @@
 """A net's structure as JSON: PuzzleLib's blueprint, and the details that it leaves out."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -64,11 +62,12 @@ def detailsOf(
 
 def _changedOptions(module: Saved, paths: Mapping[int, Path]) -> dict[str, Any]:
     """A constructor of the user's own need not take them, or may be the one that makes the module."""
-    options = {name: encode(getattr(module, name, None), paths, exact=True) for name in module._changedOptions}
-    for name in [name for name, value in options.items() if '"$missing"' in json.dumps(value)]:
-        del options[name]
-        if not module._builtIn:  # Ours have it among their arguments, so `puzzle.load` will say so.
-            warnOnce(
-                module, f"saving {name}", f"a checkpoint cannot hold its new {name}; assign it again after loading"
-            )
+    options = {}
+    for name in module._changedOptions:
+        value = encode(getattr(module, name, None), paths, exact=True)
+        if '"$missing"' not in json.dumps(value):
+            options[name] = value
+        elif not module._builtIn:  # Ours have it among their arguments, so `puzzle.load` will say so.
+            fault = f"a checkpoint cannot hold its new {name}; assign it again after loading"
+            warnOnce(module, f"saving {name}", fault)
     return options

@@ -7,8 +7,7 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -30,19 +29,6 @@ VERSION_KEY = "formatVersion"
 SPARE_BYTES = 8 << 20
 SAFETENSORS = ".safetensors"
 HDF_FAILURES = (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError)
-
-
-@dataclass
-class Contents:
-    """What is about to be written. It is gathered first, so that a fault in it leaves the target alone."""
-
-    datasets: dict[str, tuple[np.ndarray, str | None]] = field(default_factory=dict)
-    groups: list[str] = field(default_factory=list)
-
-    def add(self, key: str, value: Any, compress: str | None = None) -> None:
-        if (place := normalized(key)) in self.datasets:
-            raise CheckpointError(f"two things would have the key {key!r}")
-        self.datasets[place] = _storable(key, value), compress
 
 
 def normalized(key: str) -> str:
@@ -97,14 +83,21 @@ def newFile(image: io.BytesIO) -> h5py.File:
     return h5py.File(image, "w", libver=("v110", "v110"))
 
 
-def write(target: Any, contents: Contents) -> bytes | None:
-    """Add to an open file, replace a path, or with None return the bytes of a new file."""
+def write(
+    target: Any, items: Iterable[tuple[str, Any]], groups: Sequence[str] = (), compress: str | None = None
+) -> bytes | None:
+    """Add the keys and values to an open file, replace a path, or with None return the bytes of a new file."""
+    arrays: dict[str, np.ndarray] = {}  # Gathered first, so that a fault in one leaves the target alone.
+    for key, value in items:
+        if normalized(key) in arrays:
+            raise CheckpointError(f"two things would have the key {key!r}")
+        arrays[normalized(key)] = _storable(key, value)
     if isOpenFile(target):
         if VERSION_KEY in target:
             Reader(target)  # Refuses a newer format.
-        if taken := [key for key in contents.datasets if key in target]:
+        if taken := [key for key in arrays if key in target]:
             raise CheckpointError(f"it already has {taken[0]!r}")
-        _fill(target, contents)
+        _fill(target, arrays, groups, compress)
         return None
     if not (target is None or isinstance(target, str | os.PathLike)):
         raise CheckpointError(f"expected a path, an open h5py file or None, got {type(target).__name__}")
@@ -114,7 +107,7 @@ def write(target: Any, contents: Contents) -> bytes | None:
     # Built in memory, because HDF5 does not recover from a write that fails.
     image = io.BytesIO()
     with newFile(image) as file:
-        _fill(file, contents)
+        _fill(file, arrays, groups, compress)
     if target is None:
         return image.getvalue()
     writeAtomically(Path(target), image.getbuffer())
@@ -162,14 +155,19 @@ class Reader:
         return [key.removesuffix(".states") for key in self.keys if key.endswith(".states")]
 
     def form(self, key: str) -> tuple[Shape, np.dtype]:
-        if normalized(key) not in self._forms:
-            self._dataset(key)
-        return self._forms[normalized(key)]
+        """A dataset is screened when it is first asked for."""
+        place = normalized(key)
+        if not self.keys.get(place):
+            raise CheckpointError(f"it has no dataset {key!r}")
+        if place not in self._forms:
+            screen(dataset := self._file[place], key, self._allowance)
+            self._forms[place] = dataset.shape, dataset.dtype
+        return self._forms[place]
 
     def array(self, key: str) -> np.ndarray:
         """Numbers as they are; text as Python strings, or as one NumPy string if it has no dimensions."""
-        dataset = self._dataset(key)
-        if dataset.dtype.kind != "O":
+        (_, dtype), dataset = self.form(key), self._file[normalized(key)]
+        if dtype.kind != "O":
             return readNumbers(dataset, key)
         checkText(dataset, key, texts := readText(dataset, key, self._allowance, self.size))
         return texts
@@ -180,9 +178,7 @@ class Reader:
         if storedShape != shape:
             raise CheckpointError(f"{what} has shape {shape} here, but {storedShape} in the file")
         if not np.can_cast(storedType, dtype):
-            cure = (
-                f"; load into a net in calcMode(np.{storedType.name})" if storedType.kind == dtype.kind == "f" else ""
-            )
+            cure = f"; load into a net in calcMode(np.{storedType.name})" * (storedType.kind == dtype.kind == "f")
             raise CheckpointError(f"{what} is {dtype} here, which cannot hold the file's {storedType}{cure}")
         return self.array(key)
 
@@ -206,15 +202,6 @@ class Reader:
         if not isinstance(tree, kind):
             raise error(f"its {key} is damaged, as it is not a JSON {'object' if kind is dict else 'array'}")
         return tree
-
-    def _dataset(self, key: str) -> h5py.Dataset:
-        if not self.keys.get(place := normalized(key)):
-            raise CheckpointError(f"it has no dataset {key!r}")
-        dataset = self._file[place]
-        if place not in self._forms:
-            screen(dataset, key, self._allowance)
-            self._forms[place] = dataset.shape, dataset.dtype
-        return dataset
 
 
 def openRegular(path: Path) -> BinaryIO:
@@ -260,11 +247,11 @@ def _storable(key: str, value: Any) -> np.ndarray:
     raise CheckpointError(f"{key!r} must be numbers, or text without null characters, got {value!r:.80}")
 
 
-def _fill(file: h5py.Group, contents: Contents) -> None:
-    for group in contents.groups:
+def _fill(file: h5py.Group, arrays: dict[str, np.ndarray], groups: Sequence[str], compress: str | None) -> None:
+    for group in groups:
         file.require_group(normalized(group))
     whole = file.file
-    for key, (array, compress) in contents.datasets.items():
+    for key, array in arrays.items():
         if whole.driver == "fileobj":  # HDF5 crashes if a stream in memory cannot grow, so a shortage must show first.
             np.empty(array.nbytes + (whole.id.get_filesize() + array.nbytes) // 8 + SPARE_BYTES, np.uint8)
         store(file, key, array, compress)

@@ -1,7 +1,5 @@
 """Building a net from its blueprint, and filling it from the rest of the file."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import json
@@ -40,19 +38,23 @@ def load(source: Any, name: str | None = None, assumeUniqueNames: bool = False) 
             raise BlueprintError(f"its blueprint is of the net {root!r}, not of {name!r}{OTHER_WAY}")
         if not isinstance(details.get("root", ""), str):
             raise BlueprintError(f"the name of its net must be text, got {root!r:.80}")
+        builder = Builder(blueprint, details)
         with weightsAboutToBeLoaded(), weightsWithin(Allowance.ofFile(file.size, "weights")):
-            builder = Builder(blueprint, details)
             net = builder.build()
-
         if root and net.name is None:
             net._rename(root)  # Named after it was built, as a child is; its load() must find these keys too.
         stored = file.namesByOwner("links")
-        choices = [(unique, entriesOf(net, root, unique)) for unique in (assumeUniqueNames, not assumeUniqueNames)]
-        unique, entries = max(choices, key=lambda choice: _fit(choice[1], file, stored))
+
+        def agreement(uniqueNames: bool) -> tuple[int, int]:
+            """Of one way of naming the modules with the file's keys."""
+            entries = entriesOf(net, root, uniqueNames)
+            return -len(missingKeys(entries, file)), len(stored.keys() & {entry.key for entry in entries})
+
+        unique = max(assumeUniqueNames, not assumeUniqueNames, key=agreement)
         paths, known = pathsIn(net), dict[str, Variable]()
         with _wellFormed():
-            for entry in entries:
-                own = builder.detailsAt(paths[id(entry.module)])
+            for entry in entriesOf(net, root, unique):
+                _, own = builder.savedAt(paths[id(entry.module)])
                 names = own.get("variables", ()) if details else stored.get(entry.key, ())
                 _supplyState(entry, file, own, [*names], known)
                 for attr, (path, other) in own.get("sharedAttrs", {}).items():
@@ -83,28 +85,25 @@ class Builder:
             for path, module in list(self._modules.items()):
                 self._assignOptions(module, path)
             for path in sorted(self._selfMade):
-                assigned = set(map(self._modules[path]._parameterFor, self._modules[path]._changedOptions))
-                if not _agrees(describeAlone(self._modules[path], paths), self._blueprintAt(path), assigned):
+                module, (blueprint, _) = self._modules[path], self.savedAt(path)
+                assigned = set(map(module._parameterFor, module._changedOptions))
+                if not _agrees(describeAlone(module, paths), blueprint, assigned):
                     raise BlueprintError(f"{_shown(path)} is not as a constructor makes it{OTHER_WAY}")
         return net
 
-    def detailsAt(self, path: Path) -> Tree:
-        details = self._details
+    def savedAt(self, path: Path) -> tuple[Tree, Tree]:
+        """A module's blueprint and details."""
+        blueprint, details = self._blueprint, self._details
         for name in path:
-            details = details.get("modules", {}).get(name, {})
-        return details
+            blueprint, details = blueprint["modules"][name], details.get("modules", {}).get(name, {})
+        return blueprint, details
 
     def _assignOptions(self, module: Any, path: Path) -> None:
-        for name, value in self.detailsAt(path).get("options", {}).items():
+        _, details = self.savedAt(path)
+        for name, value in details.get("options", {}).items():
             if not module._isOption(name):
                 raise BlueprintError(f"{_shown(path)} was saved with an option {name!r:.80} that it lacks{OTHER_WAY}")
             setattr(module, name, decode(value, self.moduleAt))
-
-    def _blueprintAt(self, path: Path) -> Tree:
-        blueprint = self._blueprint
-        for name in path:
-            blueprint = blueprint["modules"][name]
-        return blueprint
 
     def moduleAt(self, path: Path) -> Any:
         if path not in self._modules:
@@ -118,7 +117,7 @@ class Builder:
         return self._modules[path]
 
     def _construct(self, path: Path) -> Any:
-        blueprint, details = self._blueprintAt(path), self.detailsAt(path)
+        blueprint, details = self.savedAt(path)
         cls = classNamed(blueprint["classname"], details.get("origin"))
         label, arguments = f"{_shown(path)} ({blueprint['classname']})", {}
         if blueprint["scheme"] is None:
@@ -145,7 +144,7 @@ class Builder:
 
     def _complete(self, module: Any, path: Path) -> None:
         """Give a container the children that its constructor did not, and each module its precision."""
-        blueprint, details = self._blueprintAt(path), self.detailsAt(path)
+        blueprint, details = self.savedAt(path)
         self._modules[path] = module
         made, saved = dict(module._children() or {}), blueprint.get("modules", {})
         if made.keys() - saved.keys():
@@ -200,11 +199,8 @@ def _supplyState(entry: Entry, file: hdf.Reader, details: Tree, names: list[str]
     """Make what the constructor did not: variables and attributes that were set later, and the ties."""
     module = entry.module
     for name in sorted({*names, *details.get("attrs", {})} - module.vars.keys() - module.attrs.keys()):
-        if (
-            name.startswith("__")
-            or name in Saved.__annotations__
-            or inspect.isroutine(getattr(type(module), name, None))
-        ):
+        isMethod = inspect.isroutine(getattr(type(module), name, None))
+        if isMethod or name.startswith("__") or name in Saved.__annotations__:
             raise BlueprintError(f"{entry.key}.{name} would replace a part of the module itself{OTHER_WAY}")
 
     for name in names:
@@ -214,10 +210,8 @@ def _supplyState(entry: Entry, file: hdf.Reader, details: Tree, names: list[str]
             shape, dtype = details.get("variables", {}).get(name, built)
             if tuple(shape) != file.form(key)[0]:
                 raise CheckpointError(f"{entry.key}.{name} should have shape {tuple(shape)}, not {file.form(key)[0]}")
-            if current is None or built != (tuple(shape), dtype) or current in known.values():
-                known[key] = Variable(zeros(shape, dtypeNamed(str(dtype))))
-            else:
-                known[key] = current
+            fits = current is not None and built == (tuple(shape), dtype) and current not in known.values()
+            known[key] = module.vars[name] if fits else Variable(zeros(shape, dtypeNamed(str(dtype))))
         if known[key] is not current:
             module.setVar(name, known[key])
 
@@ -228,11 +222,6 @@ def _supplyState(entry: Entry, file: hdf.Reader, details: Tree, names: list[str]
             module.setAttr(name, to_gpu(file.array(key)))
         elif place != "device" and (form or name not in module.attrs):
             module.setAttr(name, hdf.inFormOf(None, file.array(key)))
-
-
-def _fit(entries: list[Entry], file: hdf.Reader, stored: Mapping[str, list[str]]) -> tuple[int, int]:
-    """How well one way of naming modules agrees with the file's keys."""
-    return -len(missingKeys(entries, file)), len(stored.keys() & {entry.key for entry in entries})
 
 
 def _shown(path: Path) -> str:

@@ -1,7 +1,5 @@
 """A net's variables and attributes, to and from a file's datasets."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -30,17 +28,13 @@ class Entry(NamedTuple):
 
 
 def entriesOf(net: Saved, name: str | None, uniqueNames: bool) -> list[Entry]:
-    root = rootName(net, name)
+    root = str((net.name or "") if name is None else name)
     entries = []
     for inner, module in net._walk():
         path = f"{root}.{inner}" if inner else root
         short = f"{path.partition('.')[0]}.{path.rpartition('.')[2]}"
         entries.append(Entry(module, path, short if uniqueNames and path else path))
     return entries
-
-
-def rootName(net: Saved, name: str | None) -> str:
-    return str((net.name or "") if name is None else name)
 
 
 def saveNet(
@@ -57,29 +51,23 @@ def saveNet(
         if compress not in ("gzip", "lzf", None):
             raise CheckpointError(f"compress must be 'gzip', 'lzf' or None, got {compress!r}")
         existing = target if hdf.isOpenFile(target) else {}
-        contents, fresh = hdf.Contents(groups=["params", "links"]), dict[Variable, int]()
-        first = len(existing.get("params", ()))
+        entries = _distinct(entriesOf(net, name, uniqueNames))
+        variables = dict.fromkeys(var for entry in entries for var in entry.module.vars.values() if var not in numbers)
+        fresh = {var: number for number, var in enumerate(variables, len(existing.get("params", ())))}
 
-        for module, path, key in _distinct(entriesOf(net, name, uniqueNames)):
-            for varName, var in module.vars.items():
-                if var not in numbers and var not in fresh:
-                    fresh[var] = first + len(fresh)
-                    contents.add(f"params/{fresh[var]}", var.data, compress)
-                contents.add(f"links/{key}.{varName}", np.int64(numbers[var] if var in numbers else fresh[var]))
-            for counter, count in module._savedCounters().items():
-                contents.add(f"counters/{key}.{counter}", np.int64(count))
+        items: list[tuple[str, Any]] = [(f"params/{number}", var.data) for var, number in fresh.items()]
+        links = {**numbers, **fresh}
+        for module, path, key in entries:
+            items += [(f"links/{key}.{own}", np.int64(links[var])) for own, var in module.vars.items()]
+            items += [(f"counters/{key}.{own}", np.int64(count)) for own, count in module._savedCounters().items()]
             if module._trainedColumns.names:
-                contents.add(f"columns/{path}.names", json.dumps(module._trainedColumns.names))
-            isContainer = module._children() is not None
-            contents.groups += [f"attrs.{path}"] * isContainer
-            for attrName, attr in module.attrs.items():
-                place = f"attrs.{path}/{attrName}" if isContainer else f"attrs/{key}.{attrName}"
-                contents.add(place, attr, None if isContainer else compress)
-
+                items.append((f"columns/{path}.names", json.dumps(module._trainedColumns.names)))
+            prefix = f"attrs/{key}." if module._children() is None else f"attrs.{path}/"
+            items += [(prefix + own, attr) for own, attr in module.attrs.items()]
         if withBlueprint and "blueprint" not in existing:
-            contents.add("blueprint", json.dumps(describe(net), indent=4, sort_keys=True))
-            contents.add("details", json.dumps({"root": rootName(net, name), **detailsOf(net, pathsIn(net), {})}))
-        image = hdf.write(target, contents)
+            items.append(("blueprint", json.dumps(describe(net), indent=4, sort_keys=True)))
+            items.append(("details", json.dumps({"root": entries[0].path, **detailsOf(net, pathsIn(net), {})})))
+        image = hdf.write(target, items, ["params", "links", *_containerGroups(entries)], compress)
     numbers.update(fresh)
     return image
 
@@ -93,7 +81,7 @@ def loadState(net: Saved, file: hdf.Reader, done: dict[Variable, bool], name: st
         raise CheckpointError("it holds an optimizer's state, and no net")
 
     firsts: dict[Variable, tuple[str, str]] = {}
-    groups = {hdf.normalized(f"attrs.{entry.path}") for entry in entries if entry.module._children() is not None}
+    groups = set(_containerGroups(entries))
     changes: list[Change] = []
     for entry in entries:
         changes += _variableChanges(entry, file, firsts, done)
@@ -110,6 +98,10 @@ def missingKeys(entries: list[Entry], file: hdf.Reader) -> list[str]:
 
 def parameterKey(file: hdf.Reader, entry: Entry, name: str) -> str:
     return f"params/{file.integer(f'links/{entry.key}.{name}')}"
+
+
+def _containerGroups(entries: list[Entry]) -> list[str]:
+    return [hdf.normalized(f"attrs.{entry.path}") for entry in entries if entry.module._children() is not None]
 
 
 def _requiredKeys(entry: Entry) -> list[str]:

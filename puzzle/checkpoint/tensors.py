@@ -25,9 +25,8 @@ def saveSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:
     The keys are dotted paths, as `getVar` takes them. A tied variable is stored under its first.
     """
     tensors = {key: array.get() for key, array in _arraysOf(net).items()}
-    tensors |= {
-        key: np.array(module._savedCounters()[name], np.int64) for key, (module, name) in _countersOf(net).items()
-    }
+    for key, (module, name) in _countersOf(net).items():
+        tensors[key] = np.array(module._savedCounters()[name], np.int64)
     content = importExtra("safetensors.numpy", "saveSafetensors").save(tensors)
     with explaining(net, "save", path):
         writeAtomically(Path(path), content)
@@ -78,7 +77,10 @@ def fill(net: Saved, tensors: Mapping[str, np.ndarray], failure: str) -> None:
     for key, array in arrays.items():
         array.set(tensors[key])
     for key, (module, name) in counters.items():
-        module._restoreCounters({name: int(tensors[key])}) if key in tensors else module._guessCounters()
+        if key in tensors:
+            module._restoreCounters({name: int(tensors[key])})
+        else:
+            module._guessCounters()
 
 
 def listed(keys: list[str]) -> str:
@@ -97,7 +99,7 @@ def _arraysOf(net: Saved) -> dict[str, GPUArray]:
     return arrays
 
 
-def _countersOf(net: Saved) -> dict[str, tuple[Any, str]]:
+def _countersOf(net: Saved) -> dict[str, tuple[Saved, str]]:
     return {_keyOf(path, name): (module, name) for path, module in net._walk() for name in module._counters}
 
 

@@ -1,7 +1,5 @@
 """Constructor arguments as JSON. What JSON lacks becomes an object with one key that starts with `$`."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Callable, Mapping
@@ -97,11 +95,6 @@ def dtypeNamed(name: Any) -> np.dtype:
     return NUMBER_TYPES[name]
 
 
-@np.errstate(all="raise", under="ignore")
-def _arrayOf(numbers: list[Any], dtype: np.dtype) -> np.ndarray:
-    return np.array(numbers, dtype)
-
-
 def decode(value: Any, moduleAt: Callable[[Path], Any]) -> Any:
     if isinstance(value, list):
         return [decode(item, moduleAt) for item in value]
@@ -118,7 +111,9 @@ def decode(value: Any, moduleAt: Callable[[Path], Any]) -> Any:
         case "$slice", list(bounds):
             return slice(*decode(bounds, moduleAt))
         case "$array" | "$deviceArray" as tag, [str(dtype), list(shape), list(numbers)]:
-            array = to_gpu(_arrayOf(numbers, dtypeNamed(dtype)).reshape(shape))
+            with np.errstate(all="raise", under="ignore"):
+                values = np.array(numbers, dtypeNamed(dtype))
+            array = to_gpu(values.reshape(shape))
             return array.get() if tag == "$array" else array
         case "$ellipsis", _:
             return ...

@@ -145,7 +145,7 @@ class Optimizer(Configurable):
         """Write the hyperparameters, the step count and the states: to a path, into an open h5py file, or as bytes."""
         self._matched()
         with files.explaining(self, "save", hdf):
-            return files.write(hdf, storage.contentsOf(self.getAttrDict(), self._states, name or ""))
+            return storage.save(hdf, self.getAttrDict(), self._states, name or "")
 
     def load(self, hdf: Any, name: str | None = None) -> None:
         """Restore all that `save` wrote, or nothing. Call `setupOn` first; hooks and the schedule are yours to set."""
@@ -154,9 +154,7 @@ class Optimizer(Configurable):
             values = storage.readAttrs(file, self.getAttrDict(), name or "")
             if not (file.version or self._ownsLearnRate):
                 del values["learnRate"]
-            missed = storage.readMissed(file, self._states, name or "")
             storage.loadStates(file, self._states, name or "")
-        self._states.missed = missed
         for attr, value in values.items():
             setattr(self, attr, value)
 

@@ -1,7 +1,5 @@
 """Pairing a net's variables with an optimizer's states, however the net is edited."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -6,26 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.checkpoint.hdf import Contents, Reader, inFormOf
+from puzzle.checkpoint.hdf import Reader, inFormOf, write
 from puzzle.core.array import GPUArray
 from puzzle.errors import CheckpointError
 from puzzle.optimizers.states import GlobalStates, LocalStates, State, trainableByType
 
-Change = tuple[State, str, np.ndarray]
-
 PADDED_BYTES = 16  # PuzzleLib's GPU back ends start each variable of a flat state at a multiple of this.
 
 
-def contentsOf(attrs: dict[str, Any], states: LocalStates, name: str) -> Contents:
-    contents = Contents(groups=[f"{name}.attrs", f"{name}.states"])
-    for key, value in attrs.items():
-        contents.add(f"{name}.attrs/{key}", value)
+def save(target: Any, attrs: dict[str, Any], states: LocalStates, name: str) -> bytes | None:
+    items = [(f"{name}.attrs/{key}", value) for key, value in attrs.items()]
     for owner, state in states.public.items():
-        for key, value in state.items():
-            contents.add(f"{name}.states/{owner}.{key}", value)
-    for path, count in states.missed.items():
-        contents.add(f"{name}.missed/{path}", np.int64(count))
-    return contents
+        items += [(f"{name}.states/{owner}.{key}", value) for key, value in state.items()]
+    items += [(f"{name}.missed/{path}", np.int64(count)) for path, count in states.missed.items()]
+    return write(target, items, groups=[f"{name}.attrs", f"{name}.states"])
 
 
 def readAttrs(file: Reader, current: dict[str, Any], name: str) -> dict[str, Any]:
@@ -43,54 +37,51 @@ def readAttrs(file: Reader, current: dict[str, Any], name: str) -> dict[str, Any
     return values | {"t": file.integer(f"{name}.attrs/t")}
 
 
-def readMissed(file: Reader, states: LocalStates, name: str) -> dict[str, int]:
-    return {path: file.integer(key) for path in states.variables if (key := f"{name}.missed/{path}") in file}
-
-
 def loadStates(file: Reader, states: LocalStates, name: str) -> None:
     """Either way of keeping states loads into either. Everything is read and checked before anything is set."""
-    group = f"{name}.states"
-    stored, changes = file.namesByOwner(group), list[Change]()
-    for dtype, variables in trainableByType(states.variables).items():
-        # PuzzleLib's CPU back ends write the type as Python prints it.
-        flat = next((owner for owner in (dtype.name, str(dtype.type)) if owner in stored), None)
-        shared = states.packs[dtype].state if isinstance(states, GlobalStates) else {}
-        own = {path: states.byPath[path] for path in variables}
-        for path, state in own.items():
-            if extra := [key for key in stored.get(flat or path, ()) if key not in state and key not in shared]:
-                raise CheckpointError(f"it has a state {extra[0]!r} for {path!r}, which setupState does not make")
-        if flat is None:
-            changes += [_read(file, state, key, f"{group}/{path}") for path, state in own.items() for key in state]
-        else:
-            changes += _flatChanges(file, f"{group}/{flat}", [*own.values()], dtype)
-        whole = [key for key in shared if key not in own[min(own)]]  # Kept once, rather than for each element.
-        changes += [_read(file, shared, key, f"{group}/{flat or dtype.name}") for key in whole]
-
+    missed = {path: file.integer(key) for path in states.variables if (key := f"{name}.missed/{path}") in file}
+    changes = list(_storedValues(file, states, f"{name}.states"))
     for state, key, values in changes:
         if isinstance(state[key], GPUArray | np.ndarray):
             state[key][...] = values  # In place, since it may be a view of a flat state.
         else:
             state[key] = inFormOf(state[key], values)
+    states.missed = missed
 
 
-def _flatChanges(file: Reader, owner: str, own: list[State], dtype: np.dtype) -> Iterator[Change]:
-    for key in dict.fromkeys(key for state in own for key in state):
-        holders = [state for state in own if key in state]
-        if f"{owner}.{key}" in file and file.form(f"{owner}.{key}")[0] and hasattr(holders[0][key], "shape"):
-            parts = _cut(file, f"{owner}.{key}", [state[key] for state in holders], dtype)
-            yield from ((state, key, part) for state, part in zip(holders, parts, strict=True))
-        else:
-            yield from (_read(file, state, key, owner) for state in holders)
+def _storedValues(file: Reader, states: LocalStates, group: str) -> Iterator[tuple[State, str, np.ndarray]]:
+    stored = file.namesByOwner(group)
+    for dtype, paths in trainableByType(states.variables).items():
+        # PuzzleLib's CPU back ends write the type as Python prints it.
+        flat = next((owner for owner in (dtype.name, str(dtype.type)) if owner in stored), None)
+        shared = states.packs[dtype].state if isinstance(states, GlobalStates) else {}
+        holders: dict[str, dict[str, State]] = {}  # For each key, the variables' states that have it.
+        for path in paths:
+            state = states.byPath[path]
+            if extra := [key for key in stored.get(flat or path, ()) if key not in state and key not in shared]:
+                raise CheckpointError(f"it has a state {extra[0]!r} for {path!r}, which setupState does not make")
+            for key in state:
+                holders.setdefault(key, {})[path] = state
+
+        for key, own in holders.items():
+            current, whole = [state[key] for state in own.values()], f"{group}/{flat}.{key}"
+            if flat and whole in file and file.form(whole)[0] and hasattr(current[0], "shape"):
+                values = _cut(file, whole, current, dtype)
+            else:
+                values = [_read(file, f"{group}/{flat or path}.{key}", state[key]) for path, state in own.items()]
+            yield from zip(own.values(), itertools.repeat(key), values)
+        for key in shared:
+            if key not in holders:  # It is kept once, rather than for each element.
+                yield shared, key, _read(file, f"{group}/{flat or dtype.name}.{key}", shared[key])
 
 
-def _read(file: Reader, state: State, key: str, owner: str) -> Change:
-    current, place = state[key], f"{owner}.{key}"
-    shown = place.partition(".states/")[2]
-    if place not in file:
+def _read(file: Reader, key: str, current: Any) -> np.ndarray:
+    shown = key.partition(".states/")[2]
+    if key not in file:
         raise CheckpointError(f"it has no state {shown!r}, so it is of another net or optimizer")
     if isinstance(current, GPUArray | np.ndarray):
-        return state, key, file.fitting(place, current.shape, current.dtype, f"the state {shown}")
-    return state, key, file.array(place)
+        return file.fitting(key, current.shape, current.dtype, f"the state {shown}")
+    return file.array(key)
 
 
 def _cut(file: Reader, key: str, arrays: list[GPUArray], dtype: np.dtype) -> list[np.ndarray]:

@@ -41,7 +41,8 @@ def settle(trainer: Any, given: Choices, stored: Choices | None, isSameProcess: 
     wanted = {key: value for key, value in latest.items() if key in given} | changed
     for key, holder, name in _places(trainer):
         if key in wanted and restored.get(key) != wanted[key]:
-            object.__setattr__(holder, name, wanted[key]) if name == "frozen" else setattr(holder, name, wanted[key])
+            assign = object.__setattr__ if name == "frozen" else setattr  # Or a module would freeze all that it holds.
+            assign(holder, name, wanted[key])
     return given | {key: value for key, value in opening.items() if key in given} | changed
 
 
@@ -55,8 +56,7 @@ def checked(stored: Choices) -> Choices:
 def _places(trainer: Any) -> Iterator[tuple[str, Any, str]]:
     """A name for each setting, the object that has it, and the attribute."""
     optimizer, net = trainer.optimizer, trainer.module
-    for name in optimizer.getAttrDict().keys() - {"t"}:
-        yield f"the optimizer's {name}", optimizer, name
+    yield from ((f"the optimizer's {name}", optimizer, name) for name in optimizer.getAttrDict() if name != "t")
     for path, module in net._walk():  # Options come before variables, whose rates some of them set.
         for name in ["frozen", *filter(module._isOption, list(vars(module)))]:
             yield f"{name} of the module {path!r}", module, name

@@ -37,26 +37,19 @@ KNOWN_GOALS = {"loss": False, "accuracy": True}  # Whether higher is better.
 class Fitting:
     """Each step checks its arguments, and nothing changes until `run` has checked its own."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        data: Any,
-        labels: Any,
-        epochs: int,
-        validation: Any,
-        metrics: Any,
-        accumulate: int,
-        stopOnNaN: bool,
-        random: bool,
-    ) -> None:
-        self._trainer, self._given, self._stopOnNaN, self._random = trainer, (data, labels), stopOnNaN, bool(random)
+    _file: RunFile | None = None
+
+    def __init__(self, trainer: Trainer, data: Any, labels: Any, epochs: int, accumulate: int, random: bool) -> None:
+        self._trainer, self._given, self._random = trainer, (data, labels), bool(random)
         self._epochs, self._accumulate = _count("epochs", epochs), _count("accumulate", accumulate)
-        self._metrics = metricsFrom(OWNER, trainer.cost, metrics)
         self._data = streams.labelled(OWNER, data, labels, trainer._pairOf)
         self._isSeekable = not isinstance(self._data, streams.Batches)  # An epoch can be taken up in its middle.
-        if samples.isLazy(data) and samples.isLazy(validation):
+
+    def measureBy(self, metrics: Any, validation: Any, stopOnNaN: bool) -> None:
+        self._metrics, self._stopOnNaN = metricsFrom(OWNER, self._trainer.cost, metrics), stopOnNaN
+        if samples.isLazy(data := self._given[0]) and samples.isLazy(validation):
             _compareFolders(data, validation)
-        self._assessor = None if validation is None else Assessor(trainer, self._metrics, validation, stopOnNaN)
+        self._assessor = None if validation is None else Assessor(self._trainer, self._metrics, validation, stopOnNaN)
         self._validation = None if self._assessor is None else self._assessor.data
         for source in (self._data, self._validation):
             if isinstance(source, streams.Batches) and source.runsOnce and self._epochs > 1:
@@ -106,28 +99,28 @@ class Fitting:
         if self._assessor is not None:
             self._assessor.check()
         trainer._begin(*self._given)  # Its checks; and train mode, on which the number of batches depends.
-        self._batches = (
-            len(trainer._runs(next(arraysIn(self._data)).shape[0])) if self._isSeekable else self._data.count
-        )
+        count = next(arraysIn(self._data)).shape[0] if self._isSeekable else None
+        self._batches = self._data.count if count is None else len(trainer._runs(count))
         schedule = self._scheduleFrom(schedule)
         self._generators, self._interrupts = Generators(trainer.module, self._data), Interrupts()
-        self._file = None if self._checkpoint is None else self._runFile(self._checkpoint)
+        self._progress = Progress(trainer.optimizer.t)
 
         with contextlib.ExitStack() as stack:
             log = None if logDir is None or trainer.comm.rank else stack.enter_context(openLog(OWNER, logDir))
-            self._progress = Progress(trainer.optimizer.t)
-            if self._file is not None:
+            if self._checkpoint is not None:
+                goal = self._columns, self._monitor, self._higherIsBetter
+                fingerprint = Fingerprint(trainer, self._data, self._validation, self._random, *goal)
+                self._file = RunFile(self._checkpoint, trainer, self._generators, fingerprint)
                 stack.enter_context(self._interrupts.held())
                 self._progress = self._file.open(Means(trainer.cost, self._metrics))
-            history = self._history = trainer.history = self._progress.history
-            stack.enter_context(self._adjusted(schedule))
-            stack.enter_context(self._endingWithBest())
+            self._history = trainer.history = self._progress.history
+            stack.enter_context(self._inCharge(schedule))
             self._reviewResumed()
             steps, skipped = trainer.optimizer.t, trainer.skippedSteps
-            while self._goesOn():
+            while self._goesOn() and not trainer._isStopping:
                 isWhole = self._runEpoch(False if trainer.comm.rank else showsBar)
                 if log is not None:
-                    history._write(log, history.epochs)
+                    self._history._write(log, self._history.epochs)
                 self._judge()
                 for callback in callbacks:
                     callback(trainer)
@@ -135,23 +128,16 @@ class Fitting:
                 if isWhole and self._file is not None:
                     self._file.save(self._progress)
                     self._heed(self._agreedSignal())
-                if trainer._isStopping:
-                    break
 
         if 0 < trainer.optimizer.t - steps == trainer.skippedSteps - skipped:
             cure = "train for longer, as the loss scale is falling, or scale the targets down"
             warn(OWNER, f"no weight has changed, as each step's gradients overflowed float16's limit of 65504; {cure}")
         trainer.module.evalMode()
-        return history
+        return self._history
 
     def _goesOn(self) -> bool:
         history = self._history
         return history.epochs < self._epochs and history.epochs - (history.bestEpoch or 0) < self._patience
-
-    def _runFile(self, path: Path) -> RunFile:
-        goal = self._columns, self._monitor, self._higherIsBetter
-        fingerprint = Fingerprint(self._trainer, self._data, self._validation, self._random, *goal)
-        return RunFile(path, self._trainer, self._generators, fingerprint)
 
     def _reviewResumed(self) -> None:
         """Tell of what the program now asks for, and the run cannot give."""
@@ -166,7 +152,7 @@ class Fitting:
             what = "new settings" if progress.hasNewChoices else "batches, which cannot be compared with its own"
             self._tell(f"the run in {self._checkpoint} had finished, so no step is taken with these {what}")
 
-    def _scheduleFrom(self, schedule: Any) -> Any:
+    def _scheduleFrom(self, schedule: str | Callable[[int], float] | None) -> Callable[[int], float] | None:
         if schedule is None or callable(schedule):
             return schedule
         if schedule != "cosine":
@@ -178,31 +164,26 @@ class Fitting:
         return WarmUp(warm, then=CosineDecay(steps - warm))
 
     @contextlib.contextmanager
-    def _adjusted(self, schedule: Callable[[int], float] | None) -> Iterator[None]:
-        trainer, optimizer = self._trainer, self._trainer.optimizer
-        own, start = optimizer.schedule, self._progress.firstStep
+    def _inCharge(self, schedule: Callable[[int], float] | None) -> Iterator[None]:
+        """The trainer goes by this call's settings in the block, and the net leaves it with the best weights."""
+        trainer, optimizer, progress, history = self._trainer, self._trainer.optimizer, self._progress, self._history
+        own, start = optimizer.schedule, progress.firstStep
         try:
             trainer._batchesPerStep = self._accumulate
             if schedule is not None:
                 optimizer.schedule = lambda step: schedule(step - start)
             yield
+            if self._keepsBest and progress.best is not None and history.bestEpoch != history.epochs:
+                trainer.module.load(progress.best)
+        except (DivergenceError, KeyboardInterrupt) as error:
+            if self._keepsBest and progress.best is not None:
+                trainer.module.load(progress.best)
+                error.add_note(f"The net has the weights of its best epoch, number {history.bestEpoch}.")
+            raise
         finally:
             trainer._batchesPerStep, trainer._epochMonitor, trainer._isStopping, trainer._firstBatch = 1, None, False, 0
             if schedule is not None:
                 optimizer.schedule = own
-
-    @contextlib.contextmanager
-    def _endingWithBest(self) -> Iterator[None]:
-        net, progress, history = self._trainer.module, self._progress, self._history
-        try:
-            yield
-        except (DivergenceError, KeyboardInterrupt) as error:
-            if self._keepsBest and progress.best is not None:
-                net.load(progress.best)
-                error.add_note(f"The net has the weights of its best epoch, number {history.bestEpoch}.")
-            raise
-        if self._keepsBest and progress.best is not None and history.bestEpoch != history.epochs:
-            net.load(progress.best)
 
     def _runEpoch(self, showsBar: bool | None) -> bool:
         """Add its row to the history. False if `stop` has cut it short, so that it is not saved as done."""

@@ -51,13 +51,11 @@ class RunFile:
     def save(self, progress: Progress, position: Position | None = None) -> None:
         if self._trainer.comm.rank:
             return
-        image, contents = io.BytesIO(), hdf.Contents()
-        for key, value in self._entries(progress, position).items():
-            contents.add(f"run/{key}", value)
+        image = io.BytesIO()
         with hdf.newFile(image) as file:
             self._trainer.module.save(file, compress=None, isRoot=False)
             self._trainer.optimizer.save(file, OPTIMIZER)
-            hdf.write(file, contents)
+            hdf.write(file, [(f"run/{key}", value) for key, value in self._entries(progress, position).items()])
         with hdf.explaining(OWNER, "save", self._path):
             writeAtomically(self._path, image.getbuffer())
 

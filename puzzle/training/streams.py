@@ -25,8 +25,8 @@ def prefetched(items: Iterable[T]) -> Generator[T, None, None]:
     """The same items, with each next one made by another thread while the caller works on the last."""
     from concurrent.futures import ThreadPoolExecutor
 
-    iterator, context, end = iter(items), contextvars.copy_context(), object()
-    worker = ThreadPoolExecutor(1, "puzzle-prefetch")
+    iterator, context, worker = iter(items), contextvars.copy_context(), ThreadPoolExecutor(1, "puzzle-prefetch")
+    end: Any = object()
     try:
         coming = worker.submit(context.run, lambda: next(iterator, end))
         while (item := coming.result()) is not end:
@@ -114,8 +114,9 @@ def inWindows(
     size = max(1, WINDOW_BYTES // sampleBytes // (runs[0][1] - runs[0][0]))
     windows = [runs[start : start + size] for start in range(0, len(runs), size)]
     order = _scatteredPieces(data, count, sampleBytes) if random else np.arange(count)
-    for window in windows if random else ():
-        np.random.shuffle(order[window[0][0] : window[-1][1]])
+    if random:
+        for window in windows:
+            np.random.shuffle(order[window[0][0] : window[-1][1]])
     readers = samples.readersOf(data, training)
     windows = [rest for number, window in enumerate(windows) if (rest := window[max(0, skipped - number * size) :])]
 
@@ -135,8 +136,7 @@ def _scatteredPieces(data: Any, count: int, sampleBytes: int) -> np.ndarray:
     piece = chunk * math.ceil(PIECE_BYTES / sampleBytes / chunk)
     piece = max(1, min(piece, WINDOW_BYTES // FEWEST_PIECES // sampleBytes))
     rows = (piece * np.random.permutation(math.ceil(count / piece))[:, None] + np.arange(piece)).ravel()
-    inside: np.ndarray = rows[rows < count]
-    return inside
+    return rows[rows < count]
 
 
 class Buffer:

@@ -148,7 +148,8 @@ class Trainer(Handler):
         - `checkpointEvery`: also save after every so many steps. An iterable of batches is saved between epochs only.
         """
         with self._comm._together():
-            fitting = Fitting(self, data, labels, epochs, validation, metrics, accumulate, stopOnNaN, random)
+            fitting = Fitting(self, data, labels, epochs, accumulate, random)
+            fitting.measureBy(metrics, validation, stopOnNaN)
             fitting.judgeBy(monitor, higherIsBetter, patience, keepBest)
             fitting.keepIn(checkpoint, checkpointEvery)
             return fitting.run(schedule, callbacks, logDir, progress)
