@@ -16,7 +16,7 @@ from puzzle.errors import AutodiffError
 from puzzle.gpuarray import zeros
 from puzzle.ops.algebra import elementwise as each
 from puzzle.ops.algebra import functions
-from puzzle.ops.algebra.graph import ElementwiseEquality, Node, inOrder, leaf, number, widestFloat
+from puzzle.ops.algebra.graph import ElementwiseEquality, Node, constant, inOrder, leaf, number, widestFloat
 from puzzle.ops.algebra.program import Program, assign
 from puzzle.ops.algebra.reverse import gradients
 from puzzle.ops.algebra.structure import astype
@@ -204,9 +204,10 @@ class Autodiff:
             inside = set(inOrder([self.op_tree._node]))
             if any(node not in inside and not inside.isdisjoint(inOrder([node])) for node in made):
                 warnCaller(APART)
-        seed = None if self.next_error is None else astype(self.next_error._node, dtype=self.op_tree.dtype)
+        result = self.op_tree._node
+        seed = constant(1.0, result) if self.next_error is None else astype(self.next_error._node, dtype=result.dtype)
         with self.be.device:
-            return [OpTreeNode(node, self.be) for node in gradients([self.op_tree._node], [seed], sources)]
+            return [OpTreeNode(node, self.be) for node in gradients([result], [seed], sources)]
 
     def get_grad_tensor(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """A new tensor for each."""

@@ -16,7 +16,7 @@ from puzzle.core.devices import currentDevice
 from puzzle.core.nesting import isNest
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE, HALF
-from puzzle.ops.algebra.graph import Node, asFloat, inOrder, leaf, recorded
+from puzzle.ops.algebra.graph import Node, asFloat, constant, inOrder, leaf, recorded
 from puzzle.ops.algebra.structure import astype, identity
 from puzzle.ops.algebra.tape import Tape, dropsGradient
 
@@ -83,9 +83,9 @@ class GradientCall:
     def isConstant(self) -> bool:
         return not any(map(self._isOnTape, self._outputs))
 
-    def pullBack(self, seeds: Sequence[Node | None] | None = None) -> list[Any]:
+    def pullBack(self, seeds: Sequence[Node] = ()) -> list[Any]:
         """For each argument, the gradient of the sum of the results, each times its seed."""
-        seeds, sources = seeds or [None] * len(self._outputs), list(self._sources)
+        seeds, sources = seeds or [constant(1.0, y) for y in self._outputs], list(self._sources)
         with self._outputs[0].value.device if self._outputs else currentDevice():
             found = dict(zip(sources, self._tape.gradients(self._outputs, seeds, sources), strict=True))
             if instead := self._readFromElsewhere():
@@ -152,15 +152,14 @@ def _differentiated(func: Callable[..., Any], argnum: int | Sequence[int], keeps
             raise AutodiffError(f"argnum is {argnum!r}, but there are {len(args)} positional arguments")
         chosen = list(dict.fromkeys(position % len(args) for position in positions))
 
-        @functools.wraps(func)
+        @functools.wraps(func)  # For its name in an error.
         def ofChosen(*traced: Any) -> Any:
             given = dict(zip(chosen, traced, strict=True))
             return func(*(given.get(position, arg) for position, arg in enumerate(args)), **kwargs)
 
         arguments = [args[position] for position in chosen]
-        constants = {id(x) for key, x in (*enumerate(args), *kwargs.items()) if key not in chosen}
-        held = [x for argument in arguments if id(argument) not in constants for x in _leavesOf(argument)]
-        held = [x for x in held if id(x) not in constants and isinstance(x, Array | GPUArray | np.ndarray)]
+        constants = [x for key, x in (*enumerate(args), *kwargs.items()) if key not in chosen]
+        held = _arraysApartFrom(constants, arguments)
         call = GradientCall(ofChosen, arguments, keepsResult=keepsResult, followed=list(filter(_canBeFollowed, held)))
         found = dict(zip(chosen, call.pullBack(), strict=True))
 
@@ -173,6 +172,13 @@ def _differentiated(func: Callable[..., Any], argnum: int | Sequence[int], keeps
         return results[0] if len(results) == 1 else results, call.result
 
     return differentiated
+
+
+def _arraysApartFrom(constants: list[Any], arguments: list[Any]) -> list[Any]:
+    """Those in the arguments that the function is not also given as constants."""
+    ids = set(map(id, constants))
+    leaves = [x for argument in arguments if id(argument) not in ids for x in _leavesOf(argument)]
+    return [x for x in leaves if id(x) not in ids and isinstance(x, Array | GPUArray | np.ndarray)]
 
 
 def _canBeFollowed(array: Any) -> bool:

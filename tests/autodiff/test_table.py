@@ -14,7 +14,7 @@ from puzzle.gpuarray import to_gpu
 from puzzle.kernels.conv import convolutionOf
 from puzzle.kernels.window import Window
 from puzzle.ops.algebra import images
-from puzzle.ops.algebra.graph import TABLE, Node, leaf
+from puzzle.ops.algebra.graph import TABLE, Node, constant, leaf
 from puzzle.ops.algebra.program import Program
 from puzzle.ops.algebra.reverse import gradients
 from puzzle.ops.algebra.statistics import Statistics
@@ -215,7 +215,7 @@ def test_fused_kernels_and_their_gradients_agree_with_numpy(dtype, rng):
     def everything(nodes):
         arities = {name: getattr(TABLE[name].kernel, "nin", 3 if name == "where" else 1) for name in FUSABLE}
         result = sum(TABLE[name](*nodes[:arity]) * nodes[2] / 10 for name, arity in arities.items())
-        return [result, *gradients([result], [None], nodes)]
+        return [result, *gradients([result], [constant(1.0, result)], nodes)]
 
     expected = Program(everything([leaf(x.astype(numpy.float64), lazy=True) for x in points])).run()
     fused = Program(everything([leaf(x, lazy=True) for x in points])).run()

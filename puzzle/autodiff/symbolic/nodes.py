@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
@@ -98,14 +99,17 @@ def derived(name: str, build: Callable[..., Any], *operands: Any) -> Node:
 def gradients(output_node: Node, node_list: Iterable[Node]) -> list[Node]:
     """For each node, one for the gradient of the sum of `output_node`. An unrelated node's is zeros."""
     sources = list(node_list)
-    together = derived("gradients", lambda y, *xs: reverse.gradients([y], [None], xs), output_node, *sources)
-    return [
-        derived(f"gradient of {x.name}", lambda found, n=n: _apart(found[n]), together) for n, x in enumerate(sources)
-    ]
+    together = derived("gradients", _ofSum, output_node, *sources)
+    return [derived(f"gradient of {x.name}", functools.partial(_apart, n), together) for n, x in enumerate(sources)]
 
 
-def _apart(node: graph.Node) -> graph.Node:
+def _ofSum(output: graph.Node, *sources: graph.Node) -> list[graph.Node]:
+    return reverse.gradients([output], [graph.constant(1.0, output)], sources)
+
+
+def _apart(place: int, found: list[graph.Node]) -> graph.Node:
     """Equal gradients may be one node, or a constant, but a gradient may be asked of each."""
+    node = found[place]
     return structure.identity(node if node.lazy else graph.leaf(node.array(), lazy=True))
 
 

@@ -3,7 +3,7 @@
 from puzzle.core.array import GPUArray
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra.graph import Node, leaf
-from puzzle.ops.algebra.program import GradientPlaces, evaluated
+from puzzle.ops.algebra.program import evaluated
 from puzzle.ops.algebra.recipe import GIVEN, NUMBER, Recipe, lazyNodes
 from puzzle.ops.op import Op, Spec, Target
 
@@ -27,8 +27,7 @@ class Expression(Op):
 
     def backward(self, known: dict[int, Node], dy: GPUArray, *targets: Target | None) -> None:
         wanted = {n: target for n, target in enumerate(targets) if target and known[n].dtype.kind == "f"}
-        seed = len(self.recipe)
-        asked = GradientPlaces((seed - 1,), (seed,), tuple(wanted))
-        found = evaluated((*self.recipe, GIVEN), known | {seed: leaf(dy)}, asked)
+        result, seed = len(self.recipe) - 1, len(self.recipe)
+        found = evaluated((*self.recipe, GIVEN), known | {seed: leaf(dy)}, ((result,), (seed,), tuple(wanted)))
         for target, gradient in zip(wanted.values(), found, strict=True):
             target.put(gradient)

@@ -20,6 +20,8 @@ from puzzle.ops.algebra.statistics import Statistics
 from puzzle.ops.algebra.structure import astype, broadcastTo
 from puzzle.ops.schedule import spentAfter, stretchesOf
 
+GradientPlaces = tuple[tuple[int, ...], ...]  # Where the outputs, seeds and sources of `gradients` are in a recipe.
+
 _broadcast = repeatable(broadcastTo.kernel)
 
 
@@ -27,14 +29,6 @@ class Step(NamedTuple):
     node: Node
     inputs: Sequence[Node]
     stretch: Recipe | None  # For a fused stretch that ends in the node.
-
-
-class GradientPlaces(NamedTuple):
-    """Where the arguments of `gradients` are in a recipe."""
-
-    outputs: tuple[int, ...]
-    seeds: tuple[int | None, ...]
-    sources: tuple[int, ...]
 
 
 class Program:
@@ -75,11 +69,11 @@ def assign(out: GPUArray, node: Node) -> None:
         Program([broadcastTo(node, shape=out.shape)]).run(out=out)
 
 
-def evaluated(recipe: Recipe, known: Mapping[int, Node], asked: GradientPlaces | None = None) -> list[GPUArray]:
+def evaluated(recipe: Recipe, known: Mapping[int, Node], asked: GradientPlaces = ()) -> list[GPUArray]:
     """The last node, or some gradients. What is not `known`, by its place, is worked out within the fused loops."""
     forms = tuple([(place, x.shape, x.dtype, x.weak) for place, x in known.items()])
     program, feeds = _programOf(recipe, forms, asked, currentDevice())
-    return program.run({node: known[place].current() for place, node in feeds})
+    return program.run({node: known[place].current() for node, place in feeds.items()})
 
 
 def unaliased(arrays: list[GPUArray], others: Iterable[Any]) -> list[GPUArray]:
@@ -92,19 +86,14 @@ def unaliased(arrays: list[GPUArray], others: Iterable[Any]) -> list[GPUArray]:
 
 
 @functools.lru_cache(maxsize=512)
-def _programOf(
-    recipe: Recipe, forms: Forms, asked: GradientPlaces | None, device: Device
-) -> tuple[Program, list[tuple[int, Node]]]:
-    """And the nodes that it must be fed, with their places."""
+def _programOf(recipe: Recipe, forms: Forms, asked: GradientPlaces, device: Device) -> tuple[Program, dict[Node, int]]:
+    """And the places of the nodes that it must be fed."""
     nodes = lazyNodes(recipe, forms)
-    results = nodes[-1:]
-    if asked is not None:
-        seeds = [None if place is None else nodes[place] for place in asked.seeds]
-        results = gradients([nodes[n] for n in asked.outputs], seeds, [nodes[n] for n in asked.sources])
+    results = gradients(*[[nodes[n] for n in places] for places in asked]) if asked else nodes[-1:]
     for place, *_ in forms:
         nodes[place].op, nodes[place].inputs = None, ()
     program = Program(results)
-    return program, [(place, nodes[place]) for place, *_ in forms if nodes[place] in program.leaves]
+    return program, {nodes[place]: place for place, *_ in forms if nodes[place] in program.leaves}
 
 
 def _isFusable(node: Node) -> bool:

@@ -10,9 +10,9 @@ from puzzle.ops.algebra.structure import astype, reshape, sumOver
 
 
 def gradients(
-    outputs: Sequence[Node], seeds: Sequence[Node | None], sources: Sequence[Node], order: list[Node] | None = None
+    outputs: Sequence[Node], seeds: Sequence[Node], sources: Sequence[Node], order: list[Node] | None = None
 ) -> list[Node]:
-    """For each source, the gradient of the sum of output * seed over all outputs. A seed of None is ones.
+    """For each source, the gradient of the sum of output * seed over all outputs.
 
     A caller that knows the nodes between the sources and the outputs gives their `order`, and spares the walk.
     """
@@ -36,7 +36,7 @@ def gradients(
         return functools.reduce(operator.add, [share for share, _ in parts]) if parts[1:] else parts[0][0]
 
     for output, seed in zip(outputs, seeds, strict=True):
-        contribute(output, constant(1.0, output) if seed is None else seed)
+        contribute(output, seed)
     for node in reversed(order):
         wanted = [position for position, x in enumerate(node.inputs) if x in relevant]
         if node.op is not None and node in sums and node in relevant and wanted:

@@ -15,7 +15,7 @@ from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra.elementwise import FEWEST_FOR_A_KERNEL, Elementwise
 from puzzle.ops.algebra.graph import TABLE, Node, inOrder, leaf
-from puzzle.ops.algebra.program import GradientPlaces, evaluated, unaliased
+from puzzle.ops.algebra.program import evaluated, unaliased
 from puzzle.ops.algebra.recipe import GIVEN, Recipe, recipeOf
 from puzzle.ops.algebra.reverse import gradients
 from puzzle.ops.algebra.statistics import Statistics
@@ -84,14 +84,14 @@ class Tape:
         node.pending = 0
         node.value._storage.beforeChange = beforeWriting  # Other pending nodes may read it.
 
-    def gradients(self, outputs: Sequence[Node], seeds: Sequence[Node | None], sources: Sequence[Node]) -> list[Node]:
+    def gradients(self, outputs: Sequence[Node], seeds: Sequence[Node], sources: Sequence[Node]) -> list[Node]:
         """As `reverse.gradients`, each in memory of its own, and with a history only if an outer tape needs it."""
         history, ends = inOrder(outputs, lambda node: self in node.tapes), set(sources)
         if fused := _fusedGradients([node for node in history if node not in ends], outputs, seeds, sources):
             return list(map(leaf, fused))
         computePending(history)
         nodes = gradients(outputs, seeds, sources, history)
-        values = unaliased([node.array() for node in nodes], [seed.value for seed in seeds if seed is not None])
+        values = unaliased([node.array() for node in nodes], [seed.value for seed in seeds])
         return [node if node.isTraced else leaf(value) for node, value in zip(nodes, values, strict=True)]
 
 
@@ -154,20 +154,20 @@ def _placeholder(shape: Shape, device: Device) -> GPUArray:
 
 
 def _fusedGradients(
-    steps: Sequence[Node], outputs: Sequence[Node], seeds: Sequence[Node | None], sources: Sequence[Node]
+    steps: Sequence[Node], outputs: Sequence[Node], seeds: Sequence[Node], sources: Sequence[Node]
 ) -> list[GPUArray] | None:
     """None where fusing would not pay, or an outer tape needs each step."""
     largest = max([node.size for node in steps if node.dtype == SINGLE], default=0)
     if len(steps) > LONGEST_FUSED or largest < FEWEST_FOR_A_KERNEL or {node.op for node in steps} - {*TABLE.values()}:
         return None
-    recipe, places = recipeOf(steps, [*sources, *outputs, *filter(None, seeds)])
+    recipe, places = recipeOf(steps, [*sources, *outputs, *seeds])
     if any(node.isTraced for node in places):
         return None
     try:
         hash(recipe)
     except TypeError:  # An index has slices or arrays.
         return None
-    asked = GradientPlaces(*(tuple(map(places.get, nodes)) for nodes in (outputs, seeds, sources)))  # type: ignore[arg-type]
+    asked = tuple([tuple(map(places.__getitem__, nodes)) for nodes in (outputs, seeds, sources)])
     return evaluated(recipe, _known(places, recipe), asked)
 
 
