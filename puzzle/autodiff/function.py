@@ -112,7 +112,7 @@ class LearningTrace(Trace):
 
 
 class Call:
-    """One traced pass. A module that ran as a whole remembers only its last, so the call keeps its attributes."""
+    """One traced pass, which later ones leave as it is."""
 
     def __init__(self, function: Function, data: Any, weights: dict[Variable, Node]) -> None:
         self._net, self._name = function.module, function.name
@@ -120,43 +120,39 @@ class Call:
         self._weights = {var: contiguous(node.array()).reshape(node.shape) for var, node in weights.items()}
         self._inputs = [*arraysIn(data), *weights.values()]
         modules = [module for _, module in self._net._walk()]
-        modes = [module.train for module in modules]
+        ours = [module for module in modules if module._builtIn]
         try:
-            with self._lent({}), _setting(True, [x for x in modules if x._builtIn], ALWAYS_LEARNING):
-                for module in modules:
-                    module.train = function.is_train
+            with self._lent({}), _setting(function.is_train, modules, ["train"]), _setting(True, ours, ALWAYS_LEARNING):
                 trace = LearningTrace(weights)
                 inputs = mapArrays(lambda node: trace.input(self._handed(node), node.dtype.kind == "f"), data)
                 outputs = capture(self._net, inputs, trace)
                 outputs = mapArrays(lambda x: x if isinstance(x, StandIn) else trace.input(x), outputs)
                 self._result, self._tape = trace.valuesOf(outputs), trace.tape
-                wholes = [record.owners[0] for record in self._tape.records if record.op is None]
-                self._states = [(module, dict(vars(module))) for whole in wholes for _, module in whole._walk()]
         finally:
-            for module, train in zip(modules, modes, strict=True):
-                module.train = train
             self._net.reset()
+
+        # A module that ran as a whole gets these attributes back for its backward pass, as no call has this number.
+        # After a pass in eval mode, train mode gets the weights' gradients and `frozen` holds batch norm as it was.
+        for state in [state for record in self._tape.records if record.op is None for _, state in record.saved.states]:
+            state.update(_callNumber=-1, train=True, frozen=state["frozen"] or not state["train"])
 
         self._inSlots, self._outSlots = ([x.slot for x in arraysIn(nest)] for nest in (inputs, outputs))
         self._floats = [x for x in arraysIn(self._result) if x.dtype.kind == "f"]
-        state = {id(x): x for module in modules for x in module.attrs.values() if isinstance(x, GPUArray)}
-        isTraced = state and any(node.isTraced for node in self._inputs)
-        self._statistics = [(x, x.version, x.copy()) for x in state.values() if isTraced]
+        kept = {id(x): x for module in modules for x in module.attrs.values() if isinstance(x, GPUArray)}
+        isTraced = any(node.isTraced for node in self._inputs)
+        self._statistics = [(x, x.version, x.copy()) for x in kept.values() if isTraced]
 
     def outputs(self) -> Any:
         """Several are parts of one node, so that one backward pass serves them all."""
-        whole = self._floats[0] if len(self._floats) == 1 else _joined(self._floats)
-        parts = iter(self._parts(externalNode(self._name, whole, self._inputs, self._vjp)))
+        parts = iter(self._parts(externalNode(self._name, _joined(self._floats), self._inputs, self._vjp)))
         return mapArrays(lambda x: Array(next(parts) if x.dtype.kind == "f" else leaf(x)), self._result)
 
     def _parts(self, whole: Node) -> list[Node]:
         if len(self._floats) == 1:
             return [whole]
-        ends = itertools.pairwise(itertools.accumulate((x.size for x in self._floats), initial=0))
-        pieces = (pick(whole, index=(slice(*span), ...)) for span in ends)
-        return [
-            astype(reshape(piece, shape=x.shape), dtype=x.dtype) for piece, x in zip(pieces, self._floats, strict=True)
-        ]
+        spans = itertools.pairwise(itertools.accumulate((x.size for x in self._floats), initial=0))
+        pairs = zip([pick(whole, index=(slice(*span), ...)) for span in spans], self._floats, strict=True)
+        return [astype(reshape(piece, shape=x.shape), dtype=x.dtype) for piece, x in pairs]
 
     def _handed(self, node: Node) -> Any:
         array = node.array()
@@ -170,17 +166,16 @@ class Call:
             x.current()
         self._tape.checkGuarded()
         count, sums = len(self._inSlots), {var: zerosLike(weight) for var, weight in self._weights.items()}
-        with self._asAfterThePass(), self._lent(sums):
-            reverse = Reverse(self._tape, [self._inSlots[n] for n in wanted if n < count], wanted[-1] >= count, -1, 1)
+        slots = {n: self._inSlots[n] for n in wanted if n < count}
+        with self._earlierStatistics(), self._lent(sums):
+            reverse = Reverse(self._tape, slots.values(), learns=wanted[-1] >= count, scale=-1, momentum=1)
             # A module's gradients are descent directions, which matters where it adds a term of its own.
             parts = iter(self._parts(leaf((-gradient).array())))
             for slot, output in zip(self._outSlots, arraysIn(self._result), strict=True):
                 reverse.seed(slot, next(parts).array() if output.dtype.kind == "f" else zerosLike(output))
             reverse.run()
-        shares = dict(enumerate(sums.values(), count))
-        shares |= {
-            n: -self._tape.onDevice(reverse.gradientOf(x), x) for n, x in enumerate(self._inSlots) if n in wanted
-        }
+        shares = {n: -self._tape.onDevice(reverse.gradientOf(slot), slot) for n, slot in slots.items()}
+        shares.update(enumerate(sums.values(), count))
         sources, cure = [gradient, *self._inputs], "write the layer with puzzle.autodiff.numpy for a second order"
         return [undifferentiable(f"the gradient of {self._name}", shares[n], sources, cure) for n in wanted]
 
@@ -195,21 +190,14 @@ class Call:
             self._net._rebind(own)
 
     @contextlib.contextmanager
-    def _asAfterThePass(self) -> Iterator[None]:
-        """After a pass in eval mode, train mode gets the weights' gradients and `frozen` holds batch norm as it was."""
-        present = [(module, vars(module)) for module, _ in self._states]
-        moved = [
-            (x, then, x.copy()) for x, version, then in self._statistics if version is None or x.version != version
-        ]
+    def _earlierStatistics(self) -> Iterator[None]:
+        """A later call may have moved running statistics, say."""
+        moved = [(x, old, x.copy()) for x, version, old in self._statistics if version is None or x.version != version]
         try:
-            for array, then, _ in moved:  # A later call has moved running statistics, say.
-                array.set(then)
-            for module, state in self._states:
-                module.__dict__ = state | {"train": True, "frozen": state["frozen"] or not state["train"]}
+            for array, old, _ in moved:
+                array.set(old)
             yield
         finally:
-            for module, state in present:
-                module.__dict__ = state
             for array, _, now in moved:
                 array.set(now)
 
@@ -228,6 +216,8 @@ def _setting(value: bool, holders: Iterable[object], names: Sequence[str]) -> It
 
 
 def _joined(arrays: list[GPUArray]) -> GPUArray:
+    if len(arrays) == 1:
+        return arrays[0]
     return functions.concatenate(*map(leaf, arrays), axis=None).array() if arrays else GPUArray(0)
 
 

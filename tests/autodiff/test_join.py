@@ -11,6 +11,7 @@ import puzzle.autodiff.numpy as np
 from puzzle import modules as m
 from puzzle.autodiff import AutodiffError, Function, Lambda, LambdaCost, NoGradientFuncError, grad
 from puzzle.checkpoint import BlueprintError
+from puzzle.containers import Sequential
 from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.cost import MSE, CostError, CrossEntropy
 from puzzle.handlers import Trainer, Validator
@@ -92,6 +93,18 @@ def test_a_weight_that_its_layer_does_not_train_has_a_gradient(isTrain):
     f.is_train = isTrain
 
     assert grad(lambda bias: f([[0.0], [2.0]], norm_bias=bias))(np.zeros((1, 1, 1, 1))).item() == 2
+
+
+@pytest.mark.parametrize("isTrain", [True, False])
+def test_each_call_of_a_module_that_runs_as_a_whole_adds_to_its_weights_gradient(isTrain):
+    class Twice(Sequential):
+        def forward(self, x):
+            return super().forward(super().forward(x))
+
+    f = Function(Twice().append(Lambda(lambda x, a: a * x * x, "square", a=[2.0])))
+    f.is_train = isTrain
+
+    assert grad(lambda a: f([[3.0]], square_a=a))([2.0]) == 3 * 2**2 * 3**4  # The result is a**3 * x**4.
 
 
 def test_two_weights_may_be_given_one_array():
