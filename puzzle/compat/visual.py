@@ -19,7 +19,7 @@ from puzzle.core.images import GREY_MODES
 from puzzle.core.notices import warn
 from puzzle.core.plotting import PathLike, formatOf, savePicture
 from puzzle.errors import PuzzleError
-from puzzle.inspect.visual import drawing, pictures
+from puzzle.inspect import drawing, pictures
 from puzzle.modules import Module
 
 Matrix = list[list[int]]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.core.array import GPUArray, moveInto
+from puzzle.core.tolerance import tolerating
 from puzzle.kernels.random import RandomGenerator, globalRng
 
 
@@ -71,15 +72,12 @@ class Sandbox:
 
 def _copy(value: Any, memo: dict[int, Any]) -> Any:
     known = len(memo)
-    try:
+    with tolerating():
         return copy.deepcopy(value, memo)
-    except MemoryError:
-        raise
-    except Exception:  # It holds a lock, an open file or the like, so it is shared instead.
-        for key in list(memo)[known:]:
-            if key != id(memo) and not isinstance(memo[key], GPUArray):
-                del memo[key]  # It may be half built.
-        return value
+    for key in list(memo)[known:]:  # It holds a lock, an open file or the like, so it is shared instead.
+        if key != id(memo) and not isinstance(memo[key], GPUArray):
+            del memo[key]  # It may be half built.
+    return value
 
 
 def _namedByMethods(items: list[Any]) -> Iterator[Any]:

@@ -154,11 +154,10 @@ class ShapeTrace(ModuleTrace):
 def shapesIn(net: Module, shape: Any) -> Shapes:
     """A module that the data never reaches has no entry."""
     trace = ShapeTrace(net)
-    with untouched(net), tolerating():
+    with untouched(net), tolerating() as caught:
         capture(net, trace.inputsOf(shape, net.calctype), trace)
         return trace.shapes
-    assert trace.failure is not None
-    module, error = trace.failure
+    module, error = trace.failure or (net, caught[0])
     if isinstance(error, UnknownShapeError):  # It may read the modules before it, and they have not run.
         with contextlib.suppress(UnknownShapeError):
             return _shapesByRunning(net, shape)
@@ -184,14 +183,10 @@ def _shapesByRunning(module: Module, shape: Any) -> Shapes:
 def _runOnZeros(module: Module, shape: Any) -> Shapes:
     errors = []
     for dtype in (module.calctype, np.int32):  # The input may be indices.
-        with untouched(module), np.errstate(all="ignore"):
-            try:
-                Trace().runWhole(module, mapLeaves(functools.partial(np.zeros, dtype=dtype), shape))
-                return {id(x): (x._inShapes, x._outShapes) for _, x in partsIn(module) if x._outShapes is not None}
-            except MemoryError:
-                raise
-            except Exception as error:
-                errors.append(error)
+        with untouched(module), np.errstate(all="ignore"), tolerating() as caught:
+            Trace().runWhole(module, mapLeaves(functools.partial(np.zeros, dtype=dtype), shape))
+            return {id(x): (x._inShapes, x._outShapes) for _, x in partsIn(module) if x._outShapes is not None}
+        errors += caught
     raise UnknownShapeError(
         f"{module}: the shape of its output is unknown, since no dataShapeFrom gives it, and running it on zeros of "
         f"shape {shape} raised {type(errors[0]).__name__}: {errors[0]}"

@@ -47,9 +47,9 @@ class ExportTrace(ModuleTrace):
         self._inputOf: dict[int, Any] = {}  # By the id of each module so far.
         given = self.inputsOf(mapLeaves(lambda shape: tuple(size or batch for size in shape), shapes), net.calctype)
         self.inputSlots = [array.slot for array in leaves(given)]
-        with tolerating():
+        with tolerating() as caught:
             self.outputs = list(arraysIn(capture(net, given, self)))
-            self.failure = None  # A `forward` may have caught one.
+        self.failure = (self.failure or (net, caught[0])) if caught else None
         self.values |= {array.slot: array.values for array in self.outputs if array.values is not None}
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Any:

@@ -1,6 +1,5 @@
 """Where a net's time and memory go."""
 
-from puzzle.inspect.profiling.report import LayerProfile, Profile
-from puzzle.inspect.profiling.timer import profile
+from puzzle.inspect.profiling import LayerProfile, Profile, profile
 
 __all__ = ["LayerProfile", "Profile", "profile"]

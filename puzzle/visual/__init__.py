@@ -1,7 +1,6 @@
 """Pictures of nets, filters and images."""
 
-from puzzle.inspect.visual.drawing import drawNet
-from puzzle.inspect.visual.pictures import drawFilters, drawImage, drawImages, loadImage
-from puzzle.inspect.visual.whitening import whiten
+from puzzle.inspect.drawing import drawNet
+from puzzle.inspect.pictures import drawFilters, drawImage, drawImages, loadImage, whiten
 
 __all__ = ["drawFilters", "drawImage", "drawImages", "drawNet", "loadImage", "whiten"]

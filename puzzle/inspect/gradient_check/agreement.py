@@ -5,15 +5,33 @@ in a deep net; the plain way shows how far, when all its operands are nudged, an
 disagreement counts only if it is well above both, and comes again on other numbers.
 """
 
-from __future__ import annotations
+from typing import Any
 
 import numpy as np
 
+from puzzle.core.array import GPUArray
+from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.inspect.gradient_check.differences import KINK_BEND, ROUNDING_ULPS
-from puzzle.inspect.gradient_check.judge import Opener, jitter
-from puzzle.inspect.gradient_check.subjects import Subject, rootMeanSquare
+from puzzle.inspect.gradient_check.subjects import (
+    ModuleSubject,
+    Move,
+    Opener,
+    Subject,
+    asOutputs,
+    copyOf,
+    rootMeanSquare,
+    withFloatsAs,
+)
 from puzzle.kernels.dispatch import portableKernels
+from puzzle.modules import Module
+from puzzle.modules.passes import backwardThrough, capture
+from puzzle.modules.sandbox import Sandbox
+from puzzle.plan.fuse import Slots, Step
+from puzzle.plan.reverse import Record
+from puzzle.plan.trace import NUMBER, Array, Noted, Trace
+from puzzle.variable import Variable
 
+STALE = 1.0  # Stands for the last step's gradient, which this one must replace.
 KINK_REACH = 1e-4  # Relative to a tensor's scale, as is the next.
 NUDGE = 1e-5  # Above the rounding of the least exact kernels, Winograd's.
 MARGIN = 5  # Of a disagreement over what a nudge does.
@@ -25,25 +43,101 @@ OUTPUT = "output"
 Errors = dict[str, float]  # Relative, by the name of the tensor.
 
 
+class PlannedModule(ModuleSubject):
+    """As a Trainer runs it. Unless it `isInner` its input needs no gradient, which may change the first kernel."""
+
+    def __init__(self, sandbox: Sandbox, dtype: np.dtype, module: Module, data: Any, isInner: bool) -> None:
+        super().__init__(sandbox, dtype, module, data)
+        self._isInner = isInner
+        if not isInner:
+            self.groups.pop("input", None)
+
+    def _call(self, data: Any) -> Any:
+        self._trace = trace = Trace()
+        self._inputGradient = []
+
+        def asVariable(array: Any) -> Any:
+            """A Trainer's backward pass gives only the gradients of variables."""
+            if not self._isInner or not isinstance(array, GPUArray) or array.dtype.kind != "f":
+                self._inputGradient.append(array)
+                return array
+            stand = trace.input(array, isTracked=True)
+            trace.tape.variables[stand.slot] = var = Variable(array, grad=array.copy().fill(0))
+            self._inputGradient.append(var.grad)
+            return stand
+
+        self._result = capture(self._module, mapArrays(asVariable, data), trace)
+        return trace.valuesOf(self._result)
+
+    def _pull(self, weights: np.ndarray) -> None:
+        trace = self._trace
+        for var in self._module.getVarTable():
+            if var._learns and var.grad is not None:
+                var.grad.fill(0 if trace.leavesGradients else STALE)
+        gradient = asOutputs(weights, trace.valuesOf(self._result))
+        backwardThrough(self._module, trace, self._result, gradient, float(trace.leavesGradients))
+
+
+class FusedStep(Module):
+    """The ops that a plan has run as one, as a module whose `inputs` are those operands that get a gradient."""
+
+    _takesLists = True
+
+    def __init__(self, members: list[Noted], record: Record, operands: dict[int, Any], tracked: list[int]) -> None:
+        super().__init__()
+        self.owners, self.inputs = record.owners, [operands.pop(slot) for slot in tracked]
+        self._members, self._others, self._tracked, self._results = members, operands, tracked, record.results
+
+    def forward(self, inputs: list[Array]) -> list[Array]:
+        given: dict[int, Any] = dict(zip(self._tracked, inputs, strict=True))
+        for slot, x in self._others.items():
+            given[slot] = copyOf(withFloatsAs(np.dtype(self.calctype), x)) if isinstance(x, GPUArray) else x
+        for op, operands, slots, _ in self._members:
+            given.update(zip(slots, arraysIn(op(*map(given.get, operands))), strict=True))
+        return [given[slot] for slot in self._results]
+
+
+class StepFinder(Trace):
+    """It keeps the fused steps that a gradient will pass through."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[FusedStep] = []
+        self._members: dict[Slots, list[Noted]] = {}
+
+    def plan(self) -> tuple[list[tuple[Step, Slots]], dict[int, Array]]:
+        steps, live = super().plan()
+        self._members = {step.results: [self.noted[place] for place in step.members] for step, _ in steps}
+        return steps, live
+
+    def _forward(self, record: Record, operands: list[Any]) -> list[GPUArray]:
+        members, values = self._members[record.results], dict(zip(record.operands, operands, strict=True))
+        if len(members) > 1 and (tracked := [slot for slot in values if slot in self.tape.tracked]):
+            values |= {slot: float(x) for slot, x in values.items() if self.specs[slot] is NUMBER}
+            self.found.append(FusedStep(members, record, values, tracked))
+        return super()._forward(record, operands)
+
+
 class Expectation:
     """What the plain way gives at one point, for one set of weights on the outputs."""
 
     def __init__(self, subject: Subject, rng: np.random.Generator) -> None:
-        jitter(subject, rng)
-        self._tensors = tensors = subject.tensors()
+        subject.jitter(rng)
         self._inputs = [tensor.array.get() for tensor in subject.inputs]
-        self._starts = [tensor.array.get() for tensor in tensors]
-        self._scales = [tensor.scale() for tensor in tensors]
-        self._moves = [rng.standard_normal(start.shape, np.float32) for start in self._starts]
+        move = Move(subject.tensors(), rng)
 
-        ahead, behind, self.outputs = (self._outputsAt(subject, step) for step in (KINK_REACH, -KINK_REACH, 0))
+        def outputsAt(step: float) -> np.ndarray:
+            move.go(step)
+            return subject.forward()
+
+        ahead, behind, self.outputs = map(outputsAt, (KINK_REACH, -KINK_REACH, 0))
         bend, rounding = np.abs(ahead - 2 * self.outputs + behind), np.finfo(subject.dtype).eps * np.abs(ahead)
         kinked = bend > KINK_BEND * KINK_REACH * rootMeanSquare(ahead - behind) + ROUNDING_ULPS * rounding
         self.weights = rng.standard_normal(self.outputs.shape) * (~kinked | (2 * kinked.sum() > kinked.size))
         subject.backward(self.weights)
-        self._gradients = {tensor.name: tensor.gradient().copy() for tensor in tensors}
+        self._gradients = {tensor.name: tensor.gradient().copy() for tensor in subject.tensors()}
 
-        self._outputsAt(subject, NUDGE)
+        move.go(NUDGE)
         self.noise = self._errorsOf(subject)
 
     def errorsAtStart(self, openSubject: Opener, dtype: np.dtype) -> Errors:
@@ -62,11 +156,6 @@ class Expectation:
             size = np.linalg.norm(expected) + floor / tensor.scale()
             errors[tensor.name] = float(np.linalg.norm(tensor.gradient() - expected) / (size or 1))
         return errors
-
-    def _outputsAt(self, subject: Subject, step: float) -> np.ndarray:
-        for tensor, start, scale, move in zip(self._tensors, self._starts, self._scales, self._moves, strict=True):
-            tensor.array.set(start + start.dtype.type(step * scale) * move)
-        return subject.forward()
 
 
 def disagreements(

@@ -6,17 +6,26 @@ given no weight. A disagreement counts only if it stays the same at another step
 kinks all vary with the step, and a wrong gradient does not.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from puzzle.core.tolerance import tolerating
 from puzzle.inspect.gradient_check.report import Verdict
-from puzzle.inspect.gradient_check.subjects import Subject, Tensor, rootMeanSquare
+from puzzle.inspect.gradient_check.subjects import (
+    BackwardFailure,
+    Move,
+    Opener,
+    Subject,
+    Tensor,
+    described,
+    rootMeanSquare,
+)
+from puzzle.kernels.dispatch import DOUBLE, SINGLE
 
+COARSE_TOLERANCE = 2e-3
+GROSS_ERROR = 5e-2
 KINK_BEND = 30  # A smooth output bends by about the step, relative to its change; one at a kink by about 1.
 NOISY_BEND = 0.3
 ROUNDING_ULPS = 4
@@ -39,7 +48,59 @@ class Outcome(NamedTuple):
     note: str = ""
 
 
-def compare(subject: Subject, tensors: list[Tensor], ladders: list[Ladder], rng: np.random.Generator) -> Outcome:
+Outcomes = dict[str, Outcome]  # By the name of the tensors.
+FINE = Ladder((1e-6, 1e-7, 1e-8), tolerance=1e-5, proof=1e-5, agreement=0.02, negligible=1e-8, resolvesZero=False)
+
+
+def coarseLadder(h: float, proof: float) -> Ladder:
+    """Steps that outlast float32's rounding."""
+    steps = (h, h / 3, 3 * h, h / 10, 10 * h)
+    return Ladder(steps, COARSE_TOLERANCE, proof, agreement=0.25, negligible=1e-2, resolvesZero=True)
+
+
+def judge(openSubject: Opener, coarse: Ladder, tryDouble: bool, rng: np.random.Generator) -> tuple[np.dtype, Outcomes]:
+    """Code written for float32 alone may raise in float64, or quietly compute nonsense, as when it keeps
+    views of variables that were then converted. So a gross failure in float64 must show in float32 too.
+    """
+    double = None
+    if tryDouble:
+        with tolerating(), openSubject(DOUBLE) as subject:
+            subject.backward(np.ones_like(subject.forward()))
+            if all(dtype == DOUBLE for dtype in subject.outputTypes):
+                double = _judgeGroups(subject, [FINE, coarse], rng)
+    if double is not None and all(outcome.verdict.passes or outcome.error < GROSS_ERROR for outcome in double.values()):
+        return DOUBLE, double
+
+    with tolerating() as caught, openSubject(SINGLE) as subject:
+        single = _judgeGroups(subject, [coarse], rng)
+    if caught:
+        single = {"all": Outcome(Verdict.uncheckable, math.nan, f"alone it raises {described(caught[0])}")}
+    if double is None or all(outcome.verdict == Verdict.ok for outcome in single.values()):
+        return SINGLE, single
+    return DOUBLE, double
+
+
+def _judgeGroups(subject: Subject, ladders: list[Ladder], rng: np.random.Generator) -> Outcomes:
+    outputs, obstacle = subject.forward(), ""
+    if not np.isfinite(outputs).all():
+        obstacle = "its output is not finite"
+    elif not np.array_equal(outputs, subject.forward()):
+        obstacle = "two runs on one input differ; draw random numbers from a generator that the module keeps"
+    if obstacle:
+        return dict.fromkeys(subject.groups, Outcome(Verdict.uncheckable, math.nan, obstacle))
+
+    subject.jitter(rng)
+    outcomes = {}
+    for name, tensors in subject.groups.items() if outputs.size else ():
+        try:
+            outcome = _compare(subject, tensors, ladders, rng)
+            outcomes[name] = outcome._replace(note=subject.remarkOn(name)) if outcome.verdict.passes else outcome
+        except BackwardFailure as failure:
+            outcomes[name] = Outcome(Verdict.wrong, math.nan, str(failure))
+    return outcomes
+
+
+def _compare(subject: Subject, tensors: list[Tensor], ladders: list[Ladder], rng: np.random.Generator) -> Outcome:
     """Try directions until two give the same verdict, so that one unlucky direction decides nothing."""
     outcomes: list[Outcome] = []
     while True:
@@ -54,15 +115,8 @@ def compare(subject: Subject, tensors: list[Tensor], ladders: list[Ladder], rng:
 
 
 class Direction:
-    """Moves all elements alike; or, if `proportional`, each by its own size, so that none changes its sign."""
-
     def __init__(self, subject: Subject, tensors: list[Tensor], rng: np.random.Generator, proportional: bool) -> None:
-        self._subject, self._tensors = subject, tensors
-        self._starts = [tensor.array.get() for tensor in tensors]
-        sizes: Sequence[np.ndarray | float] = self._starts if proportional else [tensor.scale() for tensor in tensors]
-        self._moves = [
-            size * rng.standard_normal(start.shape, np.float32) for size, start in zip(sizes, self._starts, strict=True)
-        ]
+        self._subject, self._tensors, self._move = subject, tensors, Move(tensors, rng, proportional)
         self._middle = subject.forward()
         self._weights = rng.standard_normal(self._middle.shape)
 
@@ -125,12 +179,9 @@ class Direction:
         return np.array(errors), np.array(telling)
 
     def _outputsAt(self, step: float) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Also returns where the tensors went, which rounding may have made other than intended."""
-        moved = [start + start.dtype.type(step) * move for start, move in zip(self._starts, self._moves, strict=True)]
-        for tensor, values in zip(self._tensors, moved, strict=True):
-            tensor.array.set(values)
+        """Also returns where the tensors went."""
+        places = self._move.go(step)
         try:
-            return self._subject.forward(), moved
+            return self._subject.forward(), places
         finally:
-            for tensor, start in zip(self._tensors, self._starts, strict=True):
-                tensor.array.set(start)
+            self._move.go(0)

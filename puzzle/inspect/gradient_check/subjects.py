@@ -1,6 +1,7 @@
 """Modules and costs as functions of plain arrays."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from puzzle.containers import Container
 from puzzle.core.array import GPUArray, allocate, to_gpu, valuesOf
 from puzzle.core.nesting import arraysIn, mapArrays
+from puzzle.core.tolerance import tolerating
 from puzzle.cost import Cost
 from puzzle.kernels.layout import emptyLike
 from puzzle.modules import Module, Penalty
@@ -16,6 +18,7 @@ from puzzle.modules.routing import ConvertedIntegers, unconverted
 from puzzle.modules.sandbox import Sandbox
 
 SMALLEST_VARIABLE_SCALE = 0.1  # A bias near zero must still be moved enough to show in the output.
+JITTER = 1e-2
 
 
 class BackwardFailure(Exception):
@@ -42,10 +45,30 @@ class Tensor:
         return valuesOf(found)
 
 
+class Move:
+    """A random direction for some tensors. If it is `proportional` to each element, none changes its sign."""
+
+    def __init__(self, tensors: list[Tensor], rng: np.random.Generator, proportional: bool = False) -> None:
+        self._tensors, self._starts = tensors, [tensor.array.get() for tensor in tensors]
+        self._moves = [
+            (start if proportional else tensor.scale()) * rng.standard_normal(start.shape, np.float32)
+            for tensor, start in zip(tensors, self._starts, strict=True)
+        ]
+
+    def go(self, step: float) -> list[np.ndarray]:
+        """So far from the start. Returns where the tensors are, which rounding may have made other than intended."""
+        places = [
+            x + x.dtype.type(step) * move if step else x for x, move in zip(self._starts, self._moves, strict=True)
+        ]
+        for tensor, values in zip(self._tensors, places, strict=True):
+            tensor.array.set(values)
+        return places
+
+
 class Subject:
     """Something to check. `groups` names the sets of tensors that are moved together."""
 
-    def __init__(self, sandbox: Sandbox, data: Any, dtype: np.dtype) -> None:
+    def __init__(self, sandbox: Sandbox, dtype: np.dtype, data: Any) -> None:
         self.dtype = dtype
         self._sandbox = sandbox
         self._data = withFloatsAs(dtype, data)
@@ -61,6 +84,26 @@ class Subject:
         ]
         self.groups: dict[str, list[Tensor]] = {"input": self.inputs} if self.inputs else {}
 
+    @classmethod
+    def opener(cls, objects: list[Any], shared: Iterable[Module], *arguments: Any) -> "Opener":
+        """Given a type, it makes a subject in a `Sandbox` of these objects, which leaves them as they were."""
+
+        @contextlib.contextmanager
+        def opened(dtype: np.dtype) -> Iterator[Subject]:
+            with Sandbox(objects, shared) as sandbox:
+                yield cls(sandbox, dtype, *arguments)
+
+        return opened
+
+    def jitter(self, rng: np.random.Generator) -> None:
+        """Real inputs often sit exactly on kinks, as a blank background does. Move off them if the module allows."""
+        move = Move(self.inputs, rng)
+        move.go(JITTER)
+        with tolerating():
+            if np.isfinite(self.forward()).all():
+                return
+        move.go(0)
+
     def tensors(self) -> list[Tensor]:
         return [tensor for group in self.groups.values() for tensor in group]
 
@@ -74,12 +117,10 @@ class Subject:
     def backward(self, weights: np.ndarray) -> None:
         """Leave in every tensor the gradient of weights . outputs."""
         self.forward()
-        try:
+        with tolerating() as caught:
             self._pull(weights)
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise BackwardFailure(f"{type(error).__name__}: {error}") from error
+        if caught:
+            raise BackwardFailure(described(caught[0])) from caught[0]
 
     def remarkOn(self, group: str) -> str:
         """What is amiss with a gradient that is right in itself."""
@@ -92,19 +133,21 @@ class Subject:
         raise NotImplementedError
 
 
+Opener = Callable[[np.dtype], contextlib.AbstractContextManager[Subject]]
+
+
 class ModuleSubject(Subject):
-    def __init__(self, sandbox: Sandbox, module: Module, data: Any, dtype: np.dtype) -> None:
-        super().__init__(sandbox, data, dtype)
-        self._module = module
+    def __init__(self, sandbox: Sandbox, dtype: np.dtype, module: Module, data: Any) -> None:
+        super().__init__(sandbox, dtype, data)
+        self._module, modules = module, within(module)
         module.trainMode()
-        if any(inner.calctype != dtype for _, inner in module._walk()):
+        if any(inner.calctype != dtype for inner in modules):
             module.calcMode(dtype.type)
-        for _, inner in module._walk():
+        for inner in modules:
             if isinstance(inner, Penalty):
                 inner.weight = 0.0  # Its term is in no output, so differences cannot show it.
         sandbox.mark()
-        attrs = [attr for _, inner in module._walk() for attr in inner.attrs.values() if isinstance(attr, GPUArray)]
-        self._statistics = [(attr, attr.get()) for attr in attrs]
+        self._statistics = [(x, x.get()) for inner in modules for x in inner.attrs.values() if isinstance(x, GPUArray)]
 
         for var, paths in module.getVarTable().items():
             if var._learns:
@@ -119,12 +162,10 @@ class ModuleSubject(Subject):
         self.backward(weights)
         plain = tensor.gradient().copy()
         self.forward()
-        try:
+        with tolerating() as caught:
             self._module.backward(asOutputs(weights, self._module.data), updGrad=False, scale=0.25, momentum=0.5)
-        except MemoryError:
-            raise
-        except Exception as error:
-            return f"but with updGrad=False it raises {type(error).__name__}"
+        if caught:
+            return f"but with updGrad=False it raises {type(caught[0]).__name__}"
         if rootMeanSquare(tensor.gradient() - 0.75 * plain) > 1e-3 * rootMeanSquare(plain):
             return "but it does not follow scale, momentum or updGrad=False"
         return ""
@@ -144,8 +185,8 @@ class ModuleSubject(Subject):
 
 
 class CostSubject(Subject):
-    def __init__(self, sandbox: Sandbox, cost: Cost, pred: Any, target: Any, dtype: np.dtype) -> None:
-        super().__init__(sandbox, pred, dtype)
+    def __init__(self, sandbox: Sandbox, dtype: np.dtype, cost: Cost, pred: Any, target: Any) -> None:
+        super().__init__(sandbox, dtype, pred)
         self._cost = cost
         self._target = withFloatsAs(dtype, target)
 
@@ -155,6 +196,14 @@ class CostSubject(Subject):
 
     def _pull(self, weights: np.ndarray) -> None:
         self._inputGradient = mapArrays(lambda grad: -weights[0] * valuesOf(grad), self._descent)
+
+
+def within(module: Module) -> list[Module]:
+    return [inner for _, inner in module._walk()]
+
+
+def described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def asOutputs(vector: np.ndarray, outputs: Any) -> Any:

@@ -1,9 +1,6 @@
 """A net as a Graphviz drawing, with a box for each layer and an arrow for each array."""
 
-from __future__ import annotations
-
 import itertools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from puzzle.containers import Graph, Parallel, Sequential
@@ -16,6 +13,7 @@ from puzzle.modules import Identity, Module, Replicate
 from puzzle.modules.outline import callOf, shapeText
 from puzzle.modules.summary import isHeld
 from puzzle.modules.tracing import checkedShapes, partsIn, shapesIn
+from puzzle.plan.dry import leaves
 
 SOURCE_FORMATS = ("dot", "gv")
 FORMATS = ("svg", "png", "pdf", "jpg", "jpeg", "ps", "eps", *SOURCE_FORMATS)
@@ -153,7 +151,7 @@ class Drawing:
         """Boxes go by numbers, since Graphviz would read a colon in a name as a port."""
         box = f"n{next(self._numbers)}"
         canvas.node(box, self._label(*lines), fillcolor=FILLS[fill])
-        for source in _sources(value):
+        for source in leaves(value):
             self.graph.edge(source.box, box, f" {source.part}" if source.part else None)
         return Source(box)
 
@@ -176,11 +174,3 @@ def _item(value: Any, index: int) -> Any:
     if not isinstance(value, list):
         return Source(value.box, f"{value.part}[{index}]")
     return value[index] if -len(value) <= index < len(value) else []  # A net that is wired wrongly is worth seeing.
-
-
-def _sources(value: Any) -> Iterator[Source]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _sources(item)
-    else:
-        yield value

@@ -1,1 +1,0 @@
-"""Timing the layers of a net."""
