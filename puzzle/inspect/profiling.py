@@ -147,26 +147,28 @@ def _row(path: str, timings: list[Timing]) -> LayerProfile:
     last, first = timings[-1], timings[-1].modules[0]
     forward = statistics.median([timing.forward for timing in timings[1:]] or [0.0])
     backward = statistics.median([timing.backward for timing in timings[1:]] or [0.0])
-    operations = _operationsOf(first, last.updGrad)
+    modules = list({id(module): module for module in last.modules}.values())  # One may have several of the fused ops.
+    counted = modules if last.op else [inner for _, inner in first._walk()]  # Else its children have their own rows.
+    operations = _operationsOf(counted, last.updGrad)
     return LayerProfile(
         path or str(first.name or ""),
-        "+".join(str(x.activation) if isinstance(x, Activation) else type(x).__name__ for x in last.modules),
+        "+".join(str(x.activation) if isinstance(x, Activation) else type(x).__name__ for x in modules),
         last.shape,
         _algorithmOf(first, last.op, bool(backward)),
         *(forward, backward, operations[0], operations[1] if backward else 0, last.outputBytes),
-        sum(int(module.paramSize()) for module in last.modules),
+        sum(var.data.nbytes for var in {var for module in counted for var in module.vars.values()}),
     )
 
 
-def _operationsOf(module: Module, updGrad: bool) -> tuple[int, int]:
-    """Forward and backward, on the last input, for all that is inside it too. A multiply-add counts as two."""
+def _operationsOf(modules: list[Module], updGrad: bool) -> tuple[int, int]:
+    """Forward and backward, on their last input. A multiply-add counts as two."""
     forward = backward = 0
-    for _, inner in module._walk():
+    for inner in modules:
         if inner._inShapes is not None:
             withInput, withState, betweenArrays = (2 * count for count in inner._multiplyAdds(inner._inShapes))
             learns = any(not var.frozen for var in inner.vars.values())
             forward += withInput + withState + betweenArrays
-            backward += withInput * (learns + (updGrad or inner is not module))
+            backward += withInput * (learns + (updGrad or inner is not modules[0]))
             backward += withState * (learns + 1) + 2 * betweenArrays
     return forward, backward
 

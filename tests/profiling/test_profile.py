@@ -3,6 +3,7 @@ import pytest
 
 import puzzle
 from puzzle import modules as m
+from puzzle.containers import Sequential
 from puzzle.errors import PuzzleError
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels import ConvAlgo
@@ -114,3 +115,15 @@ def test_inputs_may_be_nested_and_a_net_may_only_fork():
 
     assert [row.shape for row in report.layers] == [(1, 3), (6, 4), (7, 5)]
     assert "Replicate" in str(puzzle.profile(m.Replicate(2), (1, 2), rounds=1))
+
+
+def test_arithmetic_in_a_forward_counts_its_module_once_and_not_its_children():
+    class Gated(Sequential):
+        def forward(self, x):
+            return super().forward(x) * self.G + self.G * x
+
+    net = Gated([m.Linear(4, 4)])
+    net.setVar("G", puzzle.Variable(np.ones(4, np.float32)))
+    rows = puzzle.profile(net, (2, 4), rounds=1).layers
+
+    assert [(x.kind, x.forwardOperations, x.weightBytes) for x in rows] == [("Linear", 64, 80), ("Gated", 0, 16)]
