@@ -77,9 +77,10 @@ class Conv(Op):
             biasGradient(dy, db.array, db.scale, db.momentum)
         elif dw is not None or db is not None:
             sums = dw and dw.array, db and db.array, *blendingOf(dw, db)
-            gradient = ConvBackward(x, w, dy, self.fused, ofFilters, winners, together, *sums).run()
+            gradient: Any = ConvBackward(x, w, dy, self.fused, ofFilters, winners, together, *sums).run()
         if dx is not None:
-            dx.put(gradient if together else ConvBackward(x, w, dy, self.fused, ofInput, winners).run())
+            gradient = gradient if together else ConvBackward(x, w, dy, self.fused, ofInput, winners).run()
+            dx.put(gradient)
 
 
 @functools.lru_cache(maxsize=1024)

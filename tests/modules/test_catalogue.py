@@ -1,5 +1,7 @@
 """What particular layers promise beyond the contract, where PyTorch has no twin to compare with."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -74,15 +76,13 @@ def test_an_even_window_of_maps_reaches_further_ahead():
 @pytest.mark.parametrize("kind", [m.Conv1D, m.Deconv1D, m.Conv3D, m.Deconv3D])
 @pytest.mark.cpuOnly
 def test_other_ranks_run_on_the_tuned_kernels(kind, monkeypatch, rng):
-    calls = []
-    monkeypatch.setattr(
-        tunedConv, "runWithWorkspace", lambda *args, run=tunedConv.runWithWorkspace: calls.append(run(*args))
-    )
+    binding = mock.Mock(wraps=tunedConv.CONV)
+    monkeypatch.setattr(tunedConv, "CONV", binding)
     monkeypatch.setattr(convKernels, "_unfold", None)
     layer = kind(2, 3, 2)
     layer.backward(layer(normal(rng, 2, 2, *[4] * layer._rank)))
 
-    assert len(calls) in (2, 3)  # One kernel may give both gradients.
+    assert binding.call_count in (2, 3)  # One kernel may give both gradients.
 
 
 def test_one_axis_is_stored_as_an_image_of_height_one():
