@@ -42,9 +42,9 @@ class Container(Module):
         return f"Container {type(self).__name__} (name: {self.name})"
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._children():
-            raise ContainerError(f"{self}: no child named {name!r} among {list(self._children())}")
-        return self.modules[name]
+        if name not in (children := self._children()):
+            raise ContainerError(f"{self}: no child named {name!r} among {list(children)}")
+        return children[name]
 
     def __contains__(self, item: object) -> bool:
         """Whether it has this child, or one of this name."""
@@ -69,9 +69,9 @@ class Container(Module):
 
     def getByName(self, name: str) -> Module | None:
         """The module of that name, here or in a nested container; own children come first."""
-        if name in self._children():
-            return self.modules[name]
-        nested = (child.getByName(name) for child in self._children().values() if isinstance(child, Container))
+        if name in (children := self._children()):
+            return children[name]
+        nested = (child.getByName(name) for child in children.values() if isinstance(child, Container))
         return next((found for found in nested if found is not None), None)
 
     def getAllByType(self, cls: type[M]) -> list[M]:
@@ -227,7 +227,7 @@ class Container(Module):
 
     def _onDevice(self, array: Any) -> Any:
         """A child converts host arrays, as only it knows which type it wants."""
-        if self._builtIn and not isinstance(array, GPUArray) and self._parts():
+        if self._builtIn and not isinstance(array, GPUArray) and (self.modules or self._parts()):
             return numbersIn(self, array, ModuleError)
         return super()._onDevice(array)
 
@@ -276,11 +276,11 @@ class Container(Module):
 
     def _route(self, path: str) -> tuple[Module, str]:
         """The child that a path starts with, and the rest of the path. Names may contain dots themselves."""
-        dot = len(path)
+        children, dot = self._children(), len(path)
         while (dot := path.rfind(".", 0, dot)) >= 0:
-            if path[:dot] in self._children():
-                return self.modules[path[:dot]], path[dot + 1 :]
-        raise ContainerError(f"{self}: the path {path!r} starts with none of its children {list(self._children())}")
+            if path[:dot] in children:
+                return children[path[:dot]], path[dot + 1 :]
+        raise ContainerError(f"{self}: the path {path!r} starts with none of its children {list(children)}")
 
     def _attrKey(self, name: str) -> str:
         return f"{self.name or ''}.{name}"

@@ -81,7 +81,7 @@ class Graph(WiredContainer):
 
     def _forwardWith(self, x: Any, run: Run, pick: Callable[[Any, int], Any] | None = None) -> Any:
         """pick(output, slot), if it is given, takes the place of indexing."""
-        given = dict(zip(self._firsts, x if len(self._firsts) > 1 else [x], strict=False))
+        given = dict(zip(self._firsts, x if len(self._firsts) > 1 else [x], strict=not isinstance(x, Wire)))
         results: list[Any] = []
         for position, (node, sources, takesWhole, spent, fansOut) in enumerate(self._routes):
             items = []
@@ -125,9 +125,8 @@ class Graph(WiredContainer):
         """The program has replaced a module by hand, in a node or in `modules`, and the other must follow."""
         if self.modules.keys() != named.keys():
             vars(self)["modules"] = dict(named)
-            raise ContainerError(
-                f"{self}: its wiring is fixed, so its children's names are as they were; build a new Graph"
-            )
+            fault = "its wiring is fixed, so its children's names are as they were"
+            raise ContainerError(f"{self}: {fault}; build a new Graph")
         keys = {id(module): key for key, module in named.items()}
         order = [
             self.modules.get(keys.get(id(old), ""), old) if step.node.module is old else step.node.module

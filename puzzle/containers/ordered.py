@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from puzzle.containers.container import freeName
 from puzzle.containers.wired import WiredContainer
@@ -33,13 +33,12 @@ class OrderedContainer(WiredContainer):
         return iter(self.graph)
 
     def __getitem__(self, item: str | int | slice) -> Any:
-        self._children()
         if isinstance(item, str):
             return super().__getitem__(item)
         if not isinstance(item, slice):
             return self.getByIndex(item)
 
-        part = self._emptyPart(item)
+        part = cast(OrderedContainer, self._builtInBase())
         modules = dict(zip(self._namesInOrder()[item], self.graph[item], strict=True))
         vars(part).update(graph=self.graph[item], modules=modules, train=self.train, _isSlice=True)
         part._noteAgreement()
@@ -120,9 +119,6 @@ class OrderedContainer(WiredContainer):
         self.graph[:] = graph
         self._noteAgreement()
         self._noteReplacements(namedBefore.values())
-
-    def _emptyPart(self, part: slice) -> OrderedContainer:
-        raise NotImplementedError
 
     def _checkGradient(self, grad: Any) -> Any:
         if self._isSlice and self.graph:

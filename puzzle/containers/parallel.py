@@ -33,6 +33,3 @@ class Parallel(OrderedContainer):
 
     def _firstChildren(self) -> list[Module]:
         return self.graph
-
-    def _emptyPart(self, part: slice) -> Parallel:
-        return Parallel()

@@ -30,6 +30,11 @@ class Sequential(OrderedContainer):
     def movesData(self) -> bool:  # type: ignore[override]
         return all(child.movesData for child in self.graph)
 
+    def __getitem__(self, item: str | int | slice) -> Any:
+        if isinstance(item, slice) and item.step not in (None, 1):
+            raise ContainerError(f"{self}: a slice must have step 1, got {item.step}")
+        return super().__getitem__(item)
+
     def insert(self, mod: Module, index: int) -> None:
         self._insert(mod, index, acquire=True)
 
@@ -48,11 +53,6 @@ class Sequential(OrderedContainer):
 
     def _firstChildren(self) -> Module | None:
         return self.graph[0] if self.graph else None
-
-    def _emptyPart(self, part: slice) -> Sequential:
-        if part.step not in (None, 1):
-            raise ContainerError(f"{self}: a slice must have step 1, got {part.step}")
-        return Sequential()
 
     def _insert(self, mod: Module, index: int, acquire: bool) -> None:
         if isinstance(mod, Module):

@@ -10,12 +10,14 @@ from puzzle.containers.container import Container
 from puzzle.core.nesting import Nest, isNest, mapArrays, pin, unpinned, zerosLike
 from puzzle.core.tolerance import tolerating
 from puzzle.errors import ContainerError
+from puzzle.modules.conv import ConvND
 from puzzle.modules.layer import plainShapes
 from puzzle.modules.module import Module
 from puzzle.modules.passes import called
 from puzzle.modules.routing import sumGradients
 from puzzle.modules.tracing import dryRun
 from puzzle.ops.op import currentTrace
+from puzzle.plan.dry import mapLeaves
 from puzzle.variable import momentumAfterTies
 
 Run = Callable[[Module, Any], Any]  # What a child gives for its input.
@@ -148,9 +150,10 @@ class WiredContainer(Container):
         steps: list[Any] = []
         with tolerating():
             trace = dryRun(self, shape)[1]
-            steps = [(step, trace.owners[step.members[0]]) for step, _ in trace.plan()[0] if len(step.members) > 1]
-        for step, owner in steps:
-            owner._tuneFused(step.op, trace.specs[step.operands[0]][0], memlimit)
+            steps = [step for step, _ in trace.plan()[0] if len(step.members) > 1]
+        for step in steps:
+            if isinstance(owner := trace.owners[step.members[0]], ConvND):
+                owner._tuneFused(step.op, trace.specs[step.operands[0]][0], memlimit)
 
 
 def _calledPlainly(begun: list[Module], child: Module, data: Any) -> Any:
@@ -216,6 +219,8 @@ class Wiring:
 
 def _totalOf(shares: Shares, module: Module) -> Any:
     """The gradient of a module's output."""
+    if len(shares) == 1 and shares[0][0] is None:
+        return shares[0][1]
     wholes = [item for slot, item in shares if slot is None]
     if len(wholes) == len(shares):
         return _sum(wholes, module.data)
@@ -243,10 +248,8 @@ def _gradShapeOf(wiring: Wiring, outShape: Any, position: int, module: Module, s
         unused = f"an unused slot of {module}" if known else f"the unused {module}"
         raise ContainerError(f"{wiring.container}: the shape of {unused} is known only after a forward pass")
     if not known:
-        wire, shape = (
-            (wiring.outputs[0], outShape[0]) if isinstance(wiring.outputs, list) else (wiring.outputs, outShape)
-        )
-        return _resized(module._inShapes, wiring.children[wire.source]._outShapes or (), shape)
+        lastShapes = mapLeaves(lambda wire: wiring.children[wire.source]._outShapes or (), wiring.outputs)
+        return _resized(module._inShapes, lastShapes, outShape)
     used = min(shapes)
     guesses = slots and _resized(slots, slots[used], shapes[used])
     return module.gradShapeFrom([shapes[slot] if slot in shapes else guesses[slot] for slot in range(count)])

@@ -23,7 +23,3 @@ def isFirstTime(owner: object, topic: str) -> bool:
     told = vars(owner).get("_toldOf", frozenset())
     vars(owner)["_toldOf"] = told | {topic}
     return topic not in told
-
-
-def wasTold(owner: object, topic: str) -> bool:
-    return topic in vars(owner).get("_toldOf", ())

@@ -18,13 +18,13 @@ from puzzle.core.devices import currentDevice
 from puzzle.core.host_copy import hostValues
 from puzzle.core.nesting import arraysIn, lengthOf, mapArrays
 from puzzle.core.notices import warnOnce
-from puzzle.core.origins import markGradient
 from puzzle.core.recording import launch
 from puzzle.errors import CostError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.softmax import LABEL_TYPE
+from puzzle.modules.last_call import markGradient
 from puzzle.ops.ranges import sourceOfProbabilities
 
 

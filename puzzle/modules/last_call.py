@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +11,17 @@ import numpy as np
 from puzzle.core.array import GPUArray, valuesOf
 from puzzle.core.nesting import arraysIn, shapesOf
 from puzzle.core.notices import warnOnce
-from puzzle.core.origins import markGradient, markOutput, outputBehind
 
 if TYPE_CHECKING:
     from puzzle.modules.module import Module
 
 Versions = list[tuple[GPUArray, int | None]]
+Marks = dict[int, tuple[weakref.ref[GPUArray], Any]]  # By the id of an array, for as long as that lives.
 
 REMEMBERS_ONE = "a module remembers only its last call, so run each call's backward before the next call"
+
+_makers: Marks = {}  # Which net an output came from.
+_outputs: Marks = {}  # Which output a gradient is for.
 
 
 class LastCall:
@@ -31,7 +35,8 @@ class LastCall:
         self._maker: object = object() if earlier is None else earlier._maker
         isOwed = earlier is not None and earlier._gradients is None and _areIntact(earlier._weights)
         self._unanswered: Any = earlier._output if earlier is not None and isOwed else None
-        markOutput(self._output, self._maker)
+        for array in arraysIn(self._output):
+            _mark(_makers, array, self._maker)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -42,7 +47,7 @@ class LastCall:
 
     def beforeBackward(self, net: Module, grad: Any, updGrad: bool, accumulates: bool) -> None:
         for gradient, output in zip(arraysIn(grad), arraysIn(self._output), strict=False):
-            if (source := outputBehind(gradient, self._maker)) is not None:
+            if (source := _outputBehind(gradient, self._maker)) is not None:
                 self._unanswered = None  # There is no need to guess.
                 if not any(source is x for x in arraysIn(self._output)) and _differ(source, output):
                     warnOnce(net, "other call", f"backward got the gradient of an earlier output, but {REMEMBERS_ONE}")
@@ -64,6 +69,24 @@ class LastCall:
     def afterBackward(self, net: Module) -> None:
         self._gradients = _versionsOf(var.grad for _, x in net._walk() for var in x.vars.values())
         markGradient(net.grad, self._given)
+
+
+def markGradient(gradient: Any, output: Any) -> None:
+    for array, of in zip(arraysIn(gradient), arraysIn(output), strict=False) if _makers else ():
+        if id(of) in _makers and array is not of:
+            _mark(_outputs, array, of)
+
+
+def _outputBehind(gradient: Any, maker: object) -> GPUArray | None:
+    """The output that it is the gradient of, if that is known to be one of this maker's."""
+    _, output = _outputs.get(id(gradient), (None, None))
+    return output if id(output) in _makers and _makers[id(output)][1] is maker else None
+
+
+def _mark(marks: Marks, array: Any, value: object) -> None:
+    if isinstance(array, GPUArray):
+        key = id(array)
+        marks[key] = weakref.ref(array, lambda _: marks.pop(key, None)), value
 
 
 def _wiredInto(net: Module) -> Iterator[Module]:

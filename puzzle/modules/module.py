@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -42,6 +43,7 @@ from puzzle.variable import Variable, momentumAfterTies
 LAST_PASS = ("_outShapes", "_outVersion", "_givenColumns")  # What `reset` forgets, besides the transients.
 
 _callNumbers = itertools.count(1)
+_typeOf = operator.attrgetter("dtype")
 
 
 class Module(Rebuildable):
@@ -327,9 +329,6 @@ class Module(Rebuildable):
         """The error of a module that is this one or lies inside it, restated to say where."""
         return error
 
-    def _tuneFused(self, op: Any, shape: Any, memlimit: int | None) -> None:
-        """In `optimizeForShape` of a container: time the op that it will run as, with its neighbours fused to it."""
-
     def _undoForward(self) -> None:
         """Take back what the last forward pass changed for good, because the rest of its step failed."""
 
@@ -419,10 +418,6 @@ class Module(Rebuildable):
 
 Module._afterReset = dict.fromkeys((*Module._transients, *LAST_PASS))
 Module._builtInBase = Module
-
-
-def _typeOf(array: GPUArray) -> np.dtype:
-    return array.dtype
 
 
 def _overrides(module: Module, method: str) -> bool:

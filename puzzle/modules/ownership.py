@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from puzzle.core.notices import isFirstTime, warn, warnOnce, wasTold
+from puzzle.core.notices import isFirstTime, warn, warnOnce
 from puzzle.modules.forwards import hasIgnoredForward
 from puzzle.variable import Variable
 
@@ -49,10 +49,14 @@ def tellOfLooseModes(net: Module) -> None:
 def tellOfEvalMode(net: Module) -> None:
     """Before a backward pass that was asked for the variables' gradients. One warning stands for the whole net."""
     idle = [x for _, x in net._walk() if not x.train and any(var._learns for var in x.vars.values())]
+    untold = []
     for module in idle:
-        isSilent = module._droppedGradients is not None and wasTold(module, "eval mode")
-        module._droppedGradients = True if isSilent else None
-    if untold := [module for module in idle if isFirstTime(module, "eval mode")]:
+        if isFirstTime(module, "eval mode"):
+            untold.append(module)
+            module._droppedGradients = None
+        elif module._droppedGradients is not None:
+            module._droppedGradients = True
+    if untold:
         others = f", nor do those of {len(untold) - 1} more layers" * (len(untold) > 1)
         cure = "call trainMode() to train it; or freeze() it, or give backward updParamGrads=False, if that is meant"
         warn(untold[0], f"it is in eval mode, so its variables get no gradient{others}; {cure}")

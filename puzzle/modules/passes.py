@@ -18,6 +18,7 @@ from puzzle.errors import ArrayError, ModuleError
 from puzzle.modules.forwards import PASSES, asStandIns, passesOf
 from puzzle.modules.state import inUsersPass
 from puzzle.ops.op import currentTrace
+from puzzle.plan.dry import mapLeaves
 from puzzle.plan.fuse import NOTHING
 from puzzle.plan.reverse import Record, Reverse
 from puzzle.plan.trace import Array, Trace
@@ -86,17 +87,17 @@ def _seed(net: Module, reverse: Reverse, result: Any, grad: Any) -> None:
         reverse.seed(result.slot, grad)
     elif isinstance(result, list):
         if not isinstance(grad, list | tuple) or len(grad) != len(result):
-            got = f"a list of {len(grad)}" if isinstance(grad, list | tuple) else "one array"
-            raise ModuleError(f"{net}: expected a list of {len(result)} gradients, got {got}")
+            raise _miscounted(net, len(result), grad)
         for item, part in zip(result, grad, strict=True):
             _seed(net, reverse, item, part)
 
 
 def called(trace: Trace, module: Module, data: Any) -> Any:
+    """A call of a module in a trace. It runs for every layer at every step, so it makes few calls of its own."""
     cls, state = type(module), module.__dict__
     if trace.weights and type(data) is not Array:  # The caller may be handing it a variable of its own.
         data = mapArrays(lambda array: asStandIns(array, trace) if id(array) in trace.weights else array, data)
-    if passesOf(cls) != cls._impliedPasses or not state.keys().isdisjoint(PASSES):
+    if passesOf(cls) != cls._impliedPasses or not state.keys().isdisjoint(PASSES):  # `isOpaque`, without the call.
         return calledWhole(module, data, trace)
     if id(module) in trace.watched or module._keepsArrays:
         return calledWhole(module, data, trace)
@@ -168,79 +169,70 @@ def calledWhole(module: Module, data: Any, trace: Trace) -> Any:
     trace.modules.append(module)
     given = trace.valuesOf(data)
     if module.inplace and trace.owner is not None:  # Something else may yet need what it is given.
-        given = mapArrays(lambda array: array.copy() if isinstance(array, GPUArray) else array, given)
-    call = WholeCall(module, data, trace)
+        given = mapArrays(_copied, given)
     token = inUsersPass.set(bool(inUsersPass.get()))  # It is not the program that calls.
     try:
         outputs = mapArrays(trace.input, trace.runWhole(module, given))
     finally:
         inUsersPass.reset(token)
-    call.nesting = shapesOf(outputs)
     if trace.forBackward:
+        operands = tuple(x.slot if type(x) is Array and x.trace is trace else NOTHING for x in arraysIn(data))
         results = tuple(array.slot for array in arraysIn(outputs))
-        trace.tape.add(Record(None, call.operands, results, [module], call))
-        trace.leavesGradients |= call.isForeign or not module.train
-        call.states = [(inner, dict(vars(inner))) for _, inner in module._walk()]
-    else:
-        call.free()
+        isOurLayer = module._builtIn and not (module._runsUsersCode or module._isContainer)
+        isForeign = not (isOurLayer and vars(module).keys().isdisjoint(PASSES))
+        count = len(operands) if isinstance(data, list | tuple) else None
+        call = WholeCall(module, count, shapesOf(outputs), needsUpdGrad=isForeign and any(operands))
+        trace.tape.add(Record(None, operands, results, [module], call))
+        trace.leavesGradients |= isForeign or not module.train
     return outputs
 
 
 class WholeCall:
-    """A module's own `__call__` and `backward`, as one step."""
+    """A module's own `__call__` and `backward`, as one step. It took one array, or a list with `count` of them."""
 
-    def __init__(self, module: Module, data: Any, trace: Trace) -> None:
-        self.module = module
-        self.operands = tuple(x.slot if type(x) is Array and x.trace is trace else NOTHING for x in arraysIn(data))
-        self.nesting: Any = None
-        self.states: list[tuple[Module, dict[str, Any]]] = []  # As the call left them, in case another call follows.
-        self._isSingle = len(self.operands) == 1 and not isinstance(data, list | tuple)
-        isOurs = module._builtIn and not module._runsUsersCode and vars(module).keys().isdisjoint(PASSES)
-        self.isForeign = not isOurs or module._children() is not None
-        self._frees = trace.fuses and not (self.isForeign or id(module) in trace.watched or module._keepsArrays)
-        self.needsUpdGrad = self.isForeign and any(self.operands)  # A user's `updateGrad` may do more than give it.
-        # Another module may count on its backward pass, or on what that leaves.
-        self.mustRun = not self._frees or any(not var.frozen for var in module.vars.values())
+    def __init__(self, module: Module, count: int | None, outShapes: Any, needsUpdGrad: bool) -> None:
+        self._module, self._count, self._outShapes = module, count, outShapes
+        self.needsUpdGrad = needsUpdGrad  # A user's `updateGrad` may do more than give the gradient.
+        self._states = [(inner, dict(vars(inner))) for _, inner in module._walk()]  # Another call may follow.
 
     def variables(self) -> Iterator[Variable]:
         """Those that its backward pass will write."""
-        modules = [self.module] if self._frees else [module for _, module in self.module._walk()]
-        return iter({var: None for module in modules if module.train for var in module.vars.values()})
+        return iter({var: None for module, _ in self._states if module.train for var in module.vars.values()})
 
     def backward(self, gradients: list[Any], updGrad: bool, learns: bool, scale: float, momentum: float) -> list[Any]:
-        later = [(x, vars(x), state) for x, state in self.states if x._callNumber != state.get("_callNumber", 0)]
+        later = [(x, vars(x), state) for x, state in self._states if x._callNumber != state.get("_callNumber", 0)]
         for module, _, state in later:
             module.__dict__ = dict(state)
         try:
-            return self._pull(gradients, updGrad, learns, scale, momentum)
+            return self._pull(iter(gradients), updGrad, learns, scale, momentum)
         finally:
             for module, latest, state in later:  # What backward has assigned stays, as it would after one call.
                 changes = {name: x for name, x in vars(module).items() if x is not state.get(name)}
                 latest.update({name: x for name, x in changes.items() if name not in module._transients})
                 module.__dict__ = latest
 
-    def _pull(self, gradients: list[Any], updGrad: bool, learns: bool, scale: float, momentum: float) -> list[Any]:
-        module, grad = self.module, renested(self.nesting, iter(gradients))
+    def _pull(self, gradients: Iterator[Any], updGrad: bool, learns: bool, scale: float, momentum: float) -> list[Any]:
+        module, grad = self._module, mapLeaves(lambda _: next(gradients), self._outShapes)
         if module.inplace:
-            grad = mapArrays(lambda array: array.copy() if isinstance(array, GPUArray) else array, grad)
+            grad = mapArrays(_copied, grad)
         if (learns, scale) == (True, 1):  # A user's method may have only the arguments that a Trainer gives.
             module.backward(grad, updGrad=updGrad, momentum=momentum)
         else:
             module.backward(grad, learns, updGrad, scale, momentum)
-        result = module._inputGradient() if updGrad else None
-        found = [] if not updGrad else [result] if self._isSingle else list(arraysIn(result))
-        if updGrad and len(found) != len(self.operands):
-            got = f"a list of {len(result)}" if isinstance(result, list | tuple) else "one array"
-            raise ModuleError(f"{module}: expected a list of {len(self.operands)} gradients, got {got}")
+        if not updGrad:
+            return []
+        result = module._inputGradient()
+        found = [result] if self._count is None else list(arraysIn(result))
+        if self._count not in (None, len(found)):
+            raise _miscounted(module, self._count, result)
         pin(found)
-        self.free()
         return found
 
-    def free(self) -> None:
-        for name in self.module._transients if self._frees else ():
-            vars(self.module).pop(name, None)
+
+def _miscounted(module: Module, count: int | None, grad: Any) -> ModuleError:
+    got = f"a list of {len(grad)}" if isinstance(grad, list | tuple) else "one array"
+    return ModuleError(f"{module}: expected a list of {count} gradients, got {got}")
 
 
-def renested(shapes: Any, items: Iterator[Any]) -> Any:
-    """The items, in lists as these shapes are."""
-    return [renested(shape, items) for shape in shapes] if isinstance(shapes, list) else next(items)
+def _copied(array: Any) -> Any:
+    return array.copy() if isinstance(array, GPUArray) else array

@@ -50,7 +50,7 @@ class Tape:
 
     def add(self, record: Record) -> None:
         isWhole = record.op is None
-        if not self.tracked.isdisjoint(record.operands) or (isWhole and record.saved.mustRun):
+        if not self.tracked.isdisjoint(record.operands) or isWhole:
             results = [slot for slot in record.results if isWhole or self.specs[slot][1].kind == "f"]
             self.tracked.update(results)
             self.records += [record] * bool(results or isWhole)
@@ -98,7 +98,7 @@ class Reverse:
     def run(self) -> None:
         steps, wanted = [], self._wanted
         for record in self._tape.records:
-            if not wanted.isdisjoint(record.operands) or (record.op is None and record.saved.mustRun):
+            if not wanted.isdisjoint(record.operands) or record.op is None:
                 wanted.update(self._tape.tracked.intersection(record.results))
                 steps.append(record)
         if self._spends:
