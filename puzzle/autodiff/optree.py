@@ -97,7 +97,7 @@ def _operation(what: str | Callable[..., Node], arity: int = 1) -> Callable[...,
     def method(self: Backend, *args: Any, out: Tensor | None = None) -> OpTreeNode:
         if len(args) - arity not in (0, 1):
             raise AutodiffError(f"expected {arity} operands, and perhaps `out`, got {len(args)} arguments")
-        return _delivered(self._tree(function, *args[:arity]), args[arity] if args[arity:] else out)
+        return self._tree(function, *args[:arity], out=args[arity] if args[arity:] else out)
 
     return method
 
@@ -111,13 +111,9 @@ def _reduction(name: str) -> Callable[..., Any]:
     ) -> OpTreeNode:
         if not keepdims:
             raise AutodiffError("a tensor has two axes, so a reduction keeps them")
-        return _delivered(self._tree(lambda x: functions.NUMPY[name](x, axis, keepdims=True), a), out)
+        return self._tree(lambda x: functions.NUMPY[name](x, axis, keepdims=True), a, out=out)
 
     return method
-
-
-def _delivered(tree: OpTreeNode, out: Tensor | None) -> OpTreeNode:
-    return tree if out is None else out.set(tree)
 
 
 class Backend:
@@ -173,13 +169,14 @@ class Backend:
             raise AutodiffError("a tree is made of tensors and numbers; make a tensor of the array with be.array")
         return operand._node if isinstance(operand, OpTreeNode) else number(operand)
 
-    def _tree(self, function: Callable[..., Node], *operands: Any) -> OpTreeNode:
+    def _tree(self, function: Callable[..., Node], *operands: Any, out: Tensor | None = None) -> OpTreeNode:
         nodes = list(map(self._nodeOf, operands))
         with self.device:
             node = function(*nodes)
             if node.dtype.kind != "f":
                 node = astype(node, dtype=widestFloat(x for x in nodes if not x.weak))
-            return OpTreeNode(functions.reshape(node, _asMatrix(node.shape)), self)
+            tree = OpTreeNode(functions.reshape(node, _asMatrix(node.shape)), self)
+        return tree if out is None else out.set(tree)
 
 
 class Autodiff:

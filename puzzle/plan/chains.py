@@ -4,13 +4,14 @@ import itertools
 
 from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.algebra.recipe import NUMBER, Term
+from puzzle.ops.op import Op
 from puzzle.ops.schedule import stretchesOf
 from puzzle.plan.fuse import Step
 
 
 def chained(steps: list[Step], live: frozenset[int]) -> list[Step]:
     """A joined step stands where the last of its members did."""
-    links = {n for n, step in enumerate(steps) if type(step.op) is Expression and step.op.recipe[-1][0].formula}
+    links = {place for place, step in enumerate(steps) if _isElementwise(step.op)}
     if not links:
         return steps
     makers = {slot: place for place, step in enumerate(steps) for slot in step.results}
@@ -22,8 +23,12 @@ def chained(steps: list[Step], live: frozenset[int]) -> list[Step]:
         return {place, end} <= links and (barriers[place] == barriers[end] or place in movable)
 
     inputs = [[makers[slot] for slot in step.operands if slot in makers] for step in steps]
-    stretches = stretchesOf(range(len(steps)), inputs.__getitem__, set(map(makers.get, live)), mayJoin)
+    stretches = stretchesOf(range(len(steps)), inputs.__getitem__, {makers[x] for x in live if x in makers}, mayJoin)
     return [_joined([steps[n] for n in places]) if places[-1] in links else steps[places[0]] for places in stretches]
+
+
+def _isElementwise(op: Op) -> bool:
+    return type(op) is Expression and getattr(op.recipe[-1][0], "formula", None) is not None
 
 
 def _given(step: Step) -> list[tuple[int, Term]]:

@@ -38,9 +38,8 @@ def _into(function: Callable[..., Node], doc: str) -> Callable[..., None]:
         *operands, out = arguments
         if not isinstance(out, Array):
             raise AutodiffError(f"expected an array of `ndarray` to write to, got {type(out).__name__}")
-        result = function(
-            *(leaf(x._untraced(ARGUMENT), lazy=True) if isinstance(x, Array) else number(x) for x in operands)
-        )
+        nodes = [leaf(x._untraced(ARGUMENT), lazy=True) if isinstance(x, Array) else number(x) for x in operands]
+        result = function(*nodes)
         if result.shape != out.shape:
             raise AutodiffError(f"the result has shape {result.shape}, but the array to write to has {out.shape}")
         assign(out._untraced(ARGUMENT), result)

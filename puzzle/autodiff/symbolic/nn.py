@@ -55,7 +55,7 @@ def conv2d(input: Node, filter: Node, bias: Node, strides: Any = (1, 1), padding
 def maxPool(input: Node, filter: Any = (2, 2), strides: Any = (2, 2)) -> Node:
     """Of images (N, C, H, W). The first maximum of a window gets the gradient."""
     size, stride = (perAxis("maxPool", name, value, 2) for name, value in (("filter", filter), ("strides", strides)))
-    window = Window(size, stride)  # type: ignore[arg-type]
+    window = Window(size, stride)
     return derived("maxPool", lambda x: images.atWinners(x, images.poolWinners(x, window=window), window=window), input)
 
 

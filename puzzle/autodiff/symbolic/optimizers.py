@@ -62,15 +62,13 @@ class Optimizer(Settings):
 
     def _weights(self, param: Parameter) -> GPUArray:
         """`const`'s own memory, which is first moved to the device if it is elsewhere."""
-        if isinstance(param.const, Array):
-            if param.const.context != self.executor.ctx:
-                param.const = ndarray.array(param.const, self.executor.ctx)
-        elif self.use_gpu:
-            param.const = ndarray.array(param.const, self.executor.ctx)
-        elif not (
-            isinstance(param.const, np.ndarray) and param.const.dtype.kind == "f" and param.const.flags.writeable
-        ):
-            param.const = np.array(numbersIn(param, param.const, AutodiffError), np.float32)
+        const, context = param.const, self.executor.ctx
+        isElsewhere = const.context != context if isinstance(const, Array) else self.use_gpu
+        isWritable = isinstance(const, np.ndarray) and const.dtype.kind == "f" and const.flags.writeable
+        if isElsewhere:
+            param.const = ndarray.array(const, context)
+        elif not (isWritable or isinstance(const, Array)):
+            param.const = np.array(numbersIn(param, const, AutodiffError), np.float32)
         return param.const.asgpuarray() if isinstance(param.const, Array) else asarray(param.const)
 
 

@@ -97,7 +97,7 @@ class Node(Arithmetic):
     tapes: tuple[Tape, ...] = ()
     pending = 0  # The operations that a tape has put off for it. Until they are done, its array is a placeholder.
 
-    _apply = staticmethod(operator.call)
+    _apply: Callable[..., Node] = operator.call  # A builtin, so it is not bound.
 
     def __init__(
         self, shape: Shape, dtype: np.dtype, value: Any = None, lazy: bool = False, weak: bool = False
