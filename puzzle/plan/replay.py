@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
 import operator
@@ -66,6 +67,13 @@ class Replay:
         self._firstWrites = {key: call for key, call in recording.firstWrites.items() if key in self._declared}
         recording.firstWrites, recording.owner = {}, None
         return self._outputs
+
+    def joinCalls(self) -> None:
+        recording, joined = self.recording, list(backendOf(CPU).joinedCalls(self.recording.calls))
+        recording.kept += recording.calls
+        recording.calls = [call for call, _ in joined]
+        ends = list(itertools.accumulate(count for _, count in joined))
+        self._firstWrites = {key: bisect.bisect_right(ends, call) for key, call in self._firstWrites.items()}
 
     def capture(self, arena: GraphArena) -> None:
         for storage in self.recording.known:
@@ -159,8 +167,8 @@ class Replays:
                 replay = Replay(recording, task)
                 outputs = replay.record(work, task.inputs, task.numbers)
             currentRecording.set(None)
-            if device is not CPU and recording.isSound:
-                replay.capture(arena)
+            if recording.isSound:
+                replay.joinCalls() if device is CPU else replay.capture(arena)
             recording.known, isDone = set(), True
         finally:
             currentRecording.reset(token)

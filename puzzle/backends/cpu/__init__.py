@@ -5,6 +5,7 @@ from puzzle.backends.cpu.conv import algorithmName
 from puzzle.backends.cpu.conv_search import tuneConvolution
 from puzzle.backends.cpu.fused import prepareLoop
 from puzzle.backends.cpu.library import obstacle
+from puzzle.backends.cpu.sequence import joinedCalls
 from puzzle.backends.cpu.threads import threadCount
 
-__all__ = ["algorithmName", "bindings", "obstacle", "prepareLoop", "threadCount", "tuneConvolution"]
+__all__ = ["algorithmName", "bindings", "joinedCalls", "obstacle", "prepareLoop", "threadCount", "tuneConvolution"]
