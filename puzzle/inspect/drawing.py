@@ -3,7 +3,8 @@
 import itertools
 from typing import Any, NamedTuple
 
-from puzzle.containers import Graph, Parallel, Sequential
+from puzzle.containers import Graph, Sequential
+from puzzle.containers.wired import WiredContainer
 from puzzle.core.arguments import wholeNumber
 from puzzle.core.extras import importExtra
 from puzzle.core.plotting import PathLike, formatOf, savePicture
@@ -107,7 +108,7 @@ class Drawing:
             return value
         if path and type(module) is Replicate:
             return [value] * module.times
-        if len(path) == self._depth or module._hasUsersPass() or not isinstance(module, Sequential | Parallel | Graph):
+        if len(path) == self._depth or module._hasUsersPass() or not isinstance(module, WiredContainer):
             return self._layer(module, value, path, canvas)
         if not (self._frames and path) or (len(path) > 1 and path[-1].isdecimal()):  # Such frames say nothing.
             return self._inside(module, value, path, canvas)
@@ -115,25 +116,17 @@ class Drawing:
             frame.attr(label=self._label(self._name(path)), labeljust="l", fontsize="11", style="rounded", color="grey")
             return self._inside(module, value, path, frame)
 
-    def _inside(self, container: Module, value: Any, path: tuple[str, ...], canvas: Any) -> Any:
-        parts = container._parts()
+    def _inside(self, container: WiredContainer, value: Any, path: tuple[str, ...], canvas: Any) -> Any:
+        names = {id(child): name for name, child in container._parts()}
 
-        def through(index: int, given: Any) -> Any:
-            return self._follow(parts[index][1], given, (*path, parts[index][0]), canvas)
+        def follow(child: Module, given: Any) -> Any:
+            return self._follow(child, given, (*path, names[id(child)]), canvas)
 
-        if isinstance(container, Parallel):
-            return [through(index, _item(value, index)) for index in range(len(parts))]
+        if isinstance(first := container._firstChildren(), list):
+            value = [_item(value, index) for index in range(len(first))]
         if isinstance(container, Graph):
-            count, results = len(container.inputs), list[Any]()
-            given = {at: _item(value, index) if count > 1 else value for index, at in enumerate(container._firsts)}
-            for at, step in enumerate(container._steps):
-                items = [results[j] if slot is None else _item(results[j], slot) for j, slot in step.sources]
-                results.append(through(at, given[at] if not items else items[0] if step.takesWhole else items))
-            outputs = [results[at] for at in container._lasts]
-            return outputs if len(outputs) > 1 else outputs[0]
-        for index in range(len(parts)):
-            value = through(index, value)
-        return value
+            return container._forwardWith(value, follow, pick=_item)
+        return container._forwardWith(value, follow)
 
     def _layer(self, module: Module, value: Any, path: tuple[str, ...], canvas: Any) -> Source:
         lines = [callOf(module, without=("initscheme", "wscale"))]
@@ -167,7 +160,8 @@ class Drawing:
 def _inputCount(module: Module) -> int:
     while isinstance(module, Sequential) and module.graph and not module._hasUsersPass():
         module = module.graph[0]
-    return len(module.inputs) if isinstance(module, Graph) else len(module.graph) if isinstance(module, Parallel) else 1
+    first = module._firstChildren() if isinstance(module, WiredContainer) else None
+    return len(first) if isinstance(first, list) else 1
 
 
 def _item(value: Any, index: int) -> Any:

@@ -15,6 +15,7 @@ from puzzle.core.arguments import wholeNumber
 from puzzle.core.nesting import mapArrays, shapesOf
 from puzzle.core.tolerance import tolerating
 from puzzle.errors import ModuleError
+from puzzle.modules.forwards import isOpaque
 from puzzle.modules.passes import Everything, capture, intercepting
 from puzzle.modules.sandbox import Sandbox
 from puzzle.plan.dry import DryTrace, leaves, mapLeaves
@@ -126,15 +127,15 @@ class ShapeTrace(ModuleTrace):
         return output
 
     def _usersOutput(self, module: Module, data: Any) -> Any:
-        # What a base class has knows nothing of a subclass's pass.
-        passes = {"dataShapeFrom", "updateData", "__call__", "_ownForward"}
-        own = next(vars(cls) for cls in type(module).__mro__ if vars(cls).keys() & passes)
-        with tolerating():
-            if "dataShapeFrom" in own:
-                return self._outputByRule(module, shapesOf(data))
-            if module._hasUsersForward and own.keys().isdisjoint({"updateData", "__call__"}):
+        if module._hasUsersForward and not isOpaque(module):
+            with tolerating():
                 return type(module)._ownForward(module, data)
-        self.failure = None
+            self.failure = None
+        # The rule of a base class knows nothing of a subclass's pass.
+        passes = {"dataShapeFrom", "updateData", "__call__", "_ownForward"}
+        if "dataShapeFrom" in next(vars(cls) for cls in type(module).__mro__ if vars(cls).keys() & passes):
+            with tolerating():
+                return self._outputByRule(module, shapesOf(data))
         self.shapes |= _shapesByRunning(module, shapesOf(data))
         return self.inputsOf(self.shapes[id(module)][1], module.calctype)
 

@@ -1,7 +1,7 @@
 """A net's ops in eval mode, traced at several batch sizes to find which axes follow the batch."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from puzzle.core.nesting import arraysIn, shapesOf
@@ -65,7 +65,7 @@ class ExportTrace(ModuleTrace):
             raise ExportError(f"it {reason}")
         self._inputOf[id(module)] = data
         if not isinstance(module, MaxUnpool2D):
-            _builtInBase(module).checkDataShape(module, shapesOf(data))
+            module._builtInBase.checkDataShape(module, shapesOf(data))
             return type(module)._ownForward(module, data)
         if (source := self._inputOf.get(id(module.maxpool2d))) is None:
             raise ExportError("its MaxPool2D must run before it, in the net that is exported")
@@ -79,21 +79,6 @@ class ExportTrace(ModuleTrace):
     def refusal(self, module: Module, cause: object) -> ExportError:
         return ExportError(f"cannot export {located(module, self.pathOf(module))}: {cause}")
 
-    def outline(self, isExact: bool) -> list[tuple[Module, Any]]:
-        """What must be the same at every batch size, with the module that each item is due to.
-
-        A reshape to the shape that an array has anyway is no op, so only traces of one length can be exactly alike.
-        """
-        items: list[tuple[Module, Any]] = []
-        for owner, (op, operands, results, _) in zip(self.owners, self.noted, strict=True):
-            if isExact:
-                items.append((owner, (operands, [len(self.specs[slot][0]) for slot in results])))
-            elif not isResizing(op):
-                sizeless = (op.groupsFirst, op.transpose) if type(op) is GroupDense else op
-                constants = [self.specs[slot] for slot in operands if slot in self.values and slot >= 0]
-                items.append((owner, (sizeless, constants)))
-        return [*items, (self.modules[0], [array.slot if isExact else None for array in self.outputs])]
-
 
 def tracesOf(net: Module, shapes: Any, batches: Sequence[int]) -> list[ExportTrace]:
     """Traces that have the same ops in the same slots."""
@@ -101,18 +86,36 @@ def tracesOf(net: Module, shapes: Any, batches: Sequence[int]) -> list[ExportTra
     for batch in batches:
         traces.append(ExportTrace(net, shapes, batch))
         if not any(trace.failure for trace in traces):  # At once, as such a net may take long over a large batch.
-            _checkAlike(traces[0], traces[-1], isExact=False)
+            _checkAlike(_opsOf, traces[0], traces[-1])
     _raiseFirstFailure(traces)
+
+    # A reshape to the shape that an array has anyway is no op, so a small batch may have fewer.
     longest = max(len(trace.noted) for trace in traces)
     whole = [trace for trace in traces if len(trace.noted) == longest]
     traces = whole if len(whole) > 2 else traces  # It takes three to see that a size grows evenly.
     for trace in traces:
-        _checkAlike(traces[0], trace, isExact=True)
+        _checkAlike(_wiringOf, traces[0], trace)
     return traces
 
 
-def _checkAlike(first: ExportTrace, other: ExportTrace, isExact: bool) -> None:
-    shorter, longer = sorted([first.outline(isExact), other.outline(isExact)], key=len)
+def _opsOf(trace: ExportTrace) -> Iterator[tuple[Module, Any]]:
+    """With the shapes of their constants, but with no size that follows the batch."""
+    for owner, (op, operands, *_) in zip(trace.owners, trace.noted, strict=True):
+        if not isResizing(op):
+            sizeless = (op.groupsFirst, op.transpose) if type(op) is GroupDense else op
+            yield owner, (sizeless, [trace.specs[slot] for slot in operands if slot in trace.values])
+    yield trace.modules[0], len(trace.outputs)
+
+
+def _wiringOf(trace: ExportTrace) -> Iterator[tuple[Module, Any]]:
+    for owner, (_, operands, results, _) in zip(trace.owners, trace.noted, strict=True):
+        yield owner, (operands, [len(trace.specs[slot][0]) for slot in results])
+    yield trace.modules[0], [array.slot for array in trace.outputs]
+
+
+def _checkAlike(itemsOf: Callable[..., Iterator[tuple[Module, Any]]], first: ExportTrace, other: ExportTrace) -> None:
+    """Each item comes with the module to blame for it."""
+    shorter, longer = sorted([list(itemsOf(first)), list(itemsOf(other))], key=len)
     for (_, item), (owner, otherItem) in zip(shorter, longer, strict=False):
         if item != otherItem:
             cause = f"it does one thing with a batch of {first.batch} and another with {other.batch}; {FIXING}"
@@ -135,14 +138,10 @@ def _raiseFirstFailure(traces: list[ExportTrace]) -> None:
     raise first.refusal(module, cause) from error
 
 
-def _builtInBase(module: Module) -> type[Module]:
-    return next((cls for cls in type(module).__mro__ if vars(cls).get("_builtIn")), Module)
-
-
 def _whyUntraceable(module: Module) -> str | None:
     if type(module)._ownForward is None and not isinstance(module, MaxUnpool2D):
         return "has a forward pass in Python, for which there is no ONNX rule"
-    base = _builtInBase(module)
+    base = module._builtInBase
     for name in UNTRACED:
         if inspect.getattr_static(module, name) is not inspect.getattr_static(base, name):
             return f"replaces {base.__name__}.{name}, so its forward pass is unknown"
