@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from puzzle.containers.container import Container
-from puzzle.core.nesting import Nest, isNest, mapArrays, pin, unpinned, zerosLike
+from puzzle.core.nesting import Nest, isNest, mapArrays, mapLeaves, pin, unpinned, zerosLike
 from puzzle.core.tolerance import tolerating
 from puzzle.errors import ContainerError
 from puzzle.modules.conv import ConvND
@@ -17,7 +17,6 @@ from puzzle.modules.passes import called
 from puzzle.modules.routing import sumGradients
 from puzzle.modules.tracing import dryRun
 from puzzle.ops.op import currentTrace
-from puzzle.plan.dry import mapLeaves
 from puzzle.variable import momentumAfterTies
 
 Run = Callable[[Module, Any], Any]  # What a child gives for its input.

@@ -70,3 +70,12 @@ def unpinned(data: Any) -> Any:
     return mapArrays(
         lambda array: array.copy() if isinstance(array, GPUArray) and array._storage.pinned else array, data
     )
+
+
+def leaves(nest: Any) -> list[Any]:
+    """Of lists that hold what is no array, such as shapes."""
+    return [leaf for item in nest for leaf in leaves(item)] if isinstance(nest, list) else [nest]
+
+
+def mapLeaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    return [mapLeaves(function, item) for item in nest] if isinstance(nest, list) else function(nest)

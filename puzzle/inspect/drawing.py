@@ -7,6 +7,7 @@ from puzzle.containers import Graph, Sequential
 from puzzle.containers.wired import WiredContainer
 from puzzle.core.arguments import wholeNumber
 from puzzle.core.extras import importExtra
+from puzzle.core.nesting import leaves
 from puzzle.core.plotting import PathLike, formatOf, savePicture
 from puzzle.core.tables import plain
 from puzzle.errors import MissingExtraError, PuzzleError
@@ -14,7 +15,6 @@ from puzzle.modules import Identity, Module, Replicate
 from puzzle.modules.outline import callOf, shapeText
 from puzzle.modules.summary import isHeld
 from puzzle.modules.tracing import checkedShapes, partsIn, shapesIn
-from puzzle.plan.dry import leaves
 
 SOURCE_FORMATS = ("dot", "gv")
 FORMATS = ("svg", "png", "pdf", "jpg", "jpeg", "ps", "eps", *SOURCE_FORMATS)

@@ -10,9 +10,9 @@ from puzzle.errors import ModuleError
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.layer import LearningSwitch, valuesToCheck
 from puzzle.modules.routing import unconverted
+from puzzle.modules.tracing import DryTrace
 from puzzle.modules.weighted import WeightedModule
 from puzzle.ops.arrange import LookUp
-from puzzle.plan.dry import DryTrace
 from puzzle.plan.trace import Array
 from puzzle.variable import aboutToBeLoaded
 

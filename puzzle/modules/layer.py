@@ -11,8 +11,8 @@ from puzzle.core.host_copy import hostValues
 from puzzle.core.notices import warn
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.modules.module import Module
+from puzzle.modules.tracing import DryTrace
 from puzzle.ops.op import Op, Spec
-from puzzle.plan.dry import DryTrace
 from puzzle.plan.trace import Array
 from puzzle.variable import Variable
 

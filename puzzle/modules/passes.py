@@ -13,12 +13,11 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, upload
 from puzzle.core.devices import currentDevice
-from puzzle.core.nesting import arraysIn, mapArrays, pin, shapesOf
+from puzzle.core.nesting import arraysIn, mapArrays, mapLeaves, pin, shapesOf
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.modules.forwards import PASSES, asStandIns, passesOf
 from puzzle.modules.state import inUsersPass
 from puzzle.ops.op import currentTrace
-from puzzle.plan.dry import mapLeaves
 from puzzle.plan.fuse import NOTHING
 from puzzle.plan.reverse import Record, Reverse
 from puzzle.plan.trace import Array, Trace

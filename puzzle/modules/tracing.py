@@ -6,20 +6,20 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from puzzle.core import settings
 from puzzle.core.arguments import wholeNumber
-from puzzle.core.nesting import mapArrays, shapesOf
+from puzzle.core.nesting import leaves, mapArrays, mapLeaves, shapesOf
 from puzzle.core.tolerance import tolerating
 from puzzle.errors import ModuleError
 from puzzle.modules.forwards import isOpaque
 from puzzle.modules.passes import Everything, capture, intercepting
 from puzzle.modules.sandbox import Sandbox
-from puzzle.plan.dry import DryTrace, leaves, mapLeaves
-from puzzle.plan.trace import Trace
+from puzzle.ops.op import Spec
+from puzzle.plan.trace import NO_SEQUEL, Array, Sequel, Trace
 
 if TYPE_CHECKING:
     from puzzle.modules.module import Module
@@ -46,7 +46,7 @@ def checkedShapes(user: object, shape: Any) -> Any:
 
 def dryRun(net: Module, shape: Any, opens: bool = True) -> tuple[Any, DryTrace]:
     """The output's shapes, and the trace that gives them. Unless it `opens` the parts, it asks them for theirs."""
-    trace = DryTrace()
+    trace = DryTrace(net, forBackward=True)
     trace.watched = set() if opens else Everything(opened=net)
     with untouched(net):
         return shapesOf(capture(net, trace.inputsOf(shape, net.calctype), trace)), trace
@@ -80,14 +80,28 @@ def untouched(net: Module) -> Iterator[None]:
             module.__dict__ = original
 
 
-class ModuleTrace(DryTrace):
-    """It hears of each call of a module, and asks a subclass for the output. Types are not checked."""
+class DryTrace(Trace):
+    """It is never run. Unless `watched` is changed, each call of a module comes to `outputOf`, with no type checked."""
 
-    def __init__(self, net: Module) -> None:
-        super().__init__(forBackward=False)
+    def __init__(self, net: Module, forBackward: bool = False) -> None:
+        super().__init__(forBackward)
         self.watched = Everything()
         self.paths = {id(module): path for path, module in partsIn(net)}
         self.failure: tuple[Module, Exception] | None = None  # As it was before the containers restated it.
+
+    def inputsOf(self, shapes: Any, dtype: Any) -> Any:
+        if len(shapes) and isinstance(shapes[0], list | tuple):
+            return [self.inputsOf(shape, dtype) for shape in shapes]
+        return Array(self, Spec(tuple(map(int, shapes)), np.dtype(dtype)))
+
+    def input(self, array: Any, isTracked: bool = False) -> Array:
+        return array if type(array) is Array else Array(self, Spec(array.shape, array.dtype), array)
+
+    def valuesOf(self, data: Any) -> Any:
+        return data
+
+    def run(self, sequel: Sequel = NO_SEQUEL) -> NoReturn:
+        raise ModuleError(f"{self.owner}: its forward reads values, so its shapes are known only by running it")
 
     def runWhole(self, module: Module, data: Any) -> Any:
         outer, self.owner = self.owner, module
@@ -103,10 +117,10 @@ class ModuleTrace(DryTrace):
             self.owner = outer
 
     def outputOf(self, module: Module, data: Any) -> Any:
-        raise NotImplementedError
+        return self.inputsOf(module.dataShapeFrom(shapesOf(data)), module.calctype)
 
 
-class ShapeTrace(ModuleTrace):
+class ShapeTrace(DryTrace):
     """A layer has a rule for its shape. A user's module may have a rule or a `forward`, and else runs on zeros."""
 
     def __init__(self, net: Module) -> None:
@@ -122,7 +136,7 @@ class ShapeTrace(ModuleTrace):
         elif module._parts():
             output = type(module)._ownForward(module, data)
         else:
-            output = self.inputsOf(module.dataShapeFrom(shape), module.calctype)
+            output = super().outputOf(module, data)
         self.shapes[id(module)] = shape, shapesOf(output)
         return output
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from puzzle.core.extras import importExtra
 from puzzle.core.files import writeAtomically
+from puzzle.core.nesting import leaves
 from puzzle.errors import ExportError
 from puzzle.modules import Module
 from puzzle.modules.tracing import untouched
@@ -19,7 +20,6 @@ from puzzle.onnx.model import assemble
 from puzzle.onnx.trace import ExportTrace, refusals
 from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.op import Op
-from puzzle.plan.dry import leaves
 
 TYPES = {"f": np.float32, "b": np.bool_}  # In the model, by their kind in the net. Integers are int64.
 MOST_LISTED = 5

@@ -1,6 +1,7 @@
 """The rule for an `Expression`: an operator or a function of `puzzle.autodiff.numpy`, in a user's `forward`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ OPERATORS = {
     "logical_not": "Not",
     "where": "Where",
 }
-COMPOSITES = {
+COMPOSITES: dict[str, Callable[..., str]] = {
     "square": lambda op, x: op("Mul", x, x),
     "expm1": lambda op, x: op("Sub", op("Exp", x), 1),
     "log1p": lambda op, x: op("Log", op("Add", x, 1)),

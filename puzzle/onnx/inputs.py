@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.core.nesting import leaves, mapLeaves
 from puzzle.errors import ExportError
 from puzzle.modules import Module
 from puzzle.onnx.trace import ExportTrace, tracesOf
@@ -11,7 +12,6 @@ from puzzle.ops.arrange import LookUp, Permute
 from puzzle.ops.attention import Attend
 from puzzle.ops.dense import GroupDense
 from puzzle.ops.recurrent import Recur
-from puzzle.plan.dry import leaves, mapLeaves
 
 # A net is traced at each of these batch sizes. The last is a prime beyond the bounds of any likely slice.
 PROBES = (2, 1, 3, 1_000_003)

@@ -4,18 +4,17 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from puzzle.core.nesting import arraysIn, shapesOf
+from puzzle.core.nesting import arraysIn, leaves, mapLeaves, shapesOf
 from puzzle.core.tolerance import tolerating
 from puzzle.errors import ExportError, ModuleError, PuzzleError
 from puzzle.modules import MaxUnpool2D, Module
 from puzzle.modules.passes import capture
-from puzzle.modules.tracing import ModuleTrace
+from puzzle.modules.tracing import DryTrace
 from puzzle.onnx.builder import FIXING, RULES, asText
 from puzzle.onnx.expressions import isResizing
 from puzzle.onnx.maps import Unpool
 from puzzle.ops.dense import GroupDense
 from puzzle.ops.op import Op
-from puzzle.plan.dry import leaves, mapLeaves
 from puzzle.plan.trace import NO_SEQUEL, Array, Sequel
 
 # These decide an output in eval mode, but no trace sees what they do.
@@ -37,7 +36,7 @@ def refusals(module: Module, path: str = "") -> Iterator[str]:
         yield from refusals(child, f"{path}.{name}" if path else name)
 
 
-class ExportTrace(ModuleTrace):
+class ExportTrace(DryTrace):
     """Of a net whose inputs have these shapes, with `batch` for each None. It keeps a `failure`, and raises none."""
 
     def __init__(self, net: Module, shapes: Any, batch: int) -> None:
