@@ -108,7 +108,7 @@ def test_a_label_out_of_range_reads_nothing_and_gives_nan(label):
 
 @pytest.mark.skipif(int(cupy.cuda.Device(0).compute_capability) < 80, reason="TF32 came with Ampere")
 def test_float32_is_rounded_to_tf32_only_when_that_is_allowed(rng, monkeypatch):
-    monkeypatch.setattr(puzzle.settings, "tf32", False)
+    monkeypatch.setattr(puzzle.core.settings, "tf32", False)
     a, b = normal(rng, 512, 256), normal(rng, 256, 256)
     images, filters = to_gpu(a.reshape(2, 16, 16, 256).transpose(0, 3, 1, 2)), to_gpu(b.T[..., None, None])
 

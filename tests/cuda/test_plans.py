@@ -34,7 +34,7 @@ OTHERS = {
 
 @pytest.fixture(params=["float32", "TF32", "float16"])
 def dtype(request, monkeypatch):
-    monkeypatch.setattr(puzzle.settings, "tf32", request.param == "TF32")
+    monkeypatch.setattr(puzzle.core.settings, "tf32", request.param == "TF32")
     return HALF if request.param == "float16" else SINGLE
 
 

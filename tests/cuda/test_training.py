@@ -163,7 +163,7 @@ def test_digits_are_learned(mixedPrecision):
 
 @pytest.mark.parametrize("precision", ["float32", "tf32", "float16"])
 def test_our_side_of_the_benchmark_runs(precision, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(puzzle.settings, "tf32", False)
+    monkeypatch.setattr(puzzle.core.settings, "tf32", False)
     monkeypatch.setattr("sys.stdin", io.StringIO("2\n"))
     monkeypatch.setitem(puzzle_side.CASES, "tiny", Case(smallConv, (2, 3, 28, 28), o.NesterovSGD))
     puzzle_side.main("tiny", tmp_path, precision)
