@@ -12,10 +12,9 @@ from puzzle.core.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.cost import Cost
 from puzzle.errors import CostError, ModuleError
 from puzzle.gpuarray import zeros
-from puzzle.kernels.blend import blendInto
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.portable import asType, widened
-from puzzle.kernels.vector import total
+from puzzle.kernels.vector import blendInto, total
 from puzzle.modules.layer import Layer, plainShapes
 from puzzle.modules.routing import unconverted
 from puzzle.modules.transient import Transient

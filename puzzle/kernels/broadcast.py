@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, readable, writable
+from puzzle.kernels.dispatch import repeatable
 from puzzle.kernels.layout import emptyChannelsLast
 from puzzle.kernels.portable import portable
-from puzzle.kernels.repeating import repeatable
 from puzzle.kernels.sums import summed
 
 

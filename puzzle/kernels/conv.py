@@ -19,13 +19,12 @@ from puzzle.core import settings
 from puzzle.core.array import GPUArray, Shape, allocate, dataToRead, permuted, readable, to_gpu, wrap, writable
 from puzzle.core.devices import currentDevice
 from puzzle.errors import ArrayError
-from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectOutput, expectPerMap, floatType
-from puzzle.kernels.dispatch import DOUBLE, Tunable, backendOf, tunedPathIsOn
+from puzzle.kernels.dispatch import DOUBLE, Tunable, backendOf, repeatable, tunedPathIsOn
 from puzzle.kernels.layout import asImages, asRows, channelsLast, emptyChannelsLast, fromImages
 from puzzle.kernels.matrix import sumColumns
-from puzzle.kernels.repeating import repeatable
 from puzzle.kernels.sums import product
+from puzzle.kernels.vector import blendInto
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.kernels.window import Window, windowOver
 

@@ -1,22 +1,23 @@
-"""The one place that chooses between an operation's portable version and a tuned one."""
+"""How a kernel runs: as a tuned twin, or else in its portable version, which a replay repeats as one call."""
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, Generic, TypeVar, TypeVarTuple
+from typing import Any, Generic, ParamSpec, TypeVar, TypeVarTuple
 
 import numpy as np
 
 from puzzle.core import settings
 from puzzle.core.array import GPUArray, misplaced
 from puzzle.core.devices import CPU, Device, currentDevice
-from puzzle.errors import PuzzleError
-from puzzle.kernels.repeating import leaves, repeatable
+from puzzle.core.recording import currentRecording, spoil
+from puzzle.errors import ArrayError, ModuleError, PuzzleError
 
 Args = TypeVarTuple("Args")
+P = ParamSpec("P")
 R = TypeVar("R")
 
 HALF, SINGLE, DOUBLE = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
@@ -82,6 +83,60 @@ def portableKernels() -> Iterator[None]:
         _portableOnly.reset(token)
 
 
+def repeatable(kernel: Callable[P, R]) -> Callable[P, R]:
+    """For a function that reads and writes only its arguments, and returns nothing but arrays of fixed shapes.
+
+    It may use them on the host. A replay calls it again, and copies its results to where the first ones lay.
+    """
+    kernel = np.errstate(all="ignore")(kernel)  # As in the tuned kernels, NaN speaks for itself.
+
+    @functools.wraps(kernel)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        if (recording := currentRecording.get()) is None:
+            return kernel(*args, **kwargs)
+        token = currentRecording.set(None)
+        try:
+            result = kernel(*args, **kwargs)
+        finally:
+            currentRecording.reset(token)
+
+        results = [item for item in _leaves([result]) if item is not None]
+        arguments = _leaves((args, *kwargs.values()))
+        if any(isinstance(x, np.ndarray) for x in arguments) or not all(isinstance(x, GPUArray) for x in results):
+            spoil()
+            return result
+        given = {item._storage for item in arguments if isinstance(item, GPUArray)}
+        for storage in given:
+            recording.touch(storage)
+        recording.known.update(array._storage for array in results)
+        call = functools.partial(kernel, *args, **kwargs)
+        places = [None if array._storage in given else array for array in results]
+        recording.calls.append(functools.partial(_again, call, places, recording.owner))
+        recording.nbytes += sum(array.nbytes for array in places if array is not None)
+        return result
+
+    return run
+
+
+def _again(call: Callable[[], Any], places: list[GPUArray | None], owner: object) -> None:
+    try:
+        result = call()
+    except ArrayError as error:
+        raise error if owner is None else ModuleError(f"{owner}: {error}") from error
+    if places:
+        for place, array in zip(places, (item for item in _leaves([result]) if item is not None), strict=True):
+            if place is not None:
+                place._data[...] = array._data
+
+
+def _leaves(items: Iterable[Any]) -> list[Any]:
+    """The items, with the contents of lists and tuples in their place."""
+    found = []
+    for item in items:
+        found += _leaves(item) if isinstance(item, (list, tuple)) else [item]
+    return found
+
+
 class Tunable(Generic[*Args, R]):
     """Marks the portable version of an operation. The back ends register its tuned twins by `onCpu` and `onCuda`.
 
@@ -104,13 +159,14 @@ class Tunable(Generic[*Args, R]):
 
     def __call__(self, *args: *Args) -> R:
         device, tuned, isHalf = currentDevice(), True, False
-        for argument in leaves(args):
+        items = _leaves(args)
+        for argument in items:
             if isinstance(argument, GPUArray):
                 if argument._storage.device is not device:
                     raise misplaced(argument)
                 data = argument._data
                 if (dtype := data.dtype) is not SINGLE:  # Quicker than comparing, and nearly always enough.
-                    isNumber = not data.ndim and argument is not args[0]
+                    isNumber = not data.ndim and argument is not items[0]
                     isHalf, tuned = isHalf or dtype == HALF, tuned and (dtype != DOUBLE or isNumber)
                 if not data.size:
                     tuned = False
@@ -124,7 +180,7 @@ class Tunable(Generic[*Args, R]):
 @repeatable
 def _inSinglePrecision(operation: Callable[..., R], args: tuple[Any, ...]) -> R:
     wide = _converted(args, HALF, SINGLE)
-    copies = [(old, new, new.version) for old, new in zip(leaves(args), leaves(wide), strict=True) if new is not old]
+    copies = [(old, new, new.version) for old, new in zip(_leaves(args), _leaves(wide), strict=True) if new is not old]
     result = operation(*wide)
     for original, copy, version in copies:
         if copy.version != version:

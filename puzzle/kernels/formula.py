@@ -115,32 +115,21 @@ def asValue(operand: Value | float) -> Value:
     return Value("constant", literal=float(operand))
 
 
-def sqrt(x: Value | float) -> Value:
-    return Value("sqrt", x)
+def _function(operation: str) -> Callable[..., Value]:
+    def function(x: Value | float) -> Value:
+        return Value(operation, x)
+
+    function.__name__ = function.__qualname__ = operation
+    return function
 
 
-def exp(x: Value | float) -> Value:
-    return Value("exp", x)
-
-
-def expm1(x: Value | float) -> Value:
-    return Value("expm1", x)
-
-
-def log(x: Value | float) -> Value:
-    return Value("log", x)
-
-
-def log1p(x: Value | float) -> Value:
-    return Value("log1p", x)
-
-
-def tanh(x: Value | float) -> Value:
-    return Value("tanh", x)
-
-
-def erf(x: Value | float) -> Value:
-    return Value("erf", x)
+sqrt = _function("sqrt")
+exp = _function("exp")
+expm1 = _function("expm1")
+log = _function("log")
+log1p = _function("log1p")
+tanh = _function("tanh")
+erf = _function("erf")
 
 
 def power(base: Value | float, exponent: Value | float) -> Value:
@@ -185,7 +174,7 @@ class Formula:
     keepsDenormals: bool = False  # As NumPy does. Otherwise a tuned loop flushes them, which can be much quicker.
 
 
-def trace(formula: Callable[..., Any], arity: int | None = None) -> Formula:
+def trace(formula: Callable[..., Any], arity: int | None = None, keepsDenormals: bool = False) -> Formula:
     arguments = [Value("argument") for _ in range(arity or len(inspect.signature(formula).parameters))]
     returned = formula(*arguments)
     results = [asValue(value) for value in (returned if isinstance(returned, tuple) else [returned])]
@@ -200,7 +189,7 @@ def trace(formula: Callable[..., Any], arity: int | None = None) -> Formula:
         if id(pending.pop()) not in numbers:
             numbers[id(value)] = len(numbers)
             steps.append(Step(value.operation, tuple(numbers[id(x)] for x in value.operands), value.literal))
-    places, keepsDenormals = tuple(numbers[id(x)] for x in results), hasattr(formula, "keepsDenormals")
+    places = tuple(numbers[id(x)] for x in results)
     return Formula(len(arguments), tuple(steps), places, isinstance(returned, tuple), keepsDenormals)
 
 
@@ -225,23 +214,6 @@ def isFixed(formula: Callable[..., Any]) -> bool:
         return False
     named = (names.get(name, vars(builtins).get(name)) for name in code.co_names)
     return all(x is abs or (inspect.isfunction(x) and x.__globals__ is globals()) for x in named)
-
-
-def withArity(formula: Callable[..., Any], arity: int) -> Callable[..., Any]:
-    """A formula of *arguments, with the number of them that `trace` needs to know."""
-
-    def counted(*arguments: Value) -> Any:
-        return formula(*arguments)
-
-    parameters = [inspect.Parameter(f"x{n}", inspect.Parameter.POSITIONAL_ONLY) for n in range(arity)]
-    counted.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return counted
-
-
-def keepingDenormals(formula: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a formula that NumPy computes for small arrays, so that its result does not depend on the size."""
-    formula.keepsDenormals = True  # type: ignore[attr-defined]
-    return formula
 
 
 def comparesIntegers(step: Step, types: list[np.dtype]) -> bool:

@@ -12,10 +12,9 @@ from puzzle.core.array import GPUArray, addressOf, checkPlaced, countWrite, form
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
-from puzzle.kernels.dispatch import DOUBLE, HALF, SINGLE, backendOf, tunedPathIsOn
+from puzzle.kernels.dispatch import DOUBLE, HALF, SINGLE, backendOf, repeatable, tunedPathIsOn
 from puzzle.kernels.formula import OPERATIONS, Formula, comparesIntegers, isFixed, trace, withArguments
 from puzzle.kernels.layout import emptyLike
-from puzzle.kernels.repeating import repeatable
 
 Argument = GPUArray | float | np.number
 Launcher = Callable[[Sequence[Argument], Sequence[GPUArray]], None]
@@ -32,11 +31,14 @@ class LoopChoice:
 
 
 class ElementwiseKernel:
-    """The callable that `elementwise` returns."""
+    """The callable that `elementwise` returns. A formula of *arguments needs their number, its `arity`.
 
-    def __init__(self, formula: Callable[..., Any]) -> None:
+    One that NumPy computes for small arrays `keepsDenormals`, so that its result does not depend on the size.
+    """
+
+    def __init__(self, formula: Callable[..., Any], arity: int | None = None, keepsDenormals: bool = False) -> None:
         functools.update_wrapper(self, formula)
-        self._formula = formula
+        self._formula, self._arity, self._keepsDenormals = formula, arity, keepsDenormals
         self._name = str(getattr(formula, "__name__", "formula"))
         self._loops: dict[Any, Any] = {}
         self._choices: dict[Any, LoopChoice] = {}
@@ -47,7 +49,7 @@ class ElementwiseKernel:
 
     @functools.cached_property
     def _trace(self) -> Formula:
-        return trace(self._formula)
+        return trace(self._formula, self._arity, self._keepsDenormals)
 
     def __call__(self, *args: Argument, out: GPUArray | Sequence[GPUArray] | None = None) -> Any:
         outs: Sequence[Any] = () if out is None else out if isinstance(out, (tuple, list)) else (out,)
@@ -55,7 +57,10 @@ class ElementwiseKernel:
         # Calls repeat every step, so the checks and choices for each form of call are made once.
         device = currentDevice()
         form = (device, len(args), out is None, *map(formOf, (*args, *outs)))
-        choice = self._choices.get(form) or self._choose(form, args, None if out is None else outs)
+        if (choice := self._choices.get(form)) is None:
+            if len(self._choices) >= MOST_CHOICES:
+                self._choices.clear()
+            choice = self._choices[form] = self._choose(args, None if out is None else outs)
 
         if out is None:
             outs = [emptyLike(args[choice.model], choice.dtype) for _ in self._trace.results]  # type: ignore[arg-type]
@@ -72,42 +77,32 @@ class ElementwiseKernel:
             _runPortable(self._trace, args, outs, DOUBLE if choice.dtype == DOUBLE else SINGLE)
         return tuple(outs) if self._trace.returnsTuple else outs[0]
 
-    def _choose(self, form: Any, args: Sequence[Argument], outs: Any) -> LoopChoice:
-        arrays = [arg for arg in args if isinstance(arg, GPUArray)]
-        self._check(args, arrays)
-        like = next((array for array in arrays if array.ndim), arrays[0])
-        model = next(index for index, arg in enumerate(args) if arg is like)
-        dtype = max([x.dtype for x in arrays if x.dtype.kind == "f" and x.ndim == like.ndim], default=SINGLE)
-        if outs is not None:
-            self._checkOutputs(outs, like)
-        if len(self._choices) >= MOST_CHOICES:
-            self._choices.clear()
-        types = {dtype, *(array.dtype for array in outs or ())}
-        tunable = like.size > 0 and types <= ({SINGLE} if like.device is CPU else {SINGLE, HALF})
-        choice = self._choices[form] = LoopChoice(dtype, tunable, model)
-        return choice
-
-    def _checkCount(self, args: Sequence[Argument]) -> None:
-        if len(args) != self._trace.arguments:
-            raise ArrayError(f"{self._name}: expected {self._trace.arguments} arguments, got {len(args)}")
-
-    def _check(self, args: Sequence[Argument], arrays: list[GPUArray]) -> None:
+    def _choose(self, args: Sequence[Argument], outs: Sequence[GPUArray] | None) -> LoopChoice:
         self._checkCount(args)
         for arg in args:
             if not isinstance(arg, GPUArray | float | int | np.floating | np.integer):
                 raise ArrayError(f"{self._name}: expected GPUArrays and numbers, got {type(arg).__name__}")
+        arrays = [arg for arg in args if isinstance(arg, GPUArray)]
         if not arrays or len({array.shape for array in arrays} - {()}) > 1:
             raise ArrayError(f"{self._name}: expected arrays of one shape, got {[array.shape for array in arrays]}")
-        for array in arrays:
-            checkPlaced(array)
+        like = next((array for array in arrays if array.ndim), arrays[0])
 
-    def _checkOutputs(self, outs: Sequence[GPUArray], like: GPUArray) -> None:
-        if len(outs) != len(self._trace.results):
+        if outs is not None and len(outs) != len(self._trace.results):
             raise ArrayError(f"{self._name}: expected {len(self._trace.results)} arrays in `out`, got {len(outs)}")
-        for array in outs:
+        for array in outs or ():
             isFloat = isinstance(array, GPUArray) and array.dtype.kind == "f"
             expect(self._name, "out", array, like.shape, array.dtype if isFloat else SINGLE)
+        for array in (*arrays, *(outs or ())):
             checkPlaced(array)
+
+        dtype = max([x.dtype for x in arrays if x.dtype.kind == "f" and x.ndim == like.ndim], default=SINGLE)
+        types = {dtype, *(array.dtype for array in outs or ())}
+        tunable = like.size > 0 and types <= ({SINGLE} if like.device is CPU else {SINGLE, HALF})
+        return LoopChoice(dtype, tunable, model=next(index for index, arg in enumerate(args) if arg is like))
+
+    def _checkCount(self, args: Sequence[Argument]) -> None:
+        if len(args) != self._trace.arguments:
+            raise ArrayError(f"{self._name}: expected {self._trace.arguments} arguments, got {len(args)}")
 
 
 class Variant(NamedTuple):

@@ -7,11 +7,11 @@ scaled and shifted. Statistics are (N, groups); scale and bias hold a value for 
 import numpy as np
 
 from puzzle.core.array import GPUArray, allocate, readable, to_gpu, writable
-from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.norm import statisticsType
 from puzzle.kernels.sums import summed
+from puzzle.kernels.vector import blendInto
 
 WITHIN = (2, 3)
 

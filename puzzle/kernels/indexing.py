@@ -6,9 +6,8 @@ from puzzle.core.array import GPUArray, Shape, readable, to_gpu, writable
 from puzzle.core.devices import currentDevice
 from puzzle.core.host_copy import hostValues
 from puzzle.kernels.checks import checkPositions
-from puzzle.kernels.dispatch import backendOf
+from puzzle.kernels.dispatch import backendOf, repeatable
 from puzzle.kernels.portable import portable
-from puzzle.kernels.repeating import repeatable
 
 
 @portable

@@ -27,11 +27,10 @@ def emptyChannelsLast(shape: Shape, dtype: np.dtype) -> GPUArray:
     return permuted(allocate((shape[0], *shape[2:], shape[1]), dtype), _fromLast(len(shape)))
 
 
-def emptyLike(array: GPUArray, dtype: np.dtype) -> GPUArray:
-    """A new array that is channels-last if `array` is, else C-contiguous."""
-    if isContiguous(array) or not isChannelsLast(array):
-        return allocate(array.shape, dtype)
-    return emptyChannelsLast(array.shape, dtype)
+def emptyLike(array: GPUArray, dtype: np.dtype, shape: Shape | None = None) -> GPUArray:
+    """A new array that is channels-last if `array` is, so that a net's convolutions stay so; else C-contiguous."""
+    empty = allocate if isContiguous(array) or not isChannelsLast(array) else emptyChannelsLast
+    return empty(shape or array.shape, dtype)
 
 
 def contiguous(array: GPUArray) -> GPUArray:

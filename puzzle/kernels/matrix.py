@@ -4,17 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, allocate, readable, writable
+from puzzle.core.array import GPUArray, Shape, allocate, readable, writable
 from puzzle.errors import ArrayError
-from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectOutput, floatType
 from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.sums import product
-from puzzle.kernels.vector import wherePositive
+from puzzle.kernels.vector import blendInto, wherePositive
+
+Rectifier = tuple[GPUArray, GPUArray]  # A ReLU's output, and where to put a gradient that is taken back through it.
 
 
 class Product(NamedTuple):
-    """The checked arguments of `matmul`, for matrices or stacks of them."""
+    """The arguments of `matmul`, for matrices or stacks of them."""
 
     a: GPUArray
     b: GPUArray
@@ -24,6 +25,17 @@ class Product(NamedTuple):
     beta: float = 0.0
     bias: GPUArray | None = None
     relu: bool = False
+
+    def checkedShape(self, operation: str, ndim: int) -> Shape:
+        a, b = self.a, self.b
+        dtype = floatType(operation, a, ndim)
+        floatType(operation, b, ndim)
+        stack, (rows, depth) = a.shape[:-2], a.shape[:-3:-1] if self.transposeA else a.shape[-2:]
+        columns = b.shape[-2 if self.transposeB else -1]
+        expect(operation, "b", b, (*stack, columns, depth) if self.transposeB else (*stack, depth, columns), dtype)
+        if self.bias is not None:
+            expect(operation, "bias", self.bias, (columns,), dtype)
+        return *stack, rows, columns
 
 
 def matmul(
@@ -39,22 +51,16 @@ def matmul(
     relu: bool = False,
 ) -> GPUArray:
     """out = alpha * a @ b + beta * out + bias, then ReLU if asked. `bias` has one value for each column."""
-    dtype = floatType("matmul", a, 2)
-    floatType("matmul", b, 2)
-    rows, depth = a.shape[::-1] if transposeA else a.shape
-    columns = b.shape[0 if transposeB else 1]
-    expect("matmul", "b", b, (columns, depth) if transposeB else (depth, columns), dtype)
-    if bias is not None:
-        expect("matmul", "bias", bias, (columns,), dtype)
-
-    if out is None:
-        if beta:
-            raise ArrayError(f"matmul: beta is {beta}, but there is no `out` to add to")
-        out = allocate((rows, columns), dtype)
-    else:
-        expect("matmul", "out", out, (rows, columns), dtype)
+    call = Product(a, b, bool(transposeA), bool(transposeB), alpha, beta, bias, bool(relu))
+    shape = call.checkedShape("matmul", 2)
+    if out is not None:
+        expect("matmul", "out", out, shape, a.dtype)
         expectOutput("matmul", "out", out, a, b, bias)
-    multiplyInto(out, Product(a, b, bool(transposeA), bool(transposeB), alpha, beta, bias, bool(relu)))
+    elif beta:
+        raise ArrayError(f"matmul: beta is {beta}, but there is no `out` to add to")
+    else:
+        out = allocate(shape, a.dtype)
+    multiplyInto(out, call)
     return out
 
 
@@ -62,13 +68,9 @@ def batchedMatmul(
     a: GPUArray, b: GPUArray, *, transposeA: bool = False, transposeB: bool = False, alpha: float = 1.0
 ) -> GPUArray:
     """alpha * a[i] @ b[i] for each i."""
-    dtype = floatType("batchedMatmul", a, 3)
-    floatType("batchedMatmul", b, 3)
-    rows, depth = a.shape[:0:-1] if transposeA else a.shape[1:]
-    columns = b.shape[1 if transposeB else 2]
-    expect("batchedMatmul", "b", b, (len(a), columns, depth) if transposeB else (len(a), depth, columns), dtype)
-    out = allocate((len(a), rows, columns), dtype)
-    multiplyInto(out, Product(a, b, bool(transposeA), bool(transposeB), alpha))
+    call = Product(a, b, bool(transposeA), bool(transposeB), alpha)
+    out = allocate(call.checkedShape("batchedMatmul", 3), a.dtype)
+    multiplyInto(out, call)
     return out
 
 
@@ -79,7 +81,7 @@ def sumColumns(matrix: GPUArray, out: GPUArray | None = None, *, alpha: float = 
         out = allocate(matrix.shape[1:], dtype).fill(0)
     expect("sumColumns", "out", out, matrix.shape[1:], dtype)
     expectOutput("sumColumns", "out", out, matrix)
-    sumColumnsInto(out, matrix, alpha, beta)
+    sumColumnsInto(out, matrix, alpha, beta, None)
     return out
 
 
@@ -90,7 +92,7 @@ def reluAndBiasBackward(dy: GPUArray, y: GPUArray, passed: GPUArray, db: GPUArra
     for label, out, shape in ("passed", passed, dy.shape), ("db", db, dy.shape[1:]):
         expect(name, label, out, shape, dtype)
         expectOutput(name, label, out)
-    maskAndSumInto(db, passed, dy, y, alpha, beta)
+    sumColumnsInto(db, dy, alpha, beta, (y, passed))
 
 
 @Tunable
@@ -106,10 +108,7 @@ def multiplyInto(out: GPUArray, call: Product) -> None:
 
 
 @Tunable
-def sumColumnsInto(out: GPUArray, matrix: GPUArray, alpha: float, beta: float) -> None:
-    blendInto(out, readable(matrix).sum(axis=0, dtype=np.float64), alpha, beta)
-
-
-@Tunable
-def maskAndSumInto(out: GPUArray, passed: GPUArray, dy: GPUArray, y: GPUArray, alpha: float, beta: float) -> None:
-    sumColumnsInto(out, wherePositive(dy, y, out=passed), alpha, beta)
+def sumColumnsInto(out: GPUArray, a: GPUArray, alpha: float, beta: float, relu: Rectifier | None) -> None:
+    if relu is not None:
+        a = wherePositive(a, relu[0], out=relu[1])
+    blendInto(out, readable(a).sum(axis=0, dtype=np.float64), alpha, beta)

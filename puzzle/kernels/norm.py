@@ -13,9 +13,9 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, allocate, readable, to_gpu
 from puzzle.errors import ArrayError
-from puzzle.kernels.blend import blendInto
 from puzzle.kernels.checks import expect, expectPerMap, floatType
 from puzzle.kernels.dispatch import DOUBLE, SINGLE, Tunable
+from puzzle.kernels.vector import blendInto
 from puzzle.kernels.weight_cache import WeightCache, stampOf
 
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, isContiguous, readable, upload, wrap
 from puzzle.core.storage import Storage
-from puzzle.kernels.dispatch import HALF, SINGLE
+from puzzle.kernels.dispatch import HALF, SINGLE, repeatable
 from puzzle.kernels.layout import isChannelsLast
-from puzzle.kernels.repeating import repeatable
 
 
 def portable(function: Callable[..., Any]) -> Callable[..., Any]:

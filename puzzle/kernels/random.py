@@ -59,10 +59,9 @@ class RandomGenerator:
     def fillInteger(self, array: GPUArray) -> None:
         """Fill an integer array, in logical order, with values spread evenly over its type's range."""
         if not isinstance(array, GPUArray) or array.dtype.kind not in "iu":
-            raise ArrayError(
-                f"fillInteger: expected a GPUArray of integers, got {getattr(array, 'dtype', type(array))}"
-            )
-        self._fill(array, _batchAxisOf(array.shape))
+            given = getattr(array, "dtype", type(array))
+            raise ArrayError(f"fillInteger: expected a GPUArray of integers, got {given}")
+        array.set(drawIntegers(self._key, self._nextDraw(), array.shape, array.dtype))
 
     def fillUniform(self, array: GPUArray, low: float = 0.0, high: float = 1.0) -> None:
         """Fill a float array, in logical order, with values spread evenly from `low` to `high`."""
@@ -78,12 +77,8 @@ class RandomGenerator:
 
     def _fractions(self, shape: Shape, batchAxis: int, dtype: np.dtype) -> np.ndarray:
         """From 0 up to 1, with 24 bits whatever the type, so that a seed gives one noise in every precision."""
-        words = allocate(shape, WORD)
-        self._fill(words, batchAxis)
+        words = drawIntegers(self._key, self._nextDraw(), shape, WORD, batchAxis)
         return (readable(words) >> 8).astype(np.promote_types(dtype, np.float32)) * 2.0**-24
-
-    def _fill(self, array: GPUArray, batchAxis: int) -> None:
-        array.set(drawIntegers(self._key, self._nextDraw(), array.shape, array.dtype, batchAxis))
 
     def _nextDraw(self) -> int:
         self._draws += 1

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, allocate, isContiguous, readable, writable
+from puzzle.core.array import GPUArray, Shape, readable, writable
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
 from puzzle.kernels.dispatch import SINGLE, Tunable
-from puzzle.kernels.layout import emptyChannelsLast, isChannelsLast
+from puzzle.kernels.layout import emptyLike
 from puzzle.kernels.portable import portable
 
 Margins = Sequence[tuple[int, int]]  # (before, after) for each axis from 2 on.
@@ -43,7 +43,7 @@ def concatenate(arrays: Sequence[GPUArray], axis: int, out: GPUArray | None = No
     """Join arrays of one type along an axis."""
     shape = joinedShape([array.shape for array in arrays], axis)
     if out is None:
-        out = _emptyAs(arrays[0], shape)
+        out = emptyLike(arrays[0], arrays[0].dtype, shape)
     for array in arrays:
         expect("concatenate", "each array", array, array.shape, arrays[0].dtype)
     expect("concatenate", "out", out, shape, arrays[0].dtype)
@@ -53,7 +53,7 @@ def concatenate(arrays: Sequence[GPUArray], axis: int, out: GPUArray | None = No
 
 def split(array: GPUArray, sizes: Sequence[int], axis: int) -> list[GPUArray]:
     """Cut an array along an axis into copies of the given sizes."""
-    parts = [_emptyAs(array, shape) for shape in splitShapes(array.shape, sizes, axis)]
+    parts = [emptyLike(array, array.dtype, shape) for shape in splitShapes(array.shape, sizes, axis)]
     _copyParts(array, parts, axisIndex(axis, array.ndim), True)
     return parts
 
@@ -61,7 +61,7 @@ def split(array: GPUArray, sizes: Sequence[int], axis: int) -> list[GPUArray]:
 def _copyParts(whole: GPUArray, parts: Sequence[GPUArray], axis: int, splits: bool) -> None:
     """Copying needs no arithmetic, so float16 is not widened for it."""
     version = joinOrSplit if whole.dtype == SINGLE else joinOrSplit.portable
-    version(whole, list(parts), axis, splits)
+    version(whole, parts, axis, splits)
 
 
 @Tunable
@@ -91,7 +91,7 @@ def paddedShape(shape: Shape, margins: Margins) -> Shape:
 
 @np.errstate(all="ignore")
 def padConstant(x: GPUArray, margins: Margins, value: float = 0.0) -> GPUArray:
-    padded = _emptyAs(x, paddedShape(x.shape, margins)).fill(value)
+    padded = emptyLike(x, x.dtype, paddedShape(x.shape, margins)).fill(value)
     interior(padded, margins).set(x)
     return padded
 
@@ -99,7 +99,7 @@ def padConstant(x: GPUArray, margins: Margins, value: float = 0.0) -> GPUArray:
 def unpad(padded: GPUArray, margins: Margins) -> GPUArray:
     """A copy without the margins."""
     inner = interior(padded, margins)
-    result = _emptyAs(padded, inner.shape)
+    result = emptyLike(padded, padded.dtype, inner.shape)
     result.set(inner)
     return result
 
@@ -118,9 +118,3 @@ def padReflectBackward(dy: np.ndarray, margins: Margins) -> np.ndarray:
         inner[size - 1 - after : size - 1] += whole[before + size :][::-1]
         dy = inner.swapaxes(0, axis)
     return dy
-
-
-def _emptyAs(array: GPUArray, shape: Shape) -> GPUArray:
-    """A new array in the layout of another, so that a net's convolutions stay channels-last."""
-    keepsOrder = isChannelsLast(array) and not isContiguous(array) and array.ndim > 2
-    return (emptyChannelsLast if keepsOrder else allocate)(shape, array.dtype)

@@ -10,13 +10,14 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from puzzle.core.array import GPUArray, Shape, copyInto, permuted
+from puzzle.core.array import GPUArray, Shape, allocate, copyInto, isContiguous, permuted
+from puzzle.core.devices import CPU
 from puzzle.errors import ArrayError
+from puzzle.kernels.dispatch import SINGLE, Tunable, tunedPathIsOn
 from puzzle.kernels.formula import Value, exp, tanh, where
-from puzzle.kernels.fused import elementwise
+from puzzle.kernels.fused import ElementwiseKernel, elementwise
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import matmul, sumColumns
-from puzzle.kernels.recurrence import Loop, emptySteps, recur, stepwise
 from puzzle.kernels.vector import add
 
 Values = tuple[Value, ...]
@@ -71,6 +72,33 @@ class RnnLayout:
         return [(rows, size) for width in widths for size in (width, self.hsize)] + [(rows,)] * (2 * len(widths))
 
 
+class Loop(NamedTuple):
+    """Arrays are (T, features, N), and may be views of each other.
+
+    Those of the formula all have H features, or are (1, H, N) to serve every step. `sums` has a multiple of H, and
+    feature j of the formula reads only j, j + H, ...
+    """
+
+    states: GPUArray
+    sums: GPUArray
+    formula: ElementwiseKernel
+    inputs: list[GPUArray]
+    outputs: list[GPUArray]
+
+
+@Tunable
+def recur(weights: GPUArray, transposed: bool, loop: Loop) -> None:
+    """For each t: sums[t] += weights @ states[t - 1], unless t is 0; then outputs[t] = formula(inputs[t])."""
+    states, sums, formula, inputs, outputs = loop
+    for t in range(len(sums)):
+        if t and isContiguous(total := sums[t]):
+            matmul(weights, states[t - 1], total, transposeA=transposed, beta=1.0)
+        elif t:
+            total += matmul(weights, states[t - 1], transposeA=transposed)
+        results = [array[t % len(array)] for array in outputs]
+        formula(*(array[t % len(array)] for array in inputs), out=results)
+
+
 class Sweep:
     """One direction of one layer, run on x (T, N, features). Its `output` is (T, N, H).
 
@@ -85,7 +113,7 @@ class Sweep:
         self._earlier, self._way = slice(2, None) if reverse else slice(None, -2), -1 if reverse else 1
 
         inputs = matmul(_rows(x), weights.w, transposeB=True, bias=self._inputBias())
-        self._gates = stepwise(inputs.reshape(*x.shape[:2], len(weights.w)))
+        self._gates = _stepwise(inputs.reshape(*x.shape[:2], len(weights.w)))
         self._h = self._emptyStates()
         self._forward(self._h[1:-1])
         self._states = _bySample(self._h)
@@ -93,13 +121,16 @@ class Sweep:
 
     def backward(self, dy: GPUArray, into: Weights, dx: GPUArray | None) -> None:
         """Set the weights' gradients, and add the input's to `dx`. It may write over dy."""
-        dInputs, dRecurrent = self._backward(stepwise(contiguous(dy)))
+        dInputs, dRecurrent = self._backward(_stepwise(contiguous(dy)))
         inputRows = _rows(_bySample(dInputs))
         recurrentRows = inputRows if dRecurrent is dInputs else _rows(_bySample(dRecurrent))
         matmul(inputRows, _rows(self._x), into.w, transposeA=True)
         matmul(recurrentRows, _rows(self._states[self._earlier]), into.r, transposeA=True)
         sumColumns(inputRows, into.bw)
-        into.br.set(into.bw) if dRecurrent is dInputs else sumColumns(recurrentRows, into.br)
+        if dRecurrent is dInputs:
+            into.br.set(into.bw)
+        else:
+            sumColumns(recurrentRows, into.br)
         if dx is not None:
             matmul(inputRows, self._weights.w, _rows(dx), beta=1.0)
 
@@ -119,16 +150,23 @@ class Sweep:
     def _inputBias(self) -> GPUArray:
         return add(self._weights.bw, self._weights.br)
 
+    def _empty(self, steps: int, features: int) -> GPUArray:
+        """In the memory order of `_stepwise`."""
+        samples, dtype = self._x.shape[1], self._x.dtype
+        if _keepsFeaturesInnermost(self._x):
+            return permuted(allocate((steps, samples, features), dtype), (0, 2, 1))
+        return allocate((steps, features, samples), dtype)
+
     def _emptyStates(self) -> GPUArray:
-        states = emptySteps(len(self._x) + 2, self._hsize, self._x)
+        states = self._empty(len(self._x) + 2, self._hsize)
         states[:: len(states) - 1].fill(0)
         return states
 
     def _emptyGates(self) -> GPUArray:
-        return emptySteps(len(self._x), self._gates.shape[1], self._x)
+        return self._empty(*self._gates.shape[:2])
 
     def _zeroCarry(self) -> GPUArray:
-        return emptySteps(1, self._hsize, self._x).fill(0)
+        return self._empty(1, self._hsize).fill(0)
 
     def _each(self, gates: GPUArray) -> list[GPUArray]:
         return [gates[:, first : first + self._hsize] for first in range(0, gates.shape[1], self._hsize)]
@@ -227,6 +265,19 @@ SWEEPS: dict[str, type[Sweep]] = {"relu": ReluSweep, "tanh": TanhSweep, "lstm": 
 
 def _rows(sequence: GPUArray) -> GPUArray:
     return sequence.reshape(-1, sequence.shape[2])
+
+
+def _stepwise(sequence: GPUArray) -> GPUArray:
+    """(T, N, features) as (T, features, N), in the memory order that suits `recur` here.
+
+    The CPU's kernel takes it as it lies. For the others, a step's features are contiguous blocks, one for each gate.
+    """
+    view = permuted(sequence, (0, 2, 1))
+    return view if _keepsFeaturesInnermost(sequence) else contiguous(view)
+
+
+def _keepsFeaturesInnermost(array: GPUArray) -> bool:
+    return array.device is CPU and array.dtype == SINGLE and tunedPathIsOn()
 
 
 def _bySample(steps: GPUArray) -> GPUArray:

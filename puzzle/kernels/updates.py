@@ -10,8 +10,8 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from puzzle.kernels.formula import Value, minimum, sqrt, where, withArity
-from puzzle.kernels.fused import elementwise
+from puzzle.kernels.formula import Value, minimum, sqrt, where
+from puzzle.kernels.fused import ElementwiseKernel, elementwise
 from puzzle.kernels.scaling import stepCounts
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class UpdateRule:
 
     def __init__(self, formula: Callable[..., Values], defaults: tuple[float, ...] = ()) -> None:
         self.__doc__ = formula.__doc__
-        self._kernel, self._guarded = elementwise(formula), elementwise(_guarded(formula))
+        self._kernel, self._guarded = elementwise(formula), _guarded(formula)
         self._defaults = defaults
 
     def __call__(self, dtype: DTypeLike) -> Callable[..., None]:
@@ -43,13 +43,13 @@ class UpdateRule:
             self._guarded(counts, w, g, *rest, out=(w, *rest[:states]))
 
 
-def _guarded(formula: Callable[..., Values]) -> Callable[..., Values]:
+def _guarded(formula: Callable[..., Values]) -> ElementwiseKernel:
     """The rule with one more argument in front: where that is 0, everything keeps its value."""
 
     def rule(counts: Value, w: Value, g: Value, *rest: Value) -> Values:
         return tuple(where(counts, new, old) for new, old in zip(formula(w, g, *rest), (w, *rest), strict=False))
 
-    return withArity(rule, len(inspect.signature(formula).parameters) + 1)
+    return ElementwiseKernel(rule, len(inspect.signature(formula).parameters) + 1)
 
 
 @UpdateRule

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, allocate, isContiguous, readable, to_gpu, writable
+from puzzle.core.array import GPUArray, allocate, checkPlaced, copyInto, isContiguous, readable, to_gpu, writable
 from puzzle.core.devices import CPU
 from puzzle.core.host_copy import derive
 from puzzle.kernels.checks import checkPositions
-from puzzle.kernels.dispatch import Tunable
+from puzzle.kernels.dispatch import Tunable, repeatable
 from puzzle.kernels.formula import Value, where
 from puzzle.kernels.fused import elementwise
-from puzzle.kernels.repeating import repeatable
 
 MOST_IN_ORDER = 16
 
@@ -46,6 +45,22 @@ def wherePositive(gradient: Value, output: Value) -> Value:
     return where(output > 0, gradient, 0)
 
 
+def blendInto(out: GPUArray, fresh: GPUArray | np.ndarray, scale: float, momentum: float) -> None:
+    """out = momentum * out + scale * fresh. With no momentum `out` is not read, as it may hold NaN."""
+    if scale == 1 and not momentum and isinstance(fresh, GPUArray) and fresh.dtype == out.dtype:
+        checkPlaced(out)
+        checkPlaced(fresh)
+        copyInto(out, fresh.reshape(out.shape))
+    else:
+        _blend(out, fresh, scale, momentum)
+
+
+@repeatable
+def _blend(out: GPUArray, fresh: GPUArray | np.ndarray, scale: float, momentum: float) -> None:
+    update, values = (readable(fresh) if isinstance(fresh, GPUArray) else fresh).reshape(out.shape), writable(out)
+    values[...] = momentum * values + scale * update if momentum else scale * update
+
+
 def addAll(arrays: Sequence[GPUArray]) -> GPUArray:
     """A new array with the sum, rounded to the type after each term. Many are added by halves, or they would drift."""
     if len(arrays) > MOST_IN_ORDER:
@@ -73,10 +88,10 @@ def partialSquares(array: GPUArray) -> GPUArray:
     return to_gpu(np.square(values, dtype=np.float64).sum(keepdims=True))
 
 
+@np.errstate(all="ignore")
 def total(array: GPUArray) -> GPUArray:
     """The sum of all elements, as a float64 array of no dimensions."""
-    with np.errstate(all="ignore"):
-        return to_gpu(readable(array).sum(dtype=np.float64))
+    return to_gpu(readable(array).sum(dtype=np.float64))
 
 
 def bestClasses(scores: GPUArray) -> GPUArray:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, upload, valuesOf
-from puzzle.kernels.blend import blendInto
+from puzzle.kernels.vector import blendInto
 
 Operand = TypeVar("Operand")
 

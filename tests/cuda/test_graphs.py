@@ -24,7 +24,7 @@ from puzzle.errors import DivergenceError
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Calculator, Trainer
 from puzzle.kernels import allowGraphs, allowTF32, portableKernels
-from puzzle.kernels.repeating import repeatable
+from puzzle.kernels.dispatch import repeatable
 from puzzle.kernels.vector import add, multiply
 from puzzle.ops import Op
 from puzzle.optimizers import Adam, NesterovSGD

@@ -8,12 +8,12 @@ from puzzle.kernels.dispatch import Tunable, backendOf
 
 TWINS = {
     "cpu": """
-        attend attendBackward convolveImages convolveImagesBackward joinOrSplit maskAndSumInto measureMoments
+        attend attendBackward convolveImages convolveImagesBackward joinOrSplit measureMoments
         multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward normalizeGroups
         normalizeGroupsBackward philox poolImages poolImagesBackward recur scoreLabels sumColumnsInto transposeMatrices
     """,
     "cuda": """
-        convolveImages convolveImagesBackward convolveVolumes convolveVolumesBackward maskAndSumInto measureMoments
+        convolveImages convolveImagesBackward convolveVolumes convolveVolumesBackward measureMoments
         multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward normalizeGroups
         normalizeGroupsBackward partialSquares philox poolImages poolImagesBackward scoreLabels sumColumnsInto
     """,

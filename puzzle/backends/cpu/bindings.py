@@ -9,7 +9,7 @@ from puzzle.backends.cpu.library import INDEX, POINTER, Binding, function, targe
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.array import GPUArray, Shape, addressOf, allocate, isContiguous, overlap
 from puzzle.core.recording import keep, launch
-from puzzle.kernels import attention, group_norm, layout, matrix, norm, pool, random, rearrange, recurrence, softmax
+from puzzle.kernels import attention, group_norm, layout, matrix, norm, pool, random, rearrange, recurrent, softmax
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import channelsLast, contiguous, emptyChannelsLast, isChannelsLast
 from puzzle.kernels.norm import Clamp, Norm
@@ -33,13 +33,9 @@ def multiplyInto(out: GPUArray, call: matrix.Product) -> None:
 
 
 @matrix.sumColumnsInto.onCpu
-def sumColumnsInto(out: GPUArray, a: GPUArray, alpha: float, beta: float) -> None:
-    COLUMNS("blendColumnSums", *a.shape, a=a, out=target(out), scale=alpha, momentum=beta)
-
-
-@matrix.maskAndSumInto.onCpu
-def maskAndSumInto(out: GPUArray, passed: GPUArray, dy: GPUArray, y: GPUArray, alpha: float, beta: float) -> None:
-    COLUMNS("blendColumnSums", *dy.shape, a=dy, y=y, passed=target(passed), out=target(out), scale=alpha, momentum=beta)
+def sumColumnsInto(out: GPUArray, a: GPUArray, alpha: float, beta: float, relu: matrix.Rectifier | None) -> None:
+    y, passed = relu or (None, None)
+    COLUMNS("blendColumnSums", *a.shape, a=a, y=y, passed=target(passed), out=target(out), scale=alpha, momentum=beta)
 
 
 # pool.c
@@ -207,8 +203,8 @@ def attendBackward(
     return dq, dk, dv
 
 
-@recurrence.recur.onCpu
-def recur(weights: GPUArray, transposed: bool, loop: recurrence.Loop) -> None:
+@recurrent.recur.onCpu
+def recur(weights: GPUArray, transposed: bool, loop: recurrent.Loop) -> None:
     states, sums, formula, inputs, outputs = loop
     arrays, compiled = [states, sums, *inputs, *outputs], loopOverFloats(formula)
     if compiled is None or any(array.strides[1] != SINGLE.itemsize and array.shape[1] > 1 for array in arrays):

@@ -98,7 +98,8 @@ class Kernel:
             if array is None:
                 return None
             if array.dtype != dtype or not (isContiguous(array) or isChannelsLast(array)):
-                raise ArrayError(f"{self.name}: {parameter.name} must be dense and {dtype}, got {_described(array)}")
+                given = f"{array.dtype} with strides {array.strides}"
+                raise ArrayError(f"{self.name}: {parameter.name} must be dense and {dtype}, got {given}")
             checkPlaced(array)
             data = access(array)
             # A recorded call must not hold the array, or its memory could not serve a later one.
@@ -129,10 +130,6 @@ def _structOf(fields: int) -> np.dtype:
 @np.errstate(over="ignore")
 def _single(value: float) -> np.float32:
     return np.float32(value)
-
-
-def _described(array: GPUArray) -> str:
-    return f"{array.dtype} with strides {array.strides}"
 
 
 @functools.cache

@@ -45,13 +45,8 @@ def multiplyInto(out: GPUArray, call: matrix.Product) -> None:
 
 
 @matrix.sumColumnsInto.onCuda
-def sumColumnsInto(out: GPUArray, a: GPUArray, alpha: float, beta: float) -> None:
-    blendSums(out, contiguous(a), alpha, beta)
-
-
-@matrix.maskAndSumInto.onCuda
-def maskAndSumInto(out: GPUArray, passed: GPUArray, dy: GPUArray, y: GPUArray, alpha: float, beta: float) -> None:
-    blendSums(out, wherePositive(dy, y, out=passed), alpha, beta)
+def sumColumnsInto(out: GPUArray, a: GPUArray, alpha: float, beta: float, relu: matrix.Rectifier | None) -> None:
+    blendSums(out, contiguous(a) if relu is None else wherePositive(a, relu[0], out=relu[1]), alpha, beta)
 
 
 def _gemmByCupy(*arguments: int) -> None:

@@ -15,6 +15,7 @@ from puzzle.core.storage import Storage
 from puzzle.kernels import formula as formulas
 from puzzle.kernels.broadcast import repeatTo
 from puzzle.kernels.dispatch import HALF, SINGLE
+from puzzle.kernels.fused import ElementwiseKernel
 from puzzle.ops.algebra.graph import BOOL, TABLE, Form, Node, Row, Rule, asFloat, constant, promoted, vjpOf
 from puzzle.ops.algebra.recipe import GIVEN, Recipe
 from puzzle.ops.algebra.statistics import Statistics
@@ -104,7 +105,7 @@ def kernelOf(stretch: Recipe) -> Callable[..., GPUArray]:
             values.append(row.formula(*(values[n] for n in inputs)))
         return values[-1]
 
-    return kernels.elementwise(formulas.keepingDenormals(formulas.withArity(formula, len(stretch) - len(steps))))
+    return ElementwiseKernel(formula, len(stretch) - len(steps), keepsDenormals=True)
 
 
 def unchanged(g: Node, *inputs: Node, **attrs: Any) -> Node:

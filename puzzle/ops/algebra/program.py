@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from puzzle.core.array import GPUArray, allocate, isContiguous
 from puzzle.core.devices import Device, currentDevice
 from puzzle.core.recording import currentRecording
-from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.dispatch import SINGLE, repeatable
 from puzzle.kernels.portable import asType
-from puzzle.kernels.repeating import repeatable
 from puzzle.ops.algebra.elementwise import kernelOf
 from puzzle.ops.algebra.graph import BOOL, Node, filled, inOrder
 from puzzle.ops.algebra.recipe import Forms, Recipe, lazyNodes, recipeOf
