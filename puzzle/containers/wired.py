@@ -10,13 +10,13 @@ from puzzle.containers.container import Container
 from puzzle.core.nesting import Nest, isNest, mapArrays, mapLeaves, pin, unpinned, zerosLike
 from puzzle.core.tolerance import tolerating
 from puzzle.errors import ContainerError
-from puzzle.modules.conv import ConvND
+from puzzle.modules.conv import fusedOps
 from puzzle.modules.layer import plainShapes
 from puzzle.modules.module import Module
 from puzzle.modules.passes import called
 from puzzle.modules.routing import sumGradients
 from puzzle.modules.tracing import dryRun
-from puzzle.ops.op import currentTrace
+from puzzle.ops.op import Op, currentTrace
 from puzzle.variable import momentumAfterTies
 
 Run = Callable[[Module, Any], Any]  # What a child gives for its input.
@@ -78,9 +78,11 @@ class WiredContainer(Container):
             return child.dataShapeFrom(given) if id(child) in feeding else None
 
         self._checkItems(shape)
-        self._forwardWith(shape, optimize)
-        if feeding:
-            self._tuneFusedChildren(shape, memlimit)
+        token = fusedOps.set((self._fusedOps(shape) if feeding else {}) | fusedOps.get({}))
+        try:
+            self._forwardWith(shape, optimize)
+        finally:
+            fusedOps.reset(token)
 
     def _forwardWith(self, x: Any, run: Run) -> Any:
         """Its output, if run(child, input) gives each child's. They may be arrays, stand-ins, shapes or wires."""
@@ -144,15 +146,13 @@ class WiredContainer(Container):
             child._undoForward()
         return failure
 
-    def _tuneFusedChildren(self, shape: Any, memlimit: int | None) -> None:
-        """A module of the user's that has no rule for its shape leaves the layers as they were tuned alone."""
-        steps: list[Any] = []
+    def _fusedOps(self, shape: Any) -> dict[int, Op]:
+        """A module of the user's that has no rule for its shape leaves the layers to be tuned alone."""
+        found = {}
         with tolerating():
             trace = dryRun(self, shape)[1]
-            steps = [step for step, _ in trace.plan()[0] if len(step.members) > 1]
-        for step in steps:
-            if isinstance(owner := trace.owners[step.members[0]], ConvND):
-                owner._tuneFused(step.op, trace.specs[step.operands[0]][0], memlimit)
+            found = {id(trace.owners[step.members[0]]): step.op for step, _ in trace.plan()[0] if len(step.members) > 1}
+        return found
 
 
 def _calledPlainly(begun: list[Module], child: Module, data: Any) -> Any:

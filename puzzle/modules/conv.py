@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import ClassVar
 
 import numpy as np
@@ -15,9 +16,13 @@ from puzzle.modules.construction import ConflictError
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
 from puzzle.ops.conv import Conv, Deconv
+from puzzle.ops.op import Op
 from puzzle.plan.trace import Array
 
 Extent = int | Sequence[int]
+
+# During a container's `optimizeForShape`: by a layer's id, the op that it will run as, with its neighbours fused to it.
+fusedOps = ContextVar[dict[int, Op]]("fusedOps")
 
 
 class FilterBank(WeightedModule):
@@ -76,7 +81,9 @@ class FilterBank(WeightedModule):
 
     def _fastest(self, shape: Shape, memlimit: int | None) -> tuple[ConvAlgo | None, ConvAlgo | None]:
         """The best algorithms, forward and backward, for the convolution of an input of `shape`."""
-        problem = tuple(shape), self._filters(), self._convolution(), np.dtype(self.calctype)
+        op = fusedOps.get({}).get(id(self))
+        conv = op.fused if isinstance(op, Conv) and op.pool else self._convolution()  # A ReLU alone changes no choice.
+        problem = tuple(shape), self._filters(), conv, np.dtype(self.calctype)
         return tuneConvolution(*problem, memlimit, caches=not self.train)
 
 
@@ -111,12 +118,6 @@ class ConvND(FilterBank):
 
     def _multiplyAdds(self, shape: Shape) -> tuple[int, int, int]:
         return shape[0] * math.prod(self.dataShapeFrom(shape)[2:]) * self.W.size, 0, 0
-
-    def _tuneFused(self, op: Conv, shape: Shape, memlimit: int | None) -> None:
-        """Visiting only a pooling's winners may beat Winograd, though not on 3x3 filters."""
-        if op.pool and op.fused.window.size != (3, 3) and self.train and self.bwdDataAlgo is not None:
-            problem = shape, self._filters(), op.fused, np.dtype(self.calctype)
-            self.bwdDataAlgo = self.bwdFilterAlgo = tuneConvolution(*problem, memlimit, caches=False)[1]
 
 
 class Conv1D(ConvND):

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from puzzle.backends.cpu import conv_search
 from puzzle.backends.cpu.conv import chooseAlgorithm, workspaceBytes
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
@@ -14,8 +15,10 @@ from puzzle.kernels.conv import NO_WINNER, POOL_WINDOW, Convolution, tuneConvolu
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.kernels.window import Window
+from puzzle.modules import Conv2D, MaxPool2D
 from tests.helpers import (
     assertClose,
+    chain,
     generators,
     laidOut,
     layouts,
@@ -259,6 +262,15 @@ def test_after_a_pooling_only_the_winners_are_visited_if_that_is_less_work(shape
     with onThreads(2):
         assert chooseAlgorithm(shape, outMaps, Convolution(window, pool=True), backward=True) == expected
         assert chooseAlgorithm(shape, outMaps, Convolution(window), backward=True) != ConvAlgo.implicitGemm
+
+
+@pytest.mark.cpuOnly
+def test_a_net_times_each_convolution_once_with_the_pooling_that_it_takes_in(monkeypatch):
+    timed = []
+    monkeypatch.setattr(conv_search, "_search", lambda *problem: timed.append(problem[2].pool) or (None, None))
+    chain(chain(Conv2D(2, 4, 5)), MaxPool2D(), Conv2D(4, 4, 3)).optimizeForShape((2, 2, 12, 12))
+
+    assert timed == [True, False]
 
 
 def test_winograd_is_refused_for_other_geometries():
