@@ -38,11 +38,9 @@ class Saved(Protocol):
     def _wiring(self) -> dict[str, Any]:
         """The entries of a container's blueprint that say how its children are connected."""
 
-    def _guessCounters(self) -> None:
-        """Called after loading a file that has none."""
-
     def _savedCounters(self) -> dict[str, int]: ...
 
-    def _restoreCounters(self, counts: Mapping[str, int]) -> None: ...
+    def _restoreCounters(self, counts: Mapping[str, int]) -> None:
+        """Those that the file lacks are left out."""
 
     def _stateType(self) -> np.dtype: ...

@@ -177,10 +177,7 @@ def _recordChanges(entry: Entry, file: hdf.Reader) -> Iterator[Change]:
     """What it has noted of its training: counters, and the names of columns."""
     module = entry.module
     counters = {name: f"counters/{entry.key}.{name}" for name in module._counters}
-    if all(key in file for key in counters.values()):
-        yield partial(module._restoreCounters, {name: file.integer(key) for name, key in counters.items()})
-    else:
-        yield module._guessCounters
+    yield partial(module._restoreCounters, {name: file.integer(key) for name, key in counters.items() if key in file})
     if (key := f"columns/{entry.path}.names") in file:
         names = {role: list(map(str, listed)) for role, listed in file.json(key).items()}
         yield partial(setattr, module, "_trainedColumns", Columns(names))

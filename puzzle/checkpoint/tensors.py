@@ -77,10 +77,7 @@ def fill(net: Saved, tensors: Mapping[str, np.ndarray], failure: str) -> None:
     for key, array in arrays.items():
         array.set(tensors[key])
     for key, (module, name) in counters.items():
-        if key in tensors:
-            module._restoreCounters({name: int(tensors[key])})
-        else:
-            module._guessCounters()
+        module._restoreCounters({name: int(tensors[key])} if key in tensors else {})
 
 
 def listed(keys: list[str]) -> str:

@@ -232,7 +232,7 @@ class Container(Module):
         return super()._onDevice(array)
 
     def _checkInput(self, data: Any) -> Any:
-        self._children()
+        self._children()  # Follows any edits made by hand.
         self._checkChildren()
         return super()._checkInput(data)
 

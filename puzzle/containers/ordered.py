@@ -99,9 +99,9 @@ class OrderedContainer(WiredContainer):
         graph, modules = list(self.graph), dict(self.modules)
         self._checkReplacements([*graph, *modules.values()])
         if _ids(graph) == _ids(ranBefore):
-            successors = {id(mod): modules.get(name) for name, mod in namedBefore.items()}
-            kept = set(_ids(modules.values()))  # It may just have another key.
-            graph = [x for mod in graph if (x := mod if id(mod) in kept else successors[id(mod)]) is not None]
+            successors = {id(mod): modules[name] for name, mod in namedBefore.items() if name in modules}
+            successors |= {id(mod): mod for mod in modules.values()}  # It may just have another key.
+            graph = [successors[id(mod)] for mod in graph if id(mod) in successors]
         else:
             gone = set(_ids(ranBefore)) - set(_ids(graph))
             vacated = {id(mod): name for name, mod in modules.items() if id(mod) in gone}

@@ -128,10 +128,9 @@ def _flattened(value: Value) -> list[Value] | None:
     if isinstance(value, list):
         parts = list(map(_flattened, value))
         return None if None in parts else [item for part in parts for item in part or ()]
-    module = (value.node if isinstance(value, Slot) else value).module
     if isinstance(value, Slot):
-        return [value] if isinstance(module, Split | RNN) else None
-    return [value] if module._builtIn and not isinstance(module, MAY_GIVE_LISTS) else None
+        return [value] if isinstance(value.node.module, Split | RNN) else None
+    return [value] if value.module._builtIn and not isinstance(value.module, MAY_GIVE_LISTS) else None
 
 
 def _setModes(graph: Graph, added: list[Node], original: Module) -> None:

@@ -38,7 +38,7 @@ class WiredContainer(Container):
     _readerName = "input"  # What it calls those that take the items of a list.
 
     def forward(self, x: Any) -> Any:
-        self._children()
+        self._children()  # Follows any edits made by hand.
         self._checkChildren()
         trace = currentTrace.get()
         begun: list[Module] = [] if trace is None else trace.modules

@@ -135,16 +135,13 @@ class BatchNormND(Normalizer):
                 self.var.set(self._earlier[1])
             vars(self).update(numOfProps=before[0], _beforePass=None)
 
-    def _guessCounters(self) -> None:
-        """Statistics that have moved from their start count as settled, or the next batch would replace them."""
-        vars(self)["numOfProps"] = GUESSED_BATCHES * self._hasMoved()
-
     def _savedCounters(self) -> dict[str, int]:
-        """So do those that were filled in by hand."""
+        """Statistics that were filled in by hand count as settled, or the next batch would replace them."""
         return {"numOfProps": self.numOfProps or GUESSED_BATCHES * (not self._isRestarted and self._hasMoved())}
 
     def _restoreCounters(self, counts: Mapping[str, int]) -> None:
-        super()._restoreCounters(counts)
+        """So do those that have moved from their start, in a file that has no count."""
+        vars(self)["numOfProps"] = counts["numOfProps"] if counts else GUESSED_BATCHES * self._hasMoved()
         self._isRestarted = not self.numOfProps and self._hasMoved()
 
     def _hasMoved(self) -> bool:

@@ -49,7 +49,7 @@ class PlainPass:
             self._substitute({id(self.result): data}, before=data)
             data.set(self.result)
             self.result = data
-        self._shown = [("data", self.result)]
+        self._shown = [("data", self.result)]  # The attributes that show what its ops have saved.
         for record in self._tape.records:
             for name, value in getattr(record.saved, "_asdict", dict)().items():
                 if name in module._transients:
@@ -69,7 +69,8 @@ class PlainPass:
             reverse.seed(slot, gradient)
         reverse.run()
         for slot, var in shown.items():
-            if (fresh := reverse.gradientOf(slot) if reverse.hasGradient(slot) else reverse.fresh.get(var)) is not None:
+            fresh = reverse.gradientOf(slot) if reverse.hasGradient(slot) else reverse.fresh.get(var)
+            if fresh is not None:
                 setattr(module, names[var], asType(fresh, var.data.dtype).reshape(var.data.shape))
         if not updGrad or not any(reverse.hasGradient(x) or self._tape.specs[x][1].kind == "f" for x in self._inputs):
             return None  # Indices have none.

@@ -60,7 +60,8 @@ class Stateful(Configurable):
     _counters: ClassVar[tuple[str, ...]] = ()  # Integer attributes that a checkpoint keeps.
     _adoptions = 0  # How many containers have it as a child.
     _checkedForm: Any = None  # Of the last input that passed its checks.
-    _droppedGradients: bool | None = None  # Since it was last in train mode, with no word; None if with one.
+    # Whether eval mode has dropped its gradients since it was last in train mode; None if a warning said so.
+    _droppedGradients: bool | None = None
     _trainedColumns = Columns()  # Of the tables that it was trained on.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -226,14 +227,11 @@ class Stateful(Configurable):
             expose(self, name)
         return dtype
 
-    def _guessCounters(self) -> None:
-        """Set `_counters` after loading a file that lacks them."""
-
     def _savedCounters(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in self._counters}
+        return {}
 
     def _restoreCounters(self, counts: Mapping[str, int]) -> None:
-        vars(self).update(counts)
+        """After loading a file, which may lack them."""
 
     def _children(self) -> Mapping[str, Module] | None:
         return None
