@@ -1,23 +1,40 @@
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from puzzle.containers.wired import MisfitError, Run, Wire, WiredContainer
-from puzzle.containers.wiring import Route, asNodes, checkInPlace, routesOf, stepsBetween
 from puzzle.core.array import GPUArray
 from puzzle.core.configurable import parametersOf
 from puzzle.core.nesting import pin
 from puzzle.errors import ContainerError
 from puzzle.modules.module import Module
-from puzzle.node import Node
+from puzzle.node import Node, Slots
 
 _moduleOf = operator.attrgetter("node.module")
+
+
+class Step(NamedTuple):
+    """A node, and its parents by their positions among the steps."""
+
+    node: Node
+    parents: list[tuple[int, Slots]]
+
+    @property
+    def takesWhole(self) -> bool:
+        """Whether its module gets one parent's output as it is, rather than a list."""
+        return len(self.parents) == 1 and self.parents[0][1] is None
+
+    @property
+    def sources(self) -> list[tuple[int, int | None]]:
+        """The parent and the slot, if any, behind each item of its input."""
+        return [(parent, slot) for parent, slots in self.parents for slot in slots or (None,)]
 
 
 class Graph(WiredContainer):
@@ -42,16 +59,16 @@ class Graph(WiredContainer):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        self.inputs, self.outputs = asNodes(self, "inputs", inputs), asNodes(self, "outputs", outputs)
+        self.inputs, self.outputs = _asNodes(self, "inputs", inputs), _asNodes(self, "outputs", outputs)
         self.unsafe = unsafe
-        self._steps = stepsBetween(self, self.inputs, self.outputs)
+        self._steps = _stepsBetween(self, self.inputs, self.outputs)
         self._order: list[Module] = [step.node.module for step in self._steps]
         positions = {step.node: position for position, step in enumerate(self._steps)}
         self._firsts, self._lasts = ([positions[node] for node in ends] for ends in (self.inputs, self.outputs))
 
         self._refuseRepeats()
         if not unsafe:
-            checkInPlace(self, self._steps)
+            _checkInPlace(self, self._steps)
         self.nodes: dict[str, Node] = {}
         ownNames = {node._ownName for node in positions}
         for node in positions:
@@ -101,8 +118,15 @@ class Graph(WiredContainer):
         return _unwrapped([node.module for node in self.inputs])
 
     @functools.cached_property
-    def _routes(self) -> list[Route]:
-        return routesOf(self._steps)
+    def _routes(self) -> list[tuple[Node, list[tuple[int, int | None]], bool, list[int], bool]]:
+        """All that a forward pass asks of each step, worked out once."""
+        uses = collections.Counter(parent for step in self._steps for parent, _ in step.sources)
+        lastReaders = {parent: position for position, step in enumerate(self._steps) for parent, _ in step.parents}
+        routes = []
+        for position, step in enumerate(self._steps):
+            spent = [parent for parent, _ in step.parents if lastReaders[parent] == position]
+            routes.append((step.node, step.sources, step.takesWhole, spent, uses[position] > 1))
+        return routes
 
     def _checkSlot(self, node: Node, output: Any, slot: int) -> None:
         isList = isinstance(output, list | tuple) and not all(map(np.isscalar, output))  # A shape is none.
@@ -201,3 +225,54 @@ class Graph(WiredContainer):
 
 def _unwrapped(items: list[Any]) -> Any:
     return items if len(items) > 1 else items[0]
+
+
+def _asNodes(owner: object, name: str, given: Any) -> list[Node]:
+    nodes = list(given) if isinstance(given, list | tuple) else [given]
+    if not nodes or not all(isinstance(node, Node) for node in nodes):
+        raise ContainerError(f"{owner}: {name} must be a node or a list of them, from module.node(); got {given!r}")
+    if len(set(nodes)) != len(nodes):
+        raise ContainerError(f"{owner}: a node is among the {name} twice; give it an Identity for each use")
+    return nodes
+
+
+def _stepsBetween(owner: object, inputs: list[Node], outputs: list[Node]) -> list[Step]:
+    """Depth first from each input in turn, entering a node once all its parents have been."""
+    for node in inputs:
+        if node.bwds:
+            raise ContainerError(f"{owner}: the input {node} has parents")
+    positions: dict[Node, int] = {}
+    pending = inputs[::-1]
+    while pending:
+        node = pending.pop()
+        if node not in positions and all(parent in positions for parent, _ in node.bwds):
+            positions[node] = len(positions)
+            pending += [consumer for consumer, _ in reversed(node.fwds)]
+
+    for node in outputs:
+        if node.fwds:
+            raise ContainerError(f"{owner}: the output {node} has consumers; end the graph at an Identity after it")
+        if node not in positions:
+            raise ContainerError(f"{owner}: the output {node} cannot be reached, as {_whyUnreached(node, positions)}")
+    return [Step(node, [(positions[parent], slots) for parent, slots in node.bwds]) for node in positions]
+
+
+def _checkInPlace(owner: object, steps: Sequence[Step]) -> None:
+    for node in (step.node for step in steps if step.node.module.inplace):
+        for neighbour, edges, kind in [
+            *((parent, parent.fwds, "consumers") for parent, _ in node.bwds),
+            *((consumer, consumer.bwds, "parents") for consumer, _ in node.fwds),
+        ]:
+            if len(edges) > 1:
+                raise ContainerError(
+                    f"{owner}: {node} works in place, but {neighbour} has several {kind}; "
+                    "turn inplace off, or pass unsafe=True to have it work on a copy there"
+                )
+
+
+def _whyUnreached(node: Node, reached: dict[Node, int]) -> str:
+    seen = set()
+    while node.bwds and node not in seen:
+        seen.add(node)
+        node = next(parent for parent, _ in node.bwds if parent not in reached)
+    return f"{node} depends on itself" if node.bwds else f"{node} is not among the inputs"

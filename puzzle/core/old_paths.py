@@ -7,6 +7,7 @@ from types import ModuleType
 
 MOVED = {
     "puzzle.compat.data": "puzzle.compat.habits",
+    "puzzle.containers.wiring": "puzzle.containers.graph",
     "puzzle.device": "puzzle.core",
     "puzzle.handlers.": "puzzle.training.",
     "puzzle.gradient_check.": "puzzle.inspect.gradient_check.",
