@@ -196,7 +196,7 @@ def _shapesByRunning(module: Module, shape: Any) -> Shapes:
 
 
 def _runOnZeros(module: Module, shape: Any) -> Shapes:
-    errors = []
+    errors: list[Exception] = []
     for dtype in (module.calctype, np.int32):  # The input may be indices.
         with untouched(module), np.errstate(all="ignore"), tolerating() as caught:
             Trace().runWhole(module, mapLeaves(functools.partial(np.zeros, dtype=dtype), shape))

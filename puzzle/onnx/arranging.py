@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.onnx.builder import Builder, Tensor, Value, ruleFor
+from puzzle.onnx.builder import Builder, Rules, Tensor, Value
 from puzzle.ops.activation import Activate, SlopeBelowZero, Softmax
 from puzzle.ops.arrange import Cut, Join, Permute, Reshape, TakePart, TopK
 from puzzle.ops.pointwise import AddAll, Affine, Convert, MultiplyAll, Penalize
@@ -18,68 +18,36 @@ ACTIVATIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "relu": "Relu", "softPlus":
 ACTIVATIONS_WITH_ALPHA = {"leakyRelu": "LeakyRelu", "elu": "Elu"}
 
 
-@ruleFor(Reshape)
 def reshape(graph: Builder, op: Reshape, x: Tensor) -> Value:
     if op.shape == (0, -1):
         return x if x.ndim == 2 else graph.op("Flatten", x, axis=1)
     return graph.reshape(x, op.shape)
 
 
-@ruleFor(Permute)
 def permute(graph: Builder, op: Permute, x: Value) -> Value:
     return x if list(op.order) == sorted(op.order) else graph.op("Transpose", x, perm=op.order)
 
 
-@ruleFor(Join)
-def join(graph: Builder, op: Join, *parts: Tensor) -> Value:
-    return graph.op("Concat", *parts, axis=op.axis % parts[0].ndim)
-
-
-@ruleFor(Cut)
-def cut(graph: Builder, op: Cut, x: Tensor) -> list[str]:
-    return graph.opWithOutputs("Split", len(op.sizes), x, graph.integers(op.sizes), axis=op.axis % x.ndim)
-
-
-@ruleFor(TakePart)
-def takePart(graph: Builder, op: TakePart, x: Tensor) -> Value:
-    return indexed(graph, x, op.index)
-
-
-@ruleFor(TopK)
 def topK(graph: Builder, op: TopK, x: Tensor) -> Value:
     descending, _ = graph.opWithOutputs("TopK", 2, x, graph.integers([op.count]), axis=op.axis % x.ndim)
     return _sliceAlong(graph, descending, op.axis % x.ndim, slice(None, None, -1))
 
 
-@ruleFor(SumAlong)
-def sumAlong(graph: Builder, op: SumAlong, x: Tensor) -> Value:
-    return graph.op("ReduceSum", x, graph.integers([op.axis % x.ndim]), keepdims=0)
-
-
-@ruleFor(WeightedSum)
 def weightedSum(graph: Builder, op: WeightedSum, x: Tensor, weights: Tensor) -> Value:
     terms = graph.op("Mul", x, graph.unsqueeze(weights, range(weights.ndim, x.ndim)))
     return graph.op("ReduceSum", terms, graph.integers([weights.ndim - 1]), keepdims=0)
 
 
-@ruleFor(AddAll)
 def addAll(graph: Builder, op: AddAll, *terms: Value) -> Value:
     """Runtimes fuse an Add into the convolution before it more readily than a Sum."""
     return functools.reduce(functools.partial(graph.op, "Add"), terms)
 
 
-@ruleFor(MultiplyAll)
-def multiplyAll(graph: Builder, op: MultiplyAll, *factors: Value) -> Value:
-    return functools.reduce(functools.partial(graph.op, "Mul"), factors)
-
-
-@ruleFor(Affine)
 def affine(graph: Builder, op: Affine, x: Tensor, a: Tensor, b: Tensor) -> Value:
     scaled = x if set(a.values) == {1} else graph.op("Mul", x, a)
     return scaled if set(b.values) == {0} else graph.op("Add", scaled, b)
 
 
-@ruleFor(Activate)
 def activate(graph: Builder, op: Activate, x: Tensor) -> Value:
     if op.span is None:
         return _activated(graph, op, x)
@@ -89,25 +57,9 @@ def activate(graph: Builder, op: Activate, x: Tensor) -> Value:
     return graph.reshapeLike(graph.op("ScatterElements", flat, places, changed), x)
 
 
-@ruleFor(SlopeBelowZero)
-def slopeBelowZero(graph: Builder, op: SlopeBelowZero, x: Tensor, slopes: Tensor) -> Value:
-    return graph.op("PRelu", x, graph.weight(slopes, [-1, *[1] * (x.ndim - 2)]))
-
-
-@ruleFor(Softmax)
-def softmax(graph: Builder, op: Softmax, x: Tensor) -> Value:
-    return graph.op("Softmax", x, axis=1)
-
-
-@ruleFor(Convert)
 def convert(graph: Builder, op: Convert, x: Value) -> Value:
     """The model is float32 throughout, so all that is left of a conversion is its rounding."""
     return graph.op("Cast", graph.op("Cast", x, to=np.float16), to=np.float32) if op.dtype == np.float16 else x
-
-
-@ruleFor(Penalize)
-def penalize(graph: Builder, op: Penalize, x: Tensor, *numbers: Tensor) -> Value:
-    return x
 
 
 def indexed(graph: Builder, x: Tensor, index: Sequence[Any]) -> Value:
@@ -151,3 +103,25 @@ def _sliceAlong(graph: Builder, x: Value, axis: int, part: slice) -> Value:
         start, stop = (None if bound is None else -1 - int(bound) for bound in (start, stop))
     isWhole = not start and stop is None and step == 1
     return x if isWhole else sliced(x, start or 0, FAR if stop is None else stop, step)
+
+
+RULES: Rules = {
+    Reshape: reshape,
+    Permute: permute,
+    TopK: topK,
+    WeightedSum: weightedSum,
+    AddAll: addAll,
+    Affine: affine,
+    Activate: activate,
+    Convert: convert,
+    Join: lambda graph, op, *parts: graph.op("Concat", *parts, axis=op.axis % parts[0].ndim),
+    Cut: lambda graph, op, x: graph.opWithOutputs(
+        "Split", len(op.sizes), x, graph.integers(op.sizes), axis=op.axis % x.ndim
+    ),
+    TakePart: lambda graph, op, x: indexed(graph, x, op.index),
+    SumAlong: lambda graph, op, x: graph.op("ReduceSum", x, graph.integers([op.axis % x.ndim]), keepdims=0),
+    MultiplyAll: lambda graph, op, *factors: functools.reduce(functools.partial(graph.op, "Mul"), factors),
+    SlopeBelowZero: lambda graph, op, x, slopes: graph.op("PRelu", x, graph.weight(slopes, [-1, *[1] * (x.ndim - 2)])),
+    Softmax: lambda graph, op, x: graph.op("Softmax", x, axis=1),
+    Penalize: lambda graph, op, x, *numbers: x,
+}

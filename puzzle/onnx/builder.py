@@ -1,8 +1,8 @@
-"""An ONNX graph under construction, as plain data, and the table of the rules that add to it."""
+"""An ONNX graph under construction, as plain data: its operators, their constants, and unique names for both."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,7 @@ from puzzle.ops.op import Op
 FIXING = "give the batch size in the shape, and export with fixedBatch=True (--fixed-batch)"
 
 # A rule takes the builder, the op and a Tensor or None for each operand. It returns a Value, or a list of them.
-RULES: dict[type[Op], Callable[..., Any]] = {}
-Rule = TypeVar("Rule", bound=Callable[..., Any])
-
-
-def ruleFor(kind: type[Op]) -> Callable[[Rule], Rule]:
-    return lambda rule: RULES.setdefault(kind, rule)  # type: ignore[return-value]
+Rules = dict[type[Op], Callable[..., Any]]
 
 
 @dataclass(frozen=True)

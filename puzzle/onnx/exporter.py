@@ -13,11 +13,10 @@ from puzzle.core.nesting import leaves
 from puzzle.errors import ExportError
 from puzzle.modules import Module
 from puzzle.modules.tracing import untouched
-from puzzle.onnx import arranging, expressions, maps, products  # noqa: F401  They fill RULES.
-from puzzle.onnx.builder import RULES, Builder, Tensor, asText
+from puzzle.onnx.builder import Builder, Tensor, asText
 from puzzle.onnx.inputs import OPERAND_TYPES, inputTypes, tracesFor
 from puzzle.onnx.model import assemble
-from puzzle.onnx.trace import ExportTrace, refusals
+from puzzle.onnx.trace import RULES, ExportTrace, refusals
 from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.op import Op
 

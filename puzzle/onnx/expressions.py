@@ -8,7 +8,7 @@ import numpy as np
 
 from puzzle.errors import ExportError
 from puzzle.onnx.arranging import convert, indexed, permute
-from puzzle.onnx.builder import Builder, Tensor, Value, ruleFor
+from puzzle.onnx.builder import Builder, Tensor, Value
 from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.arrange import Permute
 from puzzle.ops.op import Op
@@ -56,7 +56,6 @@ def isResizing(op: Op) -> bool:
     return isinstance(op, Expression) and _rowOf(op)[0] in ("reshape", "broadcast_to")
 
 
-@ruleFor(Expression)
 def expression(graph: Builder, op: Expression, result: Tensor, *operands: Tensor) -> Value:
     """Unlike other rules it is also given the `result`, for its shapes and its type."""
     (name, attributes), given = _rowOf(op), iter(operands)

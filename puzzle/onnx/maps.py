@@ -10,7 +10,7 @@ from puzzle.kernels.conv import Convolution
 from puzzle.kernels.local_norm import Response
 from puzzle.kernels.rearrange import Margins
 from puzzle.kernels.window import Window
-from puzzle.onnx.builder import Builder, Tensor, Value, ruleFor
+from puzzle.onnx.builder import Builder, Rules, Tensor, Value
 from puzzle.ops.arrange import Pad
 from puzzle.ops.conv import Conv, Deconv
 from puzzle.ops.norm import BatchNorm, ContrastNorm, ResponseNorm, Standardize, SubtractMeans
@@ -25,35 +25,17 @@ class Unpool(Op):
     window: Window
 
 
-@ruleFor(Conv)
-def conv(graph: Builder, op: Conv, x: Tensor, w: Tensor, b: Tensor | None, cache: None) -> Value:
-    return _filtered(graph, "Conv", op.geometry, x, w, b)
-
-
-@ruleFor(Deconv)
 def deconv(graph: Builder, op: Deconv, x: Tensor, w: Tensor, b: Tensor | None) -> Value:
     """Runtimes disagree about an output padding of a whole stride or more, so that part becomes zeros in the input."""
     rest = [extra % stride for extra, stride in zip(op.postpad, op.geometry.window.stride, strict=True)]
     return _filtered(graph, "ConvTranspose", op.geometry, _padded(graph, x, op.margins), w, b, output_padding=rest)
 
 
-@ruleFor(MaxPool)
-def maxPool(graph: Builder, op: MaxPool, x: Tensor) -> Value:
-    return graph.op("MaxPool", x, **_attributesOf(op.window))
-
-
-@ruleFor(AvgPool)
-def avgPool(graph: Builder, op: AvgPool, x: Tensor) -> Value:
-    return graph.op("AveragePool", x, count_include_pad=int(op.includePad), **_attributesOf(op.window))
-
-
-@ruleFor(MeanOfMaps)
 def meanOfMaps(graph: Builder, op: MeanOfMaps, x: Tensor) -> Value:
     means = graph.op("GlobalAveragePool", x)
     return means if op.keepdims else graph.op("Flatten", means, axis=1)
 
 
-@ruleFor(Unpool)
 def unpool(graph: Builder, op: Unpool, source: Tensor, x: Tensor) -> Value:
     """ONNX's MaxUnpool is ambiguous where the windows do not cover the input, and a scatter is not."""
     _, places = graph.opWithOutputs("MaxPool", 2, source, **_attributesOf(op.window))
@@ -62,14 +44,12 @@ def unpool(graph: Builder, op: Unpool, source: Tensor, x: Tensor) -> Value:
     return graph.reshapeLike(flat, source)
 
 
-@ruleFor(Pad)
 def pad(graph: Builder, op: Pad, x: Tensor) -> Value:
     if op.fill is None:
         return graph.op("Pad", x, _pads(graph, op.margins), mode="reflect")
     return _padded(graph, x, op.margins, op.fill)
 
 
-@ruleFor(Upsample)
 def upsample(graph: Builder, op: Upsample, x: Tensor) -> Value:
     scales = graph.constant([1, 1, *[op.scale] * (x.ndim - 2)])
     if op.interpolates:
@@ -77,7 +57,6 @@ def upsample(graph: Builder, op: Upsample, x: Tensor) -> Value:
     return graph.op("Resize", x, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
-@ruleFor(Warp)
 def warp(graph: Builder, op: Warp, images: Tensor, theta: Tensor) -> Value:
     size = op.size or images.staticSizes(slice(2, None))
     v, u = (np.arange(1 - count, count, 2) / max(count - 1, 1) for count in size)
@@ -86,12 +65,10 @@ def warp(graph: Builder, op: Warp, images: Tensor, theta: Tensor) -> Value:
     return graph.op("GridSample", images, graph.reshape(places, [0, *size, 2]), align_corners=1)
 
 
-@ruleFor(BatchNorm)
 def batchNorm(graph: Builder, op: BatchNorm, x: Tensor, shortcut: None, *state: Tensor) -> Value:
     return graph.op("BatchNormalization", x, *(graph.weight(part, [-1]) for part in state), epsilon=float(op.epsilon))
 
 
-@ruleFor(Standardize)
 def standardize(graph: Builder, op: Standardize, x: Tensor, scale: Tensor, bias: Tensor) -> Value:
     def weights(shape: Sequence[int]) -> list[str]:
         return [graph.weight(scale, shape), graph.weight(bias, shape)]
@@ -110,7 +87,6 @@ def standardize(graph: Builder, op: Standardize, x: Tensor, scale: Tensor, bias:
     return graph.op("Add", graph.op("Mul", graph.reshapeLike(standard, x), factors), terms)
 
 
-@ruleFor(ResponseNorm)
 def responseNorm(graph: Builder, op: ResponseNorm, x: Tensor) -> Value:
     rule, size = op.rule, op.rule.window.size
     if rule.window.axes != (1,):
@@ -121,7 +97,6 @@ def responseNorm(graph: Builder, op: ResponseNorm, x: Tensor) -> Value:
     return _divided(graph, rule, x, graph.op("Squeeze", energy, graph.integers([1])))
 
 
-@ruleFor(ContrastNorm)
 def contrastNorm(graph: Builder, op: ContrastNorm, x: Tensor) -> Value:
     size = [op.rule.window.size] * 2
 
@@ -139,11 +114,6 @@ def contrastNorm(graph: Builder, op: ContrastNorm, x: Tensor) -> Value:
     plane = graph.op("Concat", graph.integers([1, 1]), graph.op("Shape", x, start=2), axis=0)
     shareInside = _windowMeans(graph, graph.op("Expand", 1, plane), size)
     return _divided(graph, op.rule, x, graph.op("Mul", spread, shareInside))
-
-
-@ruleFor(SubtractMeans)
-def subtractMeans(graph: Builder, op: SubtractMeans, x: Tensor) -> Value:
-    return graph.op("Sub", x, _windowMeans(graph, x, [op.window.size] * 2, op.includePad))
 
 
 def _filtered(
@@ -177,3 +147,23 @@ def _windowMeans(graph: Builder, x: Value, size: Sequence[int], includePad: bool
 def _divided(graph: Builder, rule: Response, x: Tensor, energy: str) -> str:
     divisor = graph.op("Add", graph.op("Mul", energy, rule.alpha), rule.K)
     return graph.op("Mul", x, graph.op("Pow", divisor, -rule.beta))
+
+
+RULES: Rules = {
+    Deconv: deconv,
+    MeanOfMaps: meanOfMaps,
+    Unpool: unpool,
+    Pad: pad,
+    Upsample: upsample,
+    Warp: warp,
+    BatchNorm: batchNorm,
+    Standardize: standardize,
+    ResponseNorm: responseNorm,
+    ContrastNorm: contrastNorm,
+    Conv: lambda graph, op, x, w, b, cache: _filtered(graph, "Conv", op.geometry, x, w, b),
+    MaxPool: lambda graph, op, x: graph.op("MaxPool", x, **_attributesOf(op.window)),
+    AvgPool: lambda graph, op, x: graph.op(
+        "AveragePool", x, count_include_pad=int(op.includePad), **_attributesOf(op.window)
+    ),
+    SubtractMeans: lambda graph, op, x: graph.op("Sub", x, _windowMeans(graph, x, [op.window.size] * 2, op.includePad)),
+}

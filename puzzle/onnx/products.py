@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.onnx.builder import Builder, Tensor, Value, onHost, ruleFor
+from puzzle.onnx.builder import Builder, Rules, Tensor, Value, onHost
 from puzzle.ops.arrange import LookUp
 from puzzle.ops.attention import Attend, Project
 from puzzle.ops.dense import Dense, GroupDense
@@ -16,7 +16,6 @@ CELLS = {"relu": ("RNN", "i"), "tanh": ("RNN", "i"), "lstm": ("LSTM", "iofc"), "
 CELL_OPERANDS = {"W": ("w",), "R": ("r",), "B": ("bw", "br")}
 
 
-@ruleFor(Dense)
 def dense(graph: Builder, op: Dense, x: Tensor, w: Tensor, b: Tensor | None) -> Value:
     bias = [graph.weight(b, [-1])] if b else []
     if x.ndim == 2:
@@ -25,7 +24,6 @@ def dense(graph: Builder, op: Dense, x: Tensor, w: Tensor, b: Tensor | None) -> 
     return graph.op("Add", product, *bias) if b else product
 
 
-@ruleFor(GroupDense)
 def groupDense(graph: Builder, op: GroupDense, x: Tensor, w: Tensor | None, b: Tensor | None) -> Value:
     def swapped(values: Value) -> Value:
         return values if op.groupsFirst else graph.op("Transpose", values, perm=[1, 0, 2])
@@ -40,19 +38,12 @@ def groupDense(graph: Builder, op: GroupDense, x: Tensor, w: Tensor | None, b: T
     return swapped(result)
 
 
-@ruleFor(LookUp)
 def lookUp(graph: Builder, op: LookUp, indices: Tensor, table: Tensor) -> Value:
     """Gather reads -1 as the last row. A row of zeros there would keep the table from being shared with a Linear."""
     isPadding = graph.unsqueeze(graph.op("Less", indices, graph.integers(0)), [indices.ndim])
     return graph.op("Where", isPadding, 0, graph.op("Gather", table, indices))
 
 
-@ruleFor(Project)
-def project(graph: Builder, op: Project, *operands: Tensor | None) -> list[Value]:
-    return [dense(graph, Dense(), *part) for part in op._parts(operands)]
-
-
-@ruleFor(Attend)
 def attend(graph: Builder, op: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, draw: None) -> Value:
     size = q.shapes[0][-1]
     width = size // op.heads
@@ -77,7 +68,6 @@ def attend(graph: Builder, op: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Te
     return graph.reshape(mixed, [0, 0, size])
 
 
-@ruleFor(Recur)
 def recur(graph: Builder, op: Recur, x: Tensor, w: Tensor) -> Value | list[str]:
     """One of ONNX's recurrent operators for each layer."""
     layout, flat = op.layout, w.values[0]
@@ -108,3 +98,13 @@ def recur(graph: Builder, op: Recur, x: Tensor, w: Tensor) -> Value | list[str]:
     if op.sequences:
         return sequence
     return [graph.op("Gather", last, graph.integers(direction)) for direction in range(directions)]
+
+
+RULES: Rules = {
+    Dense: dense,
+    GroupDense: groupDense,
+    LookUp: lookUp,
+    Attend: attend,
+    Recur: recur,
+    Project: lambda graph, op, *operands: [dense(graph, Dense(), *part) for part in op._parts(operands)],
+}

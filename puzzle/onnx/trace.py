@@ -10,12 +10,15 @@ from puzzle.errors import ExportError, ModuleError, PuzzleError
 from puzzle.modules import MaxUnpool2D, Module
 from puzzle.modules.passes import capture
 from puzzle.modules.tracing import DryTrace
-from puzzle.onnx.builder import FIXING, RULES, asText
-from puzzle.onnx.expressions import isResizing
-from puzzle.onnx.maps import Unpool
+from puzzle.onnx import arranging, maps, products
+from puzzle.onnx.builder import FIXING, Rules, asText
+from puzzle.onnx.expressions import expression, isResizing
+from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.dense import GroupDense
 from puzzle.ops.op import Op
 from puzzle.plan.trace import NO_SEQUEL, Array, Sequel
+
+RULES: Rules = {**arranging.RULES, **maps.RULES, **products.RULES, Expression: expression}
 
 # These decide an output in eval mode, but no trace sees what they do.
 UNTRACED = ("__call__", "updateData", "evalMode")
@@ -70,7 +73,7 @@ class ExportTrace(DryTrace):
             raise ExportError("its MaxPool2D must run before it, in the net that is exported")
         pooled = module.maxpool2d.dataShapeFrom(source.shape)
         module._expect(data.shape == pooled, f"{pooled}, like the output of its pool", data.shape)
-        return Unpool(module.maxpool2d._window())(source, data)
+        return maps.Unpool(module.maxpool2d._window())(source, data)
 
     def pathOf(self, module: Module) -> str:
         return self.paths.get(id(module), type(module).__name__)
