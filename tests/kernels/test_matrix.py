@@ -8,7 +8,7 @@ from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import matmul, sumColumns
 from puzzle.kernels.layout import channelsLast, contiguous, isChannelsLast
-from puzzle.kernels.matrix import batchedMatmul
+from puzzle.kernels.matrix import batchedMatmul, reluAndBiasBackward
 from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, threadCounts
 
 sizes = st.integers(1, 40) | st.sampled_from([64, 97, 130, 257, 600, 1100])
@@ -89,3 +89,14 @@ def test_bad_operands_never_reach_native_code():
     ]:
         with pytest.raises(ArrayError, match=message):
             matmul(*arguments)
+
+
+@pytest.mark.parametrize("inPlace", [False, True])
+def test_one_pass_takes_a_gradient_through_a_relu_and_sums_it(inPlace, eitherPath, rng):
+    dy, y, start = normal(rng, 70, 19), normal(rng, 70, 19), normal(rng, 19)
+    gradient, db = to_gpu(dy), to_gpu(start)
+    passed = gradient if inPlace else to_gpu(y)
+    reluAndBiasBackward(gradient, to_gpu(y), passed, db, 2.0, 0.5)
+
+    assertClose(passed, dy * (y > 0), 0)
+    assertClose(db, 0.5 * start + 2 * (dy * (y > 0)).sum(axis=0), 1e-5)

@@ -3,7 +3,10 @@
 import importlib
 import pkgutil
 
+import pytest
+
 from puzzle import currentDevice, kernels
+from puzzle.backends.cpu.bindings import COLUMNS
 from puzzle.kernels.dispatch import Tunable, backendOf
 
 TWINS = {
@@ -26,3 +29,8 @@ def test_every_tuned_kernel_is_registered():
     tunables = {name: item for file in files for name, item in vars(file).items() if isinstance(item, Tunable)}
 
     assert sorted(name for name in tunables if device.kind in tunables[name].twins) == TWINS[device.kind].split()
+
+
+def test_a_misspelt_field_never_reaches_c():
+    with pytest.raises(AttributeError, match="outt"):
+        COLUMNS.packed(1, 1, outt=None)

@@ -77,7 +77,10 @@ def _tableOf(scalars: list[Any]) -> GPUArray:
             return scalars[0]
     table = allocate((len(scalars),), DOUBLE)
     for place, scalar in enumerate(scalars):
-        copyInto(table[place], scalar) if isinstance(scalar, GPUArray) else table[place].fill(scalar)
+        if isinstance(scalar, GPUArray):
+            copyInto(table[place], scalar)
+        else:
+            table[place].fill(scalar)
     return table
 
 
