@@ -206,7 +206,7 @@ def quick_grad_check(
     eps: float = 1e-2,
     rtol: float = 1e-2,
     atol: float = 1e-2,
-    rs: np.random.RandomState | None = None,
+    rs: "np.random.RandomState | None" = None,  # Quoted, or `import puzzle` would load numpy.random.
 ) -> bool:
     """Whether the gradient agrees with a central difference, over a step of `eps` along one random direction."""
     starts = [numbersIn("quick_grad_check", array, AutodiffError).astype(np.float64) for array in _leavesOf(arg)]

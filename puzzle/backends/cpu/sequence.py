@@ -10,6 +10,7 @@ from puzzle.backends.cpu.library import INDEX, POINTER, function
 
 MOST_ARGUMENTS = 7
 Call = POINTER * (1 + MOST_ARGUMENTS)
+NativeFunction = ctypes._CFuncPtr  # type: ignore[attr-defined]
 
 
 def joinedCalls(calls: list[Any]) -> Iterator[tuple[Callable[[], object], int]]:
@@ -17,7 +18,7 @@ def joinedCalls(calls: list[Any]) -> Iterator[tuple[Callable[[], object], int]]:
 
     The originals must be kept, as they own what their arguments point to.
     """
-    for isNative, group in itertools.groupby(calls, lambda call: isinstance(call.func, ctypes._CFuncPtr)):
+    for isNative, group in itertools.groupby(calls, lambda call: isinstance(call.func, NativeFunction)):
         if not isNative:
             yield from ((call, 1) for call in group)
             continue
