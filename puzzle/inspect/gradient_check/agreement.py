@@ -5,6 +5,8 @@ in a deep net; the plain way shows how far, when all its operands are nudged, an
 disagreement counts only if it is well above both, and comes again on other numbers.
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

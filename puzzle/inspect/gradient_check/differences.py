@@ -6,6 +6,8 @@ given no weight. A disagreement counts only if it stays the same at another step
 kinks all vary with the step, and a wrong gradient does not.
 """
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """Modules and costs as functions of plain arrays."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -85,7 +87,7 @@ class Subject:
         self.groups: dict[str, list[Tensor]] = {"input": self.inputs} if self.inputs else {}
 
     @classmethod
-    def opener(cls, objects: list[Any], shared: Iterable[Module], *arguments: Any) -> "Opener":
+    def opener(cls, objects: list[Any], shared: Iterable[Module], *arguments: Any) -> Opener:
         """Given a type, it makes a subject in a `Sandbox` of these objects, which leaves them as they were."""
 
         @contextlib.contextmanager
