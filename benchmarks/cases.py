@@ -16,6 +16,7 @@ class Case:
     batchShape: tuple[int, ...]
     optimizer: type[Optimizer]
     mustReach: float | None = None
+    batches: int = 1  # In each timed call of `train`. They are taken in order.
 
 
 MAIN = {
@@ -25,6 +26,7 @@ MAIN = {
     "fashion": Case(nets.fashion, (128, 1, 28, 28), Adam, 1.3),
     "mlp": Case(nets.mlp, (128, 784), Adam, 2.2),
     "tabular": Case(nets.tabular, (32, 32), Adam, 3.0),
+    "tabular-epoch": Case(nets.tabular, (32, 32), Adam, 3.0, batches=20),
     "lstm": Case(nets.lstm, (64, 50, 128), Adam, 1.1),
     "mobilenet": Case(nets.mobileNet, (32, 3, 128, 128), MomentumSGD, 1.1),
     "transformer": Case(nets.transformer, (16, 128, 256), Adam, 1.0),

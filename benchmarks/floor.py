@@ -38,6 +38,7 @@ def leastBytes(case: Case) -> int:
 
 
 def workOf(case: Case) -> Work:
-    work = Work(puzzle.profile(case.build(), case.batchShape).operations, leastBytes(case))
+    operations = puzzle.profile(case.build(), case.batchShape).operations
+    work = Work(case.batches * operations, case.batches * leastBytes(case))
     memoryPool.freeHeld()
     return work

@@ -46,21 +46,22 @@ def prepare(case: Case, folder: Path, precision: str, tune: bool) -> tuple[Calla
     """A step, and a function that gives its loss."""
     puzzle.seed(0)
     net, optimizer, cost = case.build(), case.optimizer(), CrossEntropy()
-    data = np.random.standard_normal(case.batchShape).astype(np.float32)
+    size, *sample = case.batchShape
+    data = np.random.standard_normal((case.batches * size, *sample)).astype(np.float32)
     labels = np.random.randint(net.dataShapeFrom(data.shape)[1], size=len(data))
 
     np.savez(folder / "batch.npz", data=data, labels=labels)
     recipe = {"net": export(net, folder / "net"), "device": str(puzzle.currentDevice()), "precision": precision}
-    recipe |= {"optimizer": type(optimizer).__name__, "rates": optimizer.getAttrDict()}
+    recipe |= {"optimizer": type(optimizer).__name__, "rates": optimizer.getAttrDict(), "batchsize": size}
     (folder / "recipe.json").write_text(json.dumps(recipe))
 
     if tune:
-        net.optimizeForShape(data.shape)
+        net.optimizeForShape(case.batchShape)
     optimizer.setupOn(net)
-    trainer = Trainer(net, cost, optimizer, batchsize=len(data), mixedPrecision=precision == "float16")
+    trainer = Trainer(net, cost, optimizer, batchsize=size, mixedPrecision=precision == "float16")
     batch = to_gpu(data), to_gpu(labels)
     dropouts = [module for _, module in net._walk() if isinstance(module, Dropout)]
-    return droppingLater(lambda: trainer.train(*batch), dropouts), cost.getError
+    return droppingLater(lambda: trainer.train(*batch, random=case.batches == 1), dropouts), cost.getError
 
 
 def description() -> str:

@@ -51,15 +51,17 @@ def prepare(recipe: dict[str, Any], batch: Any, variant: str) -> tuple[Callable[
         return nn.functional.cross_entropy(net(data), labels)
 
     forward = torch.compile(lossOf, dynamic=False) if variant == "compiled" else lossOf
+    parts = list(zip(data.split(recipe["batchsize"]), labels.split(recipe["batchsize"]), strict=True))
 
     def step() -> None:
         nonlocal loss
-        optimizer.zero_grad()
-        with torch.autocast(device.type, narrowType) if narrowType else contextlib.nullcontext():
-            loss = forward(data, labels)
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
+        for part in parts:
+            optimizer.zero_grad()
+            with torch.autocast(device.type, narrowType) if narrowType else contextlib.nullcontext():
+                loss = forward(*part)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
 
     return droppingLater(step, [x for x in net.modules() if isinstance(x, nn.Dropout)]), lambda: float(loss.item())
 

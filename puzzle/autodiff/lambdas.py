@@ -145,7 +145,7 @@ class LambdaCost(Cost):
         return mapArrays(lambda gradient: asType(-gradient.asgpuarray(), next(types)), trace.pullBack()[0])
 
     def calcError(self, pred: Any, target: Any) -> None:
-        self._record(total(self._error) * self.getBatchsize(pred))
+        self._recordSum(total(self._error) * self.getBatchsize(pred), 1)
 
     def calcVal(self, pred: Any, target: Any) -> float:
         return float(self._checked(mapArrays(lambda x: Array(widened(x)), pred), target))

@@ -151,7 +151,7 @@ class WiredContainer(Container):
         found = {}
         with tolerating():
             trace = dryRun(self, shape)[1]
-            found = {id(trace.owners[step.members[0]]): step.op for step, _ in trace.plan()[0] if len(step.members) > 1}
+            found = {id(trace.owners[step.members[0]]): step.op for step in trace.plan() if len(step.members) > 1}
         return found
 
 

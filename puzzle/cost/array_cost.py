@@ -22,6 +22,7 @@ from puzzle.kernels.softmax import LABEL_TYPE
 from puzzle.kernels.vector import bestClasses, countMistakes, total
 
 TARGETS_CHECKED_AT_ONCE = 1 << 22
+FEW_LABELS = 128  # Python finds the extremes of these sooner than NumPy.
 METHODS = ("calcGrad", "calcError", "checkDataShape", "getBatchsize", "reset")
 
 _optionsOf: Callable[[type], list[str]] = functools.cache(parametersOf)
@@ -124,7 +125,7 @@ class MeanCost(ArrayCost):
         return asType(self._descent(pred, target.reshape(pred.shape), 1 / pred.size), pred.dtype)
 
     def calcError(self, pred: GPUArray, target: GPUArray) -> None:
-        self._recordSum(self._loss(pred, target.reshape(pred.shape)), len(pred) / pred.size)
+        self._recordSum(self._loss(pred, target.reshape(pred.shape)), pred.size // len(pred))
 
     def calcVal(self, pred: GPUArray, target: GPUArray) -> float:
         return float(total(self._loss(pred, target.reshape(pred.shape)))) / pred.size
@@ -167,6 +168,7 @@ def checkClasses(owner: Cost, shape: Shape, classes: int | None) -> None:
 def checkLabels(owner: Cost, values: np.ndarray, classes: int) -> None:
     if values.dtype.kind == "f" and (fractions := values[values != np.floor(values)]).size:
         raise CostError(f"{owner}: expected whole numbers as labels, got {fractions[0]}")
-    for reduction in (np.minimum, np.maximum) if values.size else ():
-        if not 0 <= (extreme := reduction.reduce(values, None).item()) < classes:
+    candidates = values.ravel().tolist() if values.size <= FEW_LABELS else [values.min().item(), values.max().item()]
+    for extreme in (min(candidates), max(candidates)) if candidates else ():
+        if not 0 <= extreme < classes:
             raise CostError(f"{owner}: {classes} classes have labels 0 to {classes - 1}, got {extreme}")

@@ -4,9 +4,6 @@ import numpy as np
 
 from puzzle.core.array import (
     GPUArray,
-    checkPlaced,
-    dataToRead,
-    dataToWrite,
     misplaced,
     numbersIn,
     to_gpu,
@@ -18,12 +15,12 @@ from puzzle.core.devices import currentDevice
 from puzzle.core.host_copy import hostValues
 from puzzle.core.nesting import arraysIn, lengthOf, mapArrays
 from puzzle.core.notices import warnOnce
-from puzzle.core.recording import launch
 from puzzle.errors import CostError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.softmax import LABEL_TYPE
+from puzzle.kernels.vector import addUpLosses
 from puzzle.modules.last_call import markGradient
 from puzzle.ops.ranges import sourceOfProbabilities
 
@@ -149,14 +146,9 @@ class Cost(Configurable):
         """Itself, and the costs that it is made of."""
         return [self]
 
-    def _record(self, batchError: GPUArray) -> None:
-        self.devErr.set(batchError)
-        self.accumErr += self.devErr
-
-    @np.errstate(all="ignore")
-    def _recordSum(self, losses: GPUArray, factor: float) -> None:
-        checkPlaced(self.devErr)
-        launch(_addUp, dataToRead(losses), factor, dataToWrite(self.devErr), dataToWrite(self.accumErr))
+    def _recordSum(self, losses: GPUArray, perSample: int) -> None:
+        """A sample's error is the mean of that many of the losses."""
+        addUpLosses(losses, perSample, self.devErr, self.accumErr)
 
     def _admit(self, pred: Any, target: Any) -> tuple[Any, Any]:
         return mapArrays(self._onDevice, pred), mapArrays(self._onDevice, target)
@@ -182,8 +174,3 @@ class Cost(Configurable):
 
     def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
         """Raise `CostError` if any of an epoch's targets, which may be on disk, does not suit such predictions."""
-
-
-def _addUp(losses: np.ndarray, factor: float, error: np.ndarray, accumulated: np.ndarray) -> None:
-    error[...] = losses.sum(dtype=np.float64) * factor
-    accumulated += error

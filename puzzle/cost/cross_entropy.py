@@ -43,7 +43,7 @@ class CrossEntropy(ClassCost):
     def calcError(self, pred: GPUArray, target: GPUArray) -> None:
         if self._losses is None:  # A subclass has its own calcGrad.
             CrossEntropy.calcGrad(self, pred, target)
-        self._recordSum(self._losses, len(pred) / target.size)
+        self._recordSum(self._losses, target.size // len(pred))
         self._losses = None
 
     def checkDataShape(self, pred: GPUArray, target: GPUArray) -> None:

@@ -38,7 +38,7 @@ class CTC(ArrayCost):
         return asType(descent / self.getBatchsize(pred), pred[0].dtype)
 
     def calcError(self, pred: list[GPUArray], target: list[GPUArray]) -> None:
-        self._record(total(self._run(pred, target)[0] if self._losses is None else self._losses))
+        self._recordSum(self._run(pred, target)[0] if self._losses is None else self._losses, 1)
         self._losses = None
 
     def calcVal(self, pred: list[GPUArray], target: list[GPUArray]) -> float:

@@ -28,7 +28,7 @@ class KLDivergence(ArrayCost):
         return grad
 
     def calcError(self, pred: GPUArray, target: GPUArray) -> None:
-        self._recordSum(divergence(pred, target, self.normTarget)[0], 1.0)
+        self._recordSum(divergence(pred, target, self.normTarget)[0], 1)
 
     def calcVal(self, pred: GPUArray, target: GPUArray) -> float:
         return float(total(divergence(pred, target, self.normTarget)[0])) / len(pred)

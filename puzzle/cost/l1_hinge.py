@@ -42,7 +42,7 @@ class L1Hinge(ArrayCost):
         return [asType(part, array.dtype) for part, array in zip(parts, pred, strict=True)]
 
     def calcError(self, pred: list[GPUArray], target: GPUArray) -> None:
-        self._record(total(pairLoss(*pred, repeatTo(target[:, None], pred[0].shape))) / pred[0].shape[1])
+        self._recordSum(pairLoss(*pred, repeatTo(target[:, None], pred[0].shape)), pred[0].shape[1])
 
     def calcVal(self, pred: list[GPUArray], target: GPUArray) -> float:
         gaps = sumOver(pairLoss(widened(pred[0]), pred[1], 1.0), 1, 1 / pred[0].shape[1])

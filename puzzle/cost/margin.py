@@ -65,4 +65,4 @@ class SVM(ClassCost):
 
     def calcError(self, pred: GPUArray, target: GPUArray) -> None:
         loss = shortfall if self.mode == Norm.l1 else squaredShortfall
-        self._recordSum(loss(pred, labelSigns(target, pred.shape[1])), len(pred) / pred.size)
+        self._recordSum(loss(pred, labelSigns(target, pred.shape[1])), pred.size // len(pred))

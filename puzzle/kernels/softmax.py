@@ -4,7 +4,6 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, dataToRead, readable, to_gpu
 from puzzle.core.devices import CPU
-from puzzle.core.recording import launch
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import Tunable
@@ -37,15 +36,10 @@ def crossEntropy(
     expect("crossEntropy", "labels", labels, scores.shape[:1] + scores.shape[2:], LABEL_TYPE)
     if weights is not None:
         expect("crossEntropy", "weights", weights, (classes,), dtype)
-    # The CUDA kernel reads nothing out of range whatever the labels, so there the host need not wait to see them.
-    if labels.device is CPU:
-        launch(_checkLabels, dataToRead(labels).view(np.uint32), classes)
-    return scoreLabels(scores, labels, weights, scale)
-
-
-def _checkLabels(unsigned: np.ndarray, classes: int) -> None:
-    if np.maximum.reduce(unsigned, None, initial=0) >= classes:
+    # The tuned kernels read nothing out of range whatever the labels, so neither a GPU nor a replay waits for this.
+    if labels.device is CPU and dataToRead(labels).view(np.uint32).max(initial=0) >= classes:
         raise ArrayError(f"crossEntropy: labels must be from 0 to {classes - 1}")
+    return scoreLabels(scores, labels, weights, scale)
 
 
 @portable

@@ -94,6 +94,13 @@ def total(array: GPUArray) -> GPUArray:
     return to_gpu(readable(array).sum(dtype=np.float64))
 
 
+@Tunable
+def addUpLosses(losses: GPUArray, divisor: int, error: GPUArray, accumulated: GPUArray) -> None:
+    """error = the sum of the losses / divisor; accumulated += error. Both are float64, of no dimensions."""
+    writable(error)[...] = readable(losses).sum(dtype=np.float64) / divisor
+    writable(accumulated)[...] += readable(error)
+
+
 def bestClasses(scores: GPUArray) -> GPUArray:
     """The int32 position of the first maximum along axis 1."""
     checkPositions("bestClasses", scores.shape[1])

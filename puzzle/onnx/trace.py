@@ -52,7 +52,7 @@ class ExportTrace(DryTrace):
         with tolerating() as caught:
             self.outputs = list(arraysIn(capture(net, given, self)))
         self.failure = (self.failure or (net, caught[0])) if caught else None
-        self.values |= {array.slot: array.values for array in self.outputs if array.values is not None}
+        self.values = self.givenValues() | {x.slot: x.values for x in self.outputs if x.values is not None}
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Any:
         if type(op) not in RULES or any(getattr(op, field, None) for field in UNEXPORTED_FIELDS):

@@ -81,7 +81,6 @@ class Replay:
         arena.capture(self.recording)
         self._firstWrites = dict.fromkeys(self._firstWrites, 0)
 
-    @np.errstate(all="ignore")
     def run(self, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> list[GPUArray]:
         for storage in filter(_awaitsChange, self._firstWrites):
             storage.announceChange()
@@ -100,7 +99,8 @@ class Replay:
         for place, array in zip(self._inputs, inputs, strict=True):
             place._data[...] = array._data
         if numbers:
-            self._numbers._data[...] = self._numbers.device._send(np.array(numbers, DOUBLE))
+            device = self._numbers.device
+            self._numbers._data[...] = numbers if device is CPU else device._send(np.array(numbers, DOUBLE))
 
 
 class Sighting(NamedTuple):

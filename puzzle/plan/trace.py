@@ -6,6 +6,8 @@ import collections
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import compress, repeat
+from operator import call, not_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,19 +18,18 @@ from puzzle.core.nesting import mapArrays
 from puzzle.core.recording import currentRecording
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.ops.algebra.expression import Expression
-from puzzle.ops.algebra.stand_in import StandIn
+from puzzle.ops.algebra.stand_in import StandIn, instancesIn
 from puzzle.ops.op import Op, Spec, currentTrace
 from puzzle.ops.schedule import spentAfter
 from puzzle.plan.chains import chained
 from puzzle.plan.fuse import NOTHING, Aim, Slots, Step, fused
+from puzzle.plan.notes import Layout, Note, Noted, Role, layoutOf, noteOf
 from puzzle.plan.replay import Replays, Task, placed
 from puzzle.plan.reverse import Record, Tape
 from puzzle.variable import Variable
 
-NUMBERS = (float, int, np.number)
-NUMBER = Spec((), np.dtype(np.float64))
+FORM_NAMES = repeat("_operandForm")
 
-Noted = tuple[Op, Slots, Slots, np.dtype | None]  # An op, its operands, its results, and the first one's type.
 Plan = list[tuple[Step, Slots]]  # Each step, with the slots that are spent after it.
 
 
@@ -47,13 +48,18 @@ NO_SEQUEL = Sequel(None, [], [], list)
 class Array(StandIn):
     """What a module's `forward` works on. It has a `shape` and a `dtype`, and gets its values when they are read."""
 
-    __slots__ = ("__weakref__", "dtype", "shape", "slot", "spec", "trace", "values")
+    __slots__ = ("__weakref__", "_operandForm", "dtype", "shape", "slot", "spec", "trace", "values")
+
+    shape: Shape
+    dtype: np.dtype
 
     def __init__(self, trace: Trace, spec: Spec, values: Any = None) -> None:
         self.trace, self.slot, self.spec, self.values = trace, len(trace.specs), spec, values
-        self.shape: Shape = spec[0]
-        self.dtype: np.dtype = spec[1]
+        self.shape, self.dtype = spec
+        self._operandForm = self.slot, spec, Role.PENDING
         trace.specs.append(spec)
+        if values is not None:
+            self._take(values)
 
     def __repr__(self) -> str:
         return repr(self.read())
@@ -78,10 +84,14 @@ class Array(StandIn):
         """Its values as a NumPy array, through which no gradient passes."""
         return np.asarray(self)
 
+    def _take(self, values: Any, role: Role = Role.INPUT) -> None:
+        self.values = values
+        self._operandForm = self.slot, self.spec, role if type(values) is GPUArray else Role.HOST_INPUT
+
     def replace(self, values: Any) -> None:
         """Stand for the same values in another form."""
-        self.spec = self.trace.specs[self.slot] = _specOf(values)
-        self.values, (self.shape, self.dtype) = values, self.spec
+        self.shape, self.dtype = self.spec = self.trace.specs[self.slot] = _specOf(values)
+        self._take(values)
 
     def read(self) -> Any:
         if self.values is None:
@@ -98,7 +108,6 @@ class Trace:
     def __init__(self, forBackward: bool = True, fuses: bool = True, replays: Replays | None = None) -> None:
         self.forBackward, self.fuses, self.replays = forBackward, fuses, replays
         self.isReplayable = True
-        self._hasCaches = False  # Among the operands. What they hold depends on the versions of the weights.
         self.tape = Tape()
         self.specs = self.tape.specs
         self.owner: Any = None
@@ -109,13 +118,19 @@ class Trace:
         self.leavesGradients = False  # Some of the net's variables are not written exactly as backward is told.
 
         # Of what has not run yet:
-        self.noted: list[Noted] = []
+        self._notes: list[Note] = []
         self.owners: list[Any] = []
-        self.values: dict[int, Any] = {NOTHING: None}
-        self.inputs: list[int] = []  # The slots of arrays that are others at each step,
-        self.numbers: list[int] = []  # of numbers,
-        self.state: list[Any] = []  # and the operands that stay where they are.
+        self._given: list[Any] = []  # The operands that have their values already,
+        self._variables: list[Variable | None] = []  # and for each, its variable if that learns.
         self._results: list[weakref.ref[Array]] = []
+
+    @property
+    def noted(self) -> tuple[Noted, ...]:
+        return tuple(note.noted for note in self._notes)
+
+    def givenValues(self) -> dict[int, Any]:
+        """The pending ops' operands that no op computes, by their slots."""
+        return dict(zip(layoutOf(tuple(self._notes)).slots, self._given, strict=True))
 
     def input(self, array: Any, isTracked: bool = False) -> Array:
         """A stand-in for an array that exists. Its gradient can be had if it `isTracked`."""
@@ -127,102 +142,105 @@ class Trace:
     def weight(self, array: GPUArray) -> Array:
         """A stand-in for a variable's array, which is the same one at each step."""
         stand = self.input(array, isTracked=id(array) in self.weights)
-        self.values[stand.slot] = array
+        stand._take(array, Role.STATE)
         _runBeforeWrite(array)
-        self.state.append(array)
         if id(array) in self.weights:
             self.tape.variables[stand.slot] = self.weights[id(array)]
         return stand
 
     def variablesRead(self, outputs: Iterable[Array]) -> set[Variable]:
         """By an op or a module so far, or as one of these outputs."""
+        self._trackVariables(layoutOf(tuple(self._notes)), self._variables)
         operands = [*(noted[1] for noted in self.noted), *(record.operands for record in self.tape.records)]
         slots = {array.slot for array in outputs}.union(*operands)
         return {var for slot, var in self.tape.variables.items() if slot in slots}
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Any:
-        specs, values = self.specs, self.values
-        slots: list[int] = []
-        for operand in operands:
-            if type(operand) is Array and operand.trace is self:
-                slot = operand.slot
-                if operand.values is not None and slot not in values:
-                    values[slot] = operand.values
-                    self.inputs.append(slot)
-                    self.isReplayable &= type(operand.values) is GPUArray
-            elif operand is None:
-                slot = NOTHING
-            elif isinstance(operand, GPUArray):
-                values[slot := len(specs)] = operand
-                specs.append((operand.shape, operand.dtype))
-                self.state.append(operand)
-                if self.owner is not None and self.owner._hasUsersForward:
-                    _runBeforeWrite(operand)
-                if id(operand) in self.weights:
-                    self.tape.variables[slot] = self.weights[id(operand)]
-                    self.tape.tracked.add(slot)
-            elif isinstance(operand, NUMBERS):
-                values[slot := len(specs)] = operand
-                specs.append(NUMBER)
-                self.numbers.append(slot)
-            else:
-                slot = self._constant(operand)
-            slots.append(slot)
+        """It runs for every op at every step, so all that can be is left to the cached note, or to `run`."""
+        note = noteOf(op, len(self.specs), *map(getattr, operands, FORM_NAMES, map(type, operands)))
+        if note is None:
+            return Trace.apply(self, op, list(map(self._adopted, operands)))
+        for place in note.standIns:
+            if operands[place].trace is not self:
+                return Trace.apply(self, op, list(map(self._adopted, operands)))
 
-        inferred = _inferred(op, *map(specs.__getitem__, slots))
-        first, isList = len(specs), type(inferred) is list
-        results = list(map(Array, [self] * len(inferred), inferred)) if isList else [Array(self, inferred)]
-        self._results += map(weakref.ref, results)
-        self.noted.append((op, tuple(slots), tuple(range(first, len(specs))), results[0].dtype if results else None))
+        given = list(compress(operands, note.areGiven))
+        if self.owner is not None and self.owner._hasUsersForward:
+            for array in instancesIn(given, GPUArray):
+                _runBeforeWrite(array)
+        self._variables += map(self.weights.get, map(id, given))
+        self._given += map(_valuesOf, given) if note.hasFilledStandIns else given
+        self._notes.append(note)
         self.owners.append(self.owner)
-        self.isReplayable &= op.replayable
-        return results if isList else results[0]
+        self.specs += note.specs
+        if note.givesList:
+            results = [Array(self, spec) for spec in note.results]
+            self._results += map(weakref.ref, results)
+            return results
+        self._results.append(weakref.ref(result := Array(self, note.results[0])))
+        return result
 
     def valuesOf(self, data: Any) -> Any:
         """Run what is pending, and give the same nest with arrays in place of the stand-ins."""
         self.run()
         return data.values if type(data) is Array else mapArrays(_valuesOf, data)
 
-    def plan(self) -> tuple[Plan, dict[int, Array]]:
-        """The pending steps, and the values that Python still holds."""
-        live = {}
-        for reference in self._results:
-            if (array := reference()) is not None:
-                live[array.slot] = array
-        aim = Aim(self.forBackward, currentDevice() is CPU) if self.fuses else None
-        return planOf(tuple(self.noted), frozenset(live), aim), live
+    def plan(self) -> list[Step]:
+        """The steps that would run now."""
+        return [step for step, _ in self._planFor(self.noted, self._live())]
 
     def run(self, sequel: Sequel = NO_SEQUEL) -> Sequence[GPUArray]:
         """Compute all that has been noted. A `sequel` follows as a part of the same work, and gives the result."""
-        if not self.noted:
+        if not self._notes:
             return ()
-        (steps, live), noted, values, owners = self.plan(), tuple(self.noted), self.values, self.owners
-        inputSlots, numberSlots, state = tuple(self.inputs), tuple(self.numbers), self.state
-        self.noted, self.owners, self._results, self.values, self.hasRun = [], [], [], {NOTHING: None}, True
-        self.inputs, self.numbers, self.state = [], [], []
-        given, numbers = [*map(values.pop, inputSlots), *sequel.inputs], list(map(values.pop, numberSlots))
+        notes, owners, given, learning = tuple(self._notes), self.owners, self._given, self._variables
+        layout, live = layoutOf(notes), self._live()
+        self._notes, self.owners, self._given, self._variables, self._results, self.hasRun = [], [], [], [], [], True
+        inputs = [*compress(given, layout.areInputs), *sequel.inputs]
+        numbers = list(compress(given, layout.areNumbers))
 
-        def work(inputs: Sequence[GPUArray], numbers: Sequence[Any]) -> Sequence[GPUArray]:
-            areOurs = all(op._builtIn for op, *_ in noted)  # On a GPU they take plain numbers, which saves an upload.
-            numbers = numbers if areOurs and currentDevice() is not CPU else placed(numbers)
-            values.update(zip((*numberSlots, *inputSlots), (*numbers, *inputs), strict=False))
-            forSequel = inputs[len(inputSlots) :]
+        def work(placedInputs: Sequence[GPUArray], numbers: Sequence[Any]) -> Sequence[GPUArray]:
+            noted = tuple(note.noted for note in notes)
+            if currentDevice() is CPU or not all(op._builtIn for op, *_ in noted):
+                numbers = placed(numbers)  # On a GPU our own ops take plain numbers, which saves an upload.
+            values = {NOTHING: None, **dict(zip(layout.slots, given, strict=True))}
+            values.update(zip(compress(layout.slots, layout.areNumbers), numbers, strict=True))
+            values.update(zip(compress(layout.slots, layout.areInputs), placedInputs, strict=False))
+            forSequel = placedInputs[sum(layout.areInputs) :]
             given.clear()  # So that each dies with its last reader.
-            self._execute(steps, values, owners, live, self.forBackward and self.fuses and sequel is NO_SEQUEL)
+            inputs.clear()
+            self._trackVariables(layout, learning)
+            shows = self.forBackward and self.fuses and sequel is NO_SEQUEL
+            self._execute(self._planFor(noted, live), values, owners, live, shows)
             return [*(array.values for array in live.values()), *sequel.work(*forSequel)]
 
+        isReplayed = self.isReplayable and layout.isReplayable and not (self.forBackward and sequel is NO_SEQUEL)
         token = currentTrace.set(None)
         try:
-            if self.replays is None or not self.isReplayable or (self.forBackward and sequel is NO_SEQUEL):
-                return work(given, numbers)[len(live) :]
-            form = noted, tuple(live), inputSlots, numberSlots, tuple(self.tape.variables), sequel.form
-            versions = self._hasCaches and tuple(item.version for item in state if isinstance(item, GPUArray))
-            outputs = self.replays.run(Task(form, [*state, *sequel.state], given, numbers, versions), work)
+            if self.replays is None or not isReplayed:
+                return work(inputs, numbers)[len(live) :]
+            form = notes, tuple(live), tuple(map(not_, learning)), tuple(self.tape.variables), sequel.form
+            state = list(compress(given, layout.areState))
+            versions = layout.hasCaches and tuple(array.version for array in instancesIn(state, GPUArray))
+            outputs = self.replays.run(Task(form, state + sequel.state, inputs, numbers, versions), work)
         finally:
             currentTrace.reset(token)
         for array, output in zip(live.values(), outputs, strict=False):
-            array.values = output
+            array._take(output)
         return outputs[len(live) :]
+
+    def _live(self) -> dict[int, Array]:
+        """The pending values that Python still holds."""
+        return {array.slot: array for array in map(call, self._results) if array is not None}
+
+    def _planFor(self, noted: tuple[Noted, ...], live: Iterable[int]) -> Plan:
+        return planOf(noted, frozenset(live), Aim(self.forBackward, currentDevice() is CPU) if self.fuses else None)
+
+    def _trackVariables(self, layout: Layout, learning: list[Variable | None]) -> None:
+        for slot, var in zip(layout.slots, learning, strict=True):
+            if var is not None:
+                self.tape.variables[slot] = var
+                self.tape.tracked.add(slot)
 
     def _execute(
         self, steps: Plan, values: dict[int, Any], owners: list[Any], live: dict[int, Array], shows: bool
@@ -240,7 +258,7 @@ class Trace:
             if shows and len(members) == 1 and tape.records and tape.records[-1] is record:
                 record.show(values[step.operands[0]], values[step.results[0]], opCounts[id(members[0])] == 1)
             for slot in live.keys() & step.results:
-                live[slot].values = values[slot]
+                live[slot]._take(values[slot])
                 tape.guard(members[-1], values[slot])
             for slot in spent:
                 del values[slot]
@@ -271,23 +289,11 @@ class Trace:
             raise ArrayError(f"{type(record.op).__name__}.forward gave the shapes {got}, but its infer says {promised}")
         return [self.tape.onDevice(result, slot) for result, slot in zip(results, record.results, strict=True)]
 
-    def _constant(self, operand: Any) -> int:
-        """A host array, a value of an earlier trace, or an object such as a cache."""
-        slot = len(self.specs)
-        if isinstance(operand, Array | np.ndarray):
-            self.values[slot] = self.input(operand.read() if isinstance(operand, Array) else to_gpu(operand)).values
-            self.inputs.append(slot)
-        else:
-            self.values[slot] = operand
-            self.specs.append(None)
-            self.state.append(operand)
-            self._hasCaches = True
-        return slot
-
-
-@functools.lru_cache(maxsize=16384)
-def _inferred(op: Op, *specs: Any) -> Any:
-    return op.infer(*(spec and Spec(*spec) for spec in specs))
+    def _adopted(self, operand: Any) -> Any:
+        """A host array, or a value of an earlier trace, becomes an input."""
+        if isinstance(operand, np.ndarray):
+            return self.input(to_gpu(operand))
+        return self.input(operand.read()) if type(operand) is Array and operand.trace is not self else operand
 
 
 @functools.lru_cache(maxsize=1024)
@@ -309,11 +315,10 @@ def _runBeforeWrite(array: GPUArray) -> None:
 
 def _runPending() -> None:
     """Arithmetic gets copies, which its backward pass may need. Other ops may mean to write to their operands."""
-    if (trace := currentTrace.get()) is not None and trace.noted:
-        for op, slots, *_ in trace.noted:
-            for slot in slots if type(op) is Expression else ():
-                if isinstance(array := trace.values.get(slot), GPUArray) and slot not in trace.inputs:
-                    trace.values[slot] = array.copy()
+    if (trace := currentTrace.get()) is not None and trace._notes:
+        given = [(slot, role, note.noted[0]) for note in trace._notes for slot, role in note.given]
+        copied = {slot for slot, role, op in given if role is Role.STATE and type(op) is Expression}
+        trace._given = [x.copy() if slot in copied else x for (slot, *_), x in zip(given, trace._given, strict=True)]
         trace.isReplayable = False
         trace.run()
 

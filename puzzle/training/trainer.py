@@ -253,7 +253,7 @@ class Trainer(Handler):
             backwardThrough(net, trace, result, cost.grad, momentum)
             return [cost.grad]
 
-        gradients = list(map(_gradientOf, (*trace.tape.variables.values(), *trace.tape.learners)))
+        gradients = list(map(_gradientOf, trace.tape.learners))
         (grad,) = trace.run(Sequel((cost._compute, momentum, result.slot), operands + gradients, [target], work))
         vars(cost).update(grad=grad, error=None, valError=None)
         cost._count(result.shape[0])

@@ -100,7 +100,7 @@ def test_a_chain_is_one_step_and_keeps_every_use_of_a_variable(rng):
     x, W = normal(rng, 6, 3), normal(rng, 3)
     net, trace = Formula(gated, W=W), Trace()
     result = capture(net, to_gpu(x), trace)
-    assert len(trace.plan()[0]) == 1
+    assert len(trace.plan()) == 1
 
     def expected(W):
         return numpy.where(x > 0, x, 0.1 * x) / (1 + numpy.exp(-W * x - W)) - W**2 / 4

@@ -11,7 +11,7 @@ from puzzle.kernels.dispatch import Tunable, backendOf
 
 TWINS = {
     "cpu": """
-        attend attendBackward convolveImages convolveImagesBackward joinOrSplit measureMoments
+        addUpLosses attend attendBackward convolveImages convolveImagesBackward joinOrSplit measureMoments
         multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward normalizeGroups
         normalizeGroupsBackward philox poolImages poolImagesBackward recur scoreLabels sumColumnsInto transposeMatrices
     """,

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from puzzle.backends.cpu.fused import loopOverFloats
 from puzzle.backends.cpu.library import INDEX, POINTER, Binding, function, target
@@ -10,16 +11,19 @@ from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.array import GPUArray, Shape, addressOf, allocate, isContiguous, overlap
 from puzzle.core.recording import keep, launch
 from puzzle.kernels import attention, group_norm, layout, matrix, norm, pool, random, rearrange, recurrent, softmax
-from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.dispatch import DOUBLE, SINGLE
 from puzzle.kernels.layout import channelsLast, contiguous, emptyChannelsLast, isChannelsLast
 from puzzle.kernels.norm import Clamp, Norm
 from puzzle.kernels.pool import MASK_TYPE, Mask, Mode
+from puzzle.kernels.vector import addUpLosses
 from puzzle.kernels.window import Window
 
 # matmul.c and columns.c
 
 MATMUL = Binding("matrices rows columns depth aTransposed bTransposed relu", "a b bias c", "alpha beta")
 COLUMNS = Binding("rows columns", "a y passed out", "scale momentum")
+LOSSES = Binding("count divisor", "losses error accumulated", workspace=False)
+MOST_LOSSES = 1 << 14  # NumPy adds up more of them faster.
 MOST_DEPTH = 1 << 20  # The kernel adds up its blocks as floats, which would drift over more.
 
 
@@ -36,6 +40,15 @@ def multiplyInto(out: GPUArray, call: matrix.Product) -> None:
 def sumColumnsInto(out: GPUArray, a: GPUArray, alpha: float, beta: float, relu: matrix.Rectifier | None) -> None:
     y, passed = relu or (None, None)
     COLUMNS("blendColumnSums", *a.shape, a=a, y=y, passed=target(passed), out=target(out), scale=alpha, momentum=beta)
+
+
+@addUpLosses.onCpu
+def _addUpLosses(losses: GPUArray, divisor: int, error: GPUArray, accumulated: GPUArray) -> Any:
+    if losses.size > MOST_LOSSES or not error.dtype == accumulated.dtype == DOUBLE:
+        return NotImplemented
+    return LOSSES(
+        "addUpLosses", losses.size, divisor, losses=losses, error=target(error), accumulated=target(accumulated)
+    )
 
 
 # pool.c

@@ -7,6 +7,7 @@ disagreement counts only if it is well above both, and comes again on other numb
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,10 @@ from puzzle.kernels.dispatch import portableKernels
 from puzzle.modules import Module
 from puzzle.modules.passes import backwardThrough, capture
 from puzzle.modules.sandbox import Sandbox
-from puzzle.plan.fuse import Slots, Step
+from puzzle.plan.fuse import Slots
+from puzzle.plan.notes import NUMBER, Noted
 from puzzle.plan.reverse import Record
-from puzzle.plan.trace import NUMBER, Array, Noted, Trace
+from puzzle.plan.trace import Array, Plan, Trace
 from puzzle.variable import Variable
 
 STALE = 1.0  # Stands for the last step's gradient, which this one must replace.
@@ -107,10 +109,10 @@ class StepFinder(Trace):
         self.found: list[FusedStep] = []
         self._members: dict[Slots, list[Noted]] = {}
 
-    def plan(self) -> tuple[list[tuple[Step, Slots]], dict[int, Array]]:
-        steps, live = super().plan()
-        self._members = {step.results: [self.noted[place] for place in step.members] for step, _ in steps}
-        return steps, live
+    def _planFor(self, noted: tuple[Noted, ...], live: Iterable[int]) -> Plan:
+        steps = super()._planFor(noted, live)
+        self._members = {step.results: [noted[place] for place in step.members] for step, _ in steps}
+        return steps
 
     def _forward(self, record: Record, operands: list[Any]) -> list[GPUArray]:
         members, values = self._members[record.results], dict(zip(record.operands, operands, strict=True))

@@ -62,3 +62,19 @@ EXPORT Index blendColumnSums(const Columns *c, char *workspace)
     }
     return arena.used;
 }
+
+/* error = the sum of `count` losses / divisor; accumulated += error. */
+typedef struct {
+    Index count, divisor, threads;
+    const float *losses;
+    double *error, *accumulated;
+} Losses;
+
+EXPORT void addUpLosses(const Losses *l)
+{
+    double sum = 0;
+    for (Index i = 0; i < l->count; i++)
+        sum += l->losses[i];
+    *l->error = sum / l->divisor;
+    *l->accumulated += *l->error;
+}

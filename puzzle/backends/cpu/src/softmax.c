@@ -83,8 +83,9 @@ static void crossEntropyRow(const Softmax *s, Index row)
 {
     const float *x = s->x + row * s->classes;
     float peak, *dx = s->dx + row * s->classes, sum = exponentiate(x, dx, s->classes, &peak);
-    int32_t label = s->labels[row];
-    float weight = s->weights ? s->weights[label] : 1.0f, scale = s->scale * weight;
+    const bool isValid = s->labels[row] >= 0 && s->labels[row] < s->classes;
+    int32_t label = isValid ? s->labels[row] : 0;
+    float weight = !isValid ? __builtin_nanf("") : s->weights ? s->weights[label] : 1.0f, scale = s->scale * weight;
     s->losses[row] = weight * (peak - x[label] + floatLog(sum));
 
     float own = scale * (1.0f - dx[label] / sum), factor = -scale / sum;
@@ -117,5 +118,5 @@ EXPORT void softmax(const Softmax *s) { forEachRow((Rows){*s, softmaxRow}); }
 /* dx = y * (dy - sum(y * dy)) */
 EXPORT void softmaxBackward(const Softmax *s) { forEachRow((Rows){*s, gradientRow}); }
 
-/* losses = -weight * log softmax(x)[label]; dx = scale * weight * (onehot - softmax(x)). Labels are in range. */
+/* losses = -weight * log softmax(x)[label]; dx = scale * weight * (onehot - softmax(x)). A label out of range gives NaN. */
 EXPORT void crossEntropy(const Softmax *s) { forEachRow((Rows){*s, crossEntropyRow}); }
