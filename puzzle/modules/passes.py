@@ -192,14 +192,14 @@ class WholeCall:
     def __init__(self, module: Module, count: int | None, outShapes: Any, needsUpdGrad: bool) -> None:
         self._module, self._count, self._outShapes = module, count, outShapes
         self.needsUpdGrad = needsUpdGrad  # A user's `updateGrad` may do more than give the gradient.
-        self._states = [(inner, dict(vars(inner))) for _, inner in module._walk()]  # Another call may follow.
+        self.states = [(inner, dict(vars(inner))) for _, inner in module._walk()]  # Another call may follow.
 
     def variables(self) -> Iterator[Variable]:
         """Those that its backward pass will write."""
-        return iter({var: None for module, _ in self._states if module.train for var in module.vars.values()})
+        return iter({var: None for module, _ in self.states if module.train for var in module.vars.values()})
 
     def backward(self, gradients: list[Any], updGrad: bool, learns: bool, scale: float, momentum: float) -> list[Any]:
-        later = [(x, vars(x), state) for x, state in self._states if x._callNumber != state.get("_callNumber", 0)]
+        later = [(x, vars(x), state) for x, state in self.states if x._callNumber != state.get("_callNumber", 0)]
         for module, _, state in later:
             module.__dict__ = dict(state)
         try:
