@@ -43,10 +43,12 @@ def widened(array: GPUArray) -> GPUArray:
     return array.astype(SINGLE) if array.dtype == HALF else array
 
 
-@np.errstate(all="ignore")
 def asType(array: GPUArray, dtype: np.dtype) -> GPUArray:
     """The array itself if it has this type, else a copy that has."""
-    return array if array.dtype == dtype else array.astype(dtype)
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
 
 
 def _widened(values: np.ndarray) -> np.ndarray:

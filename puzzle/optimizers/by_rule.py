@@ -1,7 +1,5 @@
 """What the built-in optimizers share."""
 
-import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -15,10 +13,6 @@ from puzzle.optimizers.optimizer import Optimizer
 from puzzle.optimizers.states import State, Step
 from puzzle.plan.replay import Task
 from puzzle.variable import Variable
-
-_settingsOf = operator.attrgetter("learnRate", "momRate", "_wc", "updater")
-_arraysOf = operator.attrgetter("data", "grad")
-_flattened = itertools.chain.from_iterable
 
 
 class RuleOptimizer(Optimizer):
@@ -41,38 +35,39 @@ class RuleOptimizer(Optimizer):
     def _takeSteps(self, steps: list[Step], missed: dict[str, int]) -> None:
         """The rates are worked out first, once for variables with equal settings. Then the kernels can be replayed."""
         methods = [getattr(self.updateVar, "__func__", None), *(type(hook).__call__ for hook in self.hooks)]
-        if not steps or not STOCK_METHODS.issuperset(methods) or stepCounts.get() is not None:
+        if not STOCK_METHODS.issuperset(methods) or stepCounts.get() is not None:
             return super()._takeSteps(steps, missed)
-        variables, states, paths = zip(*steps, strict=True)
-        settings = list(zip(map(_settingsOf, variables), map(missed.get, paths), strict=True))
+        settings, arrays = [], []
+        for var, state, path in steps:
+            if var.updater is not None:
+                return super()._takeSteps(steps, missed)
+            settings.append((var.learnRate, var.momRate, var._wc, missed.get(path, 0)))
+            arrays += var.data, var.grad, *state.values()
         examples = tuple(map(settings.index, settings))  # For each variable, the first one with its settings.
         decays = [hook for hook in self.hooks if isinstance(hook, WeightDecay)]
 
         numbers: list[float] = []
         places = {}  # For each example, where its numbers lie: the decays that are not zero, and then the rates.
         for example in dict.fromkeys(examples):
-            var, first = variables[example], len(numbers)
-            if var.updater is not None:
-                return super()._takeSteps(steps, missed)
-            vars(self)["_missed"] = missed.get(paths[example], 0)
+            var, first = steps[example][0], len(numbers)
+            vars(self)["_missed"] = settings[example][-1]
             numbers += [rate for hook in decays if (rate := hook._rate(var))]
             middle = len(numbers)
             numbers += self._rates(var) if var.learnRate > 0 else ()
             places[example] = first, middle, len(numbers)
 
         def work(inputs: Sequence[GPUArray], numbers: Sequence[Any]) -> list[GPUArray]:
-            for var, state, (first, middle, end) in zip(variables, states, form, strict=True):
+            for (var, state, _), (first, middle, end) in zip(steps, form, strict=True):
                 if var.grad is not None and end > middle:
                     # An array of no dimensions would pass for one of the numbers.
-                    arrays = var.data, var.grad, *(state[name] for name in self._stateNames)
-                    weights, grad, *rest = (array if array.ndim else array.reshape(1) for array in arrays)
+                    operands = var.data, var.grad, *(state[name] for name in self._stateNames)
+                    weights, grad, *rest = (array if array.ndim else array.reshape(1) for array in operands)
                     for rate in numbers[first:middle]:
                         toVectorAddVectorKer.apply(grad, weights, rate)
                     self._rule.apply(weights, grad, *rest, *numbers[middle:end])
             return []
 
         form = tuple(map(places.__getitem__, examples))
-        arrays = [*_flattened(map(_arraysOf, variables)), *_flattened(map(dict.values, states))]
         self._replays.run(Task(form, arrays, (), numbers), work)
         return None
 

@@ -34,7 +34,6 @@ MOST_RECORDINGS = 64
 MOST_SIGHTINGS = 1024
 
 layoutOf = operator.attrgetter("shape", "strides", "dtype")
-_awaitsChange = operator.attrgetter("beforeChange")
 
 
 class Task(NamedTuple):
@@ -82,8 +81,9 @@ class Replay:
         self._firstWrites = dict.fromkeys(self._firstWrites, 0)
 
     def run(self, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> list[GPUArray]:
-        for storage in filter(_awaitsChange, self._firstWrites):
-            storage.announceChange()
+        for storage in self._firstWrites:
+            if storage.beforeChange:
+                storage.announceChange()
         self._fill(inputs, numbers)
         calls = iter(self.recording.calls)
         try:
@@ -91,8 +91,8 @@ class Replay:
                 call()
         finally:  # Even after Ctrl-C, the versions tell what has changed.
             begun = len(self.recording.calls) - operator.length_hint(calls)
-            for storage in itertools.compress(self._firstWrites, map(begun.__gt__, self._firstWrites.values())):
-                storage.version += 1
+            for storage, first in self._firstWrites.items():
+                storage.version += first < begun
         return list(map(_copied, self._outputs))
 
     def _fill(self, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> None:
@@ -106,7 +106,7 @@ class Replay:
 class Sighting(NamedTuple):
     """The latest of some form of work."""
 
-    identities: tuple[Hashable, ...]  # Of its state.
+    identities: tuple[list[int], Hashable]  # And the versions, of its state.
     replay: Replay | None = None
     mayRecord: bool = False
 
@@ -135,7 +135,7 @@ class Replays:
         form, state, inputs, numbers, versions = task
         tuning = backendOf(CPU).threadCount() if device is CPU else (device, settings.tf32)
         key = form, tuning, settings.winograd, tunedPathIsOn(device), partOfBatch.get(), *map(layoutOf, inputs)
-        identities = *map(id, map(getattr, state, itertools.repeat("_data"), state)), versions
+        identities = [id(item._data if type(item) is GPUArray else item) for item in state], versions
         last = self._sightings.get(key)
         if last is None or last.identities != identities:
             if len(self._sightings) >= MOST_SIGHTINGS:

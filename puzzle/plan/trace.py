@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import compress, repeat
-from operator import call, not_
+from operator import call
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,12 +23,13 @@ from puzzle.ops.op import Op, Spec, currentTrace
 from puzzle.ops.schedule import spentAfter
 from puzzle.plan.chains import chained
 from puzzle.plan.fuse import NOTHING, Aim, Slots, Step, fused
-from puzzle.plan.notes import Layout, Note, Noted, Role, layoutOf, noteOf
+from puzzle.plan.notes import Note, Noted, Role, layoutOf, noteOf
 from puzzle.plan.replay import Replays, Task, placed
 from puzzle.plan.reverse import Record, Tape
 from puzzle.variable import Variable
 
 FORM_NAMES = repeat("_operandForm")
+PENDING = Role.PENDING  # Looking up a member is slow, and every op's result needs this one.
 
 Plan = list[tuple[Step, Slots]]  # Each step, with the slots that are spent after it.
 
@@ -56,7 +57,7 @@ class Array(StandIn):
     def __init__(self, trace: Trace, spec: Spec, values: Any = None) -> None:
         self.trace, self.slot, self.spec, self.values = trace, len(trace.specs), spec, values
         self.shape, self.dtype = spec
-        self._operandForm = self.slot, spec, Role.PENDING
+        self._operandForm = self.slot, spec, PENDING
         trace.specs.append(spec)
         if values is not None:
             self._take(values)
@@ -120,8 +121,8 @@ class Trace:
         # Of what has not run yet:
         self._notes: list[Note] = []
         self.owners: list[Any] = []
-        self._given: list[Any] = []  # The operands that have their values already,
-        self._variables: list[Variable | None] = []  # and for each, its variable if that learns.
+        self._ownersWeights: list[dict[int, Variable]] = []
+        self._given: list[Any] = []  # The operands that have their values already.
         self._results: list[weakref.ref[Array]] = []
 
     @property
@@ -150,7 +151,7 @@ class Trace:
 
     def variablesRead(self, outputs: Iterable[Array]) -> set[Variable]:
         """By an op or a module so far, or as one of these outputs."""
-        self._trackVariables(layoutOf(tuple(self._notes)), self._variables)
+        self._trackVariables(self._notes, self._ownersWeights, self.givenValues())
         operands = [*(noted[1] for noted in self.noted), *(record.operands for record in self.tape.records)]
         slots = {array.slot for array in outputs}.union(*operands)
         return {var for slot, var in self.tape.variables.items() if slot in slots}
@@ -164,14 +165,14 @@ class Trace:
             if operands[place].trace is not self:
                 return Trace.apply(self, op, list(map(self._adopted, operands)))
 
-        given = list(compress(operands, note.areGiven))
         if self.owner is not None and self.owner._hasUsersForward:
-            for array in instancesIn(given, GPUArray):
+            for array in instancesIn(operands, GPUArray):
                 _runBeforeWrite(array)
-        self._variables += map(self.weights.get, map(id, given))
+        given = compress(operands, note.areGiven)
         self._given += map(_valuesOf, given) if note.hasFilledStandIns else given
         self._notes.append(note)
         self.owners.append(self.owner)
+        self._ownersWeights.append(self.weights)
         self.specs += note.specs
         if note.givesList:
             results = [Array(self, spec) for spec in note.results]
@@ -193,9 +194,10 @@ class Trace:
         """Compute all that has been noted. A `sequel` follows as a part of the same work, and gives the result."""
         if not self._notes:
             return ()
-        notes, owners, given, learning = tuple(self._notes), self.owners, self._given, self._variables
+        notes, owners, weights, given = tuple(self._notes), self.owners, self._ownersWeights, self._given
         layout, live = layoutOf(notes), self._live()
-        self._notes, self.owners, self._given, self._variables, self._results, self.hasRun = [], [], [], [], [], True
+        self._notes, self.owners, self._ownersWeights, self._given, self._results = [], [], [], [], []
+        self.hasRun = True
         inputs = [*compress(given, layout.areInputs), *sequel.inputs]
         numbers = list(compress(given, layout.areNumbers))
 
@@ -204,12 +206,12 @@ class Trace:
             if currentDevice() is CPU or not all(op._builtIn for op, *_ in noted):
                 numbers = placed(numbers)  # On a GPU our own ops take plain numbers, which saves an upload.
             values = {NOTHING: None, **dict(zip(layout.slots, given, strict=True))}
+            self._trackVariables(notes, weights, values)
             values.update(zip(compress(layout.slots, layout.areNumbers), numbers, strict=True))
             values.update(zip(compress(layout.slots, layout.areInputs), placedInputs, strict=False))
             forSequel = placedInputs[sum(layout.areInputs) :]
             given.clear()  # So that each dies with its last reader.
             inputs.clear()
-            self._trackVariables(layout, learning)
             shows = self.forBackward and self.fuses and sequel is NO_SEQUEL
             self._execute(self._planFor(noted, live), values, owners, live, shows)
             return [*(array.values for array in live.values()), *sequel.work(*forSequel)]
@@ -219,7 +221,7 @@ class Trace:
         try:
             if self.replays is None or not isReplayed:
                 return work(inputs, numbers)[len(live) :]
-            form = notes, tuple(live), tuple(map(not_, learning)), tuple(self.tape.variables), sequel.form
+            form = notes, tuple(live), tuple(map(len, weights)), tuple(self.tape.variables), sequel.form
             state = list(compress(given, layout.areState))
             versions = layout.hasCaches and tuple(array.version for array in instancesIn(state, GPUArray))
             outputs = self.replays.run(Task(form, state + sequel.state, inputs, numbers, versions), work)
@@ -236,11 +238,12 @@ class Trace:
     def _planFor(self, noted: tuple[Noted, ...], live: Iterable[int]) -> Plan:
         return planOf(noted, frozenset(live), Aim(self.forBackward, currentDevice() is CPU) if self.fuses else None)
 
-    def _trackVariables(self, layout: Layout, learning: list[Variable | None]) -> None:
-        for slot, var in zip(layout.slots, learning, strict=True):
-            if var is not None:
-                self.tape.variables[slot] = var
-                self.tape.tracked.add(slot)
+    def _trackVariables(self, notes: Iterable[Note], weights: list[dict[int, Variable]], given: dict[int, Any]) -> None:
+        for note, learners in zip(notes, weights, strict=True):
+            for slot, role in note.given:
+                if role is Role.STATE and (var := learners.get(id(given[slot]))) is not None:
+                    self.tape.variables[slot] = var
+                    self.tape.tracked.add(slot)
 
     def _execute(
         self, steps: Plan, values: dict[int, Any], owners: list[Any], live: dict[int, Array], shows: bool
@@ -316,6 +319,7 @@ def _runBeforeWrite(array: GPUArray) -> None:
 def _runPending() -> None:
     """Arithmetic gets copies, which its backward pass may need. Other ops may mean to write to their operands."""
     if (trace := currentTrace.get()) is not None and trace._notes:
+        trace._trackVariables(trace._notes, trace._ownersWeights, trace.givenValues())  # A copy would not be known.
         given = [(slot, role, note.noted[0]) for note in trace._notes for slot, role in note.given]
         copied = {slot for slot, role, op in given if role is Role.STATE and type(op) is Expression}
         trace._given = [x.copy() if slot in copied else x for (slot, *_), x in zip(given, trace._given, strict=True)]
