@@ -34,9 +34,9 @@ RESHAPED_COPY = (
 )
 
 
-def _forwarded(*paths: str) -> Any:
+def _forwarded(path: str) -> Any:
     """A read-only property that costs no Python call, as a step reads hundreds."""
-    return property(operator.attrgetter(*paths), doc="")
+    return property(operator.attrgetter(path), doc="")
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any], reflected: bool = False) -> Operator:
@@ -105,7 +105,6 @@ class GPUArray:
     nbytes: int = _forwarded("_data.nbytes")
     strides: Shape = _forwarded("_data.strides")
     device: Device = _forwarded("_storage.device")
-    _operandForm = _forwarded("_data.shape", "_data.dtype")  # All that a trace asks of it.
 
     @property
     def version(self) -> int | None:

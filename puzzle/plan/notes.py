@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +23,7 @@ class Role(enum.IntEnum):
     NUMBER = 3
     STATE = 4  # The same array at each step.
     CACHE = 5  # Any other object. What it holds depends on the versions of the weights.
+    ABSENT = 6  # It is None.
 
 
 class Note:
@@ -49,17 +49,10 @@ class Note:
         self.results: list[Spec] = inferred if self.givesList else [inferred]
         results = tuple(range(first + len(self.specs), first + len(self.specs) + len(self.results)))
         self.noted: Noted = op, tuple(slots), results, self.results[0][1] if results else None
-        self.areGiven = [role is not Role.PENDING for role in roles]  # Those operands have their values already.
-        self.given = list(itertools.compress(zip(slots, roles, strict=True), self.areGiven))
-        self.standIns = [place for place, slot in enumerate(slots) if NOTHING < slot < first]
-        self.hasFilledStandIns = any(self.areGiven[place] for place in self.standIns)
+        self.given = [(slot, role) for slot, role in zip(slots, roles, strict=True) if role is not Role.PENDING]
 
 
-@functools.lru_cache(maxsize=8192)
-def noteOf(op: Op, first: int, *forms: Any) -> Note | None:
-    """None if an operand is a host array, which must be converted first."""
-    isOnHost = any(isinstance(form, type) and issubclass(form, np.ndarray) for form in forms)
-    return None if isOnHost else Note(op, first, *forms)
+noteOf = functools.lru_cache(maxsize=8192)(Note)
 
 
 class Layout(NamedTuple):
@@ -93,7 +86,7 @@ def _described(form: Any) -> tuple[int | None, Any, Role]:
     if isinstance(form, tuple):
         return form if len(form) == 3 else (None, Spec(*form), Role.STATE)
     if form is type(None):
-        return NOTHING, None, Role.PENDING
+        return NOTHING, None, Role.ABSENT
     return (None, NUMBER, Role.NUMBER) if issubclass(form, float | int | np.number) else (None, None, Role.CACHE)
 
 

@@ -6,7 +6,7 @@ import collections
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import compress, repeat
+from itertools import compress
 from operator import call
 from typing import Any, NamedTuple
 
@@ -28,7 +28,6 @@ from puzzle.plan.replay import Replays, Task, placed
 from puzzle.plan.reverse import Record, Tape
 from puzzle.variable import Variable
 
-FORM_NAMES = repeat("_operandForm")
 PENDING = Role.PENDING  # Looking up a member is slow, and every op's result needs this one.
 
 Plan = list[tuple[Step, Slots]]  # Each step, with the slots that are spent after it.
@@ -158,18 +157,29 @@ class Trace:
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Any:
         """It runs for every op at every step, so all that can be is left to the cached note, or to `run`."""
-        note = noteOf(op, len(self.specs), *map(getattr, operands, FORM_NAMES, map(type, operands)))
-        if note is None:
-            return Trace.apply(self, op, list(map(self._adopted, operands)))
-        for place in note.standIns:
-            if operands[place].trace is not self:
-                return Trace.apply(self, op, list(map(self._adopted, operands)))
+        forms: list[Any] = []
+        given = []
+        for operand in operands:
+            if type(operand) is Array:
+                if operand.trace is not self:  # A value of an earlier trace.
+                    operand = self.input(operand.read())
+                forms.append(operand._operandForm)
+                if operand.values is not None:
+                    given.append(operand.values)
+            elif isinstance(operand, GPUArray):
+                forms.append((operand._data.shape, operand._data.dtype))
+                given.append(operand)
+                if self.owner is not None and self.owner._hasUsersForward:
+                    _runBeforeWrite(operand)
+            elif isinstance(operand, np.ndarray):
+                forms.append((operand := self.input(to_gpu(operand)))._operandForm)
+                given.append(operand.values)
+            else:
+                forms.append(type(operand))
+                given.append(operand)
 
-        if self.owner is not None and self.owner._hasUsersForward:
-            for array in instancesIn(operands, GPUArray):
-                _runBeforeWrite(array)
-        given = compress(operands, note.areGiven)
-        self._given += map(_valuesOf, given) if note.hasFilledStandIns else given
+        note = noteOf(op, len(self.specs), *forms)
+        self._given += given
         self._notes.append(note)
         self.owners.append(self.owner)
         self._ownersWeights.append(self.weights)
@@ -205,7 +215,7 @@ class Trace:
             noted = tuple(note.noted for note in notes)
             if currentDevice() is CPU or not all(op._builtIn for op, *_ in noted):
                 numbers = placed(numbers)  # On a GPU our own ops take plain numbers, which saves an upload.
-            values = {NOTHING: None, **dict(zip(layout.slots, given, strict=True))}
+            values = {NOTHING: None} | dict(zip(layout.slots, given, strict=True))
             self._trackVariables(notes, weights, values)
             values.update(zip(compress(layout.slots, layout.areNumbers), numbers, strict=True))
             values.update(zip(compress(layout.slots, layout.areInputs), placedInputs, strict=False))
@@ -291,12 +301,6 @@ class Trace:
             got, promised = [np.shape(result) for result in results], [spec[0] for spec in specs]
             raise ArrayError(f"{type(record.op).__name__}.forward gave the shapes {got}, but its infer says {promised}")
         return [self.tape.onDevice(result, slot) for result, slot in zip(results, record.results, strict=True)]
-
-    def _adopted(self, operand: Any) -> Any:
-        """A host array, or a value of an earlier trace, becomes an input."""
-        if isinstance(operand, np.ndarray):
-            return self.input(to_gpu(operand))
-        return self.input(operand.read()) if type(operand) is Array and operand.trace is not self else operand
 
 
 @functools.lru_cache(maxsize=1024)
