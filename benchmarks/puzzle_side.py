@@ -51,7 +51,8 @@ def prepare(case: Case, folder: Path, precision: str, tune: bool) -> tuple[Calla
     labels = np.random.randint(net.dataShapeFrom(data.shape)[1], size=len(data))
 
     np.savez(folder / "batch.npz", data=data, labels=labels)
-    recipe = {"net": export(net, folder / "net"), "device": str(puzzle.currentDevice()), "precision": precision}
+    recipe: dict[str, Any] = {"net": export(net, folder / "net"), "device": str(puzzle.currentDevice())}
+    recipe["precision"] = precision
     recipe |= {"optimizer": type(optimizer).__name__, "rates": optimizer.getAttrDict(), "batchsize": size}
     (folder / "recipe.json").write_text(json.dumps(recipe))
 

@@ -37,7 +37,8 @@ class RuleOptimizer(Optimizer):
         methods = [getattr(self.updateVar, "__func__", None), *(type(hook).__call__ for hook in self.hooks)]
         if not STOCK_METHODS.issuperset(methods) or stepCounts.get() is not None:
             return super()._takeSteps(steps, missed)
-        settings, arrays = [], []
+        settings: list[tuple[Any, ...]] = []
+        arrays: list[Any] = []
         for var, state, path in steps:
             if var.updater is not None:
                 return super()._takeSteps(steps, missed)
