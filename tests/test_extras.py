@@ -41,3 +41,10 @@ def test_importing_the_toolkit_imports_no_extra():
     loaded = runPython("import sys, puzzle, puzzle.cli, puzzle.compat; print(*sys.modules)").stdout.split()
 
     assert {*EXTRAS, "pandas", "torch"}.isdisjoint(loaded)
+
+
+def test_the_parts_that_training_does_not_need_are_imported_at_their_first_use():
+    program = "import sys, puzzle; print('puzzle.datasets' in sys.modules, puzzle.datasets.loadDigits.__name__)"
+    assert runPython(program).stdout == "False loadDigits\n"
+    assert "onnx" in dir(puzzle)
+    assert not hasattr(puzzle, "dataset")

@@ -6,6 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "puzzle.autodiff.graph": "puzzle.ops.algebra.graph",
     "puzzle.compat.data": "puzzle.compat.habits",
     "puzzle.containers.wiring": "puzzle.containers.graph",
     "puzzle.device": "puzzle.core",

@@ -9,6 +9,7 @@ import numpy as np
 import puzzle
 from puzzle import cost, optimizers
 from puzzle import modules as m
+from puzzle.autodiff.optree import Backend
 from puzzle.containers import Sequential
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Trainer
@@ -43,6 +44,11 @@ def report(value):
     return [np.frombuffer(str(value).encode(), np.uint8)]
 
 
+def squares(tensor):
+    tensor[:] = tensor * tensor
+    return [tensor.get()]
+
+
 def objects():
     for name, build in NETS.items():
         yield name, passes, (build(), inputsFor(name))
@@ -54,6 +60,7 @@ def objects():
             yield f"{name}, {together}", steps, (net, optimizer)
     for name, target in TARGETS.items():
         yield name, scores, (getattr(cost, name)(), target)
+    yield "tensor", squares, (Backend().array(X),)
     yield "confusion", report, (confusion(LABELS, LABELS[::-1]),)
     yield "check", report, (puzzle.gradientCheck(m.Linear(3, 3), X, normal((8, 3)), cost.MSE()),)
     yield "profile", report, (puzzle.profile(m.Linear(3, 3), X),)
