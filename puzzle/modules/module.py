@@ -82,6 +82,9 @@ class Module(Rebuildable):
     _checksByForm: ClassVar[bool] = True  # Its checks go by an input's shape and type, so they need not be repeated.
     _keepsArrays = False  # Even in a handler's step.
 
+    _runPredictor: ClassVar[Callable[[Module, Any, int], Any]]  # `puzzle.handlers` supplies it.
+    _cachedPredictor: Any = None
+
     # What a layer says of itself.
     _takesLists: ClassVar[bool] = False
     _runsUsersCode: ClassVar[bool] = False  # Ours, but its passes are functions that it was given.
@@ -110,6 +113,10 @@ class Module(Rebuildable):
         settleForward(cls, baseHasPasses=base.updateData is not Module.updateData)
         if cls._hasUsersForward and (base is Module or base._isContainer) and cls.dataShapeFrom is base.dataShapeFrom:
             cls.dataShapeFrom = Module.dataShapeFrom  # type: ignore[method-assign]
+        # An older program may take its `predict` from a mixin that it lists after our class.
+        predicts = [vars(base)["predict"] for base in cls.__mro__ if "predict" in vars(base)]
+        if len(predicts) > 1 and predicts[0] is Module.predict:
+            cls.predict = predicts[1]  # type: ignore[method-assign]
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name
@@ -229,6 +236,14 @@ class Module(Rebuildable):
         for var in self.getVarTable():
             if var.grad is not None and not var.frozen:
                 addScaled(var.data, var.grad, float(learnRate), out=var.data)
+
+    def predict(self, data: Any, batchsize: int = 128) -> Any:
+        """The outputs in eval mode, as a NumPy array or a list of them, computed in fused batches along axis 0.
+
+        The data is whatever a handler takes: an array, a table, data on disk, a list of those for several inputs,
+        or an iterable of batches. Each layer then has the mode that it had before, and no statistic has moved.
+        """
+        return Module._runPredictor(self, data, batchsize)
 
     def summary(self, shape: Any) -> Summary:
         """Each layer's output shape, parameters and arithmetic, as a `Summary`, which prints as a table.

@@ -38,11 +38,7 @@ class Calculator(Handler):
 
     def calc(self, data: Any) -> Any:
         """Return device arrays."""
-        data, outputs = self._begin(data, GPUArray)
-        self.handle(data, outputs, random=False)
-        if outputs.filled < outputs.count:
-            outputs.resize(outputs.filled)
-        return outputs.arrays
+        return self._outputsFor(data, GPUArray)
 
     def calcFromHost(self, data: Any, macroBatchSize: int = 10000, onMacroBatchFinish: Callback | None = None) -> Any:
         """Return NumPy arrays. Data on disk is read one macro-batch at a time."""
@@ -62,6 +58,13 @@ class Calculator(Handler):
                 raise HandlerError(f"{self}: expected an output of shape {expected} for this batch, got {part.shape}")
             whole[state.filled : state.filled + size] = part
         state.filled += size
+
+    def _outputsFor(self, data: Any, allocate: Callable[[Shape, np.dtype], Any]) -> Any:
+        data, outputs = self._begin(data, allocate)
+        self.handle(data, outputs, random=False)
+        if outputs.filled < outputs.count:
+            outputs.resize(outputs.filled)
+        return outputs.arrays
 
     def _begin(self, data: Any, allocate: Callable[[Shape, np.dtype], Any]) -> tuple[Any, Outputs]:
         data, count = (
