@@ -60,5 +60,22 @@ def slopeGradient(dy: np.ndarray, x: np.ndarray, shared: bool) -> np.ndarray:
     return (dy * np.minimum(x, 0)).sum(axes, np.float64)
 
 
+@portable
+def rescale(x: np.ndarray, mean: np.ndarray, std: np.ndarray, axis: int, fillNaN: bool) -> np.ndarray:
+    """The mean goes first, so that a large one costs no digits."""
+    y = x - _leading(mean.astype(x.dtype), x.ndim - axis)
+    y /= _leading(std.astype(x.dtype), x.ndim - axis)
+    if fillNaN:
+        np.copyto(y, 0, where=np.isnan(x))
+    return y
+
+
+@portable
+def rescaleBackward(dy: np.ndarray, filled: np.ndarray | None, std: np.ndarray, axis: int) -> np.ndarray:
+    """`filled` is the input, if its NaN gave zeros."""
+    dx = dy / _leading(std.astype(dy.dtype), dy.ndim - axis)
+    return dx if filled is None else np.where(np.isnan(filled), 0, dx)
+
+
 def _leading(values: np.ndarray, ndim: int) -> np.ndarray:
     return values.reshape(*values.shape, *[1] * (ndim - values.ndim))

@@ -43,6 +43,7 @@ from puzzle.modules.pool import (
 from puzzle.modules.resample import SpatialTf, Upsample2D, Upsample3D, UpsampleMode
 from puzzle.modules.rnn import RNN, DirectionMode, RNNMode, WeightModifier, acquireRnnParams
 from puzzle.modules.routing import Identity, Replicate, Select, ToList
+from puzzle.modules.standardize import Standardize
 
 __all__ = [
     "LCN",
@@ -115,6 +116,7 @@ __all__ = [
     "SoftMax",
     "SpatialTf",
     "Split",
+    "Standardize",
     "SubtractMean",
     "Sum",
     "SwapAxes",

@@ -13,7 +13,7 @@ from puzzle.kernels.window import Window
 from puzzle.onnx.builder import Builder, Rules, Tensor, Value
 from puzzle.ops.arrange import Pad
 from puzzle.ops.conv import Conv, Deconv
-from puzzle.ops.norm import BatchNorm, ContrastNorm, ResponseNorm, Standardize, SubtractMeans
+from puzzle.ops.norm import BatchNorm, ContrastNorm, Rescale, ResponseNorm, Standardize, SubtractMeans
 from puzzle.ops.op import Op
 from puzzle.ops.pool import AvgPool, MaxPool, MeanOfMaps
 from puzzle.ops.resample import Upsample, Warp
@@ -87,6 +87,12 @@ def standardize(graph: Builder, op: Standardize, x: Tensor, scale: Tensor, bias:
     return graph.op("Add", graph.op("Mul", graph.reshapeLike(standard, x), factors), terms)
 
 
+def rescale(graph: Builder, op: Rescale, x: Tensor, mean: Tensor, std: Tensor) -> Value:
+    shape = [-1, *[1] * (x.ndim - 1 - op.axis)]
+    y = graph.op("Div", graph.op("Sub", x, graph.weight(mean, shape)), graph.weight(std, shape))
+    return graph.op("Where", graph.op("IsNaN", x), 0, y) if op.fillNaN else y
+
+
 def responseNorm(graph: Builder, op: ResponseNorm, x: Tensor) -> Value:
     rule, size = op.rule, op.rule.window.size
     if rule.window.axes != (1,):
@@ -158,6 +164,7 @@ RULES: Rules = {
     Warp: warp,
     BatchNorm: batchNorm,
     Standardize: standardize,
+    Rescale: rescale,
     ResponseNorm: responseNorm,
     ContrastNorm: contrastNorm,
     Conv: lambda graph, op, x, w, b, cache: _filtered(graph, "Conv", op.geometry, x, w, b),

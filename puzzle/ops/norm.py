@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from puzzle.core.array import GPUArray
 from puzzle.kernels import local_norm
+from puzzle.kernels.broadcast import rescale, rescaleBackward
 from puzzle.kernels.formula import Value, sqrt, where
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.group_norm import groupNorm, groupNormBackward
@@ -109,6 +110,19 @@ class Standardize(Op):
         if self.groups is None:
             return contiguous(array).reshape(-1, 1, maps, 1)
         return contiguous(array).reshape(len(array), self.groups, maps // self.groups, math.prod(array.shape[2:]))
+
+
+class Rescale(Op):
+    """y = (x - mean) / std, with constants for each place along `axis`. With `fillNaN`, NaN gives 0."""
+
+    axis: int
+    fillNaN: bool
+
+    def forward(self, x: GPUArray, mean: GPUArray, std: GPUArray) -> tuple[GPUArray, tuple[GPUArray | None, GPUArray]]:
+        return rescale(x, mean, std, self.axis, self.fillNaN), (x if self.fillNaN else None, std)
+
+    def backward(self, saved: tuple[GPUArray | None, GPUArray], dy: GPUArray, dx: Target, *constants: None) -> None:
+        dx.put(rescaleBackward(dy, *saved, self.axis))
 
 
 class ResponseNorm(Op):

@@ -110,6 +110,8 @@ CASES = {
     "GroupNorm": Case(lambda: m.GroupNorm(2, 4), IMAGES, VECTORS),
     "LayerNorm": Case(lambda: m.LayerNorm(7), LINES, IMAGES),
     "LayerNorm of maps": Case(lambda: m.LayerNorm((5, 6)), IMAGES, (2, 6, 5)),
+    "Standardize": Case(lambda: m.Standardize(4, [1, -2, 0, 0.5], [2, 0.5, 1, 3]), IMAGES, VECTORS),
+    "Standardize last axis": Case(lambda: m.Standardize(7, 0.5, 2, axis=-1, fillNaN=True), LINES, IMAGES),
     "CrossMapLRN": Case(lambda: m.CrossMapLRN(4, alpha=0.7), IMAGES, LINES),
     "MapLRN": Case(lambda: m.MapLRN(2, alpha=0.7), IMAGES, LINES),
     "LCN": Case(lambda: m.LCN(3, alpha=0.7), IMAGES, LINES),
