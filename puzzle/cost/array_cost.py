@@ -11,7 +11,7 @@ from puzzle.core.arguments import wholeNumber
 from puzzle.core.array import GPUArray, Shape, numbersIn, upload, wrapForeign
 from puzzle.core.configurable import parametersOf
 from puzzle.core.host_copy import hostValues
-from puzzle.core.nesting import isNest
+from puzzle.core.nesting import isNest, shapesOf
 from puzzle.core.notices import warnOnce
 from puzzle.cost.cost import Cost
 from puzzle.errors import CostError, DivergenceError
@@ -40,6 +40,13 @@ class ArrayCost(Cost):
             raise CostError(f"{self}: expected one array each as prediction and target, got a list of arrays")
         pred = self._admitPrediction(pred)
         return pred, self._admitTarget(pred, target)
+
+    def _splitTarget(self, target: Any) -> tuple[Any, Any]:
+        if not isNest(target):
+            return target, None
+        if len(target) != 2 or any(map(isNest, target)):
+            raise CostError(f"{self}: expected one array or [labels, weights] as the target, got {shapesOf(target)}")
+        return target[0], target[1]
 
     def _operands(self) -> list[Any] | None:
         state = vars(self)
@@ -133,6 +140,9 @@ class MeanCost(ArrayCost):
 
 class ClassCost(ArrayCost):
     """Scores (N, C, *spatial) against labels (N, *spatial), validated by the share of wrong ones."""
+
+    ignore: int | None = None  # The label that counts for nothing.
+    axis = 1  # That of the classes, in the scores. It may be negative.
 
     _takesLogits = _validatesByRank = True
 

@@ -142,6 +142,14 @@ class Cost(Configurable):
         """The gradient with an array for each of the prediction's, as the net that made it needs."""
         return grad
 
+    def _splitTarget(self, target: Any) -> tuple[Any, Any]:
+        """The labels, and their weights or None. The weights' axes are the first ones of the labels, or of size 1."""
+        return target, None
+
+    def _main(self) -> "Cost":
+        """The cost that tells what the predictions mean: itself, or for a sum one of its terms."""
+        return self
+
     def _walk(self) -> list["Cost"]:
         """Itself, and the costs that it is made of."""
         return [self]

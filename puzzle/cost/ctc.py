@@ -66,6 +66,10 @@ class CTC(ArrayCost):
         labels, counts = self._paddedLabels(target, scores.shape, lengths)
         return [scores, to_gpu(lengths)], [to_gpu(labels), to_gpu(counts)]
 
+    def _splitTarget(self, target: Any) -> tuple[Any, Any]:
+        isWeighted = isinstance(target, list | tuple) and len(target) == 2 and isNest(target[0])
+        return (target[0], target[1]) if isWeighted else (target, None)
+
     def _checksEachBatch(self) -> bool:
         return True
 
