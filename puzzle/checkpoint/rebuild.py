@@ -146,6 +146,8 @@ class Builder:
         """Give a container the children that its constructor did not, and each module its precision."""
         blueprint, details = self.savedAt(path)
         self._modules[path] = module
+        if "edits" in blueprint:  # A Model whose layers were changed after its constructor had run.
+            module._restoreEdits(decode(blueprint["edits"], lambda inner: self.moduleAt((*path, *inner))))
         made, saved = dict(module._children() or {}), blueprint.get("modules", {})
         if made.keys() - saved.keys():
             raise BlueprintError(f"{_shown(path)} makes children that the saved one lacked{OTHER_WAY}")

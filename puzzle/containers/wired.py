@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from puzzle.containers.container import Container
@@ -78,11 +79,8 @@ class WiredContainer(Container):
             return child.dataShapeFrom(given) if id(child) in feeding else None
 
         self._checkItems(shape)
-        token = fusedOps.set((self._fusedOps(shape) if feeding else {}) | fusedOps.get({}))
-        try:
+        with tuningAsFused(self, shape) if feeding else contextlib.nullcontext():
             self._forwardWith(shape, optimize)
-        finally:
-            fusedOps.reset(token)
 
     def _forwardWith(self, x: Any, run: Run) -> Any:
         """Its output, if run(child, input) gives each child's. They may be arrays, stand-ins, shapes or wires."""
@@ -146,13 +144,19 @@ class WiredContainer(Container):
             child._undoForward()
         return failure
 
-    def _fusedOps(self, shape: Any) -> dict[int, Op]:
-        """A module of the user's that has no rule for its shape leaves the layers to be tuned alone."""
-        found = {}
-        with tolerating():
-            trace = dryRun(self, shape)[1]
-            found = {id(trace.owners[step.members[0]]): step.op for step in trace.plan() if len(step.members) > 1}
-        return found
+
+@contextlib.contextmanager
+def tuningAsFused(net: Module, shape: Any) -> Iterator[None]:
+    """In the block, layers are tuned as this net will run them; or alone, if it has no rule for some shape."""
+    found: dict[int, Op] = {}
+    with tolerating():
+        trace = dryRun(net, shape)[1]
+        found = {id(trace.owners[step.members[0]]): step.op for step in trace.plan() if len(step.members) > 1}
+    token = fusedOps.set(found | fusedOps.get({}))
+    try:
+        yield
+    finally:
+        fusedOps.reset(token)
 
 
 def _calledPlainly(begun: list[Module], child: Module, data: Any) -> Any:

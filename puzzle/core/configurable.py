@@ -96,6 +96,9 @@ class Configurable:
     def _noteCall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Called with the arguments of the object's own constructor, before that runs."""
 
+    def _afterConstruction(self) -> None:
+        """Called once the object's own constructor has run."""
+
     def _publicSettings(self) -> Iterator[tuple[str, Any]]:
         """The public attributes that a program might mean to change."""
         for name in dir(self):
@@ -159,7 +162,8 @@ def _watched(init: Callable[..., None]) -> Callable[..., None]:
             self._noteCall(args, kwargs)
         vars(self)["_isBuilding"] = True
         try:
-            return init(self, *args, **kwargs)
+            init(self, *args, **kwargs)
+            return self._afterConstruction()
         finally:
             vars(self).pop("_isBuilding", None)
 

@@ -36,13 +36,17 @@ def settleForward(cls: type[Module], baseHasPasses: bool) -> None:
     if cls._builtIn and "forward" in vars(cls):
         cls._ownForward = cls.forward
     elif _hasNewForward(cls) and _isMeantAsForward(cls, baseHasPasses):
-        cls._ownForward, cls._hasUsersForward = _usersForward(cls.forward), True
+        cls._ownForward, cls._hasUsersForward = usersForward(cls.forward), True
     if cls._ownForward is not None:
         cls._impliedPasses = passesOf(base)
         cls._hasPlainPass = cls._hasUsersForward or not baseHasPasses
     if _arrayReadersOf(cls) != _arrayReadersOf(base) and not base._isContainer:
         cls._keepsArrays = not cls._hasUsersForward
-    cls._checksByForm = base._checksByForm and _checksOf(cls) == _checksOf(base) and not cls._hasUsersForward
+    cls._checksByForm = base._checksByForm and hasStockChecks(cls) and not cls._hasUsersForward
+
+
+def hasStockChecks(cls: type[Module]) -> bool:
+    return _checksOf(cls) == _checksOf(cls._builtInBase)
 
 
 def isOpaque(module: Module) -> bool:
@@ -100,19 +104,20 @@ def _callsItsModule(method: Callable[..., Any]) -> bool:
         return True
 
 
-def _usersForward(forward: Callable[[Module, Any], Any]) -> Callable[[Module, Any], Any]:
+def usersForward(forward: Callable[[Module, Any], Any]) -> Callable[[Module, Any], Any]:
     """Unlike ours, it may skip a child, hand a child's variable to an op, or return anything."""
 
     @functools.wraps(forward)
     def run(module: Module, data: Any) -> Any:
         trace = currentTrace.get()
         for _, inner in itertools.islice(module._walk(), 1, None) if trace.forBackward else ():
-            learners = {id(var.data): var for var in inner.vars.values() if inner.train and not var.frozen}
-            trace.weights |= learners
-            trace.tape.learners += learners.values()
+            for var in inner.vars.values() if inner.train else ():
+                if not var.frozen:
+                    trace.weights[id(var.data)] = var
+                    trace.tape.learners.append(var)
             trace.leavesGradients |= not inner.train
         result = forward(module, asStandIns(data, trace))
-        for item in arraysIn(result):
+        for item in () if type(result) is Array else arraysIn(result):
             if not isinstance(item, Array | GPUArray | np.ndarray):
                 raise ModuleError(f"{module}: forward must return its output, an array or a list, got {item!r:.80}")
         result = asStandIns(result, trace)
@@ -125,6 +130,8 @@ def _usersForward(forward: Callable[[Module, Any], Any]) -> Callable[[Module, An
 
 def asStandIns(data: Any, trace: Trace) -> Any:
     """A variable's own array keeps its gradient."""
+    if type(data) is Array and data.trace is trace:
+        return data
 
     def standIn(array: Any) -> Any:
         if type(array) is Array and array.trace is trace:

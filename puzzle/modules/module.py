@@ -185,7 +185,7 @@ class Module(Rebuildable):
 
     def updateData(self, data: Any) -> None:
         if not self._hasPlainPass:
-            raise NotImplementedError(f"{self} does not define updateData")
+            raise NotImplementedError(f"{self} does not define updateData or forward")
         self._pass = PlainPass(self, data)
         self.data = self._pass.result
 

@@ -111,7 +111,7 @@ def called(trace: Trace, module: Module, data: Any) -> Any:
     if form != state.get("_checkedForm"):
         data = _checked(module, data, trace)
         state["_checkedForm"] = form if cls._checksByForm and given is not None else None
-    elif not (isPending or module._isContainer):
+    elif not isPending and (module._hasUsersForward or not module._isContainer):
         data = _entered(data, trace)
 
     weights = {}

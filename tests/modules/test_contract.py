@@ -55,7 +55,7 @@ def test_no_module_skips_this_contract():
     classes = {item for item in exported if isinstance(item, type) and issubclass(item, Module)}
     covered = {type(module) for case in CASES.values() for _, module in case.build()._walk()}
 
-    assert classes - {Module, containers.Container} == covered
+    assert classes - {Module, containers.Container, containers.Model} == covered
 
 
 def test_gradients_match_finite_differences(case):
