@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = commands.add_parser("export", help="write a saved net as an ONNX model").add_argument
     add("checkpoint", type=Path, metavar="MODEL", help="a checkpoint, as net.save writes it")
-    about = "as in N,3,224,224, with N for the batch; once for each input, and '[N,4],[N,2]' for a nested list"
+    about = "as in N,3,h,w, with N for the batch and a name for any other free axis; once for each input"
     add("--input-shape", "--shape", dest="shape", type=_shape, action="append", required=True, help=about)
     add("-o", "--output", type=Path, metavar="FILE", help="default: MODEL with the suffix .onnx")
     add("--fixed-batch", dest="fixedBatch", action="store_true", help="take only the batch size that SHAPE has")
@@ -83,8 +83,16 @@ def _positive(text: str) -> int:
 
 
 def _shape(text: str) -> Any:
-    listed = re.sub(r"None|N|n", "null", text).translate(str.maketrans("x()", ",[]"))
+    """N and None are the batch, and any other word names a free axis."""
+
+    def quoted(word: re.Match[str]) -> str:
+        return "null" if word[0] in ("N", "None") else json.dumps(word[0])
+
+    sizes = re.sub(r"\b(None|\d+|\w)(\s*x\s*(None|\d+|\w))+\b", lambda crossed: crossed[0].replace("x", ","), text)
+    listed = re.sub(r"\b[^\W\d]\w*", quoted, re.sub("['\"]", "", sizes)).translate(str.maketrans("()", "[]"))
     try:
+        if not re.search(r"[\d,]|^(N|n|None)$", sizes):  # One word is more likely a mistake than a shape.
+            raise ValueError
         items = json.loads(f"[{re.sub(r', *]', ']', listed).rstrip(', ')}]")
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected a shape such as N,3,224,224, got {text!r}") from None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.onnx.builder import Builder, Rules, Tensor, Value
+from puzzle.onnx.varying import each
 from puzzle.ops.activation import Activate, SlopeBelowZero, Softmax
 from puzzle.ops.arrange import Cut, Join, Permute, Reshape, TakePart, TopK
 from puzzle.ops.pointwise import AddAll, Affine, Convert, MultiplyAll, Penalize
@@ -93,16 +94,16 @@ def _activated(graph: Builder, op: Activate, x: Value) -> Value:
 def _sliceAlong(graph: Builder, x: Value, axis: int, part: slice) -> Value:
     """Python's slice, for an axis of any length."""
 
-    def sliced(x: Value, *bounds: int) -> str:
-        start, stop, step = (max(-FAR, min(int(bound), FAR)) for bound in bounds)
+    def sliced(x: Value, *bounds: Any) -> str:
+        start, stop, step = (each(lambda n: max(-FAR, min(int(n), FAR)), bound) for bound in bounds)
         return graph.op("Slice", x, *(graph.integers([value]) for value in (start, stop, axis, step)))
 
     start, stop, step = part.start, part.stop, 1 if part.step is None else part.step
     if step < 0:  # Going backwards, ONNX moves a start that lies before the axis onto it, where Python gives nothing.
         x, step = sliced(x, -1, -FAR, -1), -step
-        start, stop = (None if bound is None else -1 - int(bound) for bound in (start, stop))
-    isWhole = not start and stop is None and step == 1
-    return x if isWhole else sliced(x, start or 0, FAR if stop is None else stop, step)
+        start, stop = (None if bound is None else -1 - bound for bound in (start, stop))
+    start = 0 if start is None else start
+    return x if (start, stop, step) == (0, None, 1) else sliced(x, start, FAR if stop is None else stop, step)
 
 
 RULES: Rules = {

@@ -8,17 +8,19 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ExportError
+from puzzle.onnx.formulas import Column, Formula, Term, formulaFor
+from puzzle.onnx.patterns import patterned
+from puzzle.onnx.varying import CannotFollowError, Varying, merged, varyingIn
 from puzzle.ops.op import Op
 
-FIXING = "give the batch size in the shape, and export with fixedBatch=True (--fixed-batch)"
-
 # A rule takes the builder, the op and a Tensor or None for each operand. It returns a Value, or a list of them.
+# Where a field of the op follows a free axis, it is a `Varying`.
 Rules = dict[type[Op], Callable[..., Any]]
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """A value of the graph, with its shape at each of several batch sizes: what they share is static.
+    """A value of the graph, with its shape in each of the traces: what they share is static.
 
     A weight or a number has its `values` too, and enters the graph only if a rule uses it.
     """
@@ -34,15 +36,13 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int | None, ...]:
-        """With None for the sizes that follow the batch."""
+        """With None for the sizes that follow a free axis."""
         return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*self.shapes, strict=True))
 
-    def staticSizes(self, axes: slice) -> Shape:
-        if None in self.shape[axes]:
-            raise ExportError(
-                f"it needs maps of a fixed size, but the batch has moved there, in {self.shape}; {FIXING}"
-            )
-        return self.shapes[0][axes]
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        """With a `Varying` for the sizes that follow a free axis."""
+        return tuple(map(merged, zip(*self.shapes, strict=True)))
 
 
 Value = Tensor | str
@@ -56,19 +56,30 @@ class Operator(NamedTuple):
 
 
 class Builder:
-    def __init__(self, inputs: list[Tensor], batches: Sequence[int]) -> None:
-        self.inputs, self.batches = inputs, batches
+    def __init__(self, inputs: list[Tensor], axes: dict[str, Column]) -> None:
+        self.inputs, self.axes = inputs, axes
         self.operators: list[Operator] = []
         self.constants: dict[str, np.ndarray] = {}
         self.scope = ""  # What is added gets this before its name.
         self._taken = {x.name for x in inputs}
         self._stored: dict[Hashable, str] = {}
+        self._sources: dict[Column, tuple[Tensor, int]] = {}  # Where each free size can be read.
+        self._computed: dict[Hashable, str] = {}
+        self.offerSizes(inputs)
+
+    def offerSizes(self, tensors: Sequence[Tensor]) -> None:
+        """Numbers are worked out from these tensors' shapes in preference to those offered earlier."""
+        computed = [x for x in tensors if not x.values]
+        new = {n.values: (x, axis) for x in computed for axis, n in enumerate(x.sizes) if isinstance(n, Varying)}
+        self._sources = new | self._sources | new
 
     def op(self, kind: str, *inputs: Value | float, **attributes: Any) -> str:
         """Add an operator, and return its output. Plain numbers become float32 constants."""
         return self.opWithOutputs(kind, 1, *inputs, **attributes)[0]
 
     def opWithOutputs(self, kind: str, count: int, *inputs: Value | float, **attributes: Any) -> list[str]:
+        for varying in varyingIn(list(attributes.values())):
+            varying.refuse()
         names, outputs = list(map(self.nameOf, inputs)), [self._unique(kind) for _ in range(count)]
         self.operators.append(Operator(kind, names, outputs, attributes))
         return outputs
@@ -78,9 +89,14 @@ class Builder:
             return x if isinstance(x, str) else self.constant(x)
         if not x.values:
             return x.name
-        return self.number(x.values, x.dtype) if np.isscalar(x.values[0]) else self.weight(x, x.shapes[0])
+        return self.constant(merged(x.values), x.dtype) if np.isscalar(x.values[0]) else self.weight(x)
 
     def constant(self, values: Any, dtype: type = np.float32) -> str:
+        """A number or a list of them. It is computed in the graph if any is a `Varying`."""
+        if isinstance(values, Varying):
+            return self._number(values, dtype)
+        if varyingIn(values):
+            return self.op("Concat", *(self.unsqueeze(self.constant(x, dtype), [0]) for x in values), axis=0)
         with np.errstate(over="ignore"):  # A bound such as 1e300 means infinity, as it does in a float32 net.
             array: np.ndarray = np.array(values, dtype)
         return self.stored((dtype, array.shape, array.tobytes()), "constant", lambda: array)
@@ -95,28 +111,15 @@ class Builder:
             self.constants[name] = make()
         return self._stored[key]
 
-    def weight(self, x: Tensor, shape: Sequence[int]) -> str:
+    def weight(self, x: Tensor, shape: Sequence[int] | None = None) -> str:
         """In the shape that an operator wants. Tied modules hold the same array, and so get the same constant."""
-        if not x.values:
-            return self.reshape(x, shape)
-        array = x.values[0]
-        if not all(other is array or np.array_equal(other, array, equal_nan=True) for other in x.values):
-            raise ExportError(f"its forward makes an array that is another at each batch size or call; {FIXING}")
-        wanted = np.broadcast_to(False, array.shape).reshape(shape).shape
+        array = x.values[0] if x.values else None
+        if array is None or not all(other is array or np.array_equal(other, array, True) for other in x.values):
+            name = x.name if array is None else patterned(self, [onHost(y, x.dtype) for y in x.values], x.dtype)
+            return name if shape is None else self.reshape(name, shape)
+        wanted = array.shape if shape is None else np.broadcast_to(False, array.shape).reshape(shape).shape
         name = self.stored(id(array), x.name, lambda: onHost(array, x.dtype).reshape(wanted))
         return name if self.constants[name].shape == wanted else self.reshape(name, wanted)
-
-    def number(self, values: Sequence[float], dtype: type) -> str:
-        """Given its value at each batch size. It may grow in step with the batch, as the count in a mean does."""
-        if np.unique(values).size == 1:
-            return self.constant(values[0], dtype)
-        slope = (values[1] - values[0]) / (self.batches[1] - self.batches[0])
-        offset = values[0] - slope * self.batches[0]
-        if not np.allclose(values, slope * np.array(self.batches) + offset, rtol=1e-7, atol=0):
-            raise ExportError(f"it works out {list(values)} for batches of {list(self.batches)}; {FIXING}")
-        source = next(x for x in self.inputs if None in x.shape)
-        batch = self.op("Cast", self.sizeOf(source, source.shape.index(None)), to=dtype)
-        return self.op("Add", self.op("Mul", batch, self.constant(slope, dtype)), self.constant(offset, dtype))
 
     def cast(self, x: Tensor, dtype: type) -> Tensor:
         return x if x.dtype is dtype else Tensor(self.op("Cast", x, to=dtype), x.shapes, dtype)
@@ -136,6 +139,33 @@ class Builder:
 
     def countTo(self, end: str) -> str:
         return self.op("Range", self.integers(0), end, self.integers(1))
+
+    def floorDivide(self, a: Value, b: Value) -> str:
+        """Of integers, for which Div rounds towards zero."""
+        return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
+
+    def _number(self, number: Varying, dtype: type) -> str:
+        values, sizes = number.values, list(self._sources)
+        if (values, dtype) not in self._computed:
+            isWhole = all(abs(value) < 2**53 and value == int(value) for value in values)
+            if (formula := formulaFor(values, sizes, isWhole)) is None:
+                shown = ", ".join(f"{value:g}" for value in list(dict.fromkeys(values))[:4])
+                raise CannotFollowError(f"it works out {shown} and so on, by no formula that export knows", values)
+            name = self._evaluated(formula, np.int64 if isWhole else np.float64)
+            self._computed[values, dtype] = name if isWhole and dtype is np.int64 else self.op("Cast", name, to=dtype)
+        return self._computed[values, dtype]
+
+    def _evaluated(self, formula: Formula, dtype: type) -> str:
+        result = self._term(formula.term)
+        result = result if dtype is np.int64 else self.op("Cast", result, to=dtype)
+        for kind, number, neutral in ("Pow", formula.power, 1), ("Mul", formula.slope, 1), ("Add", formula.offset, 0):
+            result = result if number == neutral else self.op(kind, result, self.constant(number, dtype))
+        return result if formula.divisor == 1 else self.floorDivide(result, self.integers(formula.divisor))
+
+    def _term(self, term: Term | Column | int) -> str:
+        if isinstance(term, Term):
+            return self.op(term.kind, self._term(term.left), self._term(term.right))
+        return self.integers(term) if isinstance(term, int) else self.sizeOf(*self._sources[term])
 
     def _unique(self, label: str) -> str:
         name, count = self.scope + label, 1

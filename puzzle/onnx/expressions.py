@@ -1,17 +1,18 @@
 """The rule for an `Expression`: an operator or a function of `puzzle.autodiff.numpy`, in a user's `forward`."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from puzzle.errors import ExportError
 from puzzle.onnx.arranging import convert, indexed, permute
 from puzzle.onnx.builder import Builder, Tensor, Value
+from puzzle.onnx.varying import CannotFollowError
 from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.arrange import Permute
-from puzzle.ops.op import Op
 from puzzle.ops.pointwise import Convert
 
 # By the name of a row, the operator that does the same.
@@ -49,18 +50,38 @@ COMPOSITES: dict[str, Callable[..., str]] = {
     "isfinite": lambda op, x: op("Less", op("Abs", x), math.inf),
 }
 COMPARISONS = ("less", "less_equal", "equal", "not_equal", "isfinite")
+# For integers, where the above would round or a runtime lacks the operator.
+WHOLE: dict[str, Callable[..., Value]] = {
+    **dict.fromkeys(("maximum", "at_least"), lambda graph, a, b: graph.op("Where", graph.op("Less", a, b), b, a)),
+    **dict.fromkeys(("minimum", "at_most"), lambda graph, a, b: graph.op("Where", graph.op("Less", a, b), a, b)),
+    "floor_divide": lambda graph, a, b: _unlessByZero(graph, graph.floorDivide, a, b),
+    "mod": lambda graph, a, b: _unlessByZero(graph, functools.partial(graph.op, "Mod"), a, b),
+    "power": lambda graph, a, b: _wholePower(graph, a, b),
+    "isfinite": lambda graph, x: graph.op("Equal", x, x),
+}
 
 
-def isResizing(op: Op) -> bool:
-    """Whether it has the result's shape among its fields, and so is another op at each batch size."""
-    return isinstance(op, Expression) and _rowOf(op)[0] in ("reshape", "broadcast_to")
+class Application(NamedTuple):
+    """An expression of one row, which is all that a trace has unless it is fused."""
+
+    name: str
+    attributes: dict[str, Any]
+    terms: tuple[Any, ...]  # None for an operand, or the shape, type and value of a number that fills an array.
+    inputs: tuple[int, ...]  # Their places among the terms.
 
 
-def expression(graph: Builder, op: Expression, result: Tensor, *operands: Tensor) -> Value:
+def applicationOf(op: Expression) -> Application:
+    *terms, (row, attributes, inputs) = op.recipe
+    numbers = [make and make(**dict(fields)) for make, fields, _ in terms]
+    forms = tuple(x and (x.shape, x.dtype, x.value) for x in numbers)
+    return Application(getattr(row, "name", ""), dict(attributes), forms, inputs)
+
+
+def expression(graph: Builder, op: Application, result: Tensor, *operands: Tensor) -> Value:
     """Unlike other rules it is also given the `result`, for its shapes and its type."""
-    (name, attributes), given = _rowOf(op), iter(operands)
-    terms = [_numberIn(graph, make(**dict(fields))) if make else next(given) for make, fields, _ in op.recipe[:-1]]
-    inputs = [terms[place] for place in op.recipe[-1][2]]
+    name, attributes, given = op.name, op.attributes, iter(operands)
+    terms = [_numberIn(graph, *form) if form else next(given) for form in op.terms]
+    inputs = [terms[place] for place in op.inputs]
     if name in OPERATORS or name in COMPOSITES:
         return _arithmetic(graph, name, result, inputs)
 
@@ -70,11 +91,10 @@ def expression(graph: Builder, op: Expression, result: Tensor, *operands: Tensor
             return x
         case "astype":
             return convert(graph, Convert(attributes["dtype"]), graph.cast(x, result.dtype))
-        case "reshape" if result.shape.count(None) <= 1:
-            return graph.reshape(x, [-1 if size is None else size for size in result.shape])
-        case "reshape" | "broadcast_to":
-            sizes = [graph.unsqueeze(graph.number(sizes, np.int64), [0]) for sizes in zip(*result.shapes, strict=True)]
-            return graph.op("Reshape" if name == "reshape" else "Expand", x, graph.op("Concat", *sizes, axis=0))
+        case "reshape":
+            return _reshaped(graph, x, result)
+        case "broadcast_to":
+            return graph.op("Expand", x, graph.integers(result.sizes))
         case "transpose":
             return permute(graph, Permute(attributes["axes"]), x)
         case "getitem":
@@ -85,28 +105,65 @@ def expression(graph: Builder, op: Expression, result: Tensor, *operands: Tensor
             axes = graph.integers(attributes["axes"])
             return graph.op("ReduceSum", graph.cast(x, result.dtype), axes, noop_with_empty_axes=1)
         case "max" | "min" if attributes["axes"]:
-            extremes = graph.op(f"Reduce{name.capitalize()}", graph.cast(x, np.float32), axes=attributes["axes"])
-            return graph.cast(Tensor(extremes, ()), result.dtype)
+            extremes = graph.op(f"Reduce{name.capitalize()}", _ordered(graph, x), axes=attributes["axes"])
+            return extremes if x.dtype is np.float32 else graph.op("Cast", extremes, to=result.dtype)
         case "argmax" | "argmin":
-            return graph.op(f"Arg{name[3:].capitalize()}", graph.cast(x, np.float32), axis=attributes["axis"])
+            return graph.op(f"Arg{name[3:].capitalize()}", _ordered(graph, x), axis=attributes["axis"])
     raise ExportError(f"it applies {name}, for which there is no ONNX rule")
 
 
+def _reshaped(graph: Builder, x: Tensor, result: Tensor) -> str:
+    """One size can be left to the runtime, which knows how many elements there are."""
+    sizes, rest = list(result.sizes), None
+    for axis in (axis for axis, size in enumerate(result.shape) if size is None):
+        if result.shape.count(None) == 1 and 0 not in result.shape:
+            return graph.reshape(x, [-1 if size is None else size for size in result.shape])
+        try:
+            graph.integers(sizes[axis])
+        except CannotFollowError:
+            if rest is not None:
+                raise
+            rest, sizes[axis] = axis, -1
+    mayBeEmpty = rest is None and any(0 in shape for shape in result.shapes)
+    return graph.op("Reshape", x, graph.integers(sizes), **{"allowzero": 1} if mayBeEmpty else {})
+
+
 def _arithmetic(graph: Builder, name: str, result: Tensor, inputs: list[Tensor]) -> Value:
-    """Runtimes have every operator for floats, and few for other types. Integers are exact up to 2**24."""
-    working = np.bool_ if name.startswith("logical") else np.float32
+    """Runtimes have few operators for truths, so those are counted as integers."""
+    isWhole = all(x.dtype is not np.float32 for x in (result, *inputs[name == "where" :]))
+    working = np.bool_ if name.startswith("logical") else np.int64 if isWhole else np.float32
     types = [np.bool_ if name == "where" else working, working, working]
     values = list(map(graph.cast, inputs, types))
-    found = graph.op(OPERATORS[name], *values) if name in OPERATORS else COMPOSITES[name](graph.op, *values)
+    if isWhole and name in WHOLE:
+        found = graph.nameOf(WHOLE[name](graph, *values))
+    else:
+        found = graph.op(OPERATORS[name], *values) if name in OPERATORS else COMPOSITES[name](graph.op, *values)
     return graph.cast(Tensor(found, (), np.bool_ if name in COMPARISONS else working), result.dtype)
 
 
-def _rowOf(op: Expression) -> tuple[str, dict[str, Any]]:
-    """Its name and its attributes. A trace that is not fused has one row in each expression."""
-    row, attributes, _ = op.recipe[-1]
-    return getattr(row, "name", ""), dict(attributes)
+def _unlessByZero(graph: Builder, divide: Callable[[Value, Value], str], a: Value, b: Value) -> str:
+    """NumPy gives 0 there, whereas a runtime may crash."""
+    isZero = graph.op("Equal", b, zero := graph.integers(0))
+    return graph.op("Where", isZero, zero, divide(a, graph.op("Where", isZero, graph.integers(1), b)))
 
 
-def _numberIn(graph: Builder, node: Any) -> Tensor:
+def _wholePower(graph: Builder, base: Value, exponent: Value) -> str:
+    """By squaring, since Pow goes through floats. Six bits of exponent reach the end of int64."""
+    one, two = graph.integers(1), graph.integers(2)
+    result = one
+    for _ in range(6):
+        isOdd = graph.op("Equal", graph.op("Mod", exponent, two), one)
+        result = graph.op("Mul", result, graph.op("Where", isOdd, base, one))
+        base, exponent = graph.op("Mul", base, base), graph.op("Div", exponent, two)
+    return graph.op("Mul", result, graph.op("Pow", base, exponent))
+
+
+def _ordered(graph: Builder, x: Tensor) -> Tensor:
+    return graph.cast(x, np.float32 if x.dtype is np.float32 else np.int64)
+
+
+def _numberIn(graph: Builder, shape: tuple[Any, ...], dtype: np.dtype, value: Any) -> Tensor:
     """One that is part of the recipe, rather than an operand. It may stand for every element of an array."""
-    return Tensor(graph.constant(np.full(node.shape, node.value)), (node.shape,))
+    kind = np.float32 if dtype.kind == "f" else np.bool_ if dtype.kind == "b" else np.int64
+    number = graph.constant(value, kind)
+    return Tensor(graph.op("Expand", number, graph.integers(shape)) if shape else number, (shape,), kind)

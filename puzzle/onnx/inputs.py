@@ -1,5 +1,7 @@
-"""A model's inputs: their shapes as the user gave them, and the types and batch axes that the net implies."""
+"""A model's inputs: their shapes as the user gave them, and the types and free axes that the net implies."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,41 +9,84 @@ import numpy as np
 from puzzle.core.nesting import leaves, mapLeaves
 from puzzle.errors import ExportError
 from puzzle.modules import Module
-from puzzle.onnx.trace import ExportTrace, tracesOf
-from puzzle.ops.arrange import LookUp, Permute
-from puzzle.ops.attention import Attend
+from puzzle.onnx.builder import asText
+from puzzle.onnx.expressions import applicationOf
+from puzzle.onnx.probing import Prober
+from puzzle.onnx.trace import BATCH, OPERAND_TYPES, ExportTrace
+from puzzle.ops.algebra.expression import Expression
+from puzzle.ops.arrange import Permute
 from puzzle.ops.dense import GroupDense
 from puzzle.ops.recurrent import Recur
 
-# A net is traced at each of these batch sizes. The last is a prime beyond the bounds of any likely slice.
-PROBES = (2, 1, 3, 1_000_003)
-
-# By an op and the place of its operand. All other operands are floats.
-OPERAND_TYPES: dict[tuple[type, int], type] = {(LookUp, 0): np.int64, (Attend, 3): np.bool_}
+TYPES = {"f": np.float32, "b": np.bool_, "i": np.int64, "u": np.int64}  # In the model, by their kind in the net.
 
 
-def tracesFor(net: Module, inputShape: Any, fixedBatch: bool) -> list[ExportTrace]:
+def tracesFor(net: Module, inputShape: Any, fixedBatch: bool, inputTypes: Any) -> list[ExportTrace]:
     shapes = _checked(inputShape)
-    if any(None in shape for shape in leaves(shapes)):
+    types = _checkedTypes(inputTypes, len(leaves(shapes)))
+    if all(isinstance(size, int) for shape in leaves(shapes) for size in shape):
         if fixedBatch:
-            raise ExportError(f"a fixed batch needs a number for every size, got the shape {shapes}")
-        return tracesOf(net, shapes, PROBES)
-    traces = tracesOf(net, shapes, [1])
+            return _probed(net, shapes, types)
+        trace = Prober(functools.partial(ExportTrace, net, shapes, types=types), []).start()
+        shapes, batch = _withBatchMarked(shapes, _timeMajor(trace))
+        return _probed(net, _named(shapes), types, batch)
     if fixedBatch:
-        return traces
-    shapes, given = _withBatchMarked(shapes, _timeMajor(traces[0]))
-    return tracesOf(net, shapes, list(dict.fromkeys([given, *PROBES])))
+        raise ExportError(f"a fixed batch needs a number for every size, got the shape {shapes}")
+    try:
+        return _probed(net, _named(shapes), types)
+    except ExportError:
+        if sum(shape.count(None) > 1 for shape in leaves(shapes)) < 2:
+            raise
+    return _probed(net, _named(shapes, isShared=True), types)
 
 
-def inputTypes(trace: ExportTrace) -> list[type]:
-    """Where ops differ, the type that the others can be made from."""
-    wanted: dict[int, set[type]] = {slot: set() for slot in trace.inputSlots}
-    for op, operands, *_ in trace.noted:
-        for place, slot in enumerate(operands):
-            if slot in wanted:
-                wanted[slot].add(OPERAND_TYPES.get((type(op), place), np.float32))
+def impliedTypes(trace: ExportTrace) -> list[type]:
+    """Of the inputs. Where ops differ, the type that the others can be made from."""
+    wanted: dict[int, set[type]] = {}
+    for op, operands, results, _ in reversed(trace.noted):
+        types = [OPERAND_TYPES.get((type(op), place), np.float32) for place in range(len(operands))]
+        isIndex = np.int64 in wanted.get(results[0], ()) and trace.specs[results[0]][1].kind == "f"
+        if isIndex and isinstance(op, Expression):  # It can be one only if it is made of integers.
+            choice = int(applicationOf(op).name == "where" and applicationOf(op).inputs[0] == 0)
+            types[choice:] = [np.int64] * len(types[choice:])
+        for slot, dtype in zip(operands, types, strict=True):
+            wanted.setdefault(slot, set()).add(dtype)
     order = (np.int64, np.float32, np.bool_)
-    return [min(types, key=order.index, default=np.float32) for types in wanted.values()]
+    return [min(wanted.get(slot, ()), key=order.index, default=np.float32) for slot in trace.inputSlots]
+
+
+def numbered(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}{index}" for index in range(count)]
+
+
+def _probed(net: Module, shapes: Any, types: Sequence[type], batch: int | None = None) -> list[ExportTrace]:
+    """A `batch` is the size of an axis that the user did not mark, and which therefore has to take any."""
+    axes = list({size: None for shape in leaves(shapes) for size in shape if isinstance(size, str)})
+    first = Prober(functools.partial(ExportTrace, net, shapes, types=types), axes).start(batch)
+    prober = Prober(functools.partial(ExportTrace, net, shapes, types=types or impliedTypes(first)), axes)
+    return prober.traces(first.sizes, needsEverySize=batch is not None)
+
+
+def _named(shapes: Any, isShared: bool = False) -> Any:
+    """With a name for each None. A shape's first free axis is the batch, and the others are its own or shared."""
+    inputs = iter(numbered("input", len(leaves(shapes))))
+
+    def named(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+        owner, free = next(inputs), [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+        names = {axis: f"free{n}" if isShared else f"{owner}_axis{axis}" for n, axis in enumerate(free)}
+        return tuple(size or (BATCH if axis == free[0] else names[axis]) for axis, size in enumerate(shape))
+
+    return mapLeaves(named, shapes)
+
+
+def _checkedTypes(types: Any, count: int) -> list[type]:
+    try:
+        found: list[type] = [] if types is None else [TYPES[np.dtype(dtype).kind] for dtype in leaves(types)]
+        if types is None or len(found) == count:
+            return found
+    except (TypeError, ValueError, KeyError):
+        pass
+    raise ExportError(f"inputTypes must list int, float or bool for each of the {count} inputs, got {types!r:.80}")
 
 
 def _timeMajor(trace: ExportTrace) -> list[bool]:
@@ -81,12 +126,16 @@ def _checked(shape: Any) -> Any:
     if isinstance(shape, list | tuple) and shape:
         if all(isinstance(item, list | tuple) for item in shape):
             return [_checked(item) for item in shape]
-        sizes = [size for size in shape if size is not None]
-        areWhole = all(isinstance(size, int | np.integer) and not isinstance(size, bool) for size in sizes)
-        if areWhole and all(0 < size < 2**31 for size in sizes) and len(shape) - len(sizes) <= 1:
-            return tuple(None if size is None else int(size) for size in shape)
+        if all(map(_isSize, shape)):
+            return tuple(size if size is None or isinstance(size, str) else int(size) for size in shape)
     got = f"an array of shape {shape.shape}" if hasattr(shape, "shape") else repr(shape)
     raise ExportError(
-        "an input shape is positive whole numbers, of which the batch may be None, as in (None, 3, 224, 224), "
-        f"or a list of such shapes; got {got}"
+        "an input shape is positive whole numbers, with a name or None for each free axis, "
+        f"as in ('n', 3, 'h', 'w'), or a list of such shapes; got {got}"
     )
+
+
+def _isSize(size: Any) -> bool:
+    if isinstance(size, str):
+        return size == asText(size) and size[:1].isalpha()
+    return size is None or (isinstance(size, int | np.integer) and not isinstance(size, bool) and 0 < size < 2**31)

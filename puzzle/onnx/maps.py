@@ -58,10 +58,17 @@ def upsample(graph: Builder, op: Upsample, x: Tensor) -> Value:
 
 
 def warp(graph: Builder, op: Warp, images: Tensor, theta: Tensor) -> Value:
-    size = op.size or images.staticSizes(slice(2, None))
-    v, u = (np.arange(1 - count, count, 2) / max(count - 1, 1) for count in size)
-    grid = np.stack(np.broadcast_arrays(u, v[:, None], np.ones(1))).reshape(3, -1)
-    places = graph.op("Transpose", graph.op("MatMul", theta, graph.constant(grid)), perm=[0, 2, 1])
+    size = op.size or images.sizes[2:]
+
+    def spaced(count: Any) -> str:
+        """From -1 to 1."""
+        steps = graph.op("Mul", graph.op("Cast", graph.countTo(graph.integers(count)), to=np.float32), 2)
+        last = graph.op("Sub", count, 1)
+        return graph.op("Div", graph.op("Sub", steps, last), graph.op("Max", last, 1))
+
+    planes = (spaced(size[1]), graph.unsqueeze(spaced(size[0]), [1]), 1)
+    grid = graph.op("Concat", *(graph.op("Expand", plane, graph.integers([1, *size])) for plane in planes), axis=0)
+    places = graph.op("Transpose", graph.op("MatMul", theta, graph.reshape(grid, [3, -1])), perm=[0, 2, 1])
     return graph.op("GridSample", images, graph.reshape(places, [0, *size, 2]), align_corners=1)
 
 
@@ -73,7 +80,7 @@ def standardize(graph: Builder, op: Standardize, x: Tensor, scale: Tensor, bias:
     def weights(shape: Sequence[int]) -> list[str]:
         return [graph.weight(scale, shape), graph.weight(bias, shape)]
 
-    shape, epsilon = x.shapes[0], float(op.epsilon)
+    shape, epsilon = x.sizes, float(op.epsilon)
     if op.groups is None:
         axis = max(axis for axis in range(-x.ndim, 0) if math.prod(shape[axis:]) == math.prod(scale.shapes[0]))
         return graph.op("LayerNormalization", x, *weights(shape[axis:]), axis=axis, epsilon=epsilon)
@@ -137,7 +144,9 @@ def _attributesOf(window: Window) -> dict[str, Any]:
 
 def _padded(graph: Builder, x: Value, margins: Margins, fill: float = 0.0) -> Value:
     # ONNX Runtime folds a Pad of +0 into the pool after it, which changes the result or fails to load; -0 it leaves.
-    return graph.op("Pad", x, _pads(graph, margins), fill or -0.0) if np.any(margins) else x
+    return (
+        graph.op("Pad", x, _pads(graph, margins), fill or -0.0) if any(tuple(pair) != (0, 0) for pair in margins) else x
+    )
 
 
 def _pads(graph: Builder, margins: Margins) -> str:

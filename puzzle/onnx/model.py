@@ -1,12 +1,12 @@
 """Turning a finished graph into ONNX's protocol buffer."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from puzzle.errors import ExportError
 from puzzle.onnx.builder import Builder, Operator, Tensor
+from puzzle.onnx.formulas import Column
 
 # The first opset with LayerNormalization, and the IR version of its time: a later one only shuts out older runtimes.
 OPSET, IR_VERSION = 17, 8
@@ -25,7 +25,7 @@ def assemble(onnx: Any, graph: Builder, name: str, outputs: dict[str, Tensor]) -
         return helper.make_node(operator.kind, operator.inputs, operator.outputs, operator.outputs[0], **attributes)
 
     def declared(name: str, tensor: Tensor) -> Any:
-        return helper.make_tensor_value_info(name, typeCode(tensor.dtype), _dimensions(name, tensor, graph.batches))
+        return helper.make_tensor_value_info(name, typeCode(tensor.dtype), _dimensions(name, tensor, graph.axes))
 
     operators, needed = _pruned(_withOutputs(graph.operators, outputs), set(outputs))
     constants = {key: array for key, array in graph.constants.items() if key in needed}
@@ -69,8 +69,9 @@ def _pruned(operators: list[Operator], needed: set[str]) -> tuple[list[Operator]
     return kept[::-1], needed
 
 
-def _dimensions(name: str, tensor: Tensor, batches: Sequence[int]) -> list[int | str]:
+def _dimensions(name: str, tensor: Tensor, axes: dict[str, Column]) -> list[int | str]:
+    names = {sizes: axis for axis, sizes in axes.items()}
     return [
-        sizes[0] if len(set(sizes)) == 1 else "batch" if sizes == tuple(batches) else f"{name}_axis{axis}"
+        sizes[0] if len(set(sizes)) == 1 else names.get(sizes, f"{name}_axis{axis}")
         for axis, sizes in enumerate(zip(*tensor.shapes, strict=True))
     ]

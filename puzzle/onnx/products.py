@@ -45,7 +45,7 @@ def lookUp(graph: Builder, op: LookUp, indices: Tensor, table: Tensor) -> Value:
 
 
 def attend(graph: Builder, op: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, draw: None) -> Value:
-    size = q.shapes[0][-1]
+    size = q.sizes[-1]
     width = size // op.heads
 
     def byHead(x: Tensor, order: list[int]) -> str:

@@ -1,24 +1,35 @@
-"""A net's ops in eval mode, traced at several batch sizes to find which axes follow the batch."""
+"""A net's ops in eval mode, traced at one choice of sizes for its free axes."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
-from puzzle.core.nesting import arraysIn, leaves, mapLeaves, shapesOf
+import numpy as np
+
+from puzzle.core.nesting import arraysIn, leaves, mapArrays, mapLeaves, shapesOf
 from puzzle.core.tolerance import tolerating
-from puzzle.errors import ExportError, ModuleError, PuzzleError
+from puzzle.errors import ExportError, PuzzleError
 from puzzle.modules import MaxUnpool2D, Module
 from puzzle.modules.passes import capture
 from puzzle.modules.tracing import DryTrace
 from puzzle.onnx import arranging, maps, products
-from puzzle.onnx.builder import FIXING, Rules, asText
-from puzzle.onnx.expressions import expression, isResizing
+from puzzle.onnx.builder import Rules, asText
+from puzzle.onnx.expressions import applicationOf, expression
+from puzzle.onnx.varying import CannotFollowError, merged
 from puzzle.ops.algebra.expression import Expression
-from puzzle.ops.dense import GroupDense
-from puzzle.ops.op import Op
+from puzzle.ops.algebra.structure import keepsReshapes
+from puzzle.ops.arrange import LookUp
+from puzzle.ops.attention import Attend
+from puzzle.ops.op import Op, Spec
 from puzzle.plan.trace import NO_SEQUEL, Array, Sequel
 
 RULES: Rules = {**arranging.RULES, **maps.RULES, **products.RULES, Expression: expression}
+
+# By an op and the place of its operand. All other operands are floats.
+OPERAND_TYPES: dict[tuple[type, int], type] = {(LookUp, 0): np.int64, (Attend, 3): np.bool_}
+
+Sizes = dict[str, int]  # By the name of each free axis.
+BATCH = "batch"
 
 # These decide an output in eval mode, but no trace sees what they do.
 UNTRACED = ("__call__", "updateData", "evalMode")
@@ -28,6 +39,16 @@ UNEXPORTED_FIELDS = ("relu", "pool", "adds", "clamp", "tracks", "dropout")
 
 def located(module: Module, path: str) -> str:
     return asText(f"{type(module).__name__} at '{path}'") if path else f"{type(module).__name__} (the net itself)"
+
+
+def described(sizes: Sizes) -> str:
+    return ", ".join(f"{axis}={size}" for axis, size in sizes.items())
+
+
+def advice(axes: Iterable[str]) -> str:
+    if (names := list(axes)) == [BATCH]:
+        return "give the batch size in the shape, and export with fixedBatch=True (--fixed-batch)"
+    return f"give a number for {' and '.join(map(repr, names))} in the shape"
 
 
 def refusals(module: Module, path: str = "") -> Iterator[str]:
@@ -40,23 +61,35 @@ def refusals(module: Module, path: str = "") -> Iterator[str]:
 
 
 class ExportTrace(DryTrace):
-    """Of a net whose inputs have these shapes, with `batch` for each None. It keeps a `failure`, and raises none."""
+    """Of a net whose inputs have these shapes, with a size for each name. It keeps a `failure`, and raises none."""
 
-    def __init__(self, net: Module, shapes: Any, batch: int) -> None:
+    def __init__(self, net: Module, shapes: Any, sizes: Sizes, types: Sequence[type] = ()) -> None:
         super().__init__(net)
-        self.batch = batch
+        self.sizes, self._floats = sizes, np.dtype(net.calctype)
         self.outputs: list[Array] = []
         self._inputOf: dict[int, Any] = {}  # By the id of each module so far.
-        given = self.inputsOf(mapLeaves(lambda shape: tuple(size or batch for size in shape), shapes), net.calctype)
+        dtypes = (self._floats if dtype is np.float32 else np.dtype(dtype) for dtype in types)
+
+        def standIn(shape: tuple[Any, ...]) -> Array:
+            return Array(self, Spec(tuple(sizes.get(size, size) for size in shape), next(dtypes, self._floats)))
+
+        given = mapLeaves(standIn, shapes)
         self.inputSlots = [array.slot for array in leaves(given)]
-        with tolerating() as caught:
-            self.outputs = list(arraysIn(capture(net, given, self)))
+        token = keepsReshapes.set(True)
+        try:
+            with tolerating() as caught:
+                self.outputs = list(arraysIn(capture(net, given, self)))
+        finally:
+            keepsReshapes.reset(token)
         self.failure = (self.failure or (net, caught[0])) if caught else None
         self.values = self.givenValues() | {x.slot: x.values for x in self.outputs if x.values is not None}
+        self.constantShapes = [getattr(value, "shape", None) for value in self.values.values()]
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Any:
         if type(op) not in RULES or any(getattr(op, field, None) for field in UNEXPORTED_FIELDS):
             raise ExportError(f"it applies {type(op).__name__}, for which there is no ONNX rule")
+        if not isinstance(op, Expression):  # A layer computes in floats, whatever it is given.
+            operands = [x if (type(op), n) in OPERAND_TYPES else self._asFloats(x) for n, x in enumerate(operands)]
         return super().apply(op, operands)
 
     def run(self, sequel: Sequel = NO_SEQUEL) -> NoReturn:
@@ -66,6 +99,8 @@ class ExportTrace(DryTrace):
         if id(module) not in self.paths and (reason := _whyUntraceable(module)):  # A `forward` may call any module.
             raise ExportError(f"it {reason}")
         self._inputOf[id(module)] = data
+        if hasattr(module, "_onStandIns"):
+            return mapArrays(self._asFloats, module._onStandIns(data, self))
         if not isinstance(module, MaxUnpool2D):
             module._builtInBase.checkDataShape(module, shapesOf(data))
             return type(module)._ownForward(module, data)
@@ -81,67 +116,62 @@ class ExportTrace(DryTrace):
     def refusal(self, module: Module, cause: object) -> ExportError:
         return ExportError(f"cannot export {located(module, self.pathOf(module))}: {cause}")
 
+    def explained(self, sentence: str) -> ExportError:
+        """The refusal for its failure, whose cause takes the place of {} in the sentence."""
+        assert self.failure is not None
+        module, error = self.failure
+        cause = asText(str(error).removeprefix(f"{module}: "))
+        cause = cause if isinstance(error, PuzzleError) else f"{type(error).__name__}: {cause}"
+        refusal = self.refusal(module, sentence.replace("{}", cause))
+        refusal.__cause__ = error
+        return refusal
 
-def tracesOf(net: Module, shapes: Any, batches: Sequence[int]) -> list[ExportTrace]:
-    """Traces that have the same ops in the same slots."""
-    traces: list[ExportTrace] = []
-    for batch in batches:
-        traces.append(ExportTrace(net, shapes, batch))
-        if not any(trace.failure for trace in traces):  # At once, as such a net may take long over a large batch.
-            _checkAlike(_opsOf, traces[0], traces[-1])
-    _raiseFirstFailure(traces)
+    def usersCode(self) -> list[Any]:
+        """The methods and attributes of the modules whose pass the user wrote."""
+        own = [module for module in self.modules if module._hasUsersForward or hasattr(module, "_onStandIns")]
+        scopes = {id(scope): scope for x in own for scope in (x, *type(x).__mro__) if not _isOurClass(scope)}
+        return [item for scope in scopes.values() for key, item in vars(scope).items() if key != "__firstlineno__"]
 
-    # A reshape to the shape that an array has anyway is no op, so a small batch may have fewer.
-    longest = max(len(trace.noted) for trace in traces)
-    whole = [trace for trace in traces if len(trace.noted) == longest]
-    traces = whole if len(whole) > 2 else traces  # It takes three to see that a size grows evenly.
-    for trace in traces:
-        _checkAlike(_wiringOf, traces[0], trace)
-    return traces
+    def checkAlike(self, other: "ExportTrace") -> None:
+        """The two must have the same ops in the same slots. Only numbers may differ."""
+        shorter, longer = sorted([self._steps(), other._steps()], key=len)
+        for (_, step), (owner, otherStep) in zip(shorter, longer, strict=False):
+            if step[0] != otherStep[0] or not _areAlike(step[1], otherStep[1]):
+                axes = [axis for axis, size in self.sizes.items() if size != other.sizes[axis]]
+                cause = f"it does one thing with {described(self.sizes)} and another with {described(other.sizes)}"
+                raise self.refusal(owner, f"{cause}; {advice(axes)}" if axes else "it does another thing at each call")
 
+    def _steps(self) -> list[tuple[Module, Any]]:
+        """For each op the module to blame, its wiring and itself; and then the same for the outputs."""
+        forms = [spec and (len(spec[0]), spec[1]) for spec in self.specs]
+        steps: list[tuple[Module, Any]] = [
+            (owner, ((operands, [forms[slot] for slot in (*operands, *results) if slot in range(len(forms))]), op))
+            for owner, (op, operands, results, _) in zip(self.owners, self.noted, strict=True)
+        ]
+        return [*steps, (self.modules[0], ([array.slot for array in self.outputs], None))]
 
-def _opsOf(trace: ExportTrace) -> Iterator[tuple[Module, Any]]:
-    """With the shapes of their constants, but with no size that follows the batch."""
-    for owner, (op, operands, *_) in zip(trace.owners, trace.noted, strict=True):
-        if not isResizing(op):
-            sizeless = (op.groupsFirst, op.transpose) if type(op) is GroupDense else op
-            yield owner, (sizeless, [trace.specs[slot] for slot in operands if slot in trace.values])
-    yield trace.modules[0], len(trace.outputs)
-
-
-def _wiringOf(trace: ExportTrace) -> Iterator[tuple[Module, Any]]:
-    for owner, (_, operands, results, _) in zip(trace.owners, trace.noted, strict=True):
-        yield owner, (operands, [len(trace.specs[slot][0]) for slot in results])
-    yield trace.modules[0], [array.slot for array in trace.outputs]
-
-
-def _checkAlike(itemsOf: Callable[..., Iterator[tuple[Module, Any]]], first: ExportTrace, other: ExportTrace) -> None:
-    """Each item comes with the module to blame for it."""
-    shorter, longer = sorted([list(itemsOf(first)), list(itemsOf(other))], key=len)
-    for (_, item), (owner, otherItem) in zip(shorter, longer, strict=False):
-        if item != otherItem:
-            cause = f"it does one thing with a batch of {first.batch} and another with {other.batch}; {FIXING}"
-            raise first.refusal(owner, cause)
+    def _asFloats(self, x: Any) -> Any:
+        return x.astype(self._floats) if type(x) is Array and x.dtype.kind != "f" else x
 
 
-def _raiseFirstFailure(traces: list[ExportTrace]) -> None:
-    if not (failed := [trace for trace in traces if trace.failure]):
-        return
-    first = min(failed, key=lambda trace: len(trace.modules))
-    assert first.failure is not None
-    module, error = first.failure
-    cause = asText(str(error).removeprefix(f"{module}: "))
-    if not isinstance(error, PuzzleError):
-        cause = f"{type(error).__name__}: {cause}"
-    if any(not trace.failure or len(trace.modules) > len(first.modules) for trace in traces):
-        cause = f"it ties the net to certain batch sizes (with {first.batch}: {cause}); {FIXING}"
-    elif len(traces) > 1 and isinstance(error, ModuleError):
-        cause = f"with a batch of {first.batch}, {cause}; if the net takes only another, {FIXING}"
-    raise first.refusal(module, cause) from error
+def mergedOp(ops: Sequence[Op]) -> Any:
+    """From that of each trace. An expression becomes an `Application`."""
+    return merged([applicationOf(op) if isinstance(op, Expression) else op for op in ops])
+
+
+def _areAlike(op: Op, other: Op) -> bool:
+    try:
+        return op is other or mergedOp([op, other]) is not None
+    except CannotFollowError:
+        return False
+
+
+def _isOurClass(scope: Any) -> bool:
+    return isinstance(scope, type) and scope.__module__.startswith(("puzzle.", "builtins"))
 
 
 def _whyUntraceable(module: Module) -> str | None:
-    if type(module)._ownForward is None and not isinstance(module, MaxUnpool2D):
+    if type(module)._ownForward is None and not (isinstance(module, MaxUnpool2D) or hasattr(module, "_onStandIns")):
         return "has a forward pass in Python, for which there is no ONNX rule"
     base = module._builtInBase
     for name in UNTRACED:

@@ -39,7 +39,7 @@ def test_the_batch_survives_being_moved(name):
 @pytest.mark.parametrize("name", FIXERS)
 def test_a_net_that_fixes_the_batch_exports_only_when_asked_to(name, rng):
     net, data = chain(m.Gelu(), FIXERS[name]()), normal(rng, 4, 4, 3)
-    with pytest.raises(ExportError, match=rf"{name} at '1'.*batch sizes.*fixedBatch=True"):
+    with pytest.raises(ExportError, match=rf"{name} at '1'.*'batch' to certain sizes.*fixedBatch=True"):
         exported(net, data.shape)
 
     model = exported(net, data.shape, fixedBatch=True)
@@ -48,15 +48,12 @@ def test_a_net_that_fixes_the_batch_exports_only_when_asked_to(name, rng):
 
 
 def test_a_marked_batch_that_no_probe_fits_still_points_to_a_fixed_one():
-    with pytest.raises(ExportError, match=r"with a batch of 2, expected .*\(32, 3\).*fixedBatch=True"):
+    with pytest.raises(ExportError, match=r"with batch=2: expected .*\(32, 3\).*fixedBatch=True"):
         exported(m.Reshape((32, 3)), (None, 3))
 
 
-def test_a_grid_cannot_follow_the_batch():
-    net = chain(side(m.SwapAxes(0, 3), m.Identity()), m.SpatialTf())
-
-    with pytest.raises(ExportError, match=r"SpatialTf at '1'.*fixed size.*fixedBatch=True"):
-        exported(net, [(None, 1, 4, 2), (2, 2, 3)])
+def test_a_grid_follows_the_batch():
+    assertExports(chain(side(m.SwapAxes(0, 3), m.Identity()), m.SpatialTf()), [(None, 1, 4, 2), (2, 2, 3)])
 
 
 @pytest.mark.parametrize(

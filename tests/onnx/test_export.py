@@ -10,7 +10,6 @@ import pytest
 
 import puzzle
 from puzzle import modules as m
-from puzzle.autodiff import Lambda
 from puzzle.containers import Sequential
 from puzzle.errors import ExportError, MissingExtraError
 from puzzle.gpuarray import empty
@@ -55,7 +54,6 @@ def noisy():
     [
         (Doubler, "Doubler at 'block.odd' has a forward pass in Python"),
         (m.Glue, "Glue at 'block.odd' has a forward pass in Python"),
-        (lambda: Lambda(lambda x: x), "Lambda at 'block.odd' has a forward pass in Python"),
         (lambda: LoudLinear(3, 3), "LoudLinear at 'block.odd' replaces Linear.updateData"),
         (AlwaysDropping, "AlwaysDropping at 'block.odd' replaces Dropout.evalMode"),
         (Skipping, "Skipping at 'block.odd' replaces Sequential.__call__"),
@@ -158,7 +156,7 @@ def test_names_are_only_text():
 
 
 @pytest.mark.parametrize(
-    "shape", [(), 3, "1,3", (1, 0), (-1, 3), (1.0, 3), (True, 3), (None, None), [(1, 3), 3], np.ones(2)]
+    "shape", [(), 3, "1,3", (1, 0), (-1, 3), (1.0, 3), (True, 3), ("", 3), [(1, 3), 3], np.ones(2)]
 )
 def test_a_malformed_shape_is_explained(shape):
     with pytest.raises(ExportError, match="an input shape is positive whole numbers"):

@@ -87,12 +87,11 @@ def test_arithmetic_in_a_forward_agrees_at_every_batch_size(name):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x, w: x * 2 if len(x) > 1 else x + 2, "one thing with a batch of 2 and another with 1"),
-        (lambda x, w: x if len(x) < 100 else -x, "one thing with a batch of 2 and another with 1000003"),
-        (lambda x, w: x + np.ones(x.shape), "one thing with a batch of 2 and another with 1"),
-        (lambda x, w: xp.squeeze(x), "one thing with a batch of 2 and another with 1"),
-        (lambda x, w: x * len(x) ** -0.5, r"it works out \[0.7"),
-        (lambda x, w: x + np.full(4, len(x)), "an array that is another at each batch size"),
+        (lambda x, w: x * 2 if len(x) > 1 else x + 2, "one thing with batch=2 and another with batch=1"),
+        (lambda x, w: x if len(x) < 100 else -x, "one thing with batch=2 and another with batch=100"),
+        (lambda x, w: xp.squeeze(x), "one thing with batch=2 and another with batch=1"),
+        (lambda x, w: x * np.log(len(x)), "it works out 0.69"),
+        (lambda x, w: x + np.arange(4) * len(x), "an array that is another at each size"),
     ],
 )
 def test_a_forward_that_depends_on_the_batch_size_exports_only_with_a_fixed_one(function, message, rng):

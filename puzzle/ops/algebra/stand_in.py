@@ -51,7 +51,7 @@ def applied(function: Callable[..., Node], *operands: Any, **options: Any) -> An
     values = [x if isinstance(x, (StandIn, GPUArray, *SCALARS)) else _uploaded(x, operands) for x in operands]
     forms = tuple([(x, repr(x)) if isinstance(x, SCALARS) else Spec(x.shape, x.dtype) for x in values])
     settings = tuple([(name, tuple(x) if isinstance(x, list) else x) for name, x in options.items()])
-    constants, steps, result = _expanded(function, forms, settings)
+    constants, steps, result = _expanded(function, forms, settings, structure.keepsReshapes.get())
     if currentTrace.get() is None:  # A stand-in has outlived its step.
         values = [x.read() if isinstance(x, StandIn) else x for x in values]
     values += [x.value if x.weak else _asInput(x.array()) for x in constants]
@@ -107,7 +107,7 @@ def refuseStandIns(user: str, data: Any) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _expanded(
-    function: Callable[..., Node], forms: tuple[Any, ...], options: tuple[tuple[str, Any], ...]
+    function: Callable[..., Node], forms: tuple[Any, ...], options: tuple[tuple[str, Any], ...], *alsoInKey: bool
 ) -> tuple[list[Node], list[tuple[Expression, list[int]]], int]:
     """The constants that it makes; its ops, each with the places of its operands; and the place of its result."""
     given = [Node(*form, lazy=True) if type(form) is Spec else number(form[0]) for form in forms]

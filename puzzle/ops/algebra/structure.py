@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ from puzzle.ops.algebra.elementwise import equal, unchanged, where
 from puzzle.ops.algebra.graph import INTEGER, TABLE, Form, Node, Row, define, promoted
 
 Index = tuple[Any, ...]  # Integers, slices, None, an ellipsis, and integer arrays on the host.
+
+# While it is set, a reshape or a broadcast that changes nothing stays in a graph, which then suits other sizes too.
+keepsReshapes = ContextVar("keepsReshapes", default=False)
 
 
 def onValues(function: Callable[..., Any]) -> Callable[..., GPUArray]:
@@ -40,7 +44,7 @@ def withShape(x: Node, *others: Node, shape: Shape | None = None, **attrs: Any) 
 def _withoutMoving(x: Node, shape: Shape | None = None, dtype: np.dtype | None = None) -> Node | None:
     """Nothing needs to move if the form stays, or if one number stands for every element."""
     form = x.shape if shape is None else shape, dtype or x.dtype
-    if form == (x.shape, x.dtype):
+    if form == (x.shape, x.dtype) and not (x.lazy and shape is not None and keepsReshapes.get()):
         return x
     return Node(*form, form[1].type(x.value).item()) if x.isNumber else None
 

@@ -1,0 +1,113 @@
+"""Choosing the sizes at which a net is traced, to find what follows each free axis."""
+
+import inspect
+import random
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+from puzzle.errors import ExportError
+from puzzle.onnx.trace import ExportTrace, Sizes, advice, described
+
+HUGE = 1_000_003  # A prime beyond the bounds of any likely slice.
+FEW = (2, 1, 3, 8, 35, 97, 256, HUGE)  # Enough for layers that apply the same ops at each of them.
+MANY = (*range(1, 34), 48, 63, 64, 65, 96, 97, 100, 127, 128, 129, 160, 192, 224, 255, 256, 257, 384, 512, 1024, 1031)
+MANY += (HUGE, 2**10 * 3 * 5 * 7)
+LARGEST_WITH_ARRAYS = 257  # A `forward` that makes arrays of the free sizes really does make them.
+MIXTURES = 24
+
+
+class Prober:
+    """A size at which the net itself fails is passed over. At all others it must apply the same ops."""
+
+    def __init__(self, traceAt: Callable[[Sizes], ExportTrace], axes: Sequence[str]) -> None:
+        self._traceAt, self._axes = traceAt, axes
+        self._tried: dict[tuple[int, ...], ExportTrace] = {}
+        self._working: list[ExportTrace] = []
+        self._largest = HUGE
+
+    def start(self, given: int | None = None) -> ExportTrace:
+        """A trace at small sizes that work. Equal ones come first, as they suit a net that needs some to be equal."""
+        draws = random.Random(0)
+        equal = ([size] * len(self._axes) for size in (given or 2, 8, 32, 64, 224, *MANY[:-2]))
+        mixed = ([draws.choice((2, 8, 32, 224)) for _ in self._axes] for _ in range(MIXTURES))
+        candidates = (dict(zip(self._axes, sizes, strict=True)) for sizes in (*equal, *mixed))
+        if (sizes := next(filter(self._works, candidates), None)) is None:
+            trace = max(self._tried.values(), key=_progress)
+            raise trace.explained(f"with {described(trace.sizes)}, {{}}" if self._axes else "{}")
+        for axis in self._axes if given is None else ():
+            sizes = smaller if self._works(smaller := sizes | {axis: 2}) else sizes
+        return self._at(sizes)
+
+    def traces(self, base: Sizes, needsEverySize: bool) -> list[ExportTrace]:
+        """With each axis changed alone, and then with all changed together."""
+        self._working += [self._at(base), self._traceAt(base)]  # A second call may differ too, as by random numbers.
+        self._working[0].checkAlike(self._working[1])
+        named = set(_numbersIn(self._working[0].usersCode()))
+        isPlain = not self._working[0].usersCode() and all(self._sweep(base, axis, FEW[:-1]) for axis in self._axes)
+        isPlain = isPlain and all(trace.noted == self._working[0].noted for trace in self._working)
+        sizes = FEW if isPlain else sorted({*MANY, *(n + step for n in named for step in (-1, 0, 1))})
+        found = {axis: self._sweep(base, axis, sizes) for axis in self._axes}
+        for axis, working in found.items():
+            if isPlain and len(working) < len(FEW):
+                working = found[axis] = self._sweep(base, axis, MANY)
+            self._checkFree(base, axis, working, needsEverySize)
+
+        draws = random.Random(0)
+        modest = {axis: [n for n in working if n <= 33] or working[:4] for axis, working in found.items()}
+        self._works({axis: working[0] for axis, working in found.items()})
+        for _ in range(MIXTURES // 6 if isPlain else MIXTURES):
+            self._works({axis: draws.choice(working) for axis, working in modest.items()})
+        for size in (3, 8, 32, 64):
+            self._works(dict.fromkeys(base, size))
+        return self._working
+
+    def _sweep(self, base: Sizes, axis: str, sizes: Sequence[int]) -> list[int]:
+        return sorted(size for size in sizes if size <= self._largest and self._works(base | {axis: size}))
+
+    def _works(self, sizes: Sizes) -> bool:
+        isNew, trace = tuple(sizes.values()) not in self._tried, self._at(sizes)
+        if isNew and self._working and not trace.failure:
+            self._working[0].checkAlike(trace)  # At once, as a loop over an axis may take long at a large size.
+            self._working.append(trace)
+            if trace.constantShapes != self._working[0].constantShapes:
+                self._largest = LARGEST_WITH_ARRAYS
+        return not trace.failure
+
+    def _at(self, sizes: Sizes) -> ExportTrace:
+        if (key := tuple(sizes.values())) not in self._tried:
+            self._tried[key] = trace = self._traceAt(sizes)
+            if trace.failure and isinstance(trace.failure[1], ExportError | TypeError | AttributeError):
+                raise trace.explained("{}")  # The fault may be that of the stand-ins, and not of the size.
+        return self._tried[key]
+
+    def _checkFree(self, base: Sizes, axis: str, working: list[int], needsEverySize: bool) -> None:
+        failed = [x for x in self._tried.values() if x.failure and x.sizes | {axis: base[axis]} == base]
+        if failed and (needsEverySize or len(working) < 3 or working[-1] < 2 * working[0]):
+            trace = max(failed, key=_progress)
+            cause = f"it ties the axis {axis!r} to certain sizes (with {described(trace.sizes)}: {{}})"
+            hint = ", or one name if it must equal another" * (len(base) > 1)
+            raise trace.explained(f"{cause}; {advice([axis])}{hint}")
+
+
+def _progress(trace: ExportTrace) -> tuple[int, int]:
+    return len(trace.modules), len(trace.owners)
+
+
+def _numbersIn(items: Sequence[Any]) -> Iterator[int]:
+    """Those that the user's code names, as it may compare a size with them."""
+    pending, seen = list(items), dict[int, Any]()
+    while pending:
+        if id(item := pending.pop()) in seen:
+            continue
+        seen[id(item)] = item
+        if type(item) is int and 1 < item < HUGE:
+            yield item
+        elif isinstance(item, tuple | list | set | frozenset) and len(item) <= 16:
+            pending += item
+        elif isinstance(item, CodeType):
+            pending += item.co_consts
+        elif inspect.isfunction(item) and not (item.__module__ or "").startswith("puzzle."):
+            outer = [item.__globals__.get(name) for name in item.__code__.co_names]
+            cells = [cell.cell_contents for cell in item.__closure__ or () if "empty" not in repr(cell)]
+            pending += [item.__code__, item.__defaults__, *outer, *cells]
