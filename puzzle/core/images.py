@@ -24,12 +24,16 @@ TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 
 
 def readImage(
-    user: object, source: str | os.PathLike[str] | IO[bytes], name: object = None, atLeast: int | None = None
+    user: object,
+    source: str | os.PathLike[str] | IO[bytes],
+    name: object = None,
+    atLeast: int | None = None,
+    isRaw: bool = False,
 ) -> Any:
     """A Pillow image in mode L or RGB, or a `DeepImage`: upright, and over white where it is transparent.
 
     Messages call it `name`, or by its path. With `atLeast`, a JPEG may come reduced, with no side shorter than that.
-    A `user` that is not a mere name is warned once of each kind of loss.
+    A `user` that is not a mere name is warned once of each kind of loss. With `isRaw` it keeps its mode and values.
     """
     Image = importExtra("PIL.Image", user)
     Image.init()
@@ -42,7 +46,7 @@ def readImage(
             with openAgain() as image, _claimChecked(image, size):
                 if atLeast is not None:
                     image.draft(None, (atLeast, atLeast))
-                shown = _upright(Image, image, _decoded(user, name, image, openAgain))
+                shown = _upright(Image, image, image.copy() if isRaw else _decoded(user, name, image, openAgain))
                 if _hasFrames(image):
                     _warn(user, "frames", f"only the first frame of {name} is read; save each as a picture of its own")
                 return shown

@@ -7,9 +7,12 @@ from puzzle.datasets.image_folder import ImageFolder
 from puzzle.datasets.imdb import IMDBLoader
 from puzzle.datasets.mnist import MnistLoader
 from puzzle.datasets.providers import Generator, Merger, Provider, Serial, Transformer
+from puzzle.datasets.segmentation import ImagesWithMasks
+from puzzle.datasets.sequences import PaddedSequences
 from puzzle.datasets.splits import permutateData, replicateData, splitData
 from puzzle.datasets.validation import validate
 from puzzle.errors import DatasetError
+from puzzle.training.indexed import Samples
 
 __all__ = [
     "Cifar10Loader",
@@ -17,10 +20,13 @@ __all__ = [
     "Generator",
     "IMDBLoader",
     "ImageFolder",
+    "ImagesWithMasks",
     "Merger",
     "MnistLoader",
+    "PaddedSequences",
     "PathLoader",
     "Provider",
+    "Samples",
     "Serial",
     "TarLoader",
     "Transformer",

@@ -46,6 +46,18 @@ def picturesByClass(root: Path, classes: Sequence[str] | None) -> dict[str, list
     return {name: found.get(name, []) for name in names}
 
 
+def picturesByName(owner: object, root: Path) -> dict[str, Path]:
+    """Those at any depth, by their paths from `root` without suffixes."""
+    found: dict[str, Path] = {}
+    try:
+        for file in _pictures(root, root.parent):
+            if (twin := found.setdefault(composed(str(file.relative_to(root).with_suffix(""))), file)) != file:
+                raise DatasetError(f"{owner}: {twin} and {file} differ only in their suffixes; remove one")
+    except OSError as error:
+        raise DatasetError(f"{owner}: cannot read the folder {error.filename}: {error.strerror}") from error
+    return found
+
+
 def _inOrder(classes: Any) -> Any:
     """A set's order differs from run to run, and a dict of labels has its order in its values."""
     if isinstance(classes, Mapping) and set(classes.values()) == set(range(len(classes))):

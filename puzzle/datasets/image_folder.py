@@ -12,7 +12,6 @@ from typing import Any, Self
 import numpy as np
 
 from puzzle.core.arguments import realNumber, wholeNumber
-from puzzle.core.array import allocate
 from puzzle.core.extras import importExtra
 from puzzle.core.images import readImage
 from puzzle.datasets.image_files import OWNER, picturesByClass
@@ -56,7 +55,7 @@ class ImageFolder:
         importExtra("PIL.Image", OWNER)
         options = {"size": size, "resize": resize, "randomCrop": randomCrop, "smallestCrop": smallestCrop}
         options |= {"flip": flip, "grey": grey, "mean": mean, "std": std, "seed": seed}
-        self._preparation = Preparation(options)
+        self._preparation = Preparation(options, OWNER)
         self._rng = globalRng if seed is None else RandomGenerator(wholeNumber(OWNER, "seed", seed, 0, DatasetError))
         self.root = Path(root).expanduser().absolute()
         found = picturesByClass(self.root, classes)
@@ -133,7 +132,7 @@ class ImageFolder:
                 return str(error)
             return None
 
-        if faults := list(filter(None, _onAllCores(fault, self.files))):
+        if faults := list(filter(None, onAllCores(fault, self.files))):
             lines = faults[:MOST_LISTED] + [f"and {len(faults) - MOST_LISTED} more"] * (len(faults) > MOST_LISTED)
             raise DatasetError("\n".join(lines))
 
@@ -152,15 +151,7 @@ class ImageFolder:
         return part
 
     def _reader(self, training: bool) -> Callable[[np.ndarray], np.ndarray]:
-        """A picture's draws depend on the pass and its own number alone, not on batches or threads."""
-        key = None
-        if training and self._preparation.isRandom:
-            self._rng.fillInteger(words := allocate((4,), np.dtype(np.uint32)))
-            key = words.get().view(np.uint64)
-
-        def generatorFor(row: int) -> np.random.Generator | None:
-            return None if key is None else np.random.Generator(np.random.Philox(counter=[0, 0, 0, row], key=key))
-
+        generatorFor = self._preparation.drawsFrom(self._rng, training)
         return lambda rows: self._batchOf([self.files[row] for row in rows], list(map(generatorFor, rows)))
 
     def _batchOf(self, files: Sequence[Any], generators: Sequence[np.random.Generator | None]) -> np.ndarray:
@@ -170,11 +161,11 @@ class ImageFolder:
             image = readImage(preparation, files[index], atLeast=preparation.enoughPixels)
             preparation.apply(image, batch[index], generators[index])
 
-        _onAllCores(fill, range(len(files)))
+        onAllCores(fill, range(len(files)))
         return batch
 
 
-def _onAllCores(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+def onAllCores(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """Pillow lets go of the interpreter while it decodes and resizes."""
     from puzzle.backends.cpu.threads import threadCount
 

@@ -10,6 +10,7 @@ from puzzle.errors import HandlerError
 from puzzle.training import samples, streams
 from puzzle.training.divergence import tellOfOverflow
 from puzzle.training.handler import Callback, Handler
+from puzzle.training.indexed import asDataset
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Outputs:
     allocate: Callable[[Shape, np.dtype], Any]
     arrays: Any = None
     filled: int = 0
+    isRagged: bool = False  # Batches differ in length, so the room starts as zeros and widens as needed.
 
     def resize(self, count: int) -> None:
         def moved(old: Any) -> Any:
@@ -31,6 +33,20 @@ class Outputs:
             return new
 
         self.arrays, self.count = mapArrays(moved, self.arrays), count
+
+    def widen(self, result: Any) -> None:
+        parts = arraysIn(result)
+
+        def widened(old: Any) -> Any:
+            shape = (self.count, *map(max, old.shape[1:], next(parts).shape[1:]))
+            if self.filled and shape == old.shape:
+                return old
+            (new := self.allocate(shape, old.dtype)).fill(0)
+            if self.filled:
+                new[tuple(map(slice, old.shape))] = old
+            return new
+
+        self.arrays = mapArrays(widened, self.arrays)
 
 
 class Calculator(Handler):
@@ -53,7 +69,11 @@ class Calculator(Handler):
             state.arrays = mapArrays(lambda part: state.allocate((state.count, *part.shape[1:]), part.dtype), result)
         if state.filled + size > state.count:
             state.resize(2 * state.filled + size)
+        if state.isRagged:
+            state.widen(result)
         for whole, part in zip(arraysIn(state.arrays), arraysIn(result), strict=True):
+            if state.isRagged:
+                whole = whole[:, *map(slice, part.shape[1:])]
             if part.shape != (expected := (size, *whole.shape[1:])):
                 raise HandlerError(f"{self}: expected an output of shape {expected} for this batch, got {part.shape}")
             whole[state.filled : state.filled + size] = part
@@ -67,8 +87,9 @@ class Calculator(Handler):
         return outputs.arrays
 
     def _begin(self, data: Any, allocate: Callable[[Shape, np.dtype], Any]) -> tuple[Any, Outputs]:
+        data = asDataset(data)
         data, count = (
             (data, 0) if streams.isStream(data) else samples.asSamples(self, self._inTrainedOrder("data", data))
         )
         self._setMode(train=False)
-        return data, Outputs(count, allocate)
+        return data, Outputs(count, allocate, isRagged=samples.isRagged(data))

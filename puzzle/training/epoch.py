@@ -18,6 +18,7 @@ from puzzle.training.divergence import causeOf
 from puzzle.training.generators import Generators, States
 from puzzle.training.handler import Handler
 from puzzle.training.history import ofValidation
+from puzzle.training.indexed import asDataset
 from puzzle.training.measures import Means, Metric, totalOf
 
 if TYPE_CHECKING:
@@ -94,15 +95,16 @@ class Assessor(Handler):
         super().__init__(trainer.module, fuse=trainer._mayFuse())
         self.batchsize, self.prefetch, self._comm = trainer.batchsize, trainer.prefetch, trainer.comm
         self._cost, self._metrics, self._stopsOnNaN = trainer.cost, metrics, stopsOnNaN
+        given = asDataset(given)
         areBatches = isinstance(given, list) and all(isinstance(item, list | tuple) for item in given)
         if areBatches and len(given) == 2:  # Two lists may also be the inputs and the labels.
             areBatches = all(len(item) == 2 for item in given)
         if isinstance(given, list | tuple) and len(given) == 2 and not areBatches:
-            self.data = self._pairOf(self, *given)
+            self.data = self._pairOf(self, asDataset(given[0]), given[1])
         elif areBatches or samples.isLazy(given) or streams.isStream(given):
             self.data = streams.labelled(self, given, None, self._pairOf)
         else:
-            wanted = "(data, labels), an ImageFolder or an iterable of batches"
+            wanted = "a share such as 0.2, (data, labels), a data set or an iterable of batches"
             raise HandlerError(f"{self}: expected {wanted}, got {type(given).__name__}")
 
     def __str__(self) -> str:
@@ -110,13 +112,13 @@ class Assessor(Handler):
 
     def check(self) -> None:
         """Try a few samples and all labels now, so that a fault does not wait until an epoch has been spent."""
-        if isinstance(self.data, list):
+        if not isinstance(self.data, streams.Batches):
             data, target = samples.load(self.data, 0, self.batchsize)
             self._setMode(train=False)
             shapes = shapesOf(pred := self._predict(mapArrays(lambda array: array.copy(), data)))
             self.module.reset()
             self._cost.validate(pred, target)
-            self._cost._checkAllTargets(shapes, self.data[1])
+            self._cost._checkAllTargets(shapes, self.data[1] if isinstance(self.data, list) else target)
 
     def measure(self) -> dict[str, float]:
         self._setMode(train=False)

@@ -14,7 +14,8 @@ from puzzle.core.nesting import arraysIn
 from puzzle.core.notices import warn
 from puzzle.cost import Cost
 from puzzle.errors import CheckpointError
-from puzzle.training import samples
+from puzzle.training import samples, streams
+from puzzle.training.indexed import Samples
 
 if TYPE_CHECKING:
     from puzzle.training.trainer import Trainer
@@ -40,7 +41,7 @@ class Fingerprint:
             "columns": columns,
             "monitor": monitor,
         }
-        count = next(arraysIn(data)).shape[0] if isinstance(data, list) else None
+        count = None if isinstance(data, streams.Batches) else next(arraysIn(data)).shape[0]
         self.batching: dict[str, Any] = {"samples": count, "batchsize": int(trainer.batchsize), "random": random}
         self.batching[LABELS] = checksumOfLabels(data)
         self.circumstances = {
@@ -85,12 +86,15 @@ def _checksumsOfCost(cost: Cost) -> str:
 
 def _checksumOfData(pair: Any) -> int | None:
     """Of all the arrays' values, wherever and in whichever type they are held. Batches from an iterable have none."""
-    if not isinstance(pair, list):
+    if not isinstance(pair, list | Samples):
         return None
     checksum = 0
     for array in arraysIn(pair):
         checksum = zlib.crc32(repr(tuple(array.shape)).encode(), checksum)
-        if samples.isLazy(array):  # The folder may have moved.
+        if isinstance(array, Samples):
+            checksum = zlib.crc32(repr(array._digest()).encode(), checksum)
+            continue
+        if samples.isFolder(array):  # The folder may have moved.
             pictures = [(file.name, file.stat().st_size if file.exists() else 0) for file in array.files]
             checksum = zlib.crc32(repr((array.mean, array.std, pictures)).encode(), checksum)
             continue

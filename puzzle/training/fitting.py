@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +24,7 @@ from puzzle.training.epoch import Assessor, EpochMonitor, Position
 from puzzle.training.fingerprints import Fingerprint
 from puzzle.training.generators import Generators
 from puzzle.training.history import BOOKKEEPING, History, ofValidation, openLog
+from puzzle.training.holdout import heldOut
 from puzzle.training.interrupts import Interrupts
 from puzzle.training.measures import Means, metricsFrom
 from puzzle.training.run_file import OWNER, Progress, RunFile
@@ -47,7 +49,11 @@ class Fitting:
 
     def measureBy(self, metrics: Any, validation: Any, stopOnNaN: bool) -> None:
         self._metrics, self._stopOnNaN = metricsFrom(OWNER, self._trainer.cost, metrics), stopOnNaN
-        if samples.isLazy(data := self._given[0]) and samples.isLazy(validation):
+        if isinstance(validation, numbers.Real):
+            self._data, held = heldOut(OWNER, self._data, float(validation))
+            self._given = tuple(self._data) if isinstance(self._data, list) else (self._data, None)
+            validation = tuple(held) if isinstance(held, list) else held
+        if samples.isFolder(data := self._given[0]) and samples.isFolder(validation):
             _compareFolders(data, validation)
         self._assessor = None if validation is None else Assessor(self._trainer, self._metrics, validation, stopOnNaN)
         self._validation = None if self._assessor is None else self._assessor.data

@@ -39,8 +39,8 @@ class Handler(Configurable):
     neighbouring layers run as one and arrays are freed in mid-step; without it every module keeps its own.
 
     Data is an array, a memory map, an HDF5 dataset, a pandas frame or an `ImageFolder`; a list of those, for a net
-    with several inputs; or an iterable of ready batches. Unless `prefetch` is set to False, another thread reads
-    ahead whatever is not in memory.
+    with several inputs; an object with `__len__` and `__getitem__`, as `Samples` describes; or an iterable of ready
+    batches. Unless `prefetch` is set to False, another thread reads ahead from files and iterables.
     """
 
     prefetch = True
@@ -159,7 +159,7 @@ class Handler(Configurable):
         if isinstance(data, PLAIN) and isinstance(target, PLAIN):
             return samples.asPair(owner, data, target)
         suitability.tellOfRowOrder(self, [*arraysIn(data), *arraysIn(target)])
-        if samples.isLazy(data) and target is data.labels:
+        if samples.isFolder(data) and target is data.labels:
             self._learnColumns(self.module._knownColumns().withClasses(self.module, data.classes))
         return samples.asPair(owner, self._inTrainedOrder("data", data), self._inTrainedOrder("labels", target))
 
@@ -177,12 +177,14 @@ class Handler(Configurable):
 
     def _handleRows(self, data: Any, rows: np.ndarray, state: Any) -> None:
         runs, isSlow = self._runs(len(rows)), _isSlow(data)
-        source = samples.readersOf(data, self.module.train) if isSlow else data
+        source = samples.readersOf(data, self.module.train)
         batches = (self._partOfRows(source, rows[first:end]) for first, end in runs[self._firstBatch :])
         self._handleBatches(self._ahead(batches) if isSlow else batches, len(runs), state)
 
     def _partOfRows(self, data: Any, rows: np.ndarray) -> tuple[Any, Part | None]:
         part = self._partOf(len(rows))
+        if part is not None and samples.isRagged(data):  # Every rank pads as one process would.
+            return self._partOfBatch(samples.gather(data, rows))
         return samples.gather(data, rows if part is None else rows[part.span]), part
 
     def _partOfBatch(self, batch: Any) -> tuple[Any, Part | None]:

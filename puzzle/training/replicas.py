@@ -16,6 +16,7 @@ from puzzle.optimizers.ranks import Communicator
 from puzzle.optimizers.states import moveTogether, renewViews
 from puzzle.training.fingerprints import SEED_FIRST, checksumOfLabels
 from puzzle.training.generators import Generators
+from puzzle.training.indexed import Samples
 from puzzle.training.measures import Means
 
 
@@ -30,7 +31,7 @@ def partOf(total: int, comm: Communicator, fewest: int) -> Part:
 
 def align(owner: object, comm: Communicator, net: Module, data: Any, facts: dict[str, Any]) -> None:
     """Check that the ranks agree on the data and the `facts`, and give all of them rank 0's net and generators."""
-    arrays = list(arraysIn(data)) if isinstance(data, list) else []
+    arrays = list(arraysIn(data)) if isinstance(data, list | Samples) else []
     comm._expectAlike(owner, {"shapes of data": [tuple(array.shape) for array in arrays], **facts})
     if len(set(comm._allGather("a comparison of labels", checksumOfLabels(data)))) > 1 and not comm.rank:
         warn(owner, f"the ranks hold different labels; give each rank all of the data, and {SEED_FIRST}")

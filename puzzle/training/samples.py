@@ -12,6 +12,7 @@ from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.core.row_labels import isPandas
 from puzzle.errors import HandlerError
 from puzzle.kernels.vector import takeRows
+from puzzle.training.indexed import Samples
 
 MOST_DESCRIBED = 8
 
@@ -44,6 +45,8 @@ def _staysWhereItIs(array: Any) -> bool:
     """PyTorch's tensors have types of their own, and are best taken as the NumPy arrays that they can become."""
     if isinstance(array, np.ndarray):
         return isinstance(array, np.memmap)
+    if isinstance(array, Samples):
+        return True
     if isPandas(array) or not (hasattr(array, "shape") and hasattr(array, "dtype")):
         return False
     return isinstance(array.dtype, np.dtype) or not hasattr(array, "__array__")
@@ -91,20 +94,29 @@ def isLazy(array: Any) -> bool:
     return hasattr(array, "_reader")
 
 
+def isFolder(array: Any) -> bool:
+    return isLazy(array) and not isinstance(array, Samples)
+
+
+def isRagged(data: Any) -> bool:
+    """Whether the shapes in a batch depend on which samples it has."""
+    return any(getattr(array, "_isRagged", False) for array in arraysIn(data))
+
+
 def isOnDisk(array: Any) -> bool:
     """Whether it is best read in runs of neighbouring samples."""
     return not (isInMemory(array) or isLazy(array) or isinstance(array, Reader))
 
 
 def isSlow(array: Any) -> bool:
-    return isinstance(array, np.memmap) or isLazy(array)
+    return isinstance(array, np.memmap) or (isLazy(array) and getattr(array, "_readsAhead", True))
 
 
 class Reader:
     """One pass over lazy data, in which each sample is augmented alike whenever it is read."""
 
     def __init__(self, source: Any, training: bool) -> None:
-        self.shape, self._read = source.shape, source._reader(training)
+        self.shape, self._read, self._isRagged = source.shape, source._reader(training), isRagged(source)
 
     def __getitem__(self, rows: np.ndarray) -> Any:
         return self._read(rows)
@@ -121,7 +133,13 @@ def loaded(data: Any) -> Any:
 
 def load(data: Any, first: int, end: int) -> Any:
     """A run of samples, in memory."""
-    return mapArrays(lambda array: array[first:end] if isInMemory(array) else np.asarray(array[first:end]), data)
+
+    def run(array: Any) -> Any:
+        if isinstance(array, Samples):
+            return array._reader(training=False)(np.arange(len(array))[first:end])
+        return array[first:end] if isInMemory(array) else np.asarray(array[first:end])
+
+    return mapArrays(run, data)
 
 
 def gather(data: Any, rows: np.ndarray) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.errors import HandlerError
 from puzzle.training import samples
+from puzzle.training.indexed import Samples, asDataset
 
 T = TypeVar("T")
 
@@ -61,6 +62,9 @@ class Batches:
             if not self._paired:
                 batch = self._convert(owner, batch)
             elif isinstance(batch, list | tuple) and len(batch) == 2:
+                if getattr(batch[1], "ndim", None) == 0 or isinstance(batch[1], int | float):
+                    cure = "if these are samples, give them as puzzle.datasets.Samples(source)"
+                    raise HandlerError(f"{owner}: expected labels for a batch, got one number; {cure}")
                 batch = self._convert(owner, *batch)
             else:
                 got = f"{len(batch)} items" if isinstance(batch, list | tuple) else type(batch).__name__
@@ -79,7 +83,9 @@ def isStream(data: Any) -> bool:
 
 
 def labelled(owner: object, data: Any, target: Any, convert: Callable[..., Any]) -> Any:
-    """[data, target], or `Batches`. Without a target, the data must bring its own."""
+    """[data, target], `Samples` or `Batches`. Without a target, the data must bring its own."""
+    if isinstance(data := asDataset(data), Samples) and target is None:
+        return samples.asSamples(owner, data._labelled())[0]
     if target is None and samples.isLazy(data):
         target = data.labels
     if target is not None:

@@ -10,7 +10,7 @@ from puzzle.core.row_labels import areInOtherOrder, isPandas, warnOfOtherOrder
 from puzzle.modules import Module
 from puzzle.modules.arrange import Permutation, Reshape
 from puzzle.modules.tracing import partsIn
-from puzzle.training.samples import isLazy
+from puzzle.training.samples import isFolder
 
 
 def tellOfSampleAxes(net: Module, samples: int) -> None:
@@ -30,7 +30,7 @@ def tellOfSampleAxes(net: Module, samples: int) -> None:
 
 def tellOfNormalisation(net: Module, data: Any) -> None:
     """Of an image folder that scales its pixels otherwise than a pretrained net expects."""
-    for folder in filter(isLazy, arraysIn(data)):
+    for folder in filter(isFolder, arraysIn(data)):
         for _, module in net._walk():
             if module._children() is not None and module.hasAttr("mean") and module.hasAttr("std"):
                 wanted = [np.ravel(module.getAttr(name)) for name in ("mean", "std")]  # type: ignore[attr-defined]

@@ -97,8 +97,8 @@ class Trainer(Handler):
     def train(self, data: Any, target: Any = None, random: bool = True) -> None:
         """Train for one epoch, with the samples shuffled if `random`.
 
-        Without `target`, the data is an `ImageFolder`, or an iterable of (data, target) batches, which are taken as
-        they come and checked one by one.
+        Without `target`, the data is an `ImageFolder`, a data set of (data, target) items, or an iterable of such
+        batches, which are taken as they come. The last two are checked batch by batch.
         """
         with self._comm._together():
             self.handle(pair := self._begin(data, target), random=random)
@@ -128,7 +128,8 @@ class Trainer(Handler):
     ) -> History:
         """Call `train` for some epochs, measure each, and return the `History`. The net is left in eval mode.
 
-        - `validation`: (data, labels), an `ImageFolder`, or an iterable of batches; it is measured after each epoch.
+        - `validation`: (data, labels), a data set, or an iterable of batches; it is measured after each epoch. A share
+          such as 0.2 is held out of the data: drawn from all over it, and the same in every run.
         - `metrics`: "accuracy", and functions of a batch's (predictions, labels) as NumPy arrays that return a mean.
           By default a classifier gets "accuracy".
         - `schedule`: a function from the steps of this call to a factor on the rate; or "cosine", which warms up over

@@ -25,7 +25,7 @@ class Validator(Handler):
         self.error: Any = None
 
     def validate(self, data: Any, target: Any = None) -> Any:
-        """Without `target`, the data is an `ImageFolder` or an iterable of (data, target) batches."""
+        """Without `target`, the data is a data set with labels, or an iterable of (data, target) batches."""
         pair, results = self._begin(data, target)
         self.handle(pair, results, random=False)
         return self._finish(results)
