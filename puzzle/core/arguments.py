@@ -60,6 +60,15 @@ def perAxis(owner: object, name: str, value: Any, rank: int, least: int = 1) -> 
     return (least,) * (rank == 1) + several(owner, name, value, rank, least)
 
 
+def padding(owner: object, value: Any, rank: int) -> tuple[int, ...] | str:
+    """A window's margins, as `perAxis` gives them; or "same", for which they depend on the input."""
+    if not isinstance(value, str):
+        return perAxis(owner, "pad", value, rank, least=0)
+    if value not in ("same", "valid"):
+        raise ModuleError(f"{owner}: pad must be 'same', 'valid' or integers of at least 0, got {value!r}")
+    return value if value == "same" else padding(owner, 0, rank)
+
+
 def oneOf(owner: object, name: str, value: Any, kind: type[E], error: type[PuzzleError] = ModuleError) -> E:
     try:
         return kind(value)

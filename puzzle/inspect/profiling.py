@@ -216,8 +216,8 @@ def _algorithmOf(layer: Module, op: Op | None, backward: bool) -> str:
         return "portable"
     if currentDevice() is not CPU:
         return "cuDNN"
-    isPlain, conv = isinstance(layer, ConvND), layer._convolution()
-    shape = conv.imagesShape(layer._inShapes if isPlain else layer.dataShapeFrom(layer._inShapes))
-    problem = shape, len(layer.W), (op.fused if isinstance(op, Conv) else conv).planar
+    isPlain = isinstance(layer, ConvND)
+    shape, conv = layer._problem(layer._inShapes if isPlain else layer.dataShapeFrom(layer._inShapes))
+    problem = conv.imagesShape(shape), len(layer.W), (op.fused if isinstance(op, Conv) else conv).planar
     passes = [(layer.fwdAlgo, not isPlain), (layer.bwdFilterAlgo, True)][: 1 + backward]
     return ", ".join(dict.fromkeys(str(backendOf(CPU).algorithmName(*problem, *x)) for x in passes))

@@ -93,7 +93,7 @@ ConvolutionND = Convolution  # Its name in older pickles.
 
 
 @functools.lru_cache(maxsize=1024)
-def convolutionOf(rank: int, size: Shape, stride: Shape, pad: Shape, dilation: Shape, groups: int) -> Convolution:
+def convolutionOf(rank: int, size: Shape, stride: Shape, pad: Shape | str, dilation: Shape, groups: int) -> Convolution:
     return Convolution(windowOver(rank, size, stride, pad, dilation), groups)
 
 
@@ -211,6 +211,8 @@ def _check(operation: str, x: GPUArray, w: GPUArray, conv: Convolution, algo: Co
     if min(groups, inMaps, outMaps) < 1 or inMaps % groups or outMaps % groups:
         raise ArrayError(f"{operation}: {inMaps} input and {outMaps} output maps do not divide into {groups} groups")
     expect(operation, "w", w, (outMaps, inMaps // groups, *window.size), dtype)
+    if window.same or window.ceil:
+        raise ArrayError(f"{operation}: the padding must be alike at both ends, got {window}")
     if algo is not None and algo not in conv.algorithms:
         raise ArrayError(f"{operation}: the algorithm must be one of {', '.join(conv.algorithms)} here, got {algo}")
     if x.ndim == 5 and (conv.relu or conv.pool):
@@ -268,7 +270,7 @@ def convolveImagesBackward(call: ConvBackward) -> GPUArray | None:
             padded = window.padded(np.zeros_like(readable(x)[images]))
             for index, tap in enumerate(window.taps(padded)):
                 tap += columns[:, :, index]
-            writable(dx)[images] = window.unpadded(padded)
+            writable(dx)[images] = window.unpadded(padded, x.shape[2:])
 
     if dw is not None:
         blendInto(dw, filterSums, scale, momentum)

@@ -18,7 +18,7 @@ from puzzle.kernels.window import Window
 
 MASK_TYPE = np.dtype(np.int32)
 
-Mode = Literal["max", "mean", "meanWithPad"]  # In the last, the zeros of the padding count.
+Mode = Literal["max", "mean", "meanWithPad"]  # In the last, the zeros of the padding count, but no overhang does.
 Mask = GPUArray | None  # For each maximum, h * W + w of its first occurrence. NaN beats any number.
 
 
@@ -94,7 +94,15 @@ def poolImagesBackward(dy: GPUArray, mask: Mask, window: Window, inShape: Shape,
     else:
         for tap, place in zip(window.taps(padded), _places(gradient, inShape, window), strict=True):
             tap += np.where(readable(mask) == place, gradient, 0)
-    return upload(window.unpadded(padded), dy.dtype)
+    return upload(window.unpadded(padded, inShape[2:]), dy.dtype)
+
+
+def nativeGeometry(inShape: Shape, outShape: Shape, window: Window) -> Shape:
+    """As pool.c and pool.cu take it. It ends with where the padding does, beyond which no cell counts in a mean."""
+    sizes = inShape[2:]
+    before, after = zip(*window.margins(sizes), strict=True)
+    ends = (size + margin for size, margin in zip(sizes, window.pad if window.ceil else after, strict=True))
+    return *sizes, *outShape[2:], *window.size, *window.stride, *before, *ends
 
 
 def _places(like: np.ndarray, inShape: Shape, window: Window) -> list[np.ndarray]:
@@ -105,4 +113,6 @@ def _places(like: np.ndarray, inShape: Shape, window: Window) -> list[np.ndarray
 
 def _divisors(like: np.ndarray, inShape: Shape, window: Window, mode: Mode) -> np.ndarray:
     counted = window.padded(np.ones_like(like, shape=inShape[2:]), mode == "meanWithPad")
+    if window.ceil:
+        counted[inShape[2] + 2 * window.pad[0] :] = counted[:, inShape[3] + 2 * window.pad[1] :] = 0
     return np.asarray(sum(window.taps(counted)), like=like)

@@ -1,59 +1,106 @@
-"""Reading images and volumes at other positions: enlarging, and affine warps."""
+"""Reading maps on another grid: resampling each axis by a table, and affine warps."""
 
-import itertools
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from puzzle.core.array import Shape
+from puzzle.core.array import GPUArray, Shape, readable, upload, writable
+from puzzle.errors import ArrayError
+from puzzle.kernels.checks import floatType
+from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.indexing import sumRuns
+from puzzle.kernels.layout import emptyChannelsLast
 from puzzle.kernels.portable import portable
-from puzzle.kernels.sums import product, summed, sumType
+from puzzle.kernels.sums import LONGEST_RUN, product, summed, sumType
 
 
-@portable
-def upsampleNearest(x: np.ndarray, scale: int) -> np.ndarray:
-    for axis in reversed(range(2, x.ndim)):
-        x = x.repeat(scale, axis)
-    return x
+class Taps:
+    """A sparse matrix of `shape` (out, in), by rows: output `targets[k]` gets `weights[k]` times input `sources[k]`."""
+
+    def __init__(self, shape: Shape, targets: np.ndarray, sources: np.ndarray, weights: np.ndarray) -> None:
+        order = np.argsort(targets, kind="stable")
+        order = order[weights[order] != 0]  # Zero times an infinity would be NaN.
+        self.shape, self.targets, self.sources, self.weights = shape, targets[order], sources[order], weights[order]
+        self.starts = np.searchsorted(self.targets, np.arange(shape[0] + 1))  # Each output's first tap, and the end.
+        self.most = int(np.diff(self.starts).max(initial=0))
+        self.singleWeights = self.weights.astype(np.float32)
+        self._uploaded: dict[object, list[GPUArray]] = {}  # Kept here, as a CUDA graph may point to them.
+
+    @functools.cached_property
+    def adjoint(self) -> "Taps":
+        return Taps(self.shape[::-1], self.sources, self.targets, self.weights)
+
+    def appliedTo(self, x: np.ndarray, axis: int, device: object) -> np.ndarray:
+        """For the arrays of that device. The result is C-contiguous."""
+        if device not in self._uploaded:
+            filled = np.unique(self.targets)
+            tables = self.sources, self.weights, self.starts[filled], filled
+            self._uploaded[device] = [upload(table, table.dtype) for table in tables]
+        sources, weights, starts, filled = map(readable, self._uploaded[device])
+        terms = x.take(sources, axis)
+        terms *= weights.astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
+        sums = terms if self.most == 1 else sumRuns(terms, starts, axis)
+        if len(filled) == self.shape[0]:
+            return sums
+        result = np.zeros_like(x, order="C", shape=(*x.shape[:axis], self.shape[0], *x.shape[axis + 1 :]))
+        result.swapaxes(0, axis)[filled] = sums.swapaxes(0, axis)
+        return result
 
 
-@portable
-def upsampleNearestBackward(dy: np.ndarray, scale: int) -> np.ndarray:
-    offsets = itertools.product(range(scale), repeat=dy.ndim - 2)
-    first, *others = (dy[:, :, *(slice(start, None, scale) for start in starts)] for starts in offsets)
-    dx = first.astype(sumType(dy.dtype, scale ** (dy.ndim - 2)), order="K")
-    for part in others:
-        dx += part
-    return dx.astype(dy.dtype, copy=False)
+@functools.lru_cache(maxsize=256)
+def tapsOf(mode: str, coordinates: str, size: int, outSize: int, scale: float | None = None) -> Taps:
+    """The `mode` is "nearest", "linear" or "mean". A `scale` spaces the outputs in place of outSize / size."""
+    targets, shape = np.arange(outSize), (outSize, size)
+    if mode == "nearest":
+        return Taps(shape, targets, _nearest(coordinates, size, outSize, scale), np.ones(outSize))
+    if mode == "mean":
+        firsts = targets * size // outSize
+        counts = -(-(targets + 1) * size // outSize) - firsts
+        sources = np.arange(counts.sum()) + (firsts + counts - counts.cumsum()).repeat(counts)
+        return Taps(shape, targets.repeat(counts), sources, 1 / counts.repeat(counts))
+
+    if coordinates == "alignCorners":
+        places = targets * (size - 1) / max(outSize - 1, 1)
+    else:
+        shift = 0.5 * (coordinates == "halfPixel")
+        places = ((targets + shift) / scale if scale else (targets + shift) * size / outSize) - shift
+    below, share = np.divmod(places.clip(0, size - 1), 1)
+    sources = np.concatenate([below, below + 1]).astype(np.int64)  # One beyond the end has no weight, and is dropped.
+    return Taps(shape, np.tile(targets, 2), sources, np.concatenate([1 - share, share]))
 
 
-@portable
-def upsampleLinear(x: np.ndarray, scale: int) -> np.ndarray:
-    """Linear along each axis in turn, with the corners aligned."""
-    for axis in reversed(range(2, x.ndim)):
-        below, share = _sources(x, axis, x.shape[axis], scale)
-        above = np.minimum(below + 1, x.shape[axis] - 1)
-        x = x.take(below, axis) * (1 - share) + x.take(above, axis) * share
-    return x
+def _nearest(coordinates: str, size: int, outSize: int, scale: float | None) -> np.ndarray:
+    """Many outputs lie just between two inputs. Rounding as PyTorch does, in float32, gives them its choice."""
+    targets = np.arange(outSize)
+    if coordinates == "alignCorners":
+        span = max(outSize - 1, 1)
+        return (targets * (size - 1) + span // 2) // span
+    if scale and scale % 1 == 0:
+        return targets // int(scale)
+    step = np.float32(1 / scale) if scale else np.float32(size) / np.float32(outSize)
+    places = (targets.astype(np.float32) + 0.5 * (coordinates == "halfPixel")) * step
+    return np.minimum(places.astype(np.int64), size - 1)
 
 
-@portable
-def upsampleLinearBackward(dy: np.ndarray, scale: int) -> np.ndarray:
-    for axis in range(2, dy.ndim):
-        size = dy.shape[axis] // scale
-        below, share = _sources(dy, axis, size, scale)
-        starts = np.searchsorted(below, np.arange(size, like=below))  # Every source is below some output.
-        dy, passedOn = (sumRuns(dy * weight, starts, axis) for weight in (1 - share, share))
-        dy.swapaxes(0, axis)[1:] += passedOn.swapaxes(0, axis)[:-1]
-    return dy
+def resample(x: GPUArray, axes: Sequence[Taps]) -> GPUArray:
+    """Multiply each axis of the maps of (N, C, ...) by its matrix. The result is channels-last."""
+    floatType("resample", x)
+    if x.shape[2:] != (sizes := tuple(taps.shape[1] for taps in axes)) or not 1 <= len(axes) <= 3:
+        raise ArrayError(f"resample: expected maps of {sizes}, over one to three axes, got shape {x.shape}")
+    return resampleMaps(x, axes, (*x.shape[:2], *(taps.shape[0] for taps in axes)))
 
 
-def _sources(like: np.ndarray, axis: int, size: int, scale: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each output along an axis, the source at or below it, and the share of the next one."""
-    span = max(size * scale - 1, 1)
-    below, remainder = np.divmod(np.arange(size * scale, like=like) * (size - 1), span)
-    return below, (remainder / span).astype(like.dtype).reshape(-1, *[1] * (like.ndim - axis - 1))
+@Tunable
+def resampleMaps(x: GPUArray, axes: Sequence[Taps], outShape: Shape) -> GPUArray:
+    result = emptyChannelsLast(outShape, x.dtype)
+    if result.size:
+        isLong = max(taps.most for taps in axes) > LONGEST_RUN
+        values = np.moveaxis(readable(x), 1, -1).astype(np.float64 if isLong else x.dtype, copy=False)
+        for axis, taps in enumerate(axes, 1):
+            values = taps.appliedTo(values, axis, x.device)
+        writable(result)[...] = np.moveaxis(values, -1, 1)
+    return result
 
 
 @portable

@@ -30,6 +30,9 @@ from puzzle.modules.noise import Dropout, Dropout2D, InjectMode, NoiseInjector, 
 from puzzle.modules.norm import LCN, CrossMapLRN, GroupNorm, InstanceNorm2D, LayerNorm, MapLRN, SubtractMean
 from puzzle.modules.pointwise import Cast, DataType, MulAddConst, Penalty, PenaltyMode
 from puzzle.modules.pool import (
+    AdaptiveAvgPool1D,
+    AdaptiveAvgPool2D,
+    AdaptiveAvgPool3D,
     AvgPool1D,
     AvgPool2D,
     AvgPool3D,
@@ -40,7 +43,16 @@ from puzzle.modules.pool import (
     MaxPool3D,
     MaxUnpool2D,
 )
-from puzzle.modules.resample import SpatialTf, Upsample2D, Upsample3D, UpsampleMode
+from puzzle.modules.resample import (
+    Coordinates,
+    PixelShuffle,
+    PixelUnshuffle,
+    Resize,
+    SpatialTf,
+    Upsample2D,
+    Upsample3D,
+    UpsampleMode,
+)
 from puzzle.modules.rnn import RNN, DirectionMode, RNNMode, WeightModifier, acquireRnnParams
 from puzzle.modules.routing import Identity, Replicate, Select, ToList
 from puzzle.modules.standardize import Standardize
@@ -50,6 +62,9 @@ __all__ = [
     "RNN",
     "Activation",
     "ActivationType",
+    "AdaptiveAvgPool1D",
+    "AdaptiveAvgPool2D",
+    "AdaptiveAvgPool3D",
     "Add",
     "AvgPool1D",
     "AvgPool2D",
@@ -63,6 +78,7 @@ __all__ = [
     "Conv1D",
     "Conv2D",
     "Conv3D",
+    "Coordinates",
     "CrossMapLRN",
     "DataType",
     "Deconv1D",
@@ -107,9 +123,12 @@ __all__ = [
     "PadMode",
     "Penalty",
     "PenaltyMode",
+    "PixelShuffle",
+    "PixelUnshuffle",
     "RNNMode",
     "Replicate",
     "Reshape",
+    "Resize",
     "Select",
     "SiLU",
     "Slice",

@@ -7,15 +7,17 @@ from typing import ClassVar
 
 import numpy as np
 
-from puzzle.core.arguments import perAxis, wholeNumber
+from puzzle.core.arguments import padding, perAxis, wholeNumber
 from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.conv import ConvAlgo, Convolution, convolutionOf, tuneConvolution
+from puzzle.kernels.rearrange import paddedShape
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
-from puzzle.ops.conv import Conv, Deconv
+from puzzle.ops.arrange import Pad, TakePart
+from puzzle.ops.conv import Conv, Deconv, evenlyPadded
 from puzzle.ops.op import Op
 from puzzle.plan.trace import Array
 
@@ -39,7 +41,7 @@ class FilterBank(WeightedModule):
         outmaps: int,
         size: Extent,
         stride: Extent = 1,
-        pad: Extent = 0,
+        pad: Extent | str = 0,
         dilation: Extent = 1,
         wscale: float = 1.0,
         useBias: bool = True,
@@ -50,7 +52,7 @@ class FilterBank(WeightedModule):
     ) -> None:
         super().__init__(name, useBias)
         self.stride = perAxis(self, "stride", stride, self._rank)
-        self.pad = perAxis(self, "pad", pad, self._rank, least=0)
+        self.pad = padding(self, pad, self._rank)
         self.dilation = perAxis(self, "dilation", dilation, self._rank)
         self.groups = wholeNumber(self, "groups", groups)
         self.fwdAlgo: ConvAlgo | None = None
@@ -79,11 +81,16 @@ class FilterBank(WeightedModule):
     def _convolution(self) -> Convolution:
         return convolutionOf(self._rank, self._filters()[2:], self.stride, self.pad, self.dilation, self.groups)
 
+    def _problem(self, shape: Shape) -> tuple[Shape, Convolution]:
+        """What the kernels get for the convolution of an input of `shape`."""
+        margins, conv = evenlyPadded(self._convolution(), tuple(shape[2:]))
+        return paddedShape(shape, margins), conv
+
     def _fastest(self, shape: Shape, memlimit: int | None) -> tuple[ConvAlgo | None, ConvAlgo | None]:
         """The best algorithms, forward and backward, for the convolution of an input of `shape`."""
-        op = fusedOps.get({}).get(id(self))
-        conv = op.fused if isinstance(op, Conv) and op.pool else self._convolution()  # A ReLU alone changes no choice.
-        problem = tuple(shape), self._filters(), conv, np.dtype(self.calctype)
+        op, (shape, conv) = fusedOps.get({}).get(id(self)), self._problem(shape)
+        conv = op.fused if isinstance(op, Conv) and op.pool else conv  # A ReLU alone changes no choice.
+        problem = shape, self._filters(), conv, np.dtype(self.calctype)
         return tuneConvolution(*problem, memlimit, caches=not self.train)
 
 
@@ -93,6 +100,8 @@ class ConvND(FilterBank):
     Along each axis the output's size is (in + 2 pad - dilation (size - 1) - 1) // stride + 1. Each of
     those is an integer, or one for each axis. b is (1, outmaps, 1, ...) and starts at zero.
 
+    `pad="valid"` is 0. `pad="same"` adds as many zeros as give ceil(in / stride) outputs, and an odd one at the end.
+
     `fwdAlgo`, `bwdDataAlgo` and `bwdFilterAlgo` are a `ConvAlgo`, or None to let a fixed rule choose.
     They are for the CPU; on a GPU, cuDNN chooses.
     """
@@ -100,6 +109,9 @@ class ConvND(FilterBank):
     def forward(self, x: Array) -> Array:
         w, algorithms = self.W, (self.fwdAlgo, self.bwdDataAlgo, self.bwdFilterAlgo)
         geometry = convolutionOf(self._rank, w.shape[2:], self.stride, self.pad, self.dilation, self.groups)
+        if geometry.window.same and not x.trace.servesAnySize:
+            margins, geometry = evenlyPadded(geometry, x.shape[2:])
+            x = Pad(margins)(x) if any(after for _, after in margins) else x
         isDepthwise = self.groups > 1 and w.shape[1] == 1
         return Conv(geometry, isDepthwise, algorithms)(x, w, self.b, None if self.train else self._cache)
 
@@ -144,6 +156,8 @@ class DeconvND(FilterBank):
     Along each axis the output's size is (in - 1) stride + dilation (size - 1) + 1 - 2 pad + postpad.
     `postpad` extends the far end, and is less than the larger of stride and dilation. b is
     (1, outmaps, 1, ...) and starts at zero.
+
+    `pad="valid"` is 0. `pad="same"` transposes that convolution, and the output's size is in stride + postpad.
     """
 
     _isTransposed = True
@@ -154,9 +168,9 @@ class DeconvND(FilterBank):
         outmaps: int,
         size: Extent,
         stride: Extent = 1,
-        pad: Extent = 0,
+        pad: Extent | str = 0,
         dilation: Extent = 1,
-        postpad: Extent = 0,
+        postpad: Extent | str = 0,
         wscale: float = 1.0,
         useBias: bool = True,
         name: str | None = None,
@@ -170,15 +184,20 @@ class DeconvND(FilterBank):
             raise ConflictError(f"{self}: postpad must be less than stride or dilation, got {postpad!r}")
 
     def forward(self, x: Array) -> Array:
-        return self._op()(x, self.W, self.b)
+        y = self._op()(x, self.W, self.b)
+        if self.pad == "same" and min(ends := self._ends()) < 0:
+            y = TakePart((..., *((None, end if end < 0 else None, None) for end in ends)))(y)
+        return y
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         self._expectMaps(shape, self._rank, self._filters()[0])
-        return self._shapeAfter(self._op(), shape, self._filters())
+        whole = self._shapeAfter(self._op(), shape, self._filters())
+        return paddedShape(whole, [(0, min(end, 0)) for end in self._ends()])
 
     def gradShapeFrom(self, shape: Shape) -> Shape:
         with self._blamed():
-            sizes = self._convolution().window.outputSize(shape[2:])
+            whole = paddedShape(shape, [(0, -min(end, 0)) for end in self._ends()])
+            sizes = self._op().geometry.window.outputSize(whole[2:])
         inner = (size - extra for size, (_, extra) in zip(sizes, self._op().margins, strict=True))
         return (shape[0], self._filters()[0], *inner)
 
@@ -198,7 +217,17 @@ class DeconvND(FilterBank):
 
     def _op(self) -> Deconv:
         algorithms = self.fwdAlgo, self.bwdDataAlgo, self.bwdFilterAlgo
-        return Deconv(self._convolution(), tuple(self.postpad[-self._rank :]), algorithms)
+        conv = self._convolution()
+        _, conv = evenlyPadded(conv, conv.window.stride)
+        return Deconv(conv, tuple(max(end, 0) for end in self._ends()), algorithms)
+
+    def _ends(self) -> Shape:
+        """What each axis gains at its end beyond an even padding: the postpad, and for "same" as little as -1 more."""
+        window, ends = self._convolution().window, self.postpad[-self._rank :]
+        if not window.same:
+            return ends
+        even = window.plain(window.stride).inputSize((1,) * self._rank)
+        return tuple(end + stride - size for end, stride, size in zip(ends, window.stride, even, strict=True))
 
 
 class Deconv1D(DeconvND):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from puzzle.core.arguments import integer, perAxis, wholeNumber
+from puzzle.core.arguments import integer, padding, perAxis, wholeNumber
 from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ModuleError
 from puzzle.kernels.indexing import unpool, unpoolBackward
@@ -12,25 +12,40 @@ from puzzle.modules.construction import ConflictError
 from puzzle.modules.conv import Extent
 from puzzle.modules.layer import Layer, SingleOpLayer
 from puzzle.modules.module import Module
+from puzzle.modules.resample import Sizes, sizeOrNone, spread
 from puzzle.modules.transient import Transient
 from puzzle.ops.arrange import TopK
 from puzzle.ops.pool import AvgPool, MaxPool, MeanOfMaps, Pooling
+from puzzle.ops.resample import Resample
 from puzzle.plan.trace import Array
 
 
 class PoolND(Layer):
-    """Along each axis the output's size is (in + 2 pad - size) // stride + 1."""
+    """Along each axis the output's size is (in + 2 pad - size) // stride + 1.
+
+    With `ceil` that division rounds up: the last window may overhang, unless it would start in the padding.
+    `pad="valid"` is 0. `pad="same"` is as much as gives ceil(in / stride) outputs, with an odd cell at the end.
+    """
 
     gradUsesOutData = True
+    ceil = False
     _rank: ClassVar[int]
     _windowOptions = ("size", "stride", "pad")
 
-    def __init__(self, size: Extent = 2, stride: Extent = 2, pad: Extent = 0, name: str | None = None) -> None:
+    def __init__(
+        self,
+        size: Extent = 2,
+        stride: Extent = 2,
+        pad: Extent | str = 0,
+        name: str | None = None,
+        *,
+        ceil: bool = False,
+    ) -> None:
         super().__init__(name)
         self.size = perAxis(self, "size", size, self._rank)
         self.stride = perAxis(self, "stride", stride, self._rank)
-        self.pad = perAxis(self, "pad", pad, self._rank, least=0)
-        if any(margin >= extent for margin, extent in zip(self.pad, self.size, strict=True)):
+        self.pad, self.ceil = padding(self, pad, self._rank), ceil
+        if isinstance(self.pad, tuple) and any(x >= extent for x, extent in zip(self.pad, self.size, strict=True)):
             raise ConflictError(f"{self}: pad must be less than size, or a window is all padding; got {pad} and {size}")
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
@@ -41,7 +56,11 @@ class PoolND(Layer):
         return self._recalledInput(shape) or (*shape[:2], *self._window().inputSize(shape[2:]))
 
     def _window(self) -> Window:
-        return windowOver(self._rank, self.size, self.stride, self.pad)
+        return windowOver(self._rank, self.size, self.stride, self.pad, ceil=bool(self.ceil))
+
+    def _windowFor(self, x: Array) -> Window:
+        window = windowOver(self._rank, self.size, self.stride, self.pad, ceil=bool(self.ceil))
+        return window.simplified(x.shape[2:]) if (window.same or window.ceil) and not x.trace.servesAnySize else window
 
 
 class Pool1D(PoolND):
@@ -67,9 +86,16 @@ class MaxPoolND(PoolND):
     _parameterNames: ClassVar = {"withMask": "useMask"}
 
     def __init__(
-        self, size: Extent = 2, stride: Extent = 2, pad: Extent = 0, useMask: bool = False, name: str | None = None
+        self,
+        size: Extent = 2,
+        stride: Extent = 2,
+        pad: Extent | str = 0,
+        useMask: bool = False,
+        name: str | None = None,
+        *,
+        ceil: bool = False,
     ) -> None:
-        super().__init__(size, stride, pad, name)
+        super().__init__(size, stride, pad, name, ceil=ceil)
         self.withMask = useMask
 
     @property
@@ -77,20 +103,27 @@ class MaxPoolND(PoolND):
         return self.withMask
 
     def forward(self, x: Array) -> Array:
-        return MaxPool(self._window())(x)
+        return MaxPool(self._windowFor(x))(x)
 
 
 class AvgPoolND(PoolND):
-    """The mean of each window. With `includePad` the zeros of the padding count."""
+    """The mean of each window. With `includePad` the zeros of the padding count, but never what `ceil` overhangs."""
 
     def __init__(
-        self, size: Extent = 2, stride: Extent = 2, pad: Extent = 0, includePad: bool = True, name: str | None = None
+        self,
+        size: Extent = 2,
+        stride: Extent = 2,
+        pad: Extent | str = 0,
+        includePad: bool = True,
+        name: str | None = None,
+        *,
+        ceil: bool = False,
     ) -> None:
-        super().__init__(size, stride, pad, name)
+        super().__init__(size, stride, pad, name, ceil=ceil)
         self.includePad = includePad
 
     def forward(self, x: Array) -> Array:
-        return AvgPool(self._window(), bool(self.includePad))(x)
+        return AvgPool(self._windowFor(x), bool(self.includePad))(x)
 
 
 class MaxPool1D(MaxPoolND, Pool1D):
@@ -104,8 +137,16 @@ class MaxPool2D(MaxPoolND, Pool2D):
 class MaxPool3D(MaxPoolND, Pool3D):
     """Of (N, C, D, H, W), as `MaxPoolND` describes."""
 
-    def __init__(self, size: Extent = 2, stride: Extent = 2, pad: Extent = 0, name: str | None = None) -> None:
-        super().__init__(size, stride, pad, name=name)
+    def __init__(
+        self,
+        size: Extent = 2,
+        stride: Extent = 2,
+        pad: Extent | str = 0,
+        name: str | None = None,
+        *,
+        ceil: bool = False,
+    ) -> None:
+        super().__init__(size, stride, pad, name=name, ceil=ceil)
 
 
 class AvgPool1D(AvgPoolND, Pool1D):
@@ -133,6 +174,43 @@ class GlobalAvgPool(Layer):
     def dataShapeFrom(self, shape: Shape) -> Shape:
         self._expect(len(shape) > 2 and 0 not in shape[2:], "(N, C, ...) with at least one position", shape)
         return self._shapeAfter(MeanOfMaps(bool(self.keepdims)), shape)
+
+
+class AdaptiveAvgPoolND(SingleOpLayer):
+    """Means over windows that give maps of `size`, whatever the input's. None leaves an axis as it is.
+
+    Along each axis, output i is the mean of the inputs from floor(i in / size) up to ceil((i + 1) in / size).
+    """
+
+    _rank: ClassVar[int]
+
+    def __init__(self, size: Sizes, name: str | None = None) -> None:
+        super().__init__(name)
+        self.size = tuple(sizeOrNone(self, item) for item in spread(size, self._rank))
+        if len(self.size) != self._rank:
+            raise ModuleError(f"{self}: size must be an integer, or one for each of {self._rank} axes, got {size!r}")
+
+    def _op(self, shape: Shape) -> Resample:
+        self._expectMaps(shape, self._rank)
+        return Resample("mean", size=self.size)
+
+
+class AdaptiveAvgPool1D(AdaptiveAvgPoolND):
+    """Of (N, C, W), as `AdaptiveAvgPoolND` describes."""
+
+    _rank = 1
+
+
+class AdaptiveAvgPool2D(AdaptiveAvgPoolND):
+    """Of (N, C, H, W), as `AdaptiveAvgPoolND` describes."""
+
+    _rank = 2
+
+
+class AdaptiveAvgPool3D(AdaptiveAvgPoolND):
+    """Of (N, C, D, H, W), as `AdaptiveAvgPoolND` describes."""
+
+    _rank = 3
 
 
 class KMaxPool(SingleOpLayer):

@@ -1,4 +1,4 @@
-"""Rules for ops on (N, C, *spatial): convolutions, pooling, padding, resampling and the norms."""
+"""Rules for ops on (N, C, *spatial): convolutions, pooling, padding, warps and the norms."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.errors import ExportError
 from puzzle.kernels.conv import Convolution
 from puzzle.kernels.local_norm import Response
 from puzzle.kernels.rearrange import Margins
@@ -16,7 +17,7 @@ from puzzle.ops.conv import Conv, Deconv
 from puzzle.ops.norm import BatchNorm, ContrastNorm, Rescale, ResponseNorm, Standardize, SubtractMeans
 from puzzle.ops.op import Op
 from puzzle.ops.pool import AvgPool, MaxPool, MeanOfMaps
-from puzzle.ops.resample import Upsample, Warp
+from puzzle.ops.resample import Warp
 
 
 class Unpool(Op):
@@ -31,6 +32,23 @@ def deconv(graph: Builder, op: Deconv, x: Tensor, w: Tensor, b: Tensor | None) -
     return _filtered(graph, "ConvTranspose", op.geometry, _padded(graph, x, op.margins), w, b, output_padding=rest)
 
 
+def maxPool(graph: Builder, op: MaxPool, x: Tensor) -> Value:
+    padded, attributes = _windowed(graph, op.window, x, -np.inf)
+    return graph.op("MaxPool", padded, **attributes)
+
+
+def avgPool(graph: Builder, op: AvgPool, x: Tensor) -> Value:
+    window, (padded, attributes) = op.window, _windowed(graph, op.window, x)
+    if op.includePad and window.ceil:  # The padding counts and the overhang does not, so only that is left to the pool.
+        padded = _padded(graph, x, [(pad, pad) for pad in window.pad])
+        attributes["pads"] = [pads - pad for pads, pad in zip(attributes["pads"], window.pad * 2, strict=True)]
+    means = graph.op("AveragePool", padded, count_include_pad=int(op.includePad and not window.ceil), **attributes)
+    if op.includePad or padded is x:
+        return means
+    inside = _paddedAsSame(graph, window, graph.op("Expand", 1, graph.op("Shape", x)))
+    return graph.op("Div", means, graph.op("AveragePool", inside, **attributes))
+
+
 def meanOfMaps(graph: Builder, op: MeanOfMaps, x: Tensor) -> Value:
     means = graph.op("GlobalAveragePool", x)
     return means if op.keepdims else graph.op("Flatten", means, axis=1)
@@ -38,7 +56,10 @@ def meanOfMaps(graph: Builder, op: MeanOfMaps, x: Tensor) -> Value:
 
 def unpool(graph: Builder, op: Unpool, source: Tensor, x: Tensor) -> Value:
     """ONNX's MaxUnpool is ambiguous where the windows do not cover the input, and a scatter is not."""
-    _, places = graph.opWithOutputs("MaxPool", 2, source, **_attributesOf(op.window))
+    padded, attributes = _windowed(graph, op.window, source)
+    if padded is not source:
+        raise ExportError("its pool has pad='same' and a stride above its size, which needs maps of a fixed size")
+    _, places = graph.opWithOutputs("MaxPool", 2, source, **attributes)
     zeros = graph.op("ConstantOfShape", graph.unsqueeze(graph.op("Size", source), [0]))
     flat = graph.op("ScatterElements", zeros, graph.reshape(places, [-1]), graph.reshape(x, [-1]))
     return graph.reshapeLike(flat, source)
@@ -48,13 +69,6 @@ def pad(graph: Builder, op: Pad, x: Tensor) -> Value:
     if op.fill is None:
         return graph.op("Pad", x, _pads(graph, op.margins), mode="reflect")
     return _padded(graph, x, op.margins, op.fill)
-
-
-def upsample(graph: Builder, op: Upsample, x: Tensor) -> Value:
-    scales = graph.constant([1, 1, *[op.scale] * (x.ndim - 2)])
-    if op.interpolates:
-        return graph.op("Resize", x, "", scales, mode="linear", coordinate_transformation_mode="align_corners")
-    return graph.op("Resize", x, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
 def warp(graph: Builder, op: Warp, images: Tensor, theta: Tensor) -> Value:
@@ -134,12 +148,30 @@ def _filtered(
 ) -> str:
     window = geometry.window
     filters, bias = graph.weight(w, (*w.shapes[0][:2], *window.size)), [graph.weight(b, [-1])] if b else []
-    attributes |= _attributesOf(window)
-    return graph.op(kind, x, filters, *bias, group=geometry.groups, dilations=window.dilation, **attributes)
+    x, sliding = _windowed(graph, window, x)
+    return graph.op(kind, x, filters, *bias, group=geometry.groups, dilations=window.dilation, **attributes, **sliding)
 
 
-def _attributesOf(window: Window) -> dict[str, Any]:
-    return {"kernel_shape": window.size, "strides": window.stride, "pads": window.pad * 2}
+def _windowed(graph: Builder, window: Window, x: Value, fill: float = 0.0) -> tuple[Value, dict[str, Any]]:
+    """An operator's input and attributes. `ceil` becomes more padding, as opsets and runtimes differ in ceil_mode."""
+    attributes: dict[str, Any] = {"kernel_shape": window.size, "strides": window.stride}
+    sizes = x.shape[2:] if isinstance(x, Tensor) else (None,) * len(window.size)
+    if not window.same or all(size or stride == 1 for size, stride in zip(sizes, window.stride, strict=True)):
+        before, after = zip(*window.margins(tuple(size or 1 for size in sizes)), strict=True)
+        return x, attributes | {"pads": before + after}
+    # ONNX Runtime's auto_pad takes no dilation, and shifts windows that leave gaps.
+    if max(window.dilation) == 1 and all(a >= b for a, b in zip(window.size, window.stride, strict=True)):
+        return x, attributes | {"auto_pad": "SAME_UPPER"}
+    return _paddedAsSame(graph, window, x, fill), attributes
+
+
+def _paddedAsSame(graph: Builder, window: Window, x: Value, fill: float = 0.0) -> str:
+    """`Window.margins`, for the sizes that the model will meet."""
+    strides, reaches = graph.integers([1, 1, *window.stride]), graph.integers(np.subtract([1, 1, *window.span], 1))
+    lastStarts = graph.op("Mod", graph.op("Sub", graph.op("Shape", x), graph.integers(1)), strides)
+    totals = graph.op("Max", graph.op("Sub", reaches, lastStarts), graph.integers(0))
+    before = graph.op("Div", totals, graph.integers(2))
+    return graph.op("Pad", x, graph.op("Concat", before, graph.op("Sub", totals, before), axis=0), fill or -0.0)
 
 
 def _padded(graph: Builder, x: Value, margins: Margins, fill: float = 0.0) -> Value:
@@ -169,7 +201,6 @@ RULES: Rules = {
     MeanOfMaps: meanOfMaps,
     Unpool: unpool,
     Pad: pad,
-    Upsample: upsample,
     Warp: warp,
     BatchNorm: batchNorm,
     Standardize: standardize,
@@ -177,9 +208,7 @@ RULES: Rules = {
     ResponseNorm: responseNorm,
     ContrastNorm: contrastNorm,
     Conv: lambda graph, op, x, w, b, cache: _filtered(graph, "Conv", op.geometry, x, w, b),
-    MaxPool: lambda graph, op, x: graph.op("MaxPool", x, **_attributesOf(op.window)),
-    AvgPool: lambda graph, op, x: graph.op(
-        "AveragePool", x, count_include_pad=int(op.includePad), **_attributesOf(op.window)
-    ),
+    MaxPool: maxPool,
+    AvgPool: avgPool,
     SubtractMeans: lambda graph, op, x: graph.op("Sub", x, _windowMeans(graph, x, [op.window.size] * 2, op.includePad)),
 }

@@ -12,7 +12,7 @@ from puzzle.errors import ExportError, PuzzleError
 from puzzle.modules import MaxUnpool2D, Module
 from puzzle.modules.passes import capture
 from puzzle.modules.tracing import DryTrace
-from puzzle.onnx import arranging, maps, products
+from puzzle.onnx import arranging, maps, products, resampling
 from puzzle.onnx.builder import Rules, asText
 from puzzle.onnx.expressions import applicationOf, expression
 from puzzle.onnx.varying import CannotFollowError, merged
@@ -23,7 +23,7 @@ from puzzle.ops.attention import Attend
 from puzzle.ops.op import Op, Spec
 from puzzle.plan.trace import NO_SEQUEL, Array, Sequel
 
-RULES: Rules = {**arranging.RULES, **maps.RULES, **products.RULES, Expression: expression}
+RULES: Rules = {**arranging.RULES, **maps.RULES, **products.RULES, **resampling.RULES, Expression: expression}
 
 # By an op and the place of its operand. All other operands are floats.
 OPERAND_TYPES: dict[tuple[type, int], type] = {(LookUp, 0): np.int64, (Attend, 3): np.bool_}
@@ -62,6 +62,8 @@ def refusals(module: Module, path: str = "") -> Iterator[str]:
 
 class ExportTrace(DryTrace):
     """Of a net whose inputs have these shapes, with a size for each name. It keeps a `failure`, and raises none."""
+
+    servesAnySize = True
 
     def __init__(self, net: Module, shapes: Any, sizes: Sizes, types: Sequence[type] = ()) -> None:
         super().__init__(net)

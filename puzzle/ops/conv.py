@@ -88,6 +88,13 @@ def _fused(plain: Convolution, relu: bool, pool: bool) -> Convolution:
     return dataclasses.replace(plain, relu=relu, pool=pool)
 
 
+@functools.lru_cache(maxsize=1024)
+def evenlyPadded(conv: Convolution, sizes: Shape) -> tuple[tuple[tuple[int, int], ...], Convolution]:
+    """The kernels pad both ends alike. Return the zeros to add to such maps first, and what then remains to do."""
+    margins = tuple((0, after - before) for before, after in conv.window.margins(sizes))
+    return margins, dataclasses.replace(conv, window=conv.window.plain(sizes))
+
+
 class Deconv(Op):
     """The transpose of the convolution with w, plus a bias. `postpad` extends the far end of each axis of the maps."""
 

@@ -105,6 +105,8 @@ class Trace:
     `weights` has, by the id of its array, each variable that learns in the module that is running, its `owner`.
     """
 
+    servesAnySize = False  # Its ops must not be chosen by the sizes of the maps.
+
     def __init__(self, forBackward: bool = True, fuses: bool = True, replays: Replays | None = None) -> None:
         self.forBackward, self.fuses, self.replays = forBackward, fuses, replays
         self.isReplayable = True

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 from puzzle.core.array import readable
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels.indexing import lookUpBackward, sumRuns
-from puzzle.kernels.resample import upsampleLinearBackward
+from puzzle.kernels.resample import resample, tapsOf
 from tests.helpers import laidOut, tensor
 
 
@@ -29,6 +29,6 @@ def test_an_outlier_stays_in_its_row_of_a_tables_gradient(outlier):
 
 
 def test_an_infinity_reaches_only_the_neighbours_in_linear_upsampling():
-    dx = upsampleLinearBackward(tensor([[[1, np.inf, 1, 1, 1, 1, 1, 1]]]), 2)
+    dx = resample(tensor([[[1, np.inf, 1, 1, 1, 1, 1, 1]]]), [tapsOf("linear", "alignCorners", 4, 8).adjoint])
 
     assert np.isfinite(dx.get()).ravel().tolist() == [False, False, True, True]

@@ -13,7 +13,8 @@ TWINS = {
     "cpu": """
         addUpLosses attend attendBackward convolveImages convolveImagesBackward joinOrSplit measureMoments
         multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward normalizeGroups
-        normalizeGroupsBackward philox poolImages poolImagesBackward recur scoreLabels sumColumnsInto transposeMatrices
+        normalizeGroupsBackward philox poolImages poolImagesBackward recur resampleMaps scoreLabels sumColumnsInto
+        transposeMatrices
     """,
     "cuda": """
         convolveImages convolveImagesBackward convolveVolumes convolveVolumesBackward measureMoments

@@ -1,6 +1,7 @@
 """The twins that only lay out their arrays and call C. Each struct is explained in the source that is named."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from puzzle.kernels.dispatch import DOUBLE, SINGLE
 from puzzle.kernels.layout import channelsLast, contiguous, emptyChannelsLast, isChannelsLast
 from puzzle.kernels.norm import Clamp, Norm
 from puzzle.kernels.pool import MASK_TYPE, Mask, Mode
+from puzzle.kernels.resample import Taps, resampleMaps, tapsOf
+from puzzle.kernels.sums import LONGEST_RUN
 from puzzle.kernels.vector import addUpLosses
 from puzzle.kernels.window import Window
 
@@ -54,7 +57,7 @@ def _addUpLosses(losses: GPUArray, divisor: int, error: GPUArray, accumulated: G
 # pool.c
 
 POOL = Binding(
-    "images maps inH inW outH outW sizeH sizeW strideH strideW padH padW includePad",
+    "images maps inH inW outH outW sizeH sizeW strideH strideW padH padW endH endW includePad",
     "x y mask",
     images="x y mask",
     workspace=False,
@@ -77,7 +80,32 @@ def poolImagesBackward(dy: GPUArray, mask: Mask, window: Window, inShape: Shape,
 
 
 def _poolSizes(x: GPUArray, y: GPUArray, window: Window, mode: Mode) -> Shape:
-    return *x.shape, *y.shape[2:], *window.size, *window.stride, *window.pad, mode == "meanWithPad"
+    return *x.shape[:2], *pool.nativeGeometry(x.shape, y.shape, window), mode == "meanWithPad"
+
+
+# resample.c
+
+RESAMPLE = Binding("samples maps", "x y axes", images="x")
+
+
+class Axis(ctypes.Structure):
+    _fields_ = ("inputs", INDEX), ("outputs", INDEX), ("starts", POINTER), ("sources", POINTER), ("weights", POINTER)
+
+
+@resampleMaps.onCpu
+def _resampleMaps(x: GPUArray, axes: Sequence[Taps], outShape: Shape) -> Any:
+    axes = [tapsOf("mean", "", 1, 1)] * (3 - len(axes)) + [*axes]
+    if max(axes[0].most * axes[1].most, axes[2].most) > LONGEST_RUN or 0 in outShape:
+        return NotImplemented
+    y, table = emptyChannelsLast(outShape, SINGLE), (Axis * 3)(*map(_axisOf, axes))
+    keep(table, axes)
+    RESAMPLE("resample", *x.shape[:2], x=x, y=target(y), axes=ctypes.addressof(table))
+    return y
+
+
+@functools.lru_cache(maxsize=256)
+def _axisOf(taps: Taps) -> Axis:
+    return Axis(*taps.shape[::-1], *(table.ctypes.data for table in (taps.starts, taps.sources, taps.singleWeights)))
 
 
 # batch_norm.c and group_norm.c

@@ -30,7 +30,7 @@ def poolImagesBackward(dy: GPUArray, mask: Mask, window: Window, inShape: Shape,
 def _runPool(name: str, given: GPUArray, shape: Shape, mask: Mask, window: Window, mode: Mode) -> GPUArray:
     result, includePad = emptyChannelsLast(shape, given.dtype), mode == "meanWithPad"
     images, pooled = (given, result) if name == "poolForward" else (result, given)
-    geometry = (*images.shape[2:], *pooled.shape[2:], *window.size, *window.stride, *window.pad)
+    geometry = pool.nativeGeometry(images.shape, pooled.shape, window)
     kernel("pool", name).overPacks(result.size, shape[1], channelsLast(given), result, mask, geometry, includePad)
     return result
 

@@ -6,29 +6,33 @@
 #define PARTS_PER_THREAD 8
 #define EXACT_PIXELS 1024 /* A larger window is summed as doubles. */
 
-/* in: (images, inH, inW, maps). out, mask: (images, outH, outW, maps). The padding is less than the size.
+/* in: (images, inH, inW, maps). out, mask: (images, outH, outW, maps). Each window holds some of the image.
+ * padH and padW come before it, and the padding after it stops at row endH and column endW.
  *
  * Forward passes read `in` and write `out`; backward passes read the gradient in `out` and write `in`.
  * mask holds row * inW + column of each window's first maximum. */
 typedef struct {
-    Index images, maps, inH, inW, outH, outW, sizeH, sizeW, strideH, strideW, padH, padW, includePad, threads;
+    Index images, maps, inH, inW, outH, outW, sizeH, sizeW, strideH, strideW, padH, padW, endH, endW;
+    Index includePad, threads;
     float *in, *out;
     int32_t *mask;
 } Pool;
 
 typedef struct {
-    Index top, bottom, left, right;
+    Index top, bottom, left, right, cellsWithPad;
 } Window;
 
 INLINE Window windowAt(const Pool *p, Index row, Index column)
 {
     Index top = row * p->strideH - p->padH, left = column * p->strideW - p->padW;
-    return (Window){greater(top, 0), lesser(top + p->sizeH, p->inH), greater(left, 0), lesser(left + p->sizeW, p->inW)};
+    Index bottom = lesser(top + p->sizeH, p->inH), right = lesser(left + p->sizeW, p->inW);
+    Index cellsWithPad = lesser(p->sizeH, p->endH - top) * lesser(p->sizeW, p->endW - left);
+    return (Window){greater(top, 0), bottom, greater(left, 0), right, cellsWithPad};
 }
 
 INLINE float divisorOf(const Pool *p, Window w)
 {
-    return p->includePad ? p->sizeH * p->sizeW : (w.bottom - w.top) * (w.right - w.left);
+    return p->includePad ? w.cellsWithPad : (w.bottom - w.top) * (w.right - w.left);
 }
 
 INLINE void maxVector(const Pool *p, const float *image, Window w, Index offset, Index count)

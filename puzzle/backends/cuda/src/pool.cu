@@ -5,6 +5,7 @@
 
 struct Window {
     Index inH, inW, outH, outW, sizeH, sizeW, strideH, strideW, padH, padW;
+    Index endH, endW; /* Where the padding after the image stops. */
 };
 
 struct Place {
@@ -40,9 +41,9 @@ __device__ inline Range windowsOver(Index in, Index outputs, Index size, Index s
 
 __device__ inline float divisorOf(const Window &g, Index h, Index w, bool includePad)
 {
-    const Range rows = inputsOf(h, g.inH, g.sizeH, g.strideH, g.padH);
-    const Range columns = inputsOf(w, g.inW, g.sizeW, g.strideW, g.padW);
-    return (float)(includePad ? g.sizeH * g.sizeW : (rows.end - rows.first) * (columns.end - columns.first));
+    const Range rows = inputsOf(h, includePad ? g.padH + g.endH : g.inH, g.sizeH, g.strideH, includePad ? 0 : g.padH);
+    const Range across = inputsOf(w, includePad ? g.padW + g.endW : g.inW, g.sizeW, g.strideW, includePad ? 0 : g.padW);
+    return (float)((rows.end - rows.first) * (across.end - across.first));
 }
 
 /* With a mask, maxima and the h * inW + w of each; with null, means. */
