@@ -9,6 +9,7 @@ import numpy as np
 from puzzle.checkpoint.protocol import Saved
 from puzzle.checkpoint.values import Path, encode
 from puzzle.core.array import GPUArray
+from puzzle.core.configurable import laterOptionsOf
 from puzzle.core.notices import warnOnce
 from puzzle.registry import originOf, registeredName
 
@@ -23,7 +24,7 @@ def describe(net: Saved, paths: Mapping[int, Path] | None = None) -> dict[str, A
 
 
 def describeAlone(module: Saved, paths: Mapping[int, Path]) -> dict[str, Any]:
-    arguments, exact = module._arguments(), not module._builtIn
+    arguments, exact = _savedArguments(module), not module._builtIn
     scheme = None if arguments is None else {name: encode(value, paths, exact) for name, value in arguments.items()}
     classname = (None if module._builtIn else registeredName(type(module))) or type(module).__name__
     return {"classname": classname, "scheme": scheme, **module._wiring()}
@@ -58,6 +59,13 @@ def detailsOf(
     if isInUsers and (options := _changedOptions(module, paths)):
         details["options"] = options
     return details
+
+
+def _savedArguments(module: Saved) -> dict[str, Any] | None:
+    """A layer that uses no later option is saved without them, so that earlier versions can read it."""
+    arguments, later = module._arguments(), laterOptionsOf(type(module)) if module._builtIn else {}
+    unused = [name for name, usual in later.items() if np.array_equal((arguments or {}).get(name), usual)]
+    return arguments and {name: value for name, value in arguments.items() if name not in unused}
 
 
 def _changedOptions(module: Saved, paths: Mapping[int, Path]) -> dict[str, Any]:

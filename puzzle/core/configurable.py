@@ -153,6 +153,12 @@ def parametersOf(cls: type) -> list[str]:
     return list(signatureOf(cls.__init__).parameters)[1:]  # type: ignore[misc]
 
 
+def laterOptionsOf(cls: type) -> dict[str, Any]:
+    """A built-in layer's keyword-only arguments, with their defaults. Older files and pickles have none of them."""
+    parameters = signatureOf(cls.__init__).parameters.values()  # type: ignore[misc]
+    return {item.name: item.default for item in parameters if item.kind is item.KEYWORD_ONLY}
+
+
 def _watched(init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
     def construct(self: Configurable, /, *args: Any, **kwargs: Any) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from puzzle.core.configurable import parametersOf, signatureOf
+from puzzle.core.configurable import laterOptionsOf, parametersOf, signatureOf
 from puzzle.core.notices import warn
 from puzzle.errors import ModuleError
 from puzzle.modules.state import Stateful
@@ -58,7 +58,7 @@ class Rebuildable(Stateful):
         return arguments
 
     def _isOption(self, name: str) -> bool:
-        if name not in vars(self) or name.startswith("_"):
+        if (name not in vars(self) and name not in laterOptionsOf(self._builtInBase)) or name.startswith("_"):
             return False
         if name in (*NOT_OPTIONS, *self._transients, *self._addedAttributes):
             return False

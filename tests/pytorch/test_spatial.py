@@ -23,6 +23,7 @@ def sameMargins(shape, size, stride, dilation):
     return [margin for total in totals[::-1] for margin in (total // 2, total - total // 2)]
 
 
+@few
 @given(st.data(), ranks, flags, generators)
 def test_same_convolution(data, rank, transposed, rng):
     size, stride, dilation, maps = (data.draw(sizes(rank, 1, most)) for most in (4, 3, 2, 6))
@@ -42,6 +43,7 @@ def test_same_convolution(data, rank, transposed, rng):
     assertAgrees(layer, normal(rng, 2, 2, *maps), peer, rng)
 
 
+@few
 @given(st.data(), ranks, st.sampled_from([None, True, False]), generators)
 def test_same_pooling(data, rank, includePad, rng):
     size, stride, maps = (data.draw(sizes(rank, 1, most)) for most in (4, 4, 7))
@@ -59,6 +61,7 @@ def test_same_pooling(data, rank, includePad, rng):
 
 
 @pytest.mark.parametrize("includePad", [None, True, False])
+@few
 @given(st.data(), ranks, generators)
 def test_ceil_mode(includePad, eitherPath, data, rank, rng):
     size, stride = data.draw(sizes(rank, 1, 4)), data.draw(sizes(rank, 1, 4))
@@ -71,6 +74,7 @@ def test_ceil_mode(includePad, eitherPath, data, rank, rng):
     assertAgrees(layer, x, lambda x: function(x, size, stride, pad, ceil_mode=True, **options), rng)
 
 
+@few
 @given(st.data(), ranks, generators)
 def test_adaptive_pooling(eitherPath, data, rank, rng):
     size = data.draw(st.tuples(*[st.integers(1, 9) | st.none()] * rank))
@@ -84,6 +88,7 @@ def test_adaptive_pooling(eitherPath, data, rank, rng):
 @pytest.mark.parametrize(
     ("mode", "coordinates"), [("nearest", None), ("nearest", "halfPixel"), ("linear", None), ("linear", "alignCorners")]
 )
+@few
 @given(st.data(), ranks, flags, generators)
 def test_resizing(mode, coordinates, eitherPath, data, rank, byScale, rng):
     x = normal(rng, 2, data.draw(st.sampled_from([1, 3, 17])), *data.draw(sizes(rank, 3, 7)))
