@@ -56,3 +56,11 @@ def test_an_unreadable_shape_is_a_usage_error(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["export", "model.hdf", "--input-shape", "wide"])
     assert "expected a shape such as N,3,224,224, got 'wide'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("shape", ["n,2,h,width_x", "('n', 2, 'h', 'width_x')"])
+def test_it_takes_names(shape, capsys):
+    m.Conv2D(2, 4, 3, pad=1).save("model.hdf")
+
+    assert main(["export", "model.hdf", "--input-shape", shape]) == 0
+    assert capsys.readouterr().out.splitlines()[-1] == "  output: float32 (n, 4, h, width_x)"
