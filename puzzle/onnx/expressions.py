@@ -101,6 +101,12 @@ def expression(graph: Builder, op: Application, result: Tensor, *operands: Tenso
             return indexed(graph, x, attributes["index"])
         case "concatenate":
             return graph.op("Concat", *(graph.cast(part, result.dtype) for part in inputs), axis=attributes["axis"])
+        case "sum" if x.dtype is np.int64 and all(map(all, x.shapes)):  # ONNX Runtime's ReduceSum rounds integers.
+            total: Value = x
+            for axis in attributes["axes"]:
+                running = graph.op("CumSum", total, graph.integers(axis))
+                total = graph.op("Gather", running, graph.integers([-1]), axis=axis)
+            return total
         case "sum":
             axes = graph.integers(attributes["axes"])
             return graph.op("ReduceSum", graph.cast(x, result.dtype), axes, noop_with_empty_axes=1)

@@ -54,8 +54,10 @@ def _terms(sizes: Sequence[Column], largest: int) -> Iterator[Term | Column]:
     for a, b in itertools.combinations_with_replacement(sizes, 2):
         yield from (Term(kind, a, b) for kind in ("Mul", "Sub", "Add", "Max", "Min"))
         yield from (Term("Max", Term("Sub", *pair), 0) for pair in ((a, b), (b, a)))
-    for size in sizes if largest else ():
-        yield Term("Min", size, largest)
+    for size in sizes:
+        bounds = sorted(set(size) & {n + 1 for n in size} & {n - 1 for n in size})  # Both its sides have been seen.
+        yield from (Term(kind, size, bound) for bound in bounds for kind in ("Min", "Max"))
+    for size in sizes if largest > 0 else ():
         for period in range(2, min(2 * largest + 3, 257)):  # What is left over, and what is lacking to a multiple.
             yield from (Term("Mod", signed, period) for signed in (size, Term("Sub", 0, size)))
     for a, b, c in itertools.combinations_with_replacement(sizes, 3):

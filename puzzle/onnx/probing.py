@@ -1,6 +1,8 @@
 """Choosing the sizes at which a net is traced, to find what follows each free axis."""
 
 import inspect
+import math
+import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
@@ -10,10 +12,10 @@ from puzzle.errors import ExportError
 from puzzle.onnx.trace import ExportTrace, Sizes, advice, described
 
 HUGE = 1_000_003  # A prime beyond the bounds of any likely slice.
-FEW = (2, 1, 3, 8, 35, 97, 256, HUGE)  # Enough for layers that apply the same ops at each of them.
+FEW = (1, 2, 3, 8, 35, 97, 256, HUGE)  # Enough for layers that apply the same ops at each of them.
 MANY = (*range(1, 34), 48, 63, 64, 65, 96, 97, 100, 127, 128, 129, 160, 192, 224, 255, 256, 257, 384, 512, 1024, 1031)
 MANY += (HUGE, 2**10 * 3 * 5 * 7)
-LARGEST_WITH_ARRAYS = 257  # A `forward` that makes arrays of the free sizes really does make them.
+MOST_ELEMENTS = 17_000_000  # Of an array that a `forward` makes to fit its input, which even a trace really makes.
 MIXTURES = 24
 
 
@@ -24,7 +26,6 @@ class Prober:
         self._traceAt, self._axes = traceAt, axes
         self._tried: dict[tuple[int, ...], ExportTrace] = {}
         self._working: list[ExportTrace] = []
-        self._largest = HUGE
 
     def start(self, given: int | None = None) -> ExportTrace:
         """A trace at small sizes that work. Equal ones come first, as they suit a net that needs some to be equal."""
@@ -63,15 +64,24 @@ class Prober:
         return self._working
 
     def _sweep(self, base: Sizes, axis: str, sizes: Sequence[int]) -> list[int]:
-        return sorted(size for size in sizes if size <= self._largest and self._works(base | {axis: size}))
+        working: list[int] = []
+        for size in sorted(sizes):
+            if working and self._largestArray(base, axis, working[-1], size) > MOST_ELEMENTS:
+                break
+            working += [size] * self._works(base | {axis: size})
+        return working
+
+    def _largestArray(self, base: Sizes, axis: str, last: int, size: int) -> float:
+        """An estimate, from which of their axes had grown at the `last` size."""
+        pairs = zip(self._at(base).constantShapes, self._at(base | {axis: last}).constantShapes, strict=True)
+        grown = [(after, sum(map(operator.ne, before, after))) for before, after in pairs if before != after]
+        return max((math.prod(shape) * (size / last) ** count for shape, count in grown), default=0)
 
     def _works(self, sizes: Sizes) -> bool:
         isNew, trace = tuple(sizes.values()) not in self._tried, self._at(sizes)
         if isNew and self._working and not trace.failure:
             self._working[0].checkAlike(trace)  # At once, as a loop over an axis may take long at a large size.
             self._working.append(trace)
-            if trace.constantShapes != self._working[0].constantShapes:
-                self._largest = LARGEST_WITH_ARRAYS
         return not trace.failure
 
     def _at(self, sizes: Sizes) -> ExportTrace:

@@ -85,7 +85,7 @@ class ExportTrace(DryTrace):
             keepsReshapes.reset(token)
         self.failure = (self.failure or (net, caught[0])) if caught else None
         self.values = self.givenValues() | {x.slot: x.values for x in self.outputs if x.values is not None}
-        self.constantShapes = [getattr(value, "shape", None) for value in self.values.values()]
+        self.constantShapes = [getattr(value, "shape", ()) for value in self.values.values()]
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Any:
         if type(op) not in RULES or any(getattr(op, field, None) for field in UNEXPORTED_FIELDS):

@@ -22,6 +22,12 @@ IMAGES, SEQUENCES = ("n", 4, "h", "w"), ("n", "t", 4)
 SIZES = [{"n": 1, "t": 1, "h": 1, "w": 1}, {"n": 3, "t": 37, "h": 41, "w": 38}, {"n": 37, "t": 70, "h": 6, "w": 1}]
 
 
+@pytest.fixture
+def silent(monkeypatch):
+    """Some layers warn of an axis of size 1."""
+    monkeypatch.setattr("puzzle.core.settings.showWarnings", False)
+
+
 def assertFollows(net, shape, sizes=SIZES):
     rng = np.random.default_rng(0)
     model = exported(shaken(net, rng), shape)
@@ -42,7 +48,7 @@ LAYERS = {
     "pooling": lambda: [pool := m.MaxPool2D(3, 2, 1), m.MaxUnpool2D(pool), m.AvgPool2D(3, 2, 1), m.GlobalAvgPool()],
     "norms": lambda: [m.Pad2D(1), m.GroupNorm(2, 4), m.InstanceNorm2D(4), m.LCN(3), m.MoveAxis(1, 3), m.LayerNorm(4)],
     "upsampling": lambda: [m.Upsample2D(), m.Upsample2D(3, "linear"), m.Slice()[:, :, 1:-1, ::-2]],
-    "pixels as a sequence": lambda: [m.Reshape((0, 4, -1)), m.MoveAxis(2, 0), m.RNN(4, 3, 2, "lstm", "bi", True)],
+    "pixels as a sequence": lambda: [m.Reshape((0, 4, -1)), m.MoveAxis(2, 0), m.RNN(4, 3, 2, "lstm", "bi")],
     "centred": lambda: [m.Replicate(2), side(m.Pad2D((3, 2, 0, 1)), m.MaxPool2D(3, 2, 1)), m.DepthConcat()],
 }
 
@@ -53,6 +59,7 @@ def test_layers_take_images_of_any_size(name):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("silent")
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"Glue"}))
 def test_each_axis_of_each_module_is_followed_unless_the_module_ties_it(name, rng):
     net, data = shaken(CASES[name].build(), rng), draw(CASES[name].data, rng)
@@ -190,6 +197,7 @@ def test_a_layer_that_ties_an_axis_is_named_with_it(build, shape, message):
     [
         lambda x, w: -x if x.shape[1] == 77 else x,
         lambda x, w: x * (2 if x.shape[1] > 5000 else 1),
+        lambda x, w: x + np.arange(x.shape[1])[:, None] * 0 if x.shape[1] < 2000 else x,
         lambda x, w: x * (x.shape[1] % 100 == 99),
         lambda x, w: x * (2 if x.shape[1] == len(x) else 1),
         lambda x, w: sum(x[:, step] for step in range(x.shape[1])),
