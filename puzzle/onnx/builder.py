@@ -9,7 +9,7 @@ import numpy as np
 from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ExportError
 from puzzle.onnx.formulas import Column, Formula, Term, formulaFor
-from puzzle.onnx.patterns import patterned
+from puzzle.onnx.patterns import Pattern
 from puzzle.onnx.varying import CannotFollowError, Varying, merged, varyingIn
 from puzzle.ops.op import Op
 
@@ -115,7 +115,7 @@ class Builder:
         """In the shape that an operator wants. Tied modules hold the same array, and so get the same constant."""
         array = x.values[0] if x.values else None
         if array is None or not all(other is array or np.array_equal(other, array, True) for other in x.values):
-            name = x.name if array is None else patterned(self, [onHost(y, x.dtype) for y in x.values], x.dtype)
+            name = x.name if array is None else Pattern(self, [onHost(y, x.dtype) for y in x.values], x.dtype).built()
             return name if shape is None else self.reshape(name, shape)
         wanted = array.shape if shape is None else np.broadcast_to(False, array.shape).reshape(shape).shape
         name = self.stored(id(array), x.name, lambda: onHost(array, x.dtype).reshape(wanted))
@@ -164,7 +164,10 @@ class Builder:
 
     def _term(self, term: Term | Column | int) -> str:
         if isinstance(term, Term):
-            return self.op(term.kind, self._term(term.left), self._term(term.right))
+            operands = map(self._term, (term.left, term.right))
+            return self.op(
+                term.kind, *(self.op("Cast", x, to=np.float64) if term.kind == "Div" else x for x in operands)
+            )
         return self.integers(term) if isinstance(term, int) else self.sizeOf(*self._sources[term])
 
     def _unique(self, label: str) -> str:

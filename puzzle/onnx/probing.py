@@ -1,11 +1,12 @@
 """Choosing the sizes at which a net is traced, to find what follows each free axis."""
 
+import dataclasses
 import inspect
 import math
 import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from puzzle.errors import ExportError
@@ -96,7 +97,8 @@ class Prober:
         if failed and (needsEverySize or len(working) < 3 or working[-1] < 2 * working[0]):
             trace = max(failed, key=_progress)
             cause = f"it ties the axis {axis!r} to certain sizes (with {described(trace.sizes)}: {{}})"
-            hint = ", or one name if it must equal another" * (len(base) > 1)
+            isTied = any(self._works(dict.fromkeys(base, size)) for size in (3, 8, 64) if size not in working)
+            hint = ", or one name if it must equal another" * isTied
             raise trace.explained(f"{cause}; {advice([axis])}{hint}")
 
 
@@ -115,6 +117,10 @@ def _numbersIn(items: Sequence[Any]) -> Iterator[int]:
             yield item
         elif isinstance(item, tuple | list | set | frozenset) and len(item) <= 16:
             pending += item
+        elif isinstance(item, dict) and len(item) <= 64:
+            pending += item.values()
+        elif isinstance(item, SimpleNamespace) or (dataclasses.is_dataclass(item) and hasattr(item, "__dict__")):
+            pending.append(vars(item))
         elif isinstance(item, CodeType):
             pending += item.co_consts
         elif inspect.isfunction(item) and not (item.__module__ or "").startswith("puzzle."):

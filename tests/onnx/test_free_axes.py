@@ -102,12 +102,18 @@ FORMULAS = {  # Of x (n, t, 4) and w (4, 4).
     "reshapes": lambda x, w: [x.reshape(len(x), x.shape[1] * 2, 2), x.reshape(-1, len(x)), x[:, 1:].reshape(-1, 2)],
     "means": lambda x, w: [x.mean(axis=1), x.mean(), x.var(axis=(0, 1)), x.sum(axis=1) / (x.shape[1] + 1)],
     "numbers": lambda x, w: [x * (x.shape[1] * 2), x * len(x) ** -0.5, x + (len(x) - x.shape[1]), (x > 0) * len(x)],
+    "a ratio": lambda x, w: x * (len(x) / x.shape[1]),
     "parts": lambda x, w: [x[:, x.shape[1] - 1], x[:, : x.shape[1] // 2], x[:, (x.shape[1] + 2) // 3 :: -1]],
     "at most": lambda x, w: x[:, : min(x.shape[1], 50)] / min(x.shape[1], 50),
     "counts": lambda x, w: [x * np.arange(x.shape[1])[:, None], x[..., 0] + np.arange(1, x.shape[1] + 1) / 4],
     "fills": lambda x, w: [x + np.ones(x.shape), x + np.full(4, len(x)), x * np.tile([1, 5, 2, 3], (len(x), 1, 1))],
     "triangles": lambda x, w: [
         x[0, :, :1] + make(np.full((x.shape[1],) * 2, 3.0), k) for make in (np.triu, np.tril) for k in (-2, 0, 1)
+    ],
+    "bands": lambda x, w: [
+        x[0, :, :1] * (1 - np.eye(t := x.shape[1])),
+        x[0, :, :1] * (np.arange(t)[:, None] - np.arange(t)),
+        x[0, :, :1] * np.triu(np.tri(t), -3),
     ],
     "a token": lambda x, w: xp.concatenate([xp.broadcast_to(w[0], (len(x), 1, 4)), x], axis=1),
 }
