@@ -20,7 +20,9 @@ class Pattern:
         self._graph, self._arrays, self._dtype = graph, arrays, dtype
         self._shape = merged([array.shape for array in arrays])
         largest = max(arrays, key=lambda array: (np.prod(np.minimum(array.shape, 33)), array.size))
-        self._axes = [axis for axis in range(largest.ndim) if np.any(largest != largest.take([0], axis))]
+        self._axes = [
+            axis for axis in range(largest.ndim) if largest.size and np.any(largest != largest.take([0], axis))
+        ]
         self._core = largest[tuple(slice(None if axis in self._axes else 1) for axis in range(largest.ndim))]
         self._grids = [np.indices(array.shape, sparse=True) for array in arrays]
 

@@ -22,7 +22,7 @@ def test_its_variables_are_named_weights():
 
 def test_it_takes_and_gives_lists_and_its_outputs_are_floats():
     offsets = xp.arange(4)
-    net = Lambda(lambda x: [offsets * x[0] + x[1], x[0] > 0, xp.zeros_like(x[1]), xp.argmax(x[0], axis=1)])
+    net = Lambda(lambda x: [offsets * x[0] + x[1], x[0] > 0, xp.zeros(x[1].shape), xp.argmax(x[0], axis=1)])
     model = assertFollows(net, [SEQUENCES, ("t", 4)])
 
     assert {output.type for output in started(model).get_outputs()} == {"tensor(float)"}
