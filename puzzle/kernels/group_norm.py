@@ -1,7 +1,8 @@
 """Normalising each sample by its own statistics: layer, group and instance normalisation.
 
 Data is (N, groups, maps of a group, positions). Each (n, group) is standardised, and then each map is
-scaled and shifted. Statistics are (N, groups); scale and bias hold a value for each map.
+scaled and shifted. Statistics are (N, groups); scale and bias hold a value for each map. Unless the norm is
+`centred`, the mean is taken to be 0, which gives RMS normalisation.
 """
 
 import numpy as np
@@ -16,15 +17,17 @@ from puzzle.kernels.vector import blendInto
 WITHIN = (2, 3)
 
 
-def groupNorm(x: GPUArray, scale: GPUArray, bias: GPUArray, epsilon: float) -> tuple[GPUArray, GPUArray, GPUArray]:
+def groupNorm(
+    x: GPUArray, scale: GPUArray, bias: GPUArray, epsilon: float, centred: bool = True
+) -> tuple[GPUArray, GPUArray, GPUArray]:
     """Return the output, the means, and the inverse deviations."""
     dtype = _check("groupNorm", x, scale=scale, bias=bias)
     mean, invStd = (allocate(x.shape[:2], dtype) for _ in range(2))
-    return normalizeGroups(x, scale, bias, mean, invStd, epsilon), mean, invStd
+    return normalizeGroups(x, scale, bias, mean, invStd, epsilon, centred), mean, invStd
 
 
 def groupNormBackward(
-    x: GPUArray, dy: GPUArray, scale: GPUArray, mean: GPUArray, invStd: GPUArray
+    x: GPUArray, dy: GPUArray, scale: GPUArray, mean: GPUArray, invStd: GPUArray, centred: bool = True
 ) -> tuple[GPUArray, GPUArray, GPUArray]:
     """Return the gradients of x, scale and bias."""
     name = "groupNormBackward"
@@ -33,7 +36,7 @@ def groupNormBackward(
     expect(name, "mean", mean, x.shape[:2], dtype)
     expect(name, "invStd", invStd, x.shape[:2], dtype)
     dscale, dbias = (allocate(scale.shape, dtype) for _ in range(2))
-    return normalizeGroupsBackward(x, dy, scale, mean, invStd, dscale, dbias), dscale, dbias
+    return normalizeGroupsBackward(x, dy, scale, mean, invStd, dscale, dbias, centred), dscale, dbias
 
 
 def _check(operation: str, x: GPUArray, **perMap: GPUArray) -> np.dtype:
@@ -45,16 +48,25 @@ def _check(operation: str, x: GPUArray, **perMap: GPUArray) -> np.dtype:
 
 @Tunable
 def normalizeGroups(
-    x: GPUArray, scale: GPUArray, bias: GPUArray, mean: GPUArray, invStd: GPUArray, epsilon: float
+    x: GPUArray, scale: GPUArray, bias: GPUArray, mean: GPUArray, invStd: GPUArray, epsilon: float, centred: bool
 ) -> GPUArray:
-    writable(mean)[...] = readable(x).mean(axis=WITHIN, dtype=np.float64)
-    writable(invStd)[...] = (readable(x).var(axis=WITHIN, dtype=np.float64) + epsilon) ** -0.5
+    values = readable(x)
+    spread = values.var(WITHIN, np.float64) if centred else np.square(values, dtype=np.float64).mean(WITHIN)
+    writable(mean)[...] = values.mean(WITHIN, np.float64) if centred else 0
+    writable(invStd)[...] = (spread + epsilon) ** -0.5
     return to_gpu(_standardized(x, mean, invStd) * readable(scale)[..., None] + readable(bias)[..., None])
 
 
 @Tunable
 def normalizeGroupsBackward(
-    x: GPUArray, dy: GPUArray, scale: GPUArray, mean: GPUArray, invStd: GPUArray, dscale: GPUArray, dbias: GPUArray
+    x: GPUArray,
+    dy: GPUArray,
+    scale: GPUArray,
+    mean: GPUArray,
+    invStd: GPUArray,
+    dscale: GPUArray,
+    dbias: GPUArray,
+    centred: bool,
 ) -> GPUArray:
     unit, gradient = _standardized(x, mean, invStd), readable(dy)
     blendInto(dscale, (gradient * unit).sum(axis=(0, 3), dtype=np.float64), 1.0, 0.0)
@@ -62,7 +74,7 @@ def normalizeGroupsBackward(
 
     scaled = gradient * readable(scale)[..., None]
     level, slope = (summed(terms, WITHIN, keepdims=True) for terms in (scaled, scaled * unit))
-    throughMoments = (level + unit * slope) / (x.shape[2] * x.shape[3])
+    throughMoments = ((level if centred else 0) + unit * slope) / (x.shape[2] * x.shape[3])
     return to_gpu((scaled - throughMoments) * readable(invStd)[..., None, None])
 
 

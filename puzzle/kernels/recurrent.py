@@ -5,10 +5,14 @@ The inputs of all steps are projected by one product. A step is then one product
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
+
+import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, allocate, copyInto, isContiguous, permuted
 from puzzle.core.devices import CPU
@@ -18,6 +22,7 @@ from puzzle.kernels.formula import Value, exp, tanh, where
 from puzzle.kernels.fused import ElementwiseKernel, elementwise
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import matmul, sumColumns
+from puzzle.kernels.portable import portable
 from puzzle.kernels.vector import add
 
 Values = tuple[Value, ...]
@@ -45,6 +50,11 @@ class RnnLayout:
     @property
     def size(self) -> int:
         return sum(map(math.prod, self._shapes()))
+
+    @property
+    def states(self) -> str:
+        """A letter for each state of a cell."""
+        return SWEEPS[self.mode].states
 
     def stacked(self, flat: GPUArray) -> list[Weights]:
         if flat.shape != (self.size,):
@@ -99,29 +109,93 @@ def recur(weights: GPUArray, transposed: bool, loop: Loop) -> None:
         formula(*(array[t % len(array)] for array in inputs), out=results)
 
 
+@portable
+def zeroPastEnds(x: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Of x (T, N, features), whose sample n has lengths[n] steps."""
+    return np.where((np.arange(len(x), like=x)[:, None] < lengths)[..., None], x, 0)
+
+
+@elementwise
+def whereLive(x: Value, live: Value) -> Value:
+    return where(live > 0, x, 0)
+
+
+@functools.cache
+def _holding(step: ElementwiseKernel, count: int, states: int) -> ElementwiseKernel:
+    """A step of `count` arguments whose last results are states. It then takes `live`, and the states to hold."""
+
+    def holdingStep(*args: Value) -> Values:
+        results, (live, *earlier) = _asTuple(step._formula(*args[:count])), args[count:]
+        held = (where(live > 0, new, old) for new, old in zip(results[-states:], earlier, strict=True))
+        return *results[:-states], *held
+
+    return ElementwiseKernel(holdingStep, count + 1 + states)
+
+
+@functools.cache
+def _passing(stepBack: ElementwiseKernel, kept: int, carries: int) -> ElementwiseKernel:
+    """The reverse of `_holding`, for a formula of what was kept, dh and the carries, which are its last results too.
+
+    It then takes `live`, and one more carry: the dh that held steps have passed on.
+    """
+
+    def passingStep(*args: Value) -> Values:
+        dh, *carried, live, passed = args[kept:]
+        dh = dh + passed
+        results = _asTuple(stepBack._formula(*args[:kept], dh, *carried))
+        idle = [0] * (len(results) - carries) + carried
+        return *(where(live > 0, new, old) for new, old in zip(results, idle, strict=True)), where(live > 0, 0, dh)
+
+    return ElementwiseKernel(passingStep, kept + carries + 3)
+
+
 class Sweep:
     """One direction of one layer, run on x (T, N, features). Its `output` is (T, N, H).
 
-    Its other arrays are (T, features, N). Those of states have a slot of zeros at each end of time, so step t is
-    slot t + 1 in both directions.
+    Its `states`, each (N, H), start as `initial` or at zero, and end as `final`. Where `live` (T, N, H) is 0, a step
+    holds them and gives zeros, so both directions pass over a sample's padding.
+
+    Its other arrays are (T, features, N). Those of states have a slot at each end of time, for the initial one, so
+    step t is slot t + 1 in both directions.
     """
 
     gates: ClassVar[str]
+    states: ClassVar[str] = "h"
 
-    def __init__(self, x: GPUArray, weights: Weights, reverse: bool) -> None:
+    def __init__(
+        self, x: GPUArray, weights: Weights, reverse: bool, initial: Sequence[GPUArray], live: GPUArray | None
+    ) -> None:
         self._x, self._weights, self._hsize = x, weights, weights.r.shape[1]
         self._earlier, self._way = slice(2, None) if reverse else slice(None, -2), -1 if reverse else 1
+        self._initial, self._live = initial, live
 
         inputs = matmul(_rows(x), weights.w, transposeB=True, bias=self._inputBias())
         self._gates = _stepwise(inputs.reshape(*x.shape[:2], len(weights.w)))
-        self._h = self._emptyStates()
-        self._forward(self._h[1:-1])
+        self._histories = [self._emptyStates() for _ in self.states]
+        for history, state in zip(self._histories, initial, strict=False):
+            copyInto(self._atStep(history, 0), state)
+        self._h = self._histories[0]
+        self._runForward(self._forward(self._h[1:-1]))
         self._states = _bySample(self._h)
-        self.output = self._states[1:-1]
+        self.output = self._states[1:-1] if live is None else whereLive(self._states[1:-1], live)
 
-    def backward(self, dy: GPUArray, into: Weights, dx: GPUArray | None) -> None:
-        """Set the weights' gradients, and add the input's to `dx`. It may write over dy."""
-        dInputs, dRecurrent = self._backward(_stepwise(contiguous(dy)))
+    @property
+    def final(self) -> list[GPUArray]:
+        """Views, which backward needs intact."""
+        return [self._atStep(history, -2) for history in self._histories]
+
+    def backward(self, dy: GPUArray, dFinal: Sequence[GPUArray], into: Weights, dx: GPUArray | None) -> list[GPUArray]:
+        """Set the weights' gradients, add the input's to `dx`, and return the `initial` states'. It may write over dy.
+
+        `dFinal` may leave out the later states, or all.
+        """
+        dh = _stepwise(contiguous(dy) if self._live is None else whereLive(contiguous(dy), self._live))
+        carry = self._zeroCarry()
+        for total, term in zip((dh, carry), dFinal, strict=False):
+            add(end := self._atStep(total, -1), term, out=end)
+        loop, dInputs = self._backward(dh, carry)
+        dRecurrent, passed = loop.states, self._runBackward(loop)
+
         inputRows = _rows(_bySample(dInputs))
         recurrentRows = inputRows if dRecurrent is dInputs else _rows(_bySample(dRecurrent))
         matmul(inputRows, _rows(self._x), into.w, transposeA=True)
@@ -133,19 +207,52 @@ class Sweep:
             sumColumns(recurrentRows, into.br)
         if dx is not None:
             matmul(inputRows, self._weights.w, _rows(dx), beta=1.0)
+        if not self._initial:
+            return []
+        throughGates = matmul(contiguous(self._atStep(dRecurrent, 0)), self._weights.r)
+        dFirst, carried = add(throughGates, self._atStep(passed, 0)), self._atStep(carry, 0)
+        return [dFirst, carried] if "c" in self.states else [add(dFirst, carried)]
 
-    def _forward(self, h: GPUArray) -> None:
-        """Fill h, and leave in `_gates` what backward needs."""
+    def _forward(self, h: GPUArray) -> Loop:
+        """The loop that fills h, and leaves in `_gates` what backward needs. Its outputs end with c, if any, and h."""
         raise NotImplementedError
 
-    def _backward(self, dh: GPUArray) -> tuple[GPUArray, GPUArray]:
-        """Return the gradients of the input's and of the state's terms of the gates. It may add to dh."""
+    def _backward(self, dh: GPUArray, carry: GPUArray) -> tuple[Loop, GPUArray]:
+        """The loop whose `states` are the gradient of the state's terms of the gates; and that of the input's terms.
+
+        Its inputs end with dh, and with `carry` if it has a use for one: c's gradient, or else a term of h's.
+        """
         raise NotImplementedError
+
+    def _runForward(self, loop: Loop) -> None:
+        if self._initial:  # The loop takes no product at its first step.
+            terms = matmul(contiguous(self._initial[0]), self._weights.r, transposeB=True)
+            add(first := self._atStep(loop.sums, 0), terms, out=first)
+        if self._live is not None:
+            earlier = [history[self._earlier] for history in reversed(self._histories)]
+            formula = _holding(loop.formula, len(loop.inputs), len(earlier))
+            loop = loop._replace(formula=formula, inputs=[*loop.inputs, _stepwise(self._live), *earlier])
+        self._recur(False, loop)
+
+    def _runBackward(self, loop: Loop) -> GPUArray:
+        """Returns the gradient that held steps have passed on to the initial h."""
+        passed = self._zeroCarry()
+        if self._live is not None:
+            carries = int(loop.inputs[-1] is not loop.sums)
+            formula = _passing(loop.formula, len(loop.inputs) - 1 - carries, carries)
+            inputs = [*loop.inputs, _stepwise(self._live), passed]
+            loop = Loop(loop.states, loop.sums, formula, inputs, [*loop.outputs, passed])
+        self._recur(True, loop)
+        return passed
 
     def _recur(self, backward: bool, loop: Loop) -> None:
         way = -self._way if backward else self._way
         operands = ([array[::way] for array in arrays] for arrays in (loop.inputs, loop.outputs))
         recur(self._weights.r, backward, Loop(loop.states[::way], loop.sums[::way], loop.formula, *operands))
+
+    def _atStep(self, steps: GPUArray, index: int) -> GPUArray:
+        """A view (N, features), with the index counted in this direction."""
+        return permuted(steps[:: self._way][index], (1, 0))
 
     def _inputBias(self) -> GPUArray:
         return add(self._weights.bw, self._weights.br)
@@ -179,20 +286,19 @@ def _sigmoid(x: Value) -> Value:
 class ReluSweep(Sweep):
     gates = "i"
     step = elementwise(lambda a: where(a < 0, 0, a))
-    stepBack = elementwise(lambda dh, h: where(h > 0, dh, 0))
+    stepBack = elementwise(lambda h, dh: where(h > 0, dh, 0))
 
-    def _forward(self, h: GPUArray) -> None:
-        self._recur(False, Loop(h, self._gates, self.step, [self._gates], [h]))
+    def _forward(self, h: GPUArray) -> Loop:
+        return Loop(h, self._gates, self.step, [self._gates], [h])
 
-    def _backward(self, dh: GPUArray) -> tuple[GPUArray, GPUArray]:
+    def _backward(self, dh: GPUArray, carry: GPUArray) -> tuple[Loop, GPUArray]:
         dGates = self._emptyGates()
-        self._recur(True, Loop(dGates, dh, self.stepBack, [dh, self._h[1:-1]], [dGates]))
-        return dGates, dGates
+        return Loop(dGates, dh, self.stepBack, [self._h[1:-1], dh], [dGates]), dGates
 
 
 class TanhSweep(ReluSweep):
     step = elementwise(tanh)
-    stepBack = elementwise(lambda dh, h: dh * (1 - h * h))
+    stepBack = elementwise(lambda h, dh: dh * (1 - h * h))
 
 
 @elementwise
@@ -211,16 +317,16 @@ def lstmStepBack(i: Value, f: Value, g: Value, o: Value, before: Value, c: Value
 
 class LstmSweep(Sweep):
     gates = "ifco"
+    states = "hc"
 
-    def _forward(self, h: GPUArray) -> None:
-        self._c, gates = self._emptyStates(), self._each(self._gates)
-        self._recur(False, Loop(h, self._gates, lstmStep, [*gates, self._c[self._earlier]], [*gates, self._c[1:-1], h]))
+    def _forward(self, h: GPUArray) -> Loop:
+        self._c, gates = self._histories[1], self._each(self._gates)
+        return Loop(h, self._gates, lstmStep, [*gates, self._c[self._earlier]], [*gates, self._c[1:-1], h])
 
-    def _backward(self, dh: GPUArray) -> tuple[GPUArray, GPUArray]:
-        dGates, dc = self._emptyGates(), self._zeroCarry()
+    def _backward(self, dh: GPUArray, carry: GPUArray) -> tuple[Loop, GPUArray]:
+        dGates = self._emptyGates()
         kept = *self._each(self._gates), self._c[self._earlier], self._c[1:-1]
-        self._recur(True, Loop(dGates, dh, lstmStepBack, [*kept, dh, dc], [*self._each(dGates), dc]))
-        return dGates, dGates
+        return Loop(dGates, dh, lstmStepBack, [*kept, dh, carry], [*self._each(dGates), carry]), dGates
 
 
 @elementwise
@@ -246,21 +352,24 @@ class GruSweep(Sweep):
     def _inputBias(self) -> GPUArray:
         return self._weights.bw
 
-    def _forward(self, h: GPUArray) -> None:
+    def _forward(self, h: GPUArray) -> Loop:
         self._terms, gates = self._emptyGates(), self._each(self._gates)
         copyInto(self._terms, self._weights.br[:, None])
         inputs = [*gates, *self._each(self._terms), self._h[self._earlier]]
-        self._recur(False, Loop(h, self._terms, gruStep, inputs, [*gates, h]))
+        return Loop(h, self._terms, gruStep, inputs, [*gates, h])
 
-    def _backward(self, dh: GPUArray) -> tuple[GPUArray, GPUArray]:
-        dGates, dTerms, direct = self._emptyGates(), self._emptyGates(), self._zeroCarry()
+    def _backward(self, dh: GPUArray, carry: GPUArray) -> tuple[Loop, GPUArray]:
+        dGates, dTerms = self._emptyGates(), self._emptyGates()
         kept = *self._each(self._gates), self._each(self._terms)[2], self._h[self._earlier]
-        results = [*self._each(dGates), *self._each(dTerms), direct]
-        self._recur(True, Loop(dTerms, dh, gruStepBack, [*kept, dh, direct], results))
-        return dGates, dTerms
+        results = [*self._each(dGates), *self._each(dTerms), carry]
+        return Loop(dTerms, dh, gruStepBack, [*kept, dh, carry], results), dGates
 
 
 SWEEPS: dict[str, type[Sweep]] = {"relu": ReluSweep, "tanh": TanhSweep, "lstm": LstmSweep, "gru": GruSweep}
+
+
+def _asTuple(results: Value | Values) -> Values:
+    return results if isinstance(results, tuple) else (results,)
 
 
 def _rows(sequence: GPUArray) -> GPUArray:

@@ -27,7 +27,7 @@ from puzzle.modules.init_schemes import InitScheme
 from puzzle.modules.linear import GroupLinear, GroupMode, Linear
 from puzzle.modules.module import MemoryUnit, Module
 from puzzle.modules.noise import Dropout, Dropout2D, InjectMode, NoiseInjector, NoiseType
-from puzzle.modules.norm import LCN, CrossMapLRN, GroupNorm, InstanceNorm2D, LayerNorm, MapLRN, SubtractMean
+from puzzle.modules.norm import LCN, CrossMapLRN, GroupNorm, InstanceNorm2D, LayerNorm, MapLRN, RMSNorm, SubtractMean
 from puzzle.modules.pointwise import Cast, DataType, MulAddConst, Penalty, PenaltyMode
 from puzzle.modules.pool import (
     AdaptiveAvgPool1D,
@@ -125,6 +125,7 @@ __all__ = [
     "PenaltyMode",
     "PixelShuffle",
     "PixelUnshuffle",
+    "RMSNorm",
     "RNNMode",
     "Replicate",
     "Reshape",

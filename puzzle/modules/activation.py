@@ -83,26 +83,35 @@ class Activation(SameShapeLayer):
 
 class GatedActivation(SameShapeLayer):
     _rereadsInput = False
-    _gate: ClassVar[str]
 
     def __init__(self, inplace: bool = False, name: str | None = None) -> None:
         super().__init__(name)
         self._setInplace(inplace)
 
-    def forward(self, x: Array) -> Array:
-        return Activate(self._gate)(x)
-
 
 class Gelu(GatedActivation):
-    """y = x * P(Z < x) for a standard normal Z: the exact form, with erf. In place, it keeps a copy of x."""
+    """y = x * P(Z < x) for a standard normal Z: the exact form, with erf. In place, it keeps a copy of x.
 
-    _gate = "gelu"
+    With `approximate="tanh"` it is GPT-2's form, y = x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3))) / 2.
+    """
+
+    approximate = "none"
+
+    def __init__(self, inplace: bool = False, name: str | None = None, *, approximate: str = "none") -> None:
+        super().__init__(inplace, name)
+        if approximate not in ("none", "tanh"):
+            raise ModuleError(f"{self}: approximate must be one of none, tanh, got {approximate!r}")
+        self.approximate = approximate
+
+    def forward(self, x: Array) -> Array:
+        return Activate("tanhGelu" if self.approximate == "tanh" else "gelu")(x)
 
 
 class SiLU(GatedActivation):
     """y = x * sigmoid(x). In place, it keeps a copy of x."""
 
-    _gate = "silu"
+    def forward(self, x: Array) -> Array:
+        return Activate("silu")(x)
 
 
 class PRelu(SameShapeLayer):

@@ -98,7 +98,7 @@ class Transpose(Permutation):
 
 
 class SwapAxes(Permutation):
-    """Exchanges two axes. `SwapAxes(0, 1)` turns batches into the time-major data of an `RNN`."""
+    """Exchanges two axes. `SwapAxes(0, 1)` turns batches into the time-major data that an `RNN` takes by default."""
 
     def __init__(self, axis1: int, axis2: int, name: str | None = None) -> None:
         super().__init__(name)

@@ -23,21 +23,23 @@ from puzzle.variable import Variable
 class Normalizer(SameShapeLayer):
     """Standardises, and then applies a `scale` and a `bias`."""
 
+    scale: Any
+    bias: Any
     savemean: Any = Transient()
     saveinvvar: Any = Transient()
     scalegrad: Any = Transient()
     biasgrad: Any = Transient()
     affine: Any = LearningSwitch()
 
-    _optionalVariables = ("scale", "bias")
+    _optionalVariables: ClassVar[tuple[str, ...]] = ("scale", "bias")
     _freshGradients: ClassVar = {"scale": "scalegrad", "bias": "biasgrad"}
 
     def __init__(self, name: str | None, epsilon: float, affine: bool) -> None:
         super().__init__(name)
         self.epsilon = realNumber(self, "epsilon", epsilon)
         self.affine = affine
-        self.scale: Any = None
-        self.bias: Any = None
+        for variable in self._optionalVariables:
+            setattr(self, variable, None)
 
     def setVar(self, name: str, var: Variable) -> None:
         if isinstance(var, Variable) and name in self.vars and var.data.size != (held := self.vars[name].data).size:
@@ -49,13 +51,14 @@ class Normalizer(SameShapeLayer):
         return bool(self.affine)
 
     def checkDataShape(self, shape: Shape) -> None:
-        if self.scale is None or self.bias is None:
+        if any(getattr(self, name) is None for name in self._optionalVariables):
             raise ModuleError(f"{self}: it was built with empty=True, and needs setVar for 'scale' and 'bias'")
         self._checkShape(shape)
 
     def _createVariables(self, scale: np.ndarray) -> None:
         self.setVar("scale", Variable(scale.astype(np.float32)))
-        self.setVar("bias", Variable(zeros(scale.shape)))
+        if "bias" in self._optionalVariables:
+            self.setVar("bias", Variable(zeros(scale.shape)))
         for var in self.vars.values():
             var.learnRate = float(self.affine)
 
@@ -89,6 +92,24 @@ class LayerNorm(SampleNorm):
 
     def _checkShape(self, shape: Shape) -> None:
         self._expect(tuple(shape[-len(self.size) :]) == self.size, f"(..., {str(list(self.size))[1:-1]})", shape)
+
+
+class RMSNorm(LayerNorm):
+    """y = scale * x / sqrt(the mean of x^2 + epsilon), over the last axes, whose `size` is an integer or a shape.
+
+    `scale` has that shape and starts at one, where it stays without `affine`. There is no bias.
+    """
+
+    _optionalVariables = ("scale",)
+    _freshGradients: ClassVar = {"scale": "scalegrad"}
+
+    def __init__(
+        self, size: int | Sequence[int], epsilon: float = 1e-6, affine: bool = True, name: str | None = None
+    ) -> None:
+        super().__init__(size, epsilon, affine, name)
+
+    def forward(self, x: Array) -> Array:
+        return Standardize(self.epsilon, None, centred=False)(x, self.scale, None)
 
 
 class GroupNorm(SampleNorm):

@@ -1,3 +1,4 @@
+import math
 from enum import StrEnum
 from typing import Any, ClassVar
 
@@ -5,16 +6,19 @@ import numpy as np
 
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.core.arguments import oneOf, realNumber, wholeNumber
-from puzzle.core.array import GPUArray, Shape, overlap
-from puzzle.core.nesting import Nest
+from puzzle.core.array import GPUArray, Shape, numbersIn, overlap, to_gpu
+from puzzle.core.nesting import Nest, isNest, leaves
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.random import globalRng
 from puzzle.kernels.recurrent import RnnLayout
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
-from puzzle.modules.layer import plainShapes
+from puzzle.modules.layer import plainShapes, valuesToCheck
+from puzzle.modules.routing import unconverted
+from puzzle.modules.tracing import DryTrace
 from puzzle.modules.transient import Transient
 from puzzle.modules.weighted import WeightedModule
+from puzzle.ops.arrange import Permute
 from puzzle.ops.op import Spec
 from puzzle.ops.recurrent import Recur
 from puzzle.plan.trace import Array
@@ -49,7 +53,7 @@ class WeightModifier(StrEnum):
 
 
 class RNN(WeightedModule):
-    """A stack of recurrent layers over time-major data (T, N, insize). States start at zero on every call.
+    """A stack of recurrent layers over x (T, N, insize), or with `batchFirst` (N, T, insize).
 
     With a(k) = x wk^T + bwk + h rk^T + brk for a gate k, and s the sigmoid, a step is:
 
@@ -59,7 +63,14 @@ class RNN(WeightedModule):
 
     With `getSequences` the output is (T, N, hsize), or (T, N, 2 hsize) for "bi", forward half first.
     Without, it is the last state (N, hsize), or for "bi" a list of each direction's last. `fulldata` is
-    always the whole sequence. `dropout` acts between layers, and `hintBatchSize` insists on N.
+    always the whole sequence, time first. `dropout` acts between layers, and `hintBatchSize` insists on N.
+
+    With `useLengths` the input is [x, lengths], with integers (N,) from 0 to T. Both directions then pass over
+    what follows each sample's end, and the sequence has zeros there.
+
+    States start at zero, unless with `useState` the input list ends in h, or an LSTM's h and c. With `getState` the
+    output is a list that ends in their final values. Each is (layers * directions, N, hsize), and has a gradient.
+    `batchFirst` puts N first in them too, as it does in the output.
 
     The one variable is the flat `W`. `params[j]` has views of it by name, such as "wi" and "bri", where j
     counts the directions of each layer in turn. After backward, `dw` is that call's own gradient of W.
@@ -68,9 +79,10 @@ class RNN(WeightedModule):
     fulldata: Any = Transient()
     dw: Any = Transient()
 
+    batchFirst = useLengths = useState = getState = False
+
     gradUsesOutData = True
     _derivedAttributes = ("descRnn",)
-    _sampleAxis = 1
     _freshGradients: ClassVar = {"W": "dw"}
     _rereadsInput = False
 
@@ -88,6 +100,11 @@ class RNN(WeightedModule):
         wscale: float = 1.0,
         hintBatchSize: int | None = None,
         name: str | None = None,
+        *,
+        batchFirst: bool = False,
+        useLengths: bool = False,
+        useState: bool = False,
+        getState: bool = False,
     ) -> None:
         super().__init__(name, useBias=False)
         self.insize, self.hsize = wholeNumber(self, "insize", insize), wholeNumber(self, "hsize", hsize)
@@ -97,7 +114,8 @@ class RNN(WeightedModule):
         self.mode = oneOf(self, "mode", mode, RNNMode)
         self.direction = oneOf(self, "direction", direction, DirectionMode)
         self.dropout = realNumber(self, "dropout", dropout, below=1)
-        self.getSequences = getSequences
+        self.getSequences, self.batchFirst, self.useLengths = getSequences, batchFirst, useLengths
+        self.useState, self.getState = useState, getState
         self.hintBatchSize = None if hintBatchSize is None else wholeNumber(self, "hintBatchSize", hintBatchSize)
         modifier = oneOf(self, "modifier", modifier, WeightModifier)
 
@@ -139,28 +157,108 @@ class RNN(WeightedModule):
         self.W.set(flat)
         self._params = None
 
-    def forward(self, x: Array) -> Any:
-        if not (self.train and self.dropout):
-            return Recur(self.descRnn, bool(self.getSequences))(x, self.W)
-        draws = [globalRng._nextDraw() for _ in range(self.descRnn.layers - 1)]
-        return Recur(self.descRnn, bool(self.getSequences), self.dropout, globalRng._key)(x, self.W, *draws)
+    def zeroState(self, samples: int) -> list[GPUArray]:
+        """[h], or an LSTM's [h, c], with which `useState` starts a batch as it would start without."""
+        shape = self._stateShape(wholeNumber(self, "samples", samples, least=0))
+        return [zeros(shape, self.calctype) for _ in self.descRnn.states]
 
-    def dataShapeFrom(self, shape: Shape) -> Nest[Shape]:
-        fits = len(shape) == 3 and shape[0] > 0 and shape[2] == self.insize and self.hintBatchSize in (None, shape[1])
-        self._expect(fits, f"(T, {self.hintBatchSize or 'N'}, {self.insize}), time first", shape)
-        result = Recur(self.descRnn, bool(self.getSequences)).infer(Spec(tuple(shape), np.dtype(self.calctype)))
-        return [spec.shape for spec in result] if isinstance(result, list) else result.shape
+    def forward(self, data: Any) -> Any:
+        given = dict(zip(self._inputNames(), data if isinstance(data, list) else [data], strict=True))
+        if self.useLengths:
+            self._checkLengths(valuesToCheck(given["lengths"]), given["x"].shape[1 - self._sampleAxis])
+        x, h, c = (self._swapped(given.get(name)) for name in "xhc")
+        dropout, key = (self.dropout, globalRng._key) if self.train and self.dropout else (0.0, 0)
+        draws = [globalRng._nextDraw() for _ in range(self.descRnn.layers - 1)] if dropout else ()
+        op = Recur(self.descRnn, bool(self.getSequences), dropout, key, bool(self.getState))
+        result = op(x, self.W, given.get("lengths"), h, c, *draws)
+        return list(map(self._swapped, result)) if isinstance(result, list) else self._swapped(result)
 
-    def gradShapeFrom(self, shape: Any) -> Shape:
+    def checkDataType(self, dtype: Any) -> None:
+        if not (self.useLengths and isinstance(dtype, list) and len(dtype) > 1):
+            return super().checkDataType(dtype)
+        super().checkDataType([dtype[0], *dtype[2:]])
+        if not isinstance(dtype[1], list) and dtype[1].kind not in "iu":
+            raise ModuleError(f"{self}: expected lengths of an integer type, got {dtype[1]}; use astype(np.int32)")
+
+    def dataShapeFrom(self, shape: Nest[Shape]) -> Nest[Shape]:
+        names, shapes = self._inputNames(), plainShapes(shape)
+        if len(names) > 1 and not (isinstance(shapes, list) and len(shapes) == len(names)):
+            raise ModuleError(f"{self}: expected the list [{', '.join(names)}], got data of shape {shapes}")
+        x = shapes[0] if len(names) > 1 else shapes
+        steps, batch = self._swappedShape(x), self.hintBatchSize or "N"
+        fits = len(x) == 3 and x[2] == self.insize and steps[0] > 0 and self.hintBatchSize in (None, steps[1])
+        self._expect(
+            fits, f"({batch}, T, {self.insize})" if self.batchFirst else f"(T, {batch}, {self.insize}), time first", x
+        )
+        for name, given, wanted in zip(names[1:], shapes[1:], self._otherShapes(steps[1]), strict=False):
+            if given != wanted:
+                raise ModuleError(f"{self}: expected {name} of shape {wanted} for data of shape {x}, got {given}")
+        op = Recur(self.descRnn, bool(self.getSequences), givesState=bool(self.getState))
+        result = op.infer(Spec(steps, np.dtype(self.calctype)))
+        return (
+            [self._swappedShape(spec.shape) for spec in result]
+            if isinstance(result, list)
+            else self._swappedShape(result.shape)
+        )
+
+    def gradShapeFrom(self, shape: Any) -> Nest[Shape]:
+        first = leaves(plainShapes(shape))[0]
         if self.getSequences:
-            return (*shape[:2], self.insize)
-        if self._inShapes is None:
+            steps, samples, _ = self._swappedShape(first)
+        elif self._inShapes is None:
             raise ModuleError(f"{self}: the length of its input is known only after a forward pass")
-        last = shape[0] if isinstance(plainShapes(shape), list) else shape
-        return self._inShapes[0], last[0], self.insize
+        else:
+            steps, samples = leaves(self._inShapes)[0][1 - self._sampleAxis], first[0]
+        x, others = self._swappedShape((steps, samples, self.insize)), self._otherShapes(samples)
+        return [x, *others] if others else x
 
-    def _multiplyAdds(self, shape: Shape) -> tuple[int, int, int]:
-        steps, weights = shape[0] * shape[1], self.descRnn.stacked(self.W)
+    @property
+    def _sampleAxis(self) -> int:  # type: ignore[override]
+        return 0 if self.batchFirst else 1
+
+    @property
+    def _takesLists(self) -> bool:  # type: ignore[override]
+        return bool(self.useLengths or self.useState)
+
+    def _inputNames(self) -> list[str]:
+        return ["x", *["lengths"] * bool(self.useLengths), *self.descRnn.states * bool(self.useState)]
+
+    def _otherShapes(self, samples: int) -> list[Shape]:
+        """Of the inputs after x."""
+        return [(samples,) if name == "lengths" else self._stateShape(samples) for name in self._inputNames()[1:]]
+
+    def _stateShape(self, samples: int) -> Shape:
+        return self._swappedShape((self.descRnn.layers * self.descRnn.directions, samples, self.hsize))
+
+    def _swappedShape(self, shape: Shape) -> Shape:
+        """From the layer's order of axes to the op's, or back."""
+        return (shape[1], shape[0], shape[2]) if self.batchFirst and len(shape) == 3 else shape
+
+    def _swapped(self, array: Any) -> Any:
+        return Permute((1, 0, 2))(array) if self.batchFirst and array is not None and array.ndim == 3 else array
+
+    def _checkInput(self, data: Any) -> Any:
+        if self.useLengths and isNest(data) and len(data) > 1:
+            data = [data[0], self._unconverted(data[1]), *data[2:]]
+        return super()._checkInput(data)
+
+    def _unconverted(self, lengths: Any) -> Any:
+        """In their own type, where any other input would become floats."""
+        if isinstance(lengths, Array):
+            if isinstance(lengths.trace, DryTrace):  # It was given only a shape.
+                return lengths.trace.inputsOf(lengths.shape, np.int32)
+            if lengths.values is None or type(lengths.values) is GPUArray:
+                return lengths
+            lengths = lengths.values
+        return unconverted(lengths) if isinstance(lengths, GPUArray) else to_gpu(numbersIn(self, lengths, ModuleError))
+
+    def _checkLengths(self, lengths: np.ndarray, steps: int) -> None:
+        for extreme in (int(lengths.min(initial=0)), int(lengths.max(initial=0))):
+            if not 0 <= extreme <= steps:
+                raise ModuleError(f"{self}: expected lengths from 0 to the {steps} steps of its data, got {extreme}")
+
+    def _multiplyAdds(self, shape: Any) -> tuple[int, int, int]:
+        steps, weights = math.prod(leaves(plainShapes(shape))[0][:2]), self.descRnn.stacked(self.W)
         first = sum(part.w.size for part in weights[: self.descRnn.directions])
         return steps * first, steps * (sum(part.w.size + part.r.size for part in weights) - first), 0
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from puzzle.onnx.builder import Builder, Rules, Tensor, Value
 from puzzle.onnx.varying import each
-from puzzle.ops.activation import Activate, SlopeBelowZero, Softmax
+from puzzle.ops.activation import GATE_CUBIC, GATE_LINEAR, Activate, SlopeBelowZero, Softmax
 from puzzle.ops.arrange import Cut, Join, Permute, Reshape, TakePart, TopK
 from puzzle.ops.pointwise import AddAll, Affine, Convert, MultiplyAll, Penalize
 from puzzle.ops.pool import SumAlong, WeightedSum
@@ -84,6 +84,9 @@ def _activated(graph: Builder, op: Activate, x: Value) -> Value:
     if op.kind == "gelu":  # In the order of operators that runtimes recognise and fuse.
         gate = graph.op("Add", graph.op("Erf", graph.op("Div", x, math.sqrt(2))), 1)
         return graph.op("Mul", graph.op("Mul", x, gate), 0.5)
+    if op.kind == "tanhGelu":
+        factor = graph.op("Add", graph.op("Mul", graph.op("Mul", x, x), GATE_CUBIC), GATE_LINEAR)
+        return graph.op("Mul", x, graph.op("Sigmoid", graph.op("Mul", x, factor)))
     if op.kind == "silu":
         return graph.op("Mul", x, graph.op("Sigmoid", x))
     if op.kind in ACTIVATIONS_WITH_ALPHA:

@@ -97,6 +97,10 @@ def standardize(graph: Builder, op: Standardize, x: Tensor, scale: Tensor, bias:
     shape, epsilon = x.sizes, float(op.epsilon)
     if op.groups is None:
         axis = max(axis for axis in range(-x.ndim, 0) if math.prod(shape[axis:]) == math.prod(scale.shapes[0]))
+        if not op.centred:
+            energy = graph.op("ReduceMean", graph.op("Mul", x, x), axes=list(range(axis, 0)))
+            unit = graph.op("Div", x, graph.op("Sqrt", graph.op("Add", energy, epsilon)))
+            return graph.op("Mul", unit, graph.weight(scale, shape[axis:]))
         return graph.op("LayerNormalization", x, *weights(shape[axis:]), axis=axis, epsilon=epsilon)
     if op.groups == shape[1] and x.ndim > 2:
         return graph.op("InstanceNormalization", x, *weights([-1]), epsilon=epsilon)

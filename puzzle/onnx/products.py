@@ -68,7 +68,9 @@ def attend(graph: Builder, op: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Te
     return graph.reshape(mixed, [0, 0, size])
 
 
-def recur(graph: Builder, op: Recur, x: Tensor, w: Tensor) -> Value | list[str]:
+def recur(
+    graph: Builder, op: Recur, x: Tensor, w: Tensor, lengths: Tensor | None, *given: Tensor | None
+) -> list[Value]:
     """One of ONNX's recurrent operators for each layer."""
     layout, flat = op.layout, w.values[0]
     (kind, gates), directions, views = CELLS[layout.mode], layout.directions, layout.byGate(flat)
@@ -84,20 +86,31 @@ def recur(graph: Builder, op: Recur, x: Tensor, w: Tensor) -> Value | list[str]:
         own = views[layer * directions : (layer + 1) * directions]
         return np.stack([np.concatenate([onHost(view[key]) for key in keys]) for view in own])
 
+    ends, finals = graph.cast(lengths, np.int32) if lengths else "", []
     sequence: Value = x
     for layer in range(layout.layers):
         weights = [
             graph.stored((id(flat), layout, layer, label), label, functools.partial(stacked, layer, label))
             for label in CELL_OPERANDS
         ]
-        states, last = graph.opWithOutputs(kind, 2, sequence, *weights, hidden_size=layout.hsize, **attributes)
+        bounds = [graph.integers([n * directions]) for n in (layer, layer + 1)]
+        initial = [graph.op("Slice", state, *bounds, graph.integers([0])) for state in given if state]
+        inputs = [sequence, *weights, *([ends, *initial] if lengths or initial else [])]
+        states, *final = graph.opWithOutputs(
+            kind, 1 + len(layout.states), *inputs, hidden_size=layout.hsize, **attributes
+        )
+        if lengths:  # ONNX does not say what the final state of an empty sequence is.
+            isEmpty = graph.unsqueeze(graph.op("Equal", lengths, graph.integers(0)), [1])
+            final = [graph.op("Where", isEmpty, initial[n] if initial else 0, state) for n, state in enumerate(final)]
+        finals.append(final)
         if directions == 1:  # The states are (T, directions, N, hsize).
             sequence = graph.op("Squeeze", states, graph.integers([1]))
         else:
             sequence = graph.reshape(graph.op("Transpose", states, perm=[0, 2, 1, 3]), [0, 0, 2 * layout.hsize])
-    if op.sequences:
-        return sequence
-    return [graph.op("Gather", last, graph.integers(direction)) for direction in range(directions)]
+    results: list[Value] = (
+        [sequence] if op.sequences else [graph.op("Gather", final[0], graph.integers(j)) for j in range(directions)]
+    )
+    return results + [graph.op("Concat", *parts, axis=0) for parts in zip(*finals, strict=True) if op.givesState]
 
 
 RULES: Rules = {

@@ -21,12 +21,13 @@ from puzzle.ops.algebra.structure import keepsReshapes
 from puzzle.ops.arrange import LookUp
 from puzzle.ops.attention import Attend
 from puzzle.ops.op import Op, Spec
+from puzzle.ops.recurrent import Recur
 from puzzle.plan.trace import NO_SEQUEL, Array, Sequel
 
 RULES: Rules = {**arranging.RULES, **maps.RULES, **products.RULES, **resampling.RULES, Expression: expression}
 
 # By an op and the place of its operand. All other operands are floats.
-OPERAND_TYPES: dict[tuple[type, int], type] = {(LookUp, 0): np.int64, (Attend, 3): np.bool_}
+OPERAND_TYPES: dict[tuple[type, int], type] = {(LookUp, 0): np.int64, (Attend, 3): np.bool_, (Recur, 2): np.int64}
 
 Sizes = dict[str, int]  # By the name of each free axis.
 BATCH = "batch"

@@ -16,6 +16,10 @@ from puzzle.ops.ranges import asProbabilities
 Args = tuple[float, ...]
 Formula = Callable[..., Value]
 
+# GELU's tanh form is x * sigmoid(GATE_LINEAR * x + GATE_CUBIC * x^3).
+GATE_LINEAR = math.sqrt(8 / math.pi)
+GATE_CUBIC = 0.044715 * GATE_LINEAR
+
 
 class Rule(NamedTuple):
     forward: ElementwiseKernel  # Of x and the args.
@@ -38,6 +42,17 @@ def _normalCdf(x: Value) -> Value:
 
 def _geluGradient(g: Value, x: Value) -> Value:
     return g * (_normalCdf(x) + x * exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))
+
+
+def _tanhGate(x: Value) -> Value:
+    """(1 + tanh(u)) / 2 as the sigmoid of 2u, which keeps its digits far below zero."""
+    return 1 / (1 + exp(-x * (GATE_LINEAR + GATE_CUBIC * x * x)))
+
+
+def _tanhGeluGradient(g: Value, x: Value) -> Value:
+    gate = _tanhGate(x)
+    bell = x * gate * (1 - gate)  # It is 0 long before x * x overflows, so it goes first.
+    return g * (gate + bell * GATE_LINEAR + bell * x * x * (3 * GATE_CUBIC))
 
 
 def _siluGradient(g: Value, x: Value) -> Value:
@@ -69,6 +84,7 @@ _define(
     args=(0.0, 6.0),
 )
 _define("gelu", lambda x: x * _normalCdf(x), _geluGradient, readsInput=True)
+_define("tanhGelu", lambda x: x * _tanhGate(x), _tanhGeluGradient, readsInput=True)
 _define("silu", lambda x: x / (1 + exp(-x)), _siluGradient, readsInput=True)
 
 

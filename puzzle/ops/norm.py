@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from puzzle.core.array import GPUArray
+from puzzle.core.array import GPUArray, allocate
 from puzzle.kernels import local_norm
 from puzzle.kernels.broadcast import rescale, rescaleBackward
 from puzzle.kernels.formula import Value, sqrt, where
@@ -88,21 +88,24 @@ class Standardize(Op):
     """y = scale * (x - mean) / sqrt(variance + epsilon) + bias.
 
     The moments are over each of `groups` runs of maps; or with None, over the last axes, which `scale` covers.
+    Unless it is `centred`, the mean is taken to be 0, and there is no bias.
     """
 
     epsilon: float
     groups: int | None
+    centred: bool = True
 
-    def forward(self, x: GPUArray, scale: GPUArray, bias: GPUArray) -> tuple[GPUArray, StandardizeSaved]:
+    def forward(self, x: GPUArray, scale: GPUArray, bias: GPUArray | None) -> tuple[GPUArray, StandardizeSaved]:
         grouped = self._grouped(x, scale.size)
         maps = grouped.shape[1:3]
-        y, mean, invStd = groupNorm(grouped, scale.reshape(maps), bias.reshape(maps), self.epsilon)
+        bias = allocate(maps, scale.dtype).fill(0) if bias is None else bias.reshape(maps)
+        y, mean, invStd = groupNorm(grouped, scale.reshape(maps), bias, self.epsilon, self.centred)
         return y.reshape(x.shape), StandardizeSaved(x, scale, mean, invStd)
 
     def backward(self, saved: StandardizeSaved, dy: GPUArray, *targets: Target | None) -> None:
         x, scale, mean, invStd = saved
         x, grouped = self._grouped(x, scale.size), self._grouped(dy, scale.size)
-        dx, dscale, dbias = groupNormBackward(x, grouped, scale.reshape(x.shape[1:3]), mean, invStd)
+        dx, dscale, dbias = groupNormBackward(x, grouped, scale.reshape(x.shape[1:3]), mean, invStd, self.centred)
         putEach(targets, (dx.reshape(dy.shape), dscale.reshape(scale.shape), dbias.reshape(scale.shape)))
 
     def _grouped(self, array: GPUArray, maps: int) -> GPUArray:

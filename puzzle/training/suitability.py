@@ -7,7 +7,7 @@ import numpy as np
 from puzzle.core.nesting import arraysIn
 from puzzle.core.notices import isFirstTime, warnOnce
 from puzzle.core.row_labels import areInOtherOrder, isPandas, warnOfOtherOrder
-from puzzle.modules import Module
+from puzzle.modules import RNN, Module
 from puzzle.modules.arrange import Permutation, Reshape
 from puzzle.modules.tracing import partsIn
 from puzzle.training.samples import isFolder
@@ -24,7 +24,9 @@ def tellOfSampleAxes(net: Module, samples: int) -> None:
         found = found if mayHaveMoved else [n for n in found if n == 0]
         if axis is not None and found == [1 - axis]:
             fault = f"it takes the samples along axis {axis}, but a handler's {samples} lie along axis {1 - axis}"
-            warnOnce(module, "samples", f"{fault} of {shape}, so they are mixed; put SwapAxes(0, 1) before it")
+            hasOption = isinstance(module, RNN)
+            cure = "put SwapAxes(0, 1) before it" + f", or give it batchFirst={bool(axis)}" * hasOption
+            warnOnce(module, "samples", f"{fault} of {shape}, so they are mixed; {cure}")
         mayHaveMoved |= isinstance(module, Permutation | Reshape) or module._hasUsersPass()
 
 

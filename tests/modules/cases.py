@@ -68,6 +68,13 @@ def rnn(**options):
     return Case(lambda: m.RNN(3, 4, **options), STEPS, (4, 2, 5), batchAxis=1)
 
 
+def padded(states, **options):
+    def build():
+        return m.RNN(3, 2, batchFirst=True, useLengths=True, useState=bool(states), **options)
+
+    return Case(build, [(3, 4, 3), lambda rng: rng.permutation([1, 3, rng.integers(5)]), *states], (3, 4, 3))
+
+
 def attention(data, wrong=(2, 3, 5), **options):
     return Case(lambda: m.MultiHeadAttention(6, 2, **options), data, wrong)
 
@@ -112,6 +119,8 @@ CASES = {
     "LayerNorm of maps": Case(lambda: m.LayerNorm((5, 6)), IMAGES, (2, 6, 5)),
     "Standardize": Case(lambda: m.Standardize(4, [1, -2, 0, 0.5], [2, 0.5, 1, 3]), IMAGES, VECTORS),
     "Standardize last axis": Case(lambda: m.Standardize(7, 0.5, 2, axis=-1, fillNaN=True), LINES, IMAGES),
+    "RMSNorm": Case(lambda: m.RMSNorm(7), LINES, IMAGES),
+    "RMSNorm of maps": Case(lambda: m.RMSNorm((5, 6), 0.5), IMAGES, (2, 6, 5)),
     "CrossMapLRN": Case(lambda: m.CrossMapLRN(4, alpha=0.7), IMAGES, LINES),
     "MapLRN": Case(lambda: m.MapLRN(2, alpha=0.7), IMAGES, LINES),
     "LCN": Case(lambda: m.LCN(3, alpha=0.7), IMAGES, LINES),
@@ -121,12 +130,19 @@ CASES = {
     **{f"RNN {mode}": rnn(mode=mode, getSequences=True) for mode in m.RNNMode},
     **{f"RNN {mode} deep": rnn(mode=mode, layers=2, direction="bi", dropout=0.3) for mode in ("tanh", "lstm", "gru")},
     "RNN last step": rnn(layers=2, modifier="identity"),
+    "RNN batch first": Case(lambda: m.RNN(3, 2, getSequences=True, batchFirst=True), STEPS, (4, 0, 3)),
+    "RNN with lengths": padded([], mode="gru", direction="bi"),
+    "RNN with lengths and state": padded([(3, 2, 2)] * 2, mode="lstm", layers=2, getSequences=True, getState=True),
+    "RNN with state": Case(
+        lambda: m.RNN(3, 2, mode="tanh", useState=True, getState=True), [STEPS, (1, 2, 2)], [STEPS, (2, 1, 2)], 1
+    ),
     "MultiHeadAttention": attention((2, 3, 6), causal=True, dropout=0.3),
     "MultiHeadAttention to memory": attention([(2, 3, 6), (2, 4, 6)], [(2, 3, 6), (1, 4, 6)], useBias=False),
     "MultiHeadAttention masked": attention([(2, 3, 6), (2, 2, 6), (2, 2, 6), mask(2, 3, 2)], masked=True),
     **{f"Activation {kind}": Case(lambda kind=kind: m.Activation(kind), IMAGES) for kind in m.ActivationType},
     "Activation sliced": Case(lambda: m.Activation("tanh", slc=slice(3, 50)), IMAGES),
     "Gelu": Case(m.Gelu, IMAGES),
+    "Gelu tanh": Case(lambda: m.Gelu(approximate="tanh"), IMAGES),
     "SiLU": Case(m.SiLU, IMAGES),
     "SoftMax": Case(m.SoftMax, IMAGES, (3,)),
     "Dropout": Case(lambda: m.Dropout(0.3), IMAGES),

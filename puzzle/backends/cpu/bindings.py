@@ -116,7 +116,7 @@ BATCH_NORM = Binding(
     "low high slope",
     images="x shortcut dy y",
 )
-GROUP_NORM = Binding("samples groups maps positions", "x dy scale bias mean invStd out dscale dbias", "epsilon")
+GROUP_NORM = Binding("samples groups maps positions centred", "x dy scale bias mean invStd out dscale dbias", "epsilon")
 
 
 @norm.measureMoments.onCpu
@@ -162,21 +162,28 @@ def _rowsAndMaps(x: GPUArray) -> Shape:
 
 @group_norm.normalizeGroups.onCpu
 def normalizeGroups(
-    x: GPUArray, scale: GPUArray, bias: GPUArray, mean: GPUArray, invStd: GPUArray, epsilon: float
+    x: GPUArray, scale: GPUArray, bias: GPUArray, mean: GPUArray, invStd: GPUArray, epsilon: float, centred: bool
 ) -> GPUArray:
     y = allocate(x.shape, SINGLE)
     written = {"out": target(y), "mean": target(mean), "invStd": target(invStd)}
-    GROUP_NORM("groupNorm", *x.shape, x=x, scale=scale, bias=bias, epsilon=epsilon, **written)
+    GROUP_NORM("groupNorm", *x.shape, centred, x=x, scale=scale, bias=bias, epsilon=epsilon, **written)
     return y
 
 
 @group_norm.normalizeGroupsBackward.onCpu
 def normalizeGroupsBackward(
-    x: GPUArray, dy: GPUArray, scale: GPUArray, mean: GPUArray, invStd: GPUArray, dscale: GPUArray, dbias: GPUArray
+    x: GPUArray,
+    dy: GPUArray,
+    scale: GPUArray,
+    mean: GPUArray,
+    invStd: GPUArray,
+    dscale: GPUArray,
+    dbias: GPUArray,
+    centred: bool,
 ) -> GPUArray:
     dx = allocate(x.shape, SINGLE)
     written = {"out": target(dx), "dscale": target(dscale), "dbias": target(dbias)}
-    GROUP_NORM("groupNormBackward", *x.shape, x=x, dy=dy, scale=scale, mean=mean, invStd=invStd, **written)
+    GROUP_NORM("groupNormBackward", *x.shape, centred, x=x, dy=dy, scale=scale, mean=mean, invStd=invStd, **written)
     return dx
 
 

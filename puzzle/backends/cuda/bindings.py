@@ -72,14 +72,21 @@ def normalizeBackward(
 
 @group_norm.normalizeGroups.onCuda
 def normalizeGroups(
-    x: GPUArray, scale: GPUArray, bias: GPUArray, mean: GPUArray, invStd: GPUArray, epsilon: float
+    x: GPUArray, scale: GPUArray, bias: GPUArray, mean: GPUArray, invStd: GPUArray, epsilon: float, centred: bool
 ) -> GPUArray:
-    return _byGroup("groupNorm", contiguous(x), contiguous(scale), contiguous(bias), epsilon, mean, invStd)
+    return _byGroup("groupNorm", contiguous(x), contiguous(scale), contiguous(bias), epsilon, centred, mean, invStd)
 
 
 @group_norm.normalizeGroupsBackward.onCuda
 def normalizeGroupsBackward(
-    x: GPUArray, dy: GPUArray, scale: GPUArray, mean: GPUArray, invStd: GPUArray, dscale: GPUArray, dbias: GPUArray
+    x: GPUArray,
+    dy: GPUArray,
+    scale: GPUArray,
+    mean: GPUArray,
+    invStd: GPUArray,
+    dscale: GPUArray,
+    dbias: GPUArray,
+    centred: bool,
 ) -> GPUArray:
     x, dy, scale, mean, invStd = map(contiguous, (x, dy, scale, mean, invStd))
     samples, groups, maps, positions = x.shape
@@ -88,7 +95,7 @@ def normalizeGroupsBackward(
     sizes = samples, groups, maps * positions
     kernel("group_norm", "sumOverSamples")((blocks, len(parts)), *sizes, x, dy, mean, invStd, parts)
     kernel("columns", "finishGradients").byWarp(scale.size, parts, len(parts), positions, None, dscale, dbias)
-    return _byGroup("groupNormBackward", x, dy, scale, mean, invStd)
+    return _byGroup("groupNormBackward", x, dy, scale, mean, invStd, centred)
 
 
 def _byGroup(name: str, x: GPUArray, *args: GPUArray | float) -> GPUArray:

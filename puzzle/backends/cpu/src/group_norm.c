@@ -4,9 +4,10 @@
 #define EXACT_RUN 1024 /* Floats are summed in runs this long, and the runs as doubles. */
 
 /* x, dy, out: (samples, groups, maps, positions). mean, invStd: (samples, groups).
- * scale, bias, dscale, dbias: (groups, maps). All are row-major, and no size is zero. */
+ * scale, bias, dscale, dbias: (groups, maps). All are row-major, and no size is zero.
+ * Unless it is `centred`, the mean is taken to be 0, as in RMS normalisation. */
 typedef struct {
-    Index samples, groups, maps, positions, threads;
+    Index samples, groups, maps, positions, centred, threads;
     const float *x, *dy, *scale, *bias;
     float *mean, *invStd, *out, *dscale, *dbias;
     float epsilon;
@@ -56,7 +57,7 @@ static void forwardRow(const GroupNorm *n, Index row)
     float *restrict y = n->out + row * length;
 
     /* The second pass is about the mean, so that a large one does not cancel the variance away. */
-    float mean = x[0] + sumsOf(x, x[0], NULL, x, 0, length).plain / length;
+    float mean = n->centred ? x[0] + sumsOf(x, x[0], NULL, x, 0, length).plain / length : 0;
     float invStd = 1 / __builtin_sqrtf(sumsOf(x, mean, NULL, x, mean, length).products / length + n->epsilon);
     n->mean[row] = mean;
     n->invStd[row] = invStd;
@@ -96,7 +97,7 @@ static void backwardRow(const GroupNorm *n, Index row, double *restrict dscale, 
         }
     }
 
-    float offset = whole.plain / length, slope = whole.products / length * invStd * invStd;
+    float offset = n->centred ? whole.plain / length : 0, slope = whole.products / length * invStd * invStd;
     if (n->positions == 1)
         for (Index i = 0; i < length; i++)
             dx[i] = (dy[i] * scale[i] - offset - (x[i] - mean) * slope) * invStd;

@@ -7,7 +7,7 @@
 #include "product.h"
 #include "threads.h"
 
-#define MOST_OPERANDS 16
+#define MOST_OPERANDS 20
 #define ROW_BLOCK 96
 #define LEAST_OWN_ROWS 24
 

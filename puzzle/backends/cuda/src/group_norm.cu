@@ -1,14 +1,16 @@
 /* Data is (samples, groups, maps of a group, positions). A block takes one of `count` = samples * groups at a time,
- * which has `size` = maps * positions elements. scale and bias have a value for each map of each group. */
+ * which has `size` = maps * positions elements. scale and bias have a value for each map of each group.
+ * Unless it is `centred`, the mean is taken to be 0, as in RMS normalisation. */
 
 KERNEL groupNorm(Index count, Index groups, Index size, Index positions, const T *x, const float *scale,
-                 const float *bias, float epsilon, float *mean, float *invStd, T *y)
+                 const float *bias, float epsilon, Index centred, float *mean, float *invStd, T *y)
 {
     FOR_EACH_BY_BLOCK(group, count) {
         const Index start = group * size, firstMap = group % groups * (size / positions);
         double sum = 0, squares = 0;
-        ACROSS_BLOCK(i, size)
-            sum += (float)x[start + i];
+        if (centred)
+            ACROSS_BLOCK(i, size)
+                sum += (float)x[start + i];
         const double centre = blockSum(sum) / size;
         ACROSS_BLOCK(i, size)
             squares += ((float)x[start + i] - centre) * ((float)x[start + i] - centre);
@@ -26,7 +28,7 @@ KERNEL groupNorm(Index count, Index groups, Index size, Index positions, const T
 }
 
 KERNEL groupNormBackward(Index count, Index groups, Index size, Index positions, const T *x, const T *dy,
-                         const float *scale, const float *mean, const float *invStd, T *dx)
+                         const float *scale, const float *mean, const float *invStd, Index centred, T *dx)
 {
     FOR_EACH_BY_BLOCK(group, count) {
         const Index start = group * size, firstMap = group % groups * (size / positions);
@@ -37,7 +39,8 @@ KERNEL groupNormBackward(Index count, Index groups, Index size, Index positions,
             plain += scaled;
             product += scaled * (((float)x[start + i] - centre) * unit);
         }
-        const float level = (float)(blockSum(plain) / size), slope = (float)(blockSum(product) / size);
+        const float level = centred ? (float)(blockSum(plain) / size) : 0;
+        const float slope = (float)(blockSum(product) / size);
 
         ACROSS_BLOCK(i, size) {
             const float scaled = (float)dy[start + i] * scale[firstMap + i / positions];
