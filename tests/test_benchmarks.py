@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import floor, nets, puzzle_side
+from benchmarks import floor, models, nets, puzzle_side
 from benchmarks.cases import CASES, Case
 from benchmarks.training import Row, lossesAgree
 from puzzle.models import loadVGG
 from puzzle.modules import Flatten, Linear
 from puzzle.optimizers import SGD, Adam, MomentumSGD
+from puzzle.variable import weightsAboutToBeLoaded
 
 pytestmark = pytest.mark.cpuOnly
 
@@ -53,6 +54,21 @@ def test_the_peers_do_not_import_puzzle():
 @pytest.mark.parametrize(("name", "count"), [("resnet18", 11_689_512), ("mobilenet", 4_231_976)])
 def test_nets_have_their_published_sizes(name, count):
     assert CASES[name].build().numOfParams() == count
+
+
+@pytest.mark.parametrize("name", models.MODELS)
+def test_a_model_has_the_plan_of_its_sequential_form(name):
+    with weightsAboutToBeLoaded():
+        model, sequential = models.MODELS[name](), CASES[name].build()
+
+    assert models.stepsOf(model, CASES[name].batchShape) == models.stepsOf(sequential, CASES[name].batchShape)
+
+
+@pytest.mark.slow
+def test_a_model_is_timed_on_the_work_of_its_sequential_form(monkeypatch):
+    monkeypatch.setitem(CASES, "resnet18", TINY["resnet18"])
+
+    assert models.compare("resnet18", rounds=1)["Same loss"] == "yes"
 
 
 def test_the_ratio_is_to_the_faster_peer():

@@ -122,3 +122,9 @@ def test_the_custom_layer_passes_its_check_and_parts_the_spirals(run, capsys):
     points, labels = script["spirals"](500)
     assert "Passed." in capsys.readouterr().out.splitlines()
     assert np.mean(script["net"](points).get().argmax(axis=1) == labels) > 0.97
+
+
+def test_the_gan_draws_the_digits_that_it_is_asked_for(run):
+    script = run("gan.py", "--steps", 250)
+
+    assert np.mean(script["nearest"] == script["wanted"]) > 0.6

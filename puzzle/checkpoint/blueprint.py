@@ -25,9 +25,20 @@ def describe(net: Saved, paths: Mapping[int, Path] | None = None) -> dict[str, A
 
 def describeAlone(module: Saved, paths: Mapping[int, Path]) -> dict[str, Any]:
     arguments, exact = _savedArguments(module), not module._builtIn
-    scheme = None if arguments is None else {name: encode(value, paths, exact) for name, value in arguments.items()}
+    inFull = _standalone if module._isModel else None  # It may keep only copies or parts of the layers given to it.
+    scheme = arguments and {name: encode(value, paths, exact, inFull=inFull) for name, value in arguments.items()}
     classname = (None if module._builtIn else registeredName(type(module))) or type(module).__name__
     return {"classname": classname, "scheme": scheme, **module._wiring()}
+
+
+def _standalone(module: Saved) -> list[dict[str, Any]]:
+    """Its blueprint, and those of its details that find its classes."""
+    return [describe(module), _originsOf(module)]
+
+
+def _originsOf(module: Saved) -> dict[str, Any]:
+    children = {name: _originsOf(child) for name, child in (module._children() or {}).items()}
+    return {"origin": None if module._builtIn else originOf(type(module)), "modules": children}
 
 
 def pathsIn(net: Saved) -> dict[int, Path]:

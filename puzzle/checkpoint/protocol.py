@@ -21,6 +21,7 @@ class Saved(Protocol):
     _trainedColumns: Columns
     _changedOptions: tuple[str, ...]
     _builtIn: ClassVar[bool]
+    _isModel: ClassVar[bool]
     _counters: ClassVar[tuple[str, ...]]
 
     def setVar(self, name: str, var: Variable) -> None: ...

@@ -105,7 +105,9 @@ class Builder:
                 raise BlueprintError(f"{_shown(path)} was saved with an option {name!r:.80} that it lacks{OTHER_WAY}")
             setattr(module, name, decode(value, self.moduleAt))
 
-    def moduleAt(self, path: Path) -> Any:
+    def moduleAt(self, path: Path | list[Tree]) -> Any:
+        if isinstance(path, list):  # The blueprint and details of an argument that is no part of the net.
+            return Builder(*path).build()
         if path not in self._modules:
             if path in self._begun:
                 raise BlueprintError(f"{_shown(path)} cannot be built before a module that refers to it")

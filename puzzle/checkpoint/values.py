@@ -21,14 +21,17 @@ NUMBER_TYPES = {
 }
 
 
-def encode(value: Any, paths: Mapping[int, Path], exact: bool, depth: int = 0) -> Any:
+def encode(
+    value: Any, paths: Mapping[int, Path], exact: bool, depth: int = 0, inFull: Callable[[Any], Any] | None = None
+) -> Any:
     """`paths` has the net's modules by id. Tuples become lists, as in PuzzleLib, unless `exact`.
 
-    It never fails: what cannot be stored is marked, since the weights must be saved all the same.
+    It never fails: what cannot be stored is marked, since the weights must be saved all the same. A module outside
+    the net is stored only if there is `inFull`, which gives its blueprint.
     """
 
     def inner(item: Any) -> Any:
-        return encode(item, paths, exact, depth + 1)
+        return encode(item, paths, exact, depth + 1, inFull)
 
     if depth > MOST_NESTING:
         return {"$missing": f"nested more than {MOST_NESTING} deep"}
@@ -58,6 +61,8 @@ def encode(value: Any, paths: Mapping[int, Path], exact: bool, depth: int = 0) -
         case np.ndarray() | GPUArray() if _isPlainNumber(value.dtype) and value.size <= LARGEST_ARRAY:
             tag = "$deviceArray" if isinstance(value, GPUArray) else "$array"
             return {tag: [value.dtype.name, list(value.shape), np.asarray(value).ravel().tolist()]}
+        case _ if inFull and hasattr(type(value), "getBlueprint") and id(value) not in paths:
+            return {"$blueprint": inFull(value)}
     return _encodeReference(value, paths)
 
 
@@ -95,7 +100,8 @@ def dtypeNamed(name: Any) -> np.dtype:
     return NUMBER_TYPES[name]
 
 
-def decode(value: Any, moduleAt: Callable[[Path], Any]) -> Any:
+def decode(value: Any, moduleAt: Callable[[Any], Any]) -> Any:
+    """`moduleAt` gives the module at a path, or builds one from a blueprint of its own."""
     if isinstance(value, list):
         return [decode(item, moduleAt) for item in value]
     if not isinstance(value, dict):
@@ -121,6 +127,8 @@ def decode(value: Any, moduleAt: Callable[[Path], Any]) -> Any:
             return dtypeNamed(name).type
         case "$module", list(path):
             return moduleAt(tuple(path))
+        case "$blueprint", [dict(blueprint), dict(details)]:
+            return moduleAt([blueprint, details])
         case "$function", str(name):
             return functionNamed(name)
         case "$missing", reason:

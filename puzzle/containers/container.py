@@ -254,7 +254,7 @@ class Container(Module):
     def _usedTwice(self, mod: Module) -> ContainerError:
         return ContainerError(
             f"{self}: {mod} appears twice, but a module remembers only one input. Make a second module, "
-            "and tie their variables if they should share them: second.setVar('W', first.getVar('W'))"
+            "and tie their variables if they should share them: second.setVar('W', first.getVar('W')); or use a Model"
         )
 
     def _walk(self, path: str = "") -> Iterator[tuple[str, Module]]:

@@ -16,7 +16,7 @@ from puzzle.core.notices import isFirstTime, warnOnce
 from puzzle.errors import ContainerError, ModuleError
 from puzzle.modules.forwards import hasStockChecks, usersForward
 from puzzle.modules.module import Module
-from puzzle.modules.tracing import checkedShapes, shapesIn
+from puzzle.modules.tracing import checkedShapes, shapeTraceOf
 from puzzle.ops.op import currentTrace
 from puzzle.variable import Variable
 
@@ -31,7 +31,7 @@ class Model(Container):
 
     forward: Callable[..., Any]
 
-    anyLayout = True
+    anyLayout = _isModel = True
     _childHolders = ()
     _inputs: ClassVar[inspect.Signature] = inspect.Signature()  # Those of `forward`.
 
@@ -97,7 +97,7 @@ class Model(Container):
         raise ContainerError(f"{self}: its children are its attributes; take {self._nameOf(mod)} out of them")
 
     def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
-        shapes = shapesIn(self, shape := checkedShapes(f"{self}, optimizeForShape", shape))
+        shapes = shapeTraceOf(self, shape := checkedShapes(f"{self}, optimizeForShape", shape)).shapes
         with tuningAsFused(self, shape):
             for child in self._children().values():
                 if id(child) in shapes:
@@ -205,9 +205,8 @@ def _takingData(forward: Callable[..., Any], inputs: inspect.Signature) -> Calla
         try:
             result = forward(model, *arguments)
         except Exception as error:
-            for layer in reversed(
-                trace.modules[earlier:-1] if isinstance(error, ModuleError) else trace.modules[earlier:]
-            ):
+            finished = trace.modules[earlier : -1 if isinstance(error, ModuleError) else None]
+            for layer in reversed(finished):
                 layer._undoForward()
             if type(error) in (ModuleError, ContainerError) and str(model) not in str(error):
                 raise type(error)(f"{model}: {error}") from error

@@ -3,18 +3,20 @@
 import itertools
 from typing import Any, NamedTuple
 
-from puzzle.containers import Graph, Sequential
+from puzzle.containers import Graph, Model, Sequential
 from puzzle.containers.wired import WiredContainer
 from puzzle.core.arguments import wholeNumber
 from puzzle.core.extras import importExtra
-from puzzle.core.nesting import leaves
+from puzzle.core.nesting import leaves, mapArrays, shapesOf
 from puzzle.core.plotting import PathLike, formatOf, savePicture
 from puzzle.core.tables import plain
 from puzzle.errors import MissingExtraError, PuzzleError
 from puzzle.modules import Identity, Module, Replicate
 from puzzle.modules.outline import callOf, shapeText
 from puzzle.modules.summary import isHeld
-from puzzle.modules.tracing import checkedShapes, partsIn, shapesIn
+from puzzle.modules.tracing import Call, checkedShapes, partsIn, shapeTraceOf
+from puzzle.ops.algebra.expression import Expression
+from puzzle.plan.trace import Array
 
 SOURCE_FORMATS = ("dot", "gv")
 FORMATS = ("svg", "png", "pdf", "jpg", "jpeg", "ps", "eps", *SOURCE_FORMATS)
@@ -37,7 +39,8 @@ def drawNet(net: Module, path: PathLike | None = None, *, shape: Any = None, dep
 
     The suffix chooses the format: .svg, .png and .pdf need Graphviz's `dot` program, and .dot needs none. With an
     input `shape`, as for `summary`, each box shows its output's. Containers `depth` levels down become one box each.
-    Layers with parameters are blue, or grey if frozen. Identity and Replicate are only arrows.
+    Layers with parameters are blue, or grey if frozen. Identity and Replicate are only arrows. A `Model` is opened
+    if there is a `shape` to follow its `forward` with, and that reads no values.
     """
     kind = None if path is None else formatOf("drawNet", path, FORMATS)
     drawing = Drawing("drawNet", net, shape, depth).graph
@@ -82,7 +85,9 @@ class Drawing:
         self._numbers = itertools.count()
         net.getVarTable()  # Refuses a faulty net.
         shape = None if shape is None else checkedShapes(user, shape)
-        self._shapes = {} if shape is None else shapesIn(net, shape)
+        trace = None if shape is None else shapeTraceOf(net, shape)
+        self._shapes = {} if trace is None else trace.shapes
+        self._calls = {} if trace is None else {id(call.callee): call for call in trace.calls()}
 
         text = {"fontname": self._graphviz.nohtml(font), "fontsize": "11"}
         title = net.name if title is None else title
@@ -108,7 +113,9 @@ class Drawing:
             return value
         if path and type(module) is Replicate:
             return [value] * module.times
-        if len(path) == self._depth or module._hasUsersPass() or not isinstance(module, WiredContainer):
+        isWired = isinstance(module, WiredContainer) and not module._hasUsersPass()
+        isTraced = module._isModel and id(module) in self._calls and self._calls[id(module)].steps is not None
+        if len(path) == self._depth or not (isWired or isTraced):
             return self._layer(module, value, path, canvas)
         if not (self._frames and path) or (len(path) > 1 and path[-1].isdecimal()):  # Such frames say nothing.
             return self._inside(module, value, path, canvas)
@@ -116,7 +123,9 @@ class Drawing:
             frame.attr(label=self._label(self._name(path)), labeljust="l", fontsize="11", style="rounded", color="grey")
             return self._inside(module, value, path, frame)
 
-    def _inside(self, container: WiredContainer, value: Any, path: tuple[str, ...], canvas: Any) -> Any:
+    def _inside(self, container: Any, value: Any, path: tuple[str, ...], canvas: Any) -> Any:
+        if isinstance(container, Model):
+            return self._insideModel(container, value, path, canvas)
         names = {id(child): name for name, child in container._parts()}
 
         def follow(child: Module, given: Any) -> Any:
@@ -128,9 +137,50 @@ class Drawing:
             return container._forwardWith(value, follow, pick=_item)
         return container._forwardWith(value, follow)
 
+    def _insideModel(self, model: Model, value: Any, path: tuple[str, ...], canvas: Any) -> Any:
+        """A box for each call of a layer, each operation and each variable that an operation reads."""
+        call, names = self._calls[id(model)], {id(module): name for name, module in model._walk()}
+        variables = {id(var.data): (var, paths[0]) for var, paths in model.getVarTable().items()}
+        sources: dict[int, Any] = {}  # By the id of a stand-in, or of a variable's array.
+
+        def assign(arrays: Any, value: Any) -> None:
+            for index, item in enumerate(arrays) if isinstance(arrays, list) else ():
+                assign(item, _item(value, index))
+            sources[id(arrays)] = value
+
+        def sourceOf(array: Any) -> Any:
+            key = id(array.values if isinstance(array, Array) and array.values is not None else array)
+            if key in variables and key not in sources:
+                var, name = variables[key]
+                fill = "frozen" if isHeld(var) else "learns"
+                sources[key] = self._box(canvas, [name, shapeText(var.data.shape)], fill, [])
+            return sources.get(id(array), sources.get(key, []))
+
+        assign(call.given, value)
+        for step in call.steps or ():
+            if isinstance(step.callee, Module):
+                self._recall(step)
+                inner = (*path, names.get(id(step.callee), type(step.callee).__name__))
+                result = self._follow(step.callee, mapArrays(sourceOf, step.given), inner, canvas)
+            else:
+                op = step.callee
+                name = getattr(op.recipe[-1][0], "name", "") if type(op) is Expression else type(op).__name__
+                result = self._box(
+                    canvas, [name, shapeText(shapesOf(step.output))], "plain", [*map(sourceOf, step.given)]
+                )
+            assign(step.output, result)
+        return mapArrays(sourceOf, call.output)
+
+    def _recall(self, call: Call) -> None:
+        """A layer that is called twice may have other shapes each time."""
+        for inner in call.withInner():
+            if isinstance(inner.callee, Module):
+                self._calls[id(inner.callee)] = inner
+                self._shapes[id(inner.callee)] = shapesOf(inner.given), shapesOf(inner.output)
+
     def _layer(self, module: Module, value: Any, path: tuple[str, ...], canvas: Any) -> Source:
         lines = [callOf(module, without=("initscheme", "wscale"))]
-        if module._parts() and not module._hasUsersPass():
+        if module._parts() and (module._isModel or not module._hasUsersPass()):
             lines = [f"{type(module).__name__} of {sum(not part._parts() for _, part in partsIn(module)):,} layers"]
         if path and (self._fullNames or module._parts() or not path[-1].isdecimal()):
             lines.insert(0, self._name(path))
@@ -160,6 +210,8 @@ class Drawing:
 def _inputCount(module: Module) -> int:
     while isinstance(module, Sequential) and module.graph and not module._hasUsersPass():
         module = module.graph[0]
+    if isinstance(module, Model):
+        return sum(item.default is item.empty for item in module._inputs.parameters.values())
     first = module._firstChildren() if isinstance(module, WiredContainer) else None
     return len(first) if isinstance(first, list) else 1
 

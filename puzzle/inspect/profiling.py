@@ -90,7 +90,9 @@ def profile(net: Module, data: Any, *, train: bool = True, fuse: bool = True, ro
             if train:
                 backwardThrough(net, trace, result, mapArrays(_gradientFor, output), 0.0, trace.timeBackward)
             net.reset()
+            calls = collections.Counter(map(id, trace.modules))
             for place, (key, timing) in enumerate(trace.timings.items()):
+                timing.calls = calls[key]
                 rows[key if key in paths else place].append(timing)  # A `forward` may make a module at each pass.
         if not rows:  # The net only hands arrays on.
             rows[id(net)].append(Timing([net], None).describing(output))
@@ -108,6 +110,7 @@ class Timing:
     forward: float = 0.0
     backward: float = 0.0
     updGrad: bool = False
+    calls: int = 1
 
     def describing(self, result: Any) -> "Timing":
         self.shape = shapesOf(result)
@@ -149,15 +152,22 @@ def _row(path: str, timings: list[Timing]) -> LayerProfile:
     backward = statistics.median([timing.backward for timing in timings[1:]] or [0.0])
     modules = list({id(module): module for module in last.modules}.values())  # One may have several of the fused ops.
     counted = modules if last.op else [inner for _, inner in first._walk()]  # Else its children have their own rows.
-    operations = _operationsOf(counted, last.updGrad)
+    operations = [last.calls * count for count in _operationsOf(counted, last.updGrad)]
     return LayerProfile(
         path or str(first.name or ""),
-        "+".join(str(x.activation) if isinstance(x, Activation) else type(x).__name__ for x in modules),
+        "+".join(_kindOf(x, isFused=len(modules) > 1) for x in modules),
         last.shape,
         _algorithmOf(first, last.op, bool(backward)),
         *(forward, backward, operations[0], operations[1] if backward else 0, last.outputBytes),
         sum(var.data.nbytes for var in {var for module in counted for var in module.vars.values()}),
     )
+
+
+def _kindOf(module: Module, isFused: bool) -> str:
+    """All of a Model's own arithmetic that fuses with layers is its `+`."""
+    if isinstance(module, Activation):
+        return str(module.activation)
+    return "Add" if module._isModel and isFused else type(module).__name__
 
 
 def _operationsOf(modules: list[Module], updGrad: bool) -> tuple[int, int]:

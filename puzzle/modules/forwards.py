@@ -122,7 +122,7 @@ def usersForward(forward: Callable[[Module, Any], Any]) -> Callable[[Module, Any
                 raise ModuleError(f"{module}: forward must return its output, an array or a list, got {item!r:.80}")
         result = asStandIns(result, trace)
         if module.vars and module.train and trace.tape.learners and isFirstTime(module, "gradients"):
-            _tellOfUnreadVariables(module, trace.variablesRead(arraysIn(result)))
+            _tellOfUnreadVariables(module, trace.variablesRead(arraysIn(result)), trace)
         return result
 
     return run
@@ -143,8 +143,9 @@ def asStandIns(data: Any, trace: Trace) -> Any:
     return mapArrays(standIn, data)
 
 
-def _tellOfUnreadVariables(module: Module, read: set[Variable]) -> None:
+def _tellOfUnreadVariables(module: Module, read: set[Variable], trace: Trace) -> None:
+    """A Model may leave one to a branch that it has not taken yet."""
     for name, var in module.vars.items():
-        if var._learns and var not in read:
+        if var._learns and var not in read and (var in trace.tape.variables.values() or not module._isModel):
             cure = f"compute with self.{name} itself, and not with values that were read from it"
             warn(module, f"its variable {name} gets no gradient from this pass; {cure}")

@@ -33,7 +33,7 @@ from puzzle.modules.plain_pass import PlainPass, repeatedPass
 from puzzle.modules.state import MemoryUnit as MemoryUnit  # Pickles name it here.
 from puzzle.modules.state import inUsersPass
 from puzzle.modules.summary import Summary, summaryOf
-from puzzle.modules.tracing import dryRun
+from puzzle.modules.tracing import dryRun, shapeTraceOf
 from puzzle.modules.transient import Transient
 from puzzle.node import Node
 from puzzle.ops.op import currentTrace
@@ -87,6 +87,7 @@ class Module(Rebuildable):
 
     # What a layer says of itself.
     _takesLists: ClassVar[bool] = False
+    _isModel: ClassVar[bool] = False  # Its `forward` is the user's, but is meant to wire layers, as a container does.
     _runsUsersCode: ClassVar[bool] = False  # Ours, but its passes are functions that it was given.
     _rereadsInput: ClassVar[bool] = True  # Backward goes by `inData`, whatever a subclass gave to `updateData`.
     _readsOutput: ClassVar[bool] = False  # Backward then checks that nothing has written to it.
@@ -108,6 +109,7 @@ class Module(Rebuildable):
         registry.enrol(cls, cls._builtIn)
         cls._uncheckedNames = frozenset(("calctype", *cls._transients, *["train"] * (not cls._isContainer)))
         cls._afterReset = dict.fromkeys((*cls._transients, *LAST_PASS))
+        cls._redefined = tuple(name for name in cls._transients if not isinstance(getattr(cls, name), Transient))
         base: Any = next((base for base in cls.__mro__ if vars(base).get("_builtIn")), Module)
         cls._builtInBase = base
         settleForward(cls, baseHasPasses=base.updateData is not Module.updateData)
@@ -205,7 +207,7 @@ class Module(Rebuildable):
         """The output's shape, given the input's."""
         if not self._hasPlainPass or isOpaque(self):
             raise NotImplementedError(f"{self} does not define dataShapeFrom")
-        return dryRun(self, shape, opens=False)[0]
+        return shapeTraceOf(self, shape).shapes[id(self)][1] if self._isModel else dryRun(self, shape, opens=False)[0]
 
     def gradShapeFrom(self, shape: Any) -> Any:
         """The input's shape, given the output's."""

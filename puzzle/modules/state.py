@@ -53,6 +53,7 @@ class Stateful(Configurable):
     _builtIn = False
     _refusal = ModuleError
     _transients: ClassVar[tuple[str, ...]]
+    _redefined: ClassVar[tuple[str, ...]] = ()  # The transients for which a user's class has a property or a slot.
     _afterReset: ClassVar[dict[str, None]]
     _isContainer: ClassVar[bool] = False  # Its children convert its input, and its attributes are notes for `getAttr`.
     _childHolders: ClassVar[tuple[str, ...]] = ()  # The attributes that list its children.
@@ -168,7 +169,7 @@ class Stateful(Configurable):
     def reset(self) -> None:
         """Forget the last pass."""
         vars(self).update(self._afterReset)
-        for name in () if self._builtIn else self._transients:  # A user's class may have a property or a slot there.
+        for name in self._redefined:
             setattr(self, name, None)
 
     def _assignPublic(self, name: str, value: Any) -> None:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from puzzle.core.nesting import shapesOf
 from puzzle.core.tables import plain, table
 from puzzle.modules.outline import shapeText
-from puzzle.modules.tracing import checkedShapes, partsIn, shapesIn
+from puzzle.modules.tracing import Call, checkedShapes, partsIn, shapeTraceOf
+from puzzle.ops.algebra.expression import Expression
+from puzzle.ops.algebra.structure import matmul
+from puzzle.ops.op import Op
 from puzzle.variable import Variable
 
 if TYPE_CHECKING:
@@ -64,21 +69,40 @@ class Summary:
 def summaryOf(net: Module, shape: Any) -> Summary:
     net.getVarTable()  # Refuses a faulty net.
     shape = checkedShapes(f"{net}, summary", shape)
-    shapes, seen, layers = shapesIn(net, shape), set[Variable](), []
+    trace, seen, layers = shapeTraceOf(net, shape), set[Variable](), []
+    shapes, calls = trace.shapes, collections.defaultdict(list)
+    for call in trace.calls():
+        calls[id(call.callee)].append(call)
     for path, module in partsIn(net):
-        if module._parts() and not module.vars and not module._hasUsersPass():
-            continue
         own, (given, result) = set(module.vars.values()), shapes.get(id(module), (None, None))
+        operations = 0 if given is None else _operationsOf(module, calls[id(module)], given)
+        if module._parts() and not own and (operations == 0 if module._isModel else not module._hasUsersPass()):
+            continue
         layers.append(
             LayerSummary(
                 *(path or str(module.name or ""), module._kind(), result),
                 *(_size(own), _size(filter(isHeld, own)), _size(own & seen)),
-                0 if given is None else None if module._hasUsersPass() else 2 * sum(module._multiplyAdds(given)),
+                operations,
             )
         )
         seen |= own
     weightBytes = sum(var.data.nbytes for var in seen)
     return Summary(tuple(layers), shape, shapes[id(net)][1], _size(seen), _size(filter(isHeld, seen)), weightBytes)
+
+
+def _operationsOf(module: Module, calls: list[Call], lastShape: Any) -> int | None:
+    """Over all its calls. A Model's own are those of its `@`."""
+    if not module._hasUsersPass():
+        return 2 * sum(sum(module._multiplyAdds(x)) for x in [shapesOf(call.given) for call in calls] or [lastShape])
+    if not (module._isModel and calls) or any(call.steps is None for call in calls):
+        return None
+    total = 0
+    for op, operands, result, _ in (step for call in calls for step in call.steps or ()):
+        if type(op) is Expression:
+            total += 2 * result.size * operands[0].shape[-1] if op.recipe[-1][0] is matmul else 0
+        elif isinstance(op, Op):
+            return None
+    return total
 
 
 def isHeld(var: Variable) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from puzzle.errors import ModuleError
 from puzzle.modules.forwards import isOpaque
 from puzzle.modules.passes import Everything, capture, intercepting
 from puzzle.modules.sandbox import Sandbox
-from puzzle.ops.op import Spec
+from puzzle.ops.op import Op, Spec
 from puzzle.plan.trace import NO_SEQUEL, Array, Sequel, Trace
 
 if TYPE_CHECKING:
@@ -54,9 +54,12 @@ def dryRun(net: Module, shape: Any, opens: bool = True) -> tuple[Any, DryTrace]:
 
 def partsIn(net: Module) -> Iterator[tuple[str, Module]]:
     """The net and all that it runs, with their paths: parents first, and children in running order."""
-    pending = [("", net)]
+    pending, seen = [("", net)], set()
     while pending:
         path, module = pending.pop()
+        if id(module) in seen:  # The parts of a Model may share it.
+            continue
+        seen.add(id(module))
         yield path, module
         pending += [(f"{path}.{name}" if path else name, child) for name, child in reversed(module._parts())]
 
@@ -85,7 +88,7 @@ class DryTrace(Trace):
 
     def __init__(self, net: Module, forBackward: bool = False) -> None:
         super().__init__(forBackward)
-        self.watched = Everything()
+        self.watched, self.wasRead = Everything(), False
         self.paths = {id(module): path for path, module in partsIn(net)}
         self.failure: tuple[Module, Exception] | None = None  # As it was before the containers restated it.
 
@@ -101,6 +104,7 @@ class DryTrace(Trace):
         return data
 
     def run(self, sequel: Sequel = NO_SEQUEL) -> NoReturn:
+        self.wasRead = True
         raise ModuleError(f"{self.owner}: its forward reads values, so its shapes are known only by running it")
 
     def runWhole(self, module: Module, data: Any) -> Any:
@@ -120,34 +124,70 @@ class DryTrace(Trace):
         return self.inputsOf(module.dataShapeFrom(shapesOf(data)), module.calctype)
 
 
+class Call(NamedTuple):
+    """Of a module or an op, with nests of stand-ins. `steps` are the calls that it made; None if they are unknown."""
+
+    callee: Module | Op
+    given: Any
+    output: Any
+    steps: list[Call] | None = None
+
+    def withInner(self) -> Iterator[Call]:
+        yield self
+        for step in self.steps or ():
+            yield from step.withInner()
+
+
 class ShapeTrace(DryTrace):
     """A layer has a rule for its shape. A user's module may have a rule or a `forward`, and else runs on zeros."""
 
     def __init__(self, net: Module) -> None:
         super().__init__(net)
         self.shapes = Shapes()
+        self.steps: list[Call] = []  # Of the module that is running; in the end, the call of the net.
+
+    def calls(self) -> list[Call]:
+        return [call for step in self.steps for call in step.withInner()]
+
+    def apply(self, op: Op, operands: Sequence[Any]) -> Any:
+        self.steps.append(Call(op, list(operands), result := super().apply(op, operands)))
+        return result
 
     def outputOf(self, module: Module, data: Any) -> Any:
         module._inShapes = shape = shapesOf(data)
         if not module._modulesRead():
             module.checkDataShape(shape)
         if module._hasUsersPass():
-            output = self._usersOutput(module, data)
+            call = self._usersCall(module, data)
         elif module._parts():
-            output = type(module)._ownForward(module, data)
+            call = self._followed(module, data)
         else:
-            output = super().outputOf(module, data)
-        self.shapes[id(module)] = shape, shapesOf(output)
-        return output
+            call = Call(module, data, super().outputOf(module, data))
+        self.steps.append(call)
+        self.shapes[id(module)] = shape, shapesOf(call.output)
+        return call.output
+
+    def _followed(self, module: Module, data: Any) -> Call:
+        outer, self.steps = self.steps, []
+        try:
+            return Call(module, data, type(module)._ownForward(module, data), self.steps)
+        finally:
+            self.steps = outer
+
+    def _usersCall(self, module: Module, data: Any) -> Call:
+        if module._hasUsersForward and not isOpaque(module):
+            with tolerating() as caught:
+                return self._followed(module, data)
+            if module._isModel and not self.wasRead and isinstance(caught[0], ModuleError):
+                raise caught[0]  # The shape is wrong, and zeros would only fail in the same way.
+            self.failure, self.wasRead = None, False
+        return Call(module, data, self._usersOutput(module, data))
 
     def _usersOutput(self, module: Module, data: Any) -> Any:
-        if module._hasUsersForward and not isOpaque(module):
-            with tolerating():
-                return type(module)._ownForward(module, data)
-            self.failure = None
         # The rule of a base class knows nothing of a subclass's pass.
         passes = {"dataShapeFrom", "updateData", "__call__", "_ownForward"}
-        if "dataShapeFrom" in next(vars(cls) for cls in type(module).__mro__ if vars(cls).keys() & passes):
+        definer = next(vars(cls) for cls in type(module).__mro__ if vars(cls).keys() & passes)
+        if "dataShapeFrom" in definer and not module._isModel:  # A Model's rule is this very trace.
             with tolerating():
                 return self._outputByRule(module, shapesOf(data))
         self.shapes |= _shapesByRunning(module, shapesOf(data))
@@ -166,16 +206,17 @@ class ShapeTrace(DryTrace):
         return self.inputsOf(result, module.calctype)
 
 
-def shapesIn(net: Module, shape: Any) -> Shapes:
-    """A module that the data never reaches has no entry."""
+def shapeTraceOf(net: Module, shape: Any) -> ShapeTrace:
+    """A module that the data never reaches has no entry in its `shapes`."""
     trace = ShapeTrace(net)
     with untouched(net), tolerating() as caught:
         capture(net, trace.inputsOf(shape, net.calctype), trace)
-        return trace.shapes
+        return trace
     module, error = trace.failure or (net, caught[0])
     if isinstance(error, UnknownShapeError):  # It may read the modules before it, and they have not run.
         with contextlib.suppress(UnknownShapeError):
-            return _shapesByRunning(net, shape)
+            trace.shapes = _shapesByRunning(net, shape)
+            return trace
     if isinstance(error, ModuleError) and (path := trace.paths.get(id(module))):
         raise type(error)(f"at {path}, {error}") from error
     raise error

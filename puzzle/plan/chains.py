@@ -2,11 +2,21 @@
 
 import itertools
 
+from puzzle.ops.algebra.elementwise import add
 from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.algebra.recipe import NUMBER, Term
 from puzzle.ops.op import Op
+from puzzle.ops.pointwise import AddAll
 from puzzle.ops.schedule import stretchesOf
 from puzzle.plan.fuse import Step
+
+ADDITION = Expression(add._alone)
+
+
+def withSumsAsLayers(steps: list[Step], live: frozenset[int], sums: frozenset[int]) -> list[Step]:
+    """`sums` are the results of each `+` that broadcasts nothing. One that joins no chain is fused as an `Add` is."""
+    lone = {step.results[0] for step in chained(steps, live) if step.op is ADDITION} & sums
+    return [step._replace(op=AddAll()) if lone.intersection(step.results) else step for step in steps]
 
 
 def chained(steps: list[Step], live: frozenset[int]) -> list[Step]:

@@ -21,7 +21,7 @@ from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.algebra.stand_in import StandIn, instancesIn
 from puzzle.ops.op import Op, Spec, currentTrace
 from puzzle.ops.schedule import spentAfter
-from puzzle.plan.chains import chained
+from puzzle.plan.chains import ADDITION, chained, withSumsAsLayers
 from puzzle.plan.fuse import NOTHING, Aim, Slots, Step, fused
 from puzzle.plan.notes import Note, Noted, Role, layoutOf, noteOf
 from puzzle.plan.replay import Replays, Task, placed
@@ -63,6 +63,10 @@ class Array(StandIn):
 
     def __repr__(self) -> str:
         return repr(self.read())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A `forward` may keep one in an attribute. A copy of the net gets its values, without the trace."""
+        return _valuesOf, (self.read(),)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -248,7 +252,10 @@ class Trace:
         return {array.slot: array for array in map(call, self._results) if array is not None}
 
     def _planFor(self, noted: tuple[Noted, ...], live: Iterable[int]) -> Plan:
-        return planOf(noted, frozenset(live), Aim(self.forBackward, currentDevice() is CPU) if self.fuses else None)
+        aim, specs = Aim(self.forBackward, currentDevice() is CPU) if self.fuses else None, self.specs
+        additions = [(*operands, *results) for op, operands, results, _ in noted if op is ADDITION]
+        sums = [y for a, b, y in additions if specs[a] == specs[b] and specs[y][0] and specs[y][1].kind == "f"]
+        return planOf(noted, frozenset(live), aim, frozenset(sums))
 
     def _trackVariables(self, notes: Iterable[Note], weights: list[dict[int, Variable]], given: dict[int, Any]) -> None:
         for note, learners in zip(notes, weights, strict=True):
@@ -306,10 +313,11 @@ class Trace:
 
 
 @functools.lru_cache(maxsize=1024)
-def planOf(noted: tuple[Noted, ...], live: frozenset[int], aim: Aim | None) -> Plan:
+def planOf(noted: tuple[Noted, ...], live: frozenset[int], aim: Aim | None, sums: frozenset[int]) -> Plan:
     """The key has no sizes and no numbers, so data of changing lengths finds the same plan."""
     steps = [Step(*item, (place,)) for place, item in enumerate(noted)]
-    steps = steps if aim is None else chained(fused(steps, live, aim), live)
+    if aim is not None:
+        steps = chained(fused(withSumsAsLayers(steps, live, sums) if sums else steps, live, aim), live)
     spent = spentAfter([(*step.operands, *step.results) for step in steps], {NOTHING})
     return list(zip(steps, map(tuple, spent), strict=True))
 

@@ -15,6 +15,7 @@ import pytest
 import puzzle
 from puzzle import modules as m
 from puzzle.backends.cpu.threads import threadCount
+from puzzle.containers import Model
 from puzzle.cost import MSE, CrossEntropy, Multi
 from puzzle.distributed import mpi, world
 from puzzle.errors import DistributedError, DivergenceError, PuzzleError
@@ -34,6 +35,17 @@ def convNet():
 def sequenceNet():
     attention, rnn = m.MultiHeadAttention(16, 2, dropout=0.2), m.RNN(16, 6, layers=2, mode="gru", dropout=0.2)
     return chain(m.Reshape((-1, 8, 16), showWarnings=False), attention, m.SwapAxes(0, 1), rnn, m.Linear(6, 3))
+
+
+class Siamese(Model):
+    def __init__(self):
+        super().__init__()
+        self.tower, self.heads = chain(m.Flatten(), m.Linear(64, 5)), [m.Linear(5, 3), m.Linear(5, 3)]
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += self.train
+        return self.heads[self.steps // 3 % 2](self.tower(x[:, 0]) * self.tower(x[:, 1]))
 
 
 def trainerOf(make=convNet, cost=CrossEntropy, optimizer=None, batchsize=8, **options):
@@ -64,6 +76,7 @@ def agreement(folder):
     add("fit").fit(x, y, 3, data(17), schedule="cosine", keepBest=folder / "best.hdf", logDir=folder / "log")
     add("accumulated", batchsize=2).fit(x, y, 2, accumulate=4)
     add("sequences", sequenceNet, batchsize=7).fit(x, y, 2)
+    add("model", Siamese).fit(x, y, 2)
     add("iterable").fit([(x[a:b], y[a:b]) for a, b in [(0, 7), (7, 8), (8, 30)]], epochs=2)
     add("stopped", onBatchFinish=lambda t: t.currBatch == 3 and world().rank == world().size - 1 and t.stop()).fit(x, y)
     for name, scale in [("mixed", 2**8), ("overflowing", 2**20)]:
