@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,23 +17,20 @@ from puzzle.core.host_copy import hostValues
 from puzzle.errors import AutodiffError
 from puzzle.ops.algebra import functions, structure
 from puzzle.ops.algebra.elementwise import multiply, power
-from puzzle.ops.algebra.graph import BOOL, SCALARS, Node, fromHost, leaf, number, widestFloat
-from puzzle.ops.algebra.stand_in import ArrayMethods, StandIn, applied, instancesIn, refuseStandIns
+from puzzle.ops.algebra.graph import SCALARS, Node, fromHost, leaf, number, widestFloat
+from puzzle.ops.algebra.offering import mapResults
+from puzzle.ops.algebra.stand_in import (
+    ArrayMethods,
+    StandIn,
+    applied,
+    instancesIn,
+    namespace,
+    numpyMethod,
+    picked,
+    refuseStandIns,
+)
 from puzzle.ops.algebra.tape import beforeWriting, computePending, dropsGradient, followedAs, labelsSoFar
 from puzzle.ops.op import currentTrace
-
-
-def _method(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: _counterpart(getattr(np, name))(self, *args, **kwargs)
-
-
-def _logical(name: str, *operands: Any) -> Any:
-    areTruths = all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands)
-    return getattr(np, f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
-
-
-def _logicalOperator(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: _logical(name, self, other)
 
 
 class Array(ArrayMethods):
@@ -79,27 +75,19 @@ class Array(ArrayMethods):
         wanted = numericType(np.dtype(dtype))
         return self.copy() if copy and wanted == self.dtype else call(structure.astype, self, dtype=wanted)
 
-    def copy(self) -> Array:
-        return call(structure.copy, self)
-
-    def flatten(self) -> Array:
-        return self.copy().reshape(-1)
-
-    sum, mean, var, std, max, min = map(_method, ["sum", "mean", "var", "std", "max", "min"])
-    argmax, argmin, all, any, dot, clip = map(_method, ["argmax", "argmin", "all", "any", "dot", "clip"])
-    ravel, squeeze, swapaxes, round = map(_method, ["ravel", "squeeze", "swapaxes", "round"])
-    __and__, __or__, __xor__ = map(_logicalOperator, ["and", "or", "xor"])
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    sum, mean, var, std, max, min = map(numpyMethod, ["sum", "mean", "var", "std", "max", "min"])
 
     def __getattr__(self, name: str) -> Any:
         """NumPy's other methods run on the host."""
         if name.startswith("_") or not callable(method := getattr(np.ndarray, name, None)):
             raise AttributeError(f"an Array has no {name!r}; what asnumpy() gives may")
-        return functools.partial(_counterpart(method), self)
+        return functools.partial(namespace().counterpart(method), self)
 
     def __getitem__(self, index: Any) -> Array:
         if not self.ndim and type(index) is int and index == 0:
             return self  # In MinPy a full reduction had shape (1,).
+        if currentTrace.get() and instancesIn(index, StandIn):
+            return picked(self._untraced("a module's constant"), index)  # type: ignore[no-any-return]
         part = call(structure.pick, self, index=_hostIndex(index))
         wantsView = part.ndim or any(x is ... for x in (index if isinstance(index, tuple) else [index]))
         return part if wantsView else part.copy()  # As in NumPy, one element is a value.
@@ -148,10 +136,10 @@ class Array(ArrayMethods):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if len(kwargs.get("out", ())) == 1:
             kwargs["out"] = kwargs["out"][0]
-        return _counterpart(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **kwargs)
+        return namespace().counterpart(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **kwargs)
 
     def __array_function__(self, function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
-        return _counterpart(function)(*args, **kwargs)
+        return namespace().counterpart(function)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._untraced("a pickle or a deep copy", "asnumpy()")
@@ -166,9 +154,6 @@ class Array(ArrayMethods):
     def __repr__(self) -> str:
         values = np.array2string(self._values().get(), separator=", ", prefix="Array(")
         return f"Array({values}, dtype={self.dtype}, context={self.context})"
-
-    def __invert__(self) -> Any:
-        return _logical("not", self)
 
     def _apply(self, function: Callable[..., Node], *operands: Any, **options: Any) -> Array:
         if function in (multiply, power) and self.ndim and np.matrix in map(type, operands):
@@ -210,7 +195,8 @@ def call(function: Callable[..., Node], *operands: Any, **options: Any) -> Array
                 with device:
                     return call(function, *operands, **options)
             break
-    return Array(function(*nodesOf(operands), **options))
+    result = function(*nodesOf(operands), **options)
+    return Array(result) if type(result) is Node else mapResults(Array, result)
 
 
 def nodesOf(operands: Sequence[Any], floats: np.dtype | None = None) -> list[Node]:
@@ -229,7 +215,9 @@ def nodeOf(operand: Any, floats: np.dtype | None = None) -> Node:
 
 def _belongToTrace(operands: Sequence[Any]) -> bool:
     isDifferentiated = any(isinstance(x, Array) and x._node.isTraced for x in operands)
-    return any(isinstance(x, StandIn if isDifferentiated else (StandIn, GPUArray)) for x in operands)
+    if any(isinstance(x, StandIn if isDifferentiated else (StandIn, GPUArray)) for x in operands):
+        return True
+    return bool(instancesIn(operands, StandIn))
 
 
 def _withoutUpload(operand: Any) -> Node | None:
@@ -265,7 +253,3 @@ def _hostIndex(index: Any) -> structure.Index:
             values = values.astype(np.int64) if isinstance(part, list) and not values.size else values
             parts.append(values if values.ndim else values.item())
     return tuple(parts) if any(part is ... for part in parts) else (*parts, ...)
-
-
-def _counterpart(function: Callable[..., Any]) -> Any:
-    return importlib.import_module("puzzle.autodiff.namespace").counterpart(function)  # It is built on this file.

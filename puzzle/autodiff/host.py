@@ -14,7 +14,7 @@ from puzzle.core.devices import Device, currentDevice
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE
 from puzzle.ops.algebra.graph import fromHost, undifferentiable, widestFloat
-from puzzle.ops.algebra.stand_in import instancesIn, refuseStandIns
+from puzzle.ops.algebra.stand_in import StandIn, instancesIn, refuseStandIns, standInsOfFloats
 from puzzle.ops.algebra.statistics import Statistics
 from puzzle.ops.algebra.tape import dropsGradient
 from puzzle.ops.op import currentTrace
@@ -38,7 +38,7 @@ def onHost(function: Callable[..., Any], label: str | None = None) -> Callable[.
         Statistics.count(name, "numpy")
         arguments = [*args, *kwargs.values()]
         if currentTrace.get():
-            refuseStandIns(label, arguments[name in FORM_ONLY :])
+            refuseStandIns(label, standInsOfFloats(arguments[name in FORM_ONLY :]))
         if name in MAKING_MATRICES:
             warnCaller(MATRIX)
         arrays = instancesIn(arguments, Array)
@@ -48,7 +48,7 @@ def onHost(function: Callable[..., Any], label: str | None = None) -> Callable[.
         copies = {id(array): array._values().get() for array in arrays}
         if name in SUMMING and not isTyped:
             copies = {key: x.astype(DOUBLE) if x.dtype.kind == "f" else x for key, x in copies.items()}
-        given = swapped(arguments, copies)
+        given = swapped(arguments, copies | {id(x): np.asarray(x) for x in instancesIn(arguments, StandIn)})
         result = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
 
         # It works in place if it returns nothing, as shuffle does, or a later argument, or the first one changed.

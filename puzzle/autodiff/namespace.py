@@ -1,5 +1,6 @@
 """The functions of `puzzle.autodiff.numpy`."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +9,17 @@ import numpy
 
 from puzzle.autodiff.array import Array, call, nodeOf
 from puzzle.autodiff.host import onHost
-from puzzle.core.array import numericType, valuesOf
+from puzzle.core.array import GPUArray, isContiguous, numericType, valuesOf
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE
 from puzzle.ops.algebra.elementwise import Elementwise, atLeast, atMost
 from puzzle.ops.algebra.functions import NUMPY
 from puzzle.ops.algebra.graph import Node
-from puzzle.ops.algebra.stand_in import instancesIn
+from puzzle.ops.algebra.offering import OFFERED, mapResults, rejoined, separated
+from puzzle.ops.algebra.stand_in import StandIn, instancesIn, stacked
+from puzzle.ops.op import currentTrace
+
+WITHOUT_GRADIENT = {"all", "any", "count_nonzero", "isnan", "isinf", "logical_xor", "ones_like", "zeros_like"}
 
 
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Array:
@@ -27,6 +32,8 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: in
 def asarray(a: Any, dtype: Any = None) -> Array:
     """As `array`, but an `Array` or a `GPUArray` of the right type is not copied."""
     wanted = None if dtype is None else numericType(numpy.dtype(dtype))
+    if currentTrace.get() and instancesIn(a, StandIn):
+        return stacked(a) if wanted is None else stacked(a).astype(wanted)  # type: ignore[no-any-return]
     if wanted is not None and wanted.kind in "iu" and isinstance(a, int | list | tuple) and not instancesIn(a, Array):
         numpy.asarray(valuesOf(a).tolist(), wanted)  # NumPy refuses a Python integer that would overflow.
     exact = None if wanted is None else DOUBLE
@@ -73,6 +80,40 @@ def _lifted(name: str, function: Callable[..., Node]) -> Callable[..., Any]:
     return _withMethodsOf(vars(numpy).get(name), lifted)
 
 
+def _besideNumpys(original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy's own serves where no gradient can be wanted, as in `prod(x.shape)`, and for options that ours lacks."""
+    name, plain = original.__name__, onHost(original)
+
+    @functools.wraps(original)
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        arguments = [*args, *kwargs.values()]
+        floats = [x for x in instancesIn(arguments, Array) if x.dtype.kind == "f"]
+        isInForward = currentTrace.get() and (instancesIn(arguments, StandIn) or instancesIn(arguments, GPUArray))
+        if not isInForward and (not floats or name in WITHOUT_GRADIENT):
+            return plain(*args, **kwargs)
+        try:
+            operands, options = separated(function, args, kwargs)
+            if any(isinstance(x, complex | numpy.ndarray) and numpy.iscomplexobj(x) for x in operands):
+                raise NotImplementedError("complex numbers")
+            results: Any = call(rejoined, *operands, **options)
+        except NotImplementedError as lack:
+            return onHost(original, f"{name} with {lack}")(*args, **kwargs)
+        return results if isInForward else mapResults(lambda y: _inOwnMemory(y, floats), results)
+
+    return _withMethodsOf(original, lifted)
+
+
+def _inOwnMemory(result: Array, operands: list[Array]) -> Array:
+    """So that it may be written to, as what comes from the host may."""
+    values = result._node.value
+    isView = not isContiguous(values) or any(values._storage is x._node.value._storage for x in operands)
+    return result.copy() if isView and not result._node.pending else result
+
+
+def _numpys(path: str) -> Any:
+    return getattr(numpy.linalg if "." in path else numpy, path.removeprefix("linalg."), None)
+
+
 def _withMethodsOf(original: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     """Those of a ufunc, such as `add.at`, which run on the host."""
     for method in ("accumulate", "at", "outer", "reduce", "reduceat") if isinstance(original, numpy.ufunc) else ():
@@ -82,6 +123,8 @@ def _withMethodsOf(original: Any, function: Callable[..., Any]) -> Callable[...,
 
 OURS: dict[str, Callable[..., Any]] = {"array": array, "asarray": asarray, "clip": clip}
 OURS |= {name: _lifted(name, function) for name, function in NUMPY.items()}
+OURS |= {path: _besideNumpys(_numpys(path), function) for path, function in OFFERED.items() if _numpys(path)}
+BY_FUNCTION = {_numpys(path): function for path, function in OURS.items()}
 
 
 def borrowed(source: Any, name: str) -> Any:
@@ -99,5 +142,4 @@ def functionsAndConstantsOf(source: Any) -> list[str]:
 
 def counterpart(function: Callable[..., Any]) -> Callable[..., Any]:
     """What runs when plain NumPy, or a method that we lack, is given one of our arrays."""
-    name = function.__name__
-    return OURS[name] if name in OURS and getattr(numpy, name, None) is function else onHost(function)
+    return BY_FUNCTION.get(function) or onHost(function)

@@ -46,11 +46,7 @@ class Ranker(m.Module):
         return self.head(a * b)
 
 
-# They use what only an Array has: lists of indices, logical operators, conversions.
-ARRAYS_ALONE = {"repeated indices", "mask", "where", "stack", "array", "asarray", "transpose"}
-
-
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ARRAYS_ALONE])
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("fuses", [False, True])
 def test_each_function_has_numpys_values_and_the_gradient_of_its_differences(name, fuses, rng):
     function, *shapes = CASES[name]
@@ -220,10 +216,15 @@ def test_an_overwritten_output_is_noticed():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (np.cumsum, "numpy's cumsum cannot take the arrays of a module's forward"),
-        (np.array, "an Array cannot take"),
+        (np.unique, "numpy's unique cannot take the arrays of a module's forward"),
+        (lambda x: np.linalg.lstsq(x, x), "numpy's lstsq cannot take"),
+        (lambda x: np.pad(x, 1, "mean"), "numpy's pad with mode='mean' .* cannot take"),
         (customop("numpy")(numpy.arctan), "arctan cannot take"),
-        (lambda x: x + [x], "a list cannot take"),  # noqa: RUF005
+        (lambda x: x.__setitem__(0, 1), "cannot be written to"),
+        (lambda x: x[:, x], "indices must be integers, got float32"),
+        (lambda x: x[:, [0.5]], "an index is made of integers, slices and masks, got float64"),
+        (lambda x: x[:, [0, -3]], "index -3 is out of bounds for an axis of size 2"),
+        (lambda x: x[x[0] > 0], r"a mask of shape \(2,\) does not fit axis 0 of \(1, 2\)"),
         (lambda x: x @ x, r"matmul cannot take \(1, 2\) and \(1, 2\)"),
     ],
 )

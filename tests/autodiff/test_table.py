@@ -18,6 +18,7 @@ from puzzle.ops.algebra.graph import TABLE, Node, constant, leaf
 from puzzle.ops.algebra.program import Program
 from puzzle.ops.algebra.reverse import gradients
 from puzzle.ops.algebra.statistics import Statistics
+from tests.autodiff.everyday import EVERYDAY
 from tests.helpers import assertClose, generators, laidOut, layouts, numericGradient
 
 CONV, POOL = convolutionOf(2, (2, 3), (2, 1), (1, 0), (1, 1), 1), Window((2, 2), (1, 2))
@@ -183,11 +184,11 @@ def test_gradients_match_finite_differences(name, order, rng):
 def test_no_row_and_no_function_skips_these_tests(monkeypatch, rng):
     monkeypatch.setattr(Statistics, "counts", None)
     np.record_op_stat()
-    for function, *shapes in EVERYTHING.values():
+    for function, *shapes in (EVERYTHING | EVERYDAY).values():
         grad(scalarOf(function), range(len(shapes)))(*draw(shapes, rng))
 
     assert TABLE.keys() - {name for name, _ in Statistics.counts} == {"softmax_output"}
-    assert set(np.DIFFERENTIABLE) - {name.split()[0] for name in CASES} == NO_TRUE_DERIVATIVE
+    assert set(np.DIFFERENTIABLE) - {name.split()[0] for name in CASES | EVERYDAY} == NO_TRUE_DERIVATIVE
 
 
 @given(mutually_broadcastable_shapes(num_shapes=3, min_side=0, max_side=3, max_dims=3), generators)

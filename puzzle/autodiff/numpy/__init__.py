@@ -12,7 +12,7 @@ from puzzle.ops.algebra.statistics import record_op_stat, show_op_stat
 DIFFERENTIABLE = tuple(sorted(_namespace.OURS))
 
 __all__ = ["DIFFERENTIABLE", "ndarray", "random", "record_op_stat", "show_op_stat"]
-__all__ += sorted({*DIFFERENTIABLE, *_namespace.functionsAndConstantsOf(_numpy)} - {*__all__})
+__all__ += sorted({*filter(str.isidentifier, DIFFERENTIABLE), *_namespace.functionsAndConstantsOf(_numpy)} - {*__all__})
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -1,22 +1,44 @@
 """Operators and NumPy's methods for the arrays that a module's `forward` works on."""
 
 import functools
+import importlib
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, basicIndex, numericType
+from puzzle.core.array import GPUArray, Shape, numericType
+from puzzle.core.devices import currentDevice
 from puzzle.errors import AutodiffError
-from puzzle.ops.algebra import functions, structure
+from puzzle.ops.algebra import functions, linalg, structure  # noqa: F401  Through linalg, every row is defined.
 from puzzle.ops.algebra.elementwise import power
 from puzzle.ops.algebra.expression import Expression
-from puzzle.ops.algebra.graph import SCALARS, ElementwiseEquality, Node, fromHost, inOrder, number, widestFloat
+from puzzle.ops.algebra.graph import BOOL, SCALARS, ElementwiseEquality, Node, fromHost, inOrder, number, widestFloat
+from puzzle.ops.algebra.indexing import Slices, indexed
+from puzzle.ops.algebra.offering import Operand, mapResults
 from puzzle.ops.algebra.recipe import recipeOf
 from puzzle.ops.op import Spec, currentTrace
 
 T = TypeVar("T")
+
+
+def namespace() -> Any:
+    """What runs when plain NumPy is given one of our arrays. It is built on this file, so it is loaded late."""
+    return importlib.import_module("puzzle.autodiff.namespace")
+
+
+def numpyMethod(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: namespace().counterpart(getattr(np, name))(self, *args, **kwargs)
+
+
+def _logicalOperator(name: str) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        areTruths = all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands)
+        return numpyMethod(f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
+
+    return method
 
 
 class ArrayMethods(ElementwiseEquality):
@@ -45,19 +67,33 @@ class ArrayMethods(ElementwiseEquality):
         isWhole = len(axes) == 1 and (axes[0] is None or np.iterable(axes[0]))
         return self._apply(functions.transpose, self, axes=axes[0] if isWhole else axes or None)
 
+    def copy(self) -> Self:
+        return self._apply(structure.copy, self)
+
+    def flatten(self) -> Self:
+        return self.copy().reshape(-1)
+
+    argmax, argmin, argsort, all, any = map(numpyMethod, ["argmax", "argmin", "argsort", "all", "any"])
+    ravel, squeeze, swapaxes, repeat, take = map(numpyMethod, ["ravel", "squeeze", "swapaxes", "repeat", "take"])
+    prod, cumsum, cumprod, diagonal, trace = map(numpyMethod, ["prod", "cumsum", "cumprod", "diagonal", "trace"])
+    dot, clip, round = map(numpyMethod, ["dot", "clip", "round"])
+    mT = property(numpyMethod("matrix_transpose"))
+    __and__, __or__, __xor__, __invert__ = map(_logicalOperator, ["and", "or", "xor", "not"])
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
 
 def applied(function: Callable[..., Node], *operands: Any, **options: Any) -> Any:
     """A function of nodes on stand-ins, arrays and numbers. Each row that it comes to is an op of the trace."""
     values = [x if isinstance(x, (StandIn, GPUArray, *SCALARS)) else _uploaded(x, operands) for x in operands]
     forms = tuple([(x, repr(x)) if isinstance(x, SCALARS) else Spec(x.shape, x.dtype) for x in values])
     settings = tuple([(name, tuple(x) if isinstance(x, list) else x) for name, x in options.items()])
-    constants, steps, result = _expanded(function, forms, settings, structure.keepsReshapes.get())
+    constants, steps, result = _expanded(function, forms, settings, structure.keepsReshapes.get(), currentDevice())
     if currentTrace.get() is None:  # A stand-in has outlived its step.
         values = [x.read() if isinstance(x, StandIn) else x for x in values]
     values += [x.value if x.weak else _asInput(x.array()) for x in constants]
     for op, places in steps:
         values.append(op(*map(values.__getitem__, places)))
-    return values[result]
+    return values[result] if type(result) is int else mapResults(values.__getitem__, result)
 
 
 def _reduction(function: Callable[..., Node]) -> Callable[..., Any]:
@@ -80,14 +116,99 @@ class StandIn(ArrayMethods):
     mean, var, std = map(_reduction, (functions.mean, functions.var, functions.std))
 
     def __getitem__(self, index: Any) -> Any:
-        return applied(structure.pick, self, index=Slices(basicIndex(index)))
+        return picked(self, index)
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        raise AutodiffError(
+            "the arrays of a module's forward cannot be written to; build a new one with where, stack or concatenate"
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.shape:
+            raise TypeError("an array of no dimensions cannot be iterated over")
+        return map(self.__getitem__, range(self.shape[0]))
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(f"only one integer can be an index, got {self.dtype} of shape {self.shape}")
+        return int(self)
+
+    def item(self) -> Any:
+        """The only element, as a Python number. No gradient passes through it."""
+        return np.asarray(self).item()
+
+    def tolist(self) -> Any:
+        return np.asarray(self).tolist()
+
+    def __array_function__(self, function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
+        if (ours := currentTrace.get() and namespace().BY_FUNCTION.get(function)) is not None:
+            return ours(*args, **kwargs)
+        result = function._implementation(*args, **kwargs)  # It reads the values, if it needs more than the shape.
+        if currentTrace.get() and any(x.dtype.kind in "fc" for x in _hostValuesIn(result)):
+            refuseStandIns(f"numpy's {function.__name__}", standInsOfFloats([*args, *kwargs.values()]))
+        return result
 
 
-class Slices(tuple[Any, ...]):
-    """An index that can be part of a key, which a slice cannot."""
+def _hostValuesIn(result: Any) -> list[Any]:
+    return [*instancesIn(result, np.ndarray), *instancesIn(result, np.generic)]
 
-    def __hash__(self) -> int:
-        return hash(repr(self))
+
+def picked(x: Any, index: Any) -> Any:
+    """x[index] within a trace. A mask is read, since the result's shape depends on its values."""
+    given = [_indexPart(part) for part in (index if isinstance(index, tuple) else [index])]
+    given += [] if any(part is ... for part in given) else [...]
+    widths = [part.ndim if _isMask(part) else int(part is not None and part is not ...) for part in given]
+    parts: list[Any] = []
+    operands: list[Any] = []
+    axis = 0
+    for part, width in zip(given, widths, strict=True):
+        sizes = x.shape[axis : axis + width]
+        if _isMask(part):
+            if part.shape != sizes or not sizes:
+                raise AutodiffError(f"a mask of shape {part.shape} does not fit axis {axis} of {x.shape}")
+            parts += [Operand.added(places, operands) for places in np.nonzero(np.asarray(part))]
+        elif isinstance(part, np.ndarray) and sizes and _countsUpTo(part, sizes[0]):
+            parts.append(part.shape)
+        else:
+            parts.append(Operand.added(part, operands) if hasattr(part, "shape") else part)
+        axis += len(x.shape) - sum(widths) if part is ... else width
+    hasArrays = any(isinstance(part, Operand | tuple) for part in parts)
+    return applied(indexed if hasArrays else structure.pick, x, *operands, index=Slices(parts))
+
+
+def _indexPart(part: Any) -> Any:
+    if isinstance(part, slice):
+        return slice(*[x if x is None else operator.index(x) for x in (part.start, part.stop, part.step)])
+    if part is None or part is ... or type(part) is int or isinstance(part, StandIn | GPUArray):
+        return part
+    values = np.asarray(part)
+    if values.dtype.kind not in "biu" and values.size:
+        raise AutodiffError(f"an index is made of integers, slices and masks, got {values.dtype}")
+    if values.dtype == BOOL:
+        return values
+    return values.astype(np.int64) if values.ndim else int(values)
+
+
+def _isMask(part: Any) -> bool:
+    return hasattr(part, "dtype") and part.dtype == BOOL
+
+
+def _countsUpTo(part: np.ndarray, size: int) -> bool:
+    """As `arange(n)` does in `x[arange(n), ids]`. It then needs no upload, and an export may leave n free."""
+    return part.size == size and np.array_equal(part.ravel(), np.arange(size))
+
+
+def stacked(data: Any) -> Any:
+    """A stand-in for lists, at any depth, that have stand-ins among their items."""
+    return applied(functions.stack, *data) if isinstance(data, list | tuple) else data
+
+
+def standInsOfFloats(data: Any) -> list[StandIn]:
+    """The others have no gradient to lose."""
+    return [x for x in instancesIn(data, StandIn) if x.dtype.kind == "f"]
 
 
 def instancesIn(data: Any, kind: type[T]) -> list[T]:
@@ -107,16 +228,18 @@ def refuseStandIns(user: str, data: Any) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _expanded(
-    function: Callable[..., Node], forms: tuple[Any, ...], options: tuple[tuple[str, Any], ...], *alsoInKey: bool
-) -> tuple[list[Node], list[tuple[Expression, list[int]]], int]:
-    """The constants that it makes; its ops, each with the places of its operands; and the place of its result."""
+    function: Callable[..., Node], forms: tuple[Any, ...], options: tuple[tuple[str, Any], ...], *alsoInKey: Any
+) -> tuple[list[Node], list[tuple[Expression, list[int]]], Any]:
+    """The constants that it makes; its ops, each with the places of its operands; and the places of its results."""
     given = [Node(*form, lazy=True) if type(form) is Spec else number(form[0]) for form in forms]
     result = function(*given, **dict(options))
-    made = {node: _opOf(node) for node in inOrder([result], lambda node: node.op is not None)}
-    used = dict.fromkeys([result, *(x for _, operands in made.values() for x in operands)])
+    results = instancesIn(result, Node)
+    made = {node: _opOf(node) for node in inOrder(results, lambda node: node.op is not None)}
+    used = dict.fromkeys([*results, *(x for _, operands in made.values() for x in operands)])
     constants = [x for x in used if not x.lazy and x not in given]
     places = {node: place for place, node in enumerate([*given, *constants, *made])}
-    return constants, [(op, [places[x] for x in operands]) for op, operands in made.values()], places[result]
+    steps = [(op, [places[x] for x in operands]) for op, operands in made.values()]
+    return constants, steps, mapResults(places.__getitem__, result)
 
 
 def _opOf(node: Node) -> tuple[Expression, list[Node]]:
@@ -130,7 +253,8 @@ def _opOf(node: Node) -> tuple[Expression, list[Node]]:
 
 def _uploaded(operand: Any, others: Sequence[Any]) -> Any:
     """Floats from the host take the widest float type among the other operands, or float32."""
-    refuseStandIns("a list", operand)
+    if instancesIn(operand, StandIn):
+        return stacked(operand)
     return _asInput(fromHost(operand, widestFloat(x for x in others if isinstance(x, StandIn | GPUArray))))
 
 

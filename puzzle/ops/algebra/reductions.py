@@ -1,0 +1,192 @@
+"""Products, running totals, differences and averages along axes. In a rule, g is the gradient of the result y."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from puzzle.core.array import Shape
+from puzzle.kernels.sums import sumType
+from puzzle.ops.algebra.arranging import diagonal, flip, pad, typed
+from puzzle.ops.algebra.elementwise import equal, not_equal, where
+from puzzle.ops.algebra.functions import (
+    Axes,
+    _axes,
+    _dropped,
+    _widened,
+    amax,
+    amin,
+    broadcast_to,
+    concatenate,
+    mean,
+    reshape,
+    total,
+)
+from puzzle.ops.algebra.graph import BOOL, INTEGER, Node, Row, asFloat, define, promoted
+from puzzle.ops.algebra.indexing import along, flatUnless, moveaxis, sort
+from puzzle.ops.algebra.offering import offered, require
+from puzzle.ops.algebra.structure import _kept, astype, onValues
+
+
+def _accumulating(method: str) -> Any:
+    def kernel(x: np.ndarray, axis: int, **options: Any) -> np.ndarray:
+        working = sumType(x.dtype, x.shape[axis]) if x.dtype.kind == "f" else x.dtype
+        return getattr(x, method)(axis, working, **options).astype(x.dtype, copy=False)  # type: ignore[no-any-return]
+
+    return kernel
+
+
+def _delayed(x: Node, axis: int, steps: int, first: float) -> Node:
+    """x[i - steps] along the axis, and `first` where there is none."""
+    longer = pad(x, tuple((steps * (n == axis), 0) for n in range(x.ndim)), constant_values=first)
+    return along(longer, axis, slice(-steps))
+
+
+def _byFactors(g: Node, y: Node, x: Node, axis: int) -> Node:
+    """Nothing is divided, so zeros are no special case. r[i] = g[i] + x[i + 1] * r[i + 1] is solved by doubling."""
+    sums, factors, reach = flip(_widened(g), axis), _delayed(flip(_widened(x), axis), axis, 1, 0), 1
+    while reach < x.shape[axis]:
+        sums = sums + factors * _delayed(sums, axis, reach, 0)
+        factors, reach = factors * _delayed(factors, axis, reach, 0), 2 * reach
+    return flip(sums, axis) * _delayed(y, axis, 1, 1)  # type: ignore[no-any-return]
+
+
+def _productOfOthers(x: Node, axis: int) -> Node:
+    before, after = (_delayed(cumprod(part, axis), axis, 1, 1) for part in (x, flip(x, axis)))
+    return before * flip(after, axis)  # type: ignore[no-any-return]
+
+
+_runningSum: Row = define(
+    "cumsum",
+    lambda x, axis: (x.shape, x.dtype),
+    onValues(_accumulating("cumsum")),
+    lambda g, y, x, axis: flip(_runningSum(flip(g, axis), axis=axis), axis),
+)
+_runningProduct = define("cumprod", lambda x, axis: (x.shape, x.dtype), onValues(_accumulating("cumprod")), _byFactors)
+_product = define(
+    "prod",
+    lambda x, axis: (_kept(x, (axis,)), x.dtype),
+    onValues(lambda x, axis: _accumulating("prod")(x, axis, keepdims=True)),
+    lambda g, y, x, axis: g * _productOfOthers(_widened(x), axis),
+)
+
+
+def _terms(a: Node, dtype: Any) -> Node:
+    return typed(a, INTEGER if dtype is None and a.dtype.kind != "f" else dtype)
+
+
+def _inRows(a: Node, axes: Shape) -> Node:
+    """With these axes as one, the last."""
+    a = moveaxis(a, axes, range(-len(axes), 0))
+    kept = a.ndim - len(axes)
+    return reshape(a, (*a.shape[:kept], math.prod(a.shape[kept:])))
+
+
+@offered
+def cumsum(a: Node, axis: int | None = None, dtype: Any = None) -> Node:
+    a, axis = flatUnless(_terms(a, dtype), axis)
+    return _runningSum(a, axis=axis)
+
+
+@offered
+def cumprod(a: Node, axis: int | None = None, dtype: Any = None) -> Node:
+    a, axis = flatUnless(_terms(a, dtype), axis)
+    return _runningProduct(a, axis=axis)
+
+
+@offered
+def prod(a: Node, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
+    axes = _axes(a, axis)
+    rows = _inRows(_terms(a, dtype), axes)
+    return _dropped(reshape(_product(rows, axis=rows.ndim - 1), _kept(a, axes)), axes, keepdims)
+
+
+@offered
+def trace(a: Node, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
+    return total(diagonal(a, offset, axis1, axis2), -1)
+
+
+@offered
+def median(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    axes = _axes(a, axis)
+    rows = sort(_inRows(a, axes))
+    if not (size := rows.shape[-1]):
+        return mean(a, axis, keepdims=keepdims)
+    middle, last = mean(along(rows, -1, slice((size - 1) // 2, size // 2 + 1)), -1), along(rows, -1, -1)
+    return _dropped(reshape(where(equal(last, last), middle, last), _kept(a, axes)), axes, keepdims)  # NaN sorts last.
+
+
+@offered
+def average(a: Node, axis: Axes = None, weights: Node | None = None, *, keepdims: bool = False) -> Node:
+    if weights is None:
+        return mean(a, axis, keepdims=keepdims)
+    if weights.shape != a.shape:
+        axes = _axes(a, axis)
+        fits = axis is not None and weights.shape == tuple(a.shape[n] for n in axes)
+        require(fits, "average", "the weights need the shape of the array, or of the given axes", a, weights)
+        weights = moveaxis(reshape(weights, weights.shape + (1,) * (a.ndim - len(axes))), range(len(axes)), axes)
+    sums, count = (total(x, axis, keepdims=keepdims) for x in (_widened(a) * weights, _widened(weights)))
+    return astype(sums / count, dtype=asFloat(promoted(a, weights)))
+
+
+@offered
+def ptp(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    return amax(a, axis, keepdims=keepdims) - amin(a, axis, keepdims=keepdims)  # type: ignore[no-any-return]
+
+
+@offered
+def nansum(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    return total(where(equal(a, a), a, 0), axis, keepdims=keepdims)
+
+
+@offered
+def nanmean(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    sums, count = nansum(_widened(a), axis, keepdims=keepdims), total(equal(a, a), axis, keepdims=keepdims)
+    return astype(sums / count, dtype=asFloat(a.dtype))
+
+
+@offered
+def count_nonzero(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    return total(astype(a, dtype=BOOL), axis, keepdims=keepdims)
+
+
+def anyOf(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    return not_equal(count_nonzero(a, axis, keepdims=keepdims), 0)
+
+
+def allOf(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    return equal(count_nonzero(equal(a, 0), axis, keepdims=keepdims), 0)
+
+
+offered(anyOf, "any")
+offered(allOf, "all")
+
+
+@offered
+def diff(a: Node, n: int = 1, axis: int = -1, prepend: Node | None = None, append: Node | None = None) -> Node:
+    require(n >= 0, "diff", f"the order cannot be negative, got {n}", a)
+    axis = normalize_axis_index(axis, a.ndim)
+    if n and len(parts := [x for x in (prepend, a, append) if x is not None]) > 1:
+        dtype, edge = promoted(*parts), _kept(a, (axis,))
+        a = concatenate(*(x if x.ndim else broadcast_to(astype(x, dtype=dtype), edge) for x in parts), axis=axis)
+    for _ in range(n):
+        later, earlier = along(a, axis, slice(1, None)), along(a, axis, slice(-1))
+        a = not_equal(later, earlier) if a.dtype == BOOL else later - earlier
+    return a
+
+
+@offered
+def gradient(f: Node, *varargs: Node, axis: Axes = None) -> Node | tuple[Node, ...]:
+    """Central differences, and one-sided ones at the ends."""
+    axes = _axes(f, axis)
+    if any(step.ndim for step in varargs) or len(varargs) not in (0, 1, len(axes)):
+        raise NotImplementedError("other spacings than one number for each axis")
+    slopes = []
+    for place, n in enumerate(axes):
+        require(f.shape[n] > 1, "gradient", "each axis needs at least two elements", f)
+        steps = diff(astype(f, dtype=asFloat(f.dtype)), axis=n)
+        inner = (along(steps, n, slice(1, None)) + along(steps, n, slice(-1))) / 2
+        slope = concatenate(along(steps, n, slice(1)), inner, along(steps, n, slice(-1, None)), axis=n)
+        slopes.append(slope / varargs[place % len(varargs)] if varargs else slope)
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
