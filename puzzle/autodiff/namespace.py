@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy
 
+from puzzle.autodiff.advice import isLabelled
 from puzzle.autodiff.array import Array, call, nodeOf
 from puzzle.autodiff.host import onHost
 from puzzle.core.array import GPUArray, isContiguous, numericType, valuesOf
@@ -89,7 +90,7 @@ def _besideNumpys(original: Callable[..., Any], function: Callable[..., Any]) ->
         arguments = [*args, *kwargs.values()]
         floats = [x for x in instancesIn(arguments, Array) if x.dtype.kind == "f"]
         isInForward = currentTrace.get() and (instancesIn(arguments, StandIn) or instancesIn(arguments, GPUArray))
-        if not isInForward and (not floats or name in WITHOUT_GRADIENT):
+        if not isInForward and (not floats or name in WITHOUT_GRADIENT or any(map(isLabelled, arguments))):
             return plain(*args, **kwargs)
         try:
             operands, options = separated(function, args, kwargs)

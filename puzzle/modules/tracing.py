@@ -86,6 +86,8 @@ def untouched(net: Module) -> Iterator[None]:
 class DryTrace(Trace):
     """It is never run. Unless `watched` is changed, each call of a module comes to `outputOf`, with no type checked."""
 
+    isDry = True
+
     def __init__(self, net: Module, forBackward: bool = False) -> None:
         super().__init__(forBackward)
         self.watched, self.wasRead = Everything(), False

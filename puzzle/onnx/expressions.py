@@ -18,6 +18,8 @@ from puzzle.ops.pointwise import Convert
 # By the name of a row, the operator that does the same.
 OPERATORS = {
     **{name: name.capitalize() for name in ("abs", "sign", "sqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid")},
+    **{name: name.replace("arc", "a").capitalize() for name in ("tan", "sinh", "cosh", "arcsin", "arccos", "arctan")},
+    **{name: name.replace("arc", "a").capitalize() for name in ("arcsinh", "arccosh", "arctanh")},
     "add": "Add",
     "subtract": "Sub",
     "multiply": "Mul",
@@ -46,6 +48,9 @@ COMPOSITES: dict[str, Callable[..., str]] = {
     "log1p": lambda op, x: op("Log", op("Add", x, 1)),
     "floor_divide": lambda op, a, b: op("Floor", op("Div", a, b)),
     "mod": lambda op, a, b: op("Sub", a, op("Mul", op("Floor", op("Div", a, b)), b)),
+    "cbrt": lambda op, x: op("Mul", op("Sign", x), op("Pow", op("Abs", x), 1 / 3)),
+    "hypot": lambda op, a, b: op("Sqrt", op("Add", op("Mul", a, a), op("Mul", b, b))),
+    "logaddexp": lambda op, a, b: _logOfSum(op, op("Max", a, b), op("Min", a, b)),
     "not_equal": lambda op, a, b: op("Not", op("Equal", a, b)),
     "isfinite": lambda op, x: op("Less", op("Abs", x), math.inf),
 }
@@ -115,7 +120,38 @@ def expression(graph: Builder, op: Application, result: Tensor, *operands: Tenso
             return extremes if x.dtype is np.float32 else graph.op("Cast", extremes, to=result.dtype)
         case "argmax" | "argmin":
             return graph.op(f"Arg{name[3:].capitalize()}", _ordered(graph, x), axis=attributes["axis"])
+        case "gather":
+            return _gathered(graph, x, [graph.cast(part, np.int64) for part in inputs[1:]])
+        case "positions":
+            return graph.countTo(graph.sizeOf(x, attributes["axis"]))
+        case "argsort":  # Of equal elements TopK gives the earlier first, as a stable sort does.
+            count = graph.unsqueeze(graph.sizeOf(x, attributes["axis"]), [0])
+            return graph.opWithOutputs("TopK", 2, _ordered(graph, x), count, axis=attributes["axis"], largest=0)[1]
+        case "pad":
+            widths = graph.integers([pair[side] for side in (0, 1) for pair in attributes["widths"]])
+            return graph.op("Pad", x, widths, graph.constant(attributes["value"], x.dtype))
+        case "cumsum":
+            return graph.op("CumSum", x, graph.integers(attributes["axis"]))
+        case "prod":
+            return graph.op("ReduceProd", x, axes=[attributes["axis"]])
+        case "norm":
+            return graph.op("ReduceL2", x, axes=attributes["axes"]) if attributes["axes"] else graph.op("Abs", x)
+        case "det":
+            return graph.unsqueeze(graph.op("Det", graph.cast(x, np.float32)), [-2, -1])
     raise ExportError(f"it applies {name}, for which there is no ONNX rule")
+
+
+def _gathered(graph: Builder, x: Tensor, indices: list[Tensor]) -> str:
+    if len(indices) == 1:
+        return graph.op("Gather", x, indices[0], axis=0)
+    shape = graph.op("Shape", functools.reduce(functools.partial(graph.op, "Add"), map(graph.nameOf, indices)))
+    columns = [graph.unsqueeze(graph.op("Expand", part, shape), [-1]) for part in indices]
+    return graph.op("GatherND", x, graph.op("Concat", *columns, axis=-1))
+
+
+def _logOfSum(op: Callable[..., str], high: str, low: str) -> str:
+    gap = op("Where", op("Equal", high, low), 0, op("Sub", low, high))  # Equal infinities have no difference.
+    return op("Add", high, op("Softplus", gap))
 
 
 def _reshaped(graph: Builder, x: Tensor, result: Tensor) -> str:

@@ -49,6 +49,9 @@ def impliedTypes(trace: ExportTrace) -> list[type]:
         if isIndex and isinstance(op, Expression):  # It can be one only if it is made of integers.
             choice = int(applicationOf(op).name == "where" and applicationOf(op).inputs[0] == 0)
             types[choice:] = [np.int64] * len(types[choice:])
+        if isinstance(op, Expression) and (row := applicationOf(op)).name == "gather":
+            ofTable = np.int64 if isIndex else np.float32
+            types = [np.int64 if place in row.inputs[1:] else ofTable for place in range(len(operands))]
         for slot, dtype in zip(operands, types, strict=True):
             wanted.setdefault(slot, set()).add(dtype)
     order = (np.int64, np.float32, np.bool_)

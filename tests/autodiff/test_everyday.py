@@ -201,6 +201,14 @@ def test_replayed_steps_follow_new_indices_and_check_them(rng, monkeypatch, useG
     assert net.W.get().tolist() == results[0][0]
 
 
+def test_a_net_with_indices_among_its_inputs_has_shapes_without_running(rng):
+    net = Formula(lambda _, pair: pair[0][np.arange(len(pair[0])), pair[1]])
+
+    assert net.dataShapeFrom([(5, 3), (5,)]) == (5,)
+    with pytest.raises(m.ModuleError, match="indices must be integers"):
+        net([normal(rng, 5, 3), numpy.zeros(5, "f")])
+
+
 def test_plain_numpy_is_differentiated_in_a_forward_and_may_read_integers():
     def function(x):
         counts = np.bincount(x.argmax(1), minlength=2)

@@ -220,12 +220,12 @@ def test_statistics_count_each_op_and_back_end(monkeypatch, capsys):
     monkeypatch.setattr(Statistics, "counts", None)
     x = np.ones(2)
     np.record_op_stat()
-    np.sort(np.exp(x) + x + x)
+    np.unique(np.exp(x) + x + x)
     np.show_op_stat()
     kind = x.context.device.kind
 
     assert [line.split() for line in capsys.readouterr().out.splitlines()] == [
-        *(["add", kind, "2"], ["exp", kind, "1"], ["sort", "numpy", "1"]),
+        *(["add", kind, "2"], ["exp", kind, "1"], ["unique", "numpy", "1"]),
         *(f"{kind}: 3 of 4 calls, 75.0%".split(), ["numpy:", "1", "of", "4", "calls,", "25.0%"]),
     ]
 
@@ -365,9 +365,9 @@ def writeInto(array, value):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (np.sort, "numpy's sort has no derivative"),
-        (numpy.arctan, "numpy's arctan has no derivative"),
-        (numpy.linalg.norm, "numpy's norm has no derivative"),
+        (np.unique, "numpy's unique has no derivative"),
+        (numpy.spacing, "numpy's spacing has no derivative"),
+        (lambda x: numpy.linalg.cond(x[None]), "numpy's cond has no derivative"),
         (numpy.add.reduce, "numpy's reduce has no derivative"),
         (numpy.fft.fft, "complex"),
         (numpy.asarray, "a traced array cannot become a NumPy array"),
@@ -378,8 +378,8 @@ def writeInto(array, value):
         (lambda x: np.multiply(x, 0, np.zeros(2)), "multiply works in place"),
         (lambda x: np.cumsum(x, 0, None, numpy.zeros(2)), "cumsum works in place"),
         (lambda x: np.sum(x, initial=1), "sum with such arguments has no derivative"),
-        (lambda x: x.prod(), "prod has no derivative"),
-        (lambda x: np.full_like(np.ones(2), x[0]), "full_like has no derivative"),
+        (lambda x: x.compress([1, 0]), "compress has no derivative"),
+        (lambda x: np.full_like(np.ones(2), x[0], shape=3), "full_like with such arguments has no derivative"),
         (lambda x: writeInto(x, 0), "a write in place is not recorded"),
         (lambda x: writeInto(np.zeros(2), x[0]), "a write in place is not recorded"),
         (overwriting(np.multiply), r"shape \(2,\) was written to after it was used"),

@@ -180,7 +180,8 @@ def pad(array: Node, pad_width: Any, mode: str = "constant", *, constant_values:
         if before or after:
             require(array.shape[axis], "pad", f"mode={mode!r} needs an element to repeat", array)
             head = flip(_continued(flip(array, axis), axis, before, mode), axis)
-            array = concatenate(head, array, _continued(array, axis, after, mode), axis=axis)
+            parts = head, array, _continued(array, axis, after, mode)
+            array = concatenate(*(part for part in parts if part.shape[axis]), axis=axis)
     return array
 
 
@@ -246,7 +247,7 @@ def full(shape: int | Shape, fill_value: Node, dtype: Any = None) -> Node:
 def full_like(a: Node, fill_value: Node, dtype: Any = None) -> Node:
     dtype = a.dtype if dtype is None else dtype
     if fill_value.isNumber:  # Made of `a`, it follows the batch size in an export.
-        never = equal(a, np.nan)
+        never = a < -np.inf
         return where(never, typed(never, dtype), typed(fill_value, dtype))
     return full(a.shape, fill_value, dtype)
 

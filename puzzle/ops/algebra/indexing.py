@@ -17,6 +17,7 @@ from puzzle.ops.algebra.functions import Axes, ravel, reshape, transpose
 from puzzle.ops.algebra.graph import INTEGER, Form, Node, Row, define
 from puzzle.ops.algebra.offering import Operand, offered, require
 from puzzle.ops.algebra.structure import astype, onValues, pick, withShape
+from puzzle.ops.op import currentTrace
 
 
 class Slices(tuple[Any, ...]):
@@ -27,7 +28,8 @@ class Slices(tuple[Any, ...]):
 
 
 def _gatheredForm(x: Node, *indices: Node) -> Form:
-    if wrong := [part.dtype for part in indices if part.dtype.kind not in "iu"]:
+    kinds = "iuf" if getattr(currentTrace.get(), "isDry", False) else "iu"  # Given only shapes, it assumes floats.
+    if wrong := [part.dtype for part in indices if part.dtype.kind not in kinds]:
         raise ValueError(f"indices must be integers, got {wrong[0]}; convert them with astype(int)")
     return np.broadcast_shapes(*(part.shape for part in indices)) + x.shape[len(indices) :], x.dtype
 
