@@ -75,7 +75,7 @@ class Array(ArrayMethods):
         wanted = numericType(np.dtype(dtype))
         return self.copy() if copy and wanted == self.dtype else call(structure.astype, self, dtype=wanted)
 
-    sum, mean, var, std, max, min = map(numpyMethod, ["sum", "mean", "var", "std", "max", "min"])
+    sum, mean, var, std, max, min, trace = map(numpyMethod, ["sum", "mean", "var", "std", "max", "min", "trace"])
 
     def __getattr__(self, name: str) -> Any:
         """NumPy's other methods run on the host."""

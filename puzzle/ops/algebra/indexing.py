@@ -36,7 +36,7 @@ def _gatheredForm(x: Node, *indices: Node) -> Form:
 
 def _flatPlaces(indices: Sequence[GPUArray], shape: Shape) -> Any:
     """Among the leading axes, taken as one."""
-    places = 0
+    places: Any = 0
     for part, size in zip(indices, shape, strict=False):
         values = readable(part).astype(INTEGER)
         places = places * size + values + (values < 0) * size

@@ -158,7 +158,7 @@ _length = define(
     lambda g, y, x, axes: g * overLength(x, y),
 )
 
-inv = offered(lambda a: _inverse(a), "linalg.inv")
+offered(lambda a: _inverse(a), "linalg.inv")
 offered(lambda a: reshape(_determinant(a), a.shape[:-2]), "linalg.det")
 offered(lambda x1, x2: cross(x1, x2), "linalg.cross")
 
@@ -222,9 +222,9 @@ def matrix_power(a: Node, n: int) -> Node:
     if a.ndim < 2 or a.shape[-2] != a.shape[-1] or not isinstance(n, int):
         raise NotImplementedError("such arguments")
     if n <= 1:
-        return matrix_power(inv(a), -n) if n < 0 else a if n else asDiagonal(ones_like(along(a, -1, 0)))
+        return matrix_power(_inverse(a), -n) if n < 0 else a if n else asDiagonal(ones_like(along(a, -1, 0)))
     even = matrix_power(a @ a, n // 2)
-    return even @ a if n % 2 else even  # type: ignore[no-any-return]
+    return even @ a if n % 2 else even
 
 
 @_offered

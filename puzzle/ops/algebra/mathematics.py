@@ -70,7 +70,12 @@ logaddexp = _row(
     np.logaddexp, lambda g, y, a, b: _share(g, a, b), lambda g, y, a, b: _share(g, b, a), formula=_logOfSum
 )
 
-isnan = offered(lambda x: not_equal(x, x), "isnan")
+
+@offered
+def isnan(x: Node) -> Node:
+    return not_equal(x, x)
+
+
 offered(lambda x: equal(abs(x), math.inf), "isinf")
 offered(lambda x1, x2: not_equal(astype(x1, dtype=BOOL), astype(x2, dtype=BOOL)), "logical_xor")
 offered(lambda x1, x2: logaddexp(x1 * math.log(2), x2 * math.log(2)) / math.log(2), "logaddexp2")

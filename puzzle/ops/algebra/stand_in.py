@@ -33,12 +33,13 @@ def numpyMethod(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: namespace().counterpart(getattr(np, name))(self, *args, **kwargs)
 
 
-def _logicalOperator(name: str) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
-        areTruths = all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands)
-        return numpyMethod(f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
+def _logical(name: str, *operands: Any) -> Any:
+    areTruths = all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands)
+    return numpyMethod(f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
 
-    return method
+
+def _logicalOperator(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: _logical(name, self, other)
 
 
 class ArrayMethods(ElementwiseEquality):
@@ -75,11 +76,14 @@ class ArrayMethods(ElementwiseEquality):
 
     argmax, argmin, argsort, all, any = map(numpyMethod, ["argmax", "argmin", "argsort", "all", "any"])
     ravel, squeeze, swapaxes, repeat, take = map(numpyMethod, ["ravel", "squeeze", "swapaxes", "repeat", "take"])
-    prod, cumsum, cumprod, diagonal, trace = map(numpyMethod, ["prod", "cumsum", "cumprod", "diagonal", "trace"])
+    prod, cumsum, cumprod, diagonal = map(numpyMethod, ["prod", "cumsum", "cumprod", "diagonal"])
     dot, clip, round = map(numpyMethod, ["dot", "clip", "round"])
     mT = property(numpyMethod("matrix_transpose"))
-    __and__, __or__, __xor__, __invert__ = map(_logicalOperator, ["and", "or", "xor", "not"])
+    __and__, __or__, __xor__ = map(_logicalOperator, ["and", "or", "xor"])
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __invert__(self) -> Any:
+        return _logical("not", self)
 
 
 def applied(function: Callable[..., Node], *operands: Any, **options: Any) -> Any:
@@ -147,13 +151,10 @@ class StandIn(ArrayMethods):
         if (ours := currentTrace.get() and namespace().BY_FUNCTION.get(function)) is not None:
             return ours(*args, **kwargs)
         result = function._implementation(*args, **kwargs)  # It reads the values, if it needs more than the shape.
-        if currentTrace.get() and any(x.dtype.kind in "fc" for x in _hostValuesIn(result)):
+        parts = result if isinstance(result, list | tuple) else [result]
+        if currentTrace.get() and any(isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fc" for x in parts):
             refuseStandIns(f"numpy's {function.__name__}", standInsOfFloats([*args, *kwargs.values()]))
         return result
-
-
-def _hostValuesIn(result: Any) -> list[Any]:
-    return [*instancesIn(result, np.ndarray), *instancesIn(result, np.generic)]
 
 
 def picked(x: Any, index: Any) -> Any:
