@@ -75,7 +75,7 @@ def detailsOf(
 def _savedArguments(module: Saved) -> dict[str, Any] | None:
     """A layer that uses no later option is saved without them, so that earlier versions can read it."""
     arguments, later = module._arguments(), laterOptionsOf(type(module)) if module._builtIn else {}
-    unused = [name for name, usual in later.items() if np.array_equal((arguments or {}).get(name), usual)]
+    unused = [name for name, usual in later.items() if arguments and np.array_equal(arguments.get(name, usual), usual)]
     return arguments and {name: value for name, value in arguments.items() if name not in unused}
 
 

@@ -3,6 +3,7 @@
 A volume is pooled within each depth, and then across the depths.
 """
 
+import functools
 import math
 from typing import Literal
 
@@ -97,6 +98,7 @@ def poolImagesBackward(dy: GPUArray, mask: Mask, window: Window, inShape: Shape,
     return upload(window.unpadded(padded, inShape[2:]), dy.dtype)
 
 
+@functools.lru_cache(maxsize=1024)
 def nativeGeometry(inShape: Shape, outShape: Shape, window: Window) -> Shape:
     """As pool.c and pool.cu take it. It ends with where the padding does, beyond which no cell counts in a mean."""
     sizes = inShape[2:]

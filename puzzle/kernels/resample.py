@@ -48,7 +48,7 @@ class Taps:
         return result
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=64)  # Few, since those of long lines are large.
 def tapsOf(mode: str, coordinates: str, size: int, outSize: int, scale: float | None = None) -> Taps:
     """The `mode` is "nearest", "linear" or "mean". A `scale` spaces the outputs in place of outSize / size."""
     targets, shape = np.arange(outSize), (outSize, size)
@@ -60,7 +60,7 @@ def tapsOf(mode: str, coordinates: str, size: int, outSize: int, scale: float | 
         sources = np.arange(counts.sum()) + (firsts + counts - counts.cumsum()).repeat(counts)
         return Taps(shape, targets.repeat(counts), sources, 1 / counts.repeat(counts))
 
-    if coordinates == "alignCorners":
+    if coordinates == "alignCorners" or outSize == size:  # As in PyTorch, no scale moves an axis that keeps its size.
         places = targets * (size - 1) / max(outSize - 1, 1)
     else:
         shift = 0.5 * (coordinates == "halfPixel")

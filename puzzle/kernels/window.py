@@ -38,14 +38,16 @@ class Window:
     @functools.cached_property
     def plane(self) -> "Window":
         """Over the last two axes. A line is an image of height one."""
-        return replace(self, **{name: (least, *getattr(self, name))[-2:] for name, least in LEAST.items()})
+        size, stride, pad, dilation = ((least, *getattr(self, name))[-2:] for name, least in LEAST.items())
+        return Window(size, stride, pad, dilation, self.same, self.ceil)
 
     @functools.cached_property
     def depth(self) -> "Window | None":
         """For volumes, over the first axis, and a second that it leaves as it is."""
         if len(self.size) < 3:
             return None
-        return replace(self, **{name: (getattr(self, name)[0], least) for name, least in LEAST.items()})
+        size, stride, pad, dilation = ((getattr(self, name)[0], least) for name, least in LEAST.items())
+        return Window(size, stride, pad, dilation, self.same, self.ceil)
 
     def margins(self, sizes: Shape) -> tuple[tuple[int, int], ...]:
         """For each axis of such maps, how far windows may reach before its start and beyond its end."""

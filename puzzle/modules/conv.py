@@ -217,9 +217,10 @@ class DeconvND(FilterBank):
 
     def _op(self) -> Deconv:
         algorithms = self.fwdAlgo, self.bwdDataAlgo, self.bwdFilterAlgo
-        conv = self._convolution()
-        _, conv = evenlyPadded(conv, conv.window.stride)
-        return Deconv(conv, tuple(max(end, 0) for end in self._ends()), algorithms)
+        conv, postpad = self._convolution(), tuple(self.postpad[-self._rank :])
+        if conv.window.same:
+            conv, postpad = evenlyPadded(conv, conv.window.stride)[1], tuple(max(end, 0) for end in self._ends())
+        return Deconv(conv, postpad, algorithms)
 
     def _ends(self) -> Shape:
         """What each axis gains at its end beyond an even padding: the postpad, and for "same" as little as -1 more."""

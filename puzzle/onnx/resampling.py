@@ -14,7 +14,7 @@ def resample(graph: Builder, op: Resample, x: Tensor, like: Tensor | None = None
     if op.mode == "nearest" and op.scale and op.coordinates != "alignCorners" and not np.any(np.mod(op.scale, 1)):
         attributes |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         return graph.op("Resize", x, "", graph.constant([1, 1, *op.scale]), **attributes)
-    if op.mode == "linear" and op.scale and not np.any(np.mod(op.scale, 2**-8)):
+    if op.mode == "linear" and op.scale and all(map(_isPlainScale, op.scale)):
         return graph.op("Resize", x, "", graph.constant([1, 1, *op.scale]), **attributes)
     if op.mode == "mean" and set(op.size) == {1}:
         return graph.op("GlobalAveragePool", x)
@@ -33,7 +33,7 @@ def resample(graph: Builder, op: Resample, x: Tensor, like: Tensor | None = None
             means = graph.op("MatMul", graph.op("Transpose", y, perm=order), _meanWeights(graph, size, outSize))
             y = graph.op("Transpose", means, perm=order)
             continue
-        step = _step(graph, op, axis, sizes, outSizes)
+        step = _step(graph, op, axis, size, outSize)
         if op.mode == "nearest":
             y = graph.op("Gather", y, _nearest(graph, op, size, outSize, step), axis=axis)
         else:
@@ -60,6 +60,11 @@ def shuffle(graph: Builder, op: Shuffle, x: Tensor) -> Value:
     return graph.op("Reshape", moved, graph.op("Mul", common, factors))
 
 
+def _isPlainScale(scale: float) -> bool:
+    """It is exact in float32, and unless it is 1, it leaves no axis of several cells at its size."""
+    return scale % 2**-8 == 0 and not 1 < scale < 1.5
+
+
 def _outputSizes(graph: Builder, op: Resample, sizes: str) -> str:
     if op.scale:
         scaled = graph.op("Mul", graph.op("Cast", sizes, to=np.float64), graph.constant(op.scale, np.float64))
@@ -68,13 +73,12 @@ def _outputSizes(graph: Builder, op: Resample, sizes: str) -> str:
     return graph.op("Where", graph.op("Equal", wanted, graph.integers(0)), sizes, wanted) if None in op.size else wanted
 
 
-def _step(graph: Builder, op: Resample, axis: int, sizes: str, outSizes: str) -> str:
-    """From one output to the next, in inputs. Maps that keep their size are copied, whatever the scale."""
-    steps = graph.op("Div", *(graph.op("Cast", both, to=np.float32) for both in (sizes, outSizes)))
+def _step(graph: Builder, op: Resample, axis: int, size: str, outSize: str) -> str:
+    """From one output to the next, in inputs."""
     if not op.scale:
-        return graph.op("Gather", steps, graph.integers(axis - 2))
-    change = graph.op("ReduceMax", graph.op("Abs", graph.op("Sub", steps, 1)), keepdims=0)
-    return graph.op("Where", graph.op("Greater", change, 0), 1 / op.scale[axis - 2], 1)
+        return graph.op("Div", *(graph.op("Cast", count, to=np.float32) for count in (size, outSize)))
+    step = graph.constant(1 / op.scale[axis - 2])
+    return step if op.mode == "nearest" else graph.op("Where", graph.op("Equal", size, outSize), 1, step)
 
 
 def _scaledPlaces(graph: Builder, op: Resample, outSize: str, step: str) -> str:

@@ -36,18 +36,13 @@ class Resample(Op):
         return Spec((*x.shape[:2], *outSizes), x.dtype)
 
     def forward(self, x: GPUArray, like: GPUArray | None = None) -> tuple[GPUArray, tuple[Taps, ...]]:
-        axes = self._taps(x.shape[2:], self.infer(x, like).shape[2:])
+        taps, sizes = functools.partial(tapsOf, self.mode, self.coordinates), x.shape[2:]
+        axes = tuple(map(taps, sizes, self.infer(x, like).shape[2:], self.scale or [None] * len(sizes)))
         return resample.resample(x, axes), axes
 
     def backward(self, axes: tuple[Taps, ...], dy: GPUArray, dx: Target | None, *others: Target | None) -> None:
         if dx is not None:
             dx.put(resample.resample(dy, [taps.adjoint for taps in axes]))
-
-    def _taps(self, sizes: Shape, outSizes: Shape) -> tuple[Taps, ...]:
-        if sizes == outSizes:  # PyTorch and ONNX Runtime then copy, whatever the scale.
-            return tuple(tapsOf("nearest", "asymmetric", size, size, 1) for size in sizes)
-        taps = functools.partial(tapsOf, self.mode, self.coordinates)
-        return tuple(map(taps, sizes, outSizes, self.scale or [None] * len(sizes)))
 
 
 class Shuffle(Op):

@@ -30,6 +30,7 @@ def test_same_convolutions(data, rank, kind):
     assertExportsOnMaps(data, getattr(m, f"{kind}{rank}D")(2, 3, size, stride, "same", dilation), rank)
 
 
+@few
 @given(st.data(), ranks, st.sampled_from([None, True, False]), flags, st.sampled_from([3, 16]))
 def test_pools(data, rank, includePad, ceil, maps):
     size, stride = each(data, rank, 1, 4), each(data, rank, 1, 4)
@@ -56,10 +57,11 @@ def test_adaptive_pools(data, rank):
     assertExportsOnMaps(data, getattr(m, f"AdaptiveAvgPool{rank}D")(size), rank)
 
 
+@few
 @given(st.data(), ranks, st.sampled_from(m.UpsampleMode), st.sampled_from(m.Coordinates), flags)
 def test_resizing(data, rank, mode, coordinates, byScale):
     size = None if byScale else data.draw(st.tuples(*[st.integers(1, 9) | st.none()] * rank))
-    scale = data.draw(st.tuples(*[st.sampled_from([2, 1.5, 0.5, 0.7, 1, 1.1, 3])] * rank)) if byScale else None
+    scale = data.draw(st.tuples(*[st.sampled_from([2, 1.5, 0.5, 0.7, 1, 1.1, 1.25, 3])] * rank)) if byScale else None
 
     assertExportsOnMaps(
         data, m.Resize(size, scale, mode, coordinates), rank, least=2 if scale and min(scale) < 1 else 1

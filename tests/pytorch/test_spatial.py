@@ -117,6 +117,12 @@ def test_nearest_breaks_ties_as_pytorch_does(size, coordinates, theirs):
         assertNear(layer([x, expected.numpy()]).get(), expected, 0)
 
 
+def test_a_scale_that_keeps_an_axis_at_its_size_does_not_blur_it(rng):
+    layer, x = m.Resize(scale=(1.1, 2), mode="linear"), normal(rng, 1, 2, 7, 3)
+
+    assertAgrees(layer, x, lambda x: functional.interpolate(x.float(), None, (1.1, 2), "bilinear"), rng)
+
+
 @few
 @given(sizes(4, 1, 3), st.integers(1, 3), generators)
 def test_pixel_shuffle(shape, scale, rng):

@@ -1,7 +1,6 @@
 """The twins that only lay out their arrays and call C. Each struct is explained in the source that is named."""
 
 import ctypes
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -103,7 +102,6 @@ def _resampleMaps(x: GPUArray, axes: Sequence[Taps], outShape: Shape) -> Any:
     return y
 
 
-@functools.lru_cache(maxsize=256)
 def _axisOf(taps: Taps) -> Axis:
     return Axis(*taps.shape[::-1], *(table.ctypes.data for table in (taps.starts, taps.sources, taps.singleWeights)))
 
