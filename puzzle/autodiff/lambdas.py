@@ -84,10 +84,10 @@ class Lambda(Layer):
         with self._blamed():
             return shapesOf(self.fn(blank(plainShapes(shape)), **{key: Array(x.data) for key, x in self.vars.items()}))
 
-    def _onStandIns(self, data: Any, trace: Any) -> Any:
+    def _onStandIns(self, data: Any, standIn: Callable[[Any], Any]) -> Any:
         """The function, as ops of a trace that is exported."""
-        result = self.fn(data, **{key: trace.input(var.data) for key, var in self.vars.items()})
-        return mapArrays(lambda y: trace.input(y.asgpuarray() if isinstance(y, Array) else y), result)
+        result = self.fn(mapArrays(standIn, data), **{key: standIn(var.data) for key, var in self.vars.items()})
+        return mapArrays(lambda y: standIn(y.asgpuarray() if isinstance(y, Array) else y), result)
 
     def _output(self, result: Array) -> GPUArray:
         """Never a variable's own memory, which a later module might overwrite."""

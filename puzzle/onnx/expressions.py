@@ -56,7 +56,7 @@ COMPOSITES: dict[str, Callable[..., str]] = {
 }
 COMPARISONS = ("less", "less_equal", "equal", "not_equal", "isfinite")
 # For integers, where the above would round or a runtime lacks the operator.
-WHOLE: dict[str, Callable[..., Value]] = {
+WHOLE: dict[str, Any] = {
     **dict.fromkeys(("maximum", "at_least"), lambda graph, a, b: graph.op("Where", graph.op("Less", a, b), b, a)),
     **dict.fromkeys(("minimum", "at_most"), lambda graph, a, b: graph.op("Where", graph.op("Less", a, b), a, b)),
     "floor_divide": lambda graph, a, b: _unlessByZero(graph, graph.floorDivide, a, b),

@@ -141,4 +141,4 @@ def _checked(shape: Any) -> Any:
 def _isSize(size: Any) -> bool:
     if isinstance(size, str):
         return size == asText(size) and size[:1].isalpha()
-    return size is None or (isinstance(size, int | np.integer) and not isinstance(size, bool) and 0 < size < 2**31)
+    return size is None or (isinstance(size, int | np.integer) and not isinstance(size, bool) and 0 < int(size) < 2**31)

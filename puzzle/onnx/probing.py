@@ -88,8 +88,8 @@ class Prober:
     def _at(self, sizes: Sizes) -> ExportTrace:
         if (key := tuple(sizes.values())) not in self._tried:
             self._tried[key] = trace = self._traceAt(sizes)
-            if trace.failure and isinstance(trace.failure[1], ExportError | TypeError | AttributeError):
-                raise trace.explained("{}")  # The fault may be that of the stand-ins, and not of the size.
+            if trace.failure and not _mayBeDueToSize(trace.failure[1]):
+                raise trace.explained("{}")
         return self._tried[key]
 
     def _checkFree(self, base: Sizes, axis: str, working: list[int], needsEverySize: bool) -> None:
@@ -100,6 +100,12 @@ class Prober:
             isTied = any(self._works(dict.fromkeys(base, size)) for size in (3, 8, 64) if size not in working)
             hint = ", or one name if it must equal another" * isTied
             raise trace.explained(f"{cause}; {advice([axis])}{hint}")
+
+
+def _mayBeDueToSize(error: Exception) -> bool:
+    """Else the fault may be that of the stand-ins, and the net itself might have run."""
+    isLack = isinstance(error, ExportError | TypeError | AttributeError | NotImplementedError)
+    return not isLack and "a module's forward" not in str(error)
 
 
 def _progress(trace: ExportTrace) -> tuple[int, int]:

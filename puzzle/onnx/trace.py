@@ -17,6 +17,7 @@ from puzzle.onnx.builder import Rules, asText
 from puzzle.onnx.expressions import applicationOf, expression
 from puzzle.onnx.varying import CannotFollowError, merged
 from puzzle.ops.algebra.expression import Expression
+from puzzle.ops.algebra.stand_in import namespace
 from puzzle.ops.algebra.structure import keepsReshapes
 from puzzle.ops.arrange import LookUp
 from puzzle.ops.attention import Attend
@@ -61,6 +62,19 @@ def refusals(module: Module, path: str = "") -> Iterator[str]:
         yield from refusals(child, f"{path}.{name}" if path else name)
 
 
+class LambdaArray(Array):
+    """Like the arrays that a `Lambda` gets when it runs, it may be given to plain NumPy's ufuncs."""
+
+    __slots__ = ()
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor) and all(
+            getattr(x, "dtype", 0) == np.bool_ for x in args
+        ):
+            ufunc = getattr(np, ufunc.__name__.replace("bitwise", "logical"))
+        return namespace().counterpart(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **kwargs)
+
+
 class ExportTrace(DryTrace):
     """Of a net whose inputs have these shapes, with a size for each name. It keeps a `failure`, and raises none."""
 
@@ -93,7 +107,11 @@ class ExportTrace(DryTrace):
             raise ExportError(f"it applies {type(op).__name__}, for which there is no ONNX rule")
         if not isinstance(op, Expression):  # A layer computes in floats, whatever it is given.
             operands = [x if (type(op), n) in OPERAND_TYPES else self._asFloats(x) for n, x in enumerate(operands)]
-        return super().apply(op, operands)
+        result = super().apply(op, [_retyped(Array, x) for x in operands])
+        return _retyped(LambdaArray, result) if _isLambda(self.owner) else result
+
+    def input(self, array: Any, isTracked: bool = False) -> Array:
+        return super().input(_retyped(Array, array))
 
     def run(self, sequel: Sequel = NO_SEQUEL) -> NoReturn:
         raise ExportError("its forward reads values, so no one graph does what it does")
@@ -102,8 +120,9 @@ class ExportTrace(DryTrace):
         if id(module) not in self.paths and (reason := _whyUntraceable(module)):  # A `forward` may call any module.
             raise ExportError(f"it {reason}")
         self._inputOf[id(module)] = data
-        if hasattr(module, "_onStandIns"):
-            return mapArrays(self._asFloats, module._onStandIns(data, self))
+        if _isLambda(module):
+            result = module._onStandIns(data, lambda array: _retyped(LambdaArray, self.input(array)))
+            return mapArrays(lambda array: self.input(self._asFloats(array)), result)
         if not isinstance(module, MaxUnpool2D):
             module._builtInBase.checkDataShape(module, shapesOf(data))
             return type(module)._ownForward(module, data)
@@ -131,7 +150,7 @@ class ExportTrace(DryTrace):
 
     def usersCode(self) -> list[Any]:
         """The methods and attributes of the modules whose pass the user wrote."""
-        own = [module for module in self.modules if module._hasUsersForward or hasattr(module, "_onStandIns")]
+        own = [module for module in self.modules if module._hasUsersForward or _isLambda(module)]
         scopes = {id(scope): scope for x in own for scope in (x, *type(x).__mro__) if not _isOurClass(scope)}
         return [item for scope in scopes.values() for key, item in vars(scope).items() if key != "__firstlineno__"]
 
@@ -154,7 +173,7 @@ class ExportTrace(DryTrace):
         return [*steps, (self.modules[0], ([array.slot for array in self.outputs], None))]
 
     def _asFloats(self, x: Any) -> Any:
-        return x.astype(self._floats) if type(x) is Array and x.dtype.kind != "f" else x
+        return x.astype(self._floats) if isinstance(x, Array) and x.dtype.kind != "f" else x
 
 
 def mergedOp(ops: Sequence[Op]) -> Any:
@@ -169,12 +188,27 @@ def _areAlike(op: Op, other: Op) -> bool:
         return False
 
 
+def _isLambda(module: Module | None) -> bool:
+    """The class is in `puzzle.autodiff`, which export does not load."""
+    return hasattr(module, "_onStandIns")
+
+
+def _retyped(kind: type[Array], x: Any) -> Any:
+    """A stand-in for the same slot. Anything else stays as it is."""
+    if not isinstance(x, Array) or type(x) is kind:
+        return x
+    twin = object.__new__(kind)
+    for name in set(Array.__slots__) - {"__weakref__"}:
+        setattr(twin, name, getattr(x, name))
+    return twin
+
+
 def _isOurClass(scope: Any) -> bool:
     return isinstance(scope, type) and scope.__module__.startswith(("puzzle.", "builtins"))
 
 
 def _whyUntraceable(module: Module) -> str | None:
-    if type(module)._ownForward is None and not (isinstance(module, MaxUnpool2D) or hasattr(module, "_onStandIns")):
+    if type(module)._ownForward is None and not (isinstance(module, MaxUnpool2D) or _isLambda(module)):
         return "has a forward pass in Python, for which there is no ONNX rule"
     base = module._builtInBase
     for name in UNTRACED:

@@ -115,6 +115,13 @@ FORMULAS = {  # Of x (n, t, 4) and w (4, 4).
         x[0, :, :1] * (np.arange(t)[:, None] - np.arange(t)),
         x[0, :, :1] * np.triu(np.tri(t), -3),
     ],
+    "NumPy's functions": lambda x, w: [
+        xp.einsum("ntd,nsd->nts", x, x),
+        xp.cumsum(xp.sort(x, axis=1), axis=1) / xp.linalg.norm(x, axis=(0, 1)),
+        xp.pad(x, ((0, 0), (1, x.shape[1] % 3), (0, 0))),
+        xp.take_along_axis(x, xp.argsort(x, axis=1), 1),
+        x[np.arange(len(x)), xp.argmax(x[..., 0], axis=1)],
+    ],
     "a token": lambda x, w: xp.concatenate([xp.broadcast_to(w[0], (len(x), 1, 4)), x], axis=1),
 }
 

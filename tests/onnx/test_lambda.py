@@ -22,10 +22,18 @@ def test_its_variables_are_named_weights():
 
 def test_it_takes_and_gives_lists_and_its_outputs_are_floats():
     offsets = xp.arange(4)
-    net = Lambda(lambda x: [offsets * x[0] + x[1], x[0] > 0, xp.zeros(x[1].shape), xp.argmax(x[0], axis=1)])
+    net = Lambda(lambda x: [offsets * x[0] + x[1], x[0] > 0, xp.zeros_like(x[1]), xp.argmax(x[0], axis=1)])
     model = assertFollows(net, [SEQUENCES, ("t", 4)])
 
     assert {output.type for output in started(model).get_outputs()} == {"tensor(float)"}
+
+
+def test_it_may_use_plain_numpy():
+    def function(x):
+        steps = np.arange(x.shape[1])[:, None]
+        return np.where(np.ones(4, bool) & (x > 0), np.exp(x), steps * np.maximum(x, -1)) + np.cumsum(x, 1).clip(0, 1)
+
+    assertFollows(Lambda(lambda x: function(xp.asarray(x))), SEQUENCES)
 
 
 @pytest.mark.parametrize(
