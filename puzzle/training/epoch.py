@@ -19,7 +19,8 @@ from puzzle.training.generators import Generators, States
 from puzzle.training.handler import Handler
 from puzzle.training.history import ofValidation
 from puzzle.training.indexed import asDataset
-from puzzle.training.measures import Means, Metric, totalOf
+from puzzle.training.measures import Means, Measure, exactOn, totalOf
+from puzzle.training.tallies import Summaries
 
 if TYPE_CHECKING:
     from puzzle.training.trainer import Trainer
@@ -34,6 +35,7 @@ class Position(NamedTuple):
     sums: np.ndarray
     learnRate: float
     seconds: float
+    summaries: Summaries
 
 
 class EpochMonitor:
@@ -59,14 +61,15 @@ class EpochMonitor:
         return time.perf_counter() - self._start
 
     def position(self) -> Position:
-        current, sums = self._generators.states(), self.means.read()
-        return Position(self._trainer.currBatch, self._opening, current, sums, self._learnRate, self.seconds)
+        current, sums, summaries = self._generators.states(), self.means.read(), self.means.tallies.read()
+        return Position(self._trainer.currBatch, self._opening, current, sums, self._learnRate, self.seconds, summaries)
 
     def onStart(self) -> None:
         """Once the epoch's order has been drawn again, move on to where it was left."""
         if self._resumed is not None:
             self._generators.restore(self._resumed.current)
             self.means.write(self._resumed.sums)
+            self.means.tallies.absorb(self._resumed.summaries)
 
     def beforeForward(self, data: Any) -> None:
         """Keep what `causeOf` would need to run the batch again."""
@@ -91,10 +94,10 @@ class EpochMonitor:
 class Assessor(Handler):
     """Measures a trainer's loss and the metrics on one set of data, in eval mode."""
 
-    def __init__(self, trainer: Trainer, metrics: dict[str, Metric], given: Any, stopsOnNaN: bool) -> None:
+    def __init__(self, trainer: Trainer, metrics: dict[str, Measure], given: Any, stopsOnNaN: bool) -> None:
         super().__init__(trainer.module, fuse=trainer._mayFuse())
         self.batchsize, self.prefetch, self._comm = trainer.batchsize, trainer.prefetch, trainer.comm
-        self._cost, self._metrics, self._stopsOnNaN = trainer.cost, metrics, stopsOnNaN
+        self._cost, self._stopsOnNaN = trainer.cost, stopsOnNaN
         given = asDataset(given)
         areBatches = isinstance(given, list) and all(isinstance(item, list | tuple) for item in given)
         if areBatches and len(given) == 2:  # Two lists may also be the inputs and the labels.
@@ -106,6 +109,7 @@ class Assessor(Handler):
         else:
             wanted = "a share such as 0.2, (data, labels), a data set or an iterable of batches"
             raise HandlerError(f"{self}: expected {wanted}, got {type(given).__name__}")
+        self._metrics = exactOn(self.data, metrics)
 
     def __str__(self) -> str:
         return "Trainer.fit, validation"

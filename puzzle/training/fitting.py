@@ -26,7 +26,7 @@ from puzzle.training.generators import Generators
 from puzzle.training.history import BOOKKEEPING, History, ofValidation, openLog
 from puzzle.training.holdout import heldOut
 from puzzle.training.interrupts import Interrupts
-from puzzle.training.measures import Means, metricsFrom
+from puzzle.training.measures import Means, exactOn, metricsFrom
 from puzzle.training.run_file import OWNER, Progress, RunFile
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ class Fitting:
         if samples.isFolder(data := self._given[0]) and samples.isFolder(validation):
             _compareFolders(data, validation)
         self._assessor = None if validation is None else Assessor(self._trainer, self._metrics, validation, stopOnNaN)
+        self._metrics = exactOn(self._data, self._metrics)
         self._validation = None if self._assessor is None else self._assessor.data
         for source in (self._data, self._validation):
             if isinstance(source, streams.Batches) and source.runsOnce and self._epochs > 1:
@@ -68,9 +69,11 @@ class Fitting:
         self._monitor = ("valLoss" if self._assessor else "loss") if monitor is None else monitor
         if self._monitor not in columns:
             raise HandlerError(f"{OWNER}: monitor must be one of {', '.join(columns)}, got {monitor!r}")
-        if higherIsBetter is None and columns[self._monitor] not in KNOWN_GOALS:
+        name = columns[self._monitor]
+        goal = getattr(self._metrics.get(name), "higherIsBetter", KNOWN_GOALS.get(name))
+        if higherIsBetter is None and goal is None:
             raise HandlerError(f"{OWNER}: to monitor {monitor!r}, give higherIsBetter=True or False")
-        self._higherIsBetter = KNOWN_GOALS[columns[self._monitor]] if higherIsBetter is None else bool(higherIsBetter)
+        self._higherIsBetter = bool(goal if higherIsBetter is None else higherIsBetter)
         self._patience = math.inf if patience is None else _count("patience", patience)
 
         if not isinstance(keepBest, bool | str | os.PathLike):
@@ -206,7 +209,7 @@ class Fitting:
 
         def afterBatch() -> None:
             if bar.update():  # Only when it redraws, as reading the loss waits for a GPU.
-                bar.set_postfix(means.row())
+                bar.set_postfix(means.row(isFinal=False))
 
         def afterStep() -> None:
             isDue = self._every is not None and (trainer.optimizer.t - progress.firstStep) % self._every == 0

@@ -17,7 +17,7 @@ PANELS_ACROSS = 3
 class History(dict[str, list[float]]):
     """What `Trainer.fit` returns: a dict with a list of the epochs' values under each name. It prints as a table.
 
-    The names are "loss" and each metric, as means over the epoch's batches; the same on the validation data, as
+    The names are "loss" and each metric, over the epoch's batches as they came; the same on the validation data, as
     "valLoss", "valAccuracy" and so on; "learnRate" at the epoch's start; and "seconds". `bestEpoch` counts from 1.
     """
 

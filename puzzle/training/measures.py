@@ -1,20 +1,26 @@
 """What `fit` measures on each batch."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from puzzle.core.array import valuesOf
-from puzzle.core.nesting import lengthOf, mapArrays
+from puzzle.core.nesting import isNest, lengthOf, mapArrays
 from puzzle.cost import BCE, Cost, L1Hinge
-from puzzle.cost.array_cost import ClassCost
+from puzzle.cost.array_cost import ClassCost, MeanCost
 from puzzle.errors import HandlerError
+from puzzle.training.class_metrics import AUC, F1, Accuracy, IoU, Perplexity, Precision, Recall, TopK
 from puzzle.training.history import BOOKKEEPING, ofValidation
+from puzzle.training.metric import Metric
+from puzzle.training.tallies import Tallies
+from puzzle.training.value_metrics import MAE, R2, oneNumber
 
-Metric = Callable[[Any, Any], float]
+Measure = Callable[[Any, Any], float]
 
+NAMED = {x.__name__.lower(): x for x in (Accuracy, Precision, Recall, F1, AUC, IoU, Perplexity, R2, MAE)}
 COUNT_MISTAKES = (BCE, ClassCost, L1Hinge)  # The costs that validate by the share of wrong labels.
 
 
@@ -23,57 +29,99 @@ def totalOf(error: Any) -> float:
     return sum(map(totalOf, error)) if isinstance(error, list | tuple) else float(error)
 
 
-def metricsFrom(owner: object, cost: Cost, given: Any) -> dict[str, Metric]:
-    """Each by its name, as a function of the arrays that the cost gets."""
+def metricsFrom(owner: object, cost: Cost, given: Any) -> dict[str, Measure]:
+    """Each by its name: a `Metric`, or a function of the arrays that the cost gets for one batch."""
     if given is None:
-        given = ["accuracy"] if isinstance(cost, COUNT_MISTAKES) else []
+        given = ["accuracy"] if isinstance(cost._main(), COUNT_MISTAKES) else []
     if isinstance(given, str) or not isinstance(given, Iterable):
         given = [given]
-    named = given.items() if isinstance(given, Mapping) else [(getattr(x, "__name__", x), x) for x in given]
+    named = given.items() if isinstance(given, Mapping) else [(_nameOf(x), x) for x in given]
 
-    metrics: dict[str, Metric] = {}
+    metrics: dict[str, Measure] = {}
     for name, metric in named:
-        if metric == "accuracy" and not isinstance(cost, COUNT_MISTAKES):
-            raise HandlerError(f"{owner}: {cost} counts no wrong labels, so give accuracy as a function of your own")
-        if metric != "accuracy" and not callable(metric):
-            raise HandlerError(
-                f"{owner}: a metric is 'accuracy' or a function of (predictions, labels), got {metric!r}"
-            )
+        measure = _measureFrom(owner, cost, name, metric)
         taken = ["loss", *BOOKKEEPING, *metrics]
         if not isinstance(name, str) or {name, ofValidation(name)} & {*taken, *map(ofValidation, taken)}:
             raise HandlerError(f"{owner}: the metric {name!r} needs a name of its own; give `metrics` as a dict")
-        metrics[name] = _onHost(owner, name, metric) if callable(metric) else lambda *pair: 1 - cost.validate(*pair)
+        metrics[name] = measure
     return metrics
 
 
-def _onHost(owner: object, name: str, metric: Metric) -> Metric:
-    def measure(*pair: Any) -> float:
-        value = metric(*(mapArrays(lambda array: valuesOf(array).copy(), part) for part in pair))
-        try:
-            return float(value)
-        except (TypeError, ValueError):
-            got = f"an array of shape {value.shape}" if hasattr(value, "shape") else repr(value)
-            raise HandlerError(f"{owner}: the metric {name!r} must return one number, got {got}") from None
+def _nameOf(metric: Any) -> Any:
+    return metric.name if isinstance(metric, Metric) else getattr(metric, "__name__", metric)
 
-    return measure
+
+def _measureFrom(owner: object, cost: Cost, name: str, metric: Any) -> Measure:
+    if isinstance(metric, str):
+        if metric == "accuracy" and isinstance(cost._main(), COUNT_MISTAKES):
+            return CostAccuracy(cost)
+        if metric == "accuracy" and isinstance(cost._main(), MeanCost) and not cost._main()._takesLogits:
+            raise HandlerError(f"{owner}: {cost} counts no wrong labels; for outputs of 0 and 1, give Accuracy()")
+        if top := re.fullmatch(r"top(\d+)", metric.lower()):
+            metric = TopK(int(top[1]))
+        elif metric.lower() in NAMED:
+            metric = NAMED[metric.lower()]()
+    if isinstance(metric, Metric):
+        return metric._suitedTo(cost)
+    if isinstance(metric, type) and issubclass(metric, Metric):
+        raise HandlerError(f"{owner}: give the metric as {metric.__name__}(), not its class")
+    if not callable(metric):
+        wanted = f"{', '.join(NAMED)}, top5 or another k, a Metric, or a function of (predictions, labels)"
+        raise HandlerError(f"{owner}: a metric is {wanted}, got {metric!r}")
+
+    def onHost(*pair: Any) -> float:
+        return oneNumber(owner, name, metric(*(mapArrays(lambda x: valuesOf(x).copy(), part) for part in pair)))
+
+    return onHost
+
+
+class CostAccuracy:
+    """A batch's accuracy as the cost finds it, on the device."""
+
+    higherIsBetter = True
+
+    def __init__(self, cost: Cost) -> None:
+        self._cost = cost
+
+    def __call__(self, pred: Any, target: Any) -> float:
+        return float(1 - self._cost.validate(pred, target))
+
+    def exactOn(self, data: Any) -> Measure:
+        """A mean by the batches' sizes is exact only if every sample has as many labels that count."""
+        cost, main = self._cost, self._cost._main()
+        isEven = isinstance(data, list) and not isNest(data[1]) and getattr(cost, "ignore", None) is None
+        hasOwnRule = type(cost).calcVal not in (BCE.calcVal, ClassCost.calcVal)
+        if main is cost and (isEven or hasOwnRule):
+            return self
+        return Accuracy()._suitedTo(cost)
+
+
+def exactOn(data: Any, metrics: dict[str, Measure]) -> dict[str, Measure]:
+    """For what `streams.labelled` returned."""
+    return {name: x.exactOn(data) if isinstance(x, CostAccuracy) else x for name, x in metrics.items()}
 
 
 class Means:
-    """Of the loss and of each metric, over the samples so far."""
+    """Of the loss and of each function of a batch, over the samples so far. Its `tallies` have the other metrics."""
 
-    def __init__(self, cost: Cost, metrics: dict[str, Metric]) -> None:
-        self._cost, self._metrics, self._sums, self._count = cost, metrics, dict.fromkeys(metrics, 0.0), 0.0
+    def __init__(self, cost: Cost, metrics: dict[str, Measure]) -> None:
+        self.tallies = Tallies({name: metric for name, metric in metrics.items() if isinstance(metric, Metric)})
+        self._metrics = {name: metric for name, metric in metrics.items() if name not in self.tallies.metrics}
+        self._cost, self._names, self._sums, self._count = cost, list(metrics), dict.fromkeys(self._metrics, 0.0), 0.0
 
     def add(self, pred: Any, target: Any) -> None:
         size = lengthOf(target)
         for name, metric in self._metrics.items():
             self._sums[name] += size * metric(pred, target)
         self._count += size
+        if self.tallies.metrics:
+            self.tallies.add(pred, target)
 
-    def row(self) -> dict[str, float]:
+    def row(self, isFinal: bool = True) -> dict[str, float]:
         count = self._count or math.nan  # A subclass of Trainer may run its batches in its own way.
         loss = totalOf(self._cost.getMeanError())
-        return {"loss": loss} | {name: total / count for name, total in self._sums.items()}
+        found = {name: total / count for name, total in self._sums.items()} | self.tallies.row(isFinal)
+        return {"loss": loss} | {name: found[name] for name in self._names if name in found}
 
     def read(self) -> np.ndarray:
         """All the sums that the means are made of: the metrics', and then each cost's."""

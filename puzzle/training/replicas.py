@@ -51,11 +51,15 @@ def pooled(comm: Communicator, part: Part, means: Means) -> Iterator[None]:
     """The block runs one rank's part of a batch. Afterwards the `means` are as if it had run the whole."""
     before, token = means.read(), partOfBatch.set(part)
     try:
-        yield
+        with means.tallies.setAside() as summaries:
+            yield
     finally:
         partOfBatch.reset(token)
     gain = means.read() - before if part.counts else np.zeros_like(before)
-    latest = np.sum(comm._allGather("the end of a batch", gain.tolist()), axis=0)
+    ofRanks = comm._allGather("the end of a batch", (gain.tolist(), summaries if part.counts else []))
+    for summary in (summary for _, theirs in ofRanks for summary in theirs):
+        means.tallies.absorb(summary)
+    latest = np.sum([theirs for theirs, _ in ofRanks], axis=0)
     means.write(before + latest, latest)
 
 

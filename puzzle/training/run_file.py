@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import math
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ from puzzle.training.fingerprints import Fingerprint
 from puzzle.training.generators import Generators, States, checked
 from puzzle.training.history import History
 from puzzle.training.measures import Means
+from puzzle.training.tallies import Summaries
 
 if TYPE_CHECKING:
     from puzzle.training.trainer import Trainer
@@ -90,6 +92,10 @@ class RunFile:
         generators = {"current": self._generators.states()}
         if position is not None:
             entries |= {"batches": position.batches, "epoch": [position.learnRate, position.seconds, *position.sums]}
+            for number, summary in enumerate(position.summaries.values()):
+                entries |= {f"metrics/{number}/{place}": array for place, array in enumerate(summary)}
+            if position.summaries:
+                entries["metrics/checksum"] = _checksumOf(position.summaries)
             generators = {"opening": position.opening, "current": position.current}
         return entries | {f"{when}/{name}": x for when, states in generators.items() for name, x in states.items()}
 
@@ -157,7 +163,17 @@ class RunFile:
         if not (0 < batches <= batchesInEpoch and means.couldBe(sums)):
             raise CheckpointError("its position lies outside an epoch")
         opening, current = self._readGenerators(file, "opening"), self._readGenerators(file, "current")
-        return Position(batches, opening, current, sums, learnRate, seconds)
+        return Position(batches, opening, current, sums, learnRate, seconds, self._readSummaries(file, means))
+
+    def _readSummaries(self, file: hdf.Reader, means: Means) -> Summaries:
+        summaries: Summaries = {name: [] for name in means.tallies.metrics}
+        for number, summary in enumerate(summaries.values()):
+            while (key := f"run/metrics/{number}/{len(summary)}") in file:
+                summary.append(file.array(key))
+        summaries = {name: summary for name, summary in summaries.items() if summary}
+        if "run/metrics/checksum" in file and file.integer("run/metrics/checksum") != _checksumOf(summaries):
+            raise CheckpointError("its metrics for the unfinished epoch are damaged, or are not this run's")
+        return summaries
 
     def _readGenerators(self, file: hdf.Reader, when: str) -> States:
         return checked({name: _like(file, f"{when}/{name}", now) for name, now in self._generators.states().items()})
@@ -188,6 +204,11 @@ def _like(file: hdf.Reader, key: str, current: np.ndarray) -> np.ndarray:
     if file.form(f"run/{key}")[0] != current.shape:
         raise CheckpointError(f"it is of another net or run, as {key!r} does not have the shape {current.shape}")
     return file.fitting(f"run/{key}", current.shape, current.dtype, key).astype(current.dtype)
+
+
+def _checksumOf(summaries: Summaries) -> int:
+    forms = {name: [(x.shape, zlib.crc32(x.tobytes())) for x in summary] for name, summary in summaries.items()}
+    return zlib.crc32(repr(forms).encode())
 
 
 def _text(tree: Any) -> np.ndarray:

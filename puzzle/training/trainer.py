@@ -26,7 +26,7 @@ from puzzle.training.epoch import EpochMonitor
 from puzzle.training.fitting import Fitting
 from puzzle.training.handler import PLAIN, Callback, Handler
 from puzzle.training.history import History
-from puzzle.training.measures import Means, Metric
+from puzzle.training.measures import Means, Measure
 from puzzle.training.precision import FullPrecision, MixedPrecision
 
 _gradientOf = operator.attrgetter("grad")
@@ -111,7 +111,7 @@ class Trainer(Handler):
         epochs: int = 1,
         validation: Any = None,
         *,
-        metrics: Iterable[str | Metric] | Mapping[str, Metric] | None = None,
+        metrics: Iterable[str | Measure] | Mapping[str, str | Measure] | None = None,
         schedule: str | Callable[[int], float] | None = None,
         accumulate: int = 1,
         monitor: str | None = None,
@@ -130,13 +130,15 @@ class Trainer(Handler):
 
         - `validation`: (data, labels), a data set, or an iterable of batches; it is measured after each epoch. A share
           such as 0.2 is held out of the data: drawn from all over it, and the same in every run.
-        - `metrics`: "accuracy", and functions of a batch's (predictions, labels) as NumPy arrays that return a mean.
+        - `metrics`: "accuracy", "top5" or another k, "precision", "recall", "f1", "auc", "iou", "perplexity", "r2",
+          "mae", or objects from `puzzle.metrics`; all are over the whole set. A plain function of a batch's
+          (predictions, labels) as NumPy arrays is averaged, unless it is wrapped in `WholeSet`.
           By default a classifier gets "accuracy".
         - `schedule`: a function from the steps of this call to a factor on the rate; or "cosine", which warms up over
           the first twentieth of the steps and then falls to zero.
         - `accumulate`: how many batches make one step, which takes the mean gradient of all their samples.
-        - `monitor`: the column that tells the best epoch; "valLoss", or without validation "loss". For a metric of your
-          own, give `higherIsBetter` too.
+        - `monitor`: the column that tells the best epoch; "valLoss", or without validation "loss". For a function of
+          your own, give `higherIsBetter` too.
         - `patience`: stop after so many epochs with no new best.
         - `keepBest`: end with the best epoch's weights. Given a path, also save the net there at each new best.
         - `callbacks`: called with the trainer after each epoch. They may read its `history`, and call its `stop`.

@@ -17,9 +17,11 @@ from puzzle import modules as m
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.containers import Model
 from puzzle.cost import MSE, CrossEntropy, Multi
+from puzzle.datasets import PaddedSequences, Samples
 from puzzle.distributed import mpi, world
 from puzzle.errors import DistributedError, DivergenceError, PuzzleError
 from puzzle.handlers import Trainer
+from puzzle.metrics import R2, WholeSet
 from puzzle.optimizers import Adam, ClipGradNorm, MomentumSGD, WeightDecay
 from tests.handlers import long_run
 from tests.handlers.long_run import data
@@ -74,6 +76,13 @@ def agreement(folder):
     add("train").train(x, y)
     add("from host").trainFromHost(x, y, macroBatchSize=17)
     add("fit").fit(x, y, 3, data(17), schedule="cosine", keepBest=folder / "best.hdf", logDir=folder / "log")
+    metrics = ["accuracy", "f1", "top2", "auc", "perplexity", WholeSet(lambda scores, _: scores[-1, 0] + len(scores))]
+    add("metrics").fit(Samples(list(zip(x, y, strict=True))), epochs=2, validation=0.2, metrics=metrics)
+    plain = {"ignore": 0, "withLengths": False}
+    padded = PaddedSequences(
+        [x[n, 0, : 1 + n % 8] for n in range(41)], [x[n, 1, : 1 + n % 8] for n in range(41)], **plain
+    )
+    add("padded", lambda: m.Linear(8, 8), MSE).fit(padded, epochs=2, validation=0.2, metrics=[R2(axis=-1), "mae"])
     add("accumulated", batchsize=2).fit(x, y, 2, accumulate=4)
     add("sequences", sequenceNet, batchsize=7).fit(x, y, 2)
     add("model", Siamese).fit(x, y, 2)

@@ -247,7 +247,7 @@ def test_each_cause_of_a_nan_is_told_apart(x, y, weights, message):
         ({"validation": (np.ones((3, 5)), [0, 1, 2])}, ModuleError, r"got \(3, 5\)"),
         ({"validation": (np.ones((300, 4)), [0] * 299 + [3])}, CostError, "labels 0 to 2, got 3"),
         ({"validation": iter([]), "epochs": 2}, HandlerError, "an iterator runs only once"),
-        ({"metrics": ["f1"]}, HandlerError, "a metric is 'accuracy' or a function"),
+        ({"metrics": ["f2"]}, HandlerError, "a metric is accuracy, precision, .* or a function"),
         ({"metrics": {"loss": max}}, HandlerError, "needs a name of its own"),
         ({"metrics": {"raw": lambda x, y: x}}, HandlerError, "must return one number, got an array"),
         ({"monitor": "valLoss"}, HandlerError, "monitor must be one of loss, accuracy"),
