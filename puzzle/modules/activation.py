@@ -9,7 +9,7 @@ import numpy as np
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.core.arguments import oneOf, wholeNumber
 from puzzle.core.array import GPUArray, Shape
-from puzzle.core.notices import warnOnce
+from puzzle.core.notices import warn, warnOnce
 from puzzle.errors import ModuleError
 from puzzle.modules.construction import ConflictError
 from puzzle.modules.layer import SameShapeLayer
@@ -101,6 +101,8 @@ class Gelu(GatedActivation):
         super().__init__(inplace, name)
         if approximate not in ("none", "tanh"):
             raise ModuleError(f"{self}: approximate must be one of none, tanh, got {approximate!r}")
+        if isinstance(inplace, str):
+            warn(self, f"it has taken {inplace!r} for inplace; to choose a form, write approximate={inplace!r}")
         self.approximate = approximate
 
     def forward(self, x: Array) -> Array:

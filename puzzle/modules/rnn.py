@@ -187,12 +187,11 @@ class RNN(WeightedModule):
         x = shapes[0] if len(names) > 1 else shapes
         steps, batch = self._swappedShape(x), self.hintBatchSize or "N"
         fits = len(x) == 3 and x[2] == self.insize and steps[0] > 0 and self.hintBatchSize in (None, steps[1])
-        self._expect(
-            fits, f"({batch}, T, {self.insize})" if self.batchFirst else f"(T, {batch}, {self.insize}), time first", x
-        )
+        form = f"({batch}, T, {self.insize})" if self.batchFirst else f"(T, {batch}, {self.insize}), time first"
+        self._expect(fits, form, x)
         for name, given, wanted in zip(names[1:], shapes[1:], self._otherShapes(steps[1]), strict=False):
             if given != wanted:
-                raise ModuleError(f"{self}: expected {name} of shape {wanted} for data of shape {x}, got {given}")
+                raise ModuleError(f"{self}: expected {name} of shape {wanted}, got {given}, as its data {x} is {form}")
         op = Recur(self.descRnn, bool(self.getSequences), givesState=bool(self.getState))
         result = op.infer(Spec(steps, np.dtype(self.calctype)))
         return (
@@ -238,6 +237,9 @@ class RNN(WeightedModule):
         return Permute((1, 0, 2))(array) if self.batchFirst and array is not None and array.ndim == 3 else array
 
     def _checkInput(self, data: Any) -> Any:
+        if isNest(data) and not self._takesLists:
+            hint = "to give it more, build it with useLengths=True or useState=True"
+            raise ModuleError(f"{self}: expected one array, got a list of {len(data)}; {hint}")
         if self.useLengths and isNest(data) and len(data) > 1:
             data = [data[0], self._unconverted(data[1]), *data[2:]]
         return super()._checkInput(data)

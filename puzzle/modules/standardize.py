@@ -7,7 +7,7 @@ import numpy as np
 
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.core.arguments import integer, wholeNumber
-from puzzle.core.array import GPUArray, Shape, numbersIn, upload
+from puzzle.core.array import GPUArray, Shape, allocate, numbersIn
 from puzzle.core.host_copy import hostValues
 from puzzle.core.notices import warnOnce
 from puzzle.errors import ModuleError
@@ -65,8 +65,8 @@ class Standardize(SameShapeLayer):
 
     def setAttr(self, name: str, attr: Any) -> None:
         if name in ("mean", "std"):
-            neutral = upload(np.zeros(self.size), DOUBLE)
-            attr = fitted(self, name, np.full(self.size, attr) if np.isscalar(attr) else attr, neutral)
+            isOneForAll = np.isscalar(attr) or getattr(attr, "shape", None) == ()
+            attr = fitted(self, name, np.full(self.size, attr) if isOneForAll else attr, allocate((self.size,), DOUBLE))
             values = hostValues(attr)
             if not (fits := np.isfinite(values) & ((values > 0) | (name == "mean"))).all():
                 wanted, place = "finite" if name == "mean" else "finite and above 0", fits.argmin()

@@ -122,7 +122,7 @@ def test_a_kept_state_gives_truncated_backpropagation(rng):
         ({}, None, r"expected the list \[x, lengths\], got data of shape \(2, 5, 3\)"),
         ({}, [[1, -1]], "lengths from 0 to the 5 steps of its data, got -1"),
         ({}, [[1.5, 2]], "lengths of an integer type, got float"),
-        ({}, [[1, 2, 3]], r"lengths of shape \(2,\) for data of shape \(2, 5, 3\), got \(3,\)"),
+        ({}, [[1, 2, 3]], r"lengths of shape \(2,\), got \(3,\), as its data \(2, 5, 3\) is \(N, T, 3\)"),
         ({"useState": True}, [[1, 2], np.zeros((1, 2, 4))], r"h of shape \(2, 1, 4\)"),
         ({"useState": True, "mode": "lstm"}, [[1, 2], np.zeros((2, 1, 4))], r"the list \[x, lengths, h, c\]"),
     ],
@@ -131,6 +131,13 @@ def test_mistakes_are_named(options, rest, message):
     x = np.zeros((2, 5, 3))
     with pytest.raises(m.ModuleError, match=message):
         padded(**options)([x, *rest] if rest else x)
+
+
+def test_a_forgotten_option_is_named(caplog):
+    with pytest.raises(m.ModuleError, match="build it with useLengths=True"):
+        m.RNN(3, 4)([np.zeros((2, 5, 3)), [1, 2]])
+    m.Gelu("tanh")
+    assert "write approximate='tanh'" in caplog.text
 
 
 def test_only_options_that_are_used_are_saved():

@@ -56,6 +56,12 @@ def test_a_large_constant_gives_zero_and_a_feature_that_float32_loses_is_named(r
     assert "feature 1 varies by 1.97 about 1e+09, which float32 cannot resolve" in caplog.text
 
 
+def test_given_statistics_are_one_for_all_or_one_for_each_map():
+    layer = Standardize(2, np.array(1.0), np.reshape([2, 4], (2, 1, 1)))
+
+    assert_array_equal(layer(np.full((1, 2, 1, 1), 9, np.uint8)).get().ravel(), [4, 2])
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
