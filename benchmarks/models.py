@@ -111,13 +111,14 @@ def compare(name: str, rounds: int) -> dict[str, str]:
             times[side].append(timed(trainers[side]))
     sequential, model = (each[2:] for each in times)
     first, second = (stepsOf(trainer.module, case.batchShape) for trainer in trainers)
+    loss, otherLoss = (trainer.cost.getError() for trainer in trainers)
     return {
         "Net": name,
         "Sequential, ms": milliseconds(statistics.median(sequential)),
         "Model, ms": milliseconds(statistics.median(model)),
         "Ratio": f"{statistics.median(np.divide(model, sequential)):.3f}",
         "Same plan": "yes" if first == second else "no",
-        "Same loss": "yes" if np.isclose(*(trainer.cost.getError() for trainer in trainers), rtol=1e-3) else "no",
+        "Same loss": "yes" if np.isclose(loss, otherLoss, rtol=1e-3) else "no",
     }
 
 

@@ -1,13 +1,14 @@
 """Draws new handwritten digits on request, with a generator that learns to fool a critic."""
 
 import argparse
+from typing import Any
 
 import numpy as np
 
 import puzzle
 import puzzle.autodiff.numpy as anp
 from puzzle.containers import Model, Sequential
-from puzzle.modules import Activation, Linear, leakyRelu, sigmoid
+from puzzle.modules import Activation, Linear, Module, leakyRelu, sigmoid
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=3000)
@@ -16,25 +17,25 @@ args = parser.parse_args()
 
 
 class Conditioned(Model):
-    def __init__(self, insize, outsize):
+    def __init__(self, insize: int, outsize: int) -> None:
         super().__init__()
         self.first, self.second, self.last = Linear(insize + 10, 128), Linear(128, 128), Linear(128, outsize)
         self.bend = Activation(leakyRelu, args=(0.2,))
 
-    def forward(self, x, digit):
+    def forward(self, x: Any, digit: Any) -> Any:
         return self.last(self.bend(self.second(self.bend(self.first(anp.concatenate([x, digit], axis=1))))))
 
 
 class Forgery(Model):
-    def __init__(self, generator, critic):
+    def __init__(self, generator: Module, critic: Module) -> None:
         super().__init__()
         self.generator, self.critic = generator, critic
 
-    def forward(self, noise, digit):
+    def forward(self, noise: Any, digit: Any) -> Any:
         return self.critic([self.generator([noise, digit]), digit])
 
 
-def trainerOf(net, learner):
+def trainerOf(net: Module, learner: Module) -> puzzle.handlers.Trainer:
     (optimizer := puzzle.optimizers.Adam(2e-3, beta1=0.5)).setupOn(learner)
     return puzzle.handlers.Trainer(net, puzzle.cost.BCE(), optimizer)
 

@@ -15,6 +15,7 @@ from puzzle.containers.wired import tuningAsFused
 from puzzle.core.notices import isFirstTime, warnOnce
 from puzzle.errors import ContainerError, ModuleError
 from puzzle.modules.forwards import hasStockChecks, usersForward
+from puzzle.modules.layer import Layer
 from puzzle.modules.module import Module
 from puzzle.modules.tracing import checkedShapes, shapeTraceOf
 from puzzle.ops.op import currentTrace
@@ -29,9 +30,8 @@ class Model(Container):
     It runs at every step, so it may call a layer twice, and branch or loop on its own state or on the data.
     """
 
-    forward: Callable[..., Any]
-
     anyLayout = _isModel = True
+    _recalledInput = Layer._recalledInput
     _childHolders = ()
     _inputs: ClassVar[inspect.Signature] = inspect.Signature()  # Those of `forward`.
 
@@ -96,6 +96,10 @@ class Model(Container):
     def removeModule(self, mod: Module) -> NoReturn:
         raise ContainerError(f"{self}: its children are its attributes; take {self._nameOf(mod)} out of them")
 
+    def gradShapeFrom(self, shape: Any) -> Any:
+        """The input's shape, given the output's. It takes a forward pass to know."""
+        return Layer.gradShapeFrom(self, shape)  # type: ignore[arg-type]
+
     def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
         shapes = shapeTraceOf(self, shape := checkedShapes(f"{self}, optimizeForShape", shape)).shapes
         with tuningAsFused(self, shape):
@@ -111,7 +115,7 @@ class Model(Container):
     def _checkHolder(self, name: str) -> None:
         if "vars" not in vars(self):
             raise ContainerError(f"{self}: its constructor must call super().__init__() before it sets {name}")
-        if _isOurs(name) or name in self.vars:
+        if _isOurs(name) or name in self.vars or inspect.isroutine(getattr(type(self), name, None)):
             raise ContainerError(f"{self}: the name {name!r} is taken by a part of the Model itself; choose another")
 
     def _assignLayers(self, name: str, value: Any) -> None:
@@ -187,7 +191,7 @@ class Model(Container):
         self._edited = frozenset(edits)
 
 
-def _takingData(forward: Callable[..., Any], inputs: inspect.Signature) -> Callable[[Model, Any], Any]:
+def _takingData(forward: Callable[..., Any], inputs: inspect.Signature) -> Callable[[Any, Any], Any]:
     """A list is spread over the arguments of `forward`, unless it has only one."""
     kinds = [parameter.kind for parameter in inputs.parameters.values()]
     most = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)

@@ -181,8 +181,11 @@ class Module(Rebuildable):
         finally:
             inUsersPass.reset(token)
 
-    def forward(self, x: Any, /) -> Any:
-        """Apply ops, and other modules, to the input, and return the output. To run the module, call it instead."""
+    def forward(self, x: Any, /, *more: Any, **options: Any) -> Any:
+        """Apply ops, and other modules, to the input, and return the output. To run the module, call it instead.
+
+        Only a `Model` may name several inputs.
+        """
         raise NotImplementedError(f"{self} does not define forward")
 
     def updateData(self, data: Any) -> None:

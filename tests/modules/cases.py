@@ -7,7 +7,7 @@ import numpy as np
 
 import puzzle
 from puzzle import modules as m
-from puzzle.containers import Graph
+from puzzle.containers import Graph, Model
 from tests.helpers import chain, normal, side
 
 VECTORS, LINES, IMAGES, VOLUMES = (4, 5), (2, 4, 7), (2, 4, 5, 6), (2, 2, 4, 3, 5)
@@ -62,6 +62,16 @@ def graph():
     parts = m.Split(1, (1, 2, 3)).node(left)
     joined = m.Concat(1).node((parts, [2, 0]), right, right)
     return Graph([left, right], [m.Linear(14, 2).node(joined), m.Mul().node(joined, joined)])
+
+
+class TwoTowers(Model):
+    def __init__(self):
+        super().__init__()
+        self.tower, self.heads = m.Linear(5, 3), {"gate": m.Activation("sigmoid")}
+
+    def forward(self, a, b):
+        a, b = self.tower(a), self.tower(b)
+        return self.heads["gate"](a + b) * a, a - b
 
 
 def rnn(**options):
@@ -202,4 +212,5 @@ CASES = {
     "Glue": Case(lambda: m.Glue(None, rotate, rotate, rotateShapes, rotateShapes), [VECTORS, (4, 2)]),
     "Sequential and Parallel": Case(residual, VECTORS, (4, 6)),
     "Graph": Case(graph, [VECTORS, VECTORS], VECTORS),
+    "Model": Case(TwoTowers, [VECTORS, VECTORS], VECTORS),
 }

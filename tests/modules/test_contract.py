@@ -53,9 +53,13 @@ def withFloats(function, data):
 def test_no_module_skips_this_contract():
     exported = [getattr(package, name) for package in (modules, containers) for name in package.__all__]
     classes = {item for item in exported if isinstance(item, type) and issubclass(item, Module)}
-    covered = {type(module) for case in CASES.values() for _, module in case.build()._walk()}
+    covered = {
+        module._builtInBase if module._isModel else type(module)
+        for case in CASES.values()
+        for _, module in case.build()._walk()
+    }
 
-    assert classes - {Module, containers.Container, containers.Model} == covered
+    assert classes - {Module, containers.Container} == covered
 
 
 def test_gradients_match_finite_differences(case):
@@ -299,7 +303,7 @@ def test_a_subclass_may_call_each_pass_of_its_base(case):
             super().accGradParams(grad, 2 * scale, momentum)
 
     object.__setattr__(twin, "__class__", Doubling)
-    scale = 2.0 if module._children() is None else 1.0  # A container's backward goes straight to its children.
+    scale = 1.0 if module._hasStockWiring() else 2.0  # A wired container's backward goes straight to its children.
 
     for actual, expected in pairs(run(twin, x, g), run(module, x, g, scale=scale)):
         assert_array_equal(actual, expected)

@@ -293,7 +293,7 @@ def test_a_variable_that_is_only_read_is_told_to_have_no_gradient(caplog):
     assert toldOnce(caplog, "Reading", "W gets no gradient", "read from it")
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if type(case.build())._hasPlainPass])
+@pytest.mark.parametrize("name", [name for name in CASES if name != "Model" and CASES[name].build()._hasPlainPass])
 def test_a_subclass_of_any_layer_may_build_on_its_forward(name, rng):
     layer, x = CASES[name].build(), draw(CASES[name].data, rng)
 

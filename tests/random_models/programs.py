@@ -50,7 +50,7 @@ def runProgram(block, values, call, gain, xp, clock):
         elif kind == "by step":
             a = call(one, a) if clock.step < j else call(other, b) * (1 + clock.step / 20)
         elif kind == "by data":
-            clock.taken.append(bool(b[0].sum() > b[1].sum()))
+            clock.taken.append(bool(b[0].sum() > b[1].sum() + 0.01))  # Rounding must not settle a tie of centred rows.
             a = call(one, a) if clock.taken[-1] else a - call(other, b)
         elif kind == "repeat":
             for _ in range((clock.step // 4 + j) % 3):
