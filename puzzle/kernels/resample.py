@@ -84,7 +84,7 @@ def _nearest(coordinates: str, size: int, outSize: int, scale: float | None) -> 
 
 
 def resample(x: GPUArray, axes: Sequence[Taps]) -> GPUArray:
-    """Multiply each axis of the maps of (N, C, ...) by its matrix. The result is channels-last."""
+    """Multiply each axis of the maps of (N, C, ...) by its matrix."""
     floatType("resample", x)
     if x.shape[2:] != (sizes := tuple(taps.shape[1] for taps in axes)) or not 1 <= len(axes) <= 3:
         raise ArrayError(f"resample: expected maps of {sizes}, over one to three axes, got shape {x.shape}")

@@ -88,9 +88,8 @@ class Resize(Layer):
 
     def _op(self, rank: int) -> Resample:
         usual = "halfPixel" if self.mode == UpsampleMode.linear else "asymmetric"
-        return Resample(
-            str(self.mode), str(self.coordinates or usual), spread(self.size, rank), spread(self.scale, rank)
-        )
+        size, scale = spread(self.size, rank), spread(self.scale, rank)
+        return Resample(str(self.mode), str(self.coordinates or usual), size, scale)
 
 
 def spread(value: Any, rank: int) -> tuple[Any, ...]:

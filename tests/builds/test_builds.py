@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 KERNEL_TESTS = [
     f"tests/kernels/test_{name}.py"
-    for name in ("blocks", "conv", "elementwise", "matrix", "norm_softmax", "pool", "random")
+    for name in ("blocks", "conv", "elementwise", "matrix", "norm_softmax", "pool", "random", "resample")
 ]
 TUNED_TESTS = [
     *KERNEL_TESTS,

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from puzzle.kernels.window import Window
 from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, smallestInput, threadCounts
 
 meanModes = st.sampled_from(["mean", "meanWithPad"])
+rules = st.sampled_from([{}, {"same": True}, {"ceil": True}])
 
 
 @st.composite
@@ -27,9 +30,9 @@ def awkward(rng, shape):
     return rng.choice(np.float32([-np.inf, -1, 0, 1, np.inf, np.nan]), shape, p=[0.3, 0.3, 0.2, 0.1, 0.05, 0.05])
 
 
-@given(geometries(), meanModes, layouts, threadCounts, generators)
-def test_tuned_and_portable_agree(geometry, mode, layout, threads, rng):
-    shape, window = geometry
+@given(geometries(), rules, meanModes, layouts, threadCounts, generators)
+def test_tuned_and_portable_agree(geometry, rule, mode, layout, threads, rng):
+    shape, window = geometry[0], replace(geometry[1], **rule)
     ties, x, dy = (
         laidOut(a, layout) for a in (awkward(rng, shape), normal(rng, *shape), normal(rng, *pooledShape(shape, window)))
     )
