@@ -130,6 +130,8 @@ def expression(graph: Builder, op: Application, result: Tensor, *operands: Tenso
         case "pad":
             widths = graph.integers([pair[side] for side in (0, 1) for pair in attributes["widths"]])
             return graph.op("Pad", x, widths, graph.constant(attributes["value"], x.dtype))
+        case "extend":
+            return _extended(graph, x, attributes["widths"], attributes["value"])
         case "cumsum":
             return graph.op("CumSum", x, graph.integers(attributes["axis"]))
         case "prod":
@@ -147,6 +149,24 @@ def _gathered(graph: Builder, x: Tensor, indices: list[Tensor]) -> str:
     shape = graph.op("Shape", functools.reduce(functools.partial(graph.op, "Add"), map(graph.nameOf, indices)))
     columns = [graph.unsqueeze(graph.op("Expand", part, shape), [-1]) for part in indices]
     return graph.op("GatherND", x, graph.op("Concat", *columns, axis=-1))
+
+
+def _extended(graph: Builder, x: Tensor, widths: tuple[Any, ...], mode: str) -> Value:
+    """NumPy's other modes of padding. ONNX's Pad lacks two of them, and reflects only once."""
+    result: Value = x
+    for axis, (before, after) in ((axis, pair) for axis, pair in enumerate(widths) if pair != (0, 0)):
+        size, zero, one = graph.sizeOf(x, axis), graph.integers(0), graph.integers(1)
+        places = graph.op("Range", graph.integers(0 - before), graph.op("Add", size, graph.integers(after)), one)
+        last = graph.op("Sub", size, one)
+        if mode in ("edge", "wrap"):
+            places = graph.op("Clip", places, zero, last) if mode == "edge" else graph.op("Mod", places, size)
+        else:
+            mirror = graph.op("Add", last, last if mode == "reflect" else size)  # A place and its image add up to it.
+            period = graph.op("Max", mirror, one) if mode == "reflect" else graph.op("Add", mirror, one)
+            places = graph.op("Mod", places, period)
+            places = graph.op("Min", places, graph.op("Sub", mirror, places))
+        result = graph.op("Gather", result, places, axis=axis)
+    return result
 
 
 def _logOfSum(op: Callable[..., str], high: str, low: str) -> str:

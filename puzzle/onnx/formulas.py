@@ -43,26 +43,28 @@ class Formula(NamedTuple):
 def formulaFor(values: Sequence[float], sizes: Sequence[Column], isWhole: bool) -> Formula | None:
     """The simplest that gives every one of the values. Of equally simple ones, that of the earliest sizes."""
     wanted = np.array(values, np.int64 if isWhole else np.float64)
-    for term in _terms(sizes, int(np.abs(wanted).max()) if isWhole else 0):
+    for term in _terms(sizes, wanted.tolist() if isWhole else []):
         known = _valuesOf(term)
         if np.ptp(known) and (found := (_wholeLine if isWhole else _realCurve)(known, wanted)):
             return Formula(term, *found)
     return None
 
 
-def _terms(sizes: Sequence[Column], largest: int) -> Iterator[Term | Column]:
-    """The `largest` of the numbers that are sought is 0 unless they are whole."""
+def _terms(sizes: Sequence[Column], wholes: list[int]) -> Iterator[Term | Column]:
+    """`wholes` has the numbers that are sought, if they are whole."""
     yield from sizes
     for a, b in itertools.combinations_with_replacement(sizes, 2):
         yield from (Term(kind, a, b) for kind in ("Mul", "Sub", "Add", "Max", "Min"))
         yield from (Term("Max", Term("Sub", *pair), 0) for pair in ((a, b), (b, a)))
-    if not largest:
+    if not wholes:
         yield from (Term("Div", a, b) for a, b in itertools.permutations(sizes, 2) if all(b))
     for size in sizes:
         bounds = sorted(set(size) & {n + 1 for n in size} & {n - 1 for n in size})  # Both its sides have been seen.
         yield from (Term(kind, size, bound) for bound in bounds for kind in ("Min", "Max"))
-    for size in sizes if largest else ():
-        for period in range(2, min(2 * largest + 3, 257)):  # What is left over, and what is lacking to a multiple.
+    for size in sizes if wholes else ():
+        last = wholes[size.index(max(size))]
+        yield from (Term("Mod", shift, size) for shift in (last, last - max(size)) if all(size))
+        for period in range(2, min(2 * max(map(abs, wholes)) + 3, 257)):  # What is left, and what a multiple lacks.
             yield from (Term("Mod", signed, period) for signed in (size, Term("Sub", 0, size)))
     for a, b, c in itertools.combinations_with_replacement(sizes, 3):
         yield Term("Mul", Term("Mul", a, b), c)

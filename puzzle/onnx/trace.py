@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from puzzle.onnx.expressions import applicationOf, expression
 from puzzle.onnx.varying import CannotFollowError, merged
 from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.algebra.stand_in import namespace
-from puzzle.ops.algebra.structure import keepsReshapes
+from puzzle.ops.algebra.structure import forAnySize
 from puzzle.ops.arrange import LookUp
 from puzzle.ops.attention import Attend
 from puzzle.ops.op import Op, Spec
@@ -92,12 +92,12 @@ class ExportTrace(DryTrace):
 
         given = mapLeaves(standIn, shapes)
         self.inputSlots = [array.slot for array in leaves(given)]
-        token = keepsReshapes.set(True)
+        token = forAnySize.set(True)
         try:
             with tolerating() as caught:
                 self.outputs = list(arraysIn(capture(net, given, self)))
         finally:
-            keepsReshapes.reset(token)
+            forAnySize.reset(token)
         self.failure = (self.failure or (net, caught[0])) if caught else None
         self.values = self.givenValues() | {x.slot: x.values for x in self.outputs if x.values is not None}
         self.constantShapes = [getattr(value, "shape", ()) for value in self.values.values()]
@@ -121,7 +121,7 @@ class ExportTrace(DryTrace):
             raise ExportError(f"it {reason}")
         self._inputOf[id(module)] = data
         if _isLambda(module):
-            result = module._onStandIns(data, lambda array: _retyped(LambdaArray, self.input(array)))
+            result = cast(Any, module)._onStandIns(data, lambda array: _retyped(LambdaArray, self.input(array)))
             return mapArrays(lambda array: self.input(self._asFloats(array)), result)
         if not isinstance(module, MaxUnpool2D):
             module._builtInBase.checkDataShape(module, shapesOf(data))

@@ -49,6 +49,8 @@ LAYERS = {
     "norms": lambda: [m.Pad2D(1), m.GroupNorm(2, 4), m.InstanceNorm2D(4), m.LCN(3), m.MoveAxis(1, 3), m.LayerNorm(4)],
     "upsampling": lambda: [m.Upsample2D(), m.Upsample2D(3, "linear"), m.Slice()[:, :, 1:-1, ::-2]],
     "pixels as a sequence": lambda: [m.Reshape((0, 4, -1)), m.MoveAxis(2, 0), m.RNN(4, 3, 2, "lstm", "bi")],
+    "same padding": lambda: [m.Conv2D(4, 8, 4, 2, "same"), m.PixelShuffle(2), m.MaxPool2D(3, 2, 1, ceil=True)],
+    "resizing": lambda: [m.Resize(scale=1.7), m.Resize((5, None), mode="linear"), m.AdaptiveAvgPool2D(3)],
     "centred": lambda: [m.Replicate(2), side(m.Pad2D((3, 2, 0, 1)), m.MaxPool2D(3, 2, 1)), m.DepthConcat()],
 }
 
@@ -122,11 +124,18 @@ FORMULAS = {  # Of x (n, t, 4) and w (4, 4).
         xp.take_along_axis(x, xp.argsort(x, axis=1), 1),
         x[np.arange(len(x)), xp.argmax(x[..., 0], axis=1)],
     ],
+    "rolls and margins": lambda x, w: [
+        xp.roll(x, (3, -5), (0, 1)),
+        *(xp.pad(x, ((2, 0), (3, -x.shape[1] % 8), (0, 0)), mode) for mode in ("edge", "wrap", "reflect", "symmetric")),
+    ],
     "a token": lambda x, w: xp.concatenate([xp.broadcast_to(w[0], (len(x), 1, 4)), x], axis=1),
 }
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+QUICK = ("attention", "padding", "means", "parts", "counts")
+
+
+@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in FORMULAS])
 def test_a_forward_computes_with_its_sizes(name):
     assertFollows(Formula(FORMULAS[name]), SEQUENCES)
 
@@ -181,6 +190,18 @@ def test_outputs_carry_the_names_that_apply():
 
     assert [dimensions(value) for value in model.graph.input] == [list(IMAGES), ["batch", "input1_axis1"]]
     assert list(map(dimensions, model.graph.output)) == [["n", 4, "w", "output0_axis3"], ["input1_axis1", "batch"]]
+
+
+@pytest.mark.parametrize("batchFirst", [False, True])
+def test_an_rnn_takes_lengths_and_states_beside_free_axes(batchFirst, rng):
+    net = m.RNN(3, 5, 2, "gru", "bi", getSequences=True, batchFirst=batchFirst, useLengths=True, useState=True)
+    shapes = [("n", "t", 3), ("n",), ("n", 4, 5)] if batchFirst else [("t", "n", 3), ("n",), (4, "n", 5)]
+
+    def batch(**sizes):
+        x, lengths, state = ([sizes.get(size, size) for size in shape] for shape in shapes)
+        return [normal(rng, *x), rng.integers(0, sizes["t"] + 1, lengths), normal(rng, *state)]
+
+    assertAgrees(net, exported(net, shapes), batch(n=1, t=1), batch(n=3, t=37))
 
 
 def test_layers_alone_need_no_arithmetic_on_sizes():

@@ -11,10 +11,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from puzzle.core.array import NUMERIC_KINDS, Shape, numericType
 from puzzle.ops.algebra.elementwise import equal, where
 from puzzle.ops.algebra.functions import Axes, _axes, asShape, broadcast_to, concatenate, ravel, reshape, swapaxes
-from puzzle.ops.algebra.graph import BOOL, Node, asFloat, define, fromHost, leaf, promoted
+from puzzle.ops.algebra.graph import BOOL, Node, Row, asFloat, define, fromHost, leaf, promoted
 from puzzle.ops.algebra.indexing import Slices, along, flatUnless, gather, moveaxis, positions, positionsAlong, take
 from puzzle.ops.algebra.offering import offered, require
-from puzzle.ops.algebra.structure import astype, onValues, pick
+from puzzle.ops.algebra.structure import astype, forAnySize, onValues, pick
 
 _padded = define(
     "pad",
@@ -22,6 +22,7 @@ _padded = define(
     onValues(lambda x, widths, value: np.pad(x, widths, constant_values=value)),
     lambda g, y, x, widths, value: pick(g, index=Slices(slice(before, -after or None) for before, after in widths)),
 )
+_extended = Row("extend", _padded.infer, NotImplemented, NotImplemented)  # Its `value` is a mode. It is only exported.
 
 
 @offered
@@ -55,7 +56,8 @@ def roll(a: Node, shift: int | Shape, axis: int | Shape | None = None) -> Node:
         return reshape(roll(ravel(a), shift, 0), a.shape)
     for steps, n in np.broadcast(shift, axis) if a.size else ():
         cut = -int(steps)  # It is reduced only if it must be, so that the ops do not depend on the size.
-        cut = cut if abs(cut) <= a.shape[normalize_axis_index(n, a.ndim)] else cut % a.shape[n]
+        size = a.shape[normalize_axis_index(n, a.ndim)]
+        cut = cut if abs(cut) <= (1 if forAnySize.get() else size) else cut % size
         a = concatenate(along(a, n, slice(cut, None)), along(a, n, slice(cut)), axis=n)
     return a
 
@@ -172,6 +174,8 @@ def pad(array: Node, pad_width: Any, mode: str = "constant", *, constant_values:
     widths = [tuple(map(operator.index, pair)) for pair in widths]
     if mode == "constant" and np.size(constant_values) == 1:
         return _padded(array, widths=tuple(widths), value=np.ravel(constant_values).item()) if widths else array
+    if mode != "constant" and array.lazy and forAnySize.get():
+        return _extended(array, widths=tuple(widths), value=mode)
 
     for axis, side in itertools.product(range(array.ndim), (0, 1)) if mode == "constant" else ():
         alone = [(pair[0] * (1 - side), pair[1] * side) if n == axis else (0, 0) for n, pair in enumerate(widths)]

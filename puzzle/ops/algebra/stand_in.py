@@ -91,7 +91,7 @@ def applied(function: Callable[..., Node], *operands: Any, **options: Any) -> An
     values = [x if isinstance(x, (StandIn, GPUArray, *SCALARS)) else _uploaded(x, operands) for x in operands]
     forms = tuple([(x, repr(x)) if isinstance(x, SCALARS) else Spec(x.shape, x.dtype) for x in values])
     settings = tuple([(name, tuple(x) if isinstance(x, list) else x) for name, x in options.items()])
-    constants, steps, result = _expanded(function, forms, settings, structure.keepsReshapes.get(), currentDevice())
+    constants, steps, result = _expanded(function, forms, settings, structure.forAnySize.get(), currentDevice())
     if currentTrace.get() is None:  # A stand-in has outlived its step.
         values = [x.read() if isinstance(x, StandIn) else x for x in values]
     values += [x.value if x.weak else _asInput(x.array()) for x in constants]

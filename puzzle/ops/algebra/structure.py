@@ -20,8 +20,8 @@ from puzzle.ops.algebra.graph import INTEGER, TABLE, Form, Node, Row, define, pr
 
 Index = tuple[Any, ...]  # Integers, slices, None, an ellipsis, and integer arrays on the host.
 
-# While it is set, a reshape or a broadcast that changes nothing stays in a graph, which then suits other sizes too.
-keepsReshapes = ContextVar("keepsReshapes", default=False)
+# It is set during an export, whose rows must not be chosen by the sizes. So a reshape that changes nothing stays.
+forAnySize = ContextVar("forAnySize", default=False)
 
 
 def onValues(function: Callable[..., Any]) -> Callable[..., GPUArray]:
@@ -44,7 +44,7 @@ def withShape(x: Node, *others: Node, shape: Shape | None = None, **attrs: Any) 
 def _withoutMoving(x: Node, shape: Shape | None = None, dtype: np.dtype | None = None) -> Node | None:
     """Nothing needs to move if the form stays, or if one number stands for every element."""
     form = x.shape if shape is None else shape, dtype or x.dtype
-    if form == (x.shape, x.dtype) and not (x.lazy and shape is not None and keepsReshapes.get()):
+    if form == (x.shape, x.dtype) and not (x.lazy and shape is not None and forAnySize.get()):
         return x
     return Node(*form, form[1].type(x.value).item()) if x.isNumber else None
 
