@@ -17,7 +17,7 @@ from puzzle.ops.algebra.elementwise import Elementwise, atLeast, atMost
 from puzzle.ops.algebra.functions import NUMPY
 from puzzle.ops.algebra.graph import Node
 from puzzle.ops.algebra.offering import OFFERED, mapResults, rejoined, separated
-from puzzle.ops.algebra.stand_in import StandIn, instancesIn, stacked
+from puzzle.ops.algebra.stand_in import ArrayMethods, StandIn, instancesIn, stacked
 from puzzle.ops.op import currentTrace
 
 WITHOUT_GRADIENT = {"all", "any", "count_nonzero", "isnan", "isinf", "logical_xor", "ones_like", "zeros_like"}
@@ -134,6 +134,17 @@ def borrowed(source: Any, name: str) -> Any:
         raise AttributeError(name)
     member = getattr(source, name)
     return _withMethodsOf(member, onHost(member)) if callable(member) and not isinstance(member, type) else member
+
+
+def seeingIntoLists(original: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy's function, or ours if it is given one of our arrays. NumPy would not notice those in `norm([a, b])`."""
+
+    @functools.wraps(original)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        hasOurs = instancesIn([*args, *kwargs.values()], ArrayMethods)
+        return (counterpart(original) if hasOurs else original)(*args, **kwargs)
+
+    return either
 
 
 def functionsAndConstantsOf(source: Any) -> list[str]:

@@ -124,9 +124,10 @@ def expression(graph: Builder, op: Application, result: Tensor, *operands: Tenso
             return _gathered(graph, x, [graph.cast(part, np.int64) for part in inputs[1:]])
         case "positions":
             return graph.countTo(graph.sizeOf(x, attributes["axis"]))
-        case "argsort":  # Of equal elements TopK gives the earlier first, as a stable sort does.
+        case "sort" | "argsort":  # Of equal elements TopK gives the earlier first, as a stable sort does.
             count = graph.unsqueeze(graph.sizeOf(x, attributes["axis"]), [0])
-            return graph.opWithOutputs("TopK", 2, _ordered(graph, x), count, axis=attributes["axis"], largest=0)[1]
+            values, order = graph.opWithOutputs("TopK", 2, _ordered(graph, x), count, **attributes, largest=0)
+            return order if name == "argsort" else graph.op("Cast", values, to=result.dtype)
         case "pad":
             widths = graph.integers([pair[side] for side in (0, 1) for pair in attributes["widths"]])
             return graph.op("Pad", x, widths, graph.constant(attributes["value"], x.dtype))

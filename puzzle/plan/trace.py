@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import compress
 from operator import call
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -129,6 +129,10 @@ class Trace:
         self._ownersWeights: list[dict[int, Variable]] = []
         self._given: list[Any] = []  # The operands that have their values already.
         self._results: list[weakref.ref[Array]] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """A stand-in's `trace` is this object, so NumPy's `x.trace()` ends up here."""
+        raise ArrayError("the arrays of a module's forward have no method trace(); write np.trace(x)")
 
     @property
     def noted(self) -> tuple[Noted, ...]:

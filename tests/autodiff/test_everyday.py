@@ -107,6 +107,7 @@ def test_narrow_types_are_kept_and_agree_with_float64_when_fused(name, dtype, to
         *[(lambda x, n=n: np.linalg.norm(x, n), [0, 0], [0, 0]) for n in (None, 1, 3, 0.5, INF)],
         (lambda x: np.linalg.norm(x, 0.5), [0, 2], [0, 1]),
         (lambda x: np.linalg.norm(x, INF), [2, -2, 1], [0.5, -0.5, 0]),
+        (lambda x: np.linalg.norm([x[0], 4]), [3], [0.6]),
         (np.prod, [2, 0, 4], [0, 8, 0]),
         (np.prod, [0, 0, 4], [0, 0, 0]),
         (lambda x: grad(np.prod)(x)[0], [0, 0, 4], [0, 4, 0]),

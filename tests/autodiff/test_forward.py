@@ -221,6 +221,7 @@ def test_an_overwritten_output_is_noticed():
         (lambda x: np.pad(x, 1, "mean"), "numpy's pad with mode='mean' .* cannot take"),
         (customop("numpy")(numpy.arctan), "arctan cannot take"),
         (lambda x: x.__setitem__(0, 1), "cannot be written to"),
+        (lambda x: x.trace(), "write np.trace"),
         (lambda x: x[:, x], "indices must be integers, got float32"),
         (lambda x: x[:, [0.5]], "an index is made of integers, slices and masks, got float64"),
         (lambda x: x[:, [0, -3]], "index -3 is out of bounds for an axis of size 2"),

@@ -27,6 +27,10 @@ class Slices(tuple[Any, ...]):
         return hash(repr(self))
 
 
+class OutOfBoundsError(AutodiffError, IndexError):
+    """It is also what NumPy raises."""
+
+
 def _gatheredForm(x: Node, *indices: Node) -> Form:
     kinds = "iuf" if getattr(currentTrace.get(), "isDry", False) else "iu"  # Given only shapes, it assumes floats.
     if wrong := [part.dtype for part in indices if part.dtype.kind not in kinds]:
@@ -47,7 +51,7 @@ def _gather(x: GPUArray, *indices: GPUArray) -> GPUArray:
     for values, size in zip(map(hostValues, indices), x.shape, strict=False):
         for extreme in (int(values.min()), int(values.max())) if values.size else ():
             if not -size <= extreme < size:
-                raise AutodiffError(f"index {extreme} is out of bounds for an axis of size {size}")
+                raise OutOfBoundsError(f"index {extreme} is out of bounds for an axis of size {size}")
     places, rows = _flatPlaces(indices, x.shape), (math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :])
     return onValues(lambda values: values.reshape(rows).take(places, axis=0))(x)
 
@@ -74,6 +78,12 @@ positions = define(
 _order = define(
     "argsort", lambda x, axis: (x.shape, INTEGER), onValues(lambda x, axis: np.argsort(x, axis, kind="stable"))
 )
+_sorted = define(
+    "sort",
+    withShape,
+    onValues(lambda x, axis: np.sort(x, axis)),
+    lambda g, y, x, axis: scatterAdd(g, *_indicesAlong(x, _order(x, axis=axis), axis), shape=x.shape),
+)
 
 
 def along(x: Node, axis: int, part: int | slice) -> Node:
@@ -83,6 +93,10 @@ def along(x: Node, axis: int, part: int | slice) -> Node:
 def positionsAlong(x: Node, axis: int) -> Node:
     """They broadcast against x."""
     return reshape(positions(x, axis=axis), (x.shape[axis], *[1] * (x.ndim - 1 - axis)))
+
+
+def _indicesAlong(x: Node, indices: Node, axis: int) -> list[Node]:
+    return [indices if n == axis else positionsAlong(x, n) for n in range(x.ndim)]
 
 
 def flatUnless(x: Node, axis: int | None) -> tuple[Node, int]:
@@ -131,7 +145,7 @@ def take(a: Node, indices: Node, axis: int | None = None) -> Node:
 def take_along_axis(arr: Node, indices: Node, axis: int | None = -1) -> Node:
     arr, axis = flatUnless(arr, axis)
     require(arr.ndim == indices.ndim, "take_along_axis", "they must have the same number of axes", arr, indices)
-    return gather(arr, *(indices if n == axis else positionsAlong(arr, n) for n in range(arr.ndim)))
+    return gather(arr, *_indicesAlong(arr, indices, axis))
 
 
 @offered
@@ -143,18 +157,23 @@ def argsort(a: Node, axis: int | None = -1, kind: str | None = None, *, stable: 
 
 @offered
 def sort(a: Node, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Node:
-    return take_along_axis(a, argsort(a, axis), axis)
+    a, axis = flatUnless(a, axis)
+    return _sorted(a, axis=axis)
 
 
-@offered
-def argpartition(a: Node, kth: Axes, axis: int | None = -1) -> Node:
+def _partitioned(row: Row, a: Node, kth: int | Shape, axis: int | None) -> Node:
     """What is sorted is also partitioned."""
     a, axis = flatUnless(a, axis)
     size = a.shape[axis]
-    require(all(-size <= k < size for k in np.ravel(kth)), "partition", f"kth={kth} is out of bounds", a)  # type: ignore[arg-type]
-    return argsort(a, axis)
+    require(all(-size <= k < size for k in np.ravel(kth)), "partition", f"kth={kth} is out of bounds", a)
+    return row(a, axis=axis)
 
 
 @offered
-def partition(a: Node, kth: Axes, axis: int | None = -1) -> Node:
-    return take_along_axis(a, argpartition(a, kth, axis), axis)
+def argpartition(a: Node, kth: int | Shape, axis: int | None = -1) -> Node:
+    return _partitioned(_order, a, kth, axis)
+
+
+@offered
+def partition(a: Node, kth: int | Shape, axis: int | None = -1) -> Node:
+    return _partitioned(_sorted, a, kth, axis)

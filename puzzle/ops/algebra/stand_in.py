@@ -77,7 +77,7 @@ class ArrayMethods(ElementwiseEquality):
     argmax, argmin, argsort, all, any = map(numpyMethod, ["argmax", "argmin", "argsort", "all", "any"])
     ravel, squeeze, swapaxes, repeat, take = map(numpyMethod, ["ravel", "squeeze", "swapaxes", "repeat", "take"])
     prod, cumsum, cumprod, diagonal = map(numpyMethod, ["prod", "cumsum", "cumprod", "diagonal"])
-    dot, clip, round = map(numpyMethod, ["dot", "clip", "round"])
+    dot, clip, round, nonzero = map(numpyMethod, ["dot", "clip", "round", "nonzero"])
     mT = property(numpyMethod("matrix_transpose"))
     __and__, __or__, __xor__ = map(_logicalOperator, ["and", "or", "xor"])
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
@@ -140,6 +140,9 @@ class StandIn(ArrayMethods):
             raise TypeError(f"only one integer can be an index, got {self.dtype} of shape {self.shape}")
         return int(self)
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
     def item(self) -> Any:
         """The only element, as a Python number. No gradient passes through it."""
         return np.asarray(self).item()
@@ -160,7 +163,9 @@ class StandIn(ArrayMethods):
 def picked(x: Any, index: Any) -> Any:
     """x[index] within a trace. A mask is read, since the result's shape depends on its values."""
     given = [_indexPart(part) for part in (index if isinstance(index, tuple) else [index])]
-    given += [] if any(part is ... for part in given) else [...]
+    if (ellipses := sum(part is ... for part in given)) > 1:
+        raise IndexError("an index can have only one ellipsis")
+    given += [...] * (1 - ellipses)
     widths = [part.ndim if _isMask(part) else int(part is not None and part is not ...) for part in given]
     parts: list[Any] = []
     operands: list[Any] = []

@@ -31,6 +31,7 @@ FUNCTIONS = [
     "put_along_axis",
     "reshape",
     "searchsorted",
+    "sort",
     "split",
     "stack",
     "take_along_axis",
