@@ -171,10 +171,16 @@ class GPUArray:
             raise ArrayError(f"cannot view {self.dtype} as {np.dtype(dtype)}; copy() first: {error}") from None
 
     def __getitem__(self, index: Any) -> GPUArray:
-        return wrap(self._data[basicIndex(index)], self._storage)
+        try:
+            return wrap(self._data[basicIndex(index)], self._storage)
+        except ArrayError:
+            for part in index if isinstance(index, tuple) else [index]:
+                if hasattr(part, "_pickFrom"):  # In a module's forward, a stand-in may index a table.
+                    return part._pickFrom(self, index)  # type: ignore[no-any-return]
+            raise
 
     def __setitem__(self, index: Any, source: GPUArray | ArrayLike) -> None:
-        target, values = self[index], _hereOrOnHost(source, self.device)
+        target, values = self[basicIndex(index)], _hereOrOnHost(source, self.device)
         if values.ndim and values.shape != target.shape:
             raise ArrayError(f"cannot assign an array of shape {values.shape} to a part of shape {target.shape}")
         if self.dtype.kind != "f" and not np.can_cast(values.dtype, self.dtype):

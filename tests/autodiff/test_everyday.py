@@ -178,6 +178,7 @@ def scored(module, pair):
     x, ids = pair
     scores = np.cumsum(np.einsum("ni,ij->nj", x, module.W), axis=1)
     chosen = scores[np.arange(len(x)), ids] + scores[numpy.arange(len(x)), module.rng.integers(0, 3, len(x))]
+    chosen = chosen + np.linalg.slogdet(module.W @ module.W.T + numpy.eye(2)).logabsdet
     return np.stack([chosen, np.linalg.norm(np.sort(np.tril(scores), 1)[:, 1:], axis=1)], 1)
 
 
@@ -200,6 +201,13 @@ def test_replayed_steps_follow_new_indices_and_check_them(rng, monkeypatch, useG
     with pytest.raises(m.ModuleError, match="index 3 is out of bounds"):
         trainer.train([x, numpy.full_like(ids, 3)], target)
     assert net.W.get().tolist() == results[0][0]
+
+
+@pytest.mark.parametrize("kind", [numpy.asarray, np.array, to_gpu])
+def test_a_stand_in_indexes_a_table_of_any_kind(kind):
+    table = kind(numpy.float32([5, 6, 7]))
+
+    assert Formula(lambda _, ids: table[ids] * (ids + 1))(numpy.array([2, 0])).get().tolist() == [21, 5]
 
 
 def test_a_net_with_indices_among_its_inputs_has_shapes_without_running(rng):

@@ -122,6 +122,10 @@ class StandIn(ArrayMethods):
     def __getitem__(self, index: Any) -> Any:
         return picked(self, index)
 
+    @staticmethod
+    def _pickFrom(table: GPUArray, index: Any) -> Any:
+        return picked(table, index)
+
     def __setitem__(self, index: Any, values: Any) -> None:
         raise AutodiffError(
             "the arrays of a module's forward cannot be written to; build a new one with where, stack or concatenate"
