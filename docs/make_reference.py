@@ -13,7 +13,7 @@ from puzzle.gpuarray import globalRng
 
 PAGE = Path(__file__).with_name("reference.md")
 PACKAGES = "modules ops containers cost optimizers handlers gpuarray kernels models datasets checkpoint gradient_check"
-PACKAGES += " metrics distributed profiling statistics visual onnx autodiff autodiff.optree autodiff.symbolic"
+PACKAGES += " metrics distributed profiling statistics visual onnx sklearn autodiff autodiff.optree autodiff.symbolic"
 PACKAGES += "".join(f" autodiff.symbolic.{name}" for name in ("nn", "ndarray", "gpu_op"))
 INTRODUCTION = """# Reference
 

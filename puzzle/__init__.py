@@ -29,11 +29,12 @@ from puzzle.variable import Variable
 
 if TYPE_CHECKING:
     from puzzle import datasets, models, onnx, statistics, visual
+    from puzzle import sklearn as sklearn
 else:
 
     def __getattr__(name: str) -> object:
         """The parts that training does not need are imported at their first use, which saves time and memory."""
-        if name not in __all__:
+        if name not in __all__ and name != "sklearn":  # Unlisted, or `import *` would need its extra.
             raise AttributeError(f"module 'puzzle' has no attribute {name!r}")
         return importlib.import_module(f"puzzle.{name}")
 

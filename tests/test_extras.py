@@ -1,3 +1,4 @@
+import runpy
 import sys
 
 import numpy as np
@@ -9,7 +10,7 @@ from puzzle.cost import MSE
 from puzzle.datasets.image_folder import ImageFolder
 from puzzle.errors import MissingExtraError
 from tests.handlers.test_handlers import trainerOf
-from tests.helpers import gain, runPython
+from tests.helpers import ROOT, gain, runPython
 
 
 def fit(**options):
@@ -21,6 +22,7 @@ def fit(**options):
     [
         ("PIL", lambda: ImageFolder(".")),
         ("matplotlib", lambda: fit().plot()),
+        ("sklearn", lambda: runpy.run_path(str(ROOT / "puzzle/sklearn/__init__.py"))),
         ("tensorboardX", lambda: fit(logDir="log")),
         ("huggingface_hub", lambda: puzzle.models.pretrained("timm/resnet18.a1_in1k")),
         ("safetensors", lambda: puzzle.checkpoint.saveSafetensors(gain(1), "net.safetensors")),

@@ -14,6 +14,7 @@ EXTRAS = {
     "mpi4py": "mpi",
     "onnx": "onnx",
     "safetensors": "pretrained",
+    "sklearn": "sklearn",
     "tensorboardX": "tensorboard",
 }
 
