@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import math
 import operator
 import random
@@ -17,7 +18,7 @@ FEW = (1, 2, 3, 8, 35, 97, 256, HUGE)  # Enough for layers that apply the same o
 MANY = (*range(1, 34), 48, 63, 64, 65, 96, 97, 100, 127, 128, 129, 160, 192, 224, 255, 256, 257, 384, 512, 1024, 1031)
 MANY += (HUGE, 2**10 * 3 * 5 * 7)
 MOST_ELEMENTS = 17_000_000  # Of an array that a `forward` makes to fit its input, which even a trace really makes.
-MIXTURES = 24
+MIXTURES, MOST_PRODUCTS = 24, 40
 
 
 class Prober:
@@ -45,23 +46,18 @@ class Prober:
         """With each axis changed alone, and then with all changed together."""
         self._working += [self._at(base), self._traceAt(base)]  # A second call may differ too, as by random numbers.
         self._working[0].checkAlike(self._working[1])
-        named = set(_numbersIn(self._working[0].usersCode()))
+        named = list(dict.fromkeys(_numbersIn(self._working[0].usersCode())))
         isPlain = not self._working[0].usersCode() and all(self._sweep(base, axis, FEW[:-1]) for axis in self._axes)
         isPlain = isPlain and all(trace.noted == self._working[0].noted for trace in self._working)
-        sizes = FEW if isPlain else sorted({*MANY, *(n + step for n in named for step in (-1, 0, 1))})
+        products = sorted({a * b for a in named for b in named if a * b < 2**16})[:MOST_PRODUCTS]
+        sizes = FEW if isPlain else sorted({*MANY, *products, *(n + step for n in named for step in (-1, 0, 1))})
         found = {axis: self._sweep(base, axis, sizes) for axis in self._axes}
         for axis, working in found.items():
             if isPlain and len(working) < len(FEW):
                 working = found[axis] = self._sweep(base, axis, MANY)
             self._checkFree(base, axis, working, needsEverySize)
-
-        draws = random.Random(0)
-        modest = {axis: [n for n in working if n <= 33] or working[:4] for axis, working in found.items()}
-        self._works({axis: working[0] for axis, working in found.items()})
-        for _ in range(MIXTURES // 6 if isPlain else MIXTURES):
-            self._works({axis: draws.choice(working) for axis, working in modest.items()})
-        for size in (3, 8, 32, 64):
-            self._works(dict.fromkeys(base, size))
+        for mixture in _mixtures(found, named, MIXTURES // 6 if isPlain else MIXTURES):
+            self._works(base | mixture)
         return self._working
 
     def _sweep(self, base: Sizes, axis: str, sizes: Sequence[int]) -> list[int]:
@@ -100,6 +96,19 @@ class Prober:
             isTied = any(self._works(dict.fromkeys(base, size)) for size in (3, 8, 64) if size not in working)
             hint = ", or one name if it must equal another" * isTied
             raise trace.explained(f"{cause}; {advice([axis])}{hint}")
+
+
+def _mixtures(working: dict[str, list[int]], named: list[int], count: int) -> Iterator[Sizes]:
+    """Sizes for several axes at once, given those that work for each alone."""
+    draws = random.Random(0)
+    modest = {axis: [n for n in sizes if n <= 33] or sizes[:4] for axis, sizes in working.items()}
+    yield {axis: sizes[0] for axis, sizes in working.items()}
+    yield from ({axis: draws.choice(sizes) for axis, sizes in modest.items()} for _ in range(count))
+    yield from (dict.fromkeys(working, size) for size in (3, 8, 32, 64))
+    pairs = [*zip(named, named, strict=True), *itertools.pairwise(named), *itertools.pairwise(named[::-1])]
+    for axes, (a, b) in itertools.product(itertools.pairwise(working), pairs):  # As in `if (h, w) == (480, 640)`.
+        if a * b <= 2**22:
+            yield dict(zip(axes, (a, b), strict=True))
 
 
 def _mayBeDueToSize(error: Exception) -> bool:

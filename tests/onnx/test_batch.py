@@ -48,7 +48,7 @@ def test_a_net_that_fixes_the_batch_exports_only_when_asked_to(name, rng):
 
 
 def test_a_marked_batch_that_no_probe_fits_still_points_to_a_fixed_one():
-    with pytest.raises(ExportError, match=r"with batch=2: expected .*\(32, 3\).*fixedBatch=True"):
+    with pytest.raises(ExportError, match=r"with batch=1: expected .*\(32, 3\).*fixedBatch=True"):
         exported(m.Reshape((32, 3)), (None, 3))
 
 

@@ -232,6 +232,8 @@ def test_a_layer_that_ties_an_axis_is_named_with_it(build, shape, message):
         lambda x, w: -x if x.shape[1] == 77 else x,
         lambda x, w: x * (2 if x.shape[1] > 5000 else 1),
         lambda x, w: x + np.arange(x.shape[1])[:, None] * 0 if x.shape[1] < 2000 else x,
+        lambda x, w: -x if x.shape[:2] == (45, 70) else x,
+        lambda x, w, side=14: -x if x.shape[1] == side * side else x,
         lambda x, w: x * (x.shape[1] % 100 == 99),
         lambda x, w: x * (2 if x.shape[1] == len(x) else 1),
         lambda x, w: sum(x[:, step] for step in range(x.shape[1])),
