@@ -34,9 +34,9 @@ def anyNumber(owner: object, name: str, value: Any) -> float:
     return float(value)
 
 
-def integer(owner: object, name: str, value: Any) -> int:
+def integer(owner: object, name: str, value: Any, error: type[PuzzleError] = ModuleError) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise ModuleError(f"{owner}: {name} must be an integer, got {value!r}")
+        raise error(f"{owner}: {name} must be an integer, got {value!r}")
     return int(value)
 
 

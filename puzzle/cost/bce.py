@@ -7,7 +7,6 @@ from puzzle.cost.array_cost import MeanCost
 from puzzle.errors import CostError
 from puzzle.kernels.formula import Value, exp, log1p, maximum
 from puzzle.kernels.fused import elementwise
-from puzzle.kernels.vector import total
 
 
 @elementwise
@@ -36,7 +35,7 @@ class BCE(MeanCost):
     _takesLogits = True
 
     def calcVal(self, pred: GPUArray, target: GPUArray) -> float:
-        return float(total(isWrong(pred, target.reshape(pred.shape)))) / pred.size
+        return self._meanOf(isWrong(pred, target.reshape(pred.shape)))
 
     def _checkShapes(self, predShape: Shape, targetShape: Shape) -> None:
         if targetShape[:1] != predShape[:1] or math.prod(targetShape) != math.prod(predShape):

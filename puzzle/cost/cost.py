@@ -1,7 +1,9 @@
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from puzzle.core.arguments import realNumber
 from puzzle.core.array import (
     GPUArray,
     misplaced,
@@ -17,12 +19,22 @@ from puzzle.core.nesting import arraysIn, lengthOf, mapArrays
 from puzzle.core.notices import warnOnce
 from puzzle.errors import CostError
 from puzzle.gpuarray import zeros
+from puzzle.kernels.broadcast import weigh
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import contiguous
+from puzzle.kernels.portable import widened
 from puzzle.kernels.softmax import LABEL_TYPE
-from puzzle.kernels.vector import addUpLosses
+from puzzle.kernels.vector import addUpLosses, multiply, total
 from puzzle.modules.last_call import markGradient
 from puzzle.ops.ranges import sourceOfProbabilities
+
+
+class Weighing(NamedTuple):
+    """A batch's weights. Both arrays broadcast against the prediction."""
+
+    total: float  # Of the weights as they were given.
+    weights: GPUArray  # On the losses, in units of a plain sample.
+    factors: GPUArray  # On the gradient of the plain mean, so their own mean is 1; unless all are 0.
 
 
 class Cost(Configurable):
@@ -30,6 +42,8 @@ class Cost(Configurable):
 
     A subclass overrides `calcGrad`, which returns -d(error)/d(pred); `calcError`, which puts error times
     batch size in `devErr` and adds that to `accumErr`; and `calcVal`, which returns the validation measure.
+
+    `a + 0.5 * b` is the `Sum` of two costs.
     """
 
     anyLayout = False  # Set it to get arrays as the last layer left them, rather than C-contiguous.
@@ -39,18 +53,32 @@ class Cost(Configurable):
     _uncheckedNames = frozenset(["grad", "error", "valError", "batchsize", "numOfSamples", "accumErr"])
     _takesLogits = False
     _validatesByRank = False  # Then probabilities give the same measure as logits.
+    _weighing: Weighing | None = None  # Of the batch that was last admitted.
+    _unit = 1  # The weight that `batchsize` and `numOfSamples` count as one sample.
+    _hasRun = _hasAccumulated = False  # The counts cannot tell, as a batch may count for nothing.
 
     def __init__(self) -> None:
         self.devErr = zeros((), np.float64)
         self.accumErr = zeros((), np.float64)
-        self.batchsize = 0
-        self.numOfSamples = 0
+        self.batchsize: Any = 0  # Both are whole numbers, unless samples differ in weight.
+        self.numOfSamples: Any = 0
         self.grad: Any = None
         self.error: Any = None
         self.valError: Any = None
 
     def __str__(self) -> str:
         return f"Cost {type(self).__name__}"
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return _sumOf([self, other], 1) if isinstance(other, Cost) else NotImplemented
+
+    def __radd__(self, other: int) -> "Cost":
+        return self if other == 0 else NotImplemented  # Python's `sum` starts from 0.
+
+    def __mul__(self, weight: float) -> "Cost":
+        return _sumOf([self], weight)
+
+    __rmul__ = __mul__
 
     def __call__(self, pred: Any, target: Any, queryError: bool = True) -> Any:
         """Return (error, gradient); or the gradient alone, without waiting for the device, if not `queryError`."""
@@ -76,23 +104,23 @@ class Cost(Configurable):
 
     def getError(self) -> Any:
         """The last batch's error."""
-        if not self.batchsize:
+        if not (self.batchsize or self._hasRun):
             raise CostError(f"{self}: there is no error before the first batch")
-        self.error = float(self.devErr) / self.batchsize
+        self.error = float(self.devErr) / (self.batchsize or 1)
         return self.error
 
     def getMeanError(self) -> Any:
-        """The mean over all samples since `resetAccumulator`, which a Trainer calls at the start of an epoch."""
-        if not self.numOfSamples:
+        """The mean over all that counted since `resetAccumulator`, which a Trainer calls at the start of an epoch."""
+        if not (self.numOfSamples or self._hasAccumulated):
             raise CostError(f"{self}: there is no mean error, as no batch came since the accumulator was reset")
-        return float(self.accumErr) / self.numOfSamples
+        return float(self.accumErr) / (self.numOfSamples or 1)
 
     def getValError(self) -> Any:
         return self.valError
 
     def resetAccumulator(self) -> None:
         self.accumErr.fill(0)
-        self.numOfSamples = 0
+        self.numOfSamples, self._hasAccumulated = 0, False
 
     def reset(self) -> None:
         """Forget the last batch's gradient and results."""
@@ -122,12 +150,41 @@ class Cost(Configurable):
         self.grad = self.calcGrad(pred, target)
         self.calcError(pred, target)
 
-    def _count(self, batchsize: int) -> None:
-        vars(self).update(batchsize=batchsize, numOfSamples=self.numOfSamples + batchsize)
+    def _count(self, samples: int) -> None:
+        size = samples if self._weighing is None else self._weighing.total / self._unit
+        vars(self).update(batchsize=size, numOfSamples=self.numOfSamples + size, _hasRun=True, _hasAccumulated=True)
+
+    def _restore(self, error: float, count: float, isOfLastBatch: bool = False) -> None:
+        """Set the sums that `getMeanError`, or else `getError`, divides."""
+        (self.devErr if isOfLastBatch else self.accumErr).fill(error)
+        count = int(count) if count % 1 == 0 else float(count)
+        vars(self).update({"batchsize" if isOfLastBatch else "numOfSamples": count}, _hasAccumulated=True)
+
+    def _counts(self, samples: int) -> list[float]:
+        """What the last batch weighs beside others, for each of the single costs that it is made of."""
+        return [samples * (self._unit or 1) if self._weighing is None else self._weighing.total]
+
+    def _validationCount(self, samples: int) -> Any:
+        """The same for its validation measure, and nested as that is."""
+        return self._counts(samples)[0]
 
     def _operands(self) -> list[Any] | None:
-        """All that `_compute` reads or writes besides its arguments; None if that is not known."""
+        """All that `_computeFrom` reads or writes besides its arguments; None if that is not known.
+
+        Where it is known, a call may be made in the next three parts, of which the second can be replayed.
+        """
         return None
+
+    def _inputsFor(self, pred: Any, target: Any) -> list[GPUArray]:
+        """Check a batch whose prediction has no values yet, and put all that comes from its target on the device."""
+        raise NotImplementedError
+
+    def _computeFrom(self, pred: Any, inputs: Iterator[GPUArray]) -> None:
+        raise NotImplementedError
+
+    def _conclude(self, grad: Any, samples: int) -> None:
+        vars(self).update(grad=grad, error=None, valError=None)
+        self._count(samples)
 
     def _tellOfProbabilities(self, pred: Any) -> None:
         scores = next(arraysIn(pred)) if self._takesLogits and self._builtIn else None
@@ -142,8 +199,13 @@ class Cost(Configurable):
         """The gradient with an array for each of the prediction's, as the net that made it needs."""
         return grad
 
+    def _scaledGradient(self, pred: Any, factors: Iterator[float]) -> Any:
+        """`_gradientForNet` of the last batch, with a factor on each single cost."""
+        factor, grad = next(factors), mapArrays(self._onDevice, self._gradientForNet(pred, self.grad))
+        return grad if factor == 1 else mapArrays(lambda array: scaled(array, factor), grad)
+
     def _splitTarget(self, target: Any) -> tuple[Any, Any]:
-        """The labels, and their weights or None. The weights' axes are the first ones of the labels, or of size 1."""
+        """The labels, and their weights or None. The weights have the labels' first axes, or 1 in place of some."""
         return target, None
 
     def _main(self) -> "Cost":
@@ -156,7 +218,18 @@ class Cost(Configurable):
 
     def _recordSum(self, losses: GPUArray, perSample: int) -> None:
         """A sample's error is the mean of that many of the losses."""
+        if self._weighing is not None:
+            losses = weigh(widened(losses), self._weighing.weights)
+            perSample = losses.size // self._weighing.weights.size
         addUpLosses(losses, perSample, self.devErr, self.accumErr)
+
+    def _meanOf(self, values: GPUArray) -> float:
+        """Over the batch, by its weights."""
+        if self._weighing is None:
+            return float(total(values)) / values.size
+        weights = self._weighing.weights
+        values = weigh(widened(values), weights)
+        return float(total(values)) / (float(total(weights)) * (values.size // weights.size) or 1)
 
     def _admit(self, pred: Any, target: Any) -> tuple[Any, Any]:
         return mapArrays(self._onDevice, pred), mapArrays(self._onDevice, target)
@@ -182,3 +255,17 @@ class Cost(Configurable):
 
     def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
         """Raise `CostError` if any of an epoch's targets, which may be on disk, does not suit such predictions."""
+
+
+def scaled(array: GPUArray, factor: float) -> GPUArray:
+    """Integers in a prediction, such as lengths, have gradients of zero."""
+    return multiply(array, factor) if array.dtype.kind == "f" else array
+
+
+def _sumOf(costs: list[Cost], factor: float) -> Cost:
+    """One flat sum, so that its `costs` and `weights` are those that the program wrote."""
+    from puzzle.cost.sum import Sum  # Late, as it is a Cost.
+
+    sums = [cost if type(cost) is Sum else Sum([cost]) for cost in costs]
+    factor = realNumber(sums[0], "a weight", factor, error=CostError)
+    return Sum([cost for part in sums for cost in part.costs], [factor * x for part in sums for x in part.weights])

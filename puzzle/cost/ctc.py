@@ -5,21 +5,20 @@ import numpy as np
 from puzzle.core.arguments import wholeNumber
 from puzzle.core.array import GPUArray, Shape, to_gpu
 from puzzle.core.nesting import isNest, shapesOf, zerosLike
-from puzzle.cost.array_cost import ArrayCost, checkLabels
+from puzzle.cost.array_cost import OnePassCost, checkLabels
 from puzzle.errors import CostError
 from puzzle.kernels.ctc import ctcLoss
 from puzzle.kernels.portable import asType
-from puzzle.kernels.vector import total
 from puzzle.modules.routing import unconverted
 
 
-class CTC(ArrayCost):
+class CTC(OnePassCost):
     """Connectionist temporal classification: the mean over samples of the labels' negative log-likelihood.
 
     pred is [scores (T, N, V), their lengths (N,)], or the scores alone if all are T long. They are logits,
     or probabilities if `normalized`. target is [labels, their counts (N,)], with the labels joined end to
-    end; or, as a handler needs, padded with anything to (N, L). The gradient is that of the scores alone.
-    `vocabsize` only insists on V. It is its own validation measure.
+    end; or, as a handler needs, padded with anything to (N, L). With weights it is [[labels, counts], weights].
+    The gradient is that of the scores alone. `vocabsize` only insists on V. It is its own validation measure.
     """
 
     def __init__(self, blank: int, vocabsize: int | None = None, normalized: bool = False) -> None:
@@ -27,22 +26,10 @@ class CTC(ArrayCost):
         self.blank = wholeNumber(self, "blank", blank, 0, CostError)
         self.vocabsize = None if vocabsize is None else wholeNumber(self, "vocabsize", vocabsize, error=CostError)
         self.normalized = normalized
-        self._losses: Any = None
 
     @property
     def _takesLogits(self) -> bool:  # type: ignore[override]
         return not self.normalized
-
-    def calcGrad(self, pred: list[GPUArray], target: list[GPUArray]) -> GPUArray:
-        self._losses, descent = self._run(pred, target)
-        return asType(descent / self.getBatchsize(pred), pred[0].dtype)
-
-    def calcError(self, pred: list[GPUArray], target: list[GPUArray]) -> None:
-        self._recordSum(self._run(pred, target)[0] if self._losses is None else self._losses, 1)
-        self._losses = None
-
-    def calcVal(self, pred: list[GPUArray], target: list[GPUArray]) -> float:
-        return float(total(self._run(pred, target)[0])) / self.getBatchsize(pred)
 
     def getBatchsize(self, pred: Any) -> int:
         return int((pred[0] if isNest(pred) else pred).shape[1])
@@ -50,8 +37,9 @@ class CTC(ArrayCost):
     def _gradientForNet(self, pred: Any, grad: Any) -> Any:
         return [grad, zerosLike(pred[1])] if isNest(pred) and not isNest(grad) else grad
 
-    def _run(self, pred: list[GPUArray], target: list[GPUArray]) -> Any:
-        return ctcLoss(*pred, *target, self.blank, self.normalized, not self.normalized)
+    def _run(self, pred: list[GPUArray], target: list[GPUArray]) -> tuple[GPUArray, GPUArray]:
+        losses, descent = ctcLoss(*pred, *target, self.blank, self.normalized, not self.normalized)
+        return losses, asType(descent / len(losses), pred[0].dtype)
 
     def _admit(self, pred: Any, target: Any) -> tuple[Any, Any]:
         if isNest(pred) and len(pred) != 2:
@@ -63,7 +51,11 @@ class CTC(ArrayCost):
 
         steps, samples, _ = scores.shape
         lengths = self._counts("lengths", pred[1], samples, steps) if isNest(pred) else np.full(samples, steps)
+        target, weights = self._splitTarget(target)
         labels, counts = self._paddedLabels(target, scores.shape, lengths)
+        self._weighing = None
+        if weights is not None:
+            self._weighBy(scores, self._weightsFor((samples,), weights).reshape(1, -1, 1))
         return [scores, to_gpu(lengths)], [to_gpu(labels), to_gpu(counts)]
 
     def _splitTarget(self, target: Any) -> tuple[Any, Any]:
@@ -75,7 +67,10 @@ class CTC(ArrayCost):
 
     def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
         steps, _, classes = predShapes[0] if isinstance(predShapes, list) else predShapes
+        targets, weights = self._splitTarget(targets)
         samples = len(targets[1])
+        if weights is not None:
+            self._weightsFor((samples,), weights[:samples])
         self._paddedLabels(targets, (steps, samples, classes), np.full(samples, steps))
 
     def _paddedLabels(self, target: Any, shape: Shape, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

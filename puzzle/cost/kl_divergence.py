@@ -2,13 +2,12 @@ import numpy as np
 
 from puzzle.core.arguments import wholeNumber
 from puzzle.core.array import GPUArray, Shape
-from puzzle.cost.array_cost import ArrayCost, checkClasses
+from puzzle.cost.array_cost import OnePassCost, checkClasses
 from puzzle.errors import CostError
 from puzzle.kernels.softmax import divergence
-from puzzle.kernels.vector import total
 
 
-class KLDivergence(ArrayCost):
+class KLDivergence(OnePassCost):
     """The mean over samples of the sum of t (log t - log softmax(pred)): predictions are logits.
 
     The softmax is over all axes but the first. The targets t have the prediction's shape, and are
@@ -23,15 +22,9 @@ class KLDivergence(ArrayCost):
         self.maxlabels = None if maxlabels is None else wholeNumber(self, "maxlabels", maxlabels, error=CostError)
         self.normTarget = normTarget
 
-    def calcGrad(self, pred: GPUArray, target: GPUArray) -> GPUArray:
-        grad: GPUArray = divergence(pred, target, self.normTarget)[1]
-        return grad
-
-    def calcError(self, pred: GPUArray, target: GPUArray) -> None:
-        self._recordSum(divergence(pred, target, self.normTarget)[0], 1)
-
-    def calcVal(self, pred: GPUArray, target: GPUArray) -> float:
-        return float(total(divergence(pred, target, self.normTarget)[0])) / len(pred)
+    def _run(self, pred: GPUArray, target: GPUArray) -> tuple[GPUArray, GPUArray]:
+        losses, descent = divergence(pred, target, self.normTarget)
+        return losses, descent
 
     def _checkShapes(self, predShape: Shape, targetShape: Shape) -> None:
         checkClasses(self, predShape, self.maxlabels)

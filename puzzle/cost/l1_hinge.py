@@ -1,16 +1,9 @@
-from typing import Any
-
-import numpy as np
-
-from puzzle.core.array import GPUArray, Shape
-from puzzle.core.nesting import isNest, shapesOf
-from puzzle.cost.array_cost import ArrayCost
-from puzzle.errors import CostError
+from puzzle.core.array import GPUArray
+from puzzle.cost.pairs import PairCost
 from puzzle.kernels.broadcast import repeatTo, sumOver
 from puzzle.kernels.formula import Value, maximum, sign, where
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.portable import asType, widened
-from puzzle.kernels.vector import total
 
 
 @elementwise
@@ -30,7 +23,7 @@ def isMisjudged(meanGap: Value, similar: Value) -> Value:
     return ((meanGap <= 1) != (similar > 0.5)) | (meanGap != meanGap)
 
 
-class L1Hinge(ArrayCost):
+class L1Hinge(PairCost):
     """Draws similar pairs together and pushes others apart: the mean of |x1 - x2|, or of max(0, 1 - |x1 - x2|).
 
     Shapes: pred [x1, x2], each (N, C); labels (N,), 1 for similar and 0 for not. The validation measure is
@@ -46,18 +39,4 @@ class L1Hinge(ArrayCost):
 
     def calcVal(self, pred: list[GPUArray], target: GPUArray) -> float:
         gaps = sumOver(pairLoss(widened(pred[0]), pred[1], 1.0), 1, 1 / pred[0].shape[1])
-        return float(total(isMisjudged(gaps, target))) / len(target)
-
-    def _admit(self, pred: Any, target: Any) -> tuple[Any, Any]:
-        shapes = shapesOf(pred)
-        if not isNest(pred) or len(pred) != 2 or isNest(pred[0]) or shapes[0] != shapes[1] or len(shapes[0]) != 2:
-            raise CostError(f"{self}: expected a prediction of two arrays of one shape (N, C), got {shapes}")
-        pair = list(map(self._admitPrediction, pred))
-        return pair, self._admitTarget(pair[0], target)
-
-    def _checkShapes(self, predShape: Shape, targetShape: Shape) -> None:
-        if targetShape != predShape[:1]:
-            raise CostError(f"{self}: expected a label for each pair, of shape {predShape[:1]}, got {targetShape}")
-
-    def _checkTargets(self, predShape: Shape, values: np.ndarray) -> None:
-        self._refuse(values, (values == 0) | (values == 1), "labels of 0 or 1")
+        return self._meanOf(isMisjudged(gaps, target))

@@ -52,17 +52,20 @@ class Hinge(MeanCost):
 class SVM(ClassCost):
     """One against all: the mean over all scores of max(0, 1 - s * pred), squared for "l2".
 
-    s is 1 for the label's class and -1 for the others. Shapes and validation are as for `CrossEntropy`.
+    s is 1 for the label's class and -1 for the others. Shapes, options and validation are as for `CrossEntropy`.
     """
 
-    def __init__(self, mode: str = "l1") -> None:
-        super().__init__()
+    def __init__(self, mode: str = "l1", *, ignore: int | None = None, axis: int = 1) -> None:
+        super().__init__(ignore=ignore, axis=axis)
         self.mode = oneOf(self, "mode", mode, Norm, CostError)
 
     def calcGrad(self, pred: GPUArray, target: GPUArray) -> GPUArray:
         descent = shortfallDescent if self.mode == Norm.l1 else squaredShortfallDescent
-        return asType(descent(pred, labelSigns(target, pred.shape[1]), 1 / pred.size), pred.dtype)
+        return asType(descent(pred, self._signs(pred, target), 1 / pred.size), pred.dtype)
 
     def calcError(self, pred: GPUArray, target: GPUArray) -> None:
         loss = shortfall if self.mode == Norm.l1 else squaredShortfall
-        self._recordSum(loss(pred, labelSigns(target, pred.shape[1])), pred.size // len(pred))
+        self._recordSum(loss(pred, self._signs(pred, target)), pred.size // len(pred))
+
+    def _signs(self, pred: GPUArray, target: GPUArray) -> GPUArray:
+        return self._classesInPlace(labelSigns(target, pred.shape[self.axis]))

@@ -1,24 +1,20 @@
 from collections.abc import Iterator
 from typing import Any, Self
 
+from puzzle.cost.composite import Composite
 from puzzle.cost.cost import Cost
 from puzzle.errors import CostError
 
 
-class Multi(Cost):
-    """One of `costs` for each of a net's outputs. Predictions, targets, errors and gradients are lists."""
+class Multi(Composite):
+    """One of `costs` for each of a net's outputs. Predictions, targets, errors and gradients are lists.
+
+    `append(0.5 * cost)` gives an output a weight.
+    """
 
     def __init__(self) -> None:
         self.costs: list[Cost] = []
         super().__init__()
-
-    def __call__(self, pred: Any, target: Any, queryError: bool = True) -> Any:
-        self.checkDataShape(pred, target)
-        self.reset()
-        self.grad = [cost(*pair, queryError=False) for cost, *pair in self._each(pred, target)]
-        self.batchsize = self.costs[0].batchsize
-        self.numOfSamples += self.batchsize
-        return (self.getError(), self.grad) if queryError else self.grad
 
     def append(self, cost: Cost) -> Self:
         if not isinstance(cost, Cost) or cost is self or cost in self.costs:
@@ -37,28 +33,22 @@ class Multi(Cost):
     def getMeanError(self) -> list[Any]:
         return [cost.getMeanError() for cost in self.costs]
 
-    def resetAccumulator(self) -> None:
-        super().resetAccumulator()
-        for cost in self.costs:
-            cost.resetAccumulator()
+    def _joined(self, pred: Any, grads: list[Any]) -> list[Any]:
+        return grads
 
-    def checkDataShape(self, pred: Any, target: Any) -> None:
-        """Asks every cost, so that none has counted a batch that another then refuses."""
-        for cost, *pair in self._each(pred, target):
-            cost.checkDataShape(*(pair if isinstance(cost, Multi) else cost._admit(*pair)))
+    def _conclude(self, grad: Any, samples: int) -> None:
+        for cost, part in zip(self.costs, grad or [None] * len(self.costs), strict=True):
+            cost._conclude(part, samples)
+        super()._conclude(grad, self.costs[0].batchsize)
 
     def _gradientForNet(self, pred: Any, grad: Any) -> list[Any]:
         return [cost._gradientForNet(*pair) for cost, *pair in self._each(pred, grad)]
 
-    def _checksEachBatch(self) -> bool:
-        return all(cost._checksEachBatch() for cost in self.costs)
+    def _scaledGradient(self, pred: Any, factors: Iterator[float]) -> list[Any]:
+        return [cost._scaledGradient(part, factors) for cost, part, _ in self._each(pred, pred)]
 
-    def _checkAllTargets(self, predShapes: Any, targets: Any) -> None:
-        for cost, *pair in self._each(predShapes, targets):
-            cost._checkAllTargets(*pair)
-
-    def _walk(self) -> list[Cost]:
-        return [self, *(inner for cost in self.costs for inner in cost._walk())]
+    def _validationCount(self, samples: int) -> list[Any]:
+        return [cost._validationCount(samples) for cost in self.costs]
 
     def _each(self, pred: Any, target: Any) -> Iterator[tuple[Any, Any, Any]]:
         for name, given in (("predictions", pred), ("targets", target)):

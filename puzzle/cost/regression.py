@@ -1,4 +1,7 @@
-"""Costs of the difference between a prediction and a target of its shape. Each is its own validation measure."""
+"""Costs of the difference between a prediction and a target of its shape. Each is its own validation measure.
+
+A target of shape (N,) suits a prediction of shape (N, 1).
+"""
 
 from puzzle.cost.array_cost import MeanCost
 from puzzle.kernels.formula import Value, maximum, minimum, sign, where

@@ -37,6 +37,15 @@ def meanOverPositionsBackward(dy: GPUArray, shape: Shape) -> GPUArray:
 
 
 @portable
+def weigh(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """x * weights, but 0 where a weight is, even for NaN. They have as many elements, or broadcast from the front."""
+    x, weights = (x, weights.reshape(x.shape)) if x.size == weights.size else (_leading(x, weights.ndim), weights)
+    product = x * weights
+    np.copyto(product, 0, where=weights == 0)
+    return product
+
+
+@portable
 def weightedSum(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The weights have the leading axes of x, and the last of them is summed away."""
     return summed(x * _leading(weights, x.ndim), weights.ndim - 1)

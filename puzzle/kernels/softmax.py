@@ -25,21 +25,30 @@ def softmaxBackward(y: GPUArray, dy: GPUArray) -> GPUArray:
 
 
 def crossEntropy(
-    scores: GPUArray, labels: GPUArray, weights: GPUArray | None = None, scale: float = 1.0
+    scores: GPUArray,
+    labels: GPUArray,
+    weights: GPUArray | None = None,
+    scale: float = 1.0,
+    *,
+    factors: GPUArray | None = None,
+    smoothing: float = 0.0,
 ) -> tuple[GPUArray, GPUArray]:
     """Return -weights[label] * log softmax(scores)[label] for each label, and -scale times its gradient.
 
-    scores: (N, C, *spatial). labels: int32, (N, *spatial). weights: (C,).
+    scores: (N, C, *spatial). labels: int32, (N, *spatial). weights: (C,). `factors` have the labels' shape and
+    multiply the gradient; where one is 0, so is the loss. The share `smoothing` of each label goes to all classes.
     """
     dtype = _check("crossEntropy", scores)
     classes = scores.shape[1]
     expect("crossEntropy", "labels", labels, scores.shape[:1] + scores.shape[2:], LABEL_TYPE)
     if weights is not None:
         expect("crossEntropy", "weights", weights, (classes,), dtype)
+    if factors is not None:
+        expect("crossEntropy", "factors", factors, labels.shape, dtype)
     # The tuned kernels read nothing out of range whatever the labels, so neither a GPU nor a replay waits for this.
     if labels.device is CPU and dataToRead(labels).view(np.uint32).max(initial=0) >= classes:
         raise ArrayError(f"crossEntropy: labels must be from 0 to {classes - 1}")
-    return scoreLabels(scores, labels, weights, scale)
+    return scoreLabels(scores, labels, weights, factors, scale, smoothing)
 
 
 @portable
@@ -84,13 +93,27 @@ def normalizeExponentsBackward(y: GPUArray, dy: GPUArray) -> GPUArray:
 
 @Tunable
 def scoreLabels(
-    scores: GPUArray, labels: GPUArray, weights: GPUArray | None, scale: float
+    scores: GPUArray,
+    labels: GPUArray,
+    weights: GPUArray | None,
+    factors: GPUArray | None,
+    scale: float,
+    smoothing: float,
 ) -> tuple[GPUArray, GPUArray]:
     shifted = readable(scores) - readable(scores).max(axis=1, keepdims=True)
     exponents, picks = np.exp(shifted), readable(labels)[:, None]
     total = summed(exponents, 1, keepdims=True)
-    weight = 1 if weights is None else readable(weights)[picks]
+    perClass = (-1, *[1] * (scores.ndim - 2))
+    onLabel = (1 - smoothing) * (1 if weights is None else readable(weights)[picks])
 
-    losses = weight * (np.log(total) - np.take_along_axis(shifted, picks, axis=1))
-    onehot = picks == np.arange(scores.shape[1], like=picks).reshape(-1, *[1] * (scores.ndim - 2))
-    return to_gpu(losses[:, 0]), to_gpu(float(scale) * weight * (onehot - exponents / total))
+    losses = onLabel * (np.log(total) - np.take_along_axis(shifted, picks, axis=1))
+    onehot = picks == np.arange(scores.shape[1], like=picks).reshape(perClass)
+    descent = onLabel * (onehot - exponents / total)
+    if smoothing:
+        onEach = smoothing / scores.shape[1] * (1 if weights is None else readable(weights).reshape(perClass))
+        losses += summed(onEach * (np.log(total) - shifted), 1, keepdims=True)
+        descent += onEach - (smoothing if weights is None else onEach.sum()) * exponents / total
+    if factors is not None:
+        factor = readable(factors)[:, None]
+        losses, descent = np.where(factor == 0, 0, losses), np.where(factor == 0, 0, factor * descent)
+    return to_gpu(losses[:, 0]), to_gpu(float(scale) * descent)

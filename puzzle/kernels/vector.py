@@ -107,9 +107,9 @@ def bestClasses(scores: GPUArray) -> GPUArray:
     return to_gpu(readable(scores).argmax(axis=1).astype(np.int32))
 
 
-def countMistakes(scores: GPUArray, chosen: GPUArray, labels: GPUArray) -> int:
-    """How many chosen classes differ from their labels, or were chosen among scores with a NaN."""
-    return int(np.count_nonzero((readable(chosen) != readable(labels)) | np.isnan(readable(scores)).any(axis=1)))
+def findMistakes(scores: GPUArray, chosen: GPUArray, labels: GPUArray) -> GPUArray:
+    """Where a chosen class differs from its label, or was chosen among scores with a NaN."""
+    return to_gpu((readable(chosen) != readable(labels)) | np.isnan(readable(scores)).any(axis=1))
 
 
 @repeatable

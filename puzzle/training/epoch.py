@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from puzzle.core.nesting import mapArrays, pin, shapesOf
+from puzzle.cost.sum import totalOf
 from puzzle.errors import DivergenceError, HandlerError
 from puzzle.kernels.random import globalRng
 from puzzle.training import replicas, samples, streams
@@ -19,7 +20,7 @@ from puzzle.training.generators import Generators, States
 from puzzle.training.handler import Handler
 from puzzle.training.history import ofValidation
 from puzzle.training.indexed import asDataset
-from puzzle.training.measures import Means, Measure, exactOn, totalOf
+from puzzle.training.measures import Means, Measure, exactOn
 from puzzle.training.tallies import Summaries
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puzzle.core.configurable import parametersOf
+from puzzle.core.configurable import parametersOf, signatureOf
 from puzzle.core.nesting import arraysIn
 from puzzle.core.notices import warn
 from puzzle.cost import Cost
@@ -78,10 +78,16 @@ def _checksumsOfCost(cost: Cost) -> str:
     """The classes and the options of it and its parts."""
     checksums = []
     for part in cost._walk():
-        options = [getattr(part, name) for name in parametersOf(type(part)) if part._builtIn]
+        options = [getattr(part, name) for name in parametersOf(type(part)) if part._builtIn and _tells(part, name)]
         shown = repr([np.asarray(value).tolist() for value in options if not callable(value)])
         checksums.append((type(part).__name__, zlib.crc32(shown.encode())))
     return repr(checksums)
+
+
+def _tells(cost: Cost, name: str) -> bool:
+    """A sum's costs have checksums of their own, and older files know nothing of keyword-only options."""
+    option = signatureOf(type(cost).__init__).parameters[name]
+    return name != "costs" and (option.kind != option.KEYWORD_ONLY or getattr(cost, name) != option.default)
 
 
 def _checksumOfData(pair: Any) -> int | None:

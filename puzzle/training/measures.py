@@ -9,8 +9,9 @@ import numpy as np
 
 from puzzle.core.array import valuesOf
 from puzzle.core.nesting import isNest, lengthOf, mapArrays
-from puzzle.cost import BCE, Cost, L1Hinge
+from puzzle.cost import BCE, Cost
 from puzzle.cost.array_cost import ClassCost, MeanCost
+from puzzle.cost.sum import COUNT_MISTAKES, totalOf
 from puzzle.errors import HandlerError
 from puzzle.training.class_metrics import AUC, F1, Accuracy, IoU, Perplexity, Precision, Recall, TopK
 from puzzle.training.history import BOOKKEEPING, ofValidation
@@ -21,12 +22,6 @@ from puzzle.training.value_metrics import MAE, R2, oneNumber
 Measure = Callable[[Any, Any], float]
 
 NAMED = {x.__name__.lower(): x for x in (Accuracy, Precision, Recall, F1, AUC, IoU, Perplexity, R2, MAE)}
-COUNT_MISTAKES = (BCE, ClassCost, L1Hinge)  # The costs that validate by the share of wrong labels.
-
-
-def totalOf(error: Any) -> float:
-    """A Multi's errors come as a list."""
-    return sum(map(totalOf, error)) if isinstance(error, list | tuple) else float(error)
 
 
 def metricsFrom(owner: object, cost: Cost, given: Any) -> dict[str, Measure]:
@@ -138,8 +133,6 @@ class Means:
         self._count, *totals = sums[:first].tolist()
         self._sums = dict(zip(self._sums, totals, strict=True))
         for cost, place in zip(self._cost._walk(), range(first, len(sums), 2), strict=True):
-            cost.accumErr.fill(sums[place])
-            cost.numOfSamples = int(sums[place + 1])
+            cost._restore(sums[place], sums[place + 1])
             if latest is not None:
-                cost.devErr.fill(latest[place])
-                cost.batchsize = int(latest[place + 1])
+                cost._restore(latest[place], latest[place + 1], isOfLastBatch=True)

@@ -1,7 +1,7 @@
 """Keeping the ranks' copies of a net alike, while each takes a part of every batch."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,26 @@ def pooled(comm: Communicator, part: Part, means: Means) -> Iterator[None]:
         means.tallies.absorb(summary)
     latest = np.sum([theirs for theirs, _ in ofRanks], axis=0)
     means.write(before + latest, latest)
+
+
+def summed(comm: Communicator, part: Part, counts: list[float]) -> list[float]:
+    """A cost's counts in the whole batch, from those in each rank's part."""
+    own = counts if part.counts else [0] * len(counts)
+    return list(map(sum, zip(*comm._allGather("the count of a batch", own), strict=True)))
+
+
+def areInProportion(counts: Sequence[list[float]]) -> bool:
+    """Whether one factor on a batch suits all terms of a cost. The batches are the rows, and the terms the columns."""
+    if len(counts[0]) == 1:
+        return True
+    table = np.array(counts, np.float64)
+    return np.allclose(table * table.sum(), np.outer(table.sum(axis=1), table.sum(axis=0)), rtol=1e-6, atol=0)
+
+
+def corrections(counts: list[float], totals: list[float]) -> Iterator[float]:
+    """A factor for each term of a cost, which gives it its own share of the batch in place of that of all terms."""
+    share = sum(counts) / sum(totals)
+    return (count and count / total / share for count, total in zip(counts, totals, strict=True))
 
 
 class Gradients:

@@ -50,6 +50,13 @@ def tellOfRowOrder(owner: object, arrays: list[Any]) -> None:
             warnOfOtherOrder(owner, tables[0], other)
 
 
+def tellOfLoneWeights(owner: object, weights: Any) -> None:
+    """Given those of a step of one sample."""
+    if weights is not None and weights.size == 1:
+        fault = "a step is a weighted mean, so with one sample in each, the samples' weights change nothing unless 0"
+        warnOnce(owner, "weights", f"{fault}; raise batchsize or accumulate")
+
+
 def _isClose(wanted: np.ndarray, given: Any) -> bool:
     """Grey pictures have one value for the net's three, and there is no telling which it should be."""
     return wanted.dtype.kind not in "iuf" or len(wanted) not in (1, len(given)) or np.allclose(wanted, given, 0, 5e-3)

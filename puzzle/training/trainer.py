@@ -8,7 +8,7 @@ import numpy as np
 from puzzle.core.array import GPUArray
 from puzzle.core.configurable import signatureOf
 from puzzle.core.devices import CPU, currentDevice
-from puzzle.core.nesting import arraysIn, lengthOf, shapesOf
+from puzzle.core.nesting import arraysIn, lengthOf, mapArrays, shapesOf
 from puzzle.core.notices import warnOnce
 from puzzle.cost import Cost
 from puzzle.cost.array_cost import MissingTargetError
@@ -20,16 +20,18 @@ from puzzle.optimizers import Optimizer
 from puzzle.optimizers.ranks import ALONE, Communicator
 from puzzle.optimizers.states import GlobalStates
 from puzzle.plan.trace import Array, Sequel, Trace
-from puzzle.training import replicas, streams
+from puzzle.training import replicas, streams, suitability
 from puzzle.training.divergence import tellOfDivergence
 from puzzle.training.epoch import EpochMonitor
 from puzzle.training.fitting import Fitting
-from puzzle.training.handler import PLAIN, Callback, Handler
+from puzzle.training.handler import Callback, Handler
 from puzzle.training.history import History
 from puzzle.training.measures import Means, Measure
 from puzzle.training.precision import FullPrecision, MixedPrecision
 
-_gradientOf = operator.attrgetter("grad")
+_gradientOf, _slotOf, _valuesOf = map(operator.attrgetter, ("grad", "slot", "values"))
+
+Pending = tuple[int, list[float]]  # Of a batch whose gradients await a step: its size, and the cost's `_counts`.
 
 
 class Trainer(Handler):
@@ -51,6 +53,7 @@ class Trainer(Handler):
     _epochMonitor: EpochMonitor | None = None
     _batchesPerStep = 1
     _isStreaming = False
+    _countOfGradients = 0.0  # The pending gradients are their weighted sum over this.
 
     def __init__(
         self,
@@ -75,8 +78,8 @@ class Trainer(Handler):
         self.cost = cost
         self.optimizer = optimizer
         self._uncheckedTargets: Any = None
-        self._pending: list[int] = []  # The sizes of the batches whose gradients await a step.
-        self._computed: list[int] = []  # Those of this rank's parts of them, where it had any.
+        self._pending: list[Pending] = []
+        self._computed: list[int] = []  # The sizes of this rank's parts of them, where it had any.
         self._precision = MixedPrecision() if mixedPrecision else FullPrecision()
 
     @property
@@ -136,7 +139,7 @@ class Trainer(Handler):
           By default a classifier gets "accuracy".
         - `schedule`: a function from the steps of this call to a factor on the rate; or "cosine", which warms up over
           the first twentieth of the steps and then falls to zero.
-        - `accumulate`: how many batches make one step, which takes the mean gradient of all their samples.
+        - `accumulate`: how many batches make one step, which takes the mean gradient of all that counts in them.
         - `monitor`: the column that tells the best epoch; "valLoss", or without validation "loss". For a function of
           your own, give `higherIsBetter` too.
         - `patience`: stop after so many epochs with no new best.
@@ -211,11 +214,16 @@ class Trainer(Handler):
             monitor.beforeForward(data)
         trace, result = self._capture(data)
         size = lengthOf(target)
-        if (operands := self._operandsOfCost(trace, result, target)) is None:
+        if (operands := self._operandsOfCost(trace, result)) is None:
             pred = trace.valuesOf(result)
             grad = cost._gradientForNet(pred, cost(scores := precision.forCost(pred), target, queryError=False))
         else:
-            pred = scores = self._runAsOne(trace, result, target, operands)
+            pred = scores = self._runAsOne(trace, result, target, operands, size)
+        counts = totals = cost._counts(size)
+        if self._part is not None:
+            totals = replicas.summed(self._comm, self._part, counts)
+            if cost._builtIn and any(counts) and not replicas.areInProportion([counts, totals]):
+                grad = cost._scaledGradient(scores, replicas.corrections(counts, totals))
         if monitor is not None:
             monitor.checkLoss(given, target)
         if self._uncheckedTargets is not None:
@@ -223,50 +231,54 @@ class Trainer(Handler):
             targets, self._uncheckedTargets = self._uncheckedTargets, None
             if next(arraysIn(targets)).shape[0] > size or not cost._checksEachBatch():
                 self._checkTargets(pred, targets)
+            if self.batchsize == self._batchesPerStep == 1:
+                suitability.tellOfLoneWeights(self, cost._splitTarget(target)[1])
         elif self._isStreaming and not cost._checksEachBatch():
             self._checkTargets(pred, target)
         if monitor is not None:
             monitor.afterCost(scores, target)
 
-        self._pending.append(size if self._part is None else self._part.total)
+        self._pending.append((size if self._part is None else self._part.total, totals))
         if self._part is None or self._part.counts:
             if operands is None:
-                momentum = self._prepareGradients(trace, size)
+                momentum = self._prepareGradients(trace, sum(counts))
                 backwardThrough(self.module, trace, result, precision.forBackward(grad), momentum)
             self._computed.append(size)
 
-    def _operandsOfCost(self, trace: Trace, result: Any, target: Any) -> list[Any] | None:
+    def _operandsOfCost(self, trace: Trace, result: Any) -> list[Any] | None:
         """None unless nothing has to happen on the host from the start of the forward pass to the end of backward."""
-        isOneTrace = type(result) is Array and result.values is None and not trace.hasRun
-        if not isOneTrace or type(self._precision) is not FullPrecision or not isinstance(target, PLAIN):
+        for x in (result,) if type(result) is Array else arraysIn(result):
+            if type(x) is not Array or x.values is not None or x.dtype.kind != "f" or not x.shape or 0 in x.shape:
+                return None
+        if trace.hasRun or type(self._precision) is not FullPrecision or not self._zeroesAsUsual():
             return None
-        isFit = result.dtype.kind == "f" and result.shape[:1] == target.shape[:1] != () and 0 not in result.shape
-        isFit = isFit and (self._part is None or self._part.counts) and self._zeroesAsUsual()
+        # The terms of a cost that has several must wait for the other ranks' counts.
+        isFit = self._part is None or (self._part.counts and len(self.cost._counts(1)) == 1)
         return self.cost._operands() if isFit else None
 
-    def _runAsOne(self, trace: Trace, result: Array, target: Any, operands: list[Any]) -> GPUArray:
+    def _runAsOne(self, trace: Trace, result: Any, target: Any, operands: list[Any], size: int) -> Any:
         """Both passes, with the cost between them, as one piece of work that can be replayed."""
-        cost, net = self.cost, self.module
-        target = cost._admitTarget(result, target)  # type: ignore[attr-defined]
-        cost.checkDataShape(result, target)
-        momentum = self._prepareGradients(trace, result.shape[0])
+        cost, net, isLone = self.cost, self.module, type(result) is Array
+        inputs = cost._inputsFor(result, target)
+        momentum = self._prepareGradients(trace, sum(cost._counts(size)))
 
-        def work(target: GPUArray) -> list[GPUArray]:
-            cost._compute(result.values, target)
+        def work(*inputs: GPUArray) -> list[GPUArray]:
+            cost._computeFrom(mapArrays(_valuesOf, result), iter(inputs))
             backwardThrough(net, trace, result, cost.grad, momentum)
-            return [cost.grad]
+            return list(arraysIn(cost.grad))
 
         gradients = list(map(_gradientOf, trace.tape.learners))
-        (grad,) = trace.run(Sequel((cost._compute, momentum, result.slot), operands + gradients, [target], work))
-        vars(cost).update(grad=grad, error=None, valError=None)
-        cost._count(result.shape[0])
-        pred: GPUArray = result.values
-        return pred
+        form = cost._compute, momentum, result.slot if isLone else repr(mapArrays(_slotOf, result))
+        grads = iter(trace.run(Sequel(form, operands + gradients, inputs, work)))
+        cost._conclude(next(grads) if isLone else mapArrays(lambda _: next(grads), result), size)
+        return result.values if isLone else mapArrays(_valuesOf, result)
 
-    def _prepareGradients(self, trace: Trace, size: int) -> float:
-        """For a batch of this size. Returns the momentum of its backward pass."""
+    def _prepareGradients(self, trace: Trace, count: float) -> float:
+        """For a batch in which so much counts. Returns the momentum of its backward pass."""
+        earlier = self._countOfGradients if self._computed else 0.0
+        self._countOfGradients = count or earlier
         if self._computed:  # The sum is kept in units of the latest batch, so batches of one size need no scaling.
-            self._scaleGradients(self._computed[-1] / size)
+            self._scaleGradients(earlier / count if earlier and count else 1)
         elif trace.leavesGradients or not self._zeroesOnlyTheNet():
             self._precision.zeroGradients(self.optimizer)
         else:
@@ -286,13 +298,23 @@ class Trainer(Handler):
         vars(self).update(_pending=[], _computed=[])
         if not pending:
             return
-        if len(computed) > 1:
-            with self._precision.passes(self.module):
-                self._scaleGradients(computed[-1] / sum(computed))
+        if len(pending) > 1 or self._comm.size > 1:
+            self._takeMean(pending, sum(computed))
         if self._comm.size > 1:
-            self._stepTogether(sum(computed) / sum(pending))
+            self._stepTogether(sum(computed) / sum(size for size, _ in pending))
         else:
             self._precision.update(self.optimizer, not self._zeroesOnlyTheNet())
+
+    def _takeMean(self, pending: list[Pending], ownSamples: int) -> None:
+        """The ranks are blended by their shares of the samples, as batch statistics need, so this allows for that."""
+        sizes, counts = zip(*pending, strict=True)
+        if not replicas.areInProportion(counts):
+            fault = "the terms of its cost count different things in the batches of one step, and all of them weigh"
+            warnOnce(self, "counts", f"{fault} a batch alike, by the sum of their counts; a larger batchsize is exact")
+        whole = sum(map(sum, counts)) * ownSamples
+        if whole and (factor := self._countOfGradients * sum(sizes) / whole) != 1:
+            with self._precision.passes(self.module):
+                self._scaleGradients(factor)
 
     def _stepTogether(self, share: float) -> None:
         arePlaced = isinstance(self.optimizer._states, GlobalStates) or isinstance(self._precision, MixedPrecision)

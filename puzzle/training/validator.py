@@ -5,6 +5,7 @@ import numpy as np
 
 from puzzle.core.nesting import lengthOf
 from puzzle.cost import Cost
+from puzzle.cost.sum import totalOf
 from puzzle.errors import HandlerError
 from puzzle.modules import Module
 from puzzle.training import streams
@@ -13,7 +14,7 @@ from puzzle.training.handler import Callback, Handler
 
 
 class Validator(Handler):
-    """Measures a net in eval mode: the mean of `cost.validate` over the samples, which it also keeps in `error`."""
+    """Measures a net in eval mode: the mean of `cost.validate` over all that counts, which it also keeps in `error`."""
 
     def __init__(
         self, mod: Module, cost: Cost, onBatchFinish: Callback | None = None, batchsize: int = 128, *, fuse: bool = True
@@ -38,25 +39,28 @@ class Validator(Handler):
         self.handleFromHost(pair, results, macroBatchSize, onMacroBatchFinish, random=False)
         return self._finish(results)
 
-    def handleBatch(self, batch: Any, idx: int, state: list[tuple[Any, int]]) -> None:
+    def handleBatch(self, batch: Any, idx: int, state: list[tuple[Any, Any]]) -> None:
         data, target = batch
         tellOfOverflow(self, pred := self._predict(data))
         error = self.cost.validate(pred, target)
-        state.append((error, lengthOf(data)))
+        state.append((error, self.cost._validationCount(lengthOf(data))))
 
-    def _begin(self, data: Any, target: Any) -> tuple[Any, list[tuple[Any, int]]]:
+    def _begin(self, data: Any, target: Any) -> tuple[Any, list[tuple[Any, Any]]]:
         pair = streams.labelled(self, data, target, self._pairOf)
         self._setMode(train=False)
         return pair, []
 
-    def _finish(self, results: list[tuple[Any, int]]) -> Any:
+    def _finish(self, results: list[tuple[Any, Any]]) -> Any:
         errors, sizes = zip(*results, strict=True)
         self.error = _mean(errors, sizes)
         return self.error
 
 
-def _mean(errors: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """Of numbers, or of lists of them nested as a Multi's costs are."""
+def _mean(errors: Sequence[Any], sizes: Sequence[Any]) -> Any:
+    """Of numbers, or of lists of them nested as a Multi's costs are. Where nothing counts, each error is 0."""
     if isinstance(errors[0], list | tuple):
-        return [_mean(column, sizes) for column in zip(*errors, strict=True)]
-    return np.average(np.array(errors, np.float64), axis=0, weights=sizes).tolist()
+        columns = list(zip(*errors, strict=True))
+        isEach = isinstance(sizes[0], list) and len(sizes[0]) == len(columns)
+        return [_mean(column, [size[n] for size in sizes] if isEach else sizes) for n, column in enumerate(columns)]
+    weights = list(map(totalOf, sizes))
+    return np.average(np.array(errors, np.float64), axis=0, weights=weights if any(weights) else None).tolist()

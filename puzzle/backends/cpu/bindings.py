@@ -187,7 +187,9 @@ def normalizeGroupsBackward(
 
 # softmax.c
 
-SOFTMAX = Binding("rows classes", "x dy weights labels y dx losses", "scale", images="x dy y", workspace=False)
+SOFTMAX = Binding(
+    "rows classes", "x dy weights factors labels y dx losses", "scale smoothing", images="x dy y", workspace=False
+)
 
 
 @softmax.normalizeExponents.onCpu
@@ -205,10 +207,13 @@ def normalizeExponentsBackward(y: GPUArray, dy: GPUArray) -> GPUArray:
 
 
 @softmax.scoreLabels.onCpu
-def scoreLabels(x: GPUArray, labels: GPUArray, weights: GPUArray | None, scale: float) -> tuple[GPUArray, GPUArray]:
+def scoreLabels(
+    x: GPUArray, labels: GPUArray, weights: GPUArray | None, factors: GPUArray | None, scale: float, smoothing: float
+) -> tuple[GPUArray, GPUArray]:
     losses, dx = allocate(labels.shape, SINGLE), emptyChannelsLast(x.shape, SINGLE)
     written = {"losses": target(losses), "dx": target(dx)}
-    SOFTMAX("crossEntropy", *_rowsAndMaps(x), x=x, labels=labels, weights=weights, scale=scale, **written)
+    options = {"weights": weights, "factors": factors, "scale": scale, "smoothing": smoothing}
+    SOFTMAX("crossEntropy", *_rowsAndMaps(x), x=x, labels=labels, **options, **written)
     return losses, dx
 
 

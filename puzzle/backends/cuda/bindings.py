@@ -117,10 +117,16 @@ def normalizeExponentsBackward(y: GPUArray, dy: GPUArray) -> GPUArray:
 
 @softmax.scoreLabels.onCuda
 def scoreLabels(
-    scores: GPUArray, labels: GPUArray, weights: GPUArray | None, scale: float
+    scores: GPUArray,
+    labels: GPUArray,
+    weights: GPUArray | None,
+    factors: GPUArray | None,
+    scale: float,
+    smoothing: float,
 ) -> tuple[GPUArray, GPUArray]:
     losses = allocate(labels.shape, scores.dtype)
-    return losses, _byRow("crossEntropy", scores, contiguous(labels), dense(weights), scale, losses)
+    options = dense(weights), dense(factors), scale, smoothing
+    return losses, _byRow("crossEntropy", scores, contiguous(labels), *options, losses)
 
 
 def _byRow(name: str, x: GPUArray, *args: GPUArray | float | None) -> GPUArray:

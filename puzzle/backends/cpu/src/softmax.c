@@ -4,13 +4,13 @@
 #include "functions.h"
 #include "threads.h"
 
-/* x, y, dy, dx: (rows, classes), row-major. labels, losses: (rows,). weights: (classes,) or NULL. */
+/* x, y, dy, dx: (rows, classes), row-major. labels, losses: (rows,). Or NULL: weights (classes,), factors (rows,). */
 typedef struct {
     Index rows, classes, threads;
-    const float *x, *dy, *weights;
+    const float *x, *dy, *weights, *factors;
     const int32_t *labels;
     float *y, *dx, *losses;
-    float scale;
+    float scale, smoothing;
 } Softmax;
 
 INLINE float sumOfRun(const float *a, const float *b, Index count)
@@ -37,8 +37,7 @@ INLINE float sumOfProducts(const float *a, const float *b, Index count)
     return sum;
 }
 
-/* Sets y = exp(x - *peak), where *peak is the largest x, and returns its sum. A NaN shows in the sum. */
-static float exponentiate(const float *x, float *y, Index classes, float *peak)
+INLINE float largestOf(const float *x, Index classes)
 {
     Vec peaks = splat(x[0]);
     Index i = 0;
@@ -49,16 +48,20 @@ static float exponentiate(const float *x, float *y, Index classes, float *peak)
         largest = x[i] > largest ? x[i] : largest;
     for (int lane = 0; lane < LANES; lane++)
         largest = peaks[lane] > largest ? peaks[lane] : largest;
+    return largest;
+}
 
-    for (i = 0; i < classes; i++)
-        y[i] = floatExp(x[i] - largest);
-    *peak = largest;
+/* Sets y = exp(x - peak), and returns its sum. A NaN shows in the sum. */
+static float exponentiate(const float *x, float *y, Index classes, float peak)
+{
+    for (Index i = 0; i < classes; i++)
+        y[i] = floatExp(x[i] - peak);
     return sumOfProducts(y, NULL, classes);
 }
 
 void softmaxOfRow(const float *x, float *y, Index length)
 {
-    float peak, inverse = 1.0f / exponentiate(x, y, length, &peak);
+    float inverse = 1.0f / exponentiate(x, y, length, largestOf(x, length));
     for (Index i = 0; i < length; i++)
         y[i] *= inverse;
 }
@@ -81,17 +84,35 @@ static void gradientRow(const Softmax *s, Index row)
 
 static void crossEntropyRow(const Softmax *s, Index row)
 {
-    const float *x = s->x + row * s->classes;
-    float peak, *dx = s->dx + row * s->classes, sum = exponentiate(x, dx, s->classes, &peak);
-    const bool isValid = s->labels[row] >= 0 && s->labels[row] < s->classes;
-    int32_t label = isValid ? s->labels[row] : 0;
-    float weight = !isValid ? __builtin_nanf("") : s->weights ? s->weights[label] : 1.0f, scale = s->scale * weight;
-    s->losses[row] = weight * (peak - x[label] + floatLog(sum));
+    const Index classes = s->classes;
+    const float *x = s->x + row * classes, *weights = s->weights;
+    float *dx = s->dx + row * classes, scale = s->scale;
+    if (s->factors && s->factors[row] == 0) {
+        memset(dx, 0, classes * sizeof(float));
+        s->losses[row] = 0;
+        return;
+    }
+    if (s->factors)
+        scale *= s->factors[row];
 
-    float own = scale * (1.0f - dx[label] / sum), factor = -scale / sum;
-    for (Index i = 0; i < s->classes; i++)
-        dx[i] *= factor;
-    dx[label] = own;
+    const bool isValid = s->labels[row] >= 0 && s->labels[row] < classes;
+    const int32_t label = isValid ? s->labels[row] : 0;
+    const float onLabel = (1 - s->smoothing) * (!isValid ? __builtin_nanf("") : weights ? weights[label] : 1.0f);
+    const float peak = largestOf(x, classes), onEach = s->smoothing / classes;
+    float onAll = 0, gaps = 0;
+    if (s->smoothing) {
+        for (Index i = 0; i < classes; i++)
+            dx[i] = peak - x[i];
+        gaps = onEach * sumOfProducts(dx, weights, classes);
+        onAll = weights ? onEach * sumOfProducts(weights, NULL, classes) : s->smoothing;
+    }
+    const float sum = exponentiate(x, dx, classes, peak), logSum = floatLog(sum);
+    s->losses[row] = onLabel * (peak - x[label] + logSum) + (gaps + onAll * logSum);
+
+    const float chance = dx[label] / sum, factor = -scale * (onLabel + onAll) / sum, even = scale * onEach;
+    for (Index i = 0; i < classes; i++)
+        dx[i] = dx[i] * factor + (weights ? even * weights[i] : even);
+    dx[label] = scale * onLabel * (1.0f - chance) + (even * (weights ? weights[label] : 1.0f) - scale * onAll * chance);
 }
 
 typedef struct {
@@ -118,5 +139,6 @@ EXPORT void softmax(const Softmax *s) { forEachRow((Rows){*s, softmaxRow}); }
 /* dx = y * (dy - sum(y * dy)) */
 EXPORT void softmaxBackward(const Softmax *s) { forEachRow((Rows){*s, gradientRow}); }
 
-/* losses = -weight * log softmax(x)[label]; dx = scale * weight * (onehot - softmax(x)). A label out of range gives NaN. */
+/* With t = weights * ((1 - smoothing) * onehot + smoothing / classes): losses = -sum(t * log softmax(x)), and
+ * dx = scale * factor * (t - sum(t) * softmax(x)). A factor of 0 makes both 0. A label out of range gives NaN. */
 EXPORT void crossEntropy(const Softmax *s) { forEachRow((Rows){*s, crossEntropyRow}); }

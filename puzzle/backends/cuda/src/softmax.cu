@@ -40,20 +40,43 @@ KERNEL softmaxBackward(Index rows, Index classes, const T *y, const T *dy, T *dx
     }
 }
 
-/* Each row's loss, and -scale times its gradient. weights may be null. A label out of range gives NaN. */
-KERNEL crossEntropy(Index rows, Index classes, const T *x, const Int32 *labels, const T *weights, float scale,
-                    T *losses, T *dx)
+/* Each row's loss, and -scale * factor times its gradient; a factor of 0 makes both 0. weights and factors may be null.
+ * The share `smoothing` of each target is spread evenly over the classes. A label out of range gives NaN. */
+KERNEL crossEntropy(Index rows, Index classes, const T *x, const Int32 *labels, const T *weights, const T *factors,
+                    float scale, float smoothing, T *losses, T *dx)
 {
     FOR_EACH_BY_WARP(row, rows) {
         const Index start = row * classes;
+        const float factor = factors ? (float)factors[row] : 1.0f;
+        if (factor == 0.0f) {
+            if (isFirstLane())
+                losses[row] = (T)0.0f;
+            ACROSS_WARP(c, classes)
+                dx[start + c] = (T)0.0f;
+            continue;
+        }
         const bool isValid = labels[row] >= 0 && labels[row] < classes;
         const Index label = isValid ? labels[row] : 0;
-        const float weight = !isValid ? NOT_A_NUMBER : weights ? (float)weights[label] : 1.0f;
+        const float onLabel = (1.0f - smoothing) * (!isValid ? NOT_A_NUMBER : weights ? (float)weights[label] : 1.0f);
+        const float onEach = smoothing / classes;
         const Normalizer n = normalizerOf(x + start, classes);
 
+        float onAll = onLabel, gaps = onLabel * (n.peak - (float)x[start + label]);
+        if (smoothing != 0.0f) {
+            double sumOfWeights = 0, sumOfGaps = 0;
+            ACROSS_WARP(c, classes) {
+                const float weight = weights ? (float)weights[c] : 1.0f;
+                sumOfWeights += weight;
+                sumOfGaps += weight * (n.peak - (float)x[start + c]);
+            }
+            onAll += onEach * warpSum((float)sumOfWeights);
+            gaps += onEach * warpSum((float)sumOfGaps);
+        }
         if (isFirstLane())
-            losses[row] = (T)(weight * (logf(n.total) - ((float)x[start + label] - n.peak)));
-        ACROSS_WARP(c, classes)
-            dx[start + c] = (T)(scale * weight * ((c == label) - expf((float)x[start + c] - n.peak) / n.total));
+            losses[row] = (T)(gaps + onAll * logf(n.total));
+        ACROSS_WARP(c, classes) {
+            const float wanted = (c == label ? onLabel : 0.0f) + onEach * (weights ? (float)weights[c] : 1.0f);
+            dx[start + c] = (T)(scale * factor * (wanted - onAll * expf((float)x[start + c] - n.peak) / n.total));
+        }
     }
 }
