@@ -109,6 +109,13 @@ def test_the_autoencoder_beats_as_many_principal_components(run, tmp_path):
     assert (tmp_path / "copies.png").is_file()
 
 
+def test_the_siamese_net_tells_digits_apart(run):
+    script = run("siamese.py", "--pairs", 3000, "--epochs", 2)
+
+    assert script["trainer"].history["valAccuracy"][-1] > 0.8
+    assert script["accuracy"] > 0.7
+
+
 def test_ctc_reads_whole_numbers_of_unseen_digits(run):
     script = run("ctc.py", "--epochs", 4)
 

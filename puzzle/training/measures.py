@@ -11,6 +11,7 @@ from puzzle.core.array import valuesOf
 from puzzle.core.nesting import isNest, lengthOf, mapArrays
 from puzzle.cost import BCE, Cost
 from puzzle.cost.array_cost import ClassCost, MeanCost
+from puzzle.cost.pairs import PairCost
 from puzzle.cost.sum import COUNT_MISTAKES, totalOf
 from puzzle.errors import HandlerError
 from puzzle.training.class_metrics import AUC, F1, Accuracy, IoU, Perplexity, Precision, Recall, TopK
@@ -85,8 +86,8 @@ class CostAccuracy:
         """A mean by the batches' sizes is exact only if every sample has as many labels that count."""
         cost, main = self._cost, self._cost._main()
         isEven = isinstance(data, list) and not isNest(data[1]) and getattr(cost, "ignore", None) is None
-        hasOwnRule = type(cost).calcVal not in (BCE.calcVal, ClassCost.calcVal)
-        if main is cost and (isEven or hasOwnRule):
+        hasOwnRule = type(main).calcVal not in (BCE.calcVal, ClassCost.calcVal)
+        if hasOwnRule or (main is cost and isEven):
             return self
         return Accuracy()._suitedTo(cost)
 
@@ -105,7 +106,8 @@ class Means:
         self._cost, self._names, self._sums, self._count = cost, list(metrics), dict.fromkeys(self._metrics, 0.0), 0.0
 
     def add(self, pred: Any, target: Any) -> None:
-        size = lengthOf(target)
+        main, size = self._cost._main(), lengthOf(target)
+        size = main._counts(size)[0] if isinstance(main, PairCost) else size  # No tally can follow pairs' weights.
         for name, metric in self._metrics.items():
             self._sums[name] += size * metric(pred, target)
         self._count += size

@@ -121,6 +121,10 @@ def agreement(folder):
         return chain(m.Flatten(), m.Replicate(2), side(m.Linear(128, 3), m.Linear(128, 2)))
 
     add("two costs", twoHeads, lambda: Multi().append(CrossEntropy()).append(MSE())).fit(x, [y, x[:, :, 0, 0]], 2)
+    weights = np.arange(41) % 7 // 3
+    add("ignored", cost=lambda: CrossEntropy(ignore=0), batchsize=3).fit(x, [y, weights], 2, accumulate=2)
+    uneven = add("uneven costs", twoHeads, lambda: Multi().append(CrossEntropy(ignore=0)).append(0.5 * MSE()))
+    uneven.fit(x, [y, [x[:, :, 0, 0], weights]], 2)
     with inMemoryFile() as file, smallWindows(9000, 1500):
         add("on disk").fit(file.create_dataset("x", data=x), y, 2)
     return {name: resultOf(trainer) for name, trainer in trainers.items()} | {"threads": threadCount()}

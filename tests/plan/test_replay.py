@@ -127,6 +127,9 @@ def test_five_replayed_steps_of_every_layer_equal_five_plain_ones(name, kernels)
     [
         (lambda: cost.CrossEntropy(weights=[1, 2, 3]), lambda y: y),
         (cost.SVM, lambda y: y),
+        (lambda: cost.CrossEntropy(ignore=1, smoothing=0.1, axis=-1), lambda y: y),
+        (lambda: cost.Focal(ignore=1) + 0.5 * cost.SVM(), lambda y: [y, np.arange(len(y)) % 4]),
+        (lambda: cost.BinaryFocal() + cost.BinaryDice() + cost.Cosine(), lambda y: [np.eye(3)[y], y]),
         (cost.Hinge, lambda y: 2 * np.eye(3)[y] - 1),
         *((kind, lambda y: np.eye(3)[y]) for kind in (cost.MSE, cost.Abs, cost.SmoothL1, cost.BCE, cost.KLDivergence)),
     ],
