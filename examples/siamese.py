@@ -1,6 +1,7 @@
 """Learns whether two handwritten digits are the same, with one tower of layers that sees both."""
 
 import argparse
+from typing import Any
 
 import numpy as np
 
@@ -18,16 +19,16 @@ args = parser.parse_args()
 
 
 class Siamese(Model):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.tower = Sequential([Conv2D(1, 32, 3, pad=1), Activation(relu), MaxPool2D(), Flatten()])
         self.tower.extend([Linear(512, 64), Activation(relu), Linear(64, 16)])
 
-    def forward(self, first, second):
+    def forward(self, first: Any, second: Any) -> Any:
         return [self.tower(first), self.tower(second)]
 
 
-def pairs(images, digits, count):
+def pairs(images: np.ndarray, digits: np.ndarray, count: int) -> tuple[list[np.ndarray], np.ndarray]:
     """About half of them show one digit twice. Those have the label 1."""
     first, second = np.random.randint(len(images), size=(2, count))
     second[::2] = [np.random.choice(np.flatnonzero(digits == digit)) for digit in digits[first[::2]]]

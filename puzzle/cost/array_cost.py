@@ -129,7 +129,7 @@ class ArrayCost(Cost):
         weights, dtype = weights.astype(np.float64), np.promote_types(pred.dtype, SINGLE)
         whole = float(weights.sum())
         factors = weights / (whole or 1) * weights.size
-        self._weighing = Weighing(whole, upload(weights / self._unit, dtype), upload(factors, dtype))
+        self._weighing = Weighing(whole, upload(weights / self._unitOfCounts, dtype), upload(factors, dtype))
 
     def _hasUsersFormula(self) -> bool:
         methods = (self.calcGrad, self.calcError, self.calcVal)
@@ -237,14 +237,14 @@ class ClassCost(ArrayCost):
     """Scores (N, C, *spatial) against labels (N, *spatial), validated by the share of wrong ones.
 
     Its means are over labels. So that `batchsize` can count samples, the first batch since the accumulator was
-    reset sets the `_unit`, and a batch of another length is weighed against that.
+    reset sets the `_unitOfCounts`, and a batch of another length is weighed against that.
     """
 
     ignore: int | None = None  # The label that counts for nothing.
     axis = 1  # That of the classes, in the scores. It may be negative.
 
     _takesLogits = _validatesByRank = _weighsElements = True
-    _unit = 0
+    _unitOfCounts = 0
 
     def __init__(self, maxlabels: int | None = None, *, ignore: int | None = None, axis: int = 1) -> None:
         super().__init__()
@@ -261,7 +261,7 @@ class ClassCost(ArrayCost):
 
     def resetAccumulator(self) -> None:
         super().resetAccumulator()
-        self._unit = 0
+        self._unitOfCounts = 0
 
     def _classesSecond(self, array: GPUArray) -> GPUArray:
         """A view. With the classes last it is channels-last, as the kernels want it, so nothing is transposed."""
@@ -273,8 +273,8 @@ class ClassCost(ArrayCost):
 
     def _admitWeights(self, pred: GPUArray, target: Any, weights: np.ndarray | None) -> Any:
         state, length, isPlain = vars(self), target.size // target.shape[0], weights is None and self.ignore is None
-        state["_unit"] = self._unit or (length if isPlain else 1)
-        if isPlain and (length == self._unit or self._hasUsersFormula()):
+        state["_unitOfCounts"] = self._unitOfCounts or (length if isPlain else 1)
+        if isPlain and (length == self._unitOfCounts or self._hasUsersFormula()):
             state["_weighing"] = None
             return target
 

@@ -28,8 +28,8 @@ class Composite(Cost):
         for cost, *pair in self._each(pred, target):
             cost.checkDataShape(*(pair if isinstance(cost, Composite) else cost._admit(*pair)))
 
-    def _counts(self, samples: int) -> list[float]:
-        return [count for cost in self.costs for count in cost._counts(samples)]
+    def _countsOfTerms(self, samples: int) -> list[float]:
+        return [count for cost in self.costs for count in cost._countsOfTerms(samples)]
 
     def _operands(self) -> list[Any] | None:
         parts = [cost._operands() for cost in self.costs]

@@ -54,7 +54,7 @@ class Cost(Configurable):
     _takesLogits = False
     _validatesByRank = False  # Then probabilities give the same measure as logits.
     _weighing: Weighing | None = None  # Of the batch that was last admitted.
-    _unit = 1  # The weight that `batchsize` and `numOfSamples` count as one sample.
+    _unitOfCounts = 1  # The weight that `batchsize` and `numOfSamples` count as one sample.
     _hasRun = _hasAccumulated = False  # The counts cannot tell, as a batch may count for nothing.
 
     def __init__(self) -> None:
@@ -151,22 +151,22 @@ class Cost(Configurable):
         self.calcError(pred, target)
 
     def _count(self, samples: int) -> None:
-        size = samples if self._weighing is None else self._weighing.total / self._unit
+        size = samples if self._weighing is None else self._weighing.total / self._unitOfCounts
         vars(self).update(batchsize=size, numOfSamples=self.numOfSamples + size, _hasRun=True, _hasAccumulated=True)
 
-    def _restore(self, error: float, count: float, isOfLastBatch: bool = False) -> None:
+    def _restoreSums(self, error: float, count: float, isOfLastBatch: bool = False) -> None:
         """Set the sums that `getMeanError`, or else `getError`, divides."""
         (self.devErr if isOfLastBatch else self.accumErr).fill(error)
         count = int(count) if count % 1 == 0 else float(count)
         vars(self).update({"batchsize" if isOfLastBatch else "numOfSamples": count}, _hasAccumulated=True)
 
-    def _counts(self, samples: int) -> list[float]:
+    def _countsOfTerms(self, samples: int) -> list[float]:
         """What the last batch weighs beside others, for each of the single costs that it is made of."""
-        return [samples * (self._unit or 1) if self._weighing is None else self._weighing.total]
+        return [samples * (self._unitOfCounts or 1) if self._weighing is None else self._weighing.total]
 
     def _validationCount(self, samples: int) -> Any:
         """The same for its validation measure, and nested as that is."""
-        return self._counts(samples)[0]
+        return self._countsOfTerms(samples)[0]
 
     def _operands(self) -> list[Any] | None:
         """All that `_computeFrom` reads or writes besides its arguments; None if that is not known.

@@ -86,7 +86,7 @@ class Sum(Composite):
         return self._main()._splitTarget(target)
 
     def _validationCount(self, samples: int) -> float:
-        return sum(self._main()._counts(samples))
+        return sum(self._main()._countsOfTerms(samples))
 
 
 def totalOf(error: Any) -> float:

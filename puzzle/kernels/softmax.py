@@ -1,5 +1,7 @@
 """Softmax over axis 1, and the losses that start with one."""
 
+from typing import Any
+
 import numpy as np
 
 from puzzle.core.array import GPUArray, dataToRead, readable, to_gpu
@@ -110,7 +112,7 @@ def scoreLabels(
     onehot = picks == np.arange(scores.shape[1], like=picks).reshape(perClass)
     descent = onLabel * (onehot - exponents / total)
     if smoothing:
-        onEach = smoothing / scores.shape[1] * (1 if weights is None else readable(weights).reshape(perClass))
+        onEach: Any = smoothing / scores.shape[1] * (1 if weights is None else readable(weights).reshape(perClass))
         losses += summed(onEach * (np.log(total) - shifted), 1, keepdims=True)
         descent += onEach - (smoothing if weights is None else onEach.sum()) * exponents / total
     if factors is not None:

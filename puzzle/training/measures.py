@@ -106,8 +106,9 @@ class Means:
         self._cost, self._names, self._sums, self._count = cost, list(metrics), dict.fromkeys(self._metrics, 0.0), 0.0
 
     def add(self, pred: Any, target: Any) -> None:
-        main, size = self._cost._main(), lengthOf(target)
-        size = main._counts(size)[0] if isinstance(main, PairCost) else size  # No tally can follow pairs' weights.
+        size: float = lengthOf(target)
+        if isinstance(main := self._cost._main(), PairCost):  # No tally can follow the weights of pairs.
+            (size,) = main._countsOfTerms(lengthOf(target))
         for name, metric in self._metrics.items():
             self._sums[name] += size * metric(pred, target)
         self._count += size
@@ -135,6 +136,6 @@ class Means:
         self._count, *totals = sums[:first].tolist()
         self._sums = dict(zip(self._sums, totals, strict=True))
         for cost, place in zip(self._cost._walk(), range(first, len(sums), 2), strict=True):
-            cost._restore(sums[place], sums[place + 1])
+            cost._restoreSums(sums[place], sums[place + 1])
             if latest is not None:
-                cost._restore(latest[place], latest[place + 1], isOfLastBatch=True)
+                cost._restoreSums(latest[place], latest[place + 1], isOfLastBatch=True)

@@ -31,7 +31,7 @@ from puzzle.training.precision import FullPrecision, MixedPrecision
 
 _gradientOf, _slotOf, _valuesOf = map(operator.attrgetter, ("grad", "slot", "values"))
 
-Pending = tuple[int, list[float]]  # Of a batch whose gradients await a step: its size, and the cost's `_counts`.
+Pending = tuple[int, list[float]]  # Of a batch whose gradients await a step: its size, and the cost's `_countsOfTerms`.
 
 
 class Trainer(Handler):
@@ -219,7 +219,7 @@ class Trainer(Handler):
             grad = cost._gradientForNet(pred, cost(scores := precision.forCost(pred), target, queryError=False))
         else:
             pred = scores = self._runAsOne(trace, result, target, operands, size)
-        counts = totals = cost._counts(size)
+        counts = totals = cost._countsOfTerms(size)
         if self._part is not None:
             totals = replicas.summed(self._comm, self._part, counts)
             if cost._builtIn and any(counts) and not replicas.areInProportion([counts, totals]):
@@ -253,14 +253,14 @@ class Trainer(Handler):
         if trace.hasRun or type(self._precision) is not FullPrecision or not self._zeroesAsUsual():
             return None
         # The terms of a cost that has several must wait for the other ranks' counts.
-        isFit = self._part is None or (self._part.counts and len(self.cost._counts(1)) == 1)
+        isFit = self._part is None or (self._part.counts and len(self.cost._countsOfTerms(1)) == 1)
         return self.cost._operands() if isFit else None
 
     def _runAsOne(self, trace: Trace, result: Any, target: Any, operands: list[Any], size: int) -> Any:
         """Both passes, with the cost between them, as one piece of work that can be replayed."""
         cost, net, isLone = self.cost, self.module, type(result) is Array
         inputs = cost._inputsFor(result, target)
-        momentum = self._prepareGradients(trace, sum(cost._counts(size)))
+        momentum = self._prepareGradients(trace, sum(cost._countsOfTerms(size)))
 
         def work(*inputs: GPUArray) -> list[GPUArray]:
             cost._computeFrom(mapArrays(_valuesOf, result), iter(inputs))
