@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -58,10 +58,11 @@ class ImagesWithMasks(Samples):
         self._preparation = Preparation(options | {"flip": flip, "grey": grey, "mean": mean, "std": std}, str(self))
         self._rng = globalRng if seed is None else RandomGenerator(wholeNumber(self, "seed", seed, 0, DatasetError))
         self._values = None if values is None else self._checkedValues(values)
-        if isinstance(images, PATHS) != isinstance(masks, PATHS):
-            raise DatasetError(f"{self}: expected two folders, two lists of paths or two arrays, got only one folder")
-        if isinstance(images, PATHS):
+        if isinstance(images, PATHS) and isinstance(masks, PATHS):
             images, masks = self._pairedFiles(Path(images), Path(masks))
+        if any(isinstance(given, PATHS) or not isinstance(given, Sized) for given in (images, masks)):
+            got = f"{type(images).__name__} and {type(masks).__name__}"
+            raise DatasetError(f"{self}: expected two folders, two lists of paths or two arrays, got {got}")
         if len(images) != len(masks) or not len(images):
             raise DatasetError(f"{self}: expected pictures and a mask for each, got {len(images)} and {len(masks)}")
         super().__init__(images)

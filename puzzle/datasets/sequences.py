@@ -94,7 +94,10 @@ class PaddedSequences(Samples):
         """The value, in a type that holds the arrays too. Small integers are widened, as -100 must fit."""
         dtype = np.result_type(*{array.dtype for array in arrays})
         dtype = dtype if dtype.kind == "f" or dtype == np.int32 else np.dtype(np.int64)
-        if not isinstance(value, int | float | np.number) or (dtype.kind != "f" and not float(value).is_integer()):
+        fits = isinstance(value, int | float | np.number)
+        if fits and dtype.kind != "f":
+            fits = float(value).is_integer() and abs(value) <= np.iinfo(dtype).max
+        if not fits:
             raise DatasetError(f"{self}: {name} must be a number that {dtype} can hold, got {value!r}")
         return np.array(value, dtype)
 

@@ -24,7 +24,7 @@ class ClassMetric(Metric):
 
     def _casesOf(self, pred: np.ndarray, target: np.ndarray, given: Any) -> Cases:
         """The labels are integers if each row has one class, and else booleans. Answers are one column of integers."""
-        if self._takesAnswers and pred.dtype.kind in "iu" and pred.shape == target.shape != ():
+        if self._takesAnswers and pred.dtype.kind in "iu" and pred.squeeze().shape == target.squeeze().shape:
             weights = self._weightsFor(target, given).ravel()
             answers, labels, weights = super()._casesOf(pred.ravel(), target.ravel(), weights)
             answers, labels, weights = (array[weights > 0] for array in (answers, labels, weights))
@@ -39,7 +39,8 @@ class ClassMetric(Metric):
             counts = weights[:, 0] > 0
             return Cases(scores[counts], labels[counts].argmax(axis=1), weights[counts, 0])
         if (strays := labels[~(abs(labels) <= 1) & (weights > 0)]).size:
-            raise HandlerError(f"{self}: with a score for each label, expected labels of 0 and 1, got {strays[0]}")
+            fault = f"with a score for each label, expected labels of 0 and 1, got {strays[0]}"
+            raise HandlerError(f"{self}: {fault}" + "; give predicted classes as integers" * self._takesAnswers)
         return Cases(scores, labels > 0.5, weights)
 
     def _classes(self, labels: np.ndarray, count: int) -> np.ndarray:
@@ -56,7 +57,7 @@ class ClassMetric(Metric):
     def _dependsOnScale(self, cases: Cases) -> bool:
         return cases.labels.ndim == 2
 
-    def _logProbabilities(self, scores: np.ndarray) -> np.ndarray:
+    def _logProbabilities(self, scores: np.ndarray) -> Any:
         """Of each class, in float64."""
         if self.logits is False:
             return np.log(scores.astype(np.float64))
@@ -174,35 +175,35 @@ class Counted(Averaged):
         shares = labelled if self.average == Average.weighted else counts.any(axis=0)
         return (np.nan_to_num(self._ratio(hits, answered, labelled)) * shares).sum() / (shares.sum() or 1)
 
-    def _ratio(self, hits: np.ndarray, answered: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+    def _ratio(self, hits: np.ndarray, answered: np.ndarray, labelled: np.ndarray) -> Any:
         raise NotImplementedError
 
 
 class Precision(Counted):
     """TP / (TP + FP): the share of a class's predictions that are right. It is `Averaged`."""
 
-    def _ratio(self, hits: np.ndarray, answered: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+    def _ratio(self, hits: np.ndarray, answered: np.ndarray, labelled: np.ndarray) -> Any:
         return hits / answered
 
 
 class Recall(Counted):
     """TP / (TP + FN): the share of a class's labels that are found. It is `Averaged`."""
 
-    def _ratio(self, hits: np.ndarray, answered: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+    def _ratio(self, hits: np.ndarray, answered: np.ndarray, labelled: np.ndarray) -> Any:
         return hits / labelled
 
 
 class F1(Counted):
     """2 TP / (2 TP + FP + FN): the harmonic mean of precision and recall. It is `Averaged`."""
 
-    def _ratio(self, hits: np.ndarray, answered: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+    def _ratio(self, hits: np.ndarray, answered: np.ndarray, labelled: np.ndarray) -> Any:
         return 2 * hits / (answered + labelled)
 
 
 class IoU(Counted):
     """TP / (TP + FP + FN): intersection over union, or the Jaccard index. It is `Averaged`."""
 
-    def _ratio(self, hits: np.ndarray, answered: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+    def _ratio(self, hits: np.ndarray, answered: np.ndarray, labelled: np.ndarray) -> Any:
         return hits / (answered + labelled - hits)
 
 

@@ -113,7 +113,7 @@ def asDataset(data: Any) -> Any:
     """`Samples` of what can only be meant as samples; anything else as it is."""
     if not _isIndexable(data) or isinstance(data, list | tuple | Samples):
         return data
-    if hasattr(data, "dtype") or hasattr(data, "__array__") or callable(data):
+    if (hasattr(data, "dtype") and hasattr(data, "shape")) or hasattr(data, "__array__") or callable(data):
         return data
     if isinstance(data, Sequence):  # NumPy reads one of plain rows as an array.
         return Samples(data) if len(data) and isinstance(data[0], tuple) else data

@@ -36,7 +36,8 @@ def _asArrays(owner: object, data: Any) -> Any:
         try:
             return array if _staysWhereItIs(array) else hostArray(array)
         except (ValueError, TypeError, RuntimeError) as error:
-            raise HandlerError(f"{owner}: expected arrays, got {type(array).__name__}: {error}") from None
+            hint = " For different lengths, use PaddedSequences(sequences, labels)." * ("inhomogeneous" in str(error))
+            raise HandlerError(f"{owner}: expected arrays, got {type(array).__name__}: {error}{hint}") from None
 
     return mapArrays(asArray, data)
 

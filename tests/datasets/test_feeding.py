@@ -102,6 +102,7 @@ def test_a_data_set_that_draws_resumes_within_an_epoch(tmp_path):
         (Items([[1]], ["cat"]), DatasetError, "item 0 has a str"),
         (Items([], []), HandlerError, "at least one sample"),
         ([(np.ones(1), 0)], HandlerError, r"give them as puzzle.datasets.Samples\(source\)"),
+        ([([[1, 2], [3]], [0, 1])], HandlerError, "For different lengths, use PaddedSequences"),
         (PaddedSequences([[1]]), DatasetError, "it has no labels"),
     ],
 )
@@ -149,6 +150,7 @@ def test_outputs_for_each_token_are_padded_to_the_longest_of_all(method):
         ([[[1], [2]], [0]], {}, "labels for each of 2 sequences, got 1"),
         ([[[1], [2, 3, 4]], [[0], [0, 1]]], {}, "sequence 1 has 3 tokens, but 2 labels"),
         ([[[1]]], {"pad": 0.5}, "pad must be a number that int64 can hold"),
+        ([[np.int32([1])]], {"pad": 2**40}, "pad must be a number that int32 can hold"),
     ],
 )
 def test_bad_sequences_are_explained(arguments, options, message):
