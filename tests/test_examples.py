@@ -92,6 +92,17 @@ def test_the_lstm_explains_a_text_that_it_cannot_use(content, cause, run, tmp_pa
     assert cause in capsys.readouterr().err
 
 
+def test_the_tagger_restores_capitals_and_commas_of_unseen_sentences(run, tmp_path, rng, capsys):
+    names, things = ["Ada", "Zoë", "Omar"], ["jam", "tea", "figs", "oats", "rice"]
+    lists = (", ".join(rng.choice(things, rng.integers(1, 6))) for _ in range(400))
+    sentences = [f"Then {rng.choice(names)} bought {items} and {rng.choice(things)}." for items in lists]
+    (tmp_path / "text.txt").write_text(" ".join(sentences), "utf-8")
+
+    run("tagger.py", "text.txt", "--epochs", 8, "--hidden", 16)
+
+    assert set(capsys.readouterr().out.splitlines()[-5:]) <= set(sentences)
+
+
 def test_the_transformer_sorts(run, rng):
     net, digits = run("transformer.py", "--epochs", 2)["net"], rng.integers(10, size=(200, 8))
 
