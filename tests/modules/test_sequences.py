@@ -1,6 +1,7 @@
 """Recurrent layers on padded batches, and with states that pass from call to call."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import puzzle
 from puzzle import modules as m
+from puzzle.backends.cpu import bindings
 from puzzle.containers import Model
 from puzzle.cost import MSE
 from puzzle.handlers import Trainer
+from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.optimizers import SGD
 from tests.helpers import chain, flat, normal, side, stateOf
 
@@ -71,6 +74,16 @@ def test_what_lies_in_the_padding_changes_nothing(mode, rng):
     np.testing.assert_equal(*results)
     assert not results[1][0][isPadding].any()
     assert not results[1][1][isPadding].any()
+
+
+@pytest.mark.cpuOnly
+@pytest.mark.parametrize("mode", m.RNNMode)
+def test_lengths_and_states_stay_on_the_tuned_loop(mode, rng):
+    layer = padded(mode=mode, direction="bi", getSequences=True, useState=True)
+    with mock.patch.object(bindings, "RECURRENCE", wraps=bindings.RECURRENCE) as native:
+        layer.backward(layer([normal(rng, 2, 5, 3), [5, 2], *layer.zeroState(2)]))
+
+    assert native.call_count == 4 * tunedPathIsOn()  # Both passes of both directions.
 
 
 def test_an_empty_sample_keeps_its_state_and_passes_its_gradient(rng):

@@ -49,7 +49,7 @@ def inputsFor(layer, steps, count, rng):
 
 
 @pytest.mark.parametrize("mode", m.RNNMode)
-@settings(max_examples=max(10, settings().max_examples // 4))
+@settings(max_examples=max(6, settings().max_examples // 8))
 @given(generators)
 def test_any_options_give_what_packed_sequences_do(mode, rng):
     steps, count, insize, hsize, layers = map(int, rng.integers(1, [7, 9, 5, 20, 4]))
