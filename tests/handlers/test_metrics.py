@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from puzzle import modules as m
 from puzzle.cost import BCE, MSE, CrossEntropy, KLDivergence, Multi
+from puzzle.datasets import PaddedSequences
 from puzzle.errors import CheckpointError, HandlerError
 from puzzle.gpuarray import to_gpu
 from puzzle.handlers import Trainer
@@ -117,6 +118,30 @@ def test_batches_of_different_lengths_count_by_their_labels(rng):
     assert passing(CrossEntropy(), 2).fit(batches)["accuracy"] == [close((x.argmax(axis=1) == y).mean())]
     with pytest.raises(HandlerError, match="the batches differ in shape"):
         passing(CrossEntropy(), 2).fit(batches, metrics=WholeSet(max))
+
+
+@pytest.mark.parametrize("batchsize", [1, 4])
+def test_padded_tokens_do_not_count(batchsize, rng):
+    sequences = [rng.normal(size=(length, 3)).astype(np.float32) for length in (4, 1, 7, 2, 5)]
+    tags = [rng.integers(3, size=len(sequence)) for sequence in sequences]
+    data, x, y = PaddedSequences(sequences, tags, withLengths=False), np.concatenate(sequences), np.concatenate(tags)
+    own = WholeSet(lambda scores, labels: sk.cohen_kappa_score(labels, scores.argmax(axis=1)))
+    metrics = {name: name for name in ("accuracy", "f1", "auc", "perplexity")} | {"kappa": own}
+    history = passing(CrossEntropy(ignore=-100, axis=-1), batchsize).fit(data, validation=data, metrics=metrics)
+
+    chances = special.softmax(x.astype(float), axis=1)
+    loss, answers = sk.log_loss(y, chances), x.argmax(axis=1)
+    expected = [loss, sk.accuracy_score(y, answers), sk.f1_score(y, answers, average="macro")]
+    expected += [sk.roc_auc_score(y, chances, multi_class="ovr"), math.exp(loss), sk.cohen_kappa_score(y, answers)]
+    assert [values[0] for values in history.values()][:12] == pytest.approx(2 * expected, rel=1e-5)
+
+
+def test_fit_follows_the_weights_in_a_target(rng):
+    x, y, weights = rng.normal(size=(20, 2)).astype(np.float32), rng.integers(2, size=20), rng.random(20)
+    history = passing(CrossEntropy(), 3).fit(x, [y, weights], metrics=["accuracy", "recall"])
+
+    assert history["accuracy"] == [close(sk.accuracy_score(y, x.argmax(axis=1), sample_weight=weights))]
+    assert history["recall"] == [close(sk.recall_score(y, x.argmax(axis=1), sample_weight=weights))]
 
 
 def test_a_metric_reads_the_predictions_as_their_cost_does(rng):
