@@ -33,20 +33,20 @@ class Model(Container):
     anyLayout = _isModel = True
     _recalledInput = Layer._recalledInput
     _childHolders = ()
-    _inputs: ClassVar[inspect.Signature] = inspect.Signature()  # Those of `forward`.
+    _forwardSignature: ClassVar[inspect.Signature] = inspect.Signature()  # Without `self`.
 
     # Attributes that are named here are not searched for layers.
-    _layers: Mapping[str, Module] = MappingProxyType({})
-    _places: Mapping[str, Places] = MappingProxyType({})  # By attribute.
+    _childrenByPath: Mapping[str, Module] = MappingProxyType({})
+    _heldLayers: Mapping[str, Places] = MappingProxyType({})  # By attribute.
     _holdings: Holdings | None = None
-    _edited: frozenset[str] = frozenset()  # The attributes whose layers are no longer the constructor's.
+    _editedHolders: frozenset[str] = frozenset()  # The attributes whose layers are no longer the constructor's.
     _checkedAt: object = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if cls._hasUsersForward:
-            cls._inputs = inspect.signature(cls.forward.__get__(cls))
-            cls._ownForward = usersForward(_takingData(cls.forward, cls._inputs))
+            cls._forwardSignature = inspect.signature(cls.forward.__get__(cls))
+            cls._ownForward = usersForward(_takingData(cls.forward, cls._forwardSignature))
             cls._checksByForm = hasStockChecks(cls)
 
     def __init__(self, name: str | None = None) -> None:
@@ -65,13 +65,12 @@ class Model(Container):
         if isinstance(value, Variable) and name not in vars(self).get("vars", ()):
             self._checkHolder(name)
             self.setVar(name, value)
-        elif _isOurs(name) and (name.startswith("_") or not _holdsLayers(value)):
-            super().__setattr__(name, value)
-        elif name in self._places or _holdsLayers(value):
+            self._holdings = None
+        elif name not in ("_call", "__dict__") and (name in self._heldLayers or _holdsLayers(value)):
             self._assignLayers(name, value)
         else:
             super().__setattr__(name, value)
-            if isinstance(value, HOLDERS):  # It may get a layer later.
+            if isinstance(value, HOLDERS) and not _isOurs(name):  # It may get a layer later.
                 self._holdings = None
 
     def __delattr__(self, name: str) -> None:
@@ -81,7 +80,7 @@ class Model(Container):
     def __copy__(self) -> Self:
         self._children()
         twin = super().__copy__()
-        holders = {name: copy.copy(held) for name in self._places if isinstance(held := vars(self)[name], HOLDERS)}
+        holders = {name: copy.copy(held) for name in self._heldLayers if isinstance(held := vars(self)[name], HOLDERS)}
         vars(twin).update(holders, _holdings=None)
         return twin
 
@@ -137,37 +136,37 @@ class Model(Container):
     def _children(self) -> Mapping[str, Module]:
         if self._holdings is None or not self._holdings.isCurrent():
             self._findChildren()
-        return self._layers
+        return self._childrenByPath
 
     def _findChildren(self) -> None:
         holdings = Holdings({name: value for name, value in vars(self).items() if not _isOurs(name)})
         self._holdings = holdings  # At once, or the search for a cycle would come here again.
-        old, new = self._places, holdings.places
+        old, new = self._heldLayers, holdings.places
         if changed := {name for name in {*old, *new} if _idsOf(old.get(name, [])) != _idsOf(new.get(name, []))}:
             try:
                 self._replaceChildren(new)
             except ContainerError:
                 self._holdings = None
                 raise
-            self._edited = self._edited if self._isBuilding else self._edited | changed
+            self._editedHolders = self._editedHolders if self._isBuilding else self._editedHolders | changed
 
     def _replaceChildren(self, places: dict[str, Places]) -> None:
         """A layer that is held twice goes by its first path."""
         layers: dict[str, Module] = {}
-        earlier, seen = {id(layer): path for path, layer in self._layers.items()}, set()
+        earlier, seen = {id(layer): path for path, layer in self._childrenByPath.items()}, set()
         for path, layer in (place for held in places.values() for place in held):
             if id(layer) not in seen and layers.setdefault(path, layer) is not layer:
                 raise ContainerError(f"{self}: two of its layers have the path {path!r}; give one another key")
             seen.add(id(layer))
         self._checkReplacements(layer for layer in layers.values() if id(layer) not in earlier)
 
-        for layer in self._layers.values():
+        for layer in self._childrenByPath.values():
             layer._adoptions -= 1
         for path, layer in layers.items():
             if not layer._adoptions and layer.name in (None, earlier.get(id(layer))):
                 layer._rename(path)
             layer._adoptions += 1
-        vars(self).update(_layers=layers, _places=places, _outShapes=None)
+        vars(self).update(_childrenByPath=layers, _heldLayers=places, _outShapes=None)
         Container._lastEdit = object()
 
     def _walk(self, path: str = "") -> Iterator[tuple[str, Module]]:
@@ -180,15 +179,17 @@ class Model(Container):
     def _wiring(self) -> dict[str, Any]:
         """The attributes that a rebuilt net must be given after its constructor has run."""
         paths = {id(layer): (path,) for path, layer in self._children().items()}
-        moved = {id(layer) for name in self._edited for _, layer in self._places.get(name, ())}
-        sharing = {name for name, held in self._places.items() if any(id(layer) in moved for _, layer in held)}
-        edits = {name: encode(vars(self).get(name), paths, exact=True) for name in sorted(self._edited | sharing)}
+        moved = {id(layer) for name in self._editedHolders for _, layer in self._heldLayers.get(name, ())}
+        sharing = {name for name, held in self._heldLayers.items() if any(id(layer) in moved for _, layer in held)}
+        edits = {
+            name: encode(vars(self).get(name), paths, exact=True) for name in sorted(self._editedHolders | sharing)
+        }
         return {"edits": edits} if edits else {}
 
     def _restoreEdits(self, edits: dict[str, Any]) -> None:
         for name, value in edits.items():
             self._assignLayers(name, value)
-        self._edited = frozenset(edits)
+        self._editedHolders = frozenset(edits)
 
 
 def _takingData(forward: Callable[..., Any], inputs: inspect.Signature) -> Callable[[Any, Any], Any]:
@@ -214,6 +215,8 @@ def _takingData(forward: Callable[..., Any], inputs: inspect.Signature) -> Calla
                 layer._undoForward()
             if type(error) in (ModuleError, ContainerError) and str(model) not in str(error):
                 raise type(error)(f"{model}: {error}") from error
+            if isinstance(error, TypeError) and "does not support ufuncs" in str(error):
+                error.add_note("In a forward, take such functions from puzzle.autodiff.numpy, which keeps the gradient")
             raise
         if trace.forBackward and model.train and isFirstTime(model, "strangers"):
             _tellOfStrangers(model, trace.modules[earlier:])

@@ -211,7 +211,7 @@ def _inputCount(module: Module) -> int:
     while isinstance(module, Sequential) and module.graph and not module._hasUsersPass():
         module = module.graph[0]
     if isinstance(module, Model):
-        return sum(item.default is item.empty for item in module._inputs.parameters.values())
+        return sum(item.default is item.empty for item in module._forwardSignature.parameters.values())
     first = module._firstChildren() if isinstance(module, WiredContainer) else None
     return len(first) if isinstance(first, list) else 1
 

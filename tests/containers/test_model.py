@@ -87,7 +87,7 @@ def test_children_are_found_by_their_paths_and_once():
         (lambda net: net.table.update({7: Linear(1, 1)}), ["pair.0", "pair.1", "table.7"]),
         (lambda net: net.empty.append(net.pair.pop()), ["pair.0", "empty.0"]),
         (lambda net: net.pair.__setitem__(0, np.zeros(3)), ["pair.1"]),
-        (lambda net: setattr(net, "_hidden", Linear(1, 1)), ["pair.0", "pair.1", "_hidden"]),
+        (lambda net: setattr(net, "_layers", Linear(1, 1)), ["pair.0", "pair.1", "_layers"]),
         (lambda net: setattr(net, "pair", None), []),
         (lambda net: delattr(net, "pair"), []),
     ],
@@ -341,6 +341,7 @@ def test_onnx_runtime_agrees():
         (lambda net: net([ONE] * 3), "got a list of 3"),
         (lambda net: setattr(net, "reset", Linear(1, 1)), "'reset' is taken"),
         (lambda net: setattr(net, "modules", [Linear(1, 1)]), "'modules' is taken"),
+        (lambda net: setattr(net, "_parts", [Linear(1, 1)]), "'_parts' is taken"),
         (lambda net: setattr(net, "gain", Linear(1, 1)), "'gain' is taken"),
         (lambda net: setattr(net, "first", [Sequential([net])]), "cannot contain itself"),
         (lambda net: setattr(net, "more", {1: Linear(1, 1), "1": Linear(1, 1)}), "two of its layers have the path"),
@@ -374,6 +375,11 @@ def test_a_failed_pass_says_where_and_moves_no_statistic(rng):
         net(normal(rng, 4, 2))
     assert not norm.mean.get().any()
     assert norm.numOfProps == 0
+
+
+def test_a_ufunc_of_plain_numpy_points_to_ours():
+    with pytest.raises(TypeError, match=r"puzzle\.autodiff\.numpy"):
+        Running(lambda self, x: np.tanh(x))(ONE)
 
 
 def test_a_layer_that_is_called_but_not_held_is_told_of(caplog):

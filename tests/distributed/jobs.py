@@ -42,7 +42,8 @@ def sequenceNet():
 class Siamese(Model):
     def __init__(self):
         super().__init__()
-        self.tower, self.heads = chain(m.Flatten(), m.Linear(64, 5)), [m.Linear(5, 3), m.Linear(5, 3)]
+        self.tower = chain(m.Flatten(), m.Linear(64, 5), m.Activation(m.tanh))
+        self.heads = [m.Linear(5, 3), m.Linear(5, 3)]
         self.steps = 0
 
     def forward(self, x):
