@@ -50,8 +50,8 @@ class ArrayCost(Cost):
         if isNest(pred):
             raise CostError(f"{self}: expected one array as the prediction, got a list of arrays; Multi takes several")
 
-    def _compute(self, pred: Any, target: Any) -> None:
-        super()._compute(pred, target)
+    def _computeBatch(self, pred: Any, target: Any) -> None:
+        super()._computeBatch(pred, target)
         if (weighing := self._weighing) is not None and not self._weighsGradient:
             self.grad = mapArrays(lambda grad: asType(weigh(grad, weighing.factors), grad.dtype), self.grad)
 
@@ -65,7 +65,7 @@ class ArrayCost(Cost):
         target = next(inputs)
         if self._weighing is not None:
             self._weighing = self._weighing._replace(weights=next(inputs), factors=next(inputs))
-        self._compute(pred, target)
+        self._computeBatch(pred, target)
 
     def _splitTarget(self, target: Any) -> tuple[Any, Any]:
         if not isNest(target):

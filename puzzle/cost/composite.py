@@ -15,7 +15,7 @@ class Composite(Cost):
         self.checkDataShape(pred, target)
         self.reset()
         self.grad = self._joined(pred, [cost(*pair, queryError=False) for cost, *pair in self._each(pred, target)])
-        self._count(self.costs[0].batchsize)
+        self._countBatch(self.costs[0].batchsize)
         return (self.getError(), self.grad) if queryError else self.grad
 
     def resetAccumulator(self) -> None:

@@ -84,8 +84,8 @@ class Cost(Configurable):
         """Return (error, gradient); or the gradient alone, without waiting for the device, if not `queryError`."""
         pred, target = self._admit(pred, target)
         self.checkDataShape(pred, target)
-        self._compute(pred, target)
-        self._count(self.getBatchsize(pred))
+        self._computeBatch(pred, target)
+        self._countBatch(self.getBatchsize(pred))
         markGradient(self.grad, pred)
         if not queryError:
             return self.grad
@@ -144,13 +144,13 @@ class Cost(Configurable):
     def checkValDataShape(self, pred: Any, target: Any) -> None:
         self.checkDataShape(pred, target)
 
-    def _compute(self, pred: Any, target: Any) -> None:
+    def _computeBatch(self, pred: Any, target: Any) -> None:
         self._tellOfProbabilities(pred)
         self.reset()
         self.grad = self.calcGrad(pred, target)
         self.calcError(pred, target)
 
-    def _count(self, samples: int) -> None:
+    def _countBatch(self, samples: int) -> None:
         size = samples if self._weighing is None else self._weighing.total / self._unitOfCounts
         vars(self).update(batchsize=size, numOfSamples=self.numOfSamples + size, _hasRun=True, _hasAccumulated=True)
 
@@ -184,7 +184,7 @@ class Cost(Configurable):
 
     def _conclude(self, grad: Any, samples: int) -> None:
         vars(self).update(grad=grad, error=None, valError=None)
-        self._count(samples)
+        self._countBatch(samples)
 
     def _tellOfProbabilities(self, pred: Any) -> None:
         scores = next(arraysIn(pred)) if self._takesLogits and self._builtIn else None

@@ -88,7 +88,7 @@ class BatchNormND(Normalizer):
 
     def forward(self, x: Array) -> Array:
         tracks, stats = self.train and not self.frozen, self.attrs
-        tracking = self._tracking(math.prod(x.shape) // self.maps) if tracks else ()
+        tracking = self._trackingOperands(math.prod(x.shape) // self.maps) if tracks else ()
         return BatchNormOp(self.epsilon, tracks)(x, None, self.scale, self.bias, stats["mean"], stats["var"], *tracking)
 
     def checkDataShape(self, shape: Shape) -> None:
@@ -108,7 +108,7 @@ class BatchNormND(Normalizer):
             got = f"{self.initFactor} and {self.minFactor}"
             raise ModuleError(f"{self}: initFactor and minFactor must be from 0 to 1, got {got}")
 
-    def _tracking(self, values: int) -> tuple[Any, ...]:
+    def _trackingOperands(self, values: int) -> tuple[Any, ...]:
         """Count a batch with so many values of each map, and return the op's last operands."""
         state, mean, scale = vars(self), self.attrs["mean"], self.vars.get("scale")
         count = self.numOfProps or self._savedCounters()["numOfProps"]

@@ -57,7 +57,7 @@ class Module(Rebuildable):
     inData: Any = Transient()
     data: Any = Transient()
     grad: Any = Transient()
-    _pass: Any = Transient()
+    _plainPass: Any = Transient()
     _lastCall: Any = Transient()
 
     inplace = False  # Writes its output over its input, and the input gradient over the output's.
@@ -142,7 +142,7 @@ class Module(Rebuildable):
         if (trace := currentTrace.get()) is not None:
             return called(trace, self, data)
         state = self.__dict__  # Writing to it is quicker than assigning, which is checked.
-        state["_outShapes"] = state["_pass"] = None
+        state["_outShapes"] = state["_plainPass"] = None
         state["_callNumber"], earlier, state["_lastCall"] = next(_callNumbers), state.get("_lastCall"), None
         outer = inUsersPass.get()
         token = inUsersPass.set(outer or self._runsUsersCode or not self._builtIn)
@@ -191,8 +191,8 @@ class Module(Rebuildable):
     def updateData(self, data: Any) -> None:
         if not self._hasPlainPass:
             raise NotImplementedError(f"{self} does not define updateData or forward")
-        self._pass = PlainPass(self, data)
-        self.data = self._pass.result
+        self._plainPass = PlainPass(self, data)
+        self.data = self._plainPass.result
 
     def updateGrad(self, grad: Any) -> None:
         if not self._hasPlainPass:
@@ -353,7 +353,7 @@ class Module(Rebuildable):
         """Take back what the last forward pass changed for good, because the rest of its step failed."""
 
     def _checkInput(self, data: Any) -> Any:
-        data = self._onDevice(data) if isinstance(data, GPUArray) else mapArrays(self._placed, data)
+        data = self._onDevice(data) if isinstance(data, GPUArray) else mapArrays(self._placedInput, data)
         isList = isinstance(data, list)
         self.checkDataType(mapArrays(_typeOf, data) if isList else data.dtype)
         if isList and self._builtIn and not self._takesLists:
@@ -363,7 +363,7 @@ class Module(Rebuildable):
         vars(self).update(_inShapes=shapes, _checkedForm=None)
         return data
 
-    def _placed(self, array: Any) -> Any:
+    def _placedInput(self, array: Any) -> Any:
         """A stand-in is on the device already, unless it stands for a host array that a user's module has given."""
         if type(array) is not Array:
             return self._onDevice(array)
@@ -385,10 +385,10 @@ class Module(Rebuildable):
 
     def _lastPass(self) -> PlainPass:
         """It is repeated if a subclass has its own `updateData`, or if `inData`, an option or a weight is another."""
-        last: PlainPass | None = vars(self).get("_pass")
+        last: PlainPass | None = vars(self).get("_plainPass")
         given = self.inData if last is None or self._rereadsInput else last.given
         if last is None or last.given is not given or last.isOutdated(self):
-            last = self._pass = repeatedPass(self, given, last)
+            last = self._plainPass = repeatedPass(self, given, last)
         return last
 
     def _checkGradient(self, grad: Any) -> Any:

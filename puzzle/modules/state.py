@@ -67,7 +67,7 @@ class Stateful(Configurable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """This process's classes may have no views yet. What the original had assigned stays assigned."""
-        vars(self).update({"_pass": None} | state)
+        vars(self).update({"_plainPass": None} | state)
         for name in (*self.vars, *(() if self._isContainer else self.attrs)):
             isVariable, own = name in self.vars, vars(self).get(name)
             if own is not None and not isVariable:

@@ -20,7 +20,7 @@ class Adam(RuleOptimizer):
     beta2: float
     epsilon: float
     weightDecay: float
-    _rule, _stateNames = adamKer, ("mg", "ms")
+    _updateRule, _stateNames = adamKer, ("mg", "ms")
     _decaysWeights = False
     _ownsLearnRate = False
     _countsMissedSteps = True
@@ -47,7 +47,7 @@ class Adam(RuleOptimizer):
     def learnRate(self, value: float) -> None:
         self.alpha = value
 
-    def _rates(self, var: Variable) -> tuple[float, ...]:
+    def _ruleRates(self, var: Variable) -> tuple[float, ...]:
         t = max(self.t - self._missed, 1)
         rate = var.learnRate * self.alpha * math.sqrt(1 - self.beta2**t) / (1 - self.beta1**t)
         kept = 1 - self.alpha * var.learnRate * self.weightDecay * var._decay if self._decaysWeights else 1.0

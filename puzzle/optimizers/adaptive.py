@@ -1,7 +1,7 @@
 """Rules that scale each element's step by the size of its past gradients g. lr is the learning rate."""
 
 from puzzle.kernels.updates import adadeltaKer, adagradKer, rmspropGravesKer, rmspropKer, smorms3Ker
-from puzzle.optimizers.by_rule import RuleOptimizer
+from puzzle.optimizers.by_rule import RuleOptimizer, runningSums
 from puzzle.optimizers.ranks import NodeInfo
 from puzzle.optimizers.states import State
 from puzzle.variable import Variable
@@ -11,14 +11,14 @@ class AdaGrad(RuleOptimizer):
     """h += g^2; W += lr * g / (sqrt(h) + epsilon)."""
 
     epsilon: float
-    _rule, _stateNames = adagradKer, ("h",)
+    _updateRule, _stateNames = adagradKer, ("h",)
 
     def __init__(self, learnRate: float = 1e-3, epsilon: float = 1e-8, nodeinfo: NodeInfo | None = None) -> None:
         super().__init__(nodeinfo)
         self._setRate("learnRate", learnRate)
         self._setRate("epsilon", epsilon)
 
-    def _rates(self, var: Variable) -> tuple[float, ...]:
+    def _ruleRates(self, var: Variable) -> tuple[float, ...]:
         return self.learnRate * var.learnRate, self.epsilon
 
 
@@ -30,7 +30,7 @@ class AdaDelta(RuleOptimizer):
 
     rho: float
     epsilon: float
-    _rule, _stateNames = adadeltaKer, ("msg", "msdx")
+    _updateRule, _stateNames = adadeltaKer, ("msg", "msdx")
     _ownsLearnRate = False
 
     def __init__(self, rho: float = 0.95, epsilon: float = 1e-6, nodeinfo: NodeInfo | None = None) -> None:
@@ -39,7 +39,7 @@ class AdaDelta(RuleOptimizer):
         self._setRate("rho", rho, below=1)
         self._setRate("epsilon", epsilon)
 
-    def _rates(self, var: Variable) -> tuple[float, ...]:
+    def _ruleRates(self, var: Variable) -> tuple[float, ...]:
         return self.rho, self.epsilon, self.learnRate * var.learnRate
 
 
@@ -48,7 +48,7 @@ class RMSProp(RuleOptimizer):
 
     factor: float
     epsilon: float
-    _rule, _stateNames = rmspropKer, ("ms",)
+    _updateRule, _stateNames = rmspropKer, ("ms",)
 
     def __init__(
         self, learnRate: float = 1e-3, factor: float = 0.9, epsilon: float = 1e-5, nodeinfo: NodeInfo | None = None
@@ -58,7 +58,7 @@ class RMSProp(RuleOptimizer):
         self._setRate("factor", factor, below=1)
         self._setRate("epsilon", epsilon)
 
-    def _rates(self, var: Variable) -> tuple[float, ...]:
+    def _ruleRates(self, var: Variable) -> tuple[float, ...]:
         return self.learnRate * var.learnRate, self.factor, self.epsilon
 
 
@@ -71,7 +71,7 @@ class RMSPropGraves(RuleOptimizer):
     alpha: float
     momRate: float
     epsilon: float
-    _rule, _stateNames = rmspropGravesKer, ("mg", "ms", "delta")
+    _updateRule, _stateNames = rmspropGravesKer, ("mg", "ms", "delta")
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class RMSPropGraves(RuleOptimizer):
         self._setRate("momRate", momRate)
         self._setRate("epsilon", epsilon)
 
-    def _rates(self, var: Variable) -> tuple[float, ...]:
+    def _ruleRates(self, var: Variable) -> tuple[float, ...]:
         return self.learnRate * var.learnRate, self.alpha, self.momRate * var.momRate, self.epsilon
 
 
@@ -98,7 +98,7 @@ class SMORMS3(RuleOptimizer):
     """
 
     epsilon: float
-    _rule, _stateNames = smorms3Ker, ("mem", "mg", "ms")
+    _updateRule, _stateNames = smorms3Ker, ("mem", "mg", "ms")
 
     def __init__(self, learnRate: float = 1e-3, epsilon: float = 1e-16, nodeinfo: NodeInfo | None = None) -> None:
         super().__init__(nodeinfo)
@@ -106,9 +106,9 @@ class SMORMS3(RuleOptimizer):
         self._setRate("epsilon", epsilon)
 
     def setupState(self, var: Variable) -> State:
-        state = super().setupState(var)
+        state = runningSums(var, *SMORMS3._stateNames)
         state["mem"].fill(1)
         return state
 
-    def _rates(self, var: Variable) -> tuple[float, ...]:
+    def _ruleRates(self, var: Variable) -> tuple[float, ...]:
         return self.learnRate * var.learnRate, self.epsilon

@@ -1,6 +1,6 @@
 """What the built-in optimizers share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from puzzle.core.array import GPUArray
@@ -18,24 +18,36 @@ from puzzle.variable import Variable
 class RuleOptimizer(Optimizer):
     """It applies one formula to a variable, its gradient, its states and some rates."""
 
-    _rule: ClassVar[UpdateRule]
-    _stateNames: ClassVar[tuple[str, ...]] = ()  # In the order that the rule takes them.
+    _updateRule: ClassVar[UpdateRule]
+    _stateNames: ClassVar[tuple[str, ...]]  # In the order that the rule takes them.
+    _stockUpdate: ClassVar[Callable[..., None]]
 
-    def setupState(self, var: Variable) -> State:
-        # A float16 variable gets float32 states, where the squares of small gradients do not vanish.
-        return {name: zeros(var.data.shape, statisticsType(var.data.dtype)) for name in self._stateNames}
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Each rule gets methods of its own, since a program may borrow one, as in `SGD.updateVar(self, ...)`."""
+        super().__init_subclass__(**kwargs)
+        if "_ruleRates" not in vars(cls):
+            return
 
-    def updateVar(self, var: Any, state: State, stream: None = None) -> None:
-        self._rule.apply(var.data, var.grad, *(state[name] for name in self._stateNames), *self._rates(var))
+        def setupState(self: Optimizer, var: Variable) -> State:
+            return runningSums(var, *cls._stateNames)
 
-    def _rates(self, var: Variable) -> tuple[float, ...]:
+        def updateVar(self: Any, var: Any, state: State, stream: None = None) -> None:
+            isHeir = getattr(type(self), "_stockUpdate", None) is updateVar
+            rule, states = (self if isHeir else cls)._updateRule, [state[name] for name in cls._stateNames]
+            rule.apply(var.data, var.grad, *states, *cls._ruleRates(self, var))
+
+        cls.updateVar = cls._stockUpdate = updateVar  # type: ignore[method-assign]
+        if cls._stateNames and "setupState" not in vars(cls):
+            cls.setupState = setupState  # type: ignore[method-assign]
+
+    def _ruleRates(self, var: Variable) -> tuple[float, ...]:
         """The rule's last arguments. They depend on the variable's settings, and not on its arrays."""
         raise NotImplementedError
 
     def _takeSteps(self, steps: list[Step], missed: dict[str, int]) -> None:
         """The rates are worked out first, once for variables with equal settings. Then the kernels can be replayed."""
-        methods = [getattr(self.updateVar, "__func__", None), *(type(hook).__call__ for hook in self.hooks)]
-        if not STOCK_METHODS.issuperset(methods) or stepCounts.get() is not None:
+        areHooksStock = STOCK_HOOKS.issuperset([type(hook).__call__ for hook in self.hooks])
+        if self.updateVar != self._stockUpdate or not areHooksStock or stepCounts.get() is not None:
             return super()._takeSteps(steps, missed)
         settings: list[tuple[Any, ...]] = []
         arrays: list[Any] = []
@@ -52,9 +64,9 @@ class RuleOptimizer(Optimizer):
         for example in dict.fromkeys(examples):
             var, first = steps[example][0], len(numbers)
             vars(self)["_missed"] = settings[example][-1]
-            numbers += [rate for hook in decays if (rate := hook._rate(var))]
+            numbers += [rate for hook in decays if (rate := hook._decayRate(var))]
             middle = len(numbers)
-            numbers += self._rates(var) if var.learnRate > 0 else ()
+            numbers += self._ruleRates(var) if var.learnRate > 0 else ()
             places[example] = first, middle, len(numbers)
 
         def work(inputs: Sequence[GPUArray], numbers: Sequence[Any]) -> list[GPUArray]:
@@ -65,7 +77,7 @@ class RuleOptimizer(Optimizer):
                     weights, grad, *rest = (array if array.ndim else array.reshape(1) for array in operands)
                     for rate in numbers[first:middle]:
                         toVectorAddVectorKer.apply(grad, weights, rate)
-                    self._rule.apply(weights, grad, *rest, *numbers[middle:end])
+                    self._updateRule.apply(weights, grad, *rest, *numbers[middle:end])
             return []
 
         form = tuple(map(places.__getitem__, examples))
@@ -73,5 +85,10 @@ class RuleOptimizer(Optimizer):
         return None
 
 
+def runningSums(var: Variable, *names: str) -> State:
+    """Zeroed states, in float32 for a float16 variable, where the squares of small gradients would vanish."""
+    return {name: zeros(var.data.shape, statisticsType(var.data.dtype)) for name in names}
+
+
 # A program may override these, or patch them, with code that must run at every step.
-STOCK_METHODS = frozenset([RuleOptimizer.updateVar, Hook.__call__, WeightDecay.__call__])
+STOCK_HOOKS = frozenset([Hook.__call__, WeightDecay.__call__])

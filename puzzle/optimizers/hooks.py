@@ -38,10 +38,10 @@ class WeightDecay(Hook):
         self.rate = realNumber("WeightDecay", "rate", rate, error=OptimizerError)
 
     def __call__(self, var: Any, state: State, stream: None = None) -> None:
-        if rate := self._rate(var):
+        if rate := self._decayRate(var):
             toVectorAddVectorKer.apply(var.grad, var.data, rate)
 
-    def _rate(self, var: Variable) -> float:
+    def _decayRate(self, var: Variable) -> float:
         return -self.rate * self._factor(var) if var.learnRate > 0 else 0.0
 
     def _factor(self, var: Variable) -> float:

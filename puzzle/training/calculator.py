@@ -64,7 +64,7 @@ class Calculator(Handler):
 
     def handleBatch(self, batch: Any, idx: int, state: Outputs) -> None:
         size = lengthOf(batch)
-        tellOfOverflow(self, result := self._predict(batch))
+        tellOfOverflow(self, result := self._tracedOutputs(batch))
         if state.arrays is None:
             state.arrays = mapArrays(lambda part: state.allocate((state.count, *part.shape[1:]), part.dtype), result)
         if state.filled + size > state.count:

@@ -120,7 +120,7 @@ class Assessor(Handler):
         if not isinstance(self.data, streams.Batches):
             data, target = samples.load(self.data, 0, self.batchsize)
             self._setMode(train=False)
-            shapes = shapesOf(pred := self._predict(mapArrays(lambda array: array.copy(), data)))
+            shapes = shapesOf(pred := self._tracedOutputs(mapArrays(lambda array: array.copy(), data)))
             self.module.reset()
             self._cost.validate(pred, target)
             self._cost._checkAllTargets(shapes, self.data[1] if isinstance(self.data, list) else target)
@@ -134,7 +134,7 @@ class Assessor(Handler):
     def handleBatch(self, batch: Any, idx: int, state: Means) -> None:
         with contextlib.nullcontext() if self._part is None else replicas.pooled(self._comm, self._part, state):
             pin(batch[0])  # For `causeOf`.
-            pred = self._predict(batch[0])
+            pred = self._tracedOutputs(batch[0])
             self._cost(pred, batch[1], queryError=False)
             if self._stopsOnNaN and not math.isfinite(loss := totalOf(self._cost.getError())):
                 cause = causeOf(self.module, self._cost, *batch)

@@ -252,7 +252,7 @@ class Handler(Configurable):
         else:
             self.module.evalMode()
 
-    def _capture(self, data: Any) -> tuple[Trace, Any]:
+    def _traceNet(self, data: Any) -> tuple[Trace, Any]:
         """Run the net's Python on a batch. Returns the trace, and stand-ins for the output."""
         trace = Trace(self._runsBackward, self._mayFuse(), self._replays)
         result = capture(self.module, data, trace)
@@ -262,8 +262,8 @@ class Handler(Configurable):
             self._inspectNet()
         return trace, result
 
-    def _predict(self, data: Any) -> Any:
-        trace, result = self._capture(data)
+    def _tracedOutputs(self, data: Any) -> Any:
+        trace, result = self._traceNet(data)
         return trace.valuesOf(result)
 
     def _inspectNet(self) -> None:

@@ -212,7 +212,7 @@ class Trainer(Handler):
         given, data = data, precision.forNet(data)
         if monitor is not None:
             monitor.beforeForward(data)
-        trace, result = self._capture(data)
+        trace, result = self._traceNet(data)
         size = lengthOf(target)
         if (operands := self._operandsOfCost(trace, result)) is None:
             pred = trace.valuesOf(result)
@@ -268,7 +268,7 @@ class Trainer(Handler):
             return list(arraysIn(cost.grad))
 
         gradients = list(map(_gradientOf, trace.tape.learners))
-        form = cost._compute, momentum, result.slot if isLone else repr(mapArrays(_slotOf, result))
+        form = cost._computeBatch, momentum, result.slot if isLone else repr(mapArrays(_slotOf, result))
         grads = iter(trace.run(Sequel(form, operands + gradients, inputs, work)))
         cost._conclude(next(grads) if isLone else mapArrays(lambda _: next(grads), result), size)
         return result.values if isLone else mapArrays(_valuesOf, result)

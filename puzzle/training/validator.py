@@ -41,7 +41,7 @@ class Validator(Handler):
 
     def handleBatch(self, batch: Any, idx: int, state: list[tuple[Any, Any]]) -> None:
         data, target = batch
-        tellOfOverflow(self, pred := self._predict(data))
+        tellOfOverflow(self, pred := self._tracedOutputs(data))
         error = self.cost.validate(pred, target)
         state.append((error, self.cost._validationCount(lengthOf(data))))
 

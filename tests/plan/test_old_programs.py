@@ -8,7 +8,8 @@ from puzzle import modules as m
 from puzzle.containers import Sequential
 from puzzle.cost import MSE
 from puzzle.gpuarray import to_gpu
-from puzzle.optimizers import SGD
+from puzzle.handlers import Trainer
+from puzzle.optimizers import SGD, AdaGrad, Adam, MomentumSGD, NesterovSGD, Optimizer, WeightDecay
 from tests.helpers import assertClose, chain, gain, normal
 from tests.mistakes.support import ONE, trainerOf
 
@@ -119,3 +120,43 @@ def test_a_later_write_in_a_forward_changes_neither_an_earlier_op_nor_its_gradie
     layer.backward(np.ones_like(layer(ONE).get()))
 
     assertClose([layer.data.get(), layer.grad.get()], [[[20]], [[20]]])
+
+
+def weightAfterSteps(optimizer, layer=None, cost=None, handler=Trainer):
+    optimizer.setupOn(layer := layer or gain(0))
+    handler(layer, cost or MSE(), optimizer, batchsize=1).train(np.ones((4, 1)), np.ones((4, 1)))
+    return layer.W.get()
+
+
+@pytest.mark.parametrize("lender", [SGD, AdaGrad])
+@pytest.mark.parametrize("base", [Optimizer, MomentumSGD, NesterovSGD, Adam])
+def test_an_optimizer_may_borrow_anothers_rule(base, lender):
+    class Borrower(base):
+        setupState, updateVar = lender.setupState, lender.updateVar
+
+        def __init__(self):
+            super().__init__()
+            self.learnRate, self.epsilon = 0.1, 1e-8
+
+    assertClose(weightAfterSteps(Borrower()), weightAfterSteps(lender(0.1)))
+
+
+def test_a_subclass_may_keep_notes_under_everyday_private_names():
+    def withNotes(base, *args):
+        thing = type("Noting", (base,), {})(*args)
+        for name in ("capture", "compute", "count", "pass", "placed", "predict", "rate", "rates", "rule", "tracking"):
+            setattr(thing, f"_{name}", 0)
+        return thing
+
+    def weightWith(build):
+        layer, optimizer = build(m.Linear, 1, 1), build(Adam)
+        layer.W.fill(0.5)
+        optimizer.addHook(build(WeightDecay, 0.1))
+        layer(ONE)
+        weight = weightAfterSteps(optimizer, layer, build(MSE), lambda *args, batchsize: build(Trainer, *args))
+        return weight, getattr(layer, "_pass", 0)
+
+    (weight, note), (expected, _) = weightWith(withNotes), weightWith(lambda base, *args: base(*args))
+
+    assertClose(weight, expected)
+    assert note == 0

@@ -221,7 +221,7 @@ def test_predictions_follow_the_weights_and_outlast_the_next_batch():
             outputs.append(calculator.calc(x))
             array += 1
         net.evalMode()
-        return [array.get() for array in (*outputs, *[calculator._predict(x[n : n + 2]) for n in range(4)])]
+        return [array.get() for array in (*outputs, *[calculator._tracedOutputs(x[n : n + 2]) for n in range(4)])]
 
     assert bothWays(program) >= 6
 
