@@ -46,15 +46,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     slow = "on the large set too, leave the peer without early stopping, as it is by default; this takes minutes"
     parser.add_argument("--full", action="store_true", help=slow)
-    stopsEarly = not parser.parse_args().full
+    parser.add_argument("--seeds", type=int, default=2, help="on the large set; the digits get three times as many")
+    args = parser.parse_args()
     warnings.simplefilter("ignore", ConvergenceWarning)
 
     digits = load_digits(return_X_y=True)
     synthetic = make_classification(125_000, 20, n_informative=10, n_classes=3, random_state=0)  # A fifth is held out.
     Classifier(epochs=1).fit(*digits)  # The kernels are compiled at their first use on a machine.
     rows = [
-        compare("Digits", digits[0], digits[1], 10),
-        compare("Synthetic, 100,000 rows", synthetic[0], synthetic[1], 3, stopsEarly),
+        compare("Digits", digits[0], digits[1], 3 * args.seeds),
+        compare("Synthetic, 100,000 rows", synthetic[0], synthetic[1], args.seeds, stopsEarly=not args.full),
     ]
     printTable("Time, and accuracy on held-out rows", rows)
 
