@@ -86,7 +86,7 @@ def agreement(folder):
     add("padded", lambda: m.Linear(8, 8), MSE).fit(padded, epochs=2, validation=0.2, metrics=[R2(axis=-1), "mae"])
     add("accumulated", batchsize=2).fit(x, y, 2, accumulate=4)
     add("sequences", sequenceNet, batchsize=7).fit(x, y, 2)
-    add("model", Siamese).fit(x, y, 2)
+    add("model", Siamese, optimizer=MomentumSGD(1e-3)).fit(x, y, 2)
     add("iterable").fit([(x[a:b], y[a:b]) for a, b in [(0, 7), (7, 8), (8, 30)]], epochs=2)
     add("stopped", onBatchFinish=lambda t: t.currBatch == 3 and world().rank == world().size - 1 and t.stop()).fit(x, y)
     for name, scale in [("mixed", 2**8), ("overflowing", 2**20)]:
