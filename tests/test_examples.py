@@ -127,6 +127,13 @@ def test_the_siamese_net_tells_digits_apart(run):
     assert script["accuracy"] > 0.7
 
 
+def test_the_unet_labels_the_pixels_of_unseen_digits(run):
+    script = run("unet.py", "--epochs", 3, "--maps", 8)
+
+    assert script["trainer"].history["valIou"][-1] > 0.3  # Answering "background" everywhere gives under 0.1.
+    assert script["net"].predict(np.zeros((1, 1, 21, 50))).shape == (1, 11, 21, 50)
+
+
 def test_ctc_reads_whole_numbers_of_unseen_digits(run):
     script = run("ctc.py", "--epochs", 4)
 
