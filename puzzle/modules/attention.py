@@ -8,6 +8,7 @@ from puzzle.core.array import GPUArray, Shape, numbersIn, to_gpu
 from puzzle.core.nesting import Nest, isNest
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
+from puzzle.kernels.attention import attentionWeights
 from puzzle.kernels.random import globalRng
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.layer import Layer, plainShapes, valuesToCheck
@@ -18,6 +19,18 @@ from puzzle.plan.trace import Array
 from puzzle.variable import Variable
 
 SOURCES = {1: (0, 0, 0), 2: (0, 1, 1), 3: (0, 1, 2)}  # Which input gives the queries, the keys and the values.
+
+
+class WeightsOnDemand(Transient):
+    """No pass keeps the weights, which grow with the square of the length, so reading them works them out."""
+
+    def __set_name__(self, owner: Any, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: Any = None) -> Any:
+        if module is None or "scoring" not in vars(module):
+            return super().__get__(module, owner)
+        return module.scoring and attentionWeights(module.scoring)
 
 
 class MultiHeadAttention(Layer):
@@ -32,7 +45,8 @@ class MultiHeadAttention(Layer):
     `weights` (N, heads, T, S) are those of the last pass, before `dropout` zeroes some in train mode.
     """
 
-    weights: Any = Transient()
+    scoring: Any = Transient()
+    weights: Any = WeightsOnDemand()
 
     _takesLists = True
     _sampleAxis = 0
@@ -60,6 +74,10 @@ class MultiHeadAttention(Layer):
             self.setVar(f"W{part}", Variable(createTensorWithScheme(initscheme, (self.size, self.size), wscale)))
             if useBias:
                 self.setVar(f"b{part}", Variable(zeros(self.size)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"scoring": None} | state)
+        vars(self).pop("weights", None)  # Version 0.1.0 kept them.
 
     def setVar(self, name: str, var: Variable) -> None:
         wanted = self.vars[name].data.shape if name in self.vars else None

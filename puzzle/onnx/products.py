@@ -7,7 +7,7 @@ import numpy as np
 
 from puzzle.onnx.builder import Builder, Rules, Tensor, Value, onHost
 from puzzle.ops.arrange import LookUp
-from puzzle.ops.attention import Attend, Project
+from puzzle.ops.attention import Attend, Project, Rotate
 from puzzle.ops.dense import Dense, GroupDense
 from puzzle.ops.recurrent import Recur
 
@@ -44,12 +44,15 @@ def lookUp(graph: Builder, op: LookUp, indices: Tensor, table: Tensor) -> Value:
     return graph.op("Where", isPadding, 0, graph.op("Gather", table, indices))
 
 
-def attend(graph: Builder, op: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, draw: None) -> Value:
+def attend(graph: Builder, op: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *_: None) -> Value:
     size = q.sizes[-1]
     width = size // op.heads
 
     def byHead(x: Tensor, order: list[int]) -> str:
-        return graph.op("Transpose", graph.reshape(x, [0, 0, op.heads, width]), perm=order)
+        heads = graph.reshape(x, [0, 0, x.sizes[-1] // width, width])
+        if (group := size // x.sizes[-1]) > 1:
+            heads = graph.op("Gather", heads, graph.integers([head // group for head in range(op.heads)]), axis=2)
+        return graph.op("Transpose", heads, perm=order)
 
     def positions(x: Tensor) -> str:
         return graph.countTo(graph.sizeOf(x, 1)) if x.shape[1] is None else graph.integers(range(x.shape[1]))
@@ -66,6 +69,15 @@ def attend(graph: Builder, op: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Te
         weights = graph.op("Where", allowed, weights, 0)
     mixed = graph.op("Transpose", graph.op("MatMul", weights, byHead(v, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
     return graph.reshape(mixed, [0, 0, size])
+
+
+def rotate(graph: Builder, op: Rotate, x: Tensor, cos: Tensor, sin: Tensor) -> Value:
+    leading = [0] * (x.ndim - 1)
+    halves = graph.reshape(x, [*leading, op.heads, 2, cos.sizes[-1]])
+    cosines, sines = (graph.unsqueeze(part, [x.ndim - 1, x.ndim]) for part in (cos, sin))
+    swapped = graph.op("Mul", graph.op("Gather", halves, graph.integers([1, 0]), axis=x.ndim), sines)
+    turned = graph.op("Mul", swapped, graph.unsqueeze(graph.constant([-1, 1]), [1]))
+    return graph.reshape(graph.op("Add", graph.op("Mul", halves, cosines), turned), [*leading, x.sizes[-1]])
 
 
 def recur(
@@ -118,6 +130,7 @@ RULES: Rules = {
     GroupDense: groupDense,
     LookUp: lookUp,
     Attend: attend,
+    Rotate: rotate,
     Recur: recur,
     Project: lambda graph, op, *operands: [dense(graph, Dense(), *part) for part in op._parts(operands)],
 }

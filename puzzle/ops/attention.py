@@ -1,14 +1,18 @@
 """Scaled dot-product attention with several heads, and the projections before it."""
 
+import math
 from typing import Any, NamedTuple
 
-from puzzle.core.array import GPUArray, Shape, allocate
-from puzzle.kernels.attention import attend, attendBackward, hiddenKeys
+import numpy as np
+
+from puzzle.core.array import GPUArray, Shape
+from puzzle.errors import ArrayError
+from puzzle.kernels.attention import Dropping, Scoring, attend, attendBackward, hiddenKeys, rotate
+from puzzle.kernels.indexing import writeRows
 from puzzle.kernels.matrix import matmul
 from puzzle.kernels.portable import asType, widened
 from puzzle.kernels.random import WORD, drawIntegers
 from puzzle.ops.dense import Dense, DenseSaved, asMatrix, likeRows
-from puzzle.ops.noise import Drop
 from puzzle.ops.op import Op, Spec, Target, putEach
 
 
@@ -46,19 +50,23 @@ class Project(Op):
 
 
 class AttendSaved(NamedTuple):
-    q: GPUArray
-    k: GPUArray
+    scoring: Scoring
     v: GPUArray
-    weights: GPUArray
-    kept: GPUArray | None  # Dropout's factors on the weights.
+    dropping: Dropping | None
+    y: GPUArray
+    softmaxes: GPUArray | None
 
 
 class Attend(Op):
-    """(N, T, E) from queries (N, T, E), and keys and values (N, S, E).
+    """(N, T, E) from queries (N, T, E), and keys and values (N, S, E), or narrower ones whose heads serve several.
 
     A mask is above one half where a query may see a key; `asFourAxes` of it broadcasts to (N, heads, T, S).
     A query that sees none gives zeros. A share `dropout` of the weights is zeroed, by the draw of a given number
     from the generator with this `key`. It computes in float32 at least, since scores soon overflow float16.
+
+    In place of a mask there may be int32 `spans` (R, 4): each sequence's first query, number of queries, first key and
+    number of keys, counted over all axes but the last. `causal` then aligns their ends. Each query lies in one span,
+    and so does each key if there is a backward pass. That serves sequences without padding, and a cache of keys.
     """
 
     heads: int
@@ -66,21 +74,70 @@ class Attend(Op):
     dropout: float = 0.0
     key: int = 0
 
+    def infer(self, q: Spec, k: Spec, v: Spec, mask: Any = None, draw: Any = None, spans: Any = None) -> Spec:
+        size, width = q.shape[-1] // self.heads, k.shape[-1]
+        if q.shape[-1] % self.heads or not width or q.shape[-1] % width or width % size or k.shape != v.shape:
+            raise ArrayError(f"{self.heads} heads cannot attend from {q.shape} to keys {k.shape} and values {v.shape}")
+        if spans is None and not (len(q.shape) == len(k.shape) == 3 and q.shape[0] == k.shape[0]):
+            raise ArrayError(f"expected queries (N, T, E) and keys (N, S, E), got {q.shape} and {k.shape}")
+        if spans is not None and (mask is not None or spans.shape[1:] != (4,) or spans.dtype != np.int32):
+            raise ArrayError(f"expected int32 spans (R, 4) and no mask, got {spans.dtype} {spans.shape}")
+        return Spec(q.shape, q.dtype)
+
     def forward(
-        self, q: GPUArray, k: GPUArray, v: GPUArray, mask: GPUArray | None = None, draw: GPUArray | int | None = None
+        self,
+        q: GPUArray,
+        k: GPUArray,
+        v: GPUArray,
+        mask: GPUArray | None = None,
+        draw: GPUArray | int | None = None,
+        spans: GPUArray | None = None,
     ) -> tuple[GPUArray, AttendSaved]:
         dtype, (q, k, v) = q.dtype, map(widened, (q, k, v))
-        mask = None if mask is None else mask.reshape(asFourAxes(mask.shape))
-        hidden = hiddenKeys(q, k.shape[1], mask, self.causal) if self.causal or mask is not None else None
-        kept = None
+        hidden = None if mask is None else hiddenKeys(mask.reshape(asFourAxes(mask.shape)))
+        scoring, dropping = Scoring(q, k, self.heads, self.causal, hidden, spans), None
         if draw is not None:
-            shape = len(q) * self.heads, q.shape[1], k.shape[1]
-            kept = Drop(self.dropout)(allocate(shape, q.dtype).fill(1), drawIntegers(self.key, draw, shape, WORD, 0))
-        weights, y = attend(q, k, v, self.heads, hidden, kept)
-        return asType(y, dtype), AttendSaved(q, k, v, weights, kept)
+            dropping = Dropping(drawIntegers(self.key, draw, (*q.shape[:-1], self.heads), WORD, 0), self.dropout)
+        y, softmaxes = attend(scoring, v, dropping)
+        return asType(y, dtype), AttendSaved(scoring, v, dropping, y, softmaxes)
 
     def backward(self, saved: AttendSaved, dy: GPUArray, *targets: Target | None) -> None:
         putEach(targets, (asType(gradient, dy.dtype) for gradient in attendBackward(*saved, widened(dy))))
+
+
+class Rotate(Op):
+    """Rotary positions (Su et al., 2021): turns x (..., heads * size) by angles whose cos and sin are (..., size / 2).
+
+    Feature i of a head is paired with feature i + size / 2. The angles get no gradient.
+    """
+
+    heads: int
+
+    def infer(self, x: Spec, cos: Spec, sin: Spec) -> Spec:
+        if not cos.shape == sin.shape == (*x.shape[:-1], x.shape[-1] / (2 * self.heads)):
+            raise ArrayError(f"cannot turn {self.heads} heads of {x.shape} by angles of {cos.shape} and {sin.shape}")
+        return x
+
+    def forward(self, x: GPUArray, cos: GPUArray, sin: GPUArray) -> tuple[GPUArray, tuple[GPUArray, GPUArray]]:
+        cos, sin = asType(cos, x.dtype), asType(sin, x.dtype)
+        return rotate(x, cos, sin, 1), (cos, sin)
+
+    def backward(self, saved: tuple[GPUArray, GPUArray], dy: GPUArray, dx: Target | None, *_: Target | None) -> None:
+        if dx is not None:
+            dx.put(rotate(dy, *saved, -1))
+
+
+class WriteRows(Op):
+    """Sets cache[rows] = x in place, and gives the cache. The caller checks the rows' range. It has no gradient."""
+
+    def infer(self, cache: Spec, rows: Spec, x: Spec) -> Spec:
+        if len(cache.shape) != 2 or x.shape[-1] != cache.shape[1] or math.prod(x.shape[:-1]) != math.prod(rows.shape):
+            raise ArrayError(f"cannot write {x.shape} to {rows.shape} rows of a cache of {cache.shape}")
+        return cache
+
+    def forward(self, cache: GPUArray, rows: GPUArray, x: GPUArray) -> tuple[GPUArray, None]:
+        writeRows(cache, rows, asType(x, cache.dtype))
+        return cache, None
 
 
 def asFourAxes(shape: Shape) -> Shape:

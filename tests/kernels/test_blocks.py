@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puzzle.gpuarray import empty, to_gpu
-from puzzle.kernels.attention import attend, attendBackward, hiddenKeys
 from puzzle.kernels.norm import Clamp, Norm, batchMoments, batchNorm, batchNormBackward
 from puzzle.kernels.recurrent import SWEEPS, RnnLayout
 from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, threadCounts
@@ -52,22 +51,5 @@ def test_recurrent_sweeps(mode, steps, count, hsize, reverse, threads, rng):
         sweep, dw, dx = SWEEPS[mode](x, layout.stacked(w)[0], reverse), empty(w.shape, dtype), x.copy()
         sweep.backward(dy, layout.stacked(dw)[0], dx)
         return sweep.output, dw, dx
-
-    assertAgreesWithFloat64(run, threads)
-
-
-@given(st.integers(1, 3), sizes | st.just(300), sizes, sizes, st.tuples(*[st.booleans()] * 6), threadCounts, generators)
-def test_attention(heads, queries, keys, size, flags, threads, rng):
-    causal, masked, drops, *whole = flags
-    q, dy, k, v = *normal(rng, 2, 2, queries, heads * size), *normal(rng, 2, 2, keys, heads * size)
-    mask = rng.random([*np.where(whole, (2, heads, queries), 1), keys]) > 0.4
-    kept = 2 * (rng.random((2 * heads, queries, keys)) > 0.5)
-
-    def run(dtype):
-        *projections, gradient, factors = (to_gpu(array.astype(dtype)) for array in (q, k, v, dy, kept))
-        factors, allowed = factors if drops else None, to_gpu(mask) if masked else None
-        hidden = hiddenKeys(projections[0], keys, allowed, causal) if masked or causal else None
-        weights, output = attend(*projections, heads, hidden, factors)
-        return weights, output, *attendBackward(*projections, weights, factors, gradient)
 
     assertAgreesWithFloat64(run, threads)

@@ -11,10 +11,10 @@ from puzzle.kernels.dispatch import Tunable, backendOf
 
 TWINS = {
     "cpu": """
-        addUpLosses attend attendBackward convolveImages convolveImagesBackward joinOrSplit measureMoments
-        multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward normalizeGroups
-        normalizeGroupsBackward philox poolImages poolImagesBackward recur resampleMaps scoreLabels sumColumnsInto
-        transposeMatrices
+        addUpLosses attend attendBackward convolveImages convolveImagesBackward joinOrSplit lookUp lookUpBackward
+        measureMoments multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward
+        normalizeGroups normalizeGroupsBackward philox poolImages poolImagesBackward recur resampleMaps rotate
+        scoreLabels sumColumnsInto transposeMatrices writeRows
     """,
     "cuda": """
         convolveImages convolveImagesBackward convolveVolumes convolveVolumesBackward measureMoments

@@ -1,6 +1,6 @@
 """The tuned CPU kernels: C sources in `src/`, the machinery that compiles them, and their bindings."""
 
-from puzzle.backends.cpu import bindings
+from puzzle.backends.cpu import bindings, tokens
 from puzzle.backends.cpu.conv import algorithmName
 from puzzle.backends.cpu.conv_search import tuneConvolution
 from puzzle.backends.cpu.fused import prepareLoop
@@ -8,4 +8,13 @@ from puzzle.backends.cpu.library import obstacle
 from puzzle.backends.cpu.sequence import joinedCalls
 from puzzle.backends.cpu.threads import threadCount
 
-__all__ = ["algorithmName", "bindings", "joinedCalls", "obstacle", "prepareLoop", "threadCount", "tuneConvolution"]
+__all__ = [
+    "algorithmName",
+    "bindings",
+    "joinedCalls",
+    "obstacle",
+    "prepareLoop",
+    "threadCount",
+    "tokens",
+    "tuneConvolution",
+]

@@ -10,9 +10,9 @@ from puzzle.backends.cpu.library import INDEX, POINTER, Binding, function, targe
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.array import GPUArray, Shape, addressOf, allocate, isContiguous, overlap
 from puzzle.core.recording import keep, launch
-from puzzle.kernels import attention, group_norm, layout, matrix, norm, pool, random, rearrange, recurrent, softmax
+from puzzle.kernels import group_norm, layout, matrix, norm, pool, random, rearrange, recurrent, softmax
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
-from puzzle.kernels.layout import channelsLast, contiguous, emptyChannelsLast, isChannelsLast
+from puzzle.kernels.layout import channelsLast, emptyChannelsLast, isChannelsLast
 from puzzle.kernels.norm import Clamp, Norm
 from puzzle.kernels.pool import MASK_TYPE, Mask, Mode
 from puzzle.kernels.resample import Taps, resampleMaps, tapsOf
@@ -217,41 +217,13 @@ def scoreLabels(
     return losses, dx
 
 
-# attention.c and recurrence.c
+# recurrence.c
 
-ATTENTION = Binding(
-    "samples heads queries keys size hiddenSample hiddenHead hiddenQuery", "q k v dy kept hidden weights y dq dk dv"
-)
 RECURRENCE = Binding("steps rows units gates depth transposed operands", "weights sequences loop")
 
 
 class Steps(ctypes.Structure):
     _fields_ = ("step", INDEX), ("row", INDEX), ("data", POINTER)
-
-
-@attention.attend.onCpu
-def attend(
-    q: GPUArray, k: GPUArray, v: GPUArray, heads: int, hidden: GPUArray | None, kept: GPUArray | None
-) -> tuple[GPUArray, GPUArray]:
-    weights, y = allocate((len(q), heads, q.shape[1], k.shape[1]), SINGLE), allocate(q.shape, SINGLE)
-    steps = [0, 0, 0]
-    if hidden is not None:
-        hidden = contiguous(hidden)
-        steps = [stride if size > 1 else 0 for size, stride in zip(hidden.shape[:3], hidden.strides, strict=False)]
-    sizes = *weights.shape, q.shape[2] // heads, *steps
-    ATTENTION("attend", *sizes, q=q, k=k, v=v, hidden=hidden, kept=kept, weights=target(weights), y=target(y))
-    return weights, y
-
-
-@attention.attendBackward.onCpu
-def attendBackward(
-    q: GPUArray, k: GPUArray, v: GPUArray, weights: GPUArray, kept: GPUArray | None, dy: GPUArray
-) -> tuple[GPUArray, ...]:
-    dq, dk, dv = (allocate(x.shape, SINGLE) for x in (q, k, v))
-    sizes = *weights.shape, q.shape[2] // weights.shape[1], 0, 0, 0
-    written = {"dq": target(dq), "dk": target(dk), "dv": target(dv)}
-    ATTENTION("attendBackward", *sizes, q=q, k=k, v=v, weights=weights, kept=kept, dy=dy, **written)
-    return dq, dk, dv
 
 
 @recurrent.recur.onCpu

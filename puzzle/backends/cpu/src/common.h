@@ -29,6 +29,7 @@ typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef float UnalignedVec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef double WideVec __attribute__((vector_size(8 * LANES), aligned(8)));
 typedef int32_t IntVec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t WordVec __attribute__((vector_size(4 * LANES)));
 
 INLINE Index lesser(Index a, Index b) { return a < b ? a : b; }
 INLINE Index greater(Index a, Index b) { return a > b ? a : b; }
@@ -125,6 +126,23 @@ INLINE void prefetchL2(const void *base, Index floats) { __builtin_prefetch(shif
             __VA_ARGS__;                                        \
         }                                                       \
     } while (0)
+
+INLINE float sumOfLanes(Vec x)
+{
+    float lanes[LANES];
+    store(lanes, x, LANES);
+    UNROLL for (int half = LANES / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++)
+            lanes[i] += lanes[i + half];
+    return lanes[0];
+}
+
+INLINE float dotProduct(const float *a, const float *b, Index length)
+{
+    Vec sums = {0};
+    FOR_VECTORS(i, count, 0, length, sums += load(a + i, count) * load(b + i, count));
+    return sumOfLanes(sums);
+}
 
 /* momentum * old + scale * fresh. With momentum == 0 `old` may be NaN, which multiplying would keep. */
 INLINE float blend(float old, float fresh, float scale, float momentum)

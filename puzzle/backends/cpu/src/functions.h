@@ -4,6 +4,7 @@
 
 #include "common.h"
 
+#define LOG2_E 1.44269504088896341f
 #define LN2_HIGH 0.693145751953125f /* Few enough bits that its multiples are exact. */
 #define LN2_LOW 1.42860682030941723e-6f
 
@@ -33,12 +34,22 @@ INLINE float floatExp(float x)
     const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves an integer in the low bits. */
     x = x > 89.0f ? 89.0f : x;
     x = x < -104.0f ? -104.0f : x;
-    float shifted = x * 1.44269504088896341f + rounder, n = shifted - rounder;
+    float shifted = x * LOG2_E + rounder, n = shifted - rounder;
     float mantissa = 1.0f + expm1Near(x - n * LN2_HIGH - n * LN2_LOW);
 
     /* 2^n in two factors, since n may lie just outside the exponent's range. */
     int32_t power = (int32_t)(bitsOf(shifted) - bitsOf(rounder)), half = power >> 1;
     return mantissa * fromBits((uint32_t)(half + 127) << 23) * fromBits((uint32_t)(power - half + 127) << 23);
+}
+
+/* 2^x for x <= 0, as a softmax needs it: in half the work of floatExp, since it gives zero for denormals. */
+INLINE Vec powerOfTwo(Vec x)
+{
+    const Vec rounder = splat(12582912.0f + 127); /* Adding it leaves a float's exponent in the low bits. */
+    x = choose(x < -127.0f, splat(-127.0f), x);
+    Vec shifted = x + rounder, r = x - (shifted - rounder);
+    Vec tail = 0.0555073375f + r * (0.00967151297f + r * 0.00132647274f); /* A minimax fit, within 1e-7. */
+    return (1.0f + r * (0.693146978f + r * (0.240222421f + r * tail))) * (Vec)((WordVec)shifted << 23);
 }
 
 INLINE float floatExpm1(float x)

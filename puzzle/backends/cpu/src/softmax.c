@@ -1,6 +1,4 @@
 /* Softmax over rows, its gradient, and its fusion with cross-entropy. */
-#include "softmax.h"
-
 #include "functions.h"
 #include "threads.h"
 
@@ -59,14 +57,14 @@ static float exponentiate(const float *x, float *y, Index classes, float peak)
     return sumOfProducts(y, NULL, classes);
 }
 
-void softmaxOfRow(const float *x, float *y, Index length)
+static void softmaxOfRow(const float *x, float *y, Index length)
 {
     float inverse = 1.0f / exponentiate(x, y, length, largestOf(x, length));
     for (Index i = 0; i < length; i++)
         y[i] *= inverse;
 }
 
-void softmaxGradientOfRow(const float *y, const float *dy, float *dx, Index length, float gain)
+static void softmaxGradientOfRow(const float *y, const float *dy, float *dx, Index length, float gain)
 {
     float mean = sumOfProducts(y, dy, length);
     FOR_VECTORS(i, count, 0, length, store(dx + i, gain * load(y + i, count) * (load(dy + i, count) - mean), count));
