@@ -15,6 +15,7 @@ from puzzle.containers.wired import tuningAsFused
 from puzzle.core.notices import isFirstTime, warnOnce
 from puzzle.errors import ContainerError, ModuleError
 from puzzle.modules.forwards import hasStockChecks, usersForward
+from puzzle.modules.integers import inModel
 from puzzle.modules.layer import Layer
 from puzzle.modules.module import Module
 from puzzle.modules.tracing import checkedShapes, shapeTraceOf
@@ -206,7 +207,7 @@ def _takingData(forward: Callable[..., Any], inputs: inspect.Signature) -> Calla
             names = ", ".join(inputs.parameters)
             raise ContainerError(f"{model}: expected a list with the inputs of its forward, [{names}], got {got}")
         trace = currentTrace.get()
-        earlier = len(trace.modules)
+        earlier, token = len(trace.modules), inModel.set(True)
         try:
             result = forward(model, *arguments)
         except Exception as error:
@@ -218,6 +219,8 @@ def _takingData(forward: Callable[..., Any], inputs: inspect.Signature) -> Calla
             if isinstance(error, TypeError) and "does not support ufuncs" in str(error):
                 error.add_note("In a forward, take such functions from puzzle.autodiff.numpy, which keeps the gradient")
             raise
+        finally:
+            inModel.reset(token)
         if trace.forBackward and model.train and isFirstTime(model, "strangers"):
             _tellOfStrangers(model, trace.modules[earlier:])
         return result

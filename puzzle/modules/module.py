@@ -25,6 +25,7 @@ from puzzle.kernels.vector import addScaled
 from puzzle.modules.construction import Rebuildable
 from puzzle.modules.forwards import hasStockHalves, isOpaque, settleForward
 from puzzle.modules.init_schemes import createTensorWithScheme
+from puzzle.modules.integers import withFloatsFor
 from puzzle.modules.last_call import LastCall
 from puzzle.modules.outline import outlineOf
 from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState, tellOfMissingGradients, tellOfStepInEvalMode
@@ -147,6 +148,7 @@ class Module(Rebuildable):
         outer = inUsersPass.get()
         token = inUsersPass.set(outer or self._runsUsersCode or not self._builtIn)
         try:
+            data = withFloatsFor(self, data)
             self.inData = data = self._checkInput(data if isinstance(data, GPUArray) else self._fromOutside(data))
             self.updateData(data)
         except ArrayError as error:

@@ -16,6 +16,7 @@ from puzzle.core.devices import currentDevice
 from puzzle.core.nesting import arraysIn, mapArrays, mapLeaves, pin, shapesOf
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.modules.forwards import PASSES, asStandIns, passesOf
+from puzzle.modules.integers import withFloatsFor
 from puzzle.modules.state import inUsersPass
 from puzzle.ops.op import currentTrace
 from puzzle.plan.fuse import NOTHING
@@ -109,8 +110,10 @@ def called(trace: Trace, module: Module, data: Any) -> Any:
     given = data.spec if isPending else _formOf(data, module)
     form = given, module.train, module.frozen, module.calctype, replacements[0]
     if form != state.get("_checkedForm"):
-        data = _checked(module, data, trace)
-        state["_checkedForm"] = form if cls._checksByForm and given is not None else None
+        floats = withFloatsFor(module, data)
+        isSettled = cls._checksByForm and given is not None and floats is data
+        data = _checked(module, floats, trace)
+        state["_checkedForm"] = form if isSettled else None
     elif not isPending and (module._hasUsersForward or not module._isContainer):
         data = _entered(data, trace)
 
@@ -166,7 +169,7 @@ def _entered(data: Any, trace: Trace) -> Any:
 def calledWhole(module: Module, data: Any, trace: Trace) -> Any:
     """It is a read: all that is pending runs first."""
     trace.modules.append(module)
-    given = trace.valuesOf(data)
+    given = trace.valuesOf(data := withFloatsFor(module, data))
     if module.inplace and trace.owner is not None:  # Something else may yet need what it is given.
         given = mapArrays(_copied, given)
     token = inUsersPass.set(bool(inUsersPass.get()))  # It is not the program that calls.

@@ -387,3 +387,44 @@ def test_a_layer_that_is_called_but_not_held_is_told_of(caplog):
     for _ in range(2):
         trainer.train(ONE, ONE)
     assert toldOnce(caplog, "calls Module Linear", "neither trained nor saved")
+
+
+TAKING_INTEGERS = {
+    "a layer": lambda: InOrder([Linear(6, 2)]),
+    "after reshaping": lambda: Running(
+        lambda self, x: self.head(x.reshape(-1, 2, 3).reshape(-1, 6)), head=Linear(6, 2)
+    ),
+    "in containers": lambda: InOrder([Sequential([m.Replicate(2), Parallel([Linear(6, 2), Linear(6, 2)]), m.Add()])]),
+    "in a Model in a Sequential": lambda: Sequential([InOrder([m.Identity(), InOrder([Linear(6, 2)])])]),
+    "beside lengths": lambda: Running(
+        lambda self, x: self.rnn([x[..., None], (x > 0).sum(axis=1)]),
+        rnn=m.RNN(1, 2, mode="gru", batchFirst=True, useLengths=True),
+    ),
+    "a mask": lambda: Running(lambda self, x: self.head(x > 0), head=Linear(6, 2)),
+}
+
+
+@pytest.mark.parametrize(("dtype", "fuse"), [(np.uint8, True), (np.int64, False), (bool, True)])
+@pytest.mark.parametrize("build", TAKING_INTEGERS)
+def test_a_layer_that_wants_floats_converts_integers(build, dtype, fuse, rng):
+    twin = copy.deepcopy(net := TAKING_INTEGERS[build]())
+    x, y = rng.integers(3, size=(8, 6)).astype(dtype), normal(rng, 8, 2)
+    for each, data in ((net, x), (twin, x.astype(np.float32))):
+        trainerOf(each, batchsize=2, fuse=fuse).train(data, y, random=False)
+        stepByHand(each, data, y)
+
+    assert_allclose(weightsOf(net), weightsOf(twin), atol=1e-6)
+    assert_allclose(net.predict(x, batchsize=2), twin.predict(x.astype(np.float32)), atol=1e-5)
+
+
+def test_a_mask_into_a_layer_is_exported():
+    from tests.onnx.runtime import assertExports
+
+    assertExports(TAKING_INTEGERS["a mask"](), (None, 6))
+
+
+def test_a_summary_runs_a_forward_that_reads_both_indices_and_floats():
+    parts = {"words": m.Embedder(5, None, 2), "head": Linear(3, 2)}
+    net = Running(lambda self, a, b: self.words(a).sum(axis=1) + self.head(b) if b.sum() < 1 else b, **parts)
+
+    assert net.summary([(8, 4), (8, 3)]).outputShape == (8, 2)
