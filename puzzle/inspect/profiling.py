@@ -13,6 +13,7 @@ from puzzle.core.array import GPUArray, allocate, numbersIn, to_gpu
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.core.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.core.tables import table
+from puzzle.core.tolerance import tolerating
 from puzzle.errors import PuzzleError
 from puzzle.kernels.dispatch import backendOf, tunedPathIsOn
 from puzzle.kernels.layout import emptyLike
@@ -20,6 +21,7 @@ from puzzle.modules import Activation, Module
 from puzzle.modules.conv import ConvND, FilterBank
 from puzzle.modules.passes import backwardThrough, capture
 from puzzle.modules.sandbox import Sandbox
+from puzzle.modules.tracing import untouched
 from puzzle.ops.conv import Conv
 from puzzle.ops.op import Op
 from puzzle.plan.reverse import Record
@@ -68,16 +70,26 @@ class Profile:
 def profile(net: Module, data: Any, *, train: bool = True, fuse: bool = True, rounds: int = 5) -> Profile:
     """Time each layer's passes on one batch, and return a `Profile`, which prints as a table.
 
-    `data` is a batch, or its shape as a tuple, for random numbers; or a list of those. The net runs in train mode,
-    or without `train` in eval mode and forward only. With `fuse`, layers that a handler runs as one share a row.
-    Times are medians of `rounds` passes, after one that is not timed. The net and the random generators are left as
-    they were.
+    `data` is a batch, or its shape as a tuple; or a list of those. A shape is filled with random numbers, or with ones
+    where the net wants indices, lengths or a mask. The net runs in train mode, or without `train` in eval mode and
+    forward only. With `fuse`, layers that a handler runs as one share a row. Times are medians of `rounds` passes,
+    after one that is not timed. The net and the random generators are left as they were.
     """
     if not isinstance(net, Module):
         raise PuzzleError(f"profile: expected a module, got {type(net).__name__}")
     rounds = wholeNumber("profile", "rounds", rounds, error=PuzzleError)
     net.getVarTable()  # Refuses a faulty net.
-    modules, data = [module for _, module in net._walk()], _batchOf(data, net)
+    batch = _batchOf(data, net, _randomFloats)
+    try:
+        return _measured(net, batch, train, fuse, rounds)
+    except PuzzleError:
+        if (withIndices := _withIndices(net, batch, _batchOf(data, net, _ones))) is None:
+            raise
+    return _measured(net, withIndices, train, fuse, rounds)
+
+
+def _measured(net: Module, data: Any, train: bool, fuse: bool, rounds: int) -> Profile:
+    modules = [module for _, module in net._walk()]
     paths = {id(module): path for path, module in net._walk()}
     rows: dict[int, list[Timing]] = collections.defaultdict(list)
     with Sandbox(modules):
@@ -198,13 +210,42 @@ def _cells(layer: LayerProfile) -> tuple[str, ...]:
     )
 
 
-def _batchOf(data: Any, net: Module) -> Any:
+def _batchOf(data: Any, net: Module, fill: Callable[[list[int], Module], Any]) -> Any:
     if isinstance(data, tuple) and all(isinstance(size, int | np.integer) for size in data):
-        shape = [wholeNumber("profile", "each size in a shape", size, error=PuzzleError) for size in data]
-        return to_gpu(np.random.default_rng(0).standard_normal(shape).astype(net.calctype))
+        return fill([wholeNumber("profile", "each size in a shape", size, error=PuzzleError) for size in data], net)
     if isinstance(data, list | tuple) and all(map(_isInput, data)):
-        return [_batchOf(item, net) for item in data]
+        return [_batchOf(item, net, fill) for item in data]
     return data if isinstance(data, GPUArray) else numbersIn("profile", data, PuzzleError)
+
+
+def _randomFloats(shape: list[int], net: Module) -> GPUArray:
+    return to_gpu(np.random.default_rng(0).standard_normal(shape).astype(net.calctype))
+
+
+def _ones(shape: list[int], net: Module) -> np.ndarray:
+    """On the host, so that a layer that wants floats takes them too."""
+    return np.ones(shape, np.int32)
+
+
+def _withIndices(net: Module, floats: Any, integers: Any) -> Any:
+    """The integers for the inputs that need them, and the floats for the rest. None if that does not help."""
+    chosen = list(arraysIn(integers))
+
+    def nested(arrays: list[Any]) -> Any:
+        items = iter(arrays)
+        return mapArrays(lambda _: next(items).copy(), floats)
+
+    def runs(arrays: list[Any]) -> bool:
+        with untouched(net), tolerating() as caught:
+            Trace().runWhole(net, nested(arrays))
+        return not caught
+
+    if not runs(chosen):
+        return None
+    for place, array in enumerate(arraysIn(floats)):
+        if runs(tried := [*chosen[:place], array, *chosen[place + 1 :]]):
+            chosen = tried
+    return nested(chosen)
 
 
 def _isInput(item: Any) -> bool:

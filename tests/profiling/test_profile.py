@@ -127,3 +127,25 @@ def test_arithmetic_in_a_forward_counts_its_module_once_and_not_its_children():
     rows = puzzle.profile(net, (2, 4), rounds=1).layers
 
     assert [(x.kind, x.forwardOperations, x.weightBytes) for x in rows] == [("Linear", 64, 80), ("Gated", 0, 16)]
+
+
+class Tagger(puzzle.containers.Model):
+    def __init__(self):
+        super().__init__()
+        self.words, self.rnn = m.Embedder(5, None, 2), m.RNN(2, 3, batchFirst=True, useLengths=True)
+
+    def forward(self, tokens, lengths, extra):
+        self.types = [x.dtype.kind for x in (tokens, lengths, extra)]
+        return self.rnn([self.words(tokens) + extra, lengths])
+
+
+def test_a_shape_gives_integers_where_the_net_wants_them():
+    net, both = Tagger(), side(m.Embedder(5, None, 2), m.Linear(3, 2))
+    shapes, seen = [(4, 6), (4,), (4, 6, 2)], []
+    net.rnn.checkDataShape = lambda _: seen.append(net.types)
+
+    assert puzzle.profile(net, shapes, rounds=1).layers[-1].shape == (4, 3)
+    assert seen[-1] == ["i", "i", "f"]
+    assert [row.shape for row in puzzle.profile(both, [(4, 3), (4, 3)], rounds=1).layers] == [(4, 3, 2), (4, 2)]
+    with pytest.raises(m.ModuleError, match="integer type"):
+        puzzle.profile(both, [np.ones((4, 3)), (4, 3)])
