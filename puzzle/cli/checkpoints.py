@@ -72,12 +72,48 @@ def _contents(file: hdf.Reader) -> str:
     return _structure(file) + table(("Variable", "Shape", "Type", "Parameters"), rows, [total], textColumns=3)
 
 
+class _Word(str):
+    """It prints without quotes."""
+
+    __repr__ = str.__str__
+
+
+def _readable(value: Any) -> Any:
+    """A stored argument as the program wrote it, as far as that can be told without building anything."""
+    match value:
+        case list():
+            return list(map(_readable, value))
+        case {"$tuple": list(items)}:
+            return tuple(_readable(items))
+        case {"$dict": list(pairs)}:
+            return {_Word(brief(key)): item for key, item in _readable(pairs)}
+        case {"$slice": list(bounds)}:
+            return slice(*bounds)
+        case {"$array": [dtype, shape, _]} | {"$deviceArray": [dtype, shape, _]}:
+            return _Word(f"<{dtype} {tuple(shape)}>")
+        case {"$blueprint": [{"classname": name}, _]}:
+            return _Word(f"<{name}>")
+        case {"$module": list(path)}:
+            return _Word(f"<{'.'.join(path)}>")
+        case {"$function": name} | {"$dtype": name}:
+            return _Word(name)
+        case {"$ellipsis": _}:
+            return _Word("...")
+        case {"$missing": _}:
+            return _Word("<not saved>")
+        case dict():
+            return {key: _readable(item) for key, item in value.items()}
+    return value
+
+
 def _structure(file: hdf.Reader) -> str:
     """The blueprint as a tree, or nothing if there is none that can be read."""
 
     def call(blueprint: Any) -> str:
         arguments = (blueprint.get("scheme") or {}).items()
-        words = (f"{name}={brief(value)}" for name, value in arguments if name != "name" and value is not None)
+        words = (
+            f"{name}={brief(_readable(value))}" for name, value in arguments if name != "name" and value is not None
+        )
         return f"{blueprint['classname']}({', '.join(words)})"
 
     def below(item: tuple[Any, Any]) -> list[tuple[str, tuple[Any, Any]]]:

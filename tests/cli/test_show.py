@@ -1,8 +1,10 @@
 import h5py
+import numpy as np
 import pytest
 
 from puzzle import registry
 from puzzle.cli import main
+from puzzle.containers import Model
 from puzzle.modules import Add, Linear
 from puzzle.optimizers import Adam
 from tests.helpers import chain, side
@@ -93,3 +95,19 @@ def test_bad_options_are_named(show, path, capsys):
     with pytest.raises(SystemExit):
         show(path, "--shape", "1,,0")
     assert "as in 1,3,224,224" in capsys.readouterr().err
+
+
+def test_the_arguments_of_a_net_that_cannot_be_rebuilt_read_as_they_were_written(show, path):
+    class Wrapper(Model):
+        def __init__(self, template, own, sizes, table, act):
+            super().__init__()
+            self.own = own
+
+        def forward(self, x):
+            return self.own(x)
+
+    Wrapper([Linear(2, 2)], Linear(2, 2), (3, np.float32), {1: np.ones(2)}, lambda x: x).save(path)
+    heading = show(path)[1].splitlines()[0]
+
+    for text in ("template=[<Linear>]", "own=<own>", "sizes=(3, float32)", "{1: <float64 (2,)>}", "act=<not saved>"):
+        assert text in heading
