@@ -22,6 +22,7 @@ from puzzle.errors import DivergenceError, PuzzleError
 from puzzle.gpuarray import globalRng
 from puzzle.modules import BatchNorm2D, Conv2D, Embedder, Flatten, Linear
 from puzzle.sklearn import Classifier, Regressor
+from tests.helpers import runPython
 from tests.test_docs import runPage
 
 IRIS = load_iris()
@@ -74,6 +75,55 @@ def test_a_search_in_two_processes_takes_text_labels_and_shares_the_cores(monkey
 
     assert (search.predict(X) == NAMES).mean() > 0.9
     assert search.cv_results_["mean_test_threads"].max() <= max(joblib.cpu_count() // 2, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.cpuOnly
+def test_a_search_in_two_processes_takes_classes_that_a_script_defines():
+    """They cannot be imported there, so joblib sends them by value."""
+    runPython("""
+        import numpy as np
+        from sklearn.datasets import load_iris
+        from sklearn.model_selection import cross_validate
+
+        import puzzle
+        from puzzle.autodiff import Lambda
+        from puzzle.autodiff.numpy import arctan, tanh
+        from puzzle.containers import Model
+        from puzzle.modules import Linear, Module
+        from puzzle.ops import Op
+        from puzzle.sklearn import Classifier
+
+        class Scaling(Op):
+            factor: float
+
+            def forward(self, x):
+                return x * self.factor, None
+
+            def backward(self, saved, dy, dx):
+                dx.put(dy * self.factor)
+
+        class Scale(Module):
+            def forward(self, x):
+                return Scaling(2.0)(x)
+
+        class Net(Model):
+            def __init__(self, features, outputs):
+                super().__init__()
+                self.layers = [Linear(features, 8), Scale(), Lambda(tanh), Linear(8, outputs)]
+
+            def forward(self, x):
+                for layer in self.layers:
+                    x = layer(x) + 0 * arctan(x.sum())
+                return x
+
+        x, y = load_iris(return_X_y=True)
+        for net in Net, Net(4, 3):
+            model = Classifier(net, standardize=True, learnRate=0.02, random_state=0)
+            found = cross_validate(model, x, y, cv=2, n_jobs=2, error_score="raise", return_estimator=True)
+            assert found["test_score"].min() > 0.9
+            assert found["estimator"][0].score(x, y) > 0.9
+    """)
 
 
 @pytest.mark.parametrize("state", [None, 3])
@@ -149,6 +199,15 @@ def test_a_table_may_have_gaps_and_its_model_pickles():
     assert model.score(table, NAMES) > 0.75
     with pytest.raises(ValueError, match="same order"):
         model.predict(table[list("dcba")])
+
+
+def test_columns_of_text_or_times_are_named():
+    table = pd.DataFrame(X).add_prefix("x").assign(count=pd.Categorical(IRIS.target), boxed=X[:, 0].astype(object))
+    others = {"name": NAMES, "kind": pd.Categorical(NAMES), "day": pd.date_range("2020", periods=len(X))}
+
+    assert Classifier(**QUICK).fit(table, NAMES).score(table, NAMES) > 0.8
+    with pytest.raises(PuzzleError, match=r"the columns \['name', 'kind', 'day'\] do not hold numbers"):
+        Classifier(**QUICK).fit(table.assign(**others), NAMES)
 
 
 def test_sparse_rows_give_what_dense_ones_do():

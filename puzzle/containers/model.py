@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
@@ -199,33 +200,39 @@ def _takingData(forward: Callable[..., Any], inputs: inspect.Signature) -> Calla
     most = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
     least = sum(parameter.default is parameter.empty for parameter in list(inputs.parameters.values())[:most])
     isOpenEnded = inspect.Parameter.VAR_POSITIONAL in kinds
+    return functools.partial(_runOn, forward, inputs, least, most, isOpenEnded)
 
-    def run(model: Model, data: Any) -> Any:
-        arguments = data if type(data) is list and (most != 1 or isOpenEnded) else [data]
-        if len(arguments) < least or (len(arguments) > most and not isOpenEnded):
-            got = f"a list of {len(data)}" if arguments is data else "one array"
-            names = ", ".join(inputs.parameters)
-            raise ContainerError(f"{model}: expected a list with the inputs of its forward, [{names}], got {got}")
-        trace = currentTrace.get()
-        earlier, token = len(trace.modules), inModel.set(True)
-        try:
-            result = forward(model, *arguments)
-        except Exception as error:
-            finished = trace.modules[earlier : -1 if isinstance(error, ModuleError) else None]
-            for layer in reversed(finished):
-                layer._undoForward()
-            if type(error) in (ModuleError, ContainerError) and str(model) not in str(error):
-                raise type(error)(f"{model}: {error}") from error
-            if isinstance(error, TypeError) and "does not support ufuncs" in str(error):
-                error.add_note("In a forward, take such functions from puzzle.autodiff.numpy, which keeps the gradient")
-            raise
-        finally:
-            inModel.reset(token)
-        if trace.forBackward and model.train and isFirstTime(model, "strangers"):
-            _tellOfStrangers(model, trace.modules[earlier:])
-        return result
 
-    return run
+def _runOn(
+    forward: Callable[..., Any],
+    inputs: inspect.Signature,
+    least: int,
+    most: int,
+    isOpenEnded: bool,
+    model: Model,
+    data: Any,
+) -> Any:
+    arguments = data if type(data) is list and (most != 1 or isOpenEnded) else [data]
+    if len(arguments) < least or (len(arguments) > most and not isOpenEnded):
+        got = f"a list of {len(data)}" if arguments is data else "one array"
+        names = ", ".join(inputs.parameters)
+        raise ContainerError(f"{model}: expected a list with the inputs of its forward, [{names}], got {got}")
+    trace = currentTrace.get()
+    earlier, token = len(trace.modules), inModel.set(True)
+    try:
+        result = forward(model, *arguments)
+    except Exception as error:
+        finished = trace.modules[earlier : -1 if isinstance(error, ModuleError) else None]
+        for layer in reversed(finished):
+            layer._undoForward()
+        if type(error) in (ModuleError, ContainerError) and str(model) not in str(error):
+            raise type(error)(f"{model}: {error}") from error
+        raise
+    finally:
+        inModel.reset(token)
+    if trace.forBackward and model.train and isFirstTime(model, "strangers"):
+        _tellOfStrangers(model, trace.modules[earlier:])
+    return result
 
 
 def _tellOfStrangers(model: Model, called: list[Module]) -> None:

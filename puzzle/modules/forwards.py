@@ -106,26 +106,25 @@ def _callsItsModule(method: Callable[..., Any]) -> bool:
 
 def usersForward(forward: Callable[[Module, Any], Any]) -> Callable[[Module, Any], Any]:
     """Unlike ours, it may skip a child, hand a child's variable to an op, or return anything."""
+    return functools.partial(_runUsers, forward)  # Not a closure: joblib sends a script's classes by value.
 
-    @functools.wraps(forward)
-    def run(module: Module, data: Any) -> Any:
-        trace = currentTrace.get()
-        for _, inner in itertools.islice(module._walk(), 1, None) if trace.forBackward else ():
-            for var in inner.vars.values() if inner.train else ():
-                if not var.frozen:
-                    trace.weights[id(var.data)] = var
-                    trace.tape.learners.append(var)
-            trace.leavesGradients |= not inner.train
-        result = forward(module, asStandIns(data, trace))
-        for item in () if type(result) is Array else arraysIn(result):
-            if not isinstance(item, Array | GPUArray | np.ndarray):
-                raise ModuleError(f"{module}: forward must return its output, an array or a list, got {item!r:.80}")
-        result = asStandIns(result, trace)
-        if module.vars and module.train and trace.tape.learners and isFirstTime(module, "gradients"):
-            _tellOfUnreadVariables(module, trace.variablesRead(arraysIn(result)), trace)
-        return result
 
-    return run
+def _runUsers(forward: Callable[[Module, Any], Any], module: Module, data: Any) -> Any:
+    trace = currentTrace.get()
+    for _, inner in itertools.islice(module._walk(), 1, None) if trace.forBackward else ():
+        for var in inner.vars.values() if inner.train else ():
+            if not var.frozen:
+                trace.weights[id(var.data)] = var
+                trace.tape.learners.append(var)
+        trace.leavesGradients |= not inner.train
+    result = forward(module, asStandIns(data, trace))
+    for item in () if type(result) is Array else arraysIn(result):
+        if not isinstance(item, Array | GPUArray | np.ndarray):
+            raise ModuleError(f"{module}: forward must return its output, an array or a list, got {item!r:.80}")
+    result = asStandIns(result, trace)
+    if module.vars and module.train and trace.tape.learners and isFirstTime(module, "gradients"):
+        _tellOfUnreadVariables(module, trace.variablesRead(arraysIn(result)), trace)
+    return result
 
 
 def asStandIns(data: Any, trace: Trace) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import numbers
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -29,6 +30,16 @@ from puzzle.sklearn import recipe
 Builder = Callable[[int, int], Module]
 
 _fitting = threading.RLock()  # The generators are global, so fits in threads take turns.
+
+
+def _columnsWithoutNumbers(table: Any) -> list[Any]:
+    """Of a pandas table, those of text or times."""
+    if not hasattr(table, "select_dtypes"):
+        return []
+    doubtful = table.select_dtypes(exclude=["number", "bool"]).items()
+    return [
+        name for name, column in doubtful if not all(isinstance(x, numbers.Number) for x in column.dropna().unique())
+    ]
 
 
 class NetEstimator(BaseEstimator):  # type: ignore[misc]
@@ -74,6 +85,9 @@ class NetEstimator(BaseEstimator):  # type: ignore[misc]
     def _validated(self, *arrays: Any, **options: Any) -> Any:
         if self.standardize not in (None, True, False):
             raise PuzzleError(f"{type(self).__name__}: standardize must be None or a bool, got {self.standardize!r}")
+        if names := _columnsWithoutNumbers(arrays[0]):
+            cure = "encode them first, as scikit-learn's ColumnTransformer and OneHotEncoder do"
+            raise PuzzleError(f"{type(self).__name__}: the columns {names!r:.200} do not hold numbers; {cure}")
         finite = "allow-nan" if self._scales() else True
         isOwn = self.net is not None
         return validate_data(self, *arrays, accept_sparse="csr", ensure_all_finite=finite, allow_nd=isOwn, **options)
