@@ -1,5 +1,6 @@
 """Automatic differentiation: one op table and one reverse pass, under three front ends and joined to the modules."""
 
+from puzzle.autodiff import namespace as _namespace  # noqa: F401  It gives all our arrays NumPy's functions.
 from puzzle.autodiff.array import Array
 from puzzle.autodiff.context import Context, cpu, current_context, gpu, set_context
 from puzzle.autodiff.custom import CustomOp, customop

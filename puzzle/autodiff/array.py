@@ -21,10 +21,10 @@ from puzzle.ops.algebra.graph import SCALARS, Node, fromHost, leaf, number, wide
 from puzzle.ops.algebra.offering import mapResults
 from puzzle.ops.algebra.stand_in import (
     ArrayMethods,
+    Counterparts,
     StandIn,
     applied,
     instancesIn,
-    namespace,
     numpyMethod,
     picked,
     refuseStandIns,
@@ -81,7 +81,7 @@ class Array(ArrayMethods):
         """NumPy's other methods run on the host."""
         if name.startswith("_") or not callable(method := getattr(np.ndarray, name, None)):
             raise AttributeError(f"an Array has no {name!r}; what asnumpy() gives may")
-        return functools.partial(namespace().counterpart(method), self)
+        return functools.partial(Counterparts.of(method), self)
 
     def __getitem__(self, index: Any) -> Array:
         if not self.ndim and type(index) is int and index == 0:
@@ -133,13 +133,8 @@ class Array(ArrayMethods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return self._untraced("a NumPy array", "asnumpy()").__array__(dtype, copy)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if len(kwargs.get("out", ())) == 1:
-            kwargs["out"] = kwargs["out"][0]
-        return namespace().counterpart(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **kwargs)
-
     def __array_function__(self, function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
-        return namespace().counterpart(function)(*args, **kwargs)
+        return Counterparts.of(function)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._untraced("a pickle or a deep copy", "asnumpy()")

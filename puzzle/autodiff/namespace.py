@@ -11,16 +11,27 @@ from puzzle.autodiff.advice import isLabelled
 from puzzle.autodiff.array import Array, call, nodeOf
 from puzzle.autodiff.host import onHost
 from puzzle.core.array import GPUArray, isContiguous, numericType, valuesOf
+from puzzle.core.nesting import leaves
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE
 from puzzle.ops.algebra.elementwise import Elementwise, atLeast, atMost
 from puzzle.ops.algebra.functions import NUMPY
 from puzzle.ops.algebra.graph import Node
 from puzzle.ops.algebra.offering import OFFERED, mapResults, rejoined, separated
-from puzzle.ops.algebra.stand_in import ArrayMethods, StandIn, instancesIn, stacked
+from puzzle.ops.algebra.stand_in import ArrayMethods, Counterparts, StandIn, instancesIn, stacked
 from puzzle.ops.op import currentTrace
 
-WITHOUT_GRADIENT = {"all", "any", "count_nonzero", "isnan", "isinf", "logical_xor", "ones_like", "zeros_like"}
+WITHOUT_GRADIENT = {
+    "all",
+    "any",
+    "count_nonzero",
+    "isclose",
+    "isnan",
+    "isinf",
+    "logical_xor",
+    "ones_like",
+    "zeros_like",
+}
 
 
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Array:
@@ -51,6 +62,45 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
     if high is not None:
         return call(atMost, result, high)
     return asarray(a) if low is None else result
+
+
+def block(arrays: Any) -> Any:
+    """Nested lists of arrays as one. The innermost are joined along the last axis."""
+    if not instancesIn(arrays, ArrayMethods) or not isinstance(arrays, list):
+        return onHost(numpy.block)(arrays)
+
+    def depthOf(part: Any) -> int:
+        return 1 + depthOf(part[0]) if isinstance(part, list) and part else 0
+
+    def joined(part: Any) -> Any:
+        if not isinstance(part, list):
+            return _withAxes(part, ndim)
+        if len({*map(depthOf, part)}) != 1:
+            raise AutodiffError("block: every array must lie equally deep in the lists, and no list may be empty")
+        return OURS["concatenate"](list(map(joined, part)), -depthOf(part))
+
+    ndim = max(depthOf(arrays), *(len(getattr(x, "shape", ())) for x in leaves(arrays)))
+    return joined(arrays)
+
+
+def _withAxes(x: Any, ndim: int) -> Any:
+    x = x if hasattr(x, "shape") else numpy.asarray(x)
+    return x.reshape((1,) * (ndim - x.ndim) + x.shape)
+
+
+class Joiner:
+    """NumPy's `r_` or `c_`. With a directive such as "0,2" among the parts, it is NumPy's own."""
+
+    def __init__(self, original: Any, join: Callable[[list[Any]], Any]) -> None:
+        self._original, self._join = original, join
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if not instancesIn(parts, ArrayMethods):
+            return self._original[key]
+        if isinstance(parts[0], str):
+            return onHost(self._original.__getitem__, "r_ or c_ with a directive")(key)
+        return self._join([numpy.r_[x] if isinstance(x, slice) else _withAxes(x, 1) for x in parts])
 
 
 def _lifted(name: str, function: Callable[..., Node]) -> Callable[..., Any]:
@@ -122,10 +172,12 @@ def _withMethodsOf(original: Any, function: Callable[..., Any]) -> Callable[...,
     return function
 
 
-OURS: dict[str, Callable[..., Any]] = {"array": array, "asarray": asarray, "clip": clip}
+OURS: dict[str, Callable[..., Any]] = {"array": array, "asarray": asarray, "clip": clip, "block": block}
 OURS |= {name: _lifted(name, function) for name, function in NUMPY.items()}
 OURS |= {path: _besideNumpys(_numpys(path), function) for path, function in OFFERED.items() if _numpys(path)}
-BY_FUNCTION = {_numpys(path): function for path, function in OURS.items()}
+Counterparts.differentiable.update({_numpys(path): function for path, function in OURS.items()})
+Counterparts.forwardOnly = onHost
+JOINERS = {"r_": Joiner(numpy.r_, OURS["concatenate"]), "c_": Joiner(numpy.c_, OURS["column_stack"])}
 
 
 def borrowed(source: Any, name: str) -> Any:
@@ -142,7 +194,7 @@ def seeingIntoLists(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def either(*args: Any, **kwargs: Any) -> Any:
         hasOurs = instancesIn([*args, *kwargs.values()], ArrayMethods)
-        return (counterpart(original) if hasOurs else original)(*args, **kwargs)
+        return (Counterparts.of(original) if hasOurs else original)(*args, **kwargs)
 
     return either
 
@@ -150,8 +202,3 @@ def seeingIntoLists(original: Callable[..., Any]) -> Callable[..., Any]:
 def functionsAndConstantsOf(source: Any) -> list[str]:
     """Its public names, but for the modules."""
     return [name for name in source.__all__ if name[0] != "_" and not inspect.ismodule(vars(source).get(name, source))]
-
-
-def counterpart(function: Callable[..., Any]) -> Callable[..., Any]:
-    """What runs when plain NumPy, or a method that we lack, is given one of our arrays."""
-    return BY_FUNCTION.get(function) or onHost(function)

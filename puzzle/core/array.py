@@ -41,8 +41,8 @@ def _forwarded(path: str) -> Any:
 
 def _arithmetic(operation: Callable[[Any, Any], Any], reflected: bool = False) -> Operator:
     def method(self: GPUArray, other: Operand) -> Any:
-        # This is NumPy's sign that a class does its own arithmetic. A trace's arrays do, to keep their gradient.
-        if getattr(other, "__array_ufunc__", True) is None:
+        # The first is NumPy's sign that a class does its own arithmetic. A trace's arrays do, to keep their gradient.
+        if getattr(other, "__array_ufunc__", True) is None or hasattr(type(other), "_takesOverOperators"):
             return NotImplemented
         own, operand = self._forReading(), self._operand(other)
         return self._result(operation(operand, own) if reflected else operation(own, operand))

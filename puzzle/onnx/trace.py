@@ -17,7 +17,6 @@ from puzzle.onnx.builder import Rules, asText
 from puzzle.onnx.expressions import applicationOf, expression
 from puzzle.onnx.varying import CannotFollowError, merged
 from puzzle.ops.algebra.expression import Expression
-from puzzle.ops.algebra.stand_in import namespace
 from puzzle.ops.algebra.structure import forAnySize
 from puzzle.ops.arrange import LookUp
 from puzzle.ops.attention import Attend
@@ -62,19 +61,6 @@ def refusals(module: Module, path: str = "") -> Iterator[str]:
         yield from refusals(child, f"{path}.{name}" if path else name)
 
 
-class LambdaArray(Array):
-    """Like the arrays that a `Lambda` gets when it runs, it may be given to plain NumPy's ufuncs."""
-
-    __slots__ = ()
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        if ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor) and all(
-            getattr(x, "dtype", 0) == np.bool_ for x in args
-        ):
-            ufunc = getattr(np, ufunc.__name__.replace("bitwise", "logical"))
-        return namespace().counterpart(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **kwargs)
-
-
 class ExportTrace(DryTrace):
     """Of a net whose inputs have these shapes, with a size for each name. It keeps a `failure`, and raises none."""
 
@@ -107,11 +93,7 @@ class ExportTrace(DryTrace):
             raise ExportError(f"it applies {type(op).__name__}, for which there is no ONNX rule")
         if not isinstance(op, Expression):  # A layer computes in floats, whatever it is given.
             operands = [x if (type(op), n) in OPERAND_TYPES else self._asFloats(x) for n, x in enumerate(operands)]
-        result = super().apply(op, [_retyped(Array, x) for x in operands])
-        return _retyped(LambdaArray, result) if _isLambda(self.owner) else result
-
-    def input(self, array: Any, isTracked: bool = False) -> Array:
-        return super().input(_retyped(Array, array))
+        return super().apply(op, operands)
 
     def run(self, sequel: Sequel = NO_SEQUEL) -> NoReturn:
         raise ExportError("its forward reads values, so no one graph does what it does")
@@ -121,7 +103,7 @@ class ExportTrace(DryTrace):
             raise ExportError(f"it {reason}")
         self._inputOf[id(module)] = data
         if _isLambda(module):
-            result = cast(Any, module)._onStandIns(data, lambda array: _retyped(LambdaArray, self.input(array)))
+            result = cast(Any, module)._onStandIns(data, self.input)
             return mapArrays(lambda array: self.input(self._asFloats(array)), result)
         if not isinstance(module, MaxUnpool2D):
             module._builtInBase.checkDataShape(module, shapesOf(data))
@@ -191,16 +173,6 @@ def _areAlike(op: Op, other: Op) -> bool:
 def _isLambda(module: Module | None) -> bool:
     """The class is in `puzzle.autodiff`, which export does not load."""
     return hasattr(module, "_onStandIns")
-
-
-def _retyped(kind: type[Array], x: Any) -> Any:
-    """A stand-in for the same slot. Anything else stays as it is."""
-    if not isinstance(x, Array) or type(x) is kind:
-        return x
-    twin = object.__new__(kind)
-    for name in set(Array.__slots__) - {"__weakref__"}:
-        setattr(twin, name, getattr(x, name))
-    return twin
 
 
 def _isOurClass(scope: Any) -> bool:

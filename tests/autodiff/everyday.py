@@ -49,7 +49,9 @@ UNARY = "tan arctan atan sinh cosh arcsinh asinh cbrt sinc fabs deg2rad radians 
 UNARY += " conjugate real_if_close isnan isinf zeros_like ones_like flip flipud fliplr rot90 matrix_transpose tril triu"
 UNARY += " sort argsort cumsum cumprod prod median average ptp count_nonzero any all diff gradient trace diag diagonal"
 UNARY += " atleast_1d atleast_2d atleast_3d unstack linalg.norm linalg.pinv linalg.svdvals linalg.vector_norm"
+UNARY += " trunc cov corrcoef"
 BINARY = "arctan2 atan2 hypot logaddexp logaddexp2 logical_xor kron inner vecdot cross linalg.cross"
+BINARY += " linalg.vecdot isclose broadcast_arrays meshgrid"
 MODES = ["constant", "edge", "reflect", "symmetric", "wrap"]
 SQUARE = ["linalg.inv", "linalg.det", "linalg.slogdet"]
 
@@ -76,7 +78,15 @@ EVERYDAY = {
     "a mask": (lambda m, x: x[(x > 0) ^ (abs(x) > 1)], (3, 4)),
     "a mask of rows": (lambda m, x: x[(x > 0).all(1) | ~(x < -1).any(1), 1:], (4, 2)),
     "unpacking": (lambda m, x: sum(a * b for a, b in x), (3, 2, 2)),
+    "select": (lambda m, a, b: m.select([a > 0, b > 0], [a, a * b], 0.5), (2, 3), (3,)),
     # Arranging.
+    "concat": (lambda m, a, b: m.concat([a, b], axis=1), (2, 3), (2, 1)),
+    "block": (lambda m, a, b: m.block([[a, a * a], [b, 1.0]]), (2, 2), (3,)),
+    "rows by r_": (lambda m, a, b: joined(m, [m.r_[a, a * b], m.r_[b, 0.5, 1:3]]), (2, 3), (3,)),
+    "columns by c_": (lambda m, a, b: m.c_[a, b], (2, 3), (2,)),
+    "permute_dims": (plain("permute_dims", (1, 2, 0)), (2, 3, 2)),
+    "astype function": (lambda m, x: m.astype(x > 0, x.dtype) * m.astype(x, x.dtype), (3,)),
+    "meshgrid by rows": (plain("meshgrid", indexing="ij"), (2,), (3,), (2,)),
     "moveaxis": (plain("moveaxis", (0, 1), (-1, 0)), (2, 3, 1)),
     "rollaxis": (plain("rollaxis", 0, 2), (2, 3, 2)),
     "rot90 back": (plain("rot90", -1, (2, 0)), (2, 3, 2)),
@@ -106,7 +116,13 @@ EVERYDAY = {
     "average weighted": (lambda m, x, w: m.average(x, 0, weights=w * w), (2, 3), (2,)),
     "diff twice": (lambda m, x, end: m.diff(x, 2, 0, prepend=0.5, append=end), (3, 2), (1, 2)),
     "gradient spaced": (plain("gradient", 0.5, axis=1), (2, 4)),
+    "quantile": (plain("quantile", [0, 0.3, 1], 1, keepdims=True), (2, 5)),
+    "percentile": (plain("percentile", 35), (2, 3)),
+    "cov of columns": (plain("cov", rowvar=False, bias=True), (4, 2), (4,)),
     # Products.
+    **{f"convolve {mode}": (plain("convolve", mode), (4,), (6,)) for mode in ("full", "same", "valid")},
+    "linalg.matmul": (plain("linalg.matmul"), (2, 3), (3, 2)),
+    "linalg.tensordot": (plain("linalg.tensordot", axes=1), (2, 3), (3, 2)),
     "einsum": (einsum("ij,jk->ik"), (2, 3), (3, 2)),
     "einsum heads": (einsum("bqhd, bkhd -> bhqk"), (2, 3, 2, 2), (2, 1, 2, 2)),
     "einsum three": (einsum("bi,oij,bj->bo"), (2, 3), (2, 3, 2), (2, 2)),

@@ -229,6 +229,23 @@ def test_plain_numpy_is_differentiated_in_a_forward_and_may_read_integers():
     assert module.grad[0].get().tolist() == [[2, 4], [2, 2]]
 
 
+def test_the_ufuncs_of_plain_numpy_are_differentiated_in_a_forward_or_refused():
+    kept = []
+
+    def function(x):
+        kept.append(x)
+        return numpy.ones(2) * numpy.square(x) * (numpy.array([True, False]) | (x > 5)) + to_gpu(numpy.ones(2, "f")) * x
+
+    module = inForward(function, numpy.float32([3, 4]))
+    module.backward(numpy.ones(2, "f"))
+
+    assert module.grad[0].get().tolist() == [7, 1]
+    assert numpy.square(kept[0]).tolist() == [9, 16]
+    for loser in numpy.spacing, numpy.add.reduce, numpy.zeros(2).__iadd__:
+        with pytest.raises(m.ModuleError, match="gradient would be lost"):
+            inForward(loser, numpy.float32([3, 4]))
+
+
 def test_numpy_keeps_what_has_no_gradient_and_the_options_that_we_lack():
     x = np.array([[3.0, 1.0, 2.0]])
 

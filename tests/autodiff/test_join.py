@@ -33,6 +33,11 @@ def test_logistic_regression_learns_through_a_net():
     assert (f.get_output_shapes(), stateOf(net), net.getVar("fc.W").grad.get().any()) == ([(256, 250)], state, False)
 
 
+def phasesFor(y):
+    """Within one turn, since adding a large one would round away the difference that a small step makes."""
+    return numpy.arange(y.size).reshape(y.shape) % (2 * numpy.pi)
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if "Penalty" not in name])
 @pytest.mark.parametrize("isTrain", [True, False])
 def test_any_module_is_differentiable_in_its_input_and_weights(name, isTrain, rng):
@@ -54,7 +59,7 @@ def test_any_module_is_differentiable_in_its_input_and_weights(name, isTrain, rn
     def loss(step):
         puzzle.seed(1)
         outputs, _ = run(step), run(step + 1)
-        return sum(np.sum(np.sin(y + numpy.arange(y.size).reshape(y.shape))) for y in arraysIn(outputs))
+        return sum(np.sum(np.sin(y + phasesFor(y))) for y in arraysIn(outputs))
 
     ahead, behind = (float(loss(np.array(step, "d"))) for step in (1e-6, -1e-6))
     assert float(grad(loss)(np.array(0, "d"))) == pytest.approx((ahead - behind) / 2e-6, rel=1e-5, abs=1e-6)

@@ -377,11 +377,6 @@ def test_a_failed_pass_says_where_and_moves_no_statistic(rng):
     assert norm.numOfProps == 0
 
 
-def test_a_ufunc_of_plain_numpy_points_to_ours():
-    with pytest.raises(TypeError, match=r"puzzle\.autodiff\.numpy"):
-        Running(lambda self, x: np.tanh(x))(ONE)
-
-
 def test_a_layer_that_is_called_but_not_held_is_told_of(caplog):
     trainer = trainerOf(Running(lambda self, x: self.own(Linear(1, 1)(x)), own=Linear(1, 1)))
     for _ in range(2):

@@ -16,7 +16,10 @@ __all__ += sorted({*filter(str.isidentifier, DIFFERENTIABLE), *_namespace.functi
 
 
 def __getattr__(name: str) -> _typing.Any:
-    globals()[name] = member = _namespace.OURS.get(name) or _namespace.borrowed(_numpy, name)
+    member: _typing.Any = (_namespace.OURS | _namespace.JOINERS).get(name) or _namespace.borrowed(_numpy, name)
+    if getattr(member, "__closure__", None):  # So that it is pickled by this name.
+        member.__module__, member.__qualname__ = __name__, name
+    globals()[name] = member
     return member
 
 

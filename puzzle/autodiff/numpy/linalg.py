@@ -13,7 +13,7 @@ def __getattr__(name: str) -> _typing.Any:
     if name.startswith("_"):
         raise AttributeError(name)
     member = getattr(_linalg, name)
-    globals()[name] = member = _namespace.seeingIntoLists(member) if member in _namespace.BY_FUNCTION else member
+    globals()[name] = member = _namespace.seeingIntoLists(member) if f"linalg.{name}" in _namespace.OURS else member
     return member
 
 

@@ -141,7 +141,8 @@ def tile(A: Node, reps: int | Shape) -> Node:
     counts = asShape(reps)
     result = reshape(A, (1,) * (len(counts) - A.ndim) + A.shape)
     for axis, count in enumerate(counts, result.ndim - len(counts)):
-        result = result if count == 1 else _repeated(result, axis, count, asWhole=True)
+        if count != 1 or forAnySize.get():  # A count may follow a free axis.
+            result = _repeated(result, axis, count, asWhole=True)
     return result
 
 
@@ -151,6 +152,20 @@ def repeat(a: Node, repeats: int | Shape, axis: int | None = None) -> Node:
     if isinstance(repeats, tuple):
         return take(a, leaf(fromHost(np.repeat(np.arange(a.shape[axis]), repeats), None)), axis)
     return _repeated(a, axis, int(repeats), asWhole=False)
+
+
+@offered
+def broadcast_arrays(*args: Node) -> tuple[Node, ...]:
+    shape = np.broadcast_shapes(*(x.shape for x in args))
+    return tuple(broadcast_to(x, shape) for x in args)
+
+
+@offered
+def meshgrid(*xi: Node, indexing: str = "xy") -> tuple[Node, ...]:
+    require(indexing in ("xy", "ij"), "meshgrid", f"indexing must be 'xy' or 'ij', got {indexing!r}", *xi)
+    axes = [1 - n if indexing == "xy" and n < 2 <= len(xi) else n for n in range(len(xi))]
+    lines = (reshape(x, (x.size, *[1] * (len(xi) - 1 - axis))) for x, axis in zip(xi, axes, strict=True))
+    return broadcast_arrays(*lines)
 
 
 def _continued(x: Node, axis: int, width: int, mode: str) -> Node:
@@ -240,6 +255,9 @@ def typed(x: Node, dtype: Any) -> Node:
     if dtype is not None and np.dtype(dtype).kind not in NUMERIC_KINDS:
         raise NotImplementedError(f"dtype={dtype}")
     return x if dtype is None else astype(x, dtype=numericType(np.dtype(dtype)))
+
+
+offered(typed, "astype")
 
 
 @offered

@@ -9,10 +9,10 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from puzzle.ops.algebra.arranging import diagonal
+from puzzle.ops.algebra.arranging import diagonal, flip, pad
 from puzzle.ops.algebra.functions import asShape, broadcast_to, ravel, reshape, stack, total
 from puzzle.ops.algebra.graph import Node, promoted
-from puzzle.ops.algebra.indexing import along, moveaxis
+from puzzle.ops.algebra.indexing import along, gather, moveaxis, positions
 from puzzle.ops.algebra.offering import offered, require
 from puzzle.ops.algebra.structure import astype, matmul
 
@@ -133,6 +133,17 @@ def vecdot(x1: Node, x2: Node, *, axis: int = -1) -> Node:
     a, b = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     require(a.shape[-1] == b.shape[-1], "vecdot", "the vectors differ in length", x1, x2)
     return einsum("...i,...i", a, b)
+
+
+@offered
+def convolve(a: Node, v: Node, mode: str = "full") -> Node:
+    fits = a.ndim == v.ndim == 1 and a.size and v.size and mode in ("full", "same", "valid")
+    require(fits, "convolve", f"expected two vectors, and the mode 'full', 'same' or 'valid', got {mode!r}", a, v)
+    a, v = (a, v) if a.size >= v.size else (v, a)
+    margins = {"full": v.size - 1, "same": (v.size // 2, (v.size - 1) // 2), "valid": 0}
+    padded = pad(a, margins[mode])
+    starts = positions(along(padded, 0, slice(v.size - 1, None)), axis=0)
+    return matmul(gather(padded, reshape(starts, (-1, 1)) + positions(v, axis=0)), flip(v))
 
 
 @offered

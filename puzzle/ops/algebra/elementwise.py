@@ -14,7 +14,7 @@ from puzzle.core.devices import CPU, currentDevice
 from puzzle.core.storage import Storage
 from puzzle.kernels import formula as formulas
 from puzzle.kernels.broadcast import repeatTo
-from puzzle.kernels.dispatch import HALF, SINGLE
+from puzzle.kernels.dispatch import DOUBLE, HALF, SINGLE
 from puzzle.kernels.fused import ElementwiseKernel
 from puzzle.ops.algebra.graph import BOOL, TABLE, Form, Node, Row, Rule, asFloat, constant, promoted, vjpOf
 from puzzle.ops.algebra.recipe import GIVEN, Recipe
@@ -122,7 +122,7 @@ def _halvedOnTies(rule: Callable[..., Node]) -> Callable[..., Node]:
 
 
 def _byBase(g: Node, y: Node, base: Node, exponent: Node) -> Node:
-    lowered = exponent - 1
+    lowered = exponent - (Node((), DOUBLE, 1) if y.dtype == DOUBLE else 1)  # Two numbers would meet in float32.
     if not (exponent.isNumber and exponent.value):  # x**0 is flat, even where 1/x is infinite.
         lowered = where(equal(exponent, 0), where(isfinite(1 / base), lowered, 0), lowered)
     return g * (exponent * base**lowered)  # type: ignore[no-any-return]

@@ -237,6 +237,8 @@ NUMPY: dict[str, Callable[..., Node]] = {
     "amin": amin,
     "argmax": argmax,
     "argmin": argmin,
+    "concat": concatenate,
+    "permute_dims": transpose,
     "absolute": each.absolute,
     "true_divide": each.divide,
     "pow": each.power,

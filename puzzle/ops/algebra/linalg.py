@@ -14,7 +14,7 @@ import numpy as np
 from puzzle.core.array import GPUArray, Shape, upload
 from puzzle.kernels.dispatch import DOUBLE
 from puzzle.ops.algebra.arranging import asDiagonal, ones_like, tril
-from puzzle.ops.algebra.contractions import cross
+from puzzle.ops.algebra.contractions import cross, tensordot, vecdot
 from puzzle.ops.algebra.elementwise import equal, isfinite, logical_and, where
 from puzzle.ops.algebra.functions import Axes, _axes, _dropped, _widened, amax, amin, dot, expand_dims, reshape, total
 from puzzle.ops.algebra.graph import Form, Node, Row, Rule, asFloat, define, promoted
@@ -161,6 +161,9 @@ _length = define(
 offered(lambda a: _inverse(a), "linalg.inv")
 offered(lambda a: reshape(_determinant(a), a.shape[:-2]), "linalg.det")
 offered(lambda x1, x2: cross(x1, x2), "linalg.cross")
+offered(lambda x1, x2: x1 @ x2, "linalg.matmul")
+offered(vecdot, "linalg.vecdot")
+offered(tensordot, "linalg.tensordot")
 
 
 @_offered

@@ -1,7 +1,7 @@
 """The rarer elementwise functions. In a rule, g is the gradient of the result y."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,11 @@ import numpy as np
 from puzzle import kernels
 from puzzle.ops.algebra.elementwise import (
     Elementwise,
+    ceil,
     equal,
+    floor,
     isfinite,
+    logical_and,
     logical_not,
     logical_or,
     maximum,
@@ -23,7 +26,7 @@ from puzzle.ops.algebra.elementwise import (
 )
 from puzzle.ops.algebra.functions import _widened
 from puzzle.ops.algebra.graph import BOOL, Node, Row, Rule, asFloat
-from puzzle.ops.algebra.offering import offered
+from puzzle.ops.algebra.offering import offered, require
 from puzzle.ops.algebra.structure import astype
 
 SINC_SERIES_BELOW = 0.25  # Nearer to zero, the derivative of sin(t) / t is lost in rounding.
@@ -85,6 +88,21 @@ offered(lambda x: abs(astype(x, dtype=asFloat(x.dtype))), "fabs")
 offered(lambda x: x * (math.pi / 180), "deg2rad", "radians")
 offered(lambda x: x * (180 / math.pi), "rad2deg", "degrees")
 offered(lambda x: x, "positive", "real", "real_if_close", "conj", "conjugate")
+offered(lambda x: where(x < 0, ceil(x), floor(x)) if x.dtype.kind == "f" else x, "trunc")
+
+
+@offered
+def isclose(a: Node, b: Node, rtol: float = 1e-5, atol: float = 1e-8) -> Node:
+    return logical_or(equal(a, b), logical_and(isfinite(b), abs(a - b) <= atol + rtol * abs(b)))
+
+
+@offered
+def select(condlist: Sequence[Node], choicelist: Sequence[Node], default: Node | None = None) -> Node:
+    require(0 < len(condlist) == len(choicelist), "select", "expected a choice for each condition", *choicelist)
+    result: Any = 0 if default is None else default
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        result = where(condition, choice, result)
+    return result  # type: ignore[no-any-return]
 
 
 @offered

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from puzzle.core.array import Shape
 from puzzle.kernels.sums import sumType
 from puzzle.ops.algebra.arranging import diagonal, flip, pad, typed
-from puzzle.ops.algebra.elementwise import equal, not_equal, where
+from puzzle.ops.algebra.elementwise import equal, not_equal, sqrt, where
 from puzzle.ops.algebra.functions import (
     Axes,
     _axes,
@@ -18,12 +18,17 @@ from puzzle.ops.algebra.functions import (
     amax,
     amin,
     broadcast_to,
+    clip,
     concatenate,
     mean,
     reshape,
+    squeeze,
+    stack,
     total,
+    transpose,
+    vstack,
 )
-from puzzle.ops.algebra.graph import BOOL, INTEGER, Node, Row, asFloat, define, promoted
+from puzzle.ops.algebra.graph import BOOL, INTEGER, Node, Row, asFloat, define, number, promoted
 from puzzle.ops.algebra.indexing import along, flatUnless, moveaxis, sort
 from puzzle.ops.algebra.offering import offered, require
 from puzzle.ops.algebra.structure import _kept, astype, onValues
@@ -115,6 +120,41 @@ def median(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
         return mean(a, axis, keepdims=keepdims)
     middle, last = mean(along(rows, -1, slice((size - 1) // 2, size // 2 + 1)), -1), along(rows, -1, -1)
     return _dropped(reshape(where(equal(last, last), middle, last), _kept(a, axes)), axes, keepdims)  # NaN sorts last.
+
+
+@offered
+def quantile(a: Node, q: Any, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    shares, axes = np.array(q, float), _axes(a, axis)
+    require(a.size and np.all((shares >= 0) & (shares <= 1)), "quantile", f"q must be from 0 to 1, got {q}", a)
+    rows = sort(astype(_inRows(a, axes), dtype=asFloat(a.dtype)))
+    last, results = along(rows, -1, -1), []
+    for place in (shares.ravel() * (rows.shape[-1] - 1)).tolist():
+        low, high = along(rows, -1, math.floor(place)), along(rows, -1, math.ceil(place))
+        results.append(where(equal(last, last), low + (high - low) * (place % 1), last))  # NaN sorts last.
+    return reshape(stack(*results), shares.shape + (_kept(a, axes) if keepdims else last.shape))
+
+
+@offered
+def percentile(a: Node, q: Any, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    return quantile(a, np.divide(q, 100), axis, keepdims=keepdims)
+
+
+@offered
+def cov(m: Node, y: Node | None = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Node:
+    parts = [m] if y is None else [m, y]
+    require(all(x.ndim in (1, 2) for x in parts), "cov", "expected vectors or matrices", *parts)
+    rows = vstack(*(_widened(x if rowvar else transpose(x)) for x in parts))
+    centred, count = rows - mean(rows, 1, keepdims=True), rows.shape[1] - (int(not bias) if ddof is None else ddof)
+    return squeeze(astype(centred @ transpose(centred) / max(count, 0), dtype=asFloat(promoted(*parts))))
+
+
+@offered
+def corrcoef(x: Node, y: Node | None = None, rowvar: bool = True) -> Node:
+    moments = cov(x, y, rowvar)
+    if not moments.ndim:
+        return moments / moments  # type: ignore[no-any-return]
+    deviations = sqrt(diagonal(moments))
+    return clip(moments / deviations / reshape(deviations, (-1, 1)), number(-1), number(1))
 
 
 @offered

@@ -1,11 +1,10 @@
 """Operators and NumPy's methods for the arrays that a module's `forward` works on."""
 
 import functools
-import importlib
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -23,23 +22,31 @@ from puzzle.ops.op import Spec, currentTrace
 
 T = TypeVar("T")
 
+ON_TRUTHS: dict[np.ufunc, np.ufunc] = {
+    np.bitwise_and: np.logical_and,
+    np.bitwise_or: np.logical_or,
+    np.bitwise_xor: np.logical_xor,
+    np.invert: np.logical_not,
+}
 
-def namespace() -> Any:
-    """What runs when plain NumPy is given one of our arrays. It is built on this file, so it is loaded late."""
-    return importlib.import_module("puzzle.autodiff.namespace")
+
+class Counterparts:
+    """What runs when NumPy is given one of our arrays. `puzzle.autodiff` has the functions, and enters them here."""
+
+    differentiable: ClassVar[dict[Any, Callable[..., Any]]] = {}  # By NumPy's own function.
+    forwardOnly: ClassVar[Callable[[Callable[..., Any]], Callable[..., Any]]]
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Callable[..., Any]:
+        return cls.differentiable.get(function) or cls.forwardOnly(function)
 
 
 def numpyMethod(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: namespace().counterpart(getattr(np, name))(self, *args, **kwargs)
+    return lambda self, *args, **kwargs: Counterparts.of(getattr(np, name))(self, *args, **kwargs)
 
 
-def _logical(name: str, *operands: Any) -> Any:
-    areTruths = all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands)
-    return numpyMethod(f"logical_{name}" if areTruths else f"bitwise_{name}")(*operands)
-
-
-def _logicalOperator(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: _logical(name, self, other)
+def _operatorOf(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
+    return lambda self, other: self.__array_ufunc__(ufunc, "__call__", self, other)
 
 
 class ArrayMethods(ElementwiseEquality):
@@ -79,11 +86,18 @@ class ArrayMethods(ElementwiseEquality):
     prod, cumsum, cumprod, diagonal = map(numpyMethod, ["prod", "cumsum", "cumprod", "diagonal"])
     dot, clip, round, nonzero = map(numpyMethod, ["dot", "clip", "round", "nonzero"])
     mT = property(numpyMethod("matrix_transpose"))
-    __and__, __or__, __xor__ = map(_logicalOperator, ["and", "or", "xor"])
+    __and__, __or__, __xor__ = map(_operatorOf, [np.bitwise_and, np.bitwise_or, np.bitwise_xor])
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __invert__(self) -> Any:
-        return _logical("not", self)
+        return self.__array_ufunc__(np.invert, "__call__", self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if ufunc in ON_TRUTHS and all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in args):
+            ufunc = ON_TRUTHS[ufunc]
+        if len(kwargs.get("out", ())) == 1:
+            kwargs["out"] = kwargs["out"][0]
+        return Counterparts.of(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **kwargs)
 
 
 def applied(function: Callable[..., Node], *operands: Any, **options: Any) -> Any:
@@ -108,7 +122,7 @@ class StandIn(ArrayMethods):
     """The base of a trace's arrays."""
 
     __slots__ = ()
-    __array_ufunc__ = None  # NumPy's operators then defer to ours, and its ufuncs cannot drop a gradient.
+    _takesOverOperators = True  # From a `GPUArray` on their left.
 
     read: Callable[[], Any]
     _apply = staticmethod(applied)
@@ -154,8 +168,13 @@ class StandIn(ArrayMethods):
     def tolist(self) -> Any:
         return np.asarray(self).tolist()
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if currentTrace.get() is None:  # It has outlived its step.
+            return getattr(ufunc, method)(*[np.asarray(x) if isinstance(x, StandIn) else x for x in args], **kwargs)
+        return super().__array_ufunc__(ufunc, method, *args, **kwargs)
+
     def __array_function__(self, function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
-        if (ours := currentTrace.get() and namespace().BY_FUNCTION.get(function)) is not None:
+        if (ours := currentTrace.get() and Counterparts.differentiable.get(function)) is not None:
             return ours(*args, **kwargs)
         result = function._implementation(*args, **kwargs)  # It reads the values, if it needs more than the shape.
         parts = result if isinstance(result, list | tuple) else [result]
