@@ -44,8 +44,9 @@ OPERATORS = {
 }
 COMPOSITES: dict[str, Callable[..., str]] = {
     "square": lambda op, x: op("Mul", x, x),
-    "expm1": lambda op, x: op("Sub", op("Exp", x), 1),
-    "log1p": lambda op, x: op("Log", op("Add", x, 1)),
+    # These two keep their digits near zero, as exp(x) - 1 and log(1 + x) would not.
+    "expm1": lambda op, x: op("Mul", op("Tanh", op("Mul", x, 0.5)), op("Add", op("Exp", x), 1)),
+    "log1p": lambda op, x: _logOfOnePlus(op, x),
     "floor_divide": lambda op, a, b: op("Floor", op("Div", a, b)),
     "mod": lambda op, a, b: op("Sub", a, op("Mul", op("Floor", op("Div", a, b)), b)),
     "cbrt": lambda op, x: op("Mul", op("Sign", x), op("Pow", op("Abs", x), 1 / 3)),
@@ -168,6 +169,11 @@ def _extended(graph: Builder, x: Tensor, widths: tuple[Any, ...], mode: str) -> 
             places = graph.op("Min", places, graph.op("Sub", mirror, places))
         result = graph.op("Gather", result, places, axis=axis)
     return result
+
+
+def _logOfOnePlus(op: Callable[..., str], x: str) -> str:
+    nearZero = op("Mul", op("Atanh", op("Div", x, op("Add", x, 2))), 2)
+    return op("Where", op("Less", op("Abs", x), 0.5), nearZero, op("Log", op("Add", x, 1)))
 
 
 def _logOfSum(op: Callable[..., str], high: str, low: str) -> str:

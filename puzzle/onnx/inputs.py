@@ -27,17 +27,20 @@ def tracesFor(net: Module, inputShape: Any, fixedBatch: bool, inputTypes: Any) -
     if all(isinstance(size, int) for shape in leaves(shapes) for size in shape):
         if fixedBatch:
             return _probed(net, shapes, types)
-        trace = Prober(functools.partial(ExportTrace, net, shapes, types=types), []).start()
-        shapes, batch = _withBatchMarked(shapes, _timeMajor(trace))
-        return _probed(net, _named(shapes), types, batch)
+        timeMajor = _timeMajor(_started(net, shapes, types))
+        shapes, batch = _withBatchMarked(shapes, timeMajor)
+        return _probed(net, _named(shapes, timeMajor), types, batch)
     if fixedBatch:
         raise ExportError(f"a fixed batch needs a number for every size, got the shape {shapes}")
+    timeMajor = [False] * len(leaves(shapes))
+    if any(shape[:2] == (None, None) for shape in leaves(shapes)):  # Either may be the batch.
+        timeMajor = _timeMajor(_started(net, _named(shapes, timeMajor), types))
     try:
-        return _probed(net, _named(shapes), types)
+        return _probed(net, _named(shapes, timeMajor), types)
     except ExportError:
         if sum(shape.count(None) > 1 for shape in leaves(shapes)) < 2:
             raise
-    return _probed(net, _named(shapes, isShared=True), types)
+    return _probed(net, _named(shapes, timeMajor, isShared=True), types)
 
 
 def impliedTypes(trace: ExportTrace) -> list[type]:
@@ -62,20 +65,27 @@ def numbered(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}{index}" for index in range(count)]
 
 
+def _started(net: Module, shapes: Any, types: Sequence[type], batch: int | None = None) -> ExportTrace:
+    axes = list({size: None for shape in leaves(shapes) for size in shape if isinstance(size, str)})
+    return Prober(functools.partial(ExportTrace, net, shapes, types=types), axes).start(batch)
+
+
 def _probed(net: Module, shapes: Any, types: Sequence[type], batch: int | None = None) -> list[ExportTrace]:
     """A `batch` is the size of an axis that the user did not mark, and which therefore has to take any."""
-    axes = list({size: None for shape in leaves(shapes) for size in shape if isinstance(size, str)})
-    first = Prober(functools.partial(ExportTrace, net, shapes, types=types), axes).start(batch)
-    prober = Prober(functools.partial(ExportTrace, net, shapes, types=types or impliedTypes(first)), axes)
+    first = _started(net, shapes, types, batch)
+    prober = Prober(functools.partial(ExportTrace, net, shapes, types=types or impliedTypes(first)), list(first.sizes))
     return prober.traces(first.sizes, needsEverySize=batch is not None)
 
 
-def _named(shapes: Any, isShared: bool = False) -> Any:
-    """With a name for each None. A shape's first free axis is the batch, and the others are its own or shared."""
-    inputs = iter(numbered("input", len(leaves(shapes))))
+def _named(shapes: Any, timeMajor: list[bool], isShared: bool = False) -> Any:
+    """With a name for each None. A shape's first free axis is the batch, unless it is time; others may be shared."""
+    inputs = zip(numbered("input", len(timeMajor)), timeMajor, strict=True)
 
     def named(shape: tuple[Any, ...]) -> tuple[Any, ...]:
-        owner, free = next(inputs), [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+        owner, isTimeMajor = next(inputs)
+        free = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+        if isTimeMajor and shape[:2] == (None, None):
+            free[:2] = 1, 0
         names = {axis: f"free{n}" if isShared else f"{owner}_axis{axis}" for n, axis in enumerate(free)}
         return tuple(size or (BATCH if axis == free[0] else names[axis]) for axis, size in enumerate(shape))
 

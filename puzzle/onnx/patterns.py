@@ -29,6 +29,7 @@ class Pattern:
     def built(self) -> str:
         if (found := self._repetition() or self._band() or self._count()) is None:
             cause = "it makes an array that is another at each size or call, and no repetition, count or band"
+            cause += " (a table that is made once and then sliced would do)"
             raise CannotFollowError(cause, [(array.shape, hash(array.tobytes())) for array in self._arrays])
         return self._graph.op("Expand", found, self._graph.integers(self._shape))
 

@@ -9,7 +9,7 @@ from puzzle.errors import ExportError
 from tests.autodiff.everyday import EVERYDAY
 from tests.autodiff.test_table import draw
 from tests.helpers import normal
-from tests.onnx.runtime import assertAgrees, exported, exportedFor
+from tests.onnx.runtime import answers, assertAgrees, exported, exportedFor, started
 
 FACTORISED = ("inv", "slogdet", "solve", "cholesky", "eigh", "svd", "qr", "pinv")
 REFUSED = {
@@ -54,6 +54,7 @@ def test_picking_masking_and_padding_follow_free_axes(rng):
             scores,
             best,
             shifted,
+            xp.tile(x[:, :1], (1, x.shape[1], 1)),
             x[xp.arange(len(x)), ids],
             xp.ones_like(x) * xp.linalg.norm(x),
             *xp.split(x, 2, 2),
@@ -63,6 +64,15 @@ def test_picking_masking_and_padding_follow_free_axes(rng):
     batches = [[normal(rng, n, length, 4), rng.integers(-length, length, n)] for n, length in [(1, 1), (3, 5), (4, 2)]]
 
     assertAgrees(net, exported(net, [("n", "length", 4), ("n",)]), *batches)
+
+
+@pytest.mark.parametrize("function", [np.expm1, np.log1p])
+def test_small_arguments_keep_their_digits(function):
+    x = np.float32([[0, 1e-20, -1e-7, 3e-5, -0.01, 0.49, -0.51, -0.999, 30, np.inf]])
+
+    (got,) = answers(started(exportedFor(Formula(function), x)), x)
+
+    np.testing.assert_allclose(got, function(x), rtol=1e-5)
 
 
 def test_an_operation_that_onnx_lacks_is_named():
