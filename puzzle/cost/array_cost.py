@@ -59,12 +59,12 @@ class ArrayCost(Cost):
         self._checkNesting(pred)
         target = self._admitTarget(pred[0] if type(pred) is list else pred, target)
         self.checkDataShape(pred, target)
-        return [target] if self._weighing is None else [target, self._weighing.weights, self._weighing.factors]
+        return [target] if self._weighing is None else [target, self._weighing.factors]
 
     def _computeFrom(self, pred: Any, inputs: Iterator[GPUArray]) -> None:
         target = next(inputs)
         if self._weighing is not None:
-            self._weighing = self._weighing._replace(weights=next(inputs), factors=next(inputs))
+            self._weighing = self._weighing._replace(factors=next(inputs))
         self._computeBatch(pred, target)
 
     def _splitTarget(self, target: Any) -> tuple[Any, Any]:
@@ -109,7 +109,7 @@ class ArrayCost(Cost):
         elif target.shape == pred.shape:
             self._weighBy(pred, weights)
         else:
-            self._weighBy(pred, np.broadcast_to(weights, target.shape).reshape(pred.shape))
+            self._weighBy(pred, np.broadcast_to(weights, target.shape).reshape(pred.shape), weights)
         return target
 
     def _weightsFor(self, shape: Shape, given: Any) -> np.ndarray:
@@ -123,13 +123,17 @@ class ArrayCost(Cost):
         self._refuse(weights, (weights >= 0) & (weights < np.inf), "weights that are finite and at least 0")
         return weights.reshape((*weights.shape, *[1] * len(shape))[: len(shape)])
 
-    def _weighBy(self, pred: GPUArray, weights: np.ndarray) -> None:
+    def _countsIn(self, target: Any) -> list[float]:
+        labels, weights = self._splitTarget(target)
+        return super()._countsIn(labels) if weights is None else [_totalOf(self._values(weights))]
+
+    def _weighBy(self, pred: GPUArray, weights: np.ndarray, given: np.ndarray | None = None) -> None:
+        """The weights may have been spread from the `given` ones."""
         if self._hasUsersFormula():
             raise CostError(f"{self}: weights and ignored labels need the built-in calcGrad, calcError and calcVal")
         weights, dtype = weights.astype(np.float64), np.promote_types(pred.dtype, SINGLE)
-        whole = float(weights.sum())
-        factors = weights / (whole or 1) * weights.size
-        self._weighing = Weighing(whole, upload(weights / self._unitOfCounts, dtype), upload(factors, dtype))
+        factors = weights / (weights.sum() or 1) * weights.size
+        self._weighing = Weighing(_totalOf(weights if given is None else given), upload(factors, dtype))
 
     def _hasUsersFormula(self) -> bool:
         methods = (self.calcGrad, self.calcError, self.calcVal)
@@ -236,15 +240,13 @@ class OnePassCost(ArrayCost):
 class ClassCost(ArrayCost):
     """Scores (N, C, *spatial) against labels (N, *spatial), validated by the share of wrong ones.
 
-    Its means are over labels. So that `batchsize` can count samples, the first batch since the accumulator was
-    reset sets the `_unitOfCounts`, and a batch of another length is weighed against that.
+    Its means are over labels, so a batch of longer samples weighs more.
     """
 
     ignore: int | None = None  # The label that counts for nothing.
     axis = 1  # That of the classes, in the scores. It may be negative.
 
     _takesLogits = _validatesByRank = _weighsElements = True
-    _unitOfCounts = 0
 
     def __init__(self, maxlabels: int | None = None, *, ignore: int | None = None, axis: int = 1) -> None:
         super().__init__()
@@ -259,10 +261,6 @@ class ClassCost(ArrayCost):
         self.mostProb = bestClasses(scores := self._classesSecond(pred))
         return self._meanOf(findMistakes(scores, self.mostProb, target))
 
-    def resetAccumulator(self) -> None:
-        super().resetAccumulator()
-        self._unitOfCounts = 0
-
     def _classesSecond(self, array: GPUArray) -> GPUArray:
         """A view. With the classes last it is channels-last, as the kernels want it, so nothing is transposed."""
         return array if self.axis == 1 else permuted(array, _orderOfAxes(self.axis, array.ndim))
@@ -272,18 +270,27 @@ class ClassCost(ArrayCost):
         return array if self.axis == 1 else permuted(array, np.argsort(_orderOfAxes(self.axis, array.ndim)).tolist())
 
     def _admitWeights(self, pred: GPUArray, target: Any, weights: np.ndarray | None) -> Any:
-        state, length, isPlain = vars(self), target.size // target.shape[0], weights is None and self.ignore is None
-        state["_unitOfCounts"] = self._unitOfCounts or (length if isPlain else 1)
-        if isPlain and (length == self._unitOfCounts or self._hasUsersFormula()):
-            state["_weighing"] = None
+        if weights is None and self.ignore is None:
+            length = 1 if self._hasUsersFormula() else target.size // target.shape[0]
+            vars(self).update(_weighing=None, _weightOfSample=length)
             return target
-
-        weights = np.broadcast_to(1.0 if weights is None else weights, target.shape)
-        if self.ignore is not None:
-            counts = (labels := self._values(target)) != self.ignore
-            target, weights = np.where(counts, labels, 0), weights * counts
+        target, weights = self._counted(target, weights)
         self._weighBy(pred, np.expand_dims(weights, self.axis))
         return target
+
+    def _countsIn(self, target: Any) -> list[float]:
+        labels, weights = self._splitTarget(target)
+        return [
+            _totalOf(self._counted(labels, None if weights is None else self._weightsFor(labels.shape, weights))[1])
+        ]
+
+    def _counted(self, target: Any, given: np.ndarray | None) -> tuple[Any, np.ndarray]:
+        """The labels, with 0 for those that are ignored, and a weight for each."""
+        weights = np.broadcast_to(1.0 if given is None else given, target.shape)
+        if self.ignore is None:
+            return target, weights
+        counts = (labels := self._values(target)) != self.ignore
+        return np.where(counts, labels, 0), weights * counts
 
     def _targetType(self, pred: GPUArray) -> np.dtype:
         return LABEL_TYPE
@@ -301,6 +308,10 @@ class ClassCost(ArrayCost):
 
     def _checkTargets(self, predShape: Shape, values: np.ndarray) -> None:
         checkLabels(self, values if self.ignore is None else values[values != self.ignore], predShape[self.axis])
+
+
+def _totalOf(weights: np.ndarray) -> float:
+    return float(weights.sum(dtype=np.float64))
 
 
 def _orderOfAxes(classAxis: int, ndim: int) -> list[int]:

@@ -31,6 +31,9 @@ class Composite(Cost):
     def _countsOfTerms(self, samples: int) -> list[float]:
         return [count for cost in self.costs for count in cost._countsOfTerms(samples)]
 
+    def _countsIn(self, target: Any) -> list[float]:
+        return [count for cost, _, part in self._each(self.costs, target) for count in cost._countsIn(part)]
+
     def _operands(self) -> list[Any] | None:
         parts = [cost._operands() for cost in self.costs]
         if not self._builtIn or None in parts or not vars(self).keys().isdisjoint(METHODS):

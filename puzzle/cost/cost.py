@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -24,17 +25,16 @@ from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.portable import widened
 from puzzle.kernels.softmax import LABEL_TYPE
-from puzzle.kernels.vector import addUpLosses, multiply, total
+from puzzle.kernels.vector import addUpLosses, multiply, total, weightedAdd
 from puzzle.modules.last_call import markGradient
 from puzzle.ops.ranges import sourceOfProbabilities
 
 
 class Weighing(NamedTuple):
-    """A batch's weights. Both arrays broadcast against the prediction."""
+    """A batch's weights. The array broadcasts against the prediction."""
 
     total: float  # Of the weights as they were given.
-    weights: GPUArray  # On the losses, in units of a plain sample.
-    factors: GPUArray  # On the gradient of the plain mean, so their own mean is 1; unless all are 0.
+    factors: GPUArray  # On the terms of the plain mean, so their own mean is 1; unless all are 0.
 
 
 class Cost(Configurable):
@@ -54,14 +54,14 @@ class Cost(Configurable):
     _takesLogits = False
     _validatesByRank = False  # Then probabilities give the same measure as logits.
     _weighing: Weighing | None = None  # Of the batch that was last admitted.
-    _unitOfCounts = 1  # The weight that `batchsize` and `numOfSamples` count as one sample.
-    _hasRun = _hasAccumulated = False  # The counts cannot tell, as a batch may count for nothing.
+    _weightOfSample = 1  # In that batch, if it has no weighing.
+    _meanWeight = math.nan  # Of the `numOfSamples`. If it is not known, they weigh as the next ones do.
 
     def __init__(self) -> None:
         self.devErr = zeros((), np.float64)
         self.accumErr = zeros((), np.float64)
-        self.batchsize: Any = 0  # Both are whole numbers, unless samples differ in weight.
-        self.numOfSamples: Any = 0
+        self.batchsize = 0
+        self.numOfSamples = 0
         self.grad: Any = None
         self.error: Any = None
         self.valError: Any = None
@@ -79,6 +79,9 @@ class Cost(Configurable):
         return _sumOf([self], weight)
 
     __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> "Cost":
+        return self * (1 / divisor)
 
     def __call__(self, pred: Any, target: Any, queryError: bool = True) -> Any:
         """Return (error, gradient); or the gradient alone, without waiting for the device, if not `queryError`."""
@@ -104,23 +107,23 @@ class Cost(Configurable):
 
     def getError(self) -> Any:
         """The last batch's error."""
-        if not (self.batchsize or self._hasRun):
+        if not self.batchsize:
             raise CostError(f"{self}: there is no error before the first batch")
-        self.error = float(self.devErr) / (self.batchsize or 1)
+        self.error = float(self.devErr) / self.batchsize
         return self.error
 
     def getMeanError(self) -> Any:
         """The mean over all that counted since `resetAccumulator`, which a Trainer calls at the start of an epoch."""
-        if not (self.numOfSamples or self._hasAccumulated):
+        if not self.numOfSamples:
             raise CostError(f"{self}: there is no mean error, as no batch came since the accumulator was reset")
-        return float(self.accumErr) / (self.numOfSamples or 1)
+        return float(self.accumErr) / self.numOfSamples
 
     def getValError(self) -> Any:
         return self.valError
 
     def resetAccumulator(self) -> None:
         self.accumErr.fill(0)
-        self.numOfSamples, self._hasAccumulated = 0, False
+        self.numOfSamples = 0
 
     def reset(self) -> None:
         """Forget the last batch's gradient and results."""
@@ -150,19 +153,37 @@ class Cost(Configurable):
         self.grad = self.calcGrad(pred, target)
         self.calcError(pred, target)
 
-    def _countBatch(self, samples: int) -> None:
-        size = samples if self._weighing is None else self._weighing.total / self._unitOfCounts
-        vars(self).update(batchsize=size, numOfSamples=self.numOfSamples + size, _hasRun=True, _hasAccumulated=True)
+    def _countBatch(self, samples: int, weight: float | None = None) -> None:
+        """The counts are of samples, whatever those weigh. So `accumErr` is kept as their count times the mean."""
+        mean = weight = self._weightIn(samples) if weight is None else weight
+        earlier, before = self.numOfSamples, self._meanWeight
+        if earlier and samples and before != weight and not math.isnan(before):
+            mean = (earlier * before + samples * weight) / (earlier + samples)
+            weightedAdd(self.accumErr, before / mean, self.devErr, (weight - before) / mean, out=self.accumErr)
+        vars(self).update(batchsize=samples, numOfSamples=earlier + samples, _meanWeight=mean)
 
-    def _restoreSums(self, error: float, count: float, isOfLastBatch: bool = False) -> None:
-        """Set the sums that `getMeanError`, or else `getError`, divides."""
-        (self.devErr if isOfLastBatch else self.accumErr).fill(error)
-        count = int(count) if count % 1 == 0 else float(count)
-        vars(self).update({"batchsize" if isOfLastBatch else "numOfSamples": count}, _hasAccumulated=True)
+    def _weightIn(self, samples: int) -> float:
+        """The mean weight of the last batch's samples."""
+        return self._weightOfSample if self._weighing is None else self._weighing.total / samples
+
+    def _restoreSums(self, error: float, samples: float, meanWeight: float) -> None:
+        self.accumErr.fill(error)
+        vars(self).update(numOfSamples=round(samples), _meanWeight=float(meanWeight))
+
+    def _addParts(self, errors: np.ndarray, samples: np.ndarray, weights: np.ndarray) -> None:
+        """Count a batch that has run in parts, from the `devErr`, the size and the mean weight of each."""
+        weight = float(weights @ samples / (samples.sum() or 1))
+        self.devErr.fill(error := errors @ weights / (weight or 1))
+        self.accumErr.fill(float(self.accumErr) + error)
+        self._countBatch(round(samples.sum()), weight)
 
     def _countsOfTerms(self, samples: int) -> list[float]:
         """What the last batch weighs beside others, for each of the single costs that it is made of."""
-        return [samples * (self._unitOfCounts or 1) if self._weighing is None else self._weighing.total]
+        return [samples * self._weightOfSample if self._weighing is None else self._weighing.total]
+
+    def _countsIn(self, target: Any) -> list[float]:
+        """The same for a batch that is yet to come."""
+        return [lengthOf(target)]
 
     def _validationCount(self, samples: int) -> Any:
         """The same for its validation measure, and nested as that is."""
@@ -219,15 +240,15 @@ class Cost(Configurable):
     def _recordSum(self, losses: GPUArray, perSample: int) -> None:
         """A sample's error is the mean of that many of the losses."""
         if self._weighing is not None:
-            losses = weigh(widened(losses), self._weighing.weights)
-            perSample = losses.size // self._weighing.weights.size
+            weighed = weigh(widened(losses), self._weighing.factors)
+            losses, perSample = weighed, perSample * (weighed.size // losses.size)
         addUpLosses(losses, perSample, self.devErr, self.accumErr)
 
     def _meanOf(self, values: GPUArray) -> float:
         """Over the batch, by its weights."""
         if self._weighing is None:
             return float(total(values)) / values.size
-        weights = self._weighing.weights
+        weights = self._weighing.factors
         values = weigh(widened(values), weights)
         return float(total(values)) / (float(total(weights)) * (values.size // weights.size) or 1)
 

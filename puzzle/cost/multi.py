@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from puzzle.cost.composite import Composite
@@ -9,12 +9,14 @@ from puzzle.errors import CostError
 class Multi(Composite):
     """One of `costs` for each of a net's outputs. Predictions, targets, errors and gradients are lists.
 
-    `append(0.5 * cost)` gives an output a weight.
+    Give them to the constructor, or `append` them. `0.5 * cost` gives an output a weight.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, costs: Iterable[Cost] = ()) -> None:
         self.costs: list[Cost] = []
         super().__init__()
+        for cost in costs if isinstance(costs, Iterable) else [costs]:
+            self.append(cost)
 
     def append(self, cost: Cost) -> Self:
         if not isinstance(cost, Cost) or cost is self or cost in self.costs:

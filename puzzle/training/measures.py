@@ -10,7 +10,7 @@ import numpy as np
 from puzzle.core.array import valuesOf
 from puzzle.core.nesting import isNest, lengthOf, mapArrays
 from puzzle.cost import BCE, Cost
-from puzzle.cost.array_cost import ClassCost, MeanCost
+from puzzle.cost.array_cost import ArrayCost, ClassCost, MeanCost
 from puzzle.cost.pairs import PairCost
 from puzzle.cost.sum import COUNT_MISTAKES, totalOf
 from puzzle.errors import HandlerError
@@ -65,7 +65,8 @@ def _measureFrom(owner: object, cost: Cost, name: str, metric: Any) -> Measure:
         wanted = f"{', '.join(NAMED)}, top5 or another k, a Metric, or a function of (predictions, labels)"
         raise HandlerError(f"{owner}: a metric is {wanted}, got {metric!r}")
 
-    def onHost(*pair: Any) -> float:
+    def onHost(pred: Any, target: Any) -> float:
+        pair = pred, target if cost._main()._weighing is None else cost._splitTarget(target)[0]
         return oneNumber(owner, name, metric(*(mapArrays(lambda x: valuesOf(x).copy(), part) for part in pair)))
 
     return onHost
@@ -122,20 +123,47 @@ class Means:
         return {"loss": loss} | {name: found[name] for name in self._names if name in found}
 
     def read(self) -> np.ndarray:
-        """All the sums that the means are made of: the metrics', and then each cost's."""
-        ofCosts = [x for cost in self._cost._walk() for x in (float(cost.accumErr), cost.numOfSamples)]
-        return np.array([self._count, *self._sums.values(), *ofCosts])
+        """The metrics' sums; each cost's sum and its count of samples; and then what those samples weigh for each."""
+        costs = self._cost._walk()
+        ofCosts = [x for cost in costs for x in (float(cost.accumErr), cost.numOfSamples)]
+        return np.array([self._count, *self._sums.values(), *ofCosts, *(cost._meanWeight for cost in costs)])
 
-    def couldBe(self, sums: np.ndarray) -> bool:
-        """Whether, as a result of `read`, they have counts of samples where those belong."""
-        return all(0 <= count < math.inf for count in (sums[0], *sums[2 + len(self._sums) :: 2]))
+    def sizesInFiles(self) -> tuple[int, int]:
+        """Of a result of `read`: now, and as 0.1.0 saved it, without the weights."""
+        return (size := len(self.read())), size - len(self._cost._walk())
 
-    def write(self, sums: np.ndarray, latest: np.ndarray | None = None) -> None:
-        """The reverse of `read`. `latest` is what the last batch has added."""
-        first = 1 + len(self._sums)
-        self._count, *totals = sums[:first].tolist()
+    def completed(self, sums: np.ndarray) -> np.ndarray | None:
+        """What a file holds, as a result of `read`. None if it cannot be one."""
+        sums = np.append(sums, [math.nan] * (len(self.read()) - len(sums)))
+        ofMetrics, _, counts, weights = self._partsOf(sums)
+        return sums if all(0 <= x < math.inf for x in (ofMetrics[0], *counts, *weights[~np.isnan(weights)])) else None
+
+    def write(self, sums: np.ndarray) -> None:
+        """The reverse of `read`."""
+        ofMetrics, *ofCosts = self._partsOf(sums)
+        self._count, *totals = ofMetrics.tolist()
         self._sums = dict(zip(self._sums, totals, strict=True))
-        for cost, place in zip(self._cost._walk(), range(first, len(sums), 2), strict=True):
-            cost._restoreSums(sums[place], sums[place + 1])
-            if latest is not None:
-                cost._restoreSums(latest[place], latest[place + 1], isOfLastBatch=True)
+        for cost, *figures in zip(self._cost._walk(), *ofCosts, strict=True):
+            cost._restoreSums(*figures)
+
+    def gainSince(self, before: np.ndarray) -> np.ndarray:
+        """What one batch has added, in the form of `read`."""
+        gain: np.ndarray = self.read() - before
+        _, errors, _, weights = self._partsOf(gain)
+        for place, cost in enumerate(self._cost._walk()):
+            weights[place] = cost._weightIn(cost.batchsize)
+            if isinstance(cost, ArrayCost):  # Its sum may have been rescaled for these weights.
+                errors[place] = float(cost.devErr)
+        return gain
+
+    def join(self, before: np.ndarray, gains: np.ndarray) -> None:
+        """Go back, and take the gains of several parts, a row each, as those of one batch."""
+        ofMetrics, *ofCosts = self._partsOf(gains.T)
+        self.write(np.append(before[: len(ofMetrics)] + ofMetrics.sum(axis=1), before[len(ofMetrics) :]))
+        for cost, *parts in zip(self._cost._walk(), *ofCosts, strict=True):
+            cost._addParts(*parts)
+
+    def _partsOf(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Views of the metrics' figures, and of the costs' errors, counts and weights."""
+        first, last = 1 + len(self._sums), len(sums) - len(self._cost._walk())
+        return sums[:first], sums[first:last:2], sums[first + 1 : last : 2], sums[last:]

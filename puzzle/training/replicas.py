@@ -55,16 +55,17 @@ def pooled(comm: Communicator, part: Part, means: Means) -> Iterator[None]:
             yield
     finally:
         partOfBatch.reset(token)
-    gain = means.read() - before if part.counts else np.zeros_like(before)
-    ofRanks = comm._allGather("the end of a batch", (gain.tolist(), summaries if part.counts else []))
+    own = (means.gainSince(before).tolist(), summaries) if part.counts else None
+    ofRanks = list(filter(None, comm._allGather("the end of a batch", own)))
     for summary in (summary for _, theirs in ofRanks for summary in theirs):
         means.tallies.absorb(summary)
-    latest = np.sum([theirs for theirs, _ in ofRanks], axis=0)
-    means.write(before + latest, latest)
+    means.join(before, np.array([theirs for theirs, _ in ofRanks]))
 
 
-def summed(comm: Communicator, part: Part, counts: list[float]) -> list[float]:
-    """A cost's counts in the whole batch, from those in each rank's part."""
+def summed(comm: Communicator, part: Part, counts: list[float], areEven: bool = False) -> list[float]:
+    """A cost's counts in the whole batch, from those in each rank's part. If the samples `areEven`, it needn't ask."""
+    if areEven:
+        return [count * part.total / part.size for count in counts]
     own = counts if part.counts else [0] * len(counts)
     return list(map(sum, zip(*comm._allGather("the count of a batch", own), strict=True)))
 

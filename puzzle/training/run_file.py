@@ -158,9 +158,10 @@ class RunFile:
         return Progress(firstStep, history, best or None)
 
     def _readPosition(self, file: hdf.Reader, means: Means, batchesInEpoch: int) -> Position:
-        figures, batches = _like(file, "epoch", np.empty(2 + len(means.read()))), file.integer("run/batches")
-        (learnRate, seconds), sums = figures[:2].tolist(), figures[2:]
-        if not (0 < batches <= batchesInEpoch and means.couldBe(sums)):
+        sizes = [2 + size for size in means.sizesInFiles()]
+        figures = _like(file, "epoch", np.empty(sizes[file.form("run/epoch")[0] == (sizes[1],)]))
+        (learnRate, seconds), sums = figures[:2].tolist(), means.completed(figures[2:])
+        if sums is None or not 0 < (batches := file.integer("run/batches")) <= batchesInEpoch:
             raise CheckpointError("its position lies outside an epoch")
         opening, current = self._readGenerators(file, "opening"), self._readGenerators(file, "current")
         return Position(batches, opening, current, sums, learnRate, seconds, self._readSummaries(file, means))

@@ -1,6 +1,7 @@
+import itertools
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from puzzle.core.devices import CPU, currentDevice
 from puzzle.core.nesting import arraysIn, lengthOf, mapArrays, shapesOf
 from puzzle.core.notices import warnOnce
 from puzzle.cost import Cost
-from puzzle.cost.array_cost import MissingTargetError
+from puzzle.cost.array_cost import ArrayCost, MissingTargetError
+from puzzle.cost.composite import Composite
 from puzzle.errors import HandlerError
+from puzzle.kernels.random import Part
 from puzzle.modules import Module
 from puzzle.modules.ownership import tellOfEvalMode, tellOfLooseState
 from puzzle.modules.passes import backwardThrough
@@ -30,6 +33,8 @@ from puzzle.training.measures import Means, Measure
 from puzzle.training.precision import FullPrecision, MixedPrecision
 
 _gradientOf, _slotOf, _valuesOf = map(operator.attrgetter, ("grad", "slot", "values"))
+
+WEIGHING = (ArrayCost, Composite)  # Any other cost counts samples.
 
 Pending = tuple[int, list[float]]  # Of a batch whose gradients await a step: its size, and the cost's `_countsOfTerms`.
 
@@ -54,6 +59,7 @@ class Trainer(Handler):
     _batchesPerStep = 1
     _isStreaming = False
     _countOfGradients = 0.0  # The pending gradients are their weighted sum over this.
+    _countsOfStep: list[float] | None = None  # Over all its batches, if the cost's terms weigh those differently.
 
     def __init__(
         self,
@@ -194,6 +200,26 @@ class Trainer(Handler):
         if len(self._pending) >= self._batchesPerStep:
             self._step()
 
+    def _handleBatches(self, batches: Iterator[tuple[Any, Part | None]], count: int, state: Any) -> None:
+        try:
+            super()._handleBatches(self._countedAhead(batches) if self._countsAhead() else batches, count, state)
+        finally:
+            self._countsOfStep = None
+
+    def _countsAhead(self) -> bool:
+        """Code of the user's could change what counts in a batch."""
+        hasTerms = self._batchesPerStep > 1 and len(self.cost._countsOfTerms(1)) > 1
+        isStock = getattr(self.handleBatch, "__func__", None) is Trainer.handleBatch
+        return hasTerms and isStock and all(x._builtIn or not isinstance(x, WEIGHING) for x in self.cost._walk())
+
+    def _countedAhead(self, batches: Iterator[tuple[Any, Part | None]]) -> Iterator[tuple[Any, Part | None]]:
+        """A term's share of a batch goes into the backward pass, so all of the step's labels are counted before it."""
+        while step := list(itertools.islice(batches, self._batchesPerStep)):
+            counted = [(self.cost._countsIn(batch[1]), part) for batch, part in step]
+            table = [counts if part is None else replicas.summed(self._comm, part, counts) for counts, part in counted]
+            self._countsOfStep = None if replicas.areInProportion(table) else np.sum(table, axis=0).tolist()
+            yield from step
+
     def _beforeBatches(self) -> None:
         if self._epochMonitor is not None:
             self._epochMonitor.onStart()
@@ -221,9 +247,10 @@ class Trainer(Handler):
             pred = scores = self._runAsOne(trace, result, target, operands, size)
         counts = totals = cost._countsOfTerms(size)
         if self._part is not None:
-            totals = replicas.summed(self._comm, self._part, counts)
-            if cost._builtIn and any(counts) and not replicas.areInProportion([counts, totals]):
-                grad = cost._scaledGradient(scores, replicas.corrections(counts, totals))
+            totals = replicas.summed(self._comm, self._part, counts, all(x._weighing is None for x in cost._walk()))
+        whole = self._countsOfStep or totals
+        if whole is not counts and cost._builtIn and any(counts) and not replicas.areInProportion([counts, whole]):
+            grad = cost._scaledGradient(scores, replicas.corrections(counts, whole))
         if monitor is not None:
             monitor.checkLoss(given, target)
         if self._uncheckedTargets is not None:
@@ -254,7 +281,7 @@ class Trainer(Handler):
             return None
         # The terms of a cost that has several must wait for the other ranks' counts.
         isFit = self._part is None or (self._part.counts and len(self.cost._countsOfTerms(1)) == 1)
-        return self.cost._operands() if isFit else None
+        return self.cost._operands() if isFit and self._countsOfStep is None else None
 
     def _runAsOne(self, trace: Trace, result: Any, target: Any, operands: list[Any], size: int) -> Any:
         """Both passes, with the cost between them, as one piece of work that can be replayed."""
@@ -308,7 +335,7 @@ class Trainer(Handler):
     def _takeMean(self, pending: list[Pending], ownSamples: int) -> None:
         """The ranks are blended by their shares of the samples, as batch statistics need, so this allows for that."""
         sizes, counts = zip(*pending, strict=True)
-        if not replicas.areInProportion(counts):
+        if not replicas.areInProportion(counts) and not self._countsAhead():
             fault = "the terms of its cost count different things in the batches of one step, and all of them weigh"
             warnOnce(self, "counts", f"{fault} a batch alike, by the sum of their counts; a larger batchsize is exact")
         whole = sum(map(sum, counts)) * ownSamples

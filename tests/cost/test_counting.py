@@ -102,10 +102,54 @@ def test_a_bad_weight_in_the_last_batch_changes_nothing(rng):
     assert_allclose(trainer.module.W.get(), before)
 
 
+@pytest.mark.parametrize("isMulti", [False, True])
+@pytest.mark.parametrize("samples", [6, 10])  # The last step of 10 is short.
+def test_terms_that_count_different_things_are_each_a_mean_over_the_step(isMulti, samples, rng):
+    x, labels, weights = normal(rng, samples, 5, 4), rng.integers(3, size=(samples, 5)), rng.random((samples, 5))
+    labels[:2], results = 0, []
+    for size in (6, 2):
+        puzzle.seed(0)
+        net, cost, target = m.Linear(4, 3), c.CrossEntropy(ignore=0, axis=-1) + c.Focal(axis=-1) / 2, labels
+        if isMulti:
+            net = chain(m.Replicate(3), side(net, m.Linear(4, 4), m.Linear(4, 4)))
+            cost, target = c.Multi([cost, c.MSE(), c.Abs()]), [labels, x, [x, weights]]
+        history = trainerOf(cost, size, net).fit(x, target, 3, accumulate=6 // size, random=False)
+        results.append([*history["loss"], *(value for var in net.getVarTable() for value in var.data.get().flat)])
+
+    assert_allclose(*results, atol=2e-6)
+
+
+@pytest.mark.parametrize("ignore", [None, 0])
+def test_the_counts_are_of_samples_and_the_means_over_labels(ignore, rng):
+    cost, batches = c.CrossEntropy(ignore=ignore, axis=-1), []
+    for shape in [(2, 3), (3, 7), (1, 2), (2, 2)]:
+        batches.append((normal(rng, *shape, 3), rng.integers(3, size=shape) * (shape[0] > 1)))
+        error = cost(*batches[-1])[0]
+        assert (type(cost.batchsize), cost.batchsize, float(cost.devErr)) == (
+            int,
+            shape[0],
+            pytest.approx(error * shape[0]),
+        )
+    scores, labels = (
+        np.concatenate([x.reshape(-1, *x.shape[2:]) for x in column]) for column in zip(*batches, strict=True)
+    )
+    expected = c.CrossEntropy(ignore=ignore)(scores, labels)[0]
+
+    assert (type(cost.numOfSamples), cost.numOfSamples) == (int, 8)
+    assert cost.getMeanError() == float(cost.accumErr) / 8 == pytest.approx(expected)
+
+
+def test_a_function_of_predictions_and_labels_is_not_given_the_weights(rng):
+    x, labels = normal(rng, 4, 4), np.array([0, 1, 2, 2])
+    history = trainerOf(c.CrossEntropy(), 4).fit(x, [labels, np.ones(4)], metrics={"sum": lambda _, y: np.sum(y)})
+
+    assert history["sum"] == [5]
+
+
 def test_what_cannot_be_weighed_exactly_is_told(rng, caplog):
     x, labels = normal(rng, 4, 4), np.array([0, 1, 1, 1])
     trainerOf(c.CrossEntropy(), 1).train(x, [labels, np.arange(4)])
-    trainerOf(c.CrossEntropy(ignore=0) + c.SVM(), 2).fit(x, labels, accumulate=2)
+    trainerOf(type("Own", (c.CrossEntropy,), {})(ignore=0) + c.SVM(), 2).fit(x, labels, accumulate=2)
 
     assert "one sample in each" in caplog.messages[0]
     assert "count different things" in caplog.messages[1]

@@ -64,6 +64,7 @@ def resultOf(trainer):
     arrays += [var.grad for var in trainer.module.getVarTable() if var._learns and trainer.lossScale == 1]
     history = [values for name, values in (trainer.history or {}).items() if name != "seconds"]
     figures = [trainer.optimizer.t, *np.ravel([trainer.cost.getError(), trainer.cost.getMeanError()])]
+    figures += [trainer.cost.batchsize, trainer.cost.numOfSamples]
     return np.concatenate([*(array.get().ravel() for array in arrays), np.ravel(history), figures])
 
 
@@ -126,6 +127,13 @@ def agreement(folder):
     add("ignored", cost=lambda: CrossEntropy(ignore=0), batchsize=3).fit(x, [y, weights], 2, accumulate=2)
     uneven = add("uneven costs", twoHeads, lambda: Multi().append(CrossEntropy(ignore=0)).append(0.5 * MSE()))
     uneven.fit(x, [y, [x[:, :, 0, 0], weights]], 2)
+    both = add("uneven steps", twoHeads, lambda: Multi([CrossEntropy(ignore=0), MSE() / 2]), batchsize=4)
+    both.fit(x, [y, [x[:, :, 0, 0], weights]], 2, accumulate=3)
+    tagged = PaddedSequences(
+        *zip(*[(x[n, 0, : 1 + n % 8], y[n : n + 1 + n % 8]) for n in range(33)], strict=True), **plain
+    )
+    tagger = add("ignored with metrics", lambda: m.Linear(8, 3), lambda: CrossEntropy(ignore=0, axis=-1), batchsize=3)
+    tagger.fit(tagged, epochs=2, validation=0.4, metrics=metrics, accumulate=2)
     with inMemoryFile() as file, smallWindows(9000, 1500):
         add("on disk").fit(file.create_dataset("x", data=x), y, 2)
     return {name: resultOf(trainer) for name, trainer in trainers.items()} | {"threads": threadCount()}

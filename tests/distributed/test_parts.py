@@ -10,12 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puzzle.core import devices
+from puzzle.cost import CrossEntropy
 from puzzle.distributed import DistributedError, NodeInfo, mpi, runGrid, world
 from puzzle.distributed.joining import LAUNCH_VARIABLES, shareOfCores
 from puzzle.errors import HandlerError, MissingExtraError
 from puzzle.gpuarray import RandomGenerator, empty, to_gpu
+from puzzle.handlers import Trainer
 from puzzle.kernels.random import Part, partOfBatch
+from puzzle.modules import Linear
 from puzzle.optimizers import SGD
+from puzzle.optimizers.ranks import Communicator
 from puzzle.training.replicas import partOf
 from tests.handlers.long_run import data, trainerOf
 
@@ -148,3 +152,20 @@ def onTwoNodes():
 def test_misuse_is_named(misuse, error, message, unlaunched):
     with pytest.raises(error, match=message):
         misuse()
+
+
+@pytest.mark.parametrize(("ignore", "exchanges"), [(None, 0), (0, 2)])
+def test_ranks_ask_for_each_others_counts_only_if_samples_differ(ignore, exchanges):
+    purposes = []
+
+    class Echo(Communicator):
+        size = 2
+
+        def _allGather(self, purpose, value=None):
+            purposes.append(purpose)
+            return [value, value]
+
+    (optimizer := SGD()).setupOn(net := Linear(2, 3))
+    Trainer(net, CrossEntropy(ignore=ignore), optimizer, batchsize=4, comm=Echo()).train(np.ones((8, 2)), np.ones(8))
+
+    assert (purposes.count("the count of a batch"), purposes.count("the end of a batch")) == (exchanges, 2)

@@ -50,7 +50,7 @@ def test_a_layer_that_is_tied_to_one_in_the_other_mode_learns_from_the_right_one
 
 @pytest.mark.parametrize("label", [-1, 3, 2**31 - 1])
 def test_the_tuned_loss_reads_nothing_for_a_label_out_of_range(label, tuned):
-    losses, _ = scoreLabels(zeros((2, 3)), to_gpu(np.int32([label, 2])), to_gpu(np.ones(3, np.float32)), 1.0)
+    losses, _ = scoreLabels(zeros((2, 3)), to_gpu(np.int32([label, 2])), to_gpu(np.ones(3, np.float32)), None, 1.0, 0.0)
 
     np.testing.assert_allclose(losses.get(), [np.nan, np.log(3)], rtol=1e-6)
 
