@@ -17,9 +17,12 @@ class PaddedSequences(Samples):
     Each sequence is (T, ...), with a T of its own. The net gets [x, lengths]: x (N, T, ...) has `pad` past each end,
     and lengths (N,) are int32. Without `withLengths` it gets x alone.
 
-    `labels` has one item for each sequence. Those with a label for each token, (T, ...), are padded with `ignore`,
-    for a cost such as `CrossEntropy(ignore=-100, axis=-1)`. Without `labels`, `sequences` may hold (sequence, labels)
-    tuples. A `Calculator` pads outputs for each token with zeros, up to the longest of all.
+    `labels` has one item for each sequence. Those with a label for each token, (T, ...), are padded with `ignore`.
+    For integers it is -100 by default, to suit `CrossEntropy(ignore=-100, axis=-1)`. Floats and booleans by default
+    come as [labels, weights], with zeros past each end in both, so that a cost such as `MSE` leaves the padding out.
+
+    Without `labels`, `sequences` may hold (sequence, labels) tuples. A `Calculator` pads outputs for each token with
+    zeros, up to the longest of all.
     """
 
     _isRagged = True
@@ -30,7 +33,7 @@ class PaddedSequences(Samples):
         labels: Iterable[Any] | None = None,
         *,
         pad: float = 0,
-        ignore: float = -100,
+        ignore: float | None = None,
         withLengths: bool = True,
     ) -> None:
         items = self._listed("sequences", sequences)
@@ -46,7 +49,9 @@ class PaddedSequences(Samples):
         self._labels = [] if labels is None else self._arrays("label", self._listed("labels", labels))
         if labels is not None and len(self._labels) != len(items):
             raise DatasetError(f"{self}: expected labels for each of {len(items)} sequences, got {len(self._labels)}")
-        self._ignore = self._filler("ignore", ignore, self._labels) if self._labelsEachToken() else None
+        self._givesWeights = ignore is None and not all(array.dtype.kind in "iu" for array in self._labels)
+        filler = ignore if ignore is not None else 0 if self._givesWeights else -100
+        self._ignore = self._filler("ignore", filler, self._labels) if self._labelsEachToken() else None
         super().__init__(list(zip(self._sequences, self._labels, strict=True)) if self._labels else self._sequences)
 
     def _pairReader(self, training: bool) -> Read:
@@ -60,7 +65,10 @@ class PaddedSequences(Samples):
             if not self._givesLabels:
                 return [data]
             labels = [self._labels[row] for row in rows]
-            return [data, np.stack(labels) if self._ignore is None else _padded(labels, self._ignore)]
+            if self._ignore is None:
+                return [data, np.stack(labels)]
+            padded, counts = _padded(labels, self._ignore), np.arange(tokens.shape[1]) < self._lengths[rows, None]
+            return [data, [padded, counts] if self._givesWeights else padded]
 
         return read
 

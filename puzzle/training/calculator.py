@@ -75,7 +75,9 @@ class Calculator(Handler):
             if state.isRagged:
                 whole = whole[:, *map(slice, part.shape[1:])]
             if part.shape != (expected := (size, *whole.shape[1:])):
-                raise HandlerError(f"{self}: expected an output of shape {expected} for this batch, got {part.shape}")
+                fault = f"expected an output of shape {expected} for this batch, got {part.shape}"
+                hint = "; axis 0 is that of the samples, so give a single one as x[None]" * (part.shape[:1] != (size,))
+                raise HandlerError(f"{self}: {fault}{hint}")
             whole[state.filled : state.filled + size] = part
         state.filled += size
 

@@ -1,5 +1,6 @@
 """Data that is asked for sample by sample, and put together into batches."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -17,7 +18,8 @@ class Samples:
     """Any `source` with `__len__` and `__getitem__` as data for the handlers, which shuffle and batch its items.
 
     An item is a tuple (data, label), or (input, ..., input, label); anything else is data with no label. Data and label
-    are each an array, a number or a list of arrays, with the same shapes in every item. A `Calculator` drops the label.
+    are each an array, a number or a list of arrays, with the same shapes in every item. Where no label is wanted, it is
+    dropped.
 
     Handlers wrap such objects themselves, as they do PyTorch's data sets. Only a list, or an object with `__iter__`,
     has to be wrapped by hand, since it would be taken for batches.
@@ -26,6 +28,7 @@ class Samples:
     _readsAhead = False  # On another thread, the source's random draws would run ahead of a checkpoint.
     _isRagged = False  # The shapes in a batch depend on which samples it has.
     _givesLabels = False
+    _stacksParts = False  # Unless it gives labels, an item whose parts have one shape is one array, as for NumPy.
 
     def __init__(self, source: Any) -> None:
         if not _isIndexable(source):
@@ -76,6 +79,9 @@ class Samples:
 
     def _split(self, item: Any, row: int) -> list[Any]:
         """[data, label], or [data]. Each is a copy, since a source may refill its arrays for the next item."""
+        if self._stacksParts and not self._givesLabels and isinstance(item, LISTS) and not _areNumbers(item):
+            with contextlib.suppress(ValueError, TypeError, RuntimeError):
+                item = np.stack(list(map(valuesOf, item)))
         parts = [item]
         if isinstance(item, LISTS) if self._givesLabels else isinstance(item, tuple) and not _areNumbers(item):
             inputs = item[:-1] or item
@@ -109,21 +115,30 @@ class _Several(list[Any]):
     """A net's inputs, which stay apart even if they are plain numbers."""
 
 
-def asDataset(data: Any) -> Any:
+class _Rows(Samples):
+    """Of an object that a program may have meant as an array, which is how 0.1.0 read it."""
+
+    _stacksParts = True
+
+    def __str__(self) -> str:
+        return "Samples"
+
+
+def asDataset(data: Any, kind: type[Samples] = _Rows) -> Any:
     """`Samples` of what can only be meant as samples; anything else as it is."""
     if not _isIndexable(data) or isinstance(data, list | tuple | Samples):
         return data
     if (hasattr(data, "dtype") and hasattr(data, "shape")) or hasattr(data, "__array__") or callable(data):
         return data
     if isinstance(data, Sequence):  # NumPy reads one of plain rows as an array.
-        return Samples(data) if len(data) and isinstance(data[0], tuple) else data
-    return data if isinstance(data, Iterable) else Samples(data)
+        return kind(data) if len(data) and isinstance(data[0], tuple) else data
+    return data if isinstance(data, Iterable) else kind(data)
 
 
 def _isIndexable(source: Any) -> bool:
     return hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, str | Mapping)
 
 
-def _areNumbers(item: tuple[Any, ...]) -> bool:
+def _areNumbers(item: Sequence[Any]) -> bool:
     """Then it is a row of features."""
     return all(isinstance(part, int | float | np.generic) for part in item)

@@ -9,6 +9,7 @@ import numpy as np
 
 from puzzle.modules import Module
 from puzzle.training.calculator import Calculator
+from puzzle.training.indexed import Samples, asDataset
 from puzzle.training.streams import isStream
 
 _creating = threading.Lock()
@@ -35,7 +36,7 @@ class Predictor(Calculator):
             # A stream is not read ahead: it may call `predict` itself, and would wait for the lock for ever.
             vars(self).update(module=net, batchsize=batchsize, prefetch=not isStream(data))
             try:
-                return self._outputsFor(data, np.empty)
+                return self._outputsFor(asDataset(data, Samples), np.empty)
             finally:
                 vars(self)["module"] = earlier
 

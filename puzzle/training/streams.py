@@ -61,11 +61,11 @@ class Batches:
             owner = f"{self._owner}, batch {number}"
             if not self._paired:
                 batch = self._convert(owner, batch)
-            elif isinstance(batch, list | tuple) and len(batch) == 2:
-                if getattr(batch[1], "ndim", None) == 0 or isinstance(batch[1], int | float):
+            elif isinstance(batch, list | tuple) and len(batch) >= 2:
+                if getattr(batch[-1], "ndim", None) == 0 or isinstance(batch[-1], int | float):
                     cure = "if these are samples, give them as puzzle.datasets.Samples(source)"
                     raise HandlerError(f"{owner}: expected labels for a batch, got one number; {cure}")
-                batch = self._convert(owner, *batch)
+                batch = self._convert(owner, batch[0] if len(batch) == 2 else list(batch[:-1]), batch[-1])
             else:
                 got = f"{len(batch)} items" if isinstance(batch, list | tuple) else type(batch).__name__
                 raise HandlerError(f"{owner}: without labels, expected each batch to be (data, labels), got {got}")

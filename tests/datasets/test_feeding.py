@@ -1,5 +1,7 @@
 """Data sets of samples, padded sequences, pictures with masks, and a share held out."""
 
+import copy
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 import puzzle
 from puzzle import modules as m
-from puzzle.cost import MSE, CrossEntropy
+from puzzle.cost import BCE, MSE, CrossEntropy
 from puzzle.datasets import ImageFolder, ImagesWithMasks, PaddedSequences, Samples
 from puzzle.errors import DatasetError, HandlerError
 from puzzle.handlers import Calculator, Trainer, Validator
@@ -115,7 +117,10 @@ def test_a_bad_data_set_is_explained(data, error, message):
 def test_each_sequence_comes_once_padded_to_its_batchs_longest(lengths, batchsize, dtype):
     sequences = [np.full(length, number, dtype) for number, length in enumerate(lengths)]
     seen = []
-    for (x, sizes), labels in Spy(batchsize).batchesOf(PaddedSequences(sequences, [s + 1 for s in sequences], pad=-1)):
+    padded = PaddedSequences(
+        sequences, [s + 1 for s in sequences], pad=-1, ignore=-100 if dtype is np.float32 else None
+    )
+    for (x, sizes), labels in Spy(batchsize).batchesOf(padded):
         isToken = np.arange(sizes.max()) < sizes[:, None]
         np.testing.assert_array_equal(x, np.where(isToken, x[:, :1], -1))
         np.testing.assert_array_equal(labels, np.where(isToken, x + 1, -100))
@@ -237,3 +242,41 @@ def test_a_share_is_held_out_from_all_over_and_alike_whatever_the_seed(holder, t
 def test_no_share_is_held_out_of_batches():
     with pytest.raises(HandlerError, match="cannot be held out of an iterable"):
         long_run.trainerOf().fit([long_run.data(8)], validation=0.2)
+
+
+def test_parts_of_one_shape_are_still_stacked_where_no_label_is_wanted():
+    x, net = np.arange(12, dtype=np.float32).reshape(4, 3), m.Identity()
+    pairs, stacked = Items(x, -x), np.stack([x, -x], axis=1)
+
+    np.testing.assert_array_equal(Calculator(net).calc(pairs).get(), stacked)
+    np.testing.assert_array_equal(Calculator(net).calcFromHost(Items([[row, -row] for row in x])), stacked)
+    np.testing.assert_array_equal(Spy(4).batchesOf(pairs, target=x, random=False)[0][0], stacked)
+    for withoutLabels in (
+        net.predict(pairs),
+        *(Calculator(net).calcFromHost(y) for y in (Samples(pairs), Items(x, x[:, 0]))),
+    ):
+        np.testing.assert_array_equal(withoutLabels, x)
+
+
+def test_a_ready_batch_may_have_several_inputs_before_its_labels():
+    a, b, labels = np.ones((2, 3)), np.zeros((2, 1)), np.arange(2)
+    (((first, second), last),) = Spy(2).batchesOf([(a, b, labels)])
+
+    assert [x.tolist() for x in (first, second, last)] == [x.tolist() for x in (a, b, labels)]
+
+
+def test_one_sample_without_its_batch_axis_is_told_how_to_get_one():
+    with pytest.raises(HandlerError, match=r"x\[None\]"):
+        m.Linear(3, 2).predict(np.ones(3))
+
+
+@pytest.mark.parametrize("cost", [MSE, BCE])
+def test_the_padding_of_targets_that_are_no_classes_counts_for_nothing(cost, rng):
+    sequences = [rng.normal(size=(length, 3)) for length in (1, 4, 2)]
+    targets = [x[:, 0] > 0 if cost is BCE else x[:, 0] for x in sequences]
+    twin = copy.deepcopy(net := m.Linear(3, 1))
+    padded = trainerOf(net, cost()).fit(PaddedSequences(sequences, targets, withLengths=False), metrics=["mae"])
+    joined = trainerOf(twin, cost()).fit(np.concatenate(sequences), np.concatenate(targets), metrics=["mae"])
+
+    np.testing.assert_allclose(net.W.get(), twin.W.get(), atol=1e-6)
+    assert [*padded["loss"], *padded["mae"]] == pytest.approx([*joined["loss"], *joined["mae"]], rel=1e-5)
