@@ -34,7 +34,7 @@ def _takes(module: Module, data: Any, converted: list[int]) -> bool:
     def typeOf(array: Any) -> np.dtype:
         isHostInteger = isinstance(array, np.ndarray) and array.dtype.kind in "iu"
         staysAsItIs = isinstance(array, Array | GPUArray) and array.dtype is not None and id(array) not in converted
-        return array.dtype if staysAsItIs or isHostInteger else np.dtype(module.calctype)  # type: ignore[no-any-return]
+        return array.dtype if staysAsItIs or isHostInteger else np.dtype(module.calctype)
 
     with contextlib.suppress(ModuleError):
         module.checkDataType(mapArrays(typeOf, data))

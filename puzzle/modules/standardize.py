@@ -8,6 +8,7 @@ import numpy as np
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.core.arguments import integer, wholeNumber
 from puzzle.core.array import GPUArray, Shape, allocate, numbersIn
+from puzzle.core.columns import Columns
 from puzzle.core.host_copy import hostValues
 from puzzle.core.notices import warnOnce
 from puzzle.errors import ModuleError
@@ -52,6 +53,7 @@ class Standardize(SameShapeLayer):
         """A layer with the mean and the biased deviation of the data over all other axes, measured in float64.
 
         NaN is left out, and turns `fillNaN` on unless that is given. A constant feature gets a deviation of 1.
+        A frame's column names are kept, and a `Sequential` that starts with the layer takes later frames by them.
         """
         owner = "Standardize.fromData"
         values = data.get() if isinstance(data, GPUArray) else numbersIn(owner, data, ModuleError)
@@ -61,7 +63,9 @@ class Standardize(SameShapeLayer):
         if not (isFinite := np.isfinite(std)).all():
             raise ModuleError(f"{owner}: feature {isFinite.argmin()} holds infinity; make it NaN to leave it out")
         fillNaN = bool(counts.sum() < values.size) if fillNaN is None else fillNaN
-        return cls(len(mean), mean, np.where(std > ROUNDING * abs(mean), std, 1), axis, fillNaN, name)
+        layer = cls(len(mean), mean, np.where(std > ROUNDING * abs(mean), std, 1), axis, fillNaN, name)
+        layer._learnColumns(Columns().aligned(layer, "data", data)[1])
+        return layer
 
     def setAttr(self, name: str, attr: Any) -> None:
         if name in ("mean", "std"):

@@ -76,3 +76,11 @@ def test_given_statistics_are_one_for_all_or_one_for_each_map():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ModuleError, match=message):
         mistake()
+
+
+def test_a_frame_is_scaled_by_the_names_of_the_columns_that_were_measured():
+    frame = pytest.importorskip("pandas").DataFrame({"year": [1990, 2010], "share": [0.2, 0.4]})
+    net = puzzle.containers.Sequential([Standardize.fromData(frame)])
+
+    for each in (net, puzzle.load(net.save())):
+        assert_allclose(each.predict(frame[["share", "year"]]), [[-1, -1], [1, 1]], atol=1e-6)
