@@ -40,6 +40,13 @@ def test_the_example_module_is_right_in_float64():
     assert float(page["twin"][1].beta) == 1.5
 
 
+def test_the_page_for_users_of_pytorch_learns_by_hand_and_by_fit():
+    page = runPage("docs/pytorch.md")
+
+    assert page["loss"] < 1.5
+    assert page["history"]["valAccuracy"][-1] > 0.85
+
+
 def test_the_gpu_page_runs_on_any_device():
     page = runPage("docs/gpu.md")
 
