@@ -1,5 +1,6 @@
-"""The classes and functions that a checkpoint may name. Loading looks them up here, and never imports."""
+"""The classes and functions that a checkpoint may name. Loading looks them up here, and imports nothing else."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -8,6 +9,8 @@ from puzzle.errors import BlueprintError, PuzzleError
 __all__ = ["register"]
 
 T = TypeVar("T", bound=Callable[..., Any])
+
+LATE_PACKAGES = ("puzzle.models", "puzzle.onnx")  # They define Models, but `import puzzle` leaves them out.
 
 _builtIn: dict[str, type] = {}
 _users: dict[str, dict[str, type]] = {}  # By name, and then by origin.
@@ -62,6 +65,9 @@ def classNamed(name: str, origin: str | None) -> Any:
     """`origin` is where a user's class was defined when it was saved. It only settles between namesakes."""
     if origin is None and name in _builtIn:
         return _builtIn[name]
+    for package in LATE_PACKAGES:
+        if str(origin).startswith(f"{package}."):
+            importlib.import_module(package)
     candidates = _users.get(name, {})
     if origin in candidates:
         return candidates[origin]

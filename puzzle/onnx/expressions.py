@@ -20,6 +20,7 @@ OPERATORS = {
     **{name: name.capitalize() for name in ("abs", "sign", "sqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid")},
     **{name: name.replace("arc", "a").capitalize() for name in ("tan", "sinh", "cosh", "arcsin", "arccos", "arctan")},
     **{name: name.replace("arc", "a").capitalize() for name in ("arcsinh", "arccosh", "arctanh")},
+    "erf": "Erf",
     "add": "Add",
     "subtract": "Sub",
     "multiply": "Mul",

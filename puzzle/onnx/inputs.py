@@ -11,6 +11,7 @@ from puzzle.errors import ExportError
 from puzzle.modules import Module
 from puzzle.onnx.builder import asText
 from puzzle.onnx.expressions import applicationOf
+from puzzle.onnx.importing.net import OnnxNet
 from puzzle.onnx.probing import Prober
 from puzzle.onnx.trace import BATCH, OPERAND_TYPES, ExportTrace
 from puzzle.ops.algebra.expression import Expression
@@ -23,7 +24,7 @@ TYPES = {"f": np.float32, "b": np.bool_, "i": np.int64, "u": np.int64}  # In the
 
 def tracesFor(net: Module, inputShape: Any, fixedBatch: bool, inputTypes: Any) -> list[ExportTrace]:
     shapes = _checked(inputShape)
-    types = _checkedTypes(inputTypes, len(leaves(shapes)))
+    types = _checkedTypes(_declaredTypes(net) if inputTypes is None else inputTypes, len(leaves(shapes)))
     if all(isinstance(size, int) for shape in leaves(shapes) for size in shape):
         if fixedBatch:
             return _probed(net, shapes, types)
@@ -90,6 +91,13 @@ def _named(shapes: Any, timeMajor: list[bool], isShared: bool = False) -> Any:
         return tuple(size or (BATCH if axis == free[0] else names[axis]) for axis, size in enumerate(shape))
 
     return mapLeaves(named, shapes)
+
+
+def _declaredTypes(net: Module | None) -> list[np.dtype] | None:
+    """Those of the file, if the inputs go to a net that was read from one."""
+    while net is not None and not isinstance(net, OnnxNet):
+        net = net._entrance()
+    return None if net is None else net._inputTypes()
 
 
 def _checkedTypes(types: Any, count: int) -> list[type]:

@@ -117,6 +117,7 @@ CASES = {
     },
 }
 OURS_ALONE = {
+    "erf": (lambda m, x: call(TABLE["erf"], x), (2, 3)),
     "conv": (lambda m, x, w: call(images.convolve, x, w, conv=CONV), (2, 2, 3, 4), (3, 2, 2, 3)),
     "pool": (
         lambda m, x: call(lambda x: images.atWinners(x, images.poolWinners(x, window=POOL), window=POOL), x),

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from puzzle import kernels
+from puzzle.kernels import special
 from puzzle.ops.algebra.elementwise import (
     Elementwise,
     ceil,
     equal,
+    exp,
     floor,
     isfinite,
     logical_and,
@@ -71,6 +73,10 @@ cosh: Row = _row(np.cosh, lambda g, y, x: g * sinh(x))
 hypot: Row = _row(np.hypot, lambda g, y, a, b: g * overLength(a, y), lambda g, y, a, b: g * overLength(b, y))
 logaddexp = _row(
     np.logaddexp, lambda g, y, a, b: _share(g, a, b), lambda g, y, a, b: _share(g, b, a), formula=_logOfSum
+)
+
+erf: Row = Elementwise(  # NumPy has no name for it.
+    "erf", special.erf, kernels.erf, lambda g, y, x: g * (2 / math.sqrt(math.pi)) * exp(-(x * x)), needsFloats=True
 )
 
 

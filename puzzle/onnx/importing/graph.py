@@ -1,0 +1,31 @@
+"""A file's contents as plain Python, on their way to becoming a net."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from puzzle.checkpoint.limits import Allowance
+from puzzle.onnx.importing.net import Input
+from puzzle.onnx.importing.operators import Node
+
+
+@dataclass
+class Graph:
+    """`fixed` names the arrays that the file itself marks as no weights. Any new array draws on the `allowance`."""
+
+    nodes: list[Node]
+    inputs: list[Input]
+    outputs: list[str]
+    arrays: dict[str, np.ndarray]
+    fixed: set[str]
+    allowance: Allowance
+    norms: list[tuple[list[np.ndarray], float, float]] = field(default_factory=list)  # With epsilon and momentum.
+
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    def store(self, stem: str, array: np.ndarray) -> str:
+        """Under a name that no value of a file has, as those with this character are refused."""
+        self.allowance.spend(array.nbytes, f"a copy of {stem!r:.200}")
+        self.arrays[name := f"{stem}\0{len(self.arrays)}"] = array
+        return name
