@@ -106,7 +106,8 @@ def depthToSpace(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 
 
 def spaceToDepth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    count, maps, height, width = *x.shape[:2], *(size // blocksize for size in x.shape[2:])
+    count, maps, height, width = x.shape
+    height, width = height // blocksize, width // blocksize
     order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode]
     return (
         x.reshape(count, maps, height, blocksize, width, blocksize).transpose(order).reshape(count, -1, height, width)

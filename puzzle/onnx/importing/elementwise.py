@@ -20,11 +20,19 @@ UNARY = {
     **{name: name.lower() for name in ("Abs", "Sign", "Sqrt", "Exp", "Log", "Ceil", "Floor", "Reciprocal")},
     **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "IsNaN")},
     **{name: f"arc{name[1:]}" for name in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
-    "Neg": "negative", "Round": "rint", "Not": "logical_not",
+    "Neg": "negative",
+    "Round": "rint",
+    "Not": "logical_not",
 }
 BINARY = {
-    "Add": "add", "Sub": "subtract", "Mul": "multiply", "Equal": "equal", "Less": "less", "Greater": "greater",
-    "LessOrEqual": "less_equal", "GreaterOrEqual": "greater_equal",
+    "Add": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Equal": "equal",
+    "Less": "less",
+    "Greater": "greater",
+    "LessOrEqual": "less_equal",
+    "GreaterOrEqual": "greater_equal",
     **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor")},
 }
 SELU_ALPHA, SELU_GAMMA = 1.6732631921768188, 1.0507010221481323

@@ -11,13 +11,13 @@ from puzzle.onnx.importing.operators import Node
 
 @dataclass
 class Graph:
-    """`fixed` names the arrays that the file itself marks as no weights. Any new array draws on the `allowance`."""
+    """`isWeight` has the arrays of which the file itself tells. Any new array draws on the `allowance`."""
 
     nodes: list[Node]
     inputs: list[Input]
     outputs: list[str]
     arrays: dict[str, np.ndarray]
-    fixed: set[str]
+    isWeight: dict[str, bool]
     allowance: Allowance
     norms: list[tuple[list[np.ndarray], float, float]] = field(default_factory=list)  # With epsilon and momentum.
 

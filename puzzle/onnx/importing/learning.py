@@ -1,4 +1,4 @@
-"""Which of a file's arrays are weights. ONNX does not say, so it follows from how each is used."""
+"""Which of a file's arrays are weights. Most files do not say, so it follows from how each is used."""
 
 import collections
 from enum import IntEnum
@@ -44,7 +44,7 @@ def weightsOf(graph: Graph, floats: list[str]) -> list[str]:
             use = _useOf(node, place, max(uses[output] for output in node.outputs if output))
             uses[name] = max(uses[name], use)
             x = graph.arrays.get(name)
-            if x is not None and x.dtype.name in floats and name not in graph.fixed and _learns(x, use, node):
+            if x is not None and x.dtype.name in floats and graph.isWeight.get(name, _learns(x, use, node)):
                 places.append((node, place))
 
     weights: dict[str, None] = {}

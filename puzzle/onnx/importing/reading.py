@@ -60,8 +60,8 @@ class Reader:
         stored = {x.name for x in source.initializer}
         inputs = [self._input(x) for x in source.input if x.name not in stored]
         notes = [(x.name, y) for x in (*source.input, *source.value_info) for y in x.metadata_props]
-        fixed = {name for name, note in notes if note.key == KIND_KEY and note.value != "PARAMETER"}
-        graph = Graph([], inputs, outputs, arrays, fixed, self._allowance)
+        isWeight = {name: note.value == "PARAMETER" for name, note in notes if note.key == KIND_KEY}
+        graph = Graph([], inputs, outputs, arrays, isWeight, self._allowance)
         for proto in reversed(protos):
             node = self._node(proto, needed)
             if node.operator == "Constant":
@@ -69,7 +69,8 @@ class Reader:
                 arrays[node.outputs[0]] = np.asarray(
                     value, np.float32 if "float" in kind else np.int64 if "int" in kind else None
                 )
-                fixed.update(node.outputs)
+                if stored:  # Some exporters write even the weights as nodes.
+                    isWeight[node.outputs[0]] = False
             else:
                 graph.nodes.append(node)
         if any(node.operator == "SplitToSequence" and node.outputs[0] in outputs for node in graph.nodes):
@@ -107,8 +108,9 @@ class Reader:
 
         inRange = min(max(self._opset, OLDEST_OPSET), NEWEST_OPSET)
         if changed := sorted(name for name in names if version(name, self._opset) != version(name, inRange)):
-            fault = f"its opset {self._opset} is outside {OLDEST_OPSET} to {NEWEST_OPSET}, and has another {', '.join(changed)}"
-            raise CheckpointError(f"{fault}; convert it with onnx.version_converter")
+            fault = f"its opset {self._opset} is outside {OLDEST_OPSET} to {NEWEST_OPSET}"
+            cure = "convert it with onnx.version_converter"
+            raise CheckpointError(f"{fault}, and has another {', '.join(changed)}; {cure}")
 
     def _node(self, proto: Any, needed: set[str]) -> Node:
         outputs = [name if name in needed else "" for name in proto.output]
