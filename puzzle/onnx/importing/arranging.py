@@ -17,7 +17,6 @@ from puzzle.onnx.importing.values import (
     integers,
     number,
     require,
-    xp,
 )
 from puzzle.ops.arrange import Cut, Join
 from puzzle.plan.trace import Array
@@ -44,7 +43,7 @@ def concatenate(first: Value, *others: Value, axis: int) -> Value:
     parts = [first, *others]
     if first.dtype.kind == "f" and all(isinstance(part, Array) for part in parts):
         return Join(axisOf(axis, first.ndim))(*parts)
-    return xp.concatenate(parts, axis)
+    return np.concatenate(parts, axis)
 
 
 def _cut(x: Value, sizes: Integers, axis: int) -> list[Value]:
@@ -67,7 +66,7 @@ def splitToSequence(x: Value, split: Value = None, *, axis: int = 0, keepdims: i
         return _cut(x, integers(split), axis)
     each = 1 if split is None else number(split)
     parts = _cut(x, [min(each, size - start) for start in range(0, size, each)], axis)
-    return parts if keepdims or split is not None else [xp.squeeze(part, axis) for part in parts]
+    return parts if keepdims or split is not None else [np.squeeze(part, axis) for part in parts]
 
 
 def sliced(x: Value, starts: Value, ends: Value, axes: Value = None, steps: Value = None) -> Value:
@@ -79,20 +78,21 @@ def sliced(x: Value, starts: Value, ends: Value, axes: Value = None, steps: Valu
     return x[tuple(index)]
 
 
-def pad(x: Value, pads: Value, value: Value = None, axes: Value = None, *, mode: str = "constant") -> Value:
+def pad(x: Value, pads: Value, value: Value = None, axes: Value = None, *, mode: Any = "constant") -> Value:
+    require(mode in ("constant", "edge", "reflect", "wrap"), f"mode cannot be {mode!r}")
     pads, chosen, widths = integers(pads), axesOf(axes, x.ndim) or range(x.ndim), [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, pads[: len(chosen)], pads[len(chosen) :], strict=True):
         widths[axis] = before, after
     added, isCut = [(max(before, 0), max(after, 0)) for before, after in widths], min(pads, default=0) < 0
     kept = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths)
     if mode != "constant":
-        return xp.pad(x[kept] if isCut else x, added, mode)
-    padded = xp.pad(x, added, constant_values=number(value) if value is not None and value.size else 0)
+        return np.pad(x[kept] if isCut else x, added, mode)
+    padded = np.pad(x, added, constant_values=number(value) if value is not None and value.size else 0)
     return padded[kept] if isCut else padded  # A cut may reach into the other end's padding.
 
 
 def triangle(x: Value, k: Value = None, *, upper: int = 1) -> Value:
-    return (xp.triu if upper else xp.tril)(x, 0 if k is None else number(k))
+    return (np.triu if upper else np.tril)(x, 0 if k is None else number(k))
 
 
 def depthToSpace(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
@@ -122,11 +122,11 @@ RULES: Rules = {
     "Range": counted,
     "Reshape": reshape,
     "Flatten": flatten,
-    "Squeeze": lambda x, axes=None: xp.squeeze(x, tuple(integers(axes)) or None),
-    "Unsqueeze": lambda x, axes: xp.expand_dims(x, tuple(integers(axes))),
+    "Squeeze": lambda x, axes=None: np.squeeze(x, tuple(integers(axes)) or None),
+    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(integers(axes))),
     "Transpose": lambda x, *, perm=None: x.transpose(perm),
-    "Expand": lambda x, shape: xp.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(integers(shape)))),
-    "Tile": lambda x, repeats: xp.tile(x, integers(repeats)),
+    "Expand": lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(integers(shape)))),
+    "Tile": lambda x, repeats: np.tile(x, integers(repeats)),
     "Concat": concatenate,
     "Split": split,
     "SplitToSequence": splitToSequence,

@@ -8,46 +8,47 @@ from typing import Any
 import numpy as np
 
 from puzzle.kernels.random import globalRng
-from puzzle.onnx.importing.values import Rules, Value, asType, filled, number, operands, require, traced, xp
+from puzzle.onnx.importing.values import Rules, Value, asType, filled, number, operands, require, traced
 from puzzle.ops.activation import Activate, SlopeBelowZero
 from puzzle.ops.algebra.mathematics import erf
 from puzzle.ops.algebra.stand_in import applied
 from puzzle.ops.noise import DrawMask, Drop
 from puzzle.plan.trace import Array
 
-# By an operator, NumPy's name for it.
 UNARY = {
-    **{name: name.lower() for name in ("Abs", "Sign", "Sqrt", "Exp", "Log", "Ceil", "Floor", "Reciprocal")},
-    **{name: name.lower() for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "IsNaN")},
-    **{name: f"arc{name[1:]}" for name in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
-    "Neg": "negative",
-    "Round": "rint",
-    "Not": "logical_not",
+    **{name: getattr(np, name.lower()) for name in ("Abs", "Sign", "Sqrt", "Exp", "Log", "Ceil", "Floor", "IsNaN")},
+    **{name: getattr(np, name.lower()) for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Reciprocal")},
+    **{name: getattr(np, f"arc{name[1:]}") for name in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
+    "Neg": np.negative,
+    "Round": np.rint,
+    "Not": np.logical_not,
 }
 BINARY = {
-    "Add": "add",
-    "Sub": "subtract",
-    "Mul": "multiply",
-    "Equal": "equal",
-    "Less": "less",
-    "Greater": "greater",
-    "LessOrEqual": "less_equal",
-    "GreaterOrEqual": "greater_equal",
-    **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor")},
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Equal": np.equal,
+    "Less": np.less,
+    "Greater": np.greater,
+    "LessOrEqual": np.less_equal,
+    "GreaterOrEqual": np.greater_equal,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Xor": np.logical_xor,
 }
 SELU_ALPHA, SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
 
 
-def _unary(name: str) -> Callable[..., Value]:
-    return lambda x: getattr(xp, name)(x)
+def _unary(function: np.ufunc) -> Callable[..., Value]:
+    return lambda x: function(x)
 
 
-def _binary(name: str) -> Callable[..., Value]:
-    return lambda a, b: getattr(xp, name)(*operands(a, b))
+def _binary(function: np.ufunc) -> Callable[..., Value]:
+    return lambda a, b: function(*operands(a, b))
 
 
-def _folded(name: str) -> Callable[..., Value]:
-    return lambda first, *others: functools.reduce(_binary(name), others, first)
+def _folded(function: np.ufunc) -> Callable[..., Value]:
+    return lambda first, *others: functools.reduce(_binary(function), others, first)
 
 
 def activated(kind: str, x: Value, *args: float) -> Value:
@@ -56,42 +57,42 @@ def activated(kind: str, x: Value, *args: float) -> Value:
 
 def divide(a: Value, b: Value) -> Value:
     """Integers are rounded towards zero."""
-    return xp.divide(*operands(a, b)) if a.dtype.kind == "f" else xp.floor_divide(a - modulo(a, b, fmod=1), b)
+    return np.divide(*operands(a, b)) if a.dtype.kind == "f" else np.floor_divide(a - modulo(a, b, fmod=1), b)
 
 
 def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    return xp.where(a < 0, -1, 1).astype(a.dtype) * xp.mod(abs(a), abs(b)) if fmod else xp.mod(*operands(a, b))
+    return np.where(a < 0, -1, 1).astype(a.dtype) * np.mod(abs(a), abs(b)) if fmod else np.mod(*operands(a, b))
 
 
 def power(base: Value, exponent: Value) -> Value:
     if base.dtype.kind != "f" and exponent.dtype.kind == "f":
-        return xp.power(base.astype(np.float64), exponent).astype(base.dtype)
-    return xp.power(*operands(base, asType(exponent, base.dtype)))
+        return np.power(base.astype(np.float64), exponent).astype(base.dtype)
+    return np.power(*operands(base, asType(exponent, base.dtype)))
 
 
 def choose(condition: Value, a: Value, b: Value) -> Value:
     if isinstance(condition, Array) and not isinstance(a, Array) and not isinstance(b, Array):
         a = traced(a)  # It gives the result its type.
-    return xp.where(condition, *operands(a, b))
+    return np.where(condition, *operands(a, b))
 
 
 def clip(x: Value, low: Value = None, high: Value = None) -> Value:
     if isinstance(x, Array) and x.dtype.kind == "f" and all(isinstance(end, np.ndarray) for end in (low, high)):
         return activated("clip", x, number(low), number(high))
-    x = x if low is None else xp.maximum(*operands(x, low))
-    return x if high is None else xp.minimum(*operands(x, high))
+    x = x if low is None else np.maximum(*operands(x, low))
+    return x if high is None else np.minimum(*operands(x, high))
 
 
 def isInfinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     above, below = math.inf if detect_positive else math.nan, -math.inf if detect_negative else math.nan
-    return xp.logical_or(x == above, x == below)
+    return np.logical_or(x == above, x == below)
 
 
 def slopeBelowZero(x: Value, slope: Value) -> Value:
     isByMap = x.ndim > 1 and (1,) * (x.ndim - slope.ndim) + slope.shape == (1, slope.size, *[1] * (x.ndim - 2))
     if isByMap and x.dtype.kind == "f" and slope.size in (1, x.shape[1]):
         return SlopeBelowZero()(traced(x), traced(slope))
-    return xp.where(x < 0, x * slope, x)
+    return np.where(x < 0, x * slope, x)
 
 
 def gelu(x: Value, *, approximate: str = "none") -> Value:
@@ -119,12 +120,12 @@ def cast(x: Value, *, to: str, saturate: int = 1, round_mode: str = "up", net: A
 
 
 RULES: Rules = {
-    **{operator: _unary(name) for operator, name in UNARY.items()},
-    **{operator: _binary(name) for operator, name in BINARY.items()},
-    "Max": _folded("maximum"),
-    "Min": _folded("minimum"),
-    "Sum": _folded("add"),
-    "Mean": lambda *terms: _folded("add")(*terms) / len(terms),
+    **{operator: _unary(function) for operator, function in UNARY.items()},
+    **{operator: _binary(function) for operator, function in BINARY.items()},
+    "Max": _folded(np.maximum),
+    "Min": _folded(np.minimum),
+    "Sum": _folded(np.add),
+    "Mean": lambda *terms: _folded(np.add)(*terms) / len(terms),
     "Div": divide,
     "Mod": modulo,
     "Pow": power,
@@ -134,12 +135,12 @@ RULES: Rules = {
     "Erf": lambda x: applied(erf, traced(x)),
     "Cast": cast,
     "CastLike": lambda x, like, *, saturate=1, round_mode="up": asType(x, like.dtype),
-    "Relu": lambda x: activated("relu", x) if x.dtype.kind == "f" else xp.maximum(x, 0),
+    "Relu": lambda x: activated("relu", x) if x.dtype.kind == "f" else np.maximum(x, 0),
     "Sigmoid": lambda x: activated("sigmoid", x),
     "Tanh": lambda x: activated("tanh", x),
     "Softplus": lambda x: activated("softPlus", x),
     "LeakyRelu": lambda x, *, alpha=0.01: (
-        activated("leakyRelu", x, alpha) if alpha >= 0 else xp.where(x < 0, alpha * x, x)
+        activated("leakyRelu", x, alpha) if alpha >= 0 else np.where(x < 0, alpha * x, x)
     ),
     "Elu": lambda x, *, alpha=1.0: activated("elu", x, alpha),
     "Selu": lambda x, *, alpha=SELU_ALPHA, gamma=SELU_GAMMA: gamma * activated("elu", x, alpha),
@@ -147,7 +148,7 @@ RULES: Rules = {
     "Swish": lambda x, *, alpha=1.0: activated("silu", x) if alpha == 1 else x * activated("sigmoid", alpha * x),
     "Mish": lambda x: x * activated("tanh", activated("softPlus", x)),
     "Softsign": lambda x: x / (1 + abs(x)),
-    "ThresholdedRelu": lambda x, *, alpha=1.0: xp.where(x > alpha, x, 0),
+    "ThresholdedRelu": lambda x, *, alpha=1.0: np.where(x > alpha, x, 0),
     "HardSwish": lambda x: x * hardSigmoid(x, alpha=1 / 6),
     "HardSigmoid": hardSigmoid,
     "Gelu": gelu,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from puzzle.core.host_copy import hostValues
-from puzzle.onnx.importing.values import Rules, Value, along, asType, axisOf, number, require, traced, xp
+from puzzle.onnx.importing.values import Rules, Value, along, asType, axisOf, number, require, traced
 from puzzle.ops.algebra.indexing import scatterAdd
 from puzzle.ops.algebra.stand_in import applied
 from puzzle.ops.arrange import LookUp
@@ -23,7 +23,7 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
         )
         if rows.min(initial=0) >= 0:  # The op takes -1 for padding, and ONNX for the last row.
             return LookUp()(traced(indices), x)
-    return xp.take(x, indices, axis)
+    return np.take(x if isOnHost else traced(x), indices, axis)
 
 
 def _positions(shape: tuple[int, ...], count: int) -> list[np.ndarray]:
@@ -53,13 +53,13 @@ def _scattered(x: Value, index: tuple[Value, ...], updates: Value, reduction: st
     if reduction == "add":
         return x + applied(scatterAdd, traced(updates), *np.broadcast_arrays(*index), shape=x.shape)
     sources[index] = x.size + np.arange(updates.size).reshape(updates.shape)
-    return xp.take(xp.concatenate([x.reshape(-1), updates.reshape(-1)]), sources)
+    return np.take(np.concatenate([x.reshape(-1), updates.reshape(-1)]), sources)
 
 
 def oneHot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     count, places = int(number(depth)), asType(indices, np.int64)
-    isHot = xp.where(places < 0, places + count, places)[..., None] == np.arange(count)
-    return asType(xp.moveaxis(xp.where(isHot, values[1:], values[:1]), -1, axis), values.dtype)
+    isHot = np.where(places < 0, places + count, places)[..., None] == np.arange(count)
+    return asType(np.moveaxis(np.where(isHot, values[1:], values[:1]), -1, axis), values.dtype)
 
 
 RULES: Rules = {

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from puzzle.onnx.importing.values import Rules, Value, axisOf, filled, require, traced, xp
+import numpy as np
+
+from puzzle.onnx.importing.values import Rules, Value, axisOf, filled, require, traced
 from puzzle.ops.arrange import Reshape
 from puzzle.ops.norm import Standardize
 
@@ -19,9 +21,9 @@ def batchNorm(x: Value, *arrays: Value, epsilon: float = 1e-5, momentum: float =
     moved = []
     if training_mode:
         axes = (0, *range(2, x.ndim))
-        mean, var = moments = xp.mean(x, axes), xp.var(x, axes)
+        mean, var = moments = np.mean(x, axes), np.var(x, axes)
         moved = [momentum * old + (1 - momentum) * new for old, new in zip(arrays[2:], moments, strict=True)]
-    gain, bias, mean = (y.reshape(-1, *[1] * (x.ndim - 2)) for y in (scale / xp.sqrt(var + epsilon), bias, mean))
+    gain, bias, mean = (y.reshape(-1, *[1] * (x.ndim - 2)) for y in (scale / np.sqrt(var + epsilon), bias, mean))
     return (x - mean) * gain + bias, *moved
 
 
@@ -48,7 +50,7 @@ def layerNorm(
     y, axes = _overLastAxes(x, scale, bias, axis, epsilon, True), tuple(range(axisOf(axis, x.ndim), x.ndim))
     if outputs == 1:
         return y
-    return y, xp.mean(x, axes, keepdims=True), 1 / xp.sqrt(xp.var(x, axes, keepdims=True) + epsilon)
+    return y, np.mean(x, axes, keepdims=True), 1 / np.sqrt(np.var(x, axes, keepdims=True) + epsilon)
 
 
 def rmsNorm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
@@ -61,7 +63,7 @@ def groupNorm(
     maps = x.shape[1]
     require(num_groups > 0 and maps % num_groups == 0, f"{maps} maps do not divide into {num_groups} groups")
     if opset < 21:  # It had one scale and one bias for each group.
-        scale, bias = (xp.repeat(y, maps // num_groups) for y in (scale, bias))
+        scale, bias = (np.repeat(y, maps // num_groups) for y in (scale, bias))
     require(
         scale.shape == bias.shape == (maps,), f"{maps} maps cannot take a scale {scale.shape} and a bias {bias.shape}"
     )
@@ -71,7 +73,7 @@ def groupNorm(
 def responseNorm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     maps = x.shape[1]
     before, after = min((size - 1) // 2, maps), min(size // 2, maps)
-    squares = xp.pad(x * x, [(0, 0), (before, after), *[(0, 0)] * (x.ndim - 2)])
+    squares = np.pad(x * x, [(0, 0), (before, after), *[(0, 0)] * (x.ndim - 2)])
     return x / (bias + alpha / size * sum(squares[:, n : n + maps] for n in range(before + after + 1))) ** beta
 
 

@@ -1,6 +1,8 @@
 """Rules for matrix products."""
 
-from puzzle.onnx.importing.values import Rules, Value, require, traced, xp
+import numpy as np
+
+from puzzle.onnx.importing.values import Rules, Value, require, traced
 from puzzle.ops.dense import Dense
 
 
@@ -12,7 +14,7 @@ def linear(x: Value, w: Value, b: Value = None, *, transB: int = 0) -> Value:
         if b is None or (b.shape, b.dtype) == ((width,), w.dtype):
             return Dense(bool(transB))(traced(x), traced(w), traced(b))
         return linear(x, w, transB=transB) + b
-    product = xp.matmul(x, w.T if transB else w)
+    product = np.matmul(x, w.T if transB else w)
     return product if b is None else product + b
 
 
@@ -27,6 +29,6 @@ def gemm(
 RULES: Rules = {
     "MatMul": linear,
     "Gemm": gemm,
-    "Einsum": lambda *terms, equation: xp.einsum(equation, *terms),
-    "Det": lambda x: getattr(xp, "linalg.det")(traced(x)),
+    "Einsum": lambda *terms, equation: np.einsum(equation, *terms),
+    "Det": lambda x: np.linalg.det(x),
 }

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from puzzle.kernels.recurrent import RnnLayout
 from puzzle.modules.layer import valuesToCheck
 from puzzle.onnx.importing.elementwise import activated
-from puzzle.onnx.importing.values import Rules, Value, filled, require, traced, xp
+from puzzle.onnx.importing.values import Rules, Value, filled, require, traced
 from puzzle.ops.recurrent import Recur
 
 GATES = {"RNN": (0,), "LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2)}  # For each of our gates, its place among ONNX's.
@@ -29,7 +31,7 @@ def packed(cell: str, w: Value, r: Value, b: Value = None) -> Value:
     fits = rows == len(gates) * hsize and w.shape[:-1] == (directions, rows) and b.shape == (directions, 2 * rows)
     require(fits, f"weights of shapes {w.shape}, {r.shape} and {b.shape} do not go together")
     parts = [x[n] for n in range(directions) for x in (w, r)] + list(b.reshape(2 * directions, rows))
-    return xp.concatenate([xp.take(x.reshape(len(gates), -1), list(gates), 0).reshape(-1) for x in parts])
+    return np.concatenate([np.take(x.reshape(len(gates), -1), list(gates), 0).reshape(-1) for x in parts])
 
 
 def recur(
@@ -89,16 +91,16 @@ def _resetFirst(rule: RnnLayout, x: Value, flat: Value, initial: Value) -> Any:
     biases = flat[-6 * size * directions :].reshape(directions, 2, 3 * size).sum(1)
     sequences, finals = [], []
     for n, order in enumerate([1, -1][:directions]):
-        w, r = (part.reshape(3 * size, -1) for part in xp.split(matrices[n], [3 * size * rule.insize]))
+        w, r = (part.reshape(3 * size, -1) for part in np.split(matrices[n], [3 * size * rule.insize]))
         h = traced(filled((x.shape[1], size), 0, x.dtype)) if initial is None else initial[n]
         states = []
         for terms in (x @ w.T + biases[n])[::order]:
-            reset, update = xp.split(activated("sigmoid", terms[:, : 2 * size] + h @ r[: 2 * size].T), 2, 1)
-            fresh = xp.tanh(terms[:, 2 * size :] + (reset * h) @ r[2 * size :].T)
+            reset, update = np.split(activated("sigmoid", terms[:, : 2 * size] + h @ r[: 2 * size].T), 2, 1)
+            fresh = np.tanh(terms[:, 2 * size :] + (reset * h) @ r[2 * size :].T)
             states.append(h := fresh + update * (h - fresh))
-        sequences.append(xp.stack(states[::order]))
+        sequences.append(np.stack(states[::order]))
         finals.append(h)
-    return xp.concatenate(sequences, 2), xp.stack(finals)
+    return np.concatenate(sequences, 2), np.stack(finals)
 
 
 RULES: Rules = {cell: functools.partial(recur, cell) for cell in GATES}

@@ -17,9 +17,10 @@ from puzzle.onnx.importing.values import (
     number,
     require,
     traced,
-    xp,
 )
 from puzzle.ops.activation import Softmax
+from puzzle.ops.algebra import functions
+from puzzle.ops.algebra.stand_in import applied
 from puzzle.ops.pool import MeanOfMaps
 from puzzle.plan.trace import Array
 
@@ -37,7 +38,7 @@ def _reduction(reduce: Callable[..., Value]) -> Callable[..., Value]:
 def mean(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     if isinstance(x, Array) and x.dtype.kind == "f" and x.ndim > 3 and sorted(axes) == list(range(2, x.ndim)):
         return MeanOfMaps(keepdims)(x)
-    return xp.mean(x if x.dtype.kind == "f" else x.astype(np.float64), axes, keepdims=keepdims)
+    return np.mean(x if x.dtype.kind == "f" else x.astype(np.float64), axes, keepdims=keepdims)
 
 
 def _extreme(name: str, side: int) -> Callable[..., Value]:
@@ -45,7 +46,7 @@ def _extreme(name: str, side: int) -> Callable[..., Value]:
 
     def reduce(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
         if all(x.shape[axis] for axis in axes):
-            return getattr(xp, name)(x, axes, keepdims=keepdims)
+            return getattr(np, name)(x, axes, keepdims=keepdims)
         whole = np.iinfo(x.dtype if x.dtype.kind in "iu" else int)
         ends = {"f": (-math.inf, math.inf), "b": (False, True)}.get(x.dtype.kind, (whole.min, whole.max))
         return filled(np.empty(x.shape).sum(axes, keepdims=keepdims).shape, ends[side], x.dtype)
@@ -54,12 +55,14 @@ def _extreme(name: str, side: int) -> Callable[..., Value]:
 
 
 def logSumExp(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
-    return xp.logsumexp(traced(x), axes, keepdims=keepdims) if x.size else xp.log(xp.sum(x, axes, keepdims=keepdims))
+    if not x.size:
+        return np.log(np.sum(x, axes, keepdims=keepdims))
+    return applied(functions.logsumexp, traced(x), axis=axes, keepdims=keepdims)
 
 
 def _search(name: str) -> Callable[..., Value]:
     def rule(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-        found = getattr(xp, name)(xp.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
+        found = getattr(np, name)(np.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
         return x.shape[axis] - 1 - found if select_last_index else found
 
     return rule
@@ -67,19 +70,19 @@ def _search(name: str) -> Callable[..., Value]:
 
 def runningSum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
     axis = axisOf(axis, x.ndim)
-    sums = asType(xp.cumsum(xp.flip(x, axis) if reverse else x, axis), x.dtype)
+    sums = asType(np.cumsum(np.flip(x, axis) if reverse else x, axis), x.dtype)
     if exclusive:
-        sums = xp.pad(sums, [(int(n == axis), 0) for n in range(x.ndim)])[along(axis, slice(-1))]
-    return xp.flip(sums, axis) if reverse else sums
+        sums = np.pad(sums, [(int(n == axis), 0) for n in range(x.ndim)])[along(axis, slice(-1))]
+    return np.flip(sums, axis) if reverse else sums
 
 
 def topK(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Value:
     """Of equal elements the earlier comes first."""
     axis, count = axisOf(axis, x.ndim), number(k)
     require(0 <= count <= x.shape[axis], f"cannot take {count} of {x.shape[axis]} elements")
-    order = xp.argsort(xp.flip(x, axis) if largest else x, axis, stable=True)
-    order = (x.shape[axis] - 1 - xp.flip(order, axis) if largest else order)[along(axis, slice(count))]
-    return xp.take_along_axis(x, order, axis), order
+    order = np.argsort(np.flip(x, axis) if largest else x, axis, stable=True)
+    order = (x.shape[axis] - 1 - np.flip(order, axis) if largest else order)[along(axis, slice(count))]
+    return np.take_along_axis(x, order, axis), order
 
 
 def softmax(x: Value, axis: int) -> Value:
@@ -87,13 +90,13 @@ def softmax(x: Value, axis: int) -> Value:
     if axis == 1:
         return Softmax()(x)
     if axis < x.ndim - 1 or x.trace.servesAnySize:
-        return xp.softmax(x, axis)
+        return applied(functions.softmax, x, axis=axis)
     return Softmax()(x.reshape(math.prod(x.shape[:-1]), x.shape[-1])).reshape(x.shape)
 
 
 def logSoftmax(x: Value, axis: int) -> Value:
-    shifted = traced(x) - xp.stop_gradient(xp.max(traced(x), axis, keepdims=True))
-    return shifted - xp.log(xp.sum(xp.exp(shifted), axis, keepdims=True))
+    shifted = x - applied(functions.stop_gradient, traced(np.max(x, axis, keepdims=True)))
+    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
 
 
 def _normalising(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
@@ -110,23 +113,23 @@ def _normalising(function: Callable[[Value, int], Value]) -> Callable[..., Value
 
 def _length(x: Value, *args: Any, **options: Any) -> Value:
     """Its gradient is zero at the origin, where that of the root is infinite."""
-    squares = xp.sum(x * x, *args, **options)
-    return xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
+    squares = np.sum(x * x, *args, **options)
+    return np.where(squares == 0, 0, np.sqrt(np.where(squares == 0, 1, squares)))
 
 
 RULES: Rules = {
-    "ReduceSum": _reduction(xp.sum),
-    "ReduceProd": _reduction(xp.prod),
+    "ReduceSum": _reduction(np.sum),
+    "ReduceProd": _reduction(np.prod),
     "ReduceMean": _reduction(mean),
     "ReduceMax": _reduction(_extreme("max", 0)),
     "ReduceMin": _reduction(_extreme("min", 1)),
-    "ReduceL1": _reduction(lambda x, axes, keepdims: xp.sum(abs(x), axes, keepdims=keepdims)),
+    "ReduceL1": _reduction(lambda x, axes, keepdims: np.sum(abs(x), axes, keepdims=keepdims)),
     "ReduceL2": _reduction(_length),
-    "ReduceSumSquare": _reduction(lambda x, axes, keepdims: xp.sum(x * x, axes, keepdims=keepdims)),
-    "ReduceLogSum": _reduction(lambda x, axes, keepdims: xp.log(xp.sum(x, axes, keepdims=keepdims))),
+    "ReduceSumSquare": _reduction(lambda x, axes, keepdims: np.sum(x * x, axes, keepdims=keepdims)),
+    "ReduceLogSum": _reduction(lambda x, axes, keepdims: np.log(np.sum(x, axes, keepdims=keepdims))),
     "ReduceLogSumExp": _reduction(logSumExp),
     "GlobalAveragePool": lambda x: MeanOfMaps(True)(traced(x)),
-    "GlobalMaxPool": lambda x: xp.max(x, tuple(range(2, x.ndim)), keepdims=True),
+    "GlobalMaxPool": lambda x: np.max(x, tuple(range(2, x.ndim)), keepdims=True),
     "ArgMax": _search("argmax"),
     "ArgMin": _search("argmin"),
     "CumSum": runningSum,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.onnx.importing.values import Integers, Rules, Value, axesOf, integers, require, traced, xp
+from puzzle.onnx.importing.values import Integers, Rules, Value, axesOf, integers, require, traced
 from puzzle.ops.resample import Resample
 
 # Where in the input an output lies, from its position, the scale and the two sizes.
@@ -75,11 +75,11 @@ def resize(
     for axis, scale, size, out in steps:
         places = PLACES[coordinates](np.arange(out), scale, size, out)
         if mode == "nearest":
-            x = xp.take(x, ROUNDINGS[nearest_mode](places.round(9)).clip(0, size - 1).astype(np.int64), axis)
+            x = np.take(x, ROUNDINGS[nearest_mode](places.round(9)).clip(0, size - 1).astype(np.int64), axis)
         else:
             cubic = cubic_coeff_a if mode == "cubic" else None
             matrix = _blending(places, size, min(scale, 1) if antialias else 1, cubic, bool(exclude_outside))
-            x = xp.moveaxis(xp.moveaxis(x, axis, -1) @ matrix, -1, axis).astype(x.dtype)
+            x = np.moveaxis(np.moveaxis(x, axis, -1) @ matrix, -1, axis).astype(x.dtype)
     return x
 
 

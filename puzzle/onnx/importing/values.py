@@ -1,4 +1,7 @@
-"""What flows between nodes: NumPy arrays for what follows from constants and shapes, and stand-ins for the rest."""
+"""What flows between nodes: NumPy arrays for what follows from constants and shapes, and stand-ins for the rest.
+
+NumPy's functions take both, so most rules need not tell them apart.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -8,26 +11,12 @@ import numpy as np
 
 from puzzle.core.array import upload
 from puzzle.errors import ArrayError
-from puzzle.ops.algebra.stand_in import instancesIn, namespace
 from puzzle.ops.op import currentTrace
 from puzzle.plan.trace import Array
 
 Value = Any
 Integers = Sequence[int]
 Rules = dict[str, Callable[..., Any]]
-
-
-class EitherNumPy:
-    """NumPy's functions, which go into the trace if any argument is a stand-in."""
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def function(*args: Any, **options: Any) -> Any:
-            return (namespace().OURS[name] if instancesIn(args, Array) else getattr(np, name))(*args, **options)
-
-        return function
-
-
-xp = EitherNumPy()
 
 
 def require(condition: Any, expectation: str) -> None:

@@ -4,9 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from puzzle.kernels.conv import Convolution
 from puzzle.kernels.window import Window
-from puzzle.onnx.importing.values import Integers, Rules, Value, filled, require, traced, xp
+from puzzle.onnx.importing.values import Integers, Rules, Value, filled, require, traced
 from puzzle.ops.arrange import Pad
 from puzzle.ops.conv import Conv, Deconv
 from puzzle.ops.pool import AvgPool, MaxPool
@@ -111,7 +113,7 @@ def averagePool(x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **a
     op = AvgPool(window, bool(count_include_pad))
     if count_include_pad or padded.shape == x.shape:
         return op(padded)
-    return xp.divide(op(padded), op(_padded(filled((1, 1, *x.shape[2:]), 1, x.dtype), 0.0, **attributes)[0]))
+    return np.divide(op(padded), op(_padded(filled((1, 1, *x.shape[2:]), 1, x.dtype), 0.0, **attributes)[0]))
 
 
 RULES: Rules = {"Conv": convolve, "ConvTranspose": deconvolve, "MaxPool": maxPool, "AveragePool": averagePool}

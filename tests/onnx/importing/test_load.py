@@ -41,7 +41,7 @@ def runtime(made, x):
 def convNet():
     layers = [m.Conv2D(3, 4, 3), m.Activation("relu"), m.MaxPool2D(2, 2), m.Conv2D(4, 4, 3, pad=1), m.BatchNorm2D(4)]
     layers += [m.Activation("relu"), m.GlobalAvgPool(), m.Linear(4, 6), m.Activation("relu"), m.Linear(6, 3)]
-    return Sequential().extend([*layers, m.SoftMax()])
+    return Sequential([*layers, m.SoftMax()])
 
 
 @pytest.fixture(scope="module")
@@ -207,7 +207,8 @@ def test_a_head_needs_a_layer_to_replace_or_a_name(tmp_path):
 def test_another_process_loads_its_checkpoint_with_large_constants_and_no_onnx(load, rng, tmp_path):
     net = load("(float[n, 2000] x) => (float[n, 2000] y) { y = Sub(x, mean) }", mean=np.arange(2000.0))
     net.save(tmp_path / "net.hdf")
-    program = "import sys, numpy, puzzle; print(puzzle.load(sys.argv[1]).predict(numpy.ones((1, 2000)))[0, -1], 'onnx' in sys.modules)"
+    program = "import sys, numpy, puzzle; y = puzzle.load(sys.argv[1]).predict(numpy.ones((1, 2000)))"
+    program += "; print(y[0, -1], 'onnx' in sys.modules)"
 
     found = subprocess.run([sys.executable, "-c", program, tmp_path / "net.hdf"], capture_output=True, text=True)
 
