@@ -44,10 +44,10 @@ def readTensors(user: object, path: str | os.PathLike[str]) -> dict[str, np.ndar
             stored = library.deserialize(file.read())
         except library.SafetensorError as error:
             raise CheckpointError(f"it is damaged, or not a safetensors file ({error})") from error
-        return {key: _valuesOf(key, tensor).reshape(tensor["shape"]) for key, tensor in stored}
+        return {key: valuesOf(key, tensor).reshape(tensor["shape"]) for key, tensor in stored}
 
 
-def _valuesOf(key: str, tensor: Mapping[str, Any]) -> np.ndarray:
+def valuesOf(key: str, tensor: Mapping[str, Any]) -> np.ndarray:
     if tensor["dtype"] == "BF16":  # The upper half of a float32.
         return (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
     if tensor["dtype"] not in TYPES:

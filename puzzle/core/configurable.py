@@ -63,7 +63,8 @@ class Configurable:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._builtIn = vars(cls).get("_builtIn", cls.__module__.startswith("puzzle."))
+        isOurs = cls.__module__.startswith("puzzle.") and not cls.__module__.startswith("puzzle.models.")
+        cls._builtIn = vars(cls).get("_builtIn", isOurs)  # The published models are written as a user's would be.
         if "__init__" in vars(cls):
             cls.__init__ = _watched(cls.__init__)  # type: ignore[method-assign]
 

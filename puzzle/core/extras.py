@@ -16,6 +16,7 @@ EXTRAS = {
     "safetensors": "pretrained",
     "sklearn": "sklearn",
     "tensorboardX": "tensorboard",
+    "tokenizers": "text",
 }
 
 

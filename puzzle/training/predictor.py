@@ -31,7 +31,7 @@ class Predictor(Calculator):
         return type(None), ()
 
     def run(self, net: Module, data: Any, batchsize: int) -> Any:
-        with self._lock, _modesKept(net):
+        with self._lock, modesKept(net):
             earlier = self.module
             # A stream is not read ahead: it may call `predict` itself, and would wait for the lock for ever.
             vars(self).update(module=net, batchsize=batchsize, prefetch=not isStream(data))
@@ -52,7 +52,7 @@ Module._runPredictor = predict
 
 
 @contextlib.contextmanager
-def _modesKept(net: Module) -> Iterator[None]:
+def modesKept(net: Module) -> Iterator[None]:
     modes = [(module, module.train) for _, module in net._walk()]
     try:
         yield
