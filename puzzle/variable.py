@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.core import settings
-from puzzle.core.array import GPUArray, allocate, moveInto, to_gpu, upload, valuesOf, wrapForeign
+from puzzle.core.array import GPUArray, allocate, moveInto, to_gpu, untouchedZeros, upload, valuesOf, wrapForeign
 from puzzle.core.configurable import Configurable
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import zeros
@@ -56,7 +56,8 @@ class Variable(Configurable):
             if self.grad.shape != self.data.shape:
                 raise ArrayError(f"Variable: expected a gradient of shape {self.data.shape}, got {self.grad.shape}")
         elif updater is None and withgrad and not settings.globalEvalMode:
-            self.grad = zeros(self.data.shape, self.data.dtype)
+            makeZeros = untouchedZeros if aboutToBeLoaded.get() else zeros  # A loaded net may never be trained.
+            self.grad = makeZeros(self.data.shape, self.data.dtype)
 
     @property
     def wc(self) -> float:

@@ -25,6 +25,7 @@ def fit(**options):
         ("sklearn", lambda: runpy.run_path(str(ROOT / "puzzle/sklearn/__init__.py"))),
         ("tensorboardX", lambda: fit(logDir="log")),
         ("huggingface_hub", lambda: puzzle.models.pretrained("timm/resnet18.a1_in1k")),
+        ("tokenizers", lambda: puzzle.models.tokenizer(".")),
         ("safetensors", lambda: puzzle.checkpoint.saveSafetensors(gain(1), "net.safetensors")),
         ("safetensors", lambda: puzzle.checkpoint.loadSafetensors(gain(1), "net.safetensors")),
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import operator
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
@@ -25,6 +26,7 @@ Shape = tuple[int, ...]
 Operator = Callable[["GPUArray", "Operand"], "GPUArray"]
 
 SMALLEST_POOLED = 16 << 10  # Below this, malloc is quicker and faults no pages.
+SMALLEST_MAPPED = 1 << 17
 LARGEST_REMEMBERED = 4 << 20  # The host keeps what it sends to a GPU up to this size: see host_copy.py.
 MOST_BYTES = 1 << 62
 USUAL_TYPES = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
@@ -330,6 +332,15 @@ def allocate(shape: Shape, dtype: np.dtype, pool: MemoryPool = memoryPool, devic
     array = GPUArray.__new__(GPUArray)
     array._allocate(shape, dtype, pool, device or currentDevice())
     return array
+
+
+def untouchedZeros(shape: Shape, dtype: np.dtype) -> GPUArray:
+    """On the CPU a large array of these takes no memory until it is written to, since the system supplies the zeros."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if currentDevice() is not CPU or nbytes < SMALLEST_MAPPED:
+        return allocate(shape, dtype).fill(0)
+    spoil()
+    return wrap(np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype).reshape(shape), Storage(CPU))
 
 
 def wrap(data: np.ndarray, storage: Storage, address: int | None = None) -> GPUArray:

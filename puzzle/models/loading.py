@@ -27,7 +27,8 @@ CLASS_TASKS = (Task.sequence, Task.tokens)
 OLD_ENDINGS = {"gamma": "weight", "beta": "bias"}
 # Tables that follow from the config, and the parts of pretraining that most heads do without.
 UNUSED = re.compile(
-    r"embeddings\.(position|token_type)_ids|.*\.attn\.(masked_)?bias|.*rotary_emb\.inv_freq|(pooler|cls\.seq_relationship)\..*"
+    r"embeddings\.(position|token_type)_ids|.*\.attn\.(masked_)?bias|.*rotary_emb\.inv_freq"
+    r"|(pooler|cls\.seq_relationship)\..*"
 )
 
 
@@ -41,8 +42,8 @@ def pretrained(
     """A published net with its trained weights, in eval mode.
 
     Give its name on Hugging Face, perhaps with a `revision`; or a folder that holds its config.json and its weights as
-    safetensors. It may be a BERT, DistilBERT, RoBERTa, XLM-RoBERTa, GPT-2, Llama or ViT; or one of timm's ResNets, Wide
-    ResNets or ResNeXts, such as "timm/resnet18.a1_in1k", which takes images of any size and ends in a Linear named "fc".
+    safetensors. It may be a BERT, DistilBERT, RoBERTa, XLM-RoBERTa, GPT-2, Llama or ViT; or one of timm's ResNets,
+    Wide ResNets or ResNeXts, such as "timm/resnet18.a1_in1k", which takes images of any size and ends in a Linear "fc".
 
     The net has the checkpoint's own head. With `classes`, a number or their names, it gets a new one with so many
     outputs; with 0, it has none, and gives the pooled features. A transformer's `task` chooses another kind of head:
@@ -61,9 +62,7 @@ def pretrained(
             raise ModuleError(f"{OWNER}: task is for transformers, but {source.name!r} is one of timm's models")
         return timmNet(source, config, None if labels is None else len(labels))
     if not config.has("model_type"):
-        fault = (
-            "names no 'model_type' and no 'architecture', so it is not of one of timm's models, nor of a transformer"
-        )
+        fault = "names no 'architecture' or 'model_type', so it is not of one of timm's models, nor of a transformer"
         raise CheckpointError(f"{OWNER}: {source.path(CONFIG)} {fault}")
     with source.explaining():
         net = _transformer(source, config, labels, wanted)

@@ -71,6 +71,7 @@ def editConfig(**config):
         (lambda folder: (folder / "config.json").unlink(), r"config\.json: No such file"),
         (lambda folder: (folder / "config.json").write_text("{"), r"config\.json: Expecting"),
         (lambda folder: (folder / "model.safetensors").write_text("version 1"), "not a safetensors file"),
+        (editConfig(architecture="resnet18", mean=[0.5, None, 0.5]), r"mean in config\.json must be numbers"),
         (editConfig(architectures=["ResNetModel"]), "not of one of timm's models"),
         (editConfig(architecture="resnet50d"), "is a resnet50d, but only"),
         (editConfig(architecture="resnet18", model_args={"act_layer": "silu"}), "as timm builds them by default"),
