@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ UNUSED = re.compile(
 
 def pretrained(
     nameOrFolder: str | os.PathLike[str],
-    classes: int | Sequence[str] | None = None,
+    classes: int | Iterable[str] | None = None,
     *,
     revision: str | None = None,
     task: str | None = None,

@@ -69,7 +69,7 @@ def _tensorsOf(net: Transformer) -> dict[str, np.ndarray]:
         adapter = adapters.get(id(part.layer)) if part.name == "W" else None
         return part.stored(part.variable.data.get() if adapter is None else adapter.mergedWeights())
 
-    tensors, written = {}, set[Variable]()
+    tensors, written = dict[str, np.ndarray](), set[Variable]()
     for keys, parts in partsByKeys(net).items():
         if parts[0].variable not in written:
             written.add(parts[0].variable)
