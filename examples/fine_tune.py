@@ -23,7 +23,7 @@ args = parser.parse_args()
 
 puzzle.seed(0)
 net = puzzle.models.pretrained(args.model, classes=len(ImageFolder(args.folder).classes))
-scaling = {name: net.getAttr(name) for name in ("mean", "std") if name in net.attrs}
+scaling = {name: net.getAttr(name) for name in ("mean", "std") if net.hasAttr(name)}
 train, held = ImageFolder(args.folder, args.size, flip=True, **scaling).split(0.2)
 
 optimizer = Adam(1e-3)

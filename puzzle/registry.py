@@ -71,6 +71,7 @@ def classNamed(name: str, origin: str | None) -> Any:
     candidates = _users.get(name, {})
     if origin in candidates:
         return candidates[origin]
+    candidates = {place: cls for place, cls in candidates.items() if not place.startswith(LATE_PACKAGES)}
     if isinstance(chosen := _registered.get(name), type) and hasattr(chosen, "_builtIn"):
         return chosen
     if len(candidates) == 1:

@@ -10,7 +10,7 @@ from puzzle.modules import Activation, Linear
 from tests.helpers import assertClose, normal
 
 
-class Stack(Model):
+class NestedLinears(Model):
     def __init__(self):
         super().__init__()
         self.layers = {"all": (Linear(3, 4), Linear(4, 2, transpose=True))}
@@ -28,7 +28,7 @@ def graph():
     return Graph(first, Linear(4, 2, name="second").node(first))
 
 
-@pytest.mark.parametrize("build", [chain, graph, Stack])
+@pytest.mark.parametrize("build", [chain, graph, NestedLinears])
 def test_any_container_takes_lora_and_gives_it_up(build, rng):
     net, x = build(), normal(rng, 5, 3)
     first, paths = net.predict(x), [*net.getVarTable().values()]
@@ -57,3 +57,10 @@ def test_a_refusal_leaves_the_net_as_it_was():
     assert not any(var.frozen for var in net.getVarTable())
     with pytest.raises(ModuleError, match="has LoRA already"):
         addLora(addLora(net, "c"), "c")
+
+
+def test_a_users_class_that_has_moved_is_not_taken_for_its_namesake_among_ours():
+    class LoRA(NestedLinears):
+        pass
+
+    assert puzzle.registry.classNamed("LoRA", "__main__.LoRA") is LoRA
