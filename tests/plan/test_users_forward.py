@@ -174,7 +174,7 @@ class NoSaved(Op):
 
 class Longer(NoBackward):
     def infer(self, x):
-        return Spec((7,), x.dtype)
+        return Spec((2, 7), x.dtype)
 
 
 class BareShape(NoBackward):
@@ -206,7 +206,7 @@ class Applying(Module):
     ("function", "message"),
     [
         (NoSaved(), "NoSaved.forward must return"),
-        (Longer(), r"Longer.forward gave the shapes \[\(2, 4\)\], but its infer says \[\(7,\)\]"),
+        (Longer(), r"Longer.forward gave the shapes \[\(2, 4\)\], but its infer says \[\(2, 7\)\]"),
         (BareShape(), "BareShape.infer must return"),
         (Forgetful(), r"Forgetful.backward must put a gradient of shape \(2, 4\) for operand 0, got None"),
         (Shorter(), r"Shorter.backward must put a gradient of shape \(2, 4\) for operand 0, got \(1, 4\)"),
@@ -216,8 +216,9 @@ class Applying(Module):
 )
 def test_a_mistake_is_named_with_its_module(function, message, isPlain):
     net, x = Sequential([Linear(4, 4), Applying(function)]), np.ones((2, 4))
+    target = np.ones((2, 7)) if isinstance(function, Longer) else x  # A cost checks it before anything has run.
     with pytest.raises(ModuleError, match=f"Applying.*{message}"):
-        stepByHand(net, x, x) if isPlain else trainerOf(net).train(x, x)
+        stepByHand(net, x, target) if isPlain else trainerOf(net).train(x, target)
 
 
 @pytest.mark.parametrize(("op", "method"), [(Bare(), "forward"), (NoBackward(), "backward")])
