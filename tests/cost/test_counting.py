@@ -213,3 +213,15 @@ def test_a_sum_is_flat_and_its_weights_may_change():
 def test_a_bad_option_is_named(build, message):
     with pytest.raises(c.CostError, match=message):
         build()
+
+
+def test_a_run_of_uneven_batches_resumes_bit_for_bit(rng, tmp_path):
+    x, labels, results = normal(rng, 14, 5, 4), rng.integers(3, size=(14, 5)), []
+    for name, stops in (("straight", [None]), ("stopped", [3, None])):
+        for stop in stops:
+            trainer = trainerOf(c.CrossEntropy(ignore=0, axis=-1) + c.Focal(axis=-1), 2)
+            trainer.onBatchFinish = lambda t, stop=stop: t.currBatch == stop and t.stop()
+            history = trainer.fit(x, labels, 2, accumulate=2, checkpoint=tmp_path / f"{name}.hdf")
+        results.append((history["loss"], history["accuracy"], trainer.module.W.get().tolist()))
+
+    assert results[0] == results[1]
