@@ -8,7 +8,7 @@ from pathlib import Path
 
 import puzzle
 from benchmarks import avx2, peaks
-from benchmarks.cases import CASES, GROUPS, ODD, ODD_MUST_REACH, VGG_MUST_REACH_WITH_AVX2
+from benchmarks.cases import CASES, GROUPS, MEANS_MUST_REACH, VGG_MUST_REACH_WITH_AVX2
 from benchmarks.floor import workOf
 from benchmarks.report import megabytes, milliseconds, printTable
 from benchmarks.training import Row, measure
@@ -84,10 +84,11 @@ def main() -> None:
     printTable(title, list(lines.values()))
 
     bars = {name: (row.ratio, targets.get(name)) for name, row in rows.items()}
-    if ODD.keys() <= rows.keys():
-        mean = statistics.geometric_mean(bars.pop(name)[0] for name in ODD)
-        bars[f"{len(ODD)} odd nets, mean"] = mean, ODD_MUST_REACH if isUsual and not args.avx2 else None
-        print(f"\nGeometric mean of the odd nets' ratios: {mean:.2f}x")
+    for group, target in MEANS_MUST_REACH.items():
+        if GROUPS[group].keys() <= rows.keys():
+            mean = statistics.geometric_mean(bars.pop(name)[0] for name in GROUPS[group])
+            bars[f"{group}: mean of {len(GROUPS[group])}"] = mean, target if isUsual and not args.avx2 else None
+            print(f"\nGeometric mean of the ratios in the group {group}: {mean:.2f}x")
     if args.chart:
         from benchmarks.chart import draw
 

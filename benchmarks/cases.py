@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks import nets, odd_nets
+import numpy as np
+
+from benchmarks import kinds, nets, odd_nets
 from benchmarks.nets import smallConv
 from puzzle.containers import Sequential
 from puzzle.models import loadVGG
@@ -17,18 +19,25 @@ class Case:
     optimizer: type[Optimizer]
     mustReach: float | None = None
     batches: int = 1  # In each timed call of `train`. They are taken in order.
+    words: int = 0  # If there are any, the data are their indices.
+    classAxis: int | None = 1  # Of the output. Without one, the cost is the mean squared error.
+
+    def randomData(self, count: int) -> np.ndarray:
+        shape = count, *self.batchShape[1:]
+        if self.words:
+            return np.random.randint(self.words, size=shape, dtype=np.int32)
+        return np.random.standard_normal(shape).astype(np.float32)
 
 
 MAIN = {
-    "vgg16": Case(lambda: loadVGG(None, "16"), (16, 3, 224, 224), SGD, 2.7),
-    "resnet18": Case(nets.resNet18, (16, 3, 224, 224), MomentumSGD, 1.7),
+    "vgg16": Case(lambda: loadVGG(None, "16"), (16, 3, 224, 224), SGD, 3.5),
+    "resnet18": Case(nets.resNet18, (16, 3, 224, 224), MomentumSGD, 2.2),
     "small-conv": Case(smallConv, (128, 3, 28, 28), NesterovSGD, 1.8),
     "fashion": Case(nets.fashion, (128, 1, 28, 28), Adam, 1.3),
     "mlp": Case(nets.mlp, (128, 784), Adam, 2.2),
     "tabular": Case(nets.tabular, (32, 32), Adam, 3.0),
-    "tabular-epoch": Case(nets.tabular, (32, 32), Adam, 3.0, batches=20),
-    "lstm": Case(nets.lstm, (64, 50, 128), Adam, 1.1),
-    "mobilenet": Case(nets.mobileNet, (32, 3, 128, 128), MomentumSGD, 1.1),
+    "lstm": Case(nets.lstm, (64, 50, 128), Adam, 1.3),
+    "mobilenet": Case(nets.mobileNet, (32, 3, 128, 128), MomentumSGD, 1.5),
     "transformer": Case(nets.transformer, (16, 128, 256), Adam, 1.0),
 }
 ODD = {
@@ -41,8 +50,24 @@ ODD = {
     "odd-inverted": Case(odd_nets.inverted, (15, 3, 105, 105), MomentumSGD),
     "odd-dilated": Case(odd_nets.dilated, (7, 5, 73, 89), SGD),
 }
-ODD_MUST_REACH = 1.3  # As their geometric mean.
+KINDS = {
+    "unet": Case(kinds.uNet, (4, 3, 128, 128), Adam, 1.3),
+    "unet-bilinear": Case(lambda: kinds.uNet(bilinear=True), (4, 3, 128, 128), Adam, 1.3),
+    "resnet50": Case(kinds.resNet50, (8, 3, 224, 224), MomentumSGD, 1.3),
+    "convnext": Case(kinds.convNeXt, (8, 3, 224, 224), Adam, 1.3),
+    "efficientnet": Case(kinds.efficientNet, (8, 3, 224, 224), Adam, 1.3),
+    "diffusion": Case(kinds.diffusion, (16, 3, 32, 32), Adam, 1.3, classAxis=None),
+    "gan-decoder": Case(kinds.ganDecoder, (64, 100, 1, 1), Adam, 1.3, classAxis=None),
+    "audio": Case(kinds.audio, (32, 1, 16000), Adam, 1.3),
+    "volumes": Case(kinds.volumes, (4, 1, 48, 48, 48), Adam, 1.3),
+    "bert": Case(kinds.bert, (8, 128), Adam, 1.3, words=30522),
+    "gpt": Case(kinds.gpt, (1, 2048), Adam, 1.3, words=32000, classAxis=-1),
+    "tagger": Case(kinds.tagger, (32, 40), Adam, 1.3, words=20000, classAxis=-1),
+    "recommender": Case(kinds.recommender, (1024, 16), Adam, 1.3, words=500_000),
+    "tabular-epoch": Case(nets.tabular, (32, 32), Adam, 3.0, batches=20),
+}
+MEANS_MUST_REACH = {"odd": 1.3, "kinds": 2.0}  # The geometric means of these groups.
 VGG_MUST_REACH_WITH_AVX2 = 2.0
 
-CASES = MAIN | ODD
-GROUPS = {"main": MAIN, "odd": ODD}
+CASES = MAIN | ODD | KINDS
+GROUPS = {"main": MAIN, "odd": ODD, "kinds": KINDS}

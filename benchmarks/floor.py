@@ -8,8 +8,6 @@ with weights, an LSTM's gates and states, and attention's projections. Caches ar
 
 from typing import NamedTuple
 
-import numpy as np
-
 import puzzle
 from benchmarks.cases import Case
 from puzzle.gpuarray import memoryPool
@@ -27,7 +25,7 @@ class Work(NamedTuple):
 def leastBytes(case: Case) -> int:
     net, optimizer = case.build(), case.optimizer()
     net.evalMode()
-    net(np.zeros((1, *case.batchShape[1:]), np.float32))
+    net(case.randomData(1))
     layers = [layer for _, layer in net._walk() if layer.vars]
 
     kept = sum({id(layer.inData): layer.inData.size for layer in layers}.values())  # Branches share their input.

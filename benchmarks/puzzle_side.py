@@ -13,12 +13,12 @@ import puzzle
 from benchmarks.cases import CASES, Case
 from benchmarks.worker import Memory, droppingLater, serve
 from puzzle.backends.cpu.library import compiler
-from puzzle.containers import Parallel, Sequential
-from puzzle.cost import CrossEntropy
-from puzzle.gpuarray import memoryPool, to_gpu
+from puzzle.containers import Container
+from puzzle.cost import MSE, CrossEntropy
+from puzzle.gpuarray import GPUArray, memoryPool, to_gpu
 from puzzle.handlers import Trainer
 from puzzle.kernels import allowTF32
-from puzzle.modules import Dropout, Module
+from puzzle.modules import Dropout, Module, MultiHeadAttention
 
 
 class GpuMemory(Memory):
@@ -33,10 +33,11 @@ class GpuMemory(Memory):
 
 def export(module: Module, stem: Path) -> dict[str, Any]:
     """The tree that `twin.build` reads. Arrays go to files whose names start with `stem`."""
-    if isinstance(module, Sequential | Parallel):
-        children = [export(child, Path(f"{stem}.{index}")) for index, child in enumerate(module.graph)]
+    if isinstance(module, Container):
+        children = [export(child, Path(f"{stem}.{index}")) for index, child in enumerate(module.modules.values())]
         return {"classname": type(module).__name__, "children": children}
-    arrays = {name: var.data for name, var in module.vars.items()} | module.attrs
+    arrays = {name: var.data for name, var in module.vars.items()}
+    arrays |= {name: array for name, array in module.attrs.items() if isinstance(array, GPUArray)}
     for name, array in arrays.items():
         np.save(f"{stem}.{name}.npy", array.get())
     return {**module.getBlueprint(), "arrays": {name: f"{stem}.{name}.npy" for name in arrays}}
@@ -45,14 +46,18 @@ def export(module: Module, stem: Path) -> dict[str, Any]:
 def prepare(case: Case, folder: Path, precision: str, tune: bool) -> tuple[Callable[[], object], Callable[[], float]]:
     """A step, and a function that gives its loss."""
     puzzle.seed(0)
-    net, optimizer, cost = case.build(), case.optimizer(), CrossEntropy()
-    size, *sample = case.batchShape
-    data = np.random.standard_normal((case.batches * size, *sample)).astype(np.float32)
-    labels = np.random.randint(net.dataShapeFrom(data.shape)[1], size=len(data))
+    net, optimizer, size = case.build(), case.optimizer(), case.batchShape[0]
+    data = case.randomData(case.batches * size)
+    shape = list(net.dataShapeFrom(data.shape))
+    cost = MSE() if case.classAxis is None else CrossEntropy(axis=case.classAxis)
+    if case.classAxis is None:
+        labels = np.random.uniform(-1, 1, shape).astype(np.float32)
+    else:
+        labels = np.random.randint(shape.pop(case.classAxis), size=shape)
 
     np.savez(folder / "batch.npz", data=data, labels=labels)
     recipe: dict[str, Any] = {"net": export(net, folder / "net"), "device": str(puzzle.currentDevice())}
-    recipe["precision"] = precision
+    recipe |= {"precision": precision, "classAxis": case.classAxis}
     recipe |= {"optimizer": type(optimizer).__name__, "rates": optimizer.getAttrDict(), "batchsize": size}
     (folder / "recipe.json").write_text(json.dumps(recipe))
 
@@ -61,7 +66,8 @@ def prepare(case: Case, folder: Path, precision: str, tune: bool) -> tuple[Calla
     optimizer.setupOn(net)
     trainer = Trainer(net, cost, optimizer, batchsize=size, mixedPrecision=precision == "float16")
     batch = to_gpu(data), to_gpu(labels)
-    dropouts = [module for _, module in net._walk() if isinstance(module, Dropout)]
+    shares = {Dropout: "p", MultiHeadAttention: "dropout"}
+    dropouts = [(x, shares[type(x)]) for _, x in net._walk() if type(x) in shares]
     return droppingLater(lambda: trainer.train(*batch, random=case.batches == 1), dropouts), cost.getError
 
 

@@ -40,14 +40,18 @@ def prepare(recipe: dict[str, Any], batch: Any, variant: str) -> tuple[Callable[
     """A step, and a function that gives its loss. The variant is eager, compiled or bfloat16."""
     device, isHalf = torch.device(recipe["device"]), recipe["precision"] == "float16"
     data, labels = (torch.from_numpy(batch[name]).to(device) for name in ("data", "labels"))
-    net = twin.build(recipe["net"], inplace=data.ndim != 3).to(device)
-    if data.ndim == 4:
-        net, data = (x.to(memory_format=torch.channels_last) for x in (net, data))
+    net = twin.build(recipe["net"], inplace="MultiHeadAttention" not in str(recipe["net"])).to(device)
+    if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(data.ndim):
+        net, data = (x.to(memory_format=layout) for x in (net, data))
     optimizer = buildOptimizer(recipe["optimizer"], recipe["rates"], net.parameters())
     loss, scaler = torch.zeros(()), torch.amp.GradScaler(device.type, FIRST_LOSS_SCALE, enabled=isHalf)
     narrowType = torch.float16 if isHalf else torch.bfloat16 if variant == "bfloat16" else None
 
     def lossOf(data: Any, labels: Any) -> Any:
+        if recipe["classAxis"] is None:
+            return nn.functional.mse_loss(net(data), labels) / 2
+        if recipe["classAxis"] == -1:
+            return nn.functional.cross_entropy(net(data).flatten(0, -2), labels.flatten())
         return nn.functional.cross_entropy(net(data), labels)
 
     forward = torch.compile(lossOf, dynamic=False) if variant == "compiled" else lossOf
@@ -63,7 +67,8 @@ def prepare(recipe: dict[str, Any], batch: Any, variant: str) -> tuple[Callable[
             scaler.step(optimizer)
             scaler.update()
 
-    return droppingLater(step, [x for x in net.modules() if isinstance(x, nn.Dropout)]), lambda: float(loss.item())
+    dropouts = [(x, "p") for x in net.modules() if isinstance(x, nn.Dropout)]
+    return droppingLater(step, dropouts), lambda: float(loss.item())
 
 
 def main(folder: Path, threads: int, variant: str) -> None:

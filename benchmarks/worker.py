@@ -35,14 +35,17 @@ class Memory:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def droppingLater(step: Callable[[], object], dropouts: list[Any]) -> Callable[[], object]:
-    """The two sides draw other masks, so the steps whose losses are compared drop nothing."""
-    shares, numbers = [layer.p for layer in dropouts], itertools.count()
+def droppingLater(step: Callable[[], object], dropouts: list[tuple[Any, str]]) -> Callable[[], object]:
+    """The two sides draw other masks, so the steps whose losses are compared drop nothing.
+
+    Each of the `dropouts` is a layer and the name of its share.
+    """
+    shares, numbers = [getattr(*place) for place in dropouts], itertools.count()
 
     def run() -> object:
         if (number := next(numbers)) in (0, CHECKED_STEPS):
-            for layer, share in zip(dropouts, shares, strict=True):
-                layer.p = share if number else 0.0
+            for place, share in zip(dropouts, shares, strict=True):
+                setattr(*place, share if number else 0.0)
         return step()
 
     return run if dropouts else step

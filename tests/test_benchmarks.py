@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import floor, models, nets, puzzle_side
+from benchmarks import floor, kinds, models, nets, puzzle_side
 from benchmarks.cases import CASES, Case
 from benchmarks.training import Row, lossesAgree
 from puzzle.models import loadVGG
@@ -25,6 +25,19 @@ TINY = {name: dataclasses.replace(case, batchShape=(3, *case.batchShape[1:])) fo
     "resnet18": Case(nets.resNet18, (4, 3, 64, 64), lambda: MomentumSGD(1e-4)),
     "mobilenet": Case(nets.mobileNet, (4, 3, 64, 64), lambda: MomentumSGD(1e-4)),
     "transformer": Case(lambda: nets.transformer(tokens=9), (3, 9, 256), Adam),
+    "unet": Case(lambda: kinds.uNet(maps=4), (2, 3, 16, 16), Adam),
+    "unet-bilinear": Case(lambda: kinds.uNet(bilinear=True, maps=4), (2, 3, 16, 16), Adam),
+    "resnet50": Case(kinds.resNet50, (4, 3, 64, 64), lambda: MomentumSGD(1e-6)),
+    "convnext": Case(lambda: kinds.convNeXt((8, 16), (1, 2)), (2, 3, 32, 32), Adam),
+    "efficientnet": Case(kinds.efficientNet, (4, 3, 64, 64), lambda: MomentumSGD(1e-4)),
+    "diffusion": Case(lambda: kinds.diffusion(64), (2, 3, 8, 8), Adam, classAxis=None),
+    "gan-decoder": Case(lambda: kinds.ganDecoder(4), (3, 100, 1, 1), Adam, classAxis=None),
+    "audio": Case(kinds.audio, (3, 1, 4000), MomentumSGD),
+    "volumes": Case(kinds.volumes, (3, 1, 16, 16, 16), MomentumSGD),
+    "bert": Case(lambda: kinds.bert(50, 9, 24, 2), (3, 9), Adam, words=50),
+    "gpt": Case(lambda: kinds.gpt(50, 9, 24, 2), (3, 9), Adam, words=50, classAxis=-1),
+    "tagger": Case(lambda: kinds.tagger(50), (3, 9), Adam, words=50, classAxis=-1),
+    "recommender": Case(lambda: kinds.recommender(50), (3, 16), Adam, words=50),
 }
 
 
@@ -51,7 +64,10 @@ def test_the_peers_do_not_import_puzzle():
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)
 
 
-@pytest.mark.parametrize(("name", "count"), [("resnet18", 11_689_512), ("mobilenet", 4_231_976)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("resnet18", 11_689_512), ("mobilenet", 4_231_976), ("resnet50", 25_557_032), ("efficientnet", 5_288_548)],
+)
 def test_nets_have_their_published_sizes(name, count):
     assert CASES[name].build().numOfParams() == count
 
