@@ -1,12 +1,13 @@
 """Products and sums in which one operand has fewer axes than the other."""
 
-import math
+from collections.abc import Callable
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
-from puzzle.core.array import GPUArray, Shape, readable, writable
-from puzzle.kernels.dispatch import repeatable
-from puzzle.kernels.layout import emptyChannelsLast
+from puzzle.core.array import GPUArray, Shape, allocate, readable, to_gpu
+from puzzle.kernels.dispatch import Tunable
+from puzzle.kernels.layout import broadcast, copyStrided
 from puzzle.kernels.portable import portable
 from puzzle.kernels.sums import summed
 
@@ -16,24 +17,21 @@ def addBroadcast(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return x + y
 
 
-@portable
-def sumOver(x: np.ndarray, axes: int | Shape, factor: float = 1.0) -> np.ndarray:
+def sumOver(x: GPUArray, axes: int | Shape, factor: float = 1.0) -> GPUArray:
     """factor times the sum over some axes."""
-    return factor * summed(x, axes)
+    axes = normalize_axis_tuple(axes, x.ndim)
+    return sumOverAxes(x, axes, factor).reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-@portable
-def repeatTo(x: np.ndarray, shape: Shape) -> np.ndarray:
-    return np.broadcast_to(x, shape)
+@Tunable
+def sumOverAxes(x: GPUArray, axes: Shape, factor: float) -> GPUArray:
+    """It keeps them, with a size of one."""
+    return to_gpu(factor * summed(readable(x), axes, keepdims=True))
 
 
-@repeatable
-def meanOverPositionsBackward(dy: GPUArray, shape: Shape) -> GPUArray:
-    """Spread dy (N, C) evenly over (N, C, *spatial), channels-last for the convolution before it."""
-    dx = emptyChannelsLast(shape, dy.dtype)
-    share = readable(dy) * np.float32(1) / math.prod(shape[2:])
-    writable(dx)[...] = share.reshape(*shape[:2], *[1] * len(shape[2:]))
-    return dx
+def repeatTo(x: GPUArray, shape: Shape, empty: Callable[[Shape, np.dtype], GPUArray] = allocate) -> GPUArray:
+    copyStrided(out := empty(shape, x.dtype), broadcast(x, shape))
+    return out
 
 
 @portable

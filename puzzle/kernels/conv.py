@@ -19,9 +19,19 @@ from puzzle.core import settings
 from puzzle.core.array import GPUArray, Shape, allocate, dataToRead, permuted, readable, to_gpu, wrap, writable
 from puzzle.core.devices import currentDevice
 from puzzle.errors import ArrayError
+from puzzle.kernels.broadcast import repeatTo
 from puzzle.kernels.checks import expect, expectOutput, expectPerMap, floatType
-from puzzle.kernels.dispatch import DOUBLE, Tunable, backendOf, repeatable, tunedPathIsOn
-from puzzle.kernels.layout import asImages, asRows, channelsLast, emptyChannelsLast, fromImages
+from puzzle.kernels.dispatch import DOUBLE, Tunable, backendOf, tunedPathIsOn
+from puzzle.kernels.layout import (
+    asImages,
+    asRows,
+    broadcast,
+    channelsLast,
+    contiguous,
+    copyStrided,
+    emptyChannelsLast,
+    fromImages,
+)
 from puzzle.kernels.matrix import sumColumns
 from puzzle.kernels.sums import product
 from puzzle.kernels.vector import blendInto
@@ -191,11 +201,9 @@ def convInputGradient(dy: GPUArray, w: GPUArray, shape: Shape, conv: Convolution
     return dx
 
 
-@repeatable
 def addBias(y: GPUArray, bias: GPUArray) -> None:
     """Add one value for each map, in place."""
-    values = writable(y)
-    values += readable(bias).reshape(-1, *[1] * (y.ndim - 2))
+    copyStrided(y, broadcast(bias.reshape(-1, *[1] * (y.ndim - 2)), y.shape), adds=True)
 
 
 def biasGradient(dy: GPUArray, dbias: GPUArray, scale: float, momentum: float) -> None:
@@ -315,45 +323,45 @@ def convolveVolumesBackward(call: ConvBackward) -> GPUArray | None:
     if dw is not None:
         sums = _planarFilters(dw)
         call._replace(x=_unfoldDepth(x, conv), w=w, dy=dy, conv=conv.planar, wantInput=False, dw=sums).run()
-        byDepth = writable(dw).swapaxes(1, 2)
-        byDepth[...] = readable(sums).reshape(byDepth.shape)
+        byDepth = permuted(dw, (0, 2, 1, 3, 4))
+        copyStrided(byDepth, sums.reshape(byDepth.shape))
     if not call.wantInput:
         return None
     return _foldDepth(convInputGradient(dy, w, conv.imagesShape(x.shape), conv.planar, call.algo), x.shape, conv)
 
 
 def _planarFilters(w: GPUArray) -> GPUArray:
-    return permuted(w, (0, 2, 1, 3, 4)).copy().reshape(len(w), -1, *w.shape[3:])
+    return contiguous(permuted(w, (0, 2, 1, 3, 4))).reshape(len(w), -1, *w.shape[3:])
 
 
 def _unfoldDepth(x: GPUArray, conv: Convolution) -> GPUArray:
     images = emptyChannelsLast(conv.imagesShape(x.shape), x.dtype)
-    padded = _byDepth(channelsLast(x), conv)
-    if pad := conv.window.pad[0]:
-        padded = np.pad(padded, [(0, 0), (pad, pad), (0, 0), (0, 0), (0, 0)])
-    for part, depths in _depthTaps(writable(images), x.shape, conv):
-        part[...] = padded[:, depths]
+    for part, depths in _depthTaps(images, channelsLast(x), conv):
+        if depths is None:
+            part.fill(0)
+        else:
+            copyStrided(part, depths)
     return images
 
 
 def _foldDepth(images: GPUArray, shape: Shape, conv: Convolution) -> GPUArray:
-    pad = conv.window.pad[0]
-    padded = emptyChannelsLast((*shape[:2], shape[2] + 2 * pad, *shape[3:]), images.dtype).fill(0)
-    sums = _byDepth(padded, conv)
-    for part, depths in _depthTaps(readable(channelsLast(images)), shape, conv):
-        sums[:, depths] += part
-    return channelsLast(padded[:, :, pad : pad + shape[2]])
+    sums = repeatTo(allocate((), images.dtype).fill(0), shape, emptyChannelsLast)
+    for part, depths in _depthTaps(channelsLast(images), sums, conv):
+        if depths is not None:
+            copyStrided(depths, part, adds=True)
+    return sums
 
 
-def _byDepth(volumes: GPUArray, conv: Convolution) -> np.ndarray:
-    """A channels-last array as (N, D, pixels, groups, maps of a group)."""
-    count, maps, depth, height, width = volumes.shape
-    return np.moveaxis(readable(volumes), 1, -1).reshape(count, depth, height * width, conv.groups, maps // conv.groups)
-
-
-def _depthTaps(images: np.ndarray, shape: Shape, conv: Convolution) -> list[tuple[np.ndarray, slice]]:
-    """For each depth in the window, its part of the channels-last images, and the padded depths that it holds."""
-    size, stride, dilation = conv.window.size[0], conv.window.stride[0], conv.window.dilation[0]
-    depths, pixels = conv.window.outputSize(shape[2:])[0], shape[3] * shape[4]
-    parts = np.moveaxis(images, 1, -1).reshape(shape[0], depths, pixels, conv.groups, size, shape[1] // conv.groups)
-    return [(parts[..., k, :], slice(k * dilation, k * dilation + depths * stride, stride)) for k in range(size)]
+def _depthTaps(images: GPUArray, volumes: GPUArray, conv: Convolution) -> Iterator[tuple[GPUArray, GPUArray | None]]:
+    """Parts of the channels-last images, each with the depths of the volumes that it holds, or None for padding."""
+    window, (count, maps, depth, height, width) = conv.window, volumes.shape
+    size, stride, outputs = window.size[0], window.stride[0], window.outputSize(volumes.shape[2:])[0]
+    parts = asRows(images).reshape(count, outputs, height * width, conv.groups, size, maps // conv.groups)
+    depths = asRows(volumes).reshape(count, depth, height * width, conv.groups, maps // conv.groups)
+    for tap in range(size):
+        offset = tap * window.dilation[0] - window.pad[0]
+        first = min(max(0, -(offset // stride)), outputs)
+        end = min(max(first, -((offset - depth) // stride)), outputs)
+        yield parts[:, :first, :, :, tap], None
+        yield parts[:, end:, :, :, tap], None
+        yield parts[:, first:end, :, :, tap], depths[:, max(0, first * stride + offset) :: stride][:, : end - first]

@@ -14,7 +14,7 @@ from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
 from puzzle.kernels.dispatch import DOUBLE, HALF, SINGLE, backendOf, repeatable, tunedPathIsOn
 from puzzle.kernels.formula import OPERATIONS, Formula, comparesIntegers, isFixed, trace, withArguments
-from puzzle.kernels.layout import emptyLike
+from puzzle.kernels.layout import emptyLike, isDense
 
 Argument = GPUArray | float | np.number
 Launcher = Callable[[Sequence[Argument], Sequence[GPUArray]], None]
@@ -85,7 +85,7 @@ class ElementwiseKernel:
         arrays = [arg for arg in args if isinstance(arg, GPUArray)]
         if not arrays or len({array.shape for array in arrays} - {()}) > 1:
             raise ArrayError(f"{self._name}: expected arrays of one shape, got {[array.shape for array in arrays]}")
-        like = next((array for array in arrays if array.ndim), arrays[0])
+        like = max(arrays, key=lambda array: (array.ndim, isDense(array)))
 
         if outs is not None and len(outs) != len(self._trace.results):
             raise ArrayError(f"{self._name}: expected {len(self._trace.results)} arrays in `out`, got {len(outs)}")

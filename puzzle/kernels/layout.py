@@ -5,8 +5,22 @@ import math
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, allocate, isContiguous, permuted, readable, writable
+from puzzle.core.array import (
+    GPUArray,
+    Shape,
+    allocate,
+    checkPlaced,
+    copyInto,
+    isContiguous,
+    permuted,
+    readable,
+    wrap,
+    writable,
+)
+from puzzle.core.devices import currentDevice
 from puzzle.kernels.dispatch import SINGLE, Tunable
+
+FEWEST_MOVED = 1 << 12  # NumPy copies fewer elements before a tuned kernel has begun.
 
 
 @functools.cache
@@ -37,10 +51,13 @@ def contiguous(array: GPUArray) -> GPUArray:
     """The array itself if it is C-contiguous, else a copy that is."""
     if isContiguous(array):
         return array
-    if array.dtype != SINGLE or not isChannelsLast(array):
+    if array.dtype != SINGLE or array.device is not currentDevice():
         return array.copy()
     out = allocate(array.shape, array.dtype)
-    transposeMatrices(out, array, array.shape[0], math.prod(array.shape[2:]), array.shape[1])
+    if isChannelsLast(array):
+        transposeMatrices(out, array, array.shape[0], math.prod(array.shape[2:]), array.shape[1])
+    else:
+        copyStrided(out, array)
     return out
 
 
@@ -52,8 +69,24 @@ def channelsLast(array: GPUArray) -> GPUArray:
     if array.dtype == SINGLE and isContiguous(array):
         transposeMatrices(out, array, array.shape[0], array.shape[1], math.prod(array.shape[2:]))
     else:
-        writable(out)[...] = readable(array)
+        copyStrided(out, array)
     return out
+
+
+def isDense(array: GPUArray) -> bool:
+    """Whether it has one of the two layouts that kernels give."""
+    return isContiguous(array) or isChannelsLast(array)
+
+
+def reshaped(array: GPUArray, shape: Shape) -> GPUArray:
+    """A view if the layout allows one, and else a copy that a replay makes again."""
+    view = array.reshape(shape)
+    return view if view._storage is array._storage else contiguous(array).reshape(shape)
+
+
+def broadcast(array: GPUArray, shape: Shape) -> GPUArray:
+    """A view that repeats the array along new and single axes, not to be written to."""
+    return wrap(np.broadcast_to(array._data, shape), array._storage, array._address)
 
 
 def asRows(array: GPUArray) -> GPUArray:
@@ -80,3 +113,21 @@ def fromImages(images: GPUArray, shape: Shape) -> GPUArray:
 def transposeMatrices(out: GPUArray, array: GPUArray, matrices: int, rows: int, columns: int) -> None:
     """Copy between two layouts that hold (matrices, rows, columns) and (matrices, columns, rows)."""
     writable(out)[...] = readable(array)
+
+
+def copyStrided(out: GPUArray, array: GPUArray, adds: bool = False) -> None:
+    """out = array, or out += array, for two of one shape and type that do not overlap."""
+    if adds or (array.dtype == SINGLE and array.size >= FEWEST_MOVED):
+        moveElements(out, array, adds)
+    else:
+        checkPlaced(array)
+        copyInto(out, array)
+
+
+@Tunable
+def moveElements(out: GPUArray, array: GPUArray, adds: bool) -> None:
+    values = writable(out)
+    if adds:
+        values += readable(array)
+    else:
+        values[...] = readable(array)

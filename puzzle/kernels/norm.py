@@ -20,20 +20,30 @@ from puzzle.kernels.weight_cache import WeightCache, stampOf
 
 
 class Clamp(NamedTuple):
-    """An activation that passes values from `low` to `high`. Below, it gives slope * x, or with no slope `low`."""
+    """An activation that passes values from `low` to `high`. Below, it gives slope * x, or with no slope `low`.
+
+    A `smooth` one is the SiLU. Its backward pass needs its input as y, where the others take their output too.
+    """
 
     low: float = 0.0
     high: float = math.inf
     slope: float = 0.0
+    smooth: bool = False
 
     @staticmethod
     def of(activation: str, args: Sequence[float]) -> Clamp:
-        return Clamp(slope=args[0]) if activation == "leakyRelu" else Clamp(*args)
+        if activation == "silu":
+            return Clamp(smooth=True)
+        return Clamp(slope=args[0]) if activation == "leakyRelu" else Clamp(*args[:2])
 
     def forward(self, x: np.ndarray) -> np.ndarray:
+        if self.smooth:
+            return x / (1 + np.exp(-x))
         return np.where(x < self.low, self.slope * x if self.slope else self.low, np.minimum(x, self.high))
 
     def backward(self, dy: np.ndarray, y: np.ndarray) -> np.ndarray:
+        if self.smooth:
+            return dy * (1 + y / (1 + np.exp(y))) / (1 + np.exp(-y))
         return np.where((y > self.low) & (y < self.high), dy, self.slope * dy if self.slope else 0)
 
 

@@ -9,7 +9,7 @@ from puzzle.kernels.broadcast import slopeBelowZero, slopeGradient
 from puzzle.kernels.formula import Value, erf, exp, expm1, log1p, maximum, minimum, tanh, where
 from puzzle.kernels.fused import ElementwiseKernel, elementwise
 from puzzle.kernels.softmax import softmax, softmaxBackward
-from puzzle.ops.op import Op, Target
+from puzzle.ops.op import Op, Target, mayOverwrite
 from puzzle.ops.pointwise import Pair, Saved, Span, confined
 from puzzle.ops.ranges import asProbabilities
 
@@ -103,7 +103,9 @@ class Activate(Op):
         return y, Saved(x if rule.readsInput else y)
 
     def backward(self, saved: Saved, dy: GPUArray, dx: Target) -> None:
-        dx.put(confined(RULES[self.kind].backward, self.span, dy, saved.array, *self.argsIn(dy)))
+        kernel, operands = RULES[self.kind].backward, (dy, saved.array, *self.argsIn(dy))
+        isSpare = self.span is None and mayOverwrite(dy) and dy.strides == saved.array.strides
+        dx.put(kernel(*operands, out=dy) if isSpare else confined(kernel, self.span, *operands))
 
     def argsIn(self, array: GPUArray) -> list[float]:
         """Rounded as the output is, so that backward recognises a value that was clipped to a bound."""

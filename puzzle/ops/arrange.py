@@ -9,7 +9,7 @@ import numpy as np
 from puzzle.core.array import GPUArray, Shape, allocate, isContiguous, permuted
 from puzzle.errors import ArrayError
 from puzzle.kernels.indexing import lookUp, lookUpBackward, topK, topKBackward
-from puzzle.kernels.layout import contiguous
+from puzzle.kernels.layout import contiguous, isDense
 from puzzle.kernels.rearrange import (
     concatenate,
     joinedShape,
@@ -78,23 +78,31 @@ class Cut(Op):
 
 
 class Permute(Op):
-    """A C-contiguous copy, whose axis i is axis `order[i]` of x."""
+    """A C-contiguous copy, whose axis i is axis `order[i]` of x. If it `mayShare`, a view in a kernel's layout does."""
 
     order: Shape
+    mayShare: bool = False
 
     @property
     def inverse(self) -> "Permute":
-        return Permute(tuple(sorted(range(len(self.order)), key=self.order.__getitem__)))
+        return Permute(tuple(sorted(range(len(self.order)), key=self.order.__getitem__)), self.mayShare)
 
     def infer(self, x: Spec) -> Spec:
         return Spec(tuple(x.shape[axis] for axis in self.order), x.dtype)
 
     def forward(self, x: GPUArray) -> tuple[GPUArray, None]:
-        view = permuted(x, self.order)
-        return keepingRange(view.copy() if isContiguous(view) else contiguous(view), x), None
+        y = self._permuted(x)
+        y._storage.pinned |= y._storage is x._storage  # An in-place module must not reach x through it.
+        return keepingRange(y, x), None
 
     def backward(self, saved: None, dy: GPUArray, dx: Target) -> None:
-        dx.put(self.inverse(dy))
+        dx.put(self.inverse._permuted(dy))
+
+    def _permuted(self, x: GPUArray) -> GPUArray:
+        view = permuted(x, self.order)
+        if self.mayShare and isDense(view):
+            return view
+        return view.copy() if isContiguous(view) else contiguous(view)
 
 
 class TakePart(Op):

@@ -9,7 +9,7 @@ from puzzle.kernels.broadcast import rescale, rescaleBackward
 from puzzle.kernels.formula import Value, sqrt, where
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.group_norm import groupNorm, groupNormBackward
-from puzzle.kernels.layout import contiguous
+from puzzle.kernels.layout import contiguous, reshaped
 from puzzle.kernels.local_norm import Neighbourhood, Response
 from puzzle.kernels.norm import Clamp, Norm, batchMoments, batchNorm, batchNormBackward
 from puzzle.ops.op import Op, Target, mayOverwrite, putEach
@@ -112,7 +112,7 @@ class Standardize(Op):
         """As (samples, groups, maps of a group, positions)."""
         if self.groups is None:
             return contiguous(array).reshape(-1, 1, maps, 1)
-        return contiguous(array).reshape(len(array), self.groups, maps // self.groups, math.prod(array.shape[2:]))
+        return reshaped(array, (len(array), self.groups, maps // self.groups, math.prod(array.shape[2:])))
 
 
 class Rescale(Op):

@@ -4,9 +4,11 @@ import math
 from typing import NamedTuple
 
 from puzzle.core.array import GPUArray, Shape
-from puzzle.kernels.broadcast import meanOverPositionsBackward, repeatTo, sumOver, weightedSum, weightedSumBackward
+from puzzle.kernels.broadcast import repeatTo, sumOver, weightedSum, weightedSumBackward
+from puzzle.kernels.layout import emptyChannelsLast
 from puzzle.kernels.pool import Mode, pool, poolBackward
 from puzzle.kernels.rearrange import axisIndex, withSize
+from puzzle.kernels.vector import multiply
 from puzzle.kernels.window import Window
 from puzzle.ops.op import Op, Spec, Target, putEach
 from puzzle.ops.pointwise import Pair
@@ -61,7 +63,8 @@ class MeanOfMaps(Op):
         return means.reshape(self.infer(x).shape), x.shape
 
     def backward(self, shape: Shape, dy: GPUArray, dx: Target) -> None:
-        dx.put(meanOverPositionsBackward(dy, shape))
+        share = multiply(dy, 1 / math.prod(shape[2:])).reshape(*shape[:2], *[1] * len(shape[2:]))
+        dx.put(repeatTo(share, shape, emptyChannelsLast))  # As the convolution before it wants.
 
 
 class SumAlong(Op):

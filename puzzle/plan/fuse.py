@@ -10,6 +10,7 @@ import numpy as np
 from puzzle.kernels.conv import POOL_WINDOW
 from puzzle.kernels.norm import Clamp
 from puzzle.ops.activation import Activate
+from puzzle.ops.arrange import Permute
 from puzzle.ops.conv import Conv
 from puzzle.ops.dense import Dense
 from puzzle.ops.norm import BatchNorm
@@ -58,7 +59,14 @@ def fused(steps: Iterable[Step], live: frozenset[int], aim: Aim) -> list[Step]:
                 break
         kept[key] = step
         producers |= {slot: key for slot in step.results if readers[slot] == 1 and slot not in live}
-    return list(kept.values())
+    return [
+        _asView(step) if type(step.op) is Permute and step.results[0] not in live else step for step in kept.values()
+    ]
+
+
+def _asView(step: Step) -> Step:
+    """No op writes to what another has computed, so only Python could tell a view from a copy."""
+    return step._replace(op=replace(step.op, mayShare=True))
 
 
 def _rectifiedProduct(dense: Step, then: Step, aim: Aim) -> Fused:
@@ -104,10 +112,12 @@ def _normOntoShortcut(norm: Step, add: Step, aim: Aim) -> Fused:
 def _clampedNorm(norm: Step, then: Step, aim: Aim) -> Fused:
     kind, args = then.op.kind, [float(np.dtype(then.dtype).type(arg)) for arg in then.op.args]
     # A `Clamp` takes a slope of zero for none, and so would hide an infinity that the layer turns into NaN.
-    isClamp = then.op.span is None and (kind in ("relu", "clip") or (kind == "leakyRelu" and args[0] != 0))
+    isClamp = (
+        kind in ("relu", "clip") or (kind == "leakyRelu" and args[0] != 0) or (kind == "silu" and not norm.op.adds)
+    )
     return (
         (replace(norm.op, clamp=Clamp.of(kind, args)), norm.operands)
-        if isClamp and _takesInNeighbours(norm, aim)
+        if isClamp and then.op.span is None and _takesInNeighbours(norm, aim)
         else None
     )
 

@@ -10,7 +10,7 @@ from puzzle.kernels.recurrent import SWEEPS, RnnLayout
 from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, threadCounts
 
 sizes = st.integers(1, 20) | st.sampled_from([32, 64, 67, 128, 130, 200])
-clamps = st.sampled_from([None, Clamp(), Clamp(slope=0.1), Clamp(-0.5, 0.75)])
+clamps = st.sampled_from([None, Clamp(), Clamp(slope=0.1), Clamp(-0.5, 0.75), Clamp(smooth=True)])
 
 
 def assertAgreesWithFloat64(run, threads, tolerance=2e-5):
@@ -24,6 +24,7 @@ def assertAgreesWithFloat64(run, threads, tolerance=2e-5):
 @given(sizes, st.integers(2, 90), clamps, st.tuples(*[st.booleans()] * 3), layouts, threadCounts, generators)
 def test_batch_norm_with_its_neighbours(maps, height, clamp, flags, layout, threads, rng):
     hasShortcut, measured, isSpare = flags
+    hasShortcut &= clamp is None or not clamp.smooth
     arrays, perMap = normal(rng, 3, 2, maps, height, 3), normal(rng, 2, maps)
 
     def run(dtype):

@@ -11,7 +11,8 @@ from puzzle.kernels.dispatch import Tunable, backendOf
 
 TWINS = {
     "cpu": """
-        addUpLosses attend attendBackward convolveImages convolveImagesBackward joinOrSplit lookUp lookUpBackward
+        addUpLosses attend attendBackward convolveImages convolveImagesBackward moveElements joinOrSplit lookUp
+        lookUpBackward sumOverAxes
         measureMoments multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward
         normalizeGroups normalizeGroupsBackward philox poolImages poolImagesBackward recur resampleMaps rotate
         scoreLabels sumColumnsInto transposeMatrices writeRows

@@ -8,9 +8,9 @@ from typing import Any
 from puzzle.backends.cpu.fused import loopOverFloats
 from puzzle.backends.cpu.library import INDEX, POINTER, Binding, function, target
 from puzzle.backends.cpu.threads import threadCount
-from puzzle.core.array import GPUArray, Shape, addressOf, allocate, isContiguous, overlap
+from puzzle.core.array import GPUArray, Shape, addressOf, allocate, isContiguous, overlap, permuted
 from puzzle.core.recording import keep, launch
-from puzzle.kernels import group_norm, layout, matrix, norm, pool, random, rearrange, recurrent, softmax
+from puzzle.kernels import broadcast, group_norm, layout, matrix, norm, pool, random, rearrange, recurrent, softmax
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
 from puzzle.kernels.layout import channelsLast, emptyChannelsLast, isChannelsLast
 from puzzle.kernels.norm import Clamp, Norm
@@ -23,7 +23,7 @@ from puzzle.kernels.window import Window
 # matmul.c and columns.c
 
 MATMUL = Binding("matrices rows columns depth aTransposed bTransposed relu", "a b bias c", "alpha beta")
-COLUMNS = Binding("rows columns", "a y passed out", "scale momentum")
+COLUMNS = Binding("matrices rows columns", "a y passed out", "scale momentum")
 LOSSES = Binding("count divisor", "losses error accumulated", workspace=False)
 MOST_LOSSES = 1 << 14  # NumPy adds up more of them faster.
 MOST_DEPTH = 1 << 20  # The kernel adds up its blocks as floats, which would drift over more.
@@ -41,7 +41,23 @@ def multiplyInto(out: GPUArray, call: matrix.Product) -> None:
 @matrix.sumColumnsInto.onCpu
 def sumColumnsInto(out: GPUArray, a: GPUArray, alpha: float, beta: float, relu: matrix.Rectifier | None) -> None:
     y, passed = relu or (None, None)
-    COLUMNS("blendColumnSums", *a.shape, a=a, y=y, passed=target(passed), out=target(out), scale=alpha, momentum=beta)
+    written = {"passed": target(passed), "out": target(out)}
+    COLUMNS("blendColumnSums", 1, *a.shape, a=a, y=y, **written, scale=alpha, momentum=beta)
+
+
+@broadcast.sumOverAxes.onCpu
+def sumOverAxes(x: GPUArray, axes: Shape, factor: float) -> Any:
+    """It takes axes that are neighbours in memory. NumPy is as quick for the innermost, and for few elements."""
+    order = list(range(x.ndim)) if isContiguous(x) else [0, *range(2, x.ndim), 1]
+    stored, places = permuted(x, order), sorted(map(order.index, axes))
+    if x.dtype != SINGLE or x.size < layout.FEWEST_MOVED or not axes or places[-1] - places[0] >= len(places):
+        return NotImplemented
+    before, after = stored.shape[: places[0]], stored.shape[places[-1] + 1 :]
+    if (columns := math.prod(after)) == 1:
+        return NotImplemented
+    out, sizes = allocate((*before, *[1] * len(axes), *after), SINGLE), (math.prod(before), columns)
+    COLUMNS("blendColumnSums", sizes[0], x.size // math.prod(sizes), columns, a=stored, out=target(out), scale=factor)
+    return permuted(out, map(order.index, range(x.ndim)))
 
 
 @addUpLosses.onCpu
@@ -109,17 +125,19 @@ def _axisOf(taps: Taps) -> Axis:
 # batch_norm.c and group_norm.c
 
 BATCH_NORM = Binding(
-    "rows maps clamps",
+    "rows maps clamps smooth",
     "x shortcut dy invStd scale bias mean variance y passed dx dscale dbias",
     "low high slope",
     images="x shortcut dy y",
 )
-GROUP_NORM = Binding("samples groups maps positions centred", "x dy scale bias mean invStd out dscale dbias", "epsilon")
+GROUP_ARRAYS = "x dy scale bias mean invStd out dscale dbias"
+GROUP_NORM = Binding("samples groups maps centred", GROUP_ARRAYS, "epsilon")
+GROUP_NORM_OF_IMAGES = Binding("samples groups maps positions", GROUP_ARRAYS, "epsilon", images="x dy")
 
 
 @norm.measureMoments.onCpu
 def measureMoments(x: GPUArray, mean: GPUArray, variance: GPUArray) -> None:
-    BATCH_NORM("batchMoments", *_rowsAndMaps(x), False, x=x, mean=target(mean), variance=target(variance))
+    BATCH_NORM("batchMoments", *_rowsAndMaps(x), False, False, x=x, mean=target(mean), variance=target(variance))
 
 
 @norm.normalize.onCpu
@@ -135,7 +153,8 @@ def normalizeBackward(
 ) -> tuple[GPUArray, GPUArray | None]:
     x, gradient = channelsLast(x), channelsLast(dy)
     spare = gradient if mayOverwriteDy or gradient is not dy else emptyChannelsLast(x.shape, SINGLE)
-    passed = spare if norm.adds and norm.clamp else None  # dy, taken back through the clamp, is the shortcut's.
+    # dy, taken back through the clamp, is the shortcut's gradient; and a SiLU's is too dear to work out twice.
+    passed = spare if norm.clamp and (norm.adds or norm.clamp.smooth) else None
     written = {"passed": target(passed), "dscale": target(dscale), "dbias": target(dbias)}
     _runNorm("batchNormSums", x, norm, y=y, dy=gradient, **written)
 
@@ -149,8 +168,9 @@ def normalizeBackward(
 
 def _runNorm(name: str, x: GPUArray, norm: Norm, **fields: GPUArray | int | None) -> None:
     perMap = {"mean": norm.mean, "invStd": norm.invStd, "scale": norm.scale, "bias": norm.bias}
-    low, high, slope = norm.clamp or Clamp()
-    BATCH_NORM(name, *_rowsAndMaps(x), norm.clamp is not None, x=x, low=low, high=high, slope=slope, **perMap, **fields)
+    low, high, slope, smooth = norm.clamp or Clamp()
+    sizes = *_rowsAndMaps(x), norm.clamp is not None, smooth
+    BATCH_NORM(name, *sizes, x=x, low=low, high=high, slope=slope, **perMap, **fields)
 
 
 def _rowsAndMaps(x: GPUArray) -> Shape:
@@ -161,11 +181,9 @@ def _rowsAndMaps(x: GPUArray) -> Shape:
 @group_norm.normalizeGroups.onCpu
 def normalizeGroups(
     x: GPUArray, scale: GPUArray, bias: GPUArray, mean: GPUArray, invStd: GPUArray, epsilon: float, centred: bool
-) -> GPUArray:
-    y = allocate(x.shape, SINGLE)
-    written = {"out": target(y), "mean": target(mean), "invStd": target(invStd)}
-    GROUP_NORM("groupNorm", *x.shape, centred, x=x, scale=scale, bias=bias, epsilon=epsilon, **written)
-    return y
+) -> Any:
+    written = {"mean": target(mean), "invStd": target(invStd)}
+    return _runGroupNorm("", centred, x, scale=scale, bias=bias, epsilon=epsilon, **written)
 
 
 @group_norm.normalizeGroupsBackward.onCpu
@@ -178,11 +196,24 @@ def normalizeGroupsBackward(
     dscale: GPUArray,
     dbias: GPUArray,
     centred: bool,
-) -> GPUArray:
-    dx = allocate(x.shape, SINGLE)
-    written = {"out": target(dx), "dscale": target(dscale), "dbias": target(dbias)}
-    GROUP_NORM("groupNormBackward", *x.shape, centred, x=x, dy=dy, scale=scale, mean=mean, invStd=invStd, **written)
-    return dx
+) -> Any:
+    written = {"dscale": target(dscale), "dbias": target(dbias)}
+    return _runGroupNorm("Backward", centred, x, dy=_byMap(dy), scale=scale, mean=mean, invStd=invStd, **written)
+
+
+def _runGroupNorm(suffix: str, centred: bool, x: GPUArray, **fields: Any) -> Any:
+    if x.shape[3] > 1 and not centred:
+        return NotImplemented
+    out = emptyChannelsLast((maps := _byMap(x)).shape, SINGLE)
+    if x.shape[3] > 1:
+        GROUP_NORM_OF_IMAGES(f"groupNormOfImages{suffix}", *x.shape, x=maps, out=target(out), **fields)
+    else:
+        GROUP_NORM(f"groupNorm{suffix}", *x.shape[:3], centred, x=x, out=target(out), **fields)
+    return out.reshape(x.shape)
+
+
+def _byMap(x: GPUArray) -> GPUArray:
+    return layout.reshaped(x, (len(x), -1, x.shape[3]))
 
 
 # softmax.c

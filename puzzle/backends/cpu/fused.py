@@ -11,6 +11,7 @@ import numpy as np
 from puzzle.backends.cpu.cache import loadLibrary
 from puzzle.backends.cpu.compiler import CompilerError
 from puzzle.backends.cpu.library import INDEX, POINTER, compiler, function
+from puzzle.backends.cpu.strided import walkOver
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.array import GPUArray, addressOf, allocate, copyInto
 from puzzle.core.console import warnOfSlowness
@@ -51,20 +52,24 @@ def prepareLoop(
 
     areArrays = [isArray for isArray, _ in signature]
     areScalars = [not isArray for isArray in areArrays]
-    arranged = all(arrange(arg) is arg for arg in compress(args, areArrays))
+    walk, gathers = walkOver(list(compress(args, areArrays)), outs)
+    arranged = all(does or arrange(x) is x for x, does in zip(compress(args, areArrays), gathers, strict=True))
     # Far quicker than ctypes' arrays.
     pointers, numbers = struct.Struct(f"{sum(areArrays) + len(outs)}P").pack, struct.Struct(f"{sum(areScalars)}d").pack
-    runLoop, size = function("runLoop", None, POINTER, POINTER, POINTER, INDEX, INDEX), outs[0].size
+    runLoop, size = function("runLoop", None, POINTER, POINTER, POINTER, POINTER, INDEX, INDEX), outs[0].size
+
+    def arrangedUnless(isGathered: bool, array: GPUArray) -> GPUArray:
+        return array if isGathered else arrange(array)
 
     def run(args: Sequence[Any], outs: Sequence[GPUArray]) -> None:
         inputs = compress(args, areArrays)
-        arrays = [*(inputs if arranged else map(arrange, inputs)), *outs]
+        arrays = [*(inputs if arranged else map(arrangedUnless, gathers, inputs)), *outs]
         scalars = list(compress(args, areScalars))
         if currentRecording.get() is None or not any(isinstance(x, GPUArray) for x in scalars):
-            launch(runLoop, loop, pointers(*map(addressOf, arrays)), numbers(*scalars), size, threadCount())
+            launch(runLoop, loop, pointers(*map(addressOf, arrays)), numbers(*scalars), walk, size, threadCount())
         else:
             table = _tableOf(scalars)
-            launch(runLoop, loop, pointers(*map(addressOf, arrays)), addressOf(table), size, threadCount())
+            launch(runLoop, loop, pointers(*map(addressOf, arrays)), addressOf(table), walk, size, threadCount())
 
     return run
 

@@ -21,13 +21,14 @@ class Expression(Op):
     def forward(self, *operands: GPUArray) -> tuple[GPUArray, dict[int, Node]]:
         terms = enumerate(zip(self.recipe, operands, strict=False))
         known = {n: Node((), SINGLE, x, weak=True) if term == NUMBER else leaf(x) for n, (term, x) in terms}
-        (y,) = evaluated(self.recipe, known)
+        (y,) = evaluated(self.recipe, known, keepsLayouts=True)
         y._storage.pinned = True  # Backward may need it.
         return y, known | {len(self.recipe) - 1: leaf(y)}
 
     def backward(self, known: dict[int, Node], dy: GPUArray, *targets: Target | None) -> None:
         wanted = {n: target for n, target in enumerate(targets) if target and known[n].dtype.kind == "f"}
         result, seed = len(self.recipe) - 1, len(self.recipe)
-        found = evaluated((*self.recipe, GIVEN), known | {seed: leaf(dy)}, ((result,), (seed,), tuple(wanted)))
+        asked = (result,), (seed,), tuple(wanted)
+        found = evaluated((*self.recipe, GIVEN), known | {seed: leaf(dy)}, asked, keepsLayouts=True)
         for target, gradient in zip(wanted.values(), found, strict=True):
             target.put(gradient)

@@ -6,10 +6,11 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from puzzle.core.array import GPUArray, allocate, isContiguous
+from puzzle.core.array import GPUArray, copyInto, isContiguous
 from puzzle.core.devices import Device, currentDevice
 from puzzle.core.recording import currentRecording
 from puzzle.kernels.dispatch import SINGLE, repeatable
+from puzzle.kernels.layout import broadcast, contiguous, emptyLike, isDense
 from puzzle.kernels.portable import asType
 from puzzle.ops.algebra.elementwise import kernelOf
 from puzzle.ops.algebra.graph import BOOL, Node, filled, inOrder
@@ -20,8 +21,6 @@ from puzzle.ops.algebra.structure import astype, broadcastTo
 from puzzle.ops.schedule import spentAfter, stretchesOf
 
 GradientPlaces = tuple[tuple[int, ...], ...]  # Where the outputs, seeds and sources of `gradients` are in a recipe.
-
-_broadcast = repeatable(broadcastTo.kernel)
 
 
 class Step(NamedTuple):
@@ -42,7 +41,9 @@ class Program:
         self._spent = spentAfter(uses, set(outputs))
         self.leaves = {x: x.value for x in itertools.chain(outputs, *uses) if x not in made}
 
-    def run(self, feeds: Mapping[Node, GPUArray] = {}, out: GPUArray | None = None) -> list[GPUArray]:
+    def run(
+        self, feeds: Mapping[Node, GPUArray] = {}, out: GPUArray | None = None, keepsLayouts: bool = False
+    ) -> list[GPUArray]:
         """New arrays, which share no memory. `out` takes the place of a lone output's, and may also be a leaf's."""
         values = {**self.leaves, **feeds}
         for (node, inputs, stretch), spent in zip(self._steps, self._spent, strict=True):
@@ -57,7 +58,7 @@ class Program:
 
         results = [filled(values[node], node) for node in self._outputs]
         if out is None:
-            return unaliased(results, [*self.leaves.values(), *feeds.values()])
+            return unaliased(results, [*self.leaves.values(), *feeds.values()], keepsLayouts)
         if results[0] is not out:
             out.set(results[0])
         return [out]
@@ -68,20 +69,31 @@ def assign(out: GPUArray, node: Node) -> None:
         Program([broadcastTo(node, shape=out.shape)]).run(out=out)
 
 
-def evaluated(recipe: Recipe, known: Mapping[int, Node], asked: GradientPlaces = ()) -> list[GPUArray]:
+def evaluated(
+    recipe: Recipe, known: Mapping[int, Node], asked: GradientPlaces = (), keepsLayouts: bool = False
+) -> list[GPUArray]:
     """The last node, or some gradients. What is not `known`, by its place, is worked out within the fused loops."""
     forms = tuple([(place, x.shape, x.dtype, x.weak) for place, x in known.items()])
     program, feeds = _programOf(recipe, forms, asked, currentDevice())
-    return program.run({node: known[place].current() for node, place in feeds.items()})
+    return program.run({node: known[place].current() for node, place in feeds.items()}, None, keepsLayouts)
 
 
-def unaliased(arrays: list[GPUArray], others: Iterable[Any]) -> list[GPUArray]:
-    """The arrays, with copies of those that are strided or share memory with an earlier one or with `others`."""
+def unaliased(arrays: list[GPUArray], others: Iterable[Any], keepsLayouts: bool = False) -> list[GPUArray]:
+    """The arrays, with copies of those that are strided or share memory with an earlier one or with `others`.
+
+    If it `keepsLayouts`, as between layers, one that is channels-last stays so.
+    """
     taken, results = {x._storage for x in others if isinstance(x, GPUArray)}, []
     for array in arrays:
-        results.append(array.copy() if array._storage in taken or not isContiguous(array) else array)
+        if not (isDense(array) and keepsLayouts):
+            array = contiguous(array)
+        results.append(_copied(array) if array._storage in taken else array)
         taken.add(array._storage)
     return results
+
+
+def _copied(array: GPUArray) -> GPUArray:
+    return array.copy() if isContiguous(array) else copyInto(emptyLike(array, array.dtype), array)
 
 
 @functools.lru_cache(maxsize=512)
@@ -120,7 +132,8 @@ def _runFused(
         arguments[0] = _asArgument(filled(arguments[0], Node((), node.dtype)), node, whole=True)
     if out is not None and out.dtype.kind == "f":
         return kernelOf(stretch)(*arguments, out=out)
-    out = allocate(node.shape, SINGLE if node.dtype == BOOL else node.dtype)
+    like = max((x for x in arguments if isinstance(x, GPUArray) and x.shape == node.shape), key=isDense)
+    out = emptyLike(like, SINGLE if node.dtype == BOOL else node.dtype)
     return asType(kernelOf(stretch)(*arguments, out=out), node.dtype)
 
 
@@ -132,4 +145,4 @@ def _asArgument(value: Any, node: Node, whole: bool = False) -> Any:
         return value
     if value.size == 1 and not whole and value.dtype.itemsize <= SINGLE.itemsize:
         return value.reshape(())
-    return _broadcast(value, shape=node.shape)
+    return broadcast(value, node.shape)

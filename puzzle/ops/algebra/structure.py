@@ -13,6 +13,9 @@ from puzzle.core.devices import CPU
 from puzzle.core.storage import Storage
 from puzzle.gpuarray import zeros
 from puzzle.kernels import matrix, rearrange
+from puzzle.kernels.broadcast import sumOverAxes
+from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.layout import FEWEST_MOVED
 from puzzle.kernels.portable import asType
 from puzzle.kernels.sums import LONGEST_RUN, summed, sumType
 from puzzle.ops.algebra.elementwise import equal, unchanged, where
@@ -94,7 +97,14 @@ def _extremeForm(x: Node, axes: Shape) -> Form:
     return _kept(x, axes), x.dtype
 
 
-def _summed(x: np.ndarray, axes: Shape) -> np.ndarray:
+def _summed(x: GPUArray, axes: Shape) -> GPUArray:
+    if x.dtype == SINGLE and x.size >= FEWEST_MOVED:
+        return sumOverAxes(x, axes, 1.0)
+    return _summedValues(x, axes=axes)
+
+
+@onValues
+def _summedValues(x: np.ndarray, axes: Shape) -> np.ndarray:
     return summed(x, axes, keepdims=True) if x.dtype.kind == "f" else x.sum(axes, INTEGER, keepdims=True)
 
 
@@ -112,7 +122,7 @@ def _extreme(name: str) -> tuple[Row, Row]:
 sumOver = define(
     "sum",
     lambda x, axes: (_kept(x, axes), x.dtype if x.dtype.kind == "f" else INTEGER),
-    onValues(_summed),
+    _summed,
     lambda g, y, x, axes: broadcastTo(g, shape=x.shape),
 )
 maxOver, argmaxOver = _extreme("max")

@@ -2,6 +2,7 @@
  *
  * A few rows make one span, whose length suits the vectors whatever the number of maps. The values of the maps
  * are repeated to that length, so every loop is flat. */
+#include "functions.h"
 #include "threads.h"
 
 #define SAMPLED_ROWS 64
@@ -10,9 +11,10 @@
 /* x, shortcut, y, dy, passed, dx: (rows, maps), row-major. The rest: (maps,).
  *
  * y = clamp(scale * (x - mean) * invStd + bias + shortcut). If `clamps`, values from `low` to `high` pass, and
- * those below become slope * value, or with no slope `low`. shortcut may be NULL. */
+ * those below become slope * value, or with no slope `low`. If it is `smooth` too, the clamp is a SiLU, and backward
+ * takes no y. shortcut may be NULL. */
 typedef struct {
-    Index rows, maps, clamps, threads;
+    Index rows, maps, clamps, smooth, threads;
     const float *x, *shortcut, *dy, *invStd, *scale, *bias;
     float *mean, *variance, *y, *passed, *dx, *dscale, *dbias;
     float low, high, slope;
@@ -75,6 +77,8 @@ INLINE Vec affine(const Plan *p, Vec x, Index i, Index count)
 
 INLINE Vec clamped(const BatchNorm *n, Vec y)
 {
+    if (n->smooth)
+        return y * sigmoid(y);
     return choose(y < n->low, n->slope ? n->slope * y : splat(n->low), choose(y > n->high, splat(n->high), y));
 }
 
@@ -86,6 +90,8 @@ INLINE Vec passedGradient(const Plan *p, Vec x, Index at, Index i, Index count)
     if (!n->clamps)
         return dy;
     Vec y = n->y ? load(n->y + at, count) : affine(p, x, i, count);
+    if (n->smooth)
+        return dy * sigmoid(y) * (1 + y * (1 - sigmoid(y)));
     return choose((y > n->low) & (y < n->high), dy, n->slope ? n->slope * dy : (Vec){0});
 }
 
@@ -219,4 +225,119 @@ EXPORT Index batchNormBackward(const BatchNorm *n, char *workspace)
         parallelFor(backwardPart, &plan, plan.parts, plan.n.threads);
     }
     return arena.used;
+}
+
+/* Group normalisation of images is the above for each sample, with the statistics of a group's maps joined.
+ *
+ * x, dy, out: (samples, positions, groups * maps). mean, invStd: (samples, groups). The rest: (groups * maps,). */
+typedef struct {
+    Index samples, groups, maps, positions, threads;
+    const float *x, *dy, *scale, *bias;
+    float *mean, *invStd, *out, *dscale, *dbias;
+    float epsilon;
+} Groups;
+
+typedef struct {
+    Groups g;
+    Index workerBytes;
+    char *scratch;
+    float *sums; /* (samples, 2, groups * maps): each sample's share of dscale and dbias. */
+} GroupPlan;
+
+static BatchNorm sampleOf(const Groups *g, Index sample, Arena *arena)
+{
+    const Index width = g->groups * g->maps, start = sample * g->positions * width;
+    return (BatchNorm){.rows = g->positions, .maps = width, .threads = g->threads, .x = g->x + start,
+                       .dy = g->dy ? g->dy + start : NULL, .y = g->dy ? NULL : g->out + start, .dx = g->out + start,
+                       .scale = g->scale, .bias = g->bias,
+                       .mean = takeFloats(arena, width), .variance = takeFloats(arena, width)};
+}
+
+/* Gives each map its group's statistics. */
+static void spreadStatistics(const Groups *g, Index sample, BatchNorm *n)
+{
+    for (Index map = 0; map < n->maps; map++) {
+        n->mean[map] = g->mean[sample * g->groups + map / g->maps];
+        n->variance[map] = g->invStd[sample * g->groups + map / g->maps];
+    }
+    n->invStd = n->variance;
+}
+
+static void normalizeSample(const void *job, Index sample, Index worker)
+{
+    const GroupPlan *plan = job;
+    const Groups *g = &plan->g;
+    Arena arena = {plan->scratch + worker * plan->workerBytes, 0};
+    BatchNorm n = sampleOf(g, sample, &arena);
+    batchMoments(&n, arena.base + arena.used);
+    for (Index group = 0; group < g->groups; group++) {
+        double mean = 0, variance = 0;
+        for (Index map = group * g->maps; map < (group + 1) * g->maps; map++)
+            mean += (double)n.mean[map] / g->maps;
+        for (Index map = group * g->maps; map < (group + 1) * g->maps; map++)
+            variance += (n.variance[map] + (n.mean[map] - mean) * (n.mean[map] - mean)) / g->maps;
+        g->mean[sample * g->groups + group] = mean;
+        g->invStd[sample * g->groups + group] = 1 / __builtin_sqrt(variance + g->epsilon);
+    }
+    spreadStatistics(g, sample, &n);
+    batchNormalize(&n, arena.base + arena.used);
+}
+
+static void backwardSample(const void *job, Index sample, Index worker)
+{
+    const GroupPlan *plan = job;
+    const Groups *g = &plan->g;
+    Arena arena = {plan->scratch + worker * plan->workerBytes, 0};
+    BatchNorm n = sampleOf(g, sample, &arena);
+    n.dscale = plan->sums + sample * 2 * n.maps, n.dbias = n.dscale + n.maps;
+    spreadStatistics(g, sample, &n);
+    batchNormSums(&n, arena.base + arena.used);
+
+    Plan own = planFor(&n, &arena);
+    setAffine(&own);
+    for (Index first = 0; first < n.maps; first += g->maps) {
+        double level = 0, slope = 0, share = -n.invStd[first] / ((double)g->maps * g->positions);
+        for (Index map = first; map < first + g->maps; map++)
+            level += n.scale[map] * n.dbias[map], slope += n.scale[map] * n.dscale[map];
+        for (Index map = first; map < first + g->maps; map++)
+            own.tilt[map] = share * slope * n.invStd[first], own.offset[map] = share * level;
+    }
+    repeat(&own, own.tilt);
+    repeat(&own, own.offset);
+    parallelFor(backwardPart, &own, own.parts, own.n.threads);
+}
+
+/* A thread takes whole samples, which then stay in its cache, unless there are too few. */
+static Index bySample(Task run, const Groups *g, char *workspace)
+{
+    const Index width = g->groups * g->maps;
+    const Index threads = usefulThreads((double)g->samples * g->positions * width, g->threads);
+    const Index abreast = 4 * roundUp(g->samples, threads) <= 5 * g->samples ? threads : 1;
+    GroupPlan plan = {.g = *g};
+    plan.g.threads = threads / abreast;
+
+    Arena arena = {workspace, 0}, one = {0};
+    takeFloats(&one, 2 * roundUp(width, LINE_FLOATS));
+    planFor(&(BatchNorm){.rows = g->positions, .maps = width, .threads = plan.g.threads}, &one);
+    plan.workerBytes = one.used;
+    plan.scratch = take(&arena, abreast * one.used);
+    plan.sums = takeFloats(&arena, g->samples * 2 * width);
+    if (workspace)
+        parallelFor(run, &plan, g->samples, abreast);
+    for (Index map = 0; workspace && g->dy && map < width; map++) {
+        double ofScale = 0, ofBias = 0;
+        for (const float *own = plan.sums + map; own < plan.sums + g->samples * 2 * width; own += 2 * width)
+            ofScale += own[0], ofBias += own[width];
+        g->dscale[map] = ofScale, g->dbias[map] = ofBias;
+    }
+    return arena.used;
+}
+
+/* Sets out, mean and invStd. */
+EXPORT Index groupNormOfImages(const Groups *g, char *workspace) { return bySample(normalizeSample, g, workspace); }
+
+/* out, dscale, dbias = the gradients of x, scale and bias. */
+EXPORT Index groupNormOfImagesBackward(const Groups *g, char *workspace)
+{
+    return bySample(backwardSample, g, workspace);
 }

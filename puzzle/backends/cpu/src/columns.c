@@ -1,14 +1,14 @@
-/* Sums down the columns of a matrix, for the gradients of biases. */
+/* Sums down the columns of a matrix, for the gradients of biases and of whatever else was broadcast. */
 #include "threads.h"
 
 #define EXACT_ROWS 64 /* Floats are summed over this many rows, and those sums as doubles. */
 
 /* out[j] = momentum * out[j] + scale * the sum over i of a[i, j]. a: (rows, columns), row-major.
+ * a and out each hold `matrices` of them, one after another.
  *
- * Given the output y of a ReLU, a is first taken back through it, into `passed`, which may be a.
- * out may then be NULL. */
+ * Given the output y of a ReLU, a is first taken back through it, into `passed`, which may be a. */
 typedef struct {
-    Index rows, columns, threads;
+    Index matrices, rows, columns, threads;
     const float *a, *y;
     float *passed, *out;
     float scale, momentum;
@@ -16,19 +16,26 @@ typedef struct {
 
 typedef struct {
     Columns c;
+    Index parts; /* Of the one matrix. If there are several, a task takes a whole one. */
     float *floatSums;
     double *sums;
 } Plan;
 
-static void sumPart(const void *job, Index part, Index worker)
+static void blendSums(const Columns *c, float *out, const double *sums)
+{
+    for (Index j = 0; j < c->columns; j++)
+        out[j] = blend(out[j], sums[j], c->scale, c->momentum);
+}
+
+static void sumPart(const void *job, Index task, Index worker)
 {
     const Plan *plan = job;
     const Columns c = plan->c;
-    const Index end = partStart(c.rows, part + 1, c.threads);
-    float *run = plan->floatSums + part * apart(c.columns);
-    double *sums = plan->sums + part * apart(c.columns);
+    const Index end = partStart(c.rows, task + 1, plan->parts);
+    float *run = plan->floatSums + worker * apart(c.columns);
+    double *sums = plan->sums + (plan->parts > 1 ? task : worker) * staggered(c.columns);
     memset(sums, 0, c.columns * sizeof(double));
-    for (Index first = partStart(c.rows, part, c.threads); first < end; first += EXACT_ROWS) {
+    for (Index first = partStart(c.rows, task, plan->parts); first < end; first += EXACT_ROWS) {
         memset(run, 0, staggered(c.columns) * sizeof(float));
         for (Index row = first; row < lesser(first + EXACT_ROWS, end); row++)
             FOR_VECTORS(j, count, 0, c.columns, {
@@ -41,25 +48,27 @@ static void sumPart(const void *job, Index part, Index worker)
         for (Index j = 0; j < c.columns; j++)
             sums[j] += run[j];
     }
+    if (plan->parts == 1)
+        blendSums(&c, c.out + task * c.columns, sums);
 }
 
 EXPORT Index blendColumnSums(const Columns *c, char *workspace)
 {
-    Plan plan = {.c = *c};
-    Index parts = plan.c.threads = usefulThreads(c->rows * c->columns / 4.0, c->threads), stride = apart(c->columns);
+    const double cycles = (double)c->matrices * c->rows * c->columns / 4;
+    const Index threads = usefulThreads(cycles, c->threads), stride = staggered(c->columns);
+    Plan plan = {.c = *c, .parts = c->matrices > 1 ? 1 : balancedParts(cycles, c->columns, threads)};
     Arena arena = {workspace, 0};
-    plan.floatSums = takeFloats(&arena, parts * stride);
-    plan.sums = take(&arena, parts * stride * sizeof(double));
+    plan.floatSums = takeFloats(&arena, threads * apart(c->columns));
+    plan.sums = takeDoubles(&arena, greater(plan.parts, threads) * stride);
     if (!workspace)
         return arena.used;
 
-    parallelFor(sumPart, &plan, parts, parts);
-    for (Index j = 0; c->out && j < c->columns; j++) {
-        double total = 0;
-        for (Index part = 0; part < parts; part++)
-            total += plan.sums[part * stride + j];
-        c->out[j] = blend(c->out[j], total, c->scale, c->momentum);
-    }
+    parallelFor(sumPart, &plan, c->matrices * plan.parts, threads);
+    for (Index part = 1; part < plan.parts; part++)
+        for (Index j = 0; j < c->columns; j++)
+            plan.sums[j] += plan.sums[part * stride + j];
+    if (plan.parts > 1)
+        blendSums(c, c->out, plan.sums);
     return arena.used;
 }
 

@@ -127,14 +127,23 @@ INLINE void prefetchL2(const void *base, Index floats) { __builtin_prefetch(shif
         }                                                       \
     } while (0)
 
+/* Zeroes the lanes that `load` of so many floats would. */
+INLINE Vec keepFirst(Vec x, Index count)
+{
+    IntVec numbers;
+    UNROLL for (int lane = 0; lane < LANES; lane++)
+        numbers[lane] = lane;
+    return count >= LANES ? x : keepWhere(numbers < (int32_t)count, x);
+}
+
 INLINE float sumOfLanes(Vec x)
 {
-    float lanes[LANES];
-    store(lanes, x, LANES);
-    UNROLL for (int half = LANES / 2; half; half /= 2)
-        UNROLL for (int i = 0; i < half; i++)
-            lanes[i] += lanes[i + half];
-    return lanes[0];
+    typedef float Quad __attribute__((vector_size(16)));
+    Quad quads[LANES / 4];
+    memcpy(quads, &x, sizeof x);
+    UNROLL for (int i = 1; i < LANES / 4; i++)
+        quads[0] += quads[i];
+    return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
 INLINE float dotProduct(const float *a, const float *b, Index length)

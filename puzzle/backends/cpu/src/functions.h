@@ -52,6 +52,12 @@ INLINE Vec powerOfTwo(Vec x)
     return (1.0f + r * (0.693146978f + r * (0.240222421f + r * tail))) * (Vec)((WordVec)shifted << 23);
 }
 
+INLINE Vec sigmoid(Vec x)
+{
+    Vec small = powerOfTwo(choose(x < 0.0f, x, -x) * LOG2_E);
+    return choose(x < 0.0f, small, splat(1)) / (1 + small);
+}
+
 INLINE float floatExpm1(float x)
 {
     float near = expm1Near(x), far = floatExp(x) - 1.0f;
