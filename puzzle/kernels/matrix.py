@@ -10,6 +10,10 @@ from puzzle.kernels.checks import expect, expectOutput, floatType
 from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.sums import product
 from puzzle.kernels.vector import blendInto, wherePositive
+from puzzle.kernels.weight_cache import WeightCache
+
+# With so few rows and so many weights, a product is as fast as the weights can be read.
+MOST_THIN_ROWS, FEWEST_THIN_WEIGHTS = 8, 1 << 16
 
 Rectifier = tuple[GPUArray, GPUArray]  # A ReLU's output, and where to put a gradient that is taken back through it.
 
@@ -25,6 +29,7 @@ class Product(NamedTuple):
     beta: float = 0.0
     bias: GPUArray | None = None
     relu: bool = False
+    cache: WeightCache | None = None  # May keep b in a form that is quicker to read, for the next product.
 
     def checkedShape(self, operation: str, ndim: int) -> Shape:
         a, b = self.a, self.b
@@ -49,9 +54,10 @@ def matmul(
     beta: float = 0.0,
     bias: GPUArray | None = None,
     relu: bool = False,
+    cache: WeightCache | None = None,
 ) -> GPUArray:
     """out = alpha * a @ b + beta * out + bias, then ReLU if asked. `bias` has one value for each column."""
-    call = Product(a, b, bool(transposeA), bool(transposeB), alpha, beta, bias, bool(relu))
+    call = Product(a, b, bool(transposeA), bool(transposeB), alpha, beta, bias, bool(relu), cache)
     shape = call.checkedShape("matmul", 2)
     if out is not None:
         expect("matmul", "out", out, shape, a.dtype)
@@ -62,6 +68,10 @@ def matmul(
         out = allocate(shape, a.dtype)
     multiplyInto(out, call)
     return out
+
+
+def isThin(rows: int, weights: int) -> bool:
+    return rows <= MOST_THIN_ROWS and weights >= FEWEST_THIN_WEIGHTS
 
 
 def batchedMatmul(
@@ -97,7 +107,7 @@ def reluAndBiasBackward(dy: GPUArray, y: GPUArray, passed: GPUArray, db: GPUArra
 
 @Tunable
 def multiplyInto(out: GPUArray, call: Product) -> None:
-    a, b, transposeA, transposeB, alpha, beta, bias, relu = call
+    a, b, transposeA, transposeB, alpha, beta, bias, relu, _ = call
     left, right = readable(a), readable(b)
     blendInto(out, product(left.mT if transposeA else left, right.mT if transposeB else right), alpha, beta)
     values = writable(out)

@@ -1,11 +1,14 @@
 """Fully connected layers."""
 
+import functools
 import math
 from enum import StrEnum
 
 from puzzle.core.arguments import oneOf, wholeNumber
 from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
+from puzzle.kernels.matrix import isThin
+from puzzle.kernels.weight_cache import WeightCache
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.weighted import WeightedModule
 from puzzle.ops.dense import Dense, GroupDense
@@ -40,7 +43,18 @@ class Linear(WeightedModule):
             self._createVariables(createTensorWithScheme(initscheme, shape, wscale, self._sizes), self._sizes[1:])
 
     def forward(self, x: Array) -> Array:
-        return Dense(bool(self.transpose))(x, self.W, self.b)
+        op, w = Dense(bool(self.transpose)), self.W
+        if self.train or not isThin(math.prod(x.shape[:-1]), math.prod(w.shape)) or x.trace.servesAnySize:
+            return op(x, w, self.b)
+        return op(x, w, self.b, self._narrowCopy)
+
+    @functools.cached_property
+    def _narrowCopy(self) -> WeightCache:
+        return WeightCache()
+
+    def trainMode(self) -> None:
+        vars(self).pop("_narrowCopy", None)
+        super().trainMode()
 
     def dataShapeFrom(self, shape: Shape) -> Shape:
         insize, outsize = self._currentSizes()

@@ -8,6 +8,7 @@ from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import batchedMatmul, matmul, reluAndBiasBackward, sumColumns
 from puzzle.kernels.portable import widened
 from puzzle.kernels.vector import wherePositive
+from puzzle.kernels.weight_cache import WeightCache
 from puzzle.ops.op import Op, Spec, Target, mayOverwrite
 
 
@@ -18,22 +19,27 @@ class DenseSaved(NamedTuple):
 
 
 class Dense(Op):
-    """y = x w + b along the last axis of x, and perhaps a ReLU. With `transpose`, w is (outsize, insize)."""
+    """y = x w + b along the last axis of x, and perhaps a ReLU. With `transpose`, w is (outsize, insize).
+
+    A `cache` may keep w at half its width, where that loses nothing.
+    """
 
     transpose: bool = False
     relu: bool = False
 
     blendsInto = (1, 2)
 
-    def infer(self, x: Spec, w: Spec, b: Spec | None) -> Spec:
+    def infer(self, x: Spec, w: Spec, b: Spec | None, cache: None = None) -> Spec:
         return Spec((*x.shape[:-1], w.shape[0 if self.transpose else 1]), x.dtype)
 
-    def forward(self, x: GPUArray, w: GPUArray, b: GPUArray | None) -> tuple[GPUArray, DenseSaved]:
-        y = likeRows(matmul(asMatrix(x), w, transposeB=self.transpose, bias=b, relu=self.relu), x)
+    def forward(
+        self, x: GPUArray, w: GPUArray, b: GPUArray | None, cache: WeightCache | None = None
+    ) -> tuple[GPUArray, DenseSaved]:
+        y = likeRows(matmul(asMatrix(x), w, transposeB=self.transpose, bias=b, relu=self.relu, cache=cache), x)
         return y, DenseSaved(x, w, y if self.relu else None)
 
     def backward(
-        self, saved: DenseSaved, dy: GPUArray, dx: Target | None, dw: Target | None, db: Target | None
+        self, saved: DenseSaved, dy: GPUArray, dx: Target | None, dw: Target | None, db: Target | None, *_: None
     ) -> None:
         (x, w, y), gradient = saved, contiguous(asMatrix(dy))
         if y is not None:

@@ -49,8 +49,8 @@ def test_recurrent_sweeps(mode, steps, count, hsize, reverse, threads, rng):
 
     def run(dtype):
         x, w, dy = (to_gpu(array.astype(dtype)) for array in arrays)
-        sweep, dw, dx = SWEEPS[mode](x, layout.stacked(w)[0], reverse), empty(w.shape, dtype), x.copy()
-        sweep.backward(dy, layout.stacked(dw)[0], dx)
+        sweep, dw, dx = SWEEPS[mode](x, layout.stacked(w)[0], reverse, (), None), empty(w.shape, dtype), x.copy()
+        sweep.backward(dy, (), layout.stacked(dw)[0], dx)
         return sweep.output, dw, dx
 
     assertAgreesWithFloat64(run, threads)

@@ -9,6 +9,7 @@ from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import matmul, sumColumns
 from puzzle.kernels.layout import channelsLast, contiguous, isChannelsLast
 from puzzle.kernels.matrix import batchedMatmul, reluAndBiasBackward
+from puzzle.kernels.weight_cache import WeightCache
 from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, threadCounts
 
 sizes = st.integers(1, 40) | st.sampled_from([64, 97, 130, 257, 600, 1100])
@@ -100,3 +101,24 @@ def test_one_pass_takes_a_gradient_through_a_relu_and_sums_it(inPlace, eitherPat
 
     assertClose(passed, dy * (y > 0), 0)
     assertClose(db, 0.5 * start + 2 * (dy * (y > 0)).sum(axis=0), 1e-5)
+
+
+@given(st.integers(1, 8), st.integers(257, 300), st.tuples(*[st.booleans()] * 3), threadCounts, generators)
+def test_a_few_rows_meet_weights_of_either_width(rows, depth, flags, threads, rng):
+    (transpose, isNarrow, relu), cache = flags, WeightCache()
+    x, bias, w = (
+        normal(rng, rows, depth),
+        normal(rng, 259),
+        to_gpu(normal(rng, *(depth, 259)[:: -1 if transpose else 1])),
+    )
+
+    for _ in range(2):  # The copy must follow the weights.
+        values = normal(rng, *w.shape)
+        values.view(np.uint32)[:] &= 0xFFFF0000
+        values[-1, -1] += 0 if isNarrow else 0.003
+        w.set(values)
+        with onThreads(threads):
+            y = matmul(to_gpu(x), w, transposeB=transpose, bias=to_gpu(bias), relu=relu, cache=cache)
+
+        expected = x.astype(float) @ (values.T if transpose else values) + bias
+        np.testing.assert_allclose(y.get(), expected.clip(0) if relu else expected, atol=5e-5)

@@ -30,7 +30,9 @@ def test_every_tuned_kernel_is_registered():
     files = [importlib.import_module(f"puzzle.kernels.{file.name}") for file in pkgutil.iter_modules(kernels.__path__)]
     tunables = {name: item for file in files for name, item in vars(file).items() if isinstance(item, Tunable)}
 
-    assert sorted(name for name in tunables if device.kind in tunables[name].twins) == TWINS[device.kind].split()
+    assert sorted(name for name in tunables if device.kind in tunables[name].twins) == sorted(
+        TWINS[device.kind].split()
+    )
 
 
 def test_a_misspelt_field_never_reaches_c():

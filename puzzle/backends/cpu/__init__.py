@@ -1,6 +1,6 @@
 """The tuned CPU kernels: C sources in `src/`, the machinery that compiles them, and their bindings."""
 
-from puzzle.backends.cpu import bindings, strided, tokens
+from puzzle.backends.cpu import bindings, products, strided, tokens
 from puzzle.backends.cpu.conv import algorithmName
 from puzzle.backends.cpu.conv_search import tuneConvolution
 from puzzle.backends.cpu.fused import prepareLoop
@@ -14,6 +14,7 @@ __all__ = [
     "joinedCalls",
     "obstacle",
     "prepareLoop",
+    "products",
     "strided",
     "threadCount",
     "tokens",

@@ -20,22 +20,11 @@ from puzzle.kernels.sums import LONGEST_RUN
 from puzzle.kernels.vector import addUpLosses
 from puzzle.kernels.window import Window
 
-# matmul.c and columns.c
+# columns.c
 
-MATMUL = Binding("matrices rows columns depth aTransposed bTransposed relu", "a b bias c", "alpha beta")
 COLUMNS = Binding("matrices rows columns", "a y passed out", "scale momentum")
 LOSSES = Binding("count divisor", "losses error accumulated", workspace=False)
 MOST_LOSSES = 1 << 14  # NumPy adds up more of them faster.
-MOST_DEPTH = 1 << 20  # The kernel adds up its blocks as floats, which would drift over more.
-
-
-@matrix.multiplyInto.onCpu
-def multiplyInto(out: GPUArray, call: matrix.Product) -> None:
-    a, b, transposeA, transposeB, alpha, beta, bias, relu = call
-    if (depth := a.shape[-2 if transposeA else -1]) > MOST_DEPTH:
-        return NotImplemented
-    sizes = math.prod(out.shape[:-2]), *out.shape[-2:], depth, transposeA, transposeB, relu
-    MATMUL("matmul", *sizes, a=a, b=b, bias=bias, c=target(out), alpha=alpha, beta=beta)
 
 
 @matrix.sumColumnsInto.onCpu

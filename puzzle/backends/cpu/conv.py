@@ -89,7 +89,7 @@ def workspaceBytes(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo
     prefix, indices = _planned(shape, outMaps, conv, algo, backward, threadCount(), settings.winograd)
     kernel = function(prefix + ("Backward" if backward else "Forward"), INDEX, POINTER, POINTER)
     wanted = int(backward)  # With no workspace, pointers are only compared with NULL.
-    return kernel(CONV.packed(*indices, False, dx=wanted, dw=wanted), None)
+    return kernel(CONV.packed(*indices, False, x=1, dy=wanted, dx=wanted, dw=wanted), None)
 
 
 @kernels.convolveImages.onCpu

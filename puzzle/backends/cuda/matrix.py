@@ -19,7 +19,7 @@ LARGEST_SIDE = (1 << 31) - 1
 
 @matrix.multiplyInto.onCuda
 def multiplyInto(out: GPUArray, call: matrix.Product) -> None:
-    a, b, transposeA, transposeB, alpha, beta, bias, relu = call
+    a, b, transposeA, transposeB, alpha, beta, bias, relu, _ = call
     if max(*a.shape, *b.shape) > LARGEST_SIDE:
         return NotImplemented
     a, b, factors = contiguous(a), contiguous(b), np.array([alpha, beta], np.float32)

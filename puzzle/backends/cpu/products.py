@@ -1,0 +1,45 @@
+"""The twin of the matrix product: matmul.c, or thin.c for a few rows."""
+
+import math
+from typing import Any
+
+from puzzle.backends.cpu.library import INDEX, POINTER, Binding, function, target
+from puzzle.core.array import GPUArray, addressOf, allocate, isContiguous
+from puzzle.kernels import matrix
+from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.weight_cache import WeightCache, stampOf
+
+MATMUL = Binding("matrices rows columns depth aTransposed bTransposed relu", "a b bias c", "alpha beta")
+THIN = Binding("rows columns depth isNarrow relu", "a b bias c", workspace=False)
+NARROWING = Binding("columns depth columnStep depthStep", "b words", workspace=False)
+
+MOST_DEPTH = 1 << 20  # The kernel adds up its blocks as floats, which would drift over more.
+MOST_THIN_DEPTH = 1 << 15  # That one has no blocks.
+
+
+@matrix.multiplyInto.onCpu
+def multiplyInto(out: GPUArray, call: matrix.Product) -> Any:
+    a, b, transposeA, transposeB, alpha, beta, bias, relu, cache = call
+    if (depth := a.shape[-2 if transposeA else -1]) > MOST_DEPTH:
+        return NotImplemented
+    isPlain = out.ndim == 2 and not transposeA and (alpha, beta) == (1, 0) and depth <= MOST_THIN_DEPTH
+    if isPlain and matrix.isThin(len(out), b.size):
+        narrow = cache and _narrowed(b, transposeB, cache)
+        if (isNarrow := narrow is not None) or transposeB:
+            fields = {"a": a, "b": narrow if isNarrow else b, "bias": bias, "c": target(out)}
+            return THIN("multiplyThin", *out.shape, depth, isNarrow, relu, **fields)
+    sizes = math.prod(out.shape[:-2]), *out.shape[-2:], depth, transposeA, transposeB, relu
+    return MATMUL("matmul", *sizes, a=a, b=b, bias=bias, c=target(out), alpha=alpha, beta=beta)
+
+
+def _narrowed(b: GPUArray, isTransposed: bool, cache: WeightCache) -> GPUArray | None:
+    """The weights as bfloat16, if that holds them exactly, as it does those that were published so."""
+    if (stamp := stampOf(isTransposed, b)) is None or not isContiguous(b):
+        return None
+    if (found := cache.find("narrow", stamp)) is None:
+        sizes = (*b.shape, b.shape[1], 1) if isTransposed else (*b.shape[::-1], 1, b.shape[1])
+        floats = function("narrowFloats", INDEX, POINTER)(NARROWING.packed(*sizes, b=addressOf(b)))
+        cache.keep("narrow", stamp, found := allocate((floats,), SINGLE))
+        if floats:
+            NARROWING("narrow", *sizes, b=b, words=target(found))
+    return found if found.size else None
