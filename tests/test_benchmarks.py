@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import floor, kinds, models, nets, puzzle_side
+from benchmarks import floor, kinds, models, nets, puzzle_side, threads
 from benchmarks.cases import CASES, Case
 from benchmarks.training import Row, lossesAgree
 from puzzle.models import loadVGG
 from puzzle.modules import Flatten, Linear
 from puzzle.optimizers import SGD, Adam, MomentumSGD
 from puzzle.variable import weightsAboutToBeLoaded
+from tests.helpers import onThreads
 
 pytestmark = pytest.mark.cpuOnly
 
@@ -85,6 +86,15 @@ def test_a_model_is_timed_on_the_work_of_its_sequential_form(monkeypatch):
     monkeypatch.setitem(CASES, "resnet18", TINY["resnet18"])
 
     assert models.compare("resnet18", rounds=1)["Same loss"] == "yes"
+
+
+def test_the_spread_over_many_threads_counts_the_tasks_of_shared_jobs():
+    with onThreads(32):
+        jobs = threads.spreadOf(TINY["fashion"], steps=1).jobs
+    spread = threads.Spread(10.0, [threads.Job(48, 6.0), threads.Job(4, 2.0), threads.Job(2, 0.0)])
+
+    assert max(job.tasks for job in jobs) >= 32
+    assert (spread.serialShare, spread.fewestTasks, spread.bestSpeedUp(32)) == pytest.approx((0.2, 4, 10 / 2.75))
 
 
 def test_the_ratio_is_to_the_faster_peer():

@@ -12,8 +12,9 @@ from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import batchedMatmul
 from puzzle.kernels.portable import portable
+from puzzle.kernels.random import drawWords
 from puzzle.kernels.softmax import softmax, softmaxBackward
-from puzzle.kernels.vector import multiply
+from puzzle.kernels.vector import keepBelow
 
 
 class Scoring(NamedTuple):
@@ -28,10 +29,15 @@ class Scoring(NamedTuple):
 
 
 class Dropping(NamedTuple):
-    """Dropout of a `share` of the weights. There is a random word in `seeds` for each query and head."""
+    """Dropout of a `share` of the weights, which follow the words of a generator's draw from `firstWord` on.
 
-    seeds: GPUArray
+    The order is (sequences, heads, queries, keys). Spans leave room as if each query had all the keys.
+    """
+
     share: float
+    key: int
+    draw: GPUArray | int
+    firstWord: int = 0
 
     @property
     def partition(self) -> int:
@@ -45,6 +51,7 @@ class Piece(NamedTuple):
     queries: slice
     keys: slice
     future: int = 1
+    firstWord: int = 0
 
     def ofQueries(self, x: GPUArray) -> GPUArray:
         return self._rowsOf(x, self.queries)
@@ -112,23 +119,14 @@ def rotate(x: GPUArray, cos: GPUArray, sin: GPUArray, sign: int) -> GPUArray:
     return y
 
 
-@portable
-def keptWeights(weights: np.ndarray, seeds: np.ndarray, partition: int, gain: float) -> np.ndarray:
-    """Dropout's factors. Each is a hash of its query's seed and its key's number, so no pass needs to keep them."""
-    keys = np.arange(weights.shape[2], dtype=np.uint32, like=seeds)
-    x = seeds.swapaxes(1, 2).reshape(*weights.shape[:2], 1) + keys * np.uint32(0x9E3779B9)
-    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)  # The mixing of MurmurHash3.
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return (x < np.uint32(partition)).astype(weights.dtype) * weights.dtype.type(gain)
-
-
 def _piecesOf(scoring: Scoring) -> Iterator[Piece]:
     if scoring.spans is None:
         yield from [Piece(len(scoring.q), slice(None), slice(None))] if scoring.q.size and scoring.k.size else []
         return
     for query, queries, key, keys in hostValues(scoring.spans).tolist():
         if queries and keys:
-            yield Piece(1, slice(query, query + queries), slice(key, key + keys), 1 + keys - queries)
+            firstWord = query * scoring.heads * (scoring.k.size // scoring.k.shape[-1])
+            yield Piece(1, slice(query, query + queries), slice(key, key + keys), 1 + keys - queries, firstWord)
 
 
 def _weightsOf(scoring: Scoring, piece: Piece) -> GPUArray:
@@ -176,8 +174,8 @@ def _together(x: GPUArray, heads: int) -> GPUArray:
 def _dropped(weights: GPUArray, dropping: Dropping | None, piece: Piece) -> GPUArray:
     if dropping is None:
         return weights
-    gain = 1 / (1 - dropping.share)
-    return multiply(weights, keptWeights(weights, piece.ofQueries(dropping.seeds), dropping.partition, gain))
+    words = drawWords(dropping.key, dropping.draw, dropping.firstWord + piece.firstWord, weights.shape)
+    return keepBelow(weights, words, np.uint32(dropping.partition), 1 / (1 - dropping.share))
 
 
 def _rows(array: GPUArray) -> GPUArray:

@@ -99,6 +99,10 @@ def drawIntegers(
     return whole[(slice(None),) * axis + (slice(places * part.first, places * part.span.stop),)].copy()
 
 
+def drawWords(key: int, draw: GPUArray | int, firstWord: int, shape: Shape) -> GPUArray:
+    return _values(key, draw, firstWord * WORD.itemsize, shape, WORD)
+
+
 def _values(key: int, draw: GPUArray | int, firstByte: int, shape: Shape, dtype: np.dtype) -> GPUArray:
     groups, skipped = divmod(firstByte, BLOCKS_ABREAST * BLOCK_BYTES)
     first, size = skipped // dtype.itemsize, math.prod(shape)

@@ -45,6 +45,11 @@ def wherePositive(gradient: Value, output: Value) -> Value:
     return where(output > 0, gradient, 0)
 
 
+@elementwise
+def keepBelow(x: Value, rands: Value, partition: Value, gain: Value) -> Value:
+    return x * (rands < partition) * gain
+
+
 def blendInto(out: GPUArray, fresh: GPUArray | np.ndarray, scale: float, momentum: float) -> None:
     """out = momentum * out + scale * fresh. With no momentum `out` is not read, as it may hold NaN."""
     if scale == 1 and not momentum and isinstance(fresh, GPUArray) and fresh.dtype == out.dtype:

@@ -11,7 +11,7 @@ from puzzle.kernels.attention import Dropping, Scoring, attend, attendBackward, 
 from puzzle.kernels.indexing import writeRows
 from puzzle.kernels.matrix import matmul
 from puzzle.kernels.portable import asType, widened
-from puzzle.kernels.random import WORD, drawIntegers
+from puzzle.kernels.random import partOfBatch
 from puzzle.ops.dense import Dense, DenseSaved, asMatrix, likeRows
 from puzzle.ops.op import Op, Spec, Target, putEach
 
@@ -97,7 +97,7 @@ class Attend(Op):
         hidden = None if mask is None else hiddenKeys(mask.reshape(asFourAxes(mask.shape)))
         scoring, dropping = Scoring(q, k, self.heads, self.causal, hidden, spans), None
         if draw is not None:
-            dropping = Dropping(drawIntegers(self.key, draw, (*q.shape[:-1], self.heads), WORD, 0), self.dropout)
+            dropping = Dropping(self.dropout, self.key, draw, _firstWord(scoring))
         y, softmaxes = attend(scoring, v, dropping)
         return asType(y, dtype), AttendSaved(scoring, v, dropping, y, softmaxes)
 
@@ -138,6 +138,15 @@ class WriteRows(Op):
     def forward(self, cache: GPUArray, rows: GPUArray, x: GPUArray) -> tuple[GPUArray, None]:
         writeRows(cache, rows, asType(x, cache.dtype))
         return cache, None
+
+
+def _firstWord(scoring: Scoring) -> int:
+    """A rank drops what one process would for its samples. With spans it cannot know that, and only draws apart."""
+    if (part := partOfBatch.get()) is None:
+        return 0
+    if scoring.spans is not None or len(scoring.q) * scoring.heads % part.size:
+        return part.first << 40
+    return math.prod(scoring.q.shape[:2]) * scoring.heads * scoring.k.shape[1] // part.size * part.first
 
 
 def asFourAxes(shape: Shape) -> Shape:

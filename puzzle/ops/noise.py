@@ -6,10 +6,8 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, Shape
 from puzzle.kernels.broadcast import repeatTo
-from puzzle.kernels.formula import Value
-from puzzle.kernels.fused import elementwise
 from puzzle.kernels.random import drawIntegers
-from puzzle.kernels.vector import add, multiply
+from puzzle.kernels.vector import add, keepBelow, multiply
 from puzzle.ops.op import Op, Spec, Target
 from puzzle.ops.pointwise import Span, confined
 
@@ -31,11 +29,6 @@ class DrawMask(Op):
 
     def forward(self, x: GPUArray, draw: GPUArray | int) -> tuple[GPUArray, None]:
         return drawIntegers(self.key, draw, *maskSpec(x, self.wholeMaps)), None
-
-
-@elementwise
-def keepBelow(x: Value, rands: Value, partition: Value, gain: Value) -> Value:
-    return x * (rands < partition) * gain
 
 
 def partitionFor(p: float, dtype: np.dtype) -> np.integer:

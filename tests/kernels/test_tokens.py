@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puzzle.core.pool import memoryPool
-from puzzle.gpuarray import to_gpu, zeros
-from puzzle.kernels.attention import Dropping, Scoring, attend, attendBackward, keptWeights, rotate
+from puzzle.gpuarray import to_gpu
+from puzzle.kernels.attention import Dropping, Scoring, attend, attendBackward, rotate
 from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.kernels.indexing import lookUp, lookUpBackward, writeRows
 from puzzle.modules import MultiHeadAttention
@@ -20,19 +20,20 @@ heads = st.tuples(st.integers(1, 3), st.integers(1, 2))  # Of keys, and of queri
 lengths = st.lists(st.tuples(sizes | st.just(0), sizes | st.just(0)), min_size=1, max_size=3)
 
 
-def bothPasses(arrays, heads, causal, hidden=None, spans=None, seeds=None):
+def bothPasses(arrays, heads, causal, hidden=None, spans=None, firstWord=None):
     def run(dtype):
         q, k, v, dy = (to_gpu(array.astype(dtype)) for array in arrays)
         scoring = Scoring(q, k, heads, causal, *(None if x is None else to_gpu(x) for x in (hidden, spans)))
-        dropping = None if seeds is None else Dropping(to_gpu(seeds), 0.3)
+        dropping = None if firstWord is None else Dropping(0.3, 2**63 + 5, 7, firstWord)
         y, softmaxes = attend(scoring, v, dropping)
         return y, *attendBackward(scoring, v, dropping, y, softmaxes, dy)
 
     return run
 
 
-def seedsFor(rng, *shape):
-    return rng.integers(1 << 32, size=shape, dtype=np.uint32)
+def anyWord(rng):
+    """Often just before the counter carries into its second word."""
+    return int(rng.choice([0, 2**34]) - rng.integers(100)) % 2**40
 
 
 def packed(heads, lengths, size, rng):
@@ -47,17 +48,17 @@ def test_attention(heads, queries, keys, size, flags, threads, rng):
     (causal, masked, drops, *whole), allHeads = flags, heads[0] * heads[1]
     q, dy, k, v = *normal(rng, 2, 2, queries, allHeads * size), *normal(rng, 2, 2, keys, heads[0] * size)
     hidden = rng.random([*np.where(whole, (2, allHeads, queries), 1), keys]) < 0.4 if masked else None
-    seeds = seedsFor(rng, 2, queries, allHeads) if drops else None
+    firstWord = anyWord(rng) if drops else None
 
-    assertAgreesWithFloat64(bothPasses((q, k, v, dy), allHeads, causal, hidden, seeds=seeds), threads)
+    assertAgreesWithFloat64(bothPasses((q, k, v, dy), allHeads, causal, hidden, firstWord=firstWord), threads)
 
 
 @given(heads, lengths, sizes, st.booleans(), st.booleans(), threadCounts, generators)
 def test_attention_within_spans(heads, lengths, size, causal, drops, threads, rng):
     arrays, spans = packed(heads, lengths, size, rng)
-    seeds = seedsFor(rng, len(arrays[0]), heads[0] * heads[1]) if drops else None
+    firstWord = anyWord(rng) if drops else None
 
-    assertAgreesWithFloat64(bothPasses(arrays, heads[0] * heads[1], causal, spans=spans, seeds=seeds), threads)
+    assertAgreesWithFloat64(bothPasses(arrays, heads[0] * heads[1], causal, spans=spans, firstWord=firstWord), threads)
 
 
 def test_causal_spans_with_grouped_heads_match_plain_loops_and_finite_differences(rng):
@@ -89,14 +90,6 @@ def test_the_gradients_do_not_depend_on_the_threads(rng):
             results.append([x.get() for x in run(np.float32)])
 
     np.testing.assert_array_equal(*results)
-
-
-def test_dropout_zeroes_its_share_of_the_weights_independently(rng):
-    dropping = Dropping(to_gpu(seedsFor(rng, 1, 500, 1)), 0.3)
-    kept = keptWeights(zeros((1, 500, 400)), dropping.seeds, dropping.partition, 1.0).get()[0]
-
-    assert kept.mean() == pytest.approx(0.7, abs=0.005)
-    assert np.abs(np.corrcoef(kept.T) - np.eye(400)).max() < 0.25
 
 
 @pytest.mark.cpuOnly

@@ -241,7 +241,7 @@ def test_an_empty_layer_waits_for_its_variables():
         (lambda: Conv2D(3, 4, 3, groups=2), r"inmaps \(3\).*groups \(2\)"),
         (lambda: Conv2D(1, 1, 3, stride=0), "stride must be"),
         (lambda: Conv2D(1, 1, (3, 3, 3)), "size must be an integer or a pair"),
-        (lambda: Conv2D(1, 1, 3, pad="same"), "pad must be"),
+        (lambda: Conv2D(1, 1, 3, pad="full"), "pad must be"),
         (lambda: MaxPool2D(2, 2, 2), "pad must be less than size"),
         (lambda: MaxPool2D()(zeros((4, 4))), r"\(N, C, H, W\)"),
         (lambda: BatchNorm2D(3)(zeros((2, 4, 2, 2))), r"\(N, 3, H, W\), got \(2, 4, 2, 2\)"),

@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 
 from puzzle.backends.cpu.library import Binding, target
-from puzzle.core.array import GPUArray, allocate, isContiguous
+from puzzle.core.array import GPUArray, allocate, isContiguous, to_gpu
 from puzzle.kernels import attention, indexing
 from puzzle.kernels.attention import Dropping, Scoring
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import contiguous
 
 ATTENTION = Binding(
-    "sequences queryRows keyRows heads keyHeads size causal hiddenSequence hiddenHead hiddenQuery partition",
-    "q k v dy spans hidden seeds softmaxes y dq dk dv",
+    "sequences queryRows keyRows heads keyHeads size causal hiddenSequence hiddenHead hiddenQuery "
+    "partition key firstWord",
+    "q k v dy spans hidden draw softmaxes y dq dk dv",
     "keptGain",
 )
 LOOKUP = Binding("tableRows count width isWide", "indices table rows", "scale momentum", workspace=False)
@@ -46,11 +47,13 @@ def _runAttention(name: str, scoring: Scoring, dropping: Dropping | None, **fiel
     if hidden is not None:
         hidden = contiguous(hidden)
         steps = [stride if size > 1 else 0 for size, stride in zip(hidden.shape[:3], hidden.strides, strict=False)]
+    words = (0, 0, 0) if dropping is None else (dropping.partition, dropping.key, dropping.firstWord)
     if dropping is not None:
-        fields |= {"seeds": dropping.seeds, "keptGain": 1 / (1 - dropping.share)}
+        draw = dropping.draw if isinstance(dropping.draw, GPUArray) else to_gpu(float(dropping.draw))
+        fields |= {"draw": draw, "keptGain": 1 / (1 - dropping.share)}
     size, rows = q.shape[-1] // heads, (q.size // q.shape[-1], k.size // k.shape[-1])
     sizes = len(q if spans is None else spans), *rows, heads, k.shape[-1] // size, size, causal, *steps
-    ATTENTION(name, *sizes, dropping.partition if dropping else 0, q=q, k=k, hidden=hidden, spans=spans, **fields)
+    ATTENTION(name, *sizes, *words, q=q, k=k, hidden=hidden, spans=spans, **fields)
 
 
 @attention.rotate.onCpu

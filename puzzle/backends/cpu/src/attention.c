@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "functions.h"
+#include "philox.h"
 #include "product.h"
 #include "threads.h"
 #include "transpose.h"
@@ -19,15 +20,15 @@
  * The rows make up `sequences`: of equal lengths, or as `spans` (sequences, 4) says by the first query, the number of
  * queries, the first key and the number of keys. In a backward pass each row lies in exactly one span.
  * `hidden` has a byte for each key, set where a query may not see it, and these steps; or is NULL.
- * `seeds` (queryRows, heads), unless it is NULL, drop the weights whose hash is not below `partition`.
+ * Given the number of a `draw`, it drops the weights whose word is not below `partition`: see `Dropping` for which.
  * `softmaxes` (2, heads, queryRows) has each query's largest score, and the inverse of its sum. */
 typedef struct {
     Index sequences, queryRows, keyRows, heads, keyHeads, size, causal;
-    Index hiddenSequence, hiddenHead, hiddenQuery, partition, threads;
+    Index hiddenSequence, hiddenHead, hiddenQuery, partition, key, firstWord, threads;
     const float *q, *k, *v, *dy;
     const int32_t *spans;
     const uint8_t *hidden;
-    const uint32_t *seeds;
+    const double *draw;
     float *softmaxes, *y, *dq, *dk, *dv;
     float keptGain;
 } Attention;
@@ -36,6 +37,7 @@ typedef struct {
 typedef struct {
     Panels qAcross, dyAcross, qDown, dyDown;
     float *weights, *gradients, *sums; /* Two tiles, and the block's rows of y or dq, transposed. */
+    uint32_t *words;                   /* Dropout's, as a tile with some more rows. */
 } Scratch;
 
 typedef struct {
@@ -52,7 +54,7 @@ typedef struct {
     Index head, first, queries, columns, queryStart, keyStart, keys, future;
     Index ofQueries, ofKeys; /* Where its part of each kind of array starts. */
     const uint8_t *hidden;
-    uint32_t seeds[QUERY_BLOCK];
+    uint32_t lowBlocks[QUERY_BLOCK], highBlocks[QUERY_BLOCK], skipped[QUERY_BLOCK]; /* Of each query's first word. */
 } Block;
 
 typedef struct {
@@ -65,6 +67,7 @@ static Scratch takeScratch(Arena *arena, Index size)
                  takePanels(arena, QUERY_BLOCK, size, 1), takePanels(arena, QUERY_BLOCK, size, 1)};
     s.weights = takeFloats(arena, KEY_BLOCK * TILE_ROW);
     s.gradients = takeFloats(arena, KEY_BLOCK * TILE_ROW);
+    s.words = take(arena, (KEY_BLOCK + 4) * TILE_ROW * sizeof(uint32_t));
     s.sums = takeFloats(arena, apart(size * TILE_ROW));
     return s;
 }
@@ -98,8 +101,11 @@ static bool findBlock(Block *b, const Plan *plan, Index worker, Index sequence, 
     b->hidden = a->hidden ? a->hidden + sequence * a->hiddenSequence + head * a->hiddenHead : NULL;
     while (b->hidden && !a->hiddenQuery && b->keys && b->hidden[b->keys - 1])
         b->keys--;
-    for (Index i = 0; a->seeds && i < b->columns; i++)
-        b->seeds[i] = i < b->queries ? a->seeds[(span.queryStart + first + i) * a->heads + head] : 0;
+    for (Index i = 0; a->draw && i < b->columns; i++) {
+        uint64_t word = a->firstWord + span.queryStart * a->heads * (a->spans ? a->keyRows : span.keys)
+                        + (head * span.queries + first + i) * span.keys;
+        b->lowBlocks[i] = word / 4, b->highBlocks[i] = word / 4 >> 32, b->skipped[i] = word % 4;
+    }
     return true;
 }
 
@@ -163,10 +169,26 @@ static void storeSums(const Block *b, float *to)
     transposeBlock(to + b->ofQueries, a->heads * a->size, b->own.sums, TILE_ROW, a->size, b->queries);
 }
 
-/* Sets the tile `weights` to the scores, with -infinity for the keys that are not seen. */
+/* A query's words need not start with a block, so row j + skipped of the words is for key + j. */
+static void drawWords(const Block *b, Index key, Index keys)
+{
+    const uint64_t stream = *b->plan->a.draw, secret = b->plan->a.key;
+    const Index columns = b->columns;
+    for (Index j = 0; j < keys + 3; j += 4) {
+        uint32_t *restrict words = b->own.words + j * TILE_ROW, ahead = (key + j) / 4;
+        for (Index i = 0; i < columns; i++) {
+            uint32_t low = b->lowBlocks[i] + ahead;
+            philoxBlock(words + i, TILE_ROW, low, b->highBlocks[i] + (low < ahead), stream, secret);
+        }
+    }
+}
+
+/* Sets the tile `weights` to the scores, with -infinity for the keys that are not seen, and draws its words. */
 static void score(const Block *b, Index key, Index keys)
 {
     const Attention *a = &b->plan->a;
+    if (a->draw)
+        drawWords(b, key, keys);
     compare(b, b->own.weights, a->k, b->own.qAcross, key, keys);
     for (Index j = key; j < key + keys; j++) {
         float *row = b->own.weights + (j - key) * TILE_ROW;
@@ -178,15 +200,22 @@ static void score(const Block *b, Index key, Index keys)
     }
 }
 
-/* Dropout's factors for one key and a vector of queries, by the hash of `keptWeights` in kernels/attention.py. */
-INLINE Vec keptFactors(const Block *b, Index key, Index column)
+INLINE IntVec loadWords(const uint32_t *from)
 {
-    WordVec x;
-    memcpy(&x, b->seeds + column, sizeof x);
-    x += (uint32_t)key * 0x9E3779B9u;
-    x = (x ^ x >> 16) * 0x85EBCA6Bu;
-    x = (x ^ x >> 13) * 0xC2B2AE35u;
-    return keepWhere(x < (uint32_t)b->plan->a.partition, splat(b->plan->a.keptGain));
+    IntVec words;
+    memcpy(&words, from, sizeof words);
+    return words;
+}
+
+/* Dropout's factors for row j of the tile and a vector of queries. */
+INLINE Vec keptFactors(const Block *b, Index j, Index column)
+{
+    const uint32_t *words = b->own.words + j * TILE_ROW + column;
+    const IntVec skipped = loadWords(b->skipped + column);
+    IntVec word = loadWords(words);
+    UNROLL for (int n = 1; n < 4; n++)
+        word = chooseInt(skipped == n, loadWords(words + n * TILE_ROW), word);
+    return keepWhere((WordVec)word < (uint32_t)b->plan->a.partition, splat(b->plan->a.keptGain));
 }
 
 INLINE Vec larger(Vec x, Vec best) { return choose(x > best, x, best); }
@@ -194,7 +223,7 @@ INLINE Vec larger(Vec x, Vec best) { return choose(x > best, x, best); }
 /* Turns a vector of columns from scores into weights, and brings what was summed so far to the new peak. */
 static void weighColumns(const Block *b, Index column, Index key, Index keys, Vec *peak, Vec *total)
 {
-    const bool drops = b->plan->a.seeds;
+    const bool drops = b->plan->a.draw;
     float *tile = b->own.weights + column, *sums = b->own.sums + column;
     Vec peaks[4] = {*peak, *peak, *peak, *peak}, sum = {0};
     for (Index j = 0; j < keys; j += 4)
@@ -205,7 +234,7 @@ static void weighColumns(const Block *b, Index column, Index key, Index keys, Ve
     for (Index j = 0; j < keys; j++) {
         Vec weight = powerOfTwo(load(tile + j * TILE_ROW, LANES) - top);
         sum += weight;
-        store(tile + j * TILE_ROW, drops ? weight * keptFactors(b, key + j, column) : weight, LANES);
+        store(tile + j * TILE_ROW, drops ? weight * keptFactors(b, j, column) : weight, LANES);
     }
     for (Index i = 0; key && i < b->plan->a.size; i++)
         store(sums + i * TILE_ROW, decay * load(sums + i * TILE_ROW, LANES), LANES);
@@ -249,7 +278,7 @@ static void backwardBlock(const Block *b, Index firstKey, Index endKey, bool for
     const Attention *a = &b->plan->a;
     const Index width = a->heads * a->size;
     const float gain = 1 / sqrtf(a->size);
-    const bool drops = a->seeds;
+    const bool drops = a->draw;
     float means[QUERY_BLOCK]; /* Of each query's gradients of its weights, which is dy . y */
     for (Index i = 0; i < b->queries; i++)
         means[i] = dotProduct(a->dy + b->ofQueries + i * width, a->y + b->ofQueries + i * width, a->size);
@@ -270,7 +299,7 @@ static void backwardBlock(const Block *b, Index firstKey, Index endKey, bool for
             const Vec mean = load(means + column, count);
             for (Index j = 0, at = column; j < keys; j++, at += TILE_ROW) {
                 Vec weight = powerOfTwo(load(weights + at, LANES) - peak) * inverse;
-                Vec kept = drops ? keptFactors(b, key + j, column) : splat(1);
+                Vec kept = drops ? keptFactors(b, j, column) : splat(1);
                 store(gradients + at, gain * weight * (kept * load(gradients + at, LANES) - mean), LANES);
                 store(weights + at, kept * weight, LANES);
             }

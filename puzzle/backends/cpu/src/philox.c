@@ -1,4 +1,6 @@
-/* The counter-based generator Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). */
+/* Fills an array with random words. */
+#include "philox.h"
+
 #include "threads.h"
 
 #define TASK_BLOCKS 4096
@@ -13,23 +15,9 @@ typedef struct {
 /* Many blocks side by side, so that the rounds vectorise. */
 static void drawBatch(const Draw *draw, uint64_t firstBlock, uint32_t *restrict out)
 {
-    for (int i = 0; i < BATCH; i++) {
-        uint32_t c0 = (uint32_t)firstBlock + i, c1 = firstBlock >> 32, c2 = draw->stream, c3 = draw->stream >> 32;
-        uint32_t k0 = draw->key, k1 = draw->key >> 32;
-        UNROLL for (int round = 0; round < 10; round++) {
-            uint64_t p0 = (uint64_t)0xD2511F53u * c0, p1 = (uint64_t)0xCD9E8D57u * c2;
-            c0 = (uint32_t)(p1 >> 32) ^ c1 ^ k0;
-            c2 = (uint32_t)(p0 >> 32) ^ c3 ^ k1;
-            c1 = p1;
-            c3 = p0;
-            k0 += 0x9E3779B9u;
-            k1 += 0xBB67AE85u;
-        }
-        out[4 * i] = c0;
-        out[4 * i + 1] = c1;
-        out[4 * i + 2] = c2;
-        out[4 * i + 3] = c3;
-    }
+    const uint64_t key = draw->key, stream = draw->stream;
+    for (int i = 0; i < BATCH; i++)
+        philoxBlock(out + 4 * i, 1, (uint32_t)firstBlock + i, firstBlock >> 32, stream, key);
 }
 
 static void drawTask(const void *job, Index task, Index worker)

@@ -16,6 +16,7 @@
 #define UNCLAIMED(ticket) ((Index)((ticket) & ((1ull << LIMIT_SHIFT) - 1)))
 
 double cyclesPerThread = 20000;
+void (*jobObserver)(Index tasks);
 static Index cacheBytes = 1 << 20;
 
 Index coreCacheFloats(void) { return cacheBytes / sizeof(float); }
@@ -158,6 +159,14 @@ static void runOnPool(Task run, const void *job, Index tasks, Index threads)
         spin(spins);
 }
 
+static void runObserved(Task run, const void *job, Index tasks, Index threads)
+{
+    jobObserver(tasks);
+    for (Index task = 0; task < tasks; task++)
+        run(job, task, 0);
+    jobObserver(0);
+}
+
 void parallelFor(Task run, const void *job, Index tasks, Index threads)
 {
     uint64_t mode = floatMode();
@@ -165,7 +174,7 @@ void parallelFor(Task run, const void *job, Index tasks, Index threads)
 
     /* While one Python thread has the pool, another runs its tasks by itself, to the same result. */
     if (tasks > 1 && threads > 1 && !atomic_exchange(&pool.busy, true)) {
-        runOnPool(run, job, tasks, lesser(threads, MAX_THREADS));
+        (jobObserver ? runObserved : runOnPool)(run, job, tasks, lesser(threads, MAX_THREADS));
         atomic_store(&pool.busy, false);
     } else {
         for (Index task = 0; task < tasks; task++)

@@ -19,6 +19,10 @@ Index coreCacheFloats(void);
 /* The least work that repays waking a thread. Tests lower it, to split small problems too. */
 extern EXPORT double cyclesPerThread;
 
+/* For measuring how work would spread over more cores than there are. While it is set, the caller runs all tasks, and
+ * reports each shared job's number of tasks before it, and 0 after. */
+extern EXPORT void (*jobObserver)(Index tasks);
+
 /* How many of `threads` repay their wake-up on work of about `cycles`. */
 INLINE Index usefulThreads(double cycles, Index threads)
 {
