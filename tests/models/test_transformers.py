@@ -154,7 +154,7 @@ def test_sentences_are_pooled_as_their_files_say(mode, tmp_path, rng):
 
 def test_pairs_have_segments_and_an_empty_text_disturbs_no_other(tmp_path, rng):
     twin, ids = publish(tmp_path, "BertForSequenceClassification"), inputsFor("Bert", rng)
-    net, segments = pretrained(tmp_path), rng.integers(2, size=ids.shape)
+    net, segments = pretrained(tmp_path), ((ids >= 0).cumsum(axis=1) > 2).astype(int)
 
     assertNear(net.predict([ids, segments]), outputsOf(twin, ids, segments))
     assertNear(net.predict(np.vstack([np.full(7, -1), ids]))[1:], outputsOf(twin, ids))
@@ -179,6 +179,7 @@ def test_the_gradients_pass_their_check(architecture, tmp_path, rng):
         (np.full((2, 3), WORDS), f"got {WORDS}"),
         (np.ones((1, 23), int), "text 0 has 23 tokens, but it takes at most 22"),
         ([np.ones((1, 3), int), np.ones((1, 2), int)], "segments in the shape of the ids"),
+        ([np.array([[4, 5], [4, 1]]), np.array([[1, 1], [1, 0]])], "looks like a mask"),
     ],
 )
 def test_wrong_ids_are_explained(ids, message, tmp_path):

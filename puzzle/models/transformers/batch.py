@@ -109,6 +109,8 @@ def batchOf(ids: Array, segments: Array | None, longest: int) -> TextBatch:
     batch = Packed(valuesToCheck(ids), None if segments is None else valuesToCheck(segments))
     if not len(batch.ids):
         raise ModuleError("expected some tokens, but all the ids are -1, which is padding")
+    if np.add.reduceat(batch.segments != 1, np.flatnonzero(batch.positions == 0)).min() == 0:  # A text has only ones.
+        raise ModuleError("its second input looks like a mask, but is for the segments of pairs; pad the ids with -1")
     if (count := batch.counts.max()) > longest:
         cure = "cut it with the tokenizer's maxLength"
         raise ModuleError(f"text {batch.counts.argmax()} has {count} tokens, but it takes at most {longest}; {cure}")
