@@ -176,6 +176,18 @@ def test_it_is_exported_again_with_its_free_axes(case, rng, tmp_path):
     assertClose(puzzle.onnx.load(tmp_path / "again.onnx").predict(x), y, 1e-4)
 
 
+@pytest.mark.slow
+def test_the_attention_operator_of_opset_23_is_read(rng, tmp_path):
+    model, x = Encoder(), tokens(rng, 3, 9)
+    path = exported(model, [tokens(rng, 2, 7)], [{0: "n", 1: "t"}], tmp_path / "net.onnx", True, opset_version=23)
+    net, expected = puzzle.onnx.load(path), model(torch.from_numpy(x)).detach().numpy()
+
+    assertClose(net.predict(x), expected, 1e-4)
+    assert (report := puzzle.gradientCheck(net, x, expected + 1, MSE())), report
+    puzzle.onnx.export(net, ("n", "t"), path)
+    assertClose(onnxruntime.InferenceSession(path).run(None, {"input": x})[0], expected, 1e-4)
+
+
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 24, "vocab_size": 30}
 FAMILIES = {
     "Bert": SMALL,

@@ -1,5 +1,6 @@
 """A file's contents as plain Python, on their way to becoming a net."""
 
+import functools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,11 +22,18 @@ class Graph:
     allowance: Allowance
     norms: list[tuple[list[np.ndarray], float, float]] = field(default_factory=list)  # With epsilon and momentum.
 
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        return {*self.producers(), *(name for name, *_ in self.inputs)}
+
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs if name}
 
     def store(self, stem: str, array: np.ndarray) -> str:
-        """Under a name that no value of a file has, as those with this character are refused."""
+        """Return its name, which is a new one."""
         self.allowance.spend(array.nbytes, f"a copy of {stem!r:.200}")
-        self.arrays[name := f"{stem}\0{len(self.arrays)}"] = array
+        name = f"{stem}#{len(self.arrays)}"
+        while name in self._names or name in self.arrays:
+            name += "#"
+        self.arrays[name] = array
         return name

@@ -32,7 +32,7 @@ WEIGHTS = {
 TERMS = {"Add": (0, 1), "Mul": (0, 1), "Div": (0,), "Gather": (0,), "Softmax": (0,), "Exp": (0,), "Sigmoid": (0,)}
 # These hand on the elements of their first input.
 MOVING = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split", "Cast"}
-MOVING |= {"CastLike", "Gather", "Resize", "Pad", "Identity"}
+MOVING |= {"CastLike", "Gather", "Resize", "Pad", "Identity", "Switch"}
 
 
 def weightsOf(graph: Graph, floats: list[str]) -> list[str]:
@@ -61,7 +61,7 @@ def weightsOf(graph: Graph, floats: list[str]) -> list[str]:
 def _useOf(node: Node, place: int, ofResult: Use) -> Use:
     if node.operator in ("Sin", "Cos") or (ofResult is Use.ANGLE and node.operator in ("MatMul", "Mul", "Einsum")):
         return Use.WEIGHT if place == 2 else Use.ANGLE
-    if node.operator == "Concat":
+    if node.operator in ("Concat", "Merge"):
         return min(ofResult, Use.TERM) or Use.TERM
     if place in WEIGHTS.get(node.operator, ()):
         return Use.WEIGHT

@@ -14,6 +14,7 @@ from puzzle.gpuarray import zeros
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.modules import BatchNorm2D, Linear
 from puzzle.modules.layer import Layer
+from puzzle.onnx.importing.branches import UNTAKEN
 from puzzle.onnx.importing.operators import PARAMETERS, RULES, Node
 from puzzle.onnx.importing.values import Value, asType, traced
 from puzzle.ops.op import currentTrace
@@ -95,11 +96,15 @@ class OnnxNet(Model):
                 values.update(self._applied(node, [values[name] for name in node.inputs], cache))
                 for name in spent:  # A value that is still held is neither fused nor freed.
                     values.pop(name, None)
+        if untaken := [name for name in self.outputNames if values[name] is UNTAKEN]:
+            raise ModuleError(f"its output {untaken[0]!r} lies in a branch that this input does not take")
         results = [traced(values[name]) for name in self.outputNames]
         result = results[0] if len(results) == 1 else results
         return result if self.head is None else self.head(result)
 
     def _applied(self, node: Node, inputs: list[Value], cache: WeightCache | None) -> dict[str, Value]:
+        if any(x is UNTAKEN for x in (inputs[-1:] if node.operator == "Merge" else inputs)):
+            return dict.fromkeys(filter(None, node.outputs), UNTAKEN)
         extras = {"outputs": len(node.outputs), "net": self, "cache": None if self.train else cache}
         wanted = {name: extra for name, extra in extras.items() if name in PARAMETERS[node.operator]}
         try:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from puzzle.onnx.importing import (
     arranging,
+    attention,
+    branches,
     elementwise,
     indexing,
     norms,
@@ -21,9 +23,9 @@ from puzzle.onnx.importing import (
 )
 from puzzle.onnx.importing.values import Rules
 
-FAMILIES = (arranging, elementwise, indexing, norms, products, recurrent, reductions, resizing, windows)
+FAMILIES = (arranging, attention, elementwise, indexing, norms, products, recurrent, reductions, resizing, windows)
 STANDARD: Rules = {name: rule for family in FAMILIES for name, rule in family.RULES.items()}
-RULES: Rules = STANDARD | {"TrackedNorm": norms.trackedNorm}
+RULES: Rules = STANDARD | branches.RULES | {"TrackedNorm": norms.trackedNorm}
 PARAMETERS = {name: inspect.signature(rule).parameters for name, rule in RULES.items()}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from puzzle.checkpoint.limits import Allowance
 from puzzle.core.extras import importExtra
 from puzzle.errors import CheckpointError
+from puzzle.onnx.importing import branches
 from puzzle.onnx.importing.graph import Graph
 from puzzle.onnx.importing.net import Input
 from puzzle.onnx.importing.operators import PARAMETERS, RULES, STANDARD, Node
@@ -48,6 +49,7 @@ class Reader:
         """Only what these outputs, or else the file's own, are made of."""
         source = self._model.graph
         outputs = outputs or [value.name for value in source.output]
+        branches.inlineBranches(source, self._onnx)
         self._checkWiring(outputs)
         needed, protos = set(outputs), []
         for proto in reversed(source.node):
@@ -90,7 +92,7 @@ class Reader:
             if again := [name for name in node.output if name and name in known]:
                 raise CheckpointError(f"it has two values named {again[0]!r:.200}")
             known.update(filter(None, node.output))
-        if not all(isinstance(name, str) and name and "\0" not in name for name in known):
+        if not all(isinstance(name, str) and name for name in known):
             raise CheckpointError("it is damaged: the name of a value is not text")
         if unknown := [name for name in outputs if name not in known]:
             last = [node.output[0] for node in source.node[-8:] if node.output]
@@ -98,6 +100,7 @@ class Reader:
 
     def _checkOperators(self, protos: list[Any]) -> None:
         names = {x.op_type if x.domain in DOMAINS else f"{x.domain}.{x.op_type}" for x in protos}
+        names -= {f"{branches.DOMAIN}.{name}" for name in branches.RULES}
         if missing := sorted(map(str, names - {*STANDARD, "Constant"})):
             raise CheckpointError(f"it needs operators that are not supported: {', '.join(missing):.4000}")
         if self._opset > self._onnx.defs.onnx_opset_version():
@@ -117,6 +120,8 @@ class Reader:
         while proto.op_type != "Split" and not outputs[-1]:
             outputs.pop()
         node = Node(proto.op_type, list(proto.input), outputs, {x.name: self._attribute(x) for x in proto.attribute})
+        if proto.domain == branches.DOMAIN:
+            return node
         context = self._onnx.checker.C.CheckerContext()
         context.ir_version, context.opset_imports = self._onnx.IR_VERSION, {"": self._opset}
         proto.domain = ""

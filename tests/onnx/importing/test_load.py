@@ -14,6 +14,7 @@ from puzzle.cost import MSE, CrossEntropy
 from puzzle.errors import CheckpointError, ModuleError
 from puzzle.handlers import Trainer
 from puzzle.modules.passes import capture
+from puzzle.ops.dense import Dense
 from puzzle.optimizers import Adam
 from puzzle.plan.trace import Trace
 from tests.helpers import assertClose, generators
@@ -289,3 +290,36 @@ def test_any_resizing_is_onnx_runtimes(tmp_path_factory, mode, coordinates, roun
     made, x = model(text, sizes=[1, 2, *rng.choice([2, 3, 5, 9, 17], 2)]), floats(rng, 1, 2, 4, 8)
 
     assertClose(puzzle.onnx.load(written(made, tmp_path_factory.getbasetemp()))(x).get(), runtime(made, x), 1e-4)
+
+
+def test_only_the_branch_that_is_taken_runs_and_its_weights_learn(rng, tmp_path):
+    text = """(float[n, t] x) => (float[] y) {
+        width = Shape<start = 1>(x)  isNarrow = Equal(width, one)
+        y = If(isNarrow) <
+            then_branch = narrow () => (float[] z) { z = Squeeze(x, one) },
+            else_branch = wide () => (float[] z) { h = MatMul(x, w)  z = Tanh(h) }
+        >
+    }"""
+    made = model(text, one=[1], w=floats(rng, 3, 2))
+    net = puzzle.onnx.load(written(made, tmp_path))
+
+    for x in (floats(rng, 4, 1), floats(rng, 4, 3)):
+        assertClose(puzzle.load(net.save())(x).get(), runtime(made, x), 1e-5)
+    assert net.numOfParams() == 6
+    assert puzzle.gradientCheck(net, x, floats(rng, 4, 2), MSE())
+
+
+def test_copies_of_a_maximum_share_one_gradient(load, rng):
+    net = load("(float[n, 3] x) => (float[n, 1] y) { z = Concat<axis = 1>(x, x)  y = ReduceMax<axes = [1]>(z) }")
+
+    assert (report := puzzle.gradientCheck(net, floats(rng, 2, 3), floats(rng, 2, 1), MSE())), report
+
+
+def test_a_step_that_recurs_is_replayed(classifier, rng, monkeypatch):
+    net, passes, forward = puzzle.onnx.load(classifier), [], Dense.forward
+    monkeypatch.setattr(Dense, "forward", lambda *args: passes.append(1) or forward(*args))
+    (optimizer := Adam()).setupOn(net)
+
+    Trainer(net, MSE(), optimizer, batchsize=2).train(floats(rng, 20, 3, 8, 8), floats(rng, 20, 3))
+
+    assert 2 <= len(passes) <= 6  # Of 20 without replay.

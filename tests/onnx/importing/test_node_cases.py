@@ -26,7 +26,7 @@ def cases():
     return [
         case
         for case in everything
-        if all(not node.domain and node.op_type in {*STANDARD, "Constant"} for node in case.model.graph.node)
+        if all(not node.domain and node.op_type in {*STANDARD, "Constant", "If"} for node in case.model.graph.node)
         and all(x.type.tensor_type.elem_type in TYPES for x in (*case.model.graph.input, *case.model.graph.output))
     ]
 
