@@ -31,6 +31,7 @@ class Rebuildable(Stateful):
     _builtInBase: ClassVar[type[Module]]  # The nearest of our classes.
     _parameterNames: ClassVar[Mapping[str, str]] = {}  # For each option that its constructor knows by another name.
     _derivedAttributes: ClassVar[tuple[str, ...]] = ()  # Attributes that its constructor works out from the options.
+    _unshownArguments: ClassVar[tuple[str, ...]] = ()  # Too long for its `repr`.
     _call: tuple[tuple[Any, ...], dict[str, Any]] | dict[str, Any] | None = None  # Of its constructor.
     _changedOptions: tuple[str, ...] = ()  # Since then.
 

@@ -92,7 +92,7 @@ def callOf(module: Module, named: bool = False, without: Collection[str] = ()) -
         return f"{type(module).__name__}(...)"
     for name, value in arguments.items():
         parameter = parameters.get(name)
-        if name in ("name", *without) or parameter is None:
+        if name in ("name", *without, *module._unshownArguments) or parameter is None:
             continue
         if parameter.kind is parameter.VAR_POSITIONAL:
             words += [brief(item) for item in value or ()]

@@ -22,6 +22,8 @@ UNARY = {
     "Neg": np.negative,
     "Round": np.rint,
     "Not": np.logical_not,
+    "Expm1": np.expm1,
+    "Log1p": np.log1p,
 }
 BINARY = {
     "Add": np.add,

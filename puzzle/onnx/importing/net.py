@@ -9,6 +9,7 @@ import numpy as np
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.checkpoint.values import dtypeNamed
 from puzzle.containers import Model
+from puzzle.core.array import GPUArray
 from puzzle.errors import ExportError, ModuleError
 from puzzle.gpuarray import zeros
 from puzzle.kernels.weight_cache import WeightCache
@@ -53,6 +54,7 @@ class OnnxNet(Model):
     """
 
     _builtIn = False  # Its forward is traced as that of any Model is.
+    _unshownArguments = ("nodes", "constants", "tables", "weights", "norms", "floats")
 
     def __init__(
         self,
@@ -80,16 +82,14 @@ class OnnxNet(Model):
             self.setVar(self.variableNames[key], Variable(zeros(tuple(shape))))
 
     def forward(self, *data: Any) -> Any:
-        program, trace = self._program, currentTrace.get()
+        program = self._program
         data = data if self._inputs else ()
         if len(data) != len(self._inputs):
             raise ModuleError(f"expected the inputs {self.inputNames}, got {len(data)} of them")
         values: dict[str, Value] = {"": None}
         values |= {form[0]: self._checked(x, *form) for x, form in zip(data, self._inputs, strict=True)}
-        values |= {key: trace.weight(self.vars[name].data) for key, name in self.variableNames.items()}
-        values |= zip(
-            self._tableNames, map(trace.weight, self.tables.attrs.values() if self.tables else ()), strict=True
-        )
+        values |= {key: self.vars[name].data for key, name in self.variableNames.items()}
+        values |= zip(self._tableNames, self.tables.attrs.values() if self.tables else (), strict=True)
         with np.errstate(all="ignore"):
             values |= {key: asType(x, self._typeFor(x.dtype.name)) for key, x in program.constants.items()}
             for node, spent, cache in zip(program.nodes, program.spent, program.caches, strict=True):
@@ -105,6 +105,7 @@ class OnnxNet(Model):
     def _applied(self, node: Node, inputs: list[Value], cache: WeightCache | None) -> dict[str, Value]:
         if any(x is UNTAKEN for x in (inputs[-1:] if node.operator == "Merge" else inputs)):
             return dict.fromkeys(filter(None, node.outputs), UNTAKEN)
+        inputs = [currentTrace.get().weight(x) if isinstance(x, GPUArray) else x for x in inputs]
         extras = {"outputs": len(node.outputs), "net": self, "cache": None if self.train else cache}
         wanted = {name: extra for name, extra in extras.items() if name in PARAMETERS[node.operator]}
         try:

@@ -306,6 +306,7 @@ def test_only_the_branch_that_is_taken_runs_and_its_weights_learn(rng, tmp_path)
     for x in (floats(rng, 4, 1), floats(rng, 4, 3)):
         assertClose(puzzle.load(net.save())(x).get(), runtime(made, x), 1e-5)
     assert net.numOfParams() == 6
+    assert repr(net) == "OnnxNet([('x', 'float32', ['n', 't'])], ['y'])"
     assert puzzle.gradientCheck(net, x, floats(rng, 4, 2), MSE())
 
 

@@ -16,6 +16,15 @@ pytestmark = pytest.mark.slow
 TYPES = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "DOUBLE", "INT32", "INT64", "BOOL")}
 
 
+def isClaimed(graph):
+    return all(
+        not node.domain
+        and node.op_type in {*STANDARD, "Constant", "If"}
+        and all(isClaimed(x.g) for x in node.attribute)
+        for node in graph.node
+    )
+
+
 @pytest.fixture(scope="module")
 def cases():
     with warnings.catch_warnings(), np.errstate(all="ignore"):
@@ -26,7 +35,7 @@ def cases():
     return [
         case
         for case in everything
-        if all(not node.domain and node.op_type in {*STANDARD, "Constant", "If"} for node in case.model.graph.node)
+        if isClaimed(case.model.graph)
         and all(x.type.tensor_type.elem_type in TYPES for x in (*case.model.graph.input, *case.model.graph.output))
     ]
 
