@@ -205,6 +205,7 @@ def test_a_head_needs_a_layer_to_replace_or_a_name(tmp_path):
         puzzle.onnx.load(written(model("(float[n, 3] x) => (float[n, 3] y) { y = Relu(x) }"), tmp_path), classes=2)
 
 
+@pytest.mark.slow
 def test_another_process_loads_its_checkpoint_with_large_constants_and_no_onnx(load, rng, tmp_path):
     net = load("(float[n, 2000] x) => (float[n, 2000] y) { y = Sub(x, mean) }", mean=np.arange(2000.0))
     net.save(tmp_path / "net.hdf")
