@@ -51,7 +51,7 @@ def prepare(case: Case, folder: Path, precision: str, tune: bool) -> tuple[Calla
     shape = list(net.dataShapeFrom(data.shape))
     cost = MSE() if case.classAxis is None else CrossEntropy(axis=case.classAxis)
     if case.classAxis is None:
-        labels = np.random.uniform(-1, 1, shape).astype(np.float32)
+        labels: np.ndarray = np.random.uniform(-1, 1, shape).astype(np.float32)
     else:
         labels = np.random.randint(shape.pop(case.classAxis), size=shape)
 

@@ -34,7 +34,7 @@ class Clamp(NamedTuple):
     def of(activation: str, args: Sequence[float]) -> Clamp:
         if activation == "silu":
             return Clamp(smooth=True)
-        return Clamp(slope=args[0]) if activation == "leakyRelu" else Clamp(*args[:2])
+        return Clamp(slope=args[0]) if activation == "leakyRelu" else Clamp(*args)  # type: ignore[arg-type]
 
     def forward(self, x: np.ndarray) -> np.ndarray:
         if self.smooth:

@@ -103,9 +103,9 @@ class Activate(Op):
         return y, Saved(x if rule.readsInput else y)
 
     def backward(self, saved: Saved, dy: GPUArray, dx: Target) -> None:
-        kernel, operands = RULES[self.kind].backward, (dy, saved.array, *self.argsIn(dy))
-        isSpare = self.span is None and mayOverwrite(dy) and dy.strides == saved.array.strides
-        dx.put(kernel(*operands, out=dy) if isSpare else confined(kernel, self.span, *operands))
+        kernel, (kept,), args = RULES[self.kind].backward, saved, self.argsIn(dy)
+        isSpare = self.span is None and mayOverwrite(dy) and dy.strides == kept.strides
+        dx.put(kernel(dy, kept, *args, out=dy) if isSpare else confined(kernel, self.span, dy, kept, *args))
 
     def argsIn(self, array: GPUArray) -> list[float]:
         """Rounded as the output is, so that backward recognises a value that was clipped to a bound."""
