@@ -382,6 +382,7 @@ def dataToRead(array: GPUArray) -> np.ndarray:
     """As `readable`, but only for a `launch`, which a replay can repeat."""
     if (recording := currentRecording.get()) is not None:
         recording.touch(array._storage)
+        return recording.arena.unleased(array._data)
     return array._data
 
 

@@ -1,11 +1,15 @@
 """The pool that big buffers come from, so that a training step touches no fresh pages."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import threading
 import weakref
 from bisect import bisect_left, insort
 from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +17,7 @@ from puzzle.core.devices import opened
 
 CACHE_LINE = 64
 SMALLEST_SEGMENT = 4 << 20  # NumPy asks the system for huge pages from this size on.
+SMALLEST_UNLEASED = 64 << 10
 
 
 class Lease:
@@ -21,7 +26,7 @@ class Lease:
     __slots__ = ("__array_interface__", "__weakref__", "address", "pool")
 
     address: int
-    pool: "MemoryPool"  # Keeps the segment alive.
+    pool: MemoryPool  # Keeps the segment alive.
 
     def asArray(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         self.__array_interface__ = {"version": 3, "shape": shape, "typestr": dtype.str, "data": (self.address, False)}
@@ -59,6 +64,13 @@ class Gaps:
         return self._bySize[index][1] if index < len(self._bySize) else None
 
 
+class Loan(NamedTuple):
+    """Memory that is held only to save time. It is called back once the pool has leased more than `level` bytes."""
+
+    giveBack: weakref.WeakMethod[Callable[[], None]]
+    level: int
+
+
 class MemoryPool:
     """Hands out pieces of large segments, best fit first.
 
@@ -73,7 +85,8 @@ class MemoryPool:
         self._leases: dict[weakref.ref[Lease], tuple[int, int]] = {}  # -> start, size
         self._expired: deque[weakref.ref[Lease]] = deque()
         self._lock = threading.Lock()
-        self._leasedSoFar = 0
+        self._leasedSoFar = self._leasesSoFar = self._leasedNow = 0  # Bytes, their count, and bytes again.
+        self._loan: Loan | None = None
         # None while in use. If Ctrl-C cuts an update short it stays None, and is rebuilt from the leases.
         self._gaps: Gaps | None = Gaps()
 
@@ -86,12 +99,24 @@ class MemoryPool:
 
     def freeHeld(self) -> None:
         """Give idle memory back to the system, that of the GPUs too."""
+        self._callBack()
         with self._lock:
             gaps = self._checkOutGaps()
             self._dropIdleSegments(gaps)
             self._gaps = gaps
         for device in list(opened.values()):
             device._freeHeld()
+
+    def _lend(self, giveBack: Callable[[], None], slack: int) -> None:
+        """Call that method when `slack` more bytes are in use than now. It must take no lock."""
+        with self._lock:
+            self._gaps = self._checkOutGaps()
+            self._loan = Loan(weakref.WeakMethod(giveBack), self._leasedNow + slack)
+
+    def _callBack(self, unless: object = None) -> None:
+        loan, self._loan = self._loan, None
+        if loan is not None and (giveBack := loan.giveBack()) not in (None, unless):
+            giveBack()  # type: ignore[misc]
 
     def _joinIdle(self) -> None:
         """Trade scattered idle segments for a roomy one, whose gaps can join. Its untouched pages cost nothing."""
@@ -109,13 +134,20 @@ class MemoryPool:
         lease = Lease()
         with self._lock:
             gaps = self._checkOutGaps()
+            if self._loan is not None and self._leasedNow + size > self._loan.level:
+                self._callBack()
+                self._gaps = gaps
+                gaps = self._checkOutGaps()
             start = gaps.bestFit(size)
             if start is None:
                 start = self._grow(gaps, size)
             gaps.add(start + size, gaps.remove(start) - size)
             # The callback is not Python code, where an interrupt would be swallowed or a lock deadlock.
             self._leases[weakref.ref(lease, self._expired.append)] = start, size
-            self._gaps, self._leasedSoFar = gaps, self._leasedSoFar + size
+            self._leasedSoFar += size
+            self._leasesSoFar += 1
+            self._leasedNow += size
+            self._gaps = gaps
         lease.address, lease.pool = start, self
         return lease
 
@@ -133,6 +165,7 @@ class MemoryPool:
         while self._expired:
             if piece := self._leases.pop(self._expired.popleft(), None):
                 gaps.add(*piece)
+                self._leasedNow -= piece[1]
         if gaps.total > self.limit:
             self._dropIdleSegments(gaps)
         return gaps
@@ -140,6 +173,7 @@ class MemoryPool:
     def _rebuildGaps(self) -> Gaps:
         self._leases = {ref: piece for ref, piece in self._leases.items() if ref() is not None}
         gaps, pieces = Gaps(), sorted(self._leases.values())
+        self._leasedNow = sum(size for _, size in pieces)
         for first, (room, _) in self._segments.items():
             end = first
             for start, size in pieces[bisect_left(pieces, (first, 0)) : bisect_left(pieces, (first + room, 0))]:
@@ -165,16 +199,36 @@ class MemoryPool:
 
 
 class Arena(MemoryPool):
-    """A pool that never gives memory back, since recorded calls point into it."""
+    """A pool that never gives memory back, since recorded calls point into it.
+
+    One that `isOnLoan` takes all that it needs from the shared pool, which can have it dropped.
+    """
+
+    isOnLoan = False
+
+    @property
+    def totalBytes(self) -> int:
+        return sum(size for size, _ in self._segments.values())
 
     @property
     def leasedBytes(self) -> int:
-        return sum(size for size, _ in self._segments.values()) - self.heldBytes
+        return self.totalBytes - self.heldBytes
+
+    def unleased(self, data: np.ndarray) -> np.ndarray:
+        """For a recorded call: the same memory, which later calls may use again when `data` has died."""
+        owner = data
+        while isinstance(owner, np.ndarray):
+            owner = owner.base  # type: ignore[assignment]
+        if data.nbytes < SMALLEST_UNLEASED or not isinstance(owner, Lease) or owner.pool is not self:
+            return data
+        view = Lease()
+        view.pool, view.__array_interface__ = self, data.__array_interface__
+        return np.asarray(view)
 
     def _grow(self, gaps: Gaps, size: int) -> int:
         """It takes over a gap of the shared pool if it can, since the step before has left some that suit."""
-        room = memoryPool._gapFor(size)
-        if not size <= room <= self.limit // 4:
+        room = size if self.isOnLoan else memoryPool._gapFor(size)
+        if not self.isOnLoan and not size <= room <= self.limit // 4:
             return super()._grow(gaps, size)
         lease = memoryPool._lease(room)
         self._segments[lease.address] = room, lease

@@ -11,8 +11,9 @@ from typing import Any, Generic, ParamSpec, TypeVar, TypeVarTuple
 import numpy as np
 
 from puzzle.core import settings
-from puzzle.core.array import GPUArray, misplaced
+from puzzle.core.array import GPUArray, misplaced, wrap
 from puzzle.core.devices import CPU, Device, currentDevice
+from puzzle.core.pool import Arena
 from puzzle.core.recording import currentRecording, spoil
 from puzzle.errors import ArrayError, ModuleError, PuzzleError
 
@@ -109,13 +110,21 @@ def repeatable(kernel: Callable[P, R]) -> Callable[P, R]:
         for storage in given:
             recording.touch(storage)
         recording.known.update(array._storage for array in results)
-        call = functools.partial(kernel, *args, **kwargs)
-        places = [None if array._storage in given else array for array in results]
+        kept = _mapped(functools.partial(_unleased, recording.arena), (args, results))
+        call = functools.partial(kernel, *kept[0], **kwargs)
+        places = [None if array._storage in given else array for array in kept[1]]
         recording.calls.append(functools.partial(_again, call, places, recording.owner))
         recording.nbytes += sum(array.nbytes for array in places if array is not None)
+        if recording.nbytes > recording.arena.limit:
+            spoil()
         return result
 
     return run
+
+
+def _unleased(arena: Arena, array: GPUArray) -> GPUArray:
+    data = arena.unleased(array._data)
+    return array if data is array._data else wrap(data, array._storage)
 
 
 def _again(call: Callable[[], Any], places: list[GPUArray | None], owner: object) -> None:
@@ -190,7 +199,11 @@ def _inSinglePrecision(operation: Callable[..., R], args: tuple[Any, ...]) -> R:
 
 def _converted(item: Any, old: np.dtype, new: np.dtype) -> Any:
     """With each array of the `old` type replaced by a copy in the `new`."""
+    return _mapped(lambda array: array.astype(new) if array.dtype == old else array, item)
+
+
+def _mapped(change: Callable[[GPUArray], GPUArray], item: Any) -> Any:
     if isinstance(item, list | tuple):
         rebuild = getattr(item, "_make", type(item))  # A named tuple's constructor takes its fields one by one.
-        return rebuild(_converted(part, old, new) for part in item)
-    return item.astype(new) if isinstance(item, GPUArray) and item.dtype == old else item
+        return rebuild(_mapped(change, part) for part in item)
+    return change(item) if isinstance(item, GPUArray) else item

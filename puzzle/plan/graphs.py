@@ -31,6 +31,9 @@ class GraphArena(Arena):
     def leasedBytes(self) -> int:
         return int(self._pool.used_bytes())
 
+    def unleased(self, data: Any) -> Any:
+        return data
+
     def allocating(self) -> Any:
         """Within this context, CuPy's arrays come from the arena."""
         return cupy.cuda.using_allocator(self._pool.malloc)

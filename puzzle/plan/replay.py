@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 Work = Callable[[Sequence[GPUArray], Sequence[Any]], Sequence[GPUArray]]
 
 MOST_BYTES = 128 << 20  # Of all the recordings of one owner, on the CPU.
-MOST_ALLOCATED = 32 << 20  # By work that is recorded on the CPU. With more, Python is a small part of its time.
+MOST_ALLOCATED = 32 << 20  # Work that takes more is large, and its arena is only on loan from the shared pool.
+MOST_COPIED = 128 << 10  # Of inputs and outputs, for each array that large work makes. More takes longer than Python.
+MOST_WASTED = 4  # Loans in a row that are called back before a replay. Then large work is no longer recorded.
 MOST_RECORDINGS = 64
 MOST_SIGHTINGS = 1024
 
@@ -109,6 +111,7 @@ class Sighting(NamedTuple):
     identities: tuple[list[int], Hashable]  # And the versions, of its state.
     replay: Replay | None = None
     mayRecord: bool = False
+    isLarge: bool = False
 
 
 class Replays:
@@ -118,6 +121,7 @@ class Replays:
         self._sightings: dict[Hashable, Sighting] = {}
         self._device, self._arena = CPU, Arena(MOST_BYTES)
         self._lock = threading.Lock()
+        self._wastedLoans = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replays, ()
@@ -140,26 +144,35 @@ class Replays:
         if last is None or last.identities != identities:
             if len(self._sightings) >= MOST_SIGHTINGS:
                 self._sightings.clear()
-            before = memoryPool._leasedSoFar
+            bytesBefore, arraysBefore = memoryPool._leasedSoFar, memoryPool._leasesSoFar
             outputs = work(inputs, numbers)
-            isSmall = memoryPool._leasedSoFar - before <= MOST_ALLOCATED
-            self._sightings[key] = Sighting(identities, mayRecord=isSmall and memoryPool.limit > 0)
+            isLarge = memoryPool._leasedSoFar - bytesBefore > MOST_ALLOCATED
+            copied, arrays = sum(x.nbytes for x in (*inputs, *outputs)), memoryPool._leasesSoFar - arraysBefore
+            mayRecord = memoryPool.limit > 0 and (not isLarge or copied <= MOST_COPIED * arrays)
+            self._sightings[key] = Sighting(identities, None, mayRecord, isLarge)
             return outputs
         if last.replay is not None:
+            self._wastedLoans = 0
             return last.replay.run(inputs, numbers)
-        if last.mayRecord:
-            replay, outputs = self._record(task, work, device)
+        if last.mayRecord and not (last.isLarge and self._wastedLoans >= MOST_WASTED):
+            replay, outputs = self._record(task, work, device, last.isLarge)
             self._sightings[key] = Sighting(identities, replay)
+            if replay is not None and self._arena.isOnLoan:
+                self._wastedLoans += 1
+                memoryPool._lend(self._giveBack, max(MOST_ALLOCATED, self._arena.totalBytes // 8))
             return outputs
         return work(inputs, numbers)
 
-    def _record(self, task: Task, work: Work, device: Device) -> tuple[Replay | None, list[GPUArray]]:
+    def _record(self, task: Task, work: Work, device: Device, isLarge: bool) -> tuple[Replay | None, list[GPUArray]]:
         recordings = [last.replay.recording for last in self._sightings.values() if last.replay is not None]
         nbytes = self._arena.leasedBytes + sum(recording.nbytes for recording in recordings)
         if len(recordings) >= MOST_RECORDINGS or nbytes > self._arena.limit // 2 or device is not self._device:
             self._startAfresh(device)
 
         arena: Any = self._arena
+        if isLarge or arena.isOnLoan:
+            memoryPool._callBack(unless=self._giveBack)
+            arena.isOnLoan = True
         recording = Recording(arena, (item._storage for item in task.state if isinstance(item, GPUArray)))
         token, isDone = currentRecording.set(recording), False
         try:
@@ -175,6 +188,9 @@ class Replays:
             if not (isDone and recording.isSound):  # Some of its arrays may live on, where a replay would write.
                 self._startAfresh(device)
         return replay if recording.isSound else None, list(map(_copied, outputs))
+
+    def _giveBack(self) -> None:
+        self._startAfresh(CPU)
 
     def _startAfresh(self, device: Device) -> None:
         self._sightings = {key: last for key, last in self._sightings.items() if last.replay is None}

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -15,12 +16,12 @@ from numpy.testing import assert_array_equal
 import puzzle
 from puzzle import cost, optimizers
 from puzzle import modules as m
-from puzzle.containers import Container, Graph, Sequential
+from puzzle.containers import Container, Graph, Model, Sequential
 from puzzle.core import settings
 from puzzle.core.nesting import arraysIn, mapArrays, shapesOf
 from puzzle.core.pool import SMALLEST_SEGMENT
 from puzzle.errors import CostError, DivergenceError, ModuleError
-from puzzle.gpuarray import to_gpu
+from puzzle.gpuarray import empty, to_gpu
 from puzzle.handlers import Calculator, Trainer
 from puzzle.kernels import portableKernels
 from puzzle.ops import Op
@@ -290,6 +291,54 @@ def test_memory_is_bounded_while_shapes_keep_changing(rng, monkeypatch):
     assert len(runs) == 200
     assert max(held) <= SMALLEST_SEGMENT + (1 << 20)
     assert sum(last.replay is not None for last in trainer._replays._sightings.values()) <= replay.MOST_RECORDINGS
+
+
+class Gated(Model):
+    """Its sums and broadcasts run partly in NumPy, whose recorded calls must not keep their arrays' memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.head = [m.Linear(64, 64) for _ in range(8)], m.Linear(64, 3)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+            x = x / (1 + (x * x).sum(1, keepdims=True))
+        return self.head(x)
+
+
+def test_a_large_step_is_replayed_in_memory_that_the_pool_can_call_back(rng, monkeypatch):
+    monkeypatch.setattr(replay, "MOST_ALLOCATED", 1 << 20)
+    batches, states = [(normal(rng, 1000, 64), rng.integers(3, size=1000))] * 4, []
+
+    for isOn in False, True:
+        puzzle.seed(0)
+        trainer = trainerOf(Gated())
+        with replaying(isOn) as runs:
+            trainer.train(batches)
+            arena, count = trainer._replays._arena, len(runs)
+            sizes, arena = (arena.leasedBytes, arena.totalBytes), weakref.ref(arena)
+            runs.clear()
+            empty((1 << 20,)).fill(np.nan)
+            isDropped = arena() is None
+            trainer.train(batches)
+        states.append([var.data.get() for var in trainer.module.getVarTable()])
+
+    assert (count, isDropped, len(runs)) == (2, True, 2)
+    assert sizes[0] < 1 << 20 < sizes[1] < 8 << 20
+    for plain, replayed in zip(*states, strict=True):
+        assert_array_equal(plain, replayed)
+
+
+def test_large_steps_that_take_turns_give_up_recording(rng, monkeypatch):
+    monkeypatch.setattr(replay, "MOST_ALLOCATED", 1 << 20)
+    trainers, batch = [trainerOf(Gated()) for _ in range(2)], (normal(rng, 1000, 64), rng.integers(3, size=1000))
+
+    with mock.patch.object(replay.Replay, "record", autospec=True, side_effect=replay.Replay.record) as record:
+        for trainer in trainers * 16:
+            trainer.train([batch])
+
+    assert record.call_count <= 2 * (replay.MOST_WASTED + 1)  # The updates are recorded too.
 
 
 def test_a_forward_may_return_another_of_the_values_that_it_keeps():
