@@ -8,6 +8,8 @@
 #define STREAMED_DEPTH (32 * 1024) /* Beyond it, the sum of so many shallow blocks would drift. */
 #define TRANSPOSED_DEPTH 320
 #define PREFETCH_ROWS 8
+#define PACKED_ROWS (LANES == 16 ? 2 * STRIP : STRIP)
+#define PACKED_ROW PACKED_ROWS
 
 /* c = alpha * a b + beta * c + bias, then ReLU if asked.
  *
@@ -23,21 +25,24 @@ typedef struct {
 
 typedef struct {
     Matmul m;
-    Index tasksEach, taskRows, taskColumns, depthBlock, packedARow, packedAFloats, packedBFloats;
+    Index tasksEach, taskRows, taskColumns, depthBlock, stripFloats, packedAFloats, packedBFloats;
     bool streamsB;
     Index *aRows, *aDepth, *cRows;
     const float **lastPacked; /* For each worker, where the block of B that it holds begins. */
     float *packedA, *packedB;
 } Plan;
 
-/* Read in place, a transposed A would put each step of the depth in the same cache set. */
+/* Read in place, a transposed A would put each step of the depth in the same cache set. It is packed a vector of rows
+ * at a time, so that a strip's part fills few lines. */
 static void packTransposedA(const Plan *plan, float *packed, const float *a, Index depth, Index rows)
 {
-    for (Index k = 0; k < depth; k++)
-        FOR_VECTORS(i, count, 0, rows, {
-            prefetchL1(a, (k + PREFETCH_ROWS) * plan->m.rows + i);
-            store(packed + k * plan->packedARow + i, load(a + k * plan->m.rows + i, count), LANES);
-        });
+    const Index aRow = plan->m.rows, stripFloats = plan->stripFloats;
+    for (Index k = 0; k < depth; k++, a += aRow, packed += PACKED_ROW)
+        for (Index i = 0, at = 0; i < rows; i += PACKED_ROWS, at += stripFloats) {
+            prefetchL1(a, PREFETCH_ROWS * aRow + i);
+            for (Index j = 0; j < PACKED_ROWS && i + j < rows; j += LANES)
+                store(packed + at + j, load(a + i + j, rows - i - j), LANES);
+        }
 }
 
 static void scaleBlock(float *c, Index cRow, Index rows, Index columns, float factor)
@@ -123,22 +128,25 @@ static void chooseBlocks(Plan *plan)
 
 EXPORT Index matmul(const Matmul *m, char *workspace)
 {
-    Plan plan = {.m = *m, .packedARow = staggered(ROW_BLOCK)};
+    Plan plan = {.m = *m};
     double cycles = (double)m->matrices * (m->rows + 8) * roundUp(m->columns, LANES) * (m->depth + 8) / (2 * LANES);
     Index threads = usefulThreads(cycles, m->threads);
     plan.m.threads = ceilDiv(threads, m->matrices); /* Those that share one matrix. */
     chooseBlocks(&plan);
-    plan.packedAFloats = m->aTransposed ? apart(plan.depthBlock * plan.packedARow) : 0;
+    plan.stripFloats = staggered(plan.depthBlock * PACKED_ROW + LANES);
+    plan.packedAFloats = m->aTransposed ? apart(ROW_BLOCK / PACKED_ROWS * plan.stripFloats) : 0;
     plan.packedBFloats = apart(ceilDiv(plan.taskColumns, PANEL) * staggered(plan.depthBlock * PANEL));
 
     Arena arena = {workspace, 0};
     plan.aRows = takeMultiples(&arena, ROW_BLOCK, m->aTransposed ? 1 : m->depth);
     plan.cRows = takeMultiples(&arena, ROW_BLOCK, m->columns);
-    plan.aDepth = takeMultiples(&arena, plan.depthBlock, m->aTransposed ? plan.packedARow : 1);
+    plan.aDepth = takeMultiples(&arena, plan.depthBlock, m->aTransposed ? PACKED_ROW : 1);
     plan.packedA = takeFloats(&arena, threads * plan.packedAFloats);
     plan.packedB = takeFloats(&arena, threads * plan.packedBFloats);
     plan.lastPacked = take(&arena, threads * LINE_FLOATS * sizeof(float *));
     if (workspace) {
+        for (Index i = 0; m->aTransposed && i < ROW_BLOCK; i++)
+            plan.aRows[i] = i / PACKED_ROWS * plan.stripFloats + i % PACKED_ROWS;
         memset(plan.lastPacked, 0, threads * LINE_FLOATS * sizeof(float *));
         plan.tasksEach = ceilDiv(m->rows, plan.taskRows) * ceilDiv(m->columns, plan.taskColumns);
         parallelFor(multiplyTask, &plan, m->matrices * plan.tasksEach, threads);

@@ -6,6 +6,14 @@
 #define PREFETCH_ROWS 4
 #define TALL_STRIP 8 /* For products one vector wide, where six sums would wait on their own multiply-adds. */
 
+static Index stripDepths[DEPTH_BLOCK];
+
+__attribute__((constructor)) static void listStripDepths(void)
+{
+    for (Index k = 0; k < DEPTH_BLOCK; k++)
+        stripDepths[k] = k * STRIP;
+}
+
 /* Only the last vector of a row may have fewer lanes. */
 INLINE void storeTile(const Product *p, Vec sums[TALL_STRIP][PANEL_VECTORS], float *c, Index lastLanes,
                       const int height, const int vectors)
@@ -107,10 +115,33 @@ static __attribute__((noinline)) void multiplySixRows(const Product *p) { multip
 static __attribute__((noinline)) void multiplyFourRows(const Product *p) { multiplyStrip(p, 4); }
 static __attribute__((noinline)) void multiplyTwoRows(const Product *p) { multiplyStrip(p, 2); }
 
+/* If each step of A's depth has a cache line of its own, B pushes the strip out of the first-level cache at every
+ * panel. A copy fills few lines. */
+static void multiplyPackedStrip(Product p)
+{
+    static const Index rows[STRIP] = {0, 1, 2, 3, 4, 5};
+    _Alignas(CACHE_LINE) float strip[DEPTH_BLOCK * STRIP];
+    const float *a = p.a + p.aRows[0];
+    bool adjoin = p.rows == STRIP;
+    for (int i = 1; adjoin && i < STRIP; i++)
+        adjoin = p.aRows[i] == p.aRows[0] + i;
+    for (Index k = 0; k < p.depth; k++)
+        if (adjoin) {
+            memcpy(strip + k * STRIP, a + p.aDepth[k], STRIP * sizeof(float));
+        } else {
+            UNROLL for (int i = 0; i < STRIP; i++)
+                strip[k * STRIP + i] = p.a[p.aRows[lesser(i, p.rows - 1)] + p.aDepth[k]];
+        }
+    p.a = strip, p.aRows = rows, p.aDepth = stripDepths;
+    (p.rows > 4 ? multiplySixRows : multiplyFourRows)(&p);
+}
+
 static void multiplyBlock(Product block)
 {
     /* The strips fetch a part of the next block of B each, so that it arrives behind the arithmetic. */
     block.pace = block.bNext && block.bRow <= PANEL ? ceilDiv(block.bRow, ceilDiv(block.rows, STRIP)) : 0;
+    const Index spread = block.aDepth[block.depth - 1] - block.aDepth[0];
+    const bool packs = block.depth > 1 && block.aDepth[1] - block.aDepth[0] > 1 && spread >= 2 * LINE_FLOATS * block.depth && block.columns >= 4 * PANEL;
     for (Index left = block.rows; left > 0; left -= block.rows) {
         /* Two rows are too few to hide the latency of a multiply-add, so eight go as four and four. */
         block.rows = left == 7 || left == 8 ? 4 : lesser(left, STRIP);
@@ -118,6 +149,8 @@ static void multiplyBlock(Product block)
             block.rows = left == 9 || left == 10 ? STRIP : lesser(left, TALL_STRIP);
         if (block.rows > STRIP)
             multiplyEightRows(&block);
+        else if (packs && block.rows > 2)
+            multiplyPackedStrip(block);
         else if (block.rows > 4)
             multiplySixRows(&block);
         else if (block.rows > 2)
