@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puzzle.gpuarray import empty, to_gpu
+from puzzle.kernels.conv import ConvBackward, ConvForward, Convolution
 from puzzle.kernels.norm import Clamp, Norm, batchMoments, batchNorm, batchNormBackward
 from puzzle.kernels.recurrent import SWEEPS, RnnLayout
+from puzzle.kernels.window import Window
 from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, threadCounts
 
 sizes = st.integers(1, 20) | st.sampled_from([32, 64, 67, 128, 130, 200])
@@ -52,5 +54,20 @@ def test_recurrent_sweeps(mode, steps, count, hsize, reverse, threads, rng):
         sweep, dw, dx = SWEEPS[mode](x, layout.stacked(w)[0], reverse, (), None), empty(w.shape, dtype), x.copy()
         sweep.backward(dy, (), layout.stacked(dw)[0], dx)
         return sweep.output, dw, dx
+
+    assertAgreesWithFloat64(run, threads)
+
+
+@given(st.integers(16, 40), sizes, st.integers(3, 9), st.integers(1, 2), st.booleans(), threadCounts, generators)
+def test_long_lines(inMaps, outMaps, size, stride, relu, threads, rng):
+    """Most of these are stood upright, for Winograd's algorithm."""
+    conv = Convolution(Window((size,), (stride,), (int(rng.integers(size + 1)),), (1,)), relu=relu)
+    arrays = normal(rng, 2, inMaps, 1111), normal(rng, outMaps, inMaps, 1, size)
+    arrays += (normal(rng, *conv.outputShape(arrays[0].shape, outMaps)),)
+
+    def run(dtype):
+        x, w, dy = (to_gpu(array.astype(dtype)) for array in arrays)
+        y, dw = ConvForward(x, w, None, conv).run()[0], empty(w.shape, dtype)
+        return y, ConvBackward(x, w, dy, conv, mask=dy[:, :, None, ::-1], dw=dw).run(), dw
 
     assertAgreesWithFloat64(run, threads)

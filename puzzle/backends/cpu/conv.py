@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 from puzzle.backends.cpu.library import BYTE, INDEX, POINTER, Binding, aligned, function, target
 from puzzle.backends.cpu.threads import threadCount
@@ -14,6 +15,7 @@ from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import emptyChannelsLast
 from puzzle.kernels.vector import wherePositive
 from puzzle.kernels.weight_cache import stampOf
+from puzzle.kernels.window import Window
 
 CONV = Binding(
     "images inMaps inH inW outMaps outH outW sizeH sizeW strideH strideW padH padW dilationH dilationW groups "
@@ -70,7 +72,18 @@ def algorithmName(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo 
     """What runs when `algo` is asked for."""
     if 1 < conv.groups == shape[1] == outMaps and not conv.pool:
         return "depthwise"
+    if algo is None and (upright := _upright(shape, conv)):
+        shape, conv = upright
     return (algo or chooseAlgorithm(shape, outMaps, conv, backward)) if settings.winograd else ConvAlgo.implicitGemm
+
+
+def _upright(shape: Shape, conv: Convolution) -> tuple[Shape, Convolution] | None:
+    """A line is also an image of width one, with the same memory. Winograd's rows then run along it."""
+    window = conv.window
+    if (shape[2], window.size[0], window.pad[0]) != (1, 1, 0) or shape[1] < FEWEST_WINOGRAD_MAPS:
+        return None
+    turned = Window(window.size[::-1], window.stride[::-1], window.pad[::-1], window.dilation[::-1])
+    return (*shape[:2], shape[3], 1), replace(conv, window=turned)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,7 +91,10 @@ def _planned(
     shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo | None, backward: bool, *switches: int
 ) -> tuple[str, Shape]:
     """The prefix of the C functions' names, and the struct's indices. The cache follows the `switches`."""
-    name, window = algorithmName(shape, outMaps, conv, algo, backward), conv.window
+    name = algorithmName(shape, outMaps, conv, algo, backward)
+    if name == ConvAlgo.winogradRows and (upright := _upright(shape, conv)):
+        shape, conv = upright
+    window = conv.window
     sizes = (*shape, outMaps, *window.outputSize(shape[2:]))
     geometry = (*window.size, *window.stride, *window.pad, *window.dilation, conv.groups)
     flags = bool(conv.relu), bool(conv.pool), name == ConvAlgo.winogradStaged

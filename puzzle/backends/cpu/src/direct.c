@@ -112,7 +112,8 @@ EXPORT Index directBackward(const Conv *conv, char *workspace)
 {
     Index forInput = 0;
     if (conv->dx && !sharesPass(conv))
-        forInput = (suitsGathering(conv) ? gatheredInputGradient : directInputGradient)(conv, workspace);
+        forInput = conv->groups > 1 && suitsGathering(conv) ? gatheredInputGradient(conv, workspace, directForward)
+                                                            : directInputGradient(conv, workspace);
     if (!conv->dw)
         return forInput;
     return greater(forInput, (suitsSparse(conv) ? sparseFilterGradient : directFilterGradient)(conv, workspace));

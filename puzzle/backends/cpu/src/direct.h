@@ -118,7 +118,7 @@ INLINE bool isPointwise(const Conv *conv)
 
 EXPORT Index directForward(const Conv *conv, char *workspace);
 Index directInputGradient(const Conv *conv, char *workspace);
-Index gatheredInputGradient(const Conv *conv, char *workspace);
+Index gatheredInputGradient(const Conv *conv, char *workspace, Index (*forward)(const Conv *, char *));
 bool suitsGathering(const Conv *conv);
 
 /* It also writes dx, if `sharesPass`. */

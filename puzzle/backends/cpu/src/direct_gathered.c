@@ -1,5 +1,5 @@
 /* With stride 1, dx is itself a convolution: of dy, by the filters turned half a turn with their sides swapped.
- * Its sums run over all the taps, so it suits groups, whose scattered windows are too short. */
+ * Its sums run over all the taps, so it suits groups, whose scattered windows are too short, and Winograd's rows. */
 #include "direct.h"
 
 typedef struct {
@@ -13,7 +13,7 @@ bool suitsGathering(const Conv *c)
 {
     bool fits = marginOf(c->sizeH, c->dilationH, c->padH) >= 0 && marginOf(c->sizeW, c->dilationW, c->padW) >= 0;
     bool wastesLittle = c->inH * c->inW <= 2 * c->outH * c->outW;
-    return c->strideH * c->strideW == 1 && fits && wastesLittle && c->groups > 1;
+    return c->strideH * c->strideW == 1 && fits && wastesLittle;
 }
 
 static void preparePart(const void *job, Index part, Index worker)
@@ -40,7 +40,7 @@ static void preparePart(const void *job, Index part, Index worker)
     }
 }
 
-Index gatheredInputGradient(const Conv *c, char *workspace)
+Index gatheredInputGradient(const Conv *c, char *workspace, Index (*forward)(const Conv *, char *))
 {
     Plan plan = {.conv = *c};
     bool masks = c->relu || c->pool;
@@ -56,5 +56,5 @@ Index gatheredInputGradient(const Conv *c, char *workspace)
     plan.conv.threads = directThreads(c);
     if (workspace)
         parallelFor(preparePart, &plan, plan.conv.threads, plan.conv.threads);
-    return arena.used + directForward(&plan.turned, workspace ? workspace + arena.used : NULL);
+    return arena.used + forward(&plan.turned, workspace ? workspace + arena.used : NULL);
 }

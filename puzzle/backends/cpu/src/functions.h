@@ -96,13 +96,12 @@ INLINE float floatLog1p(float x)
     return floatLog(sum) + (lost == lost ? lost : 0.0f);
 }
 
-/* Chebyshev fits: to erf(x) / x in x^2 below 1, and to log(1 - erf(x)) from there to 4, where erf rounds to 1. */
+/* A minimax fit of a ratio of polynomials to erf(x) / x, up to where erf rounds to 1. */
 INLINE float floatErf(float x)
 {
-    float size = __builtin_fabsf(x), z = x * x, u = (size > 4.0f ? 4.0f : size) - 1.0f;
-    float nearTail = -0.026854212f + z * (0.00518908742f + z * (-0.000801686429f + z * 7.87587508e-05f));
-    float near = x * (1.12837917f + z * (-0.376126267f + z * (0.112835947f + z * nearTail)));
-    float farTail = -0.00205430096f + u * (0.000320239568f + u * (-3.29608318e-05f + u * 1.63715145e-06f));
-    float far = -2.6389677f + u * (-0.843104742f + u * (-0.0415757404f + u * (0.010077808f + u * farTail)));
-    return size < 1.0f ? near : __builtin_copysignf(1.0f - floatExp(-1.84960551f + u * far), x);
+    float z = x * x, aboveTail = 0.00376564403f + z * (0.000284883542f + z * 2.05008533e-06f);
+    float belowTail = 0.0149692706f + z * (0.00116254247f + z * 3.80917376e-05f);
+    float above = 1.12837915f + z * (0.190407069f + z * (0.0527488073f + z * aboveTail));
+    float size = __builtin_fabsf(x) * above / (1.0f + z * (0.502076612f + z * (0.114109365f + z * belowTail)));
+    return __builtin_copysignf((z > 3.92f * 3.92f) | (size > 1.0f) ? 1.0f : size, x);
 }

@@ -1,4 +1,6 @@
 /* The general matrix product: cuts C into blocks for the threads, and packs the operands for multiply(). */
+#include "matmul.h"
+
 #include "product.h"
 #include "threads.h"
 
@@ -9,19 +11,6 @@
 #define TRANSPOSED_DEPTH 320
 #define PREFETCH_ROWS 8
 #define PACKED_ROWS (LANES == 16 ? 2 * STRIP : STRIP)
-#define PACKED_ROW PACKED_ROWS
-
-/* c = alpha * a b + beta * c + bias, then ReLU if asked.
- *
- * a: (rows, depth), b: (depth, columns), each row-major or, if flagged, stored as its transpose.
- * c: (rows, columns), row-major, overlapping neither. bias: (columns,) or NULL. No size is zero.
- * a, b and c each hold `matrices` of them, one after another. */
-typedef struct {
-    Index matrices, rows, columns, depth, aTransposed, bTransposed, relu, threads;
-    const float *a, *b, *bias;
-    float *c;
-    float alpha, beta;
-} Matmul;
 
 typedef struct {
     Matmul m;
@@ -32,12 +21,12 @@ typedef struct {
     float *packedA, *packedB;
 } Plan;
 
-/* Read in place, a transposed A would put each step of the depth in the same cache set. It is packed a vector of rows
- * at a time, so that a strip's part fills few lines. */
+/* Read in place, a transposed A would put each step of the depth in the same cache set. It is packed a strip or
+ * two at a time, so that each fills few lines. */
 static void packTransposedA(const Plan *plan, float *packed, const float *a, Index depth, Index rows)
 {
     const Index aRow = plan->m.rows, stripFloats = plan->stripFloats;
-    for (Index k = 0; k < depth; k++, a += aRow, packed += PACKED_ROW)
+    for (Index k = 0; k < depth; k++, a += aRow, packed += PACKED_ROWS)
         for (Index i = 0, at = 0; i < rows; i += PACKED_ROWS, at += stripFloats) {
             prefetchL1(a, PREFETCH_ROWS * aRow + i);
             for (Index j = 0; j < PACKED_ROWS && i + j < rows; j += LANES)
@@ -133,14 +122,14 @@ EXPORT Index matmul(const Matmul *m, char *workspace)
     Index threads = usefulThreads(cycles, m->threads);
     plan.m.threads = ceilDiv(threads, m->matrices); /* Those that share one matrix. */
     chooseBlocks(&plan);
-    plan.stripFloats = staggered(plan.depthBlock * PACKED_ROW + LANES);
+    plan.stripFloats = staggered(plan.depthBlock * PACKED_ROWS + LANES);
     plan.packedAFloats = m->aTransposed ? apart(ROW_BLOCK / PACKED_ROWS * plan.stripFloats) : 0;
     plan.packedBFloats = apart(ceilDiv(plan.taskColumns, PANEL) * staggered(plan.depthBlock * PANEL));
 
     Arena arena = {workspace, 0};
     plan.aRows = takeMultiples(&arena, ROW_BLOCK, m->aTransposed ? 1 : m->depth);
     plan.cRows = takeMultiples(&arena, ROW_BLOCK, m->columns);
-    plan.aDepth = takeMultiples(&arena, plan.depthBlock, m->aTransposed ? PACKED_ROW : 1);
+    plan.aDepth = takeMultiples(&arena, plan.depthBlock, m->aTransposed ? PACKED_ROWS : 1);
     plan.packedA = takeFloats(&arena, threads * plan.packedAFloats);
     plan.packedB = takeFloats(&arena, threads * plan.packedBFloats);
     plan.lastPacked = take(&arena, threads * LINE_FLOATS * sizeof(float *));

@@ -2,7 +2,7 @@
  *
  * The transforms then run along whole rows, so they vectorise however few the maps, which suits first layers.
  * A filter's rows are dealt into bands of three, each a stride apart. A stripe of four output rows is, at each of the
- * six points, an implicit product over the bands. The gradient of x is left to the direct kernels. */
+ * six points, an implicit product over the bands. With stride 1 the gradient of x is such a convolution too. */
 #include "direct.h"
 #include "winograd_transforms.h"
 
@@ -35,48 +35,52 @@ INLINE float *placeOf(Panels panels, Index k, Index map)
     return panels.data + map / PANEL * panels.panelFloats + k * panels.width + map % PANEL;
 }
 
-/* Where tap i of row k of the depth lies in a filter; -1 if that band runs past the filter's end. */
-static Index weightAt(const Plan *plan, Index k, int i)
+/* Row k of the depth, and where each of its taps lies in a filter; -1 if its band runs past the filter's end. */
+static Index locateWeights(const Plan *plan, Index in, Index place, Index at[BAND])
 {
     const Conv *c = &plan->conv;
-    Index row = plan->bandTops[k / c->inMaps / c->sizeW] + i * c->strideH;
-    return row < c->sizeH ? (k % c->inMaps * c->sizeH + row) * c->sizeW + k / c->inMaps % c->sizeW : -1;
+    for (Index i = 0, row = plan->bandTops[place / c->sizeW]; i < BAND; i++, row += c->strideH)
+        at[i] = row < c->sizeH ? (in * c->sizeH + row) * c->sizeW + place % c->sizeW : -1;
+    return place * c->inMaps + in;
 }
 
-static void gatherFilterRow(const void *job, Index k, Index worker)
+/* A task takes the taps of one input map, as they lie side by side in the filters. */
+static void gatherFilterRows(const void *job, Index in, Index worker)
 {
     const Plan *plan = job;
     const Index maps = plan->conv.outMaps, size = windowSize(&plan->conv);
-    for (Index map = 0; map < maps; map += LANES) {
-        Vec line[POINTS] = {{0}};
-        for (int i = 0; i < BAND; i++)
-            for (Index lane = 0, at = weightAt(plan, k, i); at >= 0 && lane < lesser(LANES, maps - map); lane++)
-                line[i][lane] = plan->conv.w[(map + lane) * size + at];
-        transformFilter(line, BAND);
-        for (int point = 0; point < POINTS; point++)
-            store(placeOf(filtersAt(plan, 0, point), k, map), line[point], LANES);
-    }
+    for (Index map = 0; map < maps; map += LANES)
+        for (Index place = 0, at[BAND]; place < plan->bands * plan->conv.sizeW; place++) {
+            const Index k = locateWeights(plan, in, place, at);
+            Vec line[POINTS] = {{0}};
+            UNROLL for (int i = 0; i < BAND; i++)
+                UNROLL for (int lane = 0; lane < LANES; lane++)
+                    line[i][lane] = at[i] >= 0 && map + lane < maps ? plan->conv.w[(map + lane) * size + at[i]] : 0;
+            transformFilter(line, BAND);
+            UNROLL for (int point = 0; point < POINTS; point++)
+                store(placeOf(filtersAt(plan, 0, point), k, map), line[point], LANES);
+        }
 }
 
-static void scatterFilterRow(const void *job, Index k, Index worker)
+static void scatterFilterRows(const void *job, Index in, Index worker)
 {
     const Plan *plan = job;
     const Conv *c = &plan->conv;
     const Index maps = c->outMaps, size = windowSize(c);
-    for (Index map = 0; map < maps; map += LANES) {
-        Vec line[POINTS] = {{0}};
-        for (int point = 0; point < POINTS; point++) {
-            const float *sums = placeOf(filtersAt(plan, 0, point), k, map);
+    for (Index map = 0; map < maps; map += LANES)
+        for (Index place = 0, at[BAND]; place < plan->bands * c->sizeW; place++) {
+            const Index k = locateWeights(plan, in, place, at);
+            Vec line[POINTS] = {{0}};
             for (Index part = 0; part < plan->parts; part++)
-                line[point] += load(sums + part * plan->partFloats, LANES);
+                UNROLL for (int point = 0; point < POINTS; point++)
+                    line[point] += load(placeOf(filtersAt(plan, part, point), k, map), LANES);
+            transformFilterAdjoint(line, BAND);
+            for (int i = 0; i < BAND; i++)
+                for (Index lane = 0; at[i] >= 0 && lane < lesser(LANES, maps - map); lane++) {
+                    float *to = c->dw + (map + lane) * size + at[i];
+                    *to = blend(*to, line[i][lane], c->scale, c->momentum);
+                }
         }
-        transformFilterAdjoint(line, BAND);
-        for (int i = 0; i < BAND; i++)
-            for (Index lane = 0, at = weightAt(plan, k, i); at >= 0 && lane < lesser(LANES, maps - map); lane++) {
-                float *to = c->dw + (map + lane) * size + at;
-                *to = blend(*to, line[i][lane], c->scale, c->momentum);
-            }
-    }
 }
 
 /* inputs: (points, stripes, bands, a padded row). */
@@ -282,10 +286,10 @@ static Index convolve(const Conv *c, char *workspace)
 
     fillTables(&plan);
     if (!c->dw && !c->isPacked)
-        parallelFor(gatherFilterRow, &plan, plan.depth, rowThreads);
+        parallelFor(gatherFilterRows, &plan, c->inMaps, rowThreads);
     parallelFor(runPart, &plan, plan.parts, threads);
     if (c->dw) {
-        parallelFor(scatterFilterRow, &plan, plan.depth, rowThreads);
+        parallelFor(scatterFilterRows, &plan, c->inMaps, rowThreads);
         blendBiasGradient(c, plan.biasSums, plan.parts, apart(plan.mapFloats));
     }
     return arena.used;
@@ -295,6 +299,9 @@ EXPORT Index rowsForward(const Conv *conv, char *workspace) { return convolve(co
 
 EXPORT Index rowsBackward(const Conv *conv, char *workspace)
 {
-    Index forInput = conv->dx ? directInputGradient(conv, workspace) : 0;
+    const bool gathers = suitsGathering(conv) && !conv->pool && conv->inMaps >= PANEL;
+    Index forInput = 0;
+    if (conv->dx)
+        forInput = gathers ? gatheredInputGradient(conv, workspace, rowsForward) : directInputGradient(conv, workspace);
     return greater(forInput, conv->dw ? convolve(conv, workspace) : 0);
 }
