@@ -23,6 +23,7 @@ class Recording:
         self.firstWrites: dict[Storage, int] = {}  # For each storage, the first call that may write to it.
         self.owner: object = None  # The module whose op is running.
         self.nbytes = 0  # Of the arrays outside the arena that the calls keep alive.
+        self.cachedBytes = 0  # Of those among them that a layer holds too.
         self.isSound = True
 
     def touch(self, storage: Storage) -> None:

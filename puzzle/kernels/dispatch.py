@@ -115,7 +115,7 @@ def repeatable(kernel: Callable[P, R]) -> Callable[P, R]:
         places = [None if array._storage in given else array for array in kept[1]]
         recording.calls.append(functools.partial(_again, call, places, recording.owner))
         recording.nbytes += sum(array.nbytes for array in places if array is not None)
-        if recording.nbytes > recording.arena.limit:
+        if recording.nbytes - recording.cachedBytes > recording.arena.limit:
             spoil()
         return result
 

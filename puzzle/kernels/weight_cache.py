@@ -23,7 +23,8 @@ class WeightCache:
                 arrays = list(arraysIn(entry[1]))
                 recording.known.update(array._storage for array in arrays)
                 recording.kept += arrays
-                recording.nbytes += sum(array.nbytes for array in arrays)
+                recording.nbytes += (nbytes := sum(array.nbytes for array in arrays))
+                recording.cachedBytes += nbytes
             return entry[1]
         self._entries.pop(name, None)  # Its memory can then serve the new one.
         return None

@@ -130,6 +130,8 @@ class Rotate(Op):
 class WriteRows(Op):
     """Sets cache[rows] = x in place, and gives the cache. The caller checks the rows' range. It has no gradient."""
 
+    _writesState = True
+
     def infer(self, cache: Spec, rows: Spec, x: Spec) -> Spec:
         if len(cache.shape) != 2 or x.shape[-1] != cache.shape[1] or math.prod(x.shape[:-1]) != math.prod(rows.shape):
             raise ArrayError(f"cannot write {x.shape} to {rows.shape} rows of a cache of {cache.shape}")

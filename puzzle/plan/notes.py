@@ -63,7 +63,7 @@ class Layout(NamedTuple):
     areNumbers: list[bool]
     areState: list[bool]
     isReplayable: bool
-    hasCaches: bool
+    areCached: list[bool]  # The state that a cache may be made from. It is empty if there is no cache.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -77,8 +77,13 @@ def layoutOf(notes: tuple[Note, ...]) -> Layout:
         areNumbers=[role is Role.NUMBER for role in roles],
         areState=[role in (Role.STATE, Role.CACHE) for role in roles],
         isReplayable=Role.HOST_INPUT not in roles and all(note.noted[0].replayable for note in notes),
-        hasCaches=Role.CACHE in roles,
+        areCached=_cachedState(notes) if Role.CACHE in roles else [],
     )
+
+
+def _cachedState(notes: tuple[Note, ...]) -> list[bool]:
+    """A fused op may take in its neighbours' state, so only what an op writes at every step is left out."""
+    return [role is Role.STATE and not note.noted[0]._writesState for note in notes for _, role in note.given]
 
 
 def _described(form: Any) -> tuple[int | None, Any, Role]:

@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import compress
-from operator import call
+from operator import attrgetter, call
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -18,7 +18,7 @@ from puzzle.core.nesting import mapArrays
 from puzzle.core.recording import currentRecording
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.ops.algebra.expression import Expression
-from puzzle.ops.algebra.stand_in import StandIn, instancesIn
+from puzzle.ops.algebra.stand_in import StandIn
 from puzzle.ops.op import Op, Spec, currentTrace
 from puzzle.ops.schedule import spentAfter
 from puzzle.plan.chains import ADDITION, chained, withSumsAsLayers
@@ -29,6 +29,7 @@ from puzzle.plan.reverse import Record, Tape
 from puzzle.variable import Variable
 
 PENDING = Role.PENDING  # Looking up a member is slow, and every op's result needs this one.
+VERSION = attrgetter("version")
 
 Plan = list[tuple[Step, Slots]]  # Each step, with the slots that are spent after it.
 
@@ -243,7 +244,7 @@ class Trace:
                 return work(inputs, numbers)[len(live) :]
             form = notes, tuple(live), tuple(map(len, weights)), tuple(self.tape.variables), sequel.form
             state = list(compress(given, layout.areState))
-            versions = layout.hasCaches and tuple(array.version for array in instancesIn(state, GPUArray))
+            versions = tuple(map(VERSION, compress(given, layout.areCached)))
             outputs = self.replays.run(Task(form, state + sequel.state, inputs, numbers, versions), work)
         finally:
             currentTrace.reset(token)
