@@ -15,8 +15,9 @@ from tests.helpers import ROOT, environment, runPython
 pytestmark = pytest.mark.slow
 
 KERNEL_TESTS = [
-    f"tests/kernels/test_{name}.py"
-    for name in ("blocks", "conv", "elementwise", "matrix", "norm_softmax", "pool", "random", "resample")
+    str(path.relative_to(ROOT))
+    for path in sorted(ROOT.glob("tests/kernels/test_*.py"))
+    if path.stem not in ("test_cache", "test_huge", "test_threads", "test_twins")  # Those are about the machinery.
 ]
 TUNED_TESTS = [
     *KERNEL_TESTS,
@@ -70,7 +71,8 @@ def test_under_the_sanitizers(lanes):
 @needsSanitizers
 def test_a_few_cases_of_each_kernel_under_the_address_sanitizer():
     # Unoptimised, since compiling takes most of the time.
-    chosen = "(agree or match_numpy or layout or draws or batch_norm or sweeps or attention) and not many_blocks"
+    kinds = "agree or match_numpy or layout or draws or batch_norm or sweeps or few_rows or tokens or strided"
+    chosen = f"({kinds}) and not (many_blocks or memory_grows)"
     runTunedTests([*KERNEL_TESTS, "-k", chosen], PUZZLE_TEST_EXAMPLES=6, **sanitized("-O0 -g1"))
 
 
