@@ -55,3 +55,15 @@ def test_sums_over_any_axes(shape, axes, layout, threads, rng):
 
     with onThreads(threads):
         assertClose(sumOver(laidOut(values, layout), tuple(axes), 0.5), values.sum(tuple(axes), np.float64) / 2)
+
+
+@given(st.sampled_from([(5,), (5000,), (70, 80), (3, 40, 50)]), st.sets(st.integers(0, 2)), generators)
+def test_sums_of_slices_and_broadcasts(shape, axes, rng):
+    values, axes = normal(rng, *shape), tuple({axis % len(shape) for axis in axes})
+
+    for view, seen in (scattered(values, rng), values), repeated(shape, rng):
+        assertClose(sumOver(view, axes, 1e-3), seen.sum(axes, np.float64) / 1000)
+
+
+def test_every_other_element_of_a_vector_is_summed():
+    assert sumOver(to_gpu(np.arange(10000, dtype=np.float32) % 2)[1::2], 0).get() == 5000

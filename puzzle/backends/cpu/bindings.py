@@ -37,7 +37,7 @@ def sumColumnsInto(out: GPUArray, a: GPUArray, alpha: float, beta: float, relu: 
 @broadcast.sumOverAxes.onCpu
 def sumOverAxes(x: GPUArray, axes: Shape, factor: float) -> Any:
     """It takes axes that are neighbours in memory. NumPy is as quick for the innermost, and for few elements."""
-    order = list(range(x.ndim)) if isContiguous(x) else [0, *range(2, x.ndim), 1]
+    order = list(range(x.ndim)) if isContiguous(x) or x.ndim < 2 else [0, *range(2, x.ndim), 1]
     stored, places = permuted(x, order), sorted(map(order.index, axes))
     if x.dtype != SINGLE or x.size < layout.FEWEST_MOVED or not axes or places[-1] - places[0] >= len(places):
         return NotImplemented
