@@ -12,7 +12,7 @@ from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import ConvAlgo, allowWinograd
 from puzzle.kernels.conv import NO_WINNER, POOL_WINDOW, Convolution, tuneConvolution
-from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.dispatch import SINGLE, tunedPathIsOn
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.kernels.window import Window
 from puzzle.modules import Conv2D, MaxPool2D
@@ -53,6 +53,7 @@ winogradWindows = st.builds(
     Window, st.sampled_from([(3, 3), (5, 5)]), pad=pairs(0, 5), dilation=st.just((1, 1)) | pairs(1, 3)
 )
 tallWindows = st.builds(Window, pairs(2, 11), pairs(1, 4), pairs(0, 5), st.sampled_from([(1, 1), (1, 2)]))
+farSteps = st.tuples(*[st.integers(1, 2) | st.integers(3, 30)] * 2)
 mapCounts = st.integers(1, 20) | st.sampled_from([32, 48, 67, 130])
 
 
@@ -312,3 +313,29 @@ def test_cached_filters_follow_a_change_of_geometry(rng):
     for stride in (2, 1, 3):
         conv = Convolution(Window((9, 9), (stride, stride)))
         assertClose(conv2d(*operands, conv, ConvAlgo.winogradRows, cache)[0], conv2d(*wide(x, w), None, conv)[0], 1e-4)
+
+
+@pytest.mark.cpuOnly
+@pytest.mark.parametrize("far", [{"dilation": (30000, 30000)}, {"stride": (30000, 30000)}])
+def test_depthwise_windows_far_into_the_padding_take_little_memory(far, rng):
+    if not tunedPathIsOn():
+        pytest.skip("the portable version pads its input")
+    near = dict.fromkeys(far, (9, 9))
+    convs = [Convolution(Window((3, 3), pad=pad, **how), 4) for how in (near, far) for pad in how.values()]
+    x, w, bias, dy = map(to_gpu, Case((2, 4, 3, 3), 4, convs[0]).draw(rng))
+
+    results = [(conv2d(x, w, bias, conv)[0], conv2dBackward(x, w, dy, conv)) for conv in convs]
+
+    for expected, actual in zip(*results, strict=True):
+        assertClose(actual, expected)
+
+
+@given(cases(st.builds(Window, pairs(1, 3), farSteps, pairs(0, 30), farSteps), st.just(3), st.just(1), 3), generators)
+def test_depthwise_with_long_steps_agrees(case, rng):
+    checkAgainstFloat64(case, None, "contiguous", 2, rng)
+
+
+def test_depthwise_bands_that_lie_wholly_in_the_padding_agree(rng):
+    checkAgainstFloat64(
+        Case((1, 3, 2, 600), 3, Convolution(Window((3, 3), pad=(20, 1)), 3)), None, "contiguous", 2, rng
+    )

@@ -95,10 +95,27 @@ def _planned(
     if name == ConvAlgo.winogradRows and (upright := _upright(shape, conv)):
         shape, conv = upright
     window = conv.window
-    sizes = (*shape, outMaps, *window.outputSize(shape[2:]))
-    geometry = (*window.size, *window.stride, *window.pad, *window.dilation, conv.groups)
+    outputs, steps = window.outputSize(shape[2:]), (window.stride, window.pad, window.dilation)
+    if name == "depthwise":
+        down, across = map(_drawnTogether, shape[2:], outputs, window.size, *steps)
+        steps = (down[0], across[0]), (down[1], across[1]), (down[2], across[2])
+    sizes, geometry = (*shape, outMaps, *outputs), (*window.size, *sum(steps, ()), conv.groups)
     flags = bool(conv.relu), bool(conv.pool), name == ConvAlgo.winogradStaged
     return PREFIXES.get(name, name), (*sizes, *geometry, *flags)
+
+
+def _drawnTogether(length: int, outputs: int, taps: int, stride: int, pad: int, dilation: int) -> Shape:
+    """A stride, a pad and a dilation that read the same pixels across less padding, which depthwise.c writes out."""
+
+    def shortened(step: int, pad: int, reach: int) -> tuple[int, int]:
+        """Of runs that start a step apart and `reach` further, at most one meets the axis if the step is long."""
+        if step <= (enough := length + reach + 1):
+            return step, pad
+        before = max(0, -((reach - pad) // step))
+        return enough, before * enough - min(before * step - pad, length)
+
+    dilation, pad = shortened(dilation, pad, (outputs - 1) * stride)
+    return *shortened(stride, pad, (taps - 1) * dilation), dilation
 
 
 def workspaceBytes(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo, backward: bool) -> int:

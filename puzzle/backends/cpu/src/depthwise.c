@@ -97,6 +97,8 @@ static Band bandAt(const Plan *plan, Index index, Arena *arena)
     if (c->dx) {
         b.firstIn = index ? clamp(b.ofX.top, 0, c->inH) : 0;
         b.endIn = b.end < c->outH ? clamp(b.end * c->strideH - c->padH, 0, c->inH) : c->inH;
+    }
+    if (b.firstIn < b.endIn) { /* A band within the padding would otherwise reach all the way to the image. */
         b.ofDy.top = lesser(b.first, floorDiv(b.firstIn + c->padH - reachH, c->strideH));
         b.ofDy.left = lesser(0, floorDiv(c->padW - reachW, c->strideW));
         b.ofDy.height = greater(b.end, floorDiv(b.endIn - 1 + c->padH, c->strideH) + 1) - b.ofDy.top;
