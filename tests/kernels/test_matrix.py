@@ -7,6 +7,7 @@ from puzzle.core.array import isContiguous
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import matmul, sumColumns
+from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.kernels.layout import channelsLast, contiguous, isChannelsLast
 from puzzle.kernels.matrix import batchedMatmul, reluAndBiasBackward
 from puzzle.kernels.weight_cache import WeightCache
@@ -122,3 +123,21 @@ def test_a_few_rows_meet_weights_of_either_width(rows, depth, flags, threads, rn
 
         expected = x.astype(float) @ (values.T if transpose else values) + bias
         np.testing.assert_allclose(y.get(), expected.clip(0) if relu else expected, atol=5e-5)
+
+
+@pytest.mark.cpuOnly
+def test_an_interrupted_narrow_copy_is_not_kept(monkeypatch):
+    if not tunedPathIsOn():
+        pytest.skip("only the tuned product keeps one")
+    x, w, cache = zeros((1, 256)).fill(1), zeros((256, 256)).fill(3), WeightCache()
+
+    def interrupt(array):
+        array.fill(0)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("puzzle.backends.cpu.products.target", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            matmul(x, w, cache=cache)
+
+    assertClose(matmul(x, w, cache=cache), np.full((1, 256), 768), 0)

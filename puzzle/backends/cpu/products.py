@@ -39,7 +39,8 @@ def _narrowed(b: GPUArray, isTransposed: bool, cache: WeightCache) -> GPUArray |
     if (found := cache.find("narrow", stamp)) is None:
         sizes = (*b.shape, b.shape[1], 1) if isTransposed else (*b.shape[::-1], 1, b.shape[1])
         floats = function("narrowFloats", INDEX, POINTER)(NARROWING.packed(*sizes, b=addressOf(b)))
-        cache.keep("narrow", stamp, found := allocate((floats,), SINGLE))
+        found = allocate((floats,), SINGLE)
         if floats:
             NARROWING("narrow", *sizes, b=b, words=target(found))
+        cache.keep("narrow", stamp, found)  # Only once it is whole, for Ctrl-C and for other threads.
     return found if found.size else None
