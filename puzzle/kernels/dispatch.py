@@ -186,6 +186,15 @@ class Tunable(Generic[*Args, R]):
         return _inSinglePrecision(self, args) if isHalf else self.portable(*args)
 
 
+class TunableOnRows(Tunable[*Args, R]):
+    """For work on a few rows of a table. float16 gets the portable version, as widening would copy the whole table."""
+
+    def __call__(self, *args: *Args) -> R:
+        if any(isinstance(x, GPUArray) and x.dtype == HALF for x in args):
+            return self.portable(*args)
+        return super().__call__(*args)
+
+
 @repeatable
 def _inSinglePrecision(operation: Callable[..., R], args: tuple[Any, ...]) -> R:
     wide = _converted(args, HALF, SINGLE)

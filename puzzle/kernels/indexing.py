@@ -6,7 +6,7 @@ from puzzle.core.array import GPUArray, Shape, readable, to_gpu, writable
 from puzzle.core.devices import currentDevice
 from puzzle.core.host_copy import hostValues
 from puzzle.kernels.checks import checkPositions
-from puzzle.kernels.dispatch import Tunable, backendOf
+from puzzle.kernels.dispatch import TunableOnRows, backendOf
 from puzzle.kernels.portable import portable
 
 
@@ -49,7 +49,7 @@ def unpoolBackward(dy: np.ndarray, places: np.ndarray) -> np.ndarray:
     return np.where(places >= 0, dy.reshape(-1)[places], 0)
 
 
-@Tunable
+@TunableOnRows
 def lookUp(table: GPUArray, indices: GPUArray) -> GPUArray:
     """table[indices], with zeros for the index -1. The indices are in range."""
     rows = GPUArray((*indices.shape, table.shape[1]), table.dtype)
@@ -59,7 +59,7 @@ def lookUp(table: GPUArray, indices: GPUArray) -> GPUArray:
     return rows
 
 
-@Tunable
+@TunableOnRows
 def lookUpBackward(dy: GPUArray, indices: GPUArray, dtable: GPUArray, scale: float, momentum: float) -> None:
     """dtable = momentum * dtable + scale * (for each row, the sum of dy where it was picked)."""
     table = writable(dtable)
@@ -75,7 +75,7 @@ def lookUpBackward(dy: GPUArray, indices: GPUArray, dtable: GPUArray, scale: flo
         table[rows] += scale * sumRuns(readable(dy).reshape(-1, table.shape[1])[order], starts, 0)
 
 
-@Tunable
+@TunableOnRows
 def writeRows(table: GPUArray, indices: GPUArray, rows: GPUArray) -> None:
     """table[indices] = rows. The indices are in range."""
     writable(table)[readable(indices)] = readable(rows).reshape(*indices.shape, table.shape[1])

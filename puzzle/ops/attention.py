@@ -82,6 +82,10 @@ class Attend(Op):
             raise ArrayError(f"expected queries (N, T, E) and keys (N, S, E), got {q.shape} and {k.shape}")
         if spans is not None and (mask is not None or spans.shape[1:] != (4,) or spans.dtype != np.int32):
             raise ArrayError(f"expected int32 spans (R, 4) and no mask, got {spans.dtype} {spans.shape}")
+        if mask is not None:
+            full, given = (q.shape[0], self.heads, q.shape[1], k.shape[1]), asFourAxes(mask.shape)
+            if given[3:] != full[3:] or any(n not in (1, m) for n, m in zip(given, full, strict=True)):
+                raise ArrayError(f"expected a mask of shape {full}, or with ones before its last axis, got {given}")
         return Spec(q.shape, q.dtype)
 
     def forward(

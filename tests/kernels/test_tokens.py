@@ -8,11 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puzzle.core.pool import memoryPool
+from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels.attention import Dropping, Scoring, attend, attendBackward, rotate
 from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.kernels.indexing import lookUp, lookUpBackward, writeRows
 from puzzle.modules import MultiHeadAttention
+from puzzle.ops.attention import Attend
+from puzzle.ops.op import Spec
 from tests.helpers import assertClose, generators, normal, onThreads, threadCounts
 from tests.kernels.test_blocks import assertAgreesWithFloat64, sizes
 
@@ -137,3 +140,23 @@ def test_rows_are_looked_up_summed_and_written(words, count, width, kind, moment
     assertClose(dtable, momentum * table + 2 * oneHot.T @ rows)
     table[places] = rows[: len(places)]
     assertClose(written, table, 0)
+
+
+@pytest.mark.cpuOnly
+def test_a_float16_table_is_not_widened_for_a_few_rows():
+    table, places = to_gpu(np.zeros((4096, 64), np.float16)), to_gpu(np.int32([7, 3]))
+    rows, before = to_gpu(np.ones((2, 64), np.float16)), memoryPool._leasedSoFar
+
+    writeRows(table, places, rows)
+    lookUpBackward(rows, places, table, 2.0, 1.0)
+
+    assertClose(lookUp(table, places), np.full((2, 64), 3), 0)
+    assert memoryPool._leasedSoFar == before
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (2, 6), (7,), (3, 7), (2, 4, 7), (1, 2, 5, 7), (1, 1, 1, 1, 7)])
+def test_a_mask_that_does_not_fit_never_reaches_the_kernel(shape):
+    q, k, mask = (Spec(x, np.dtype(np.float32)) for x in ((2, 5, 8), (2, 7, 8), shape))
+
+    with pytest.raises(ArrayError, match=r"mask of shape \(2, 4, 5, 7\)"):
+        Attend(4).infer(q, k, k, mask)
