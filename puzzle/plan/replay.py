@@ -193,7 +193,8 @@ class Replays:
         self._startAfresh(CPU)
 
     def _startAfresh(self, device: Device) -> None:
-        self._sightings = {key: last for key, last in self._sightings.items() if last.replay is None}
+        sightings = self._sightings.copy()  # Another thread may call the loan back while this one adds to them.
+        self._sightings = {key: last for key, last in sightings.items() if last.replay is None}
         self._device, self._arena = device, _arenaOn(device)
 
 
