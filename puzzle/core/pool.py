@@ -115,8 +115,8 @@ class MemoryPool:
 
     def _callBack(self, unless: object = None) -> None:
         loan, self._loan = self._loan, None
-        if loan is not None and (giveBack := loan.giveBack()) not in (None, unless):
-            giveBack()  # type: ignore[misc]
+        if loan is not None and (giveBack := loan.giveBack()) is not None and giveBack != unless:
+            giveBack()
 
     def _joinIdle(self) -> None:
         """Trade scattered idle segments for a roomy one, whose gaps can join. Its untouched pages cost nothing."""

@@ -16,7 +16,7 @@ from tests.cuda.stand_in.kernels import ARCHITECTURES, parametersOf, ptxOf
 
 SOURCES = sorted(launch.SOURCE_FOLDER.glob("*.cu"))
 FORMULAS = [x for x in gc.get_objects() if type(x) is ElementwiseKernel and x._formula.__module__.startswith("puzzle.")]
-WINDOW_FIELDS = 10
+WINDOW_FIELDS = 12
 
 
 def assertCompilesAsDeclared(kernel, dtype, width):
