@@ -423,3 +423,40 @@ def test_a_summary_runs_a_forward_that_reads_both_indices_and_floats():
     net = Running(lambda self, a, b: self.words(a).sum(axis=1) + self.head(b) if b.sum() < 1 else b, **parts)
 
     assert net.summary([(8, 4), (8, 3)]).outputShape == (8, 2)
+
+
+class Applying(Model):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    "extreme",
+    [lambda x: np.max(x, 1), lambda x: x.max(axis=1), lambda x: anp.amax(x, axis=1), lambda x: -np.min(-x, 1)],
+)
+def test_tied_extremes_share_the_gradient(extreme):
+    net = Applying(extreme)
+    net(np.float32([[2, 1, 2, 2], [0, 5, 1, 1]]))
+    net.backward(np.float32([3, 7]))
+
+    assert_allclose(net.grad.get(), [[1, 0, 1, 1], [0, 7, 0, 0]], rtol=1e-6)
+
+
+def test_float16_shares_among_more_ties_than_it_can_count():
+    net = Applying(lambda x: x.max(axis=1))
+    net.calcMode(np.float16)
+    net(np.zeros((1, 1 << 17), np.float16))
+    net.backward(np.float16([1 << 10]))
+
+    assert_array_equal(net.grad.get(), np.full((1, 1 << 17), 2**-7, np.float16), strict=True)
+
+
+@pytest.mark.parametrize("extreme", [np.max, np.min, np.ptp])
+def test_an_extreme_of_upsampled_maps_passes_the_check(extreme, rng):
+    net = Sequential([m.Upsample2D(2), Applying(lambda x: extreme(x, axis=(2, 3)))])
+
+    assert puzzle.gradientCheck(net, normal(rng, 2, 3, 2, 2), normal(rng, 2, 3), MSE()).passed

@@ -45,10 +45,6 @@ def _extreme(name: str, side: int) -> Callable[..., Value]:
     """That of no elements is the far end of the type."""
 
     def reduce(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
-        if x.size and isinstance(x, Array) and x.dtype.kind == "f":
-            for axis in axes:  # One of equal elements gets the gradient, where `max` would give it to each in full.
-                x = np.take_along_axis(x, getattr(np, f"arg{name}")(x, axis, keepdims=True), axis)
-            return x if keepdims else np.squeeze(x, axes)
         if all(x.shape[axis] for axis in axes):
             return getattr(np, name)(x, axes, keepdims=keepdims)
         whole = np.iinfo(x.dtype if x.dtype.kind in "iu" else int)

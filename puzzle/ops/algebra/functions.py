@@ -115,10 +115,10 @@ def around(a: Node, decimals: int = 0) -> Node:
     return astype(each.rint(astype(a, dtype=DOUBLE) * 10.0**decimals) / 10.0**decimals, dtype=a.dtype)
 
 
-def _reduction(op: Row) -> Callable[..., Node]:
+def _reduction(op: Row, **attrs: Any) -> Callable[..., Node]:
     def reduce(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
         axes = _axes(a, axis)
-        return _dropped(op(a, axes=axes), axes, keepdims)
+        return _dropped(op(a, axes=axes, **attrs), axes, keepdims)
 
     return reduce
 
@@ -133,6 +133,7 @@ def _search(op: Row) -> Callable[..., Node]:
 
 
 total, amax, amin = map(_reduction, (structure.sumOver, structure.maxOver, structure.minOver))
+sharedMax, sharedMin = (_reduction(op, tiesShare=True) for op in (structure.maxOver, structure.minOver))
 argmax, argmin = map(_search, (structure.argmaxOver, structure.argminOver))
 
 

@@ -15,13 +15,13 @@ from puzzle.ops.algebra.functions import (
     _axes,
     _dropped,
     _widened,
-    amax,
-    amin,
     broadcast_to,
     clip,
     concatenate,
     mean,
     reshape,
+    sharedMax,
+    sharedMin,
     squeeze,
     stack,
     total,
@@ -172,7 +172,8 @@ def average(a: Node, axis: Axes = None, weights: Node | None = None, *, keepdims
 
 @offered
 def ptp(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
-    return amax(a, axis, keepdims=keepdims) - amin(a, axis, keepdims=keepdims)  # type: ignore[no-any-return]
+    spread: Node = sharedMax(a, axis, keepdims=keepdims) - sharedMin(a, axis, keepdims=keepdims)
+    return spread
 
 
 @offered

@@ -28,6 +28,8 @@ ON_TRUTHS: dict[np.ufunc, np.ufunc] = {
     np.bitwise_xor: np.logical_xor,
     np.invert: np.logical_not,
 }
+# MinPy's rule for ties, which `puzzle.autodiff` keeps, is no subgradient.
+IN_FORWARD = {functions.amax: functions.sharedMax, functions.amin: functions.sharedMin}
 
 
 class Counterparts:
@@ -261,7 +263,7 @@ def _expanded(
 ) -> tuple[list[Node], list[tuple[Expression, list[int]]], Any]:
     """The constants that it makes; its ops, each with the places of its operands; and the places of its results."""
     given = [Node(*form, lazy=True) if type(form) is Spec else number(form[0]) for form in forms]
-    result = function(*given, **dict(options))
+    result = IN_FORWARD.get(function, function)(*given, **dict(options))
     results = instancesIn(result, Node)
     made = {node: _opOf(node) for node in inOrder(results, lambda node: node.op is not None)}
     used = dict.fromkeys([*results, *(x for _, operands in made.values() for x in operands)])

@@ -91,7 +91,7 @@ def _kept(x: Node, axes: Shape) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
 
 
-def _extremeForm(x: Node, axes: Shape) -> Form:
+def _extremeForm(x: Node, axes: Shape, tiesShare: bool = False) -> Form:
     if any(x.shape[axis] == 0 for axis in axes):
         raise ValueError("there is no element to choose")
     return _kept(x, axes), x.dtype
@@ -108,12 +108,20 @@ def _summedValues(x: np.ndarray, axes: Shape) -> np.ndarray:
     return summed(x, axes, keepdims=True) if x.dtype.kind == "f" else x.sum(axes, INTEGER, keepdims=True)
 
 
+def _byExtremes(g: Node, y: Node, x: Node, axes: Shape, tiesShare: bool = False) -> Node:
+    """Tied elements share the gradient, or else each gets the whole of it, as in MinPy."""
+    isExtreme = equal(x, y)
+    if tiesShare:  # float16 cannot count far.
+        g = g / astype(sumOver(isExtreme, axes=axes), dtype=np.promote_types(g.dtype, SINGLE))
+    return where(isExtreme, g, 0)
+
+
 def _extreme(name: str) -> tuple[Row, Row]:
-    """The rows of its value and of its place. On a tie, every extreme element gets the whole gradient."""
-    value = onValues(lambda x, axes: getattr(x, name)(axes, keepdims=True))
+    """The rows of its value and of its place."""
+    value = onValues(lambda x, axes, **_: getattr(x, name)(axes, keepdims=True))
     place = onValues(lambda x, axis: getattr(x, f"arg{name}")(axis, keepdims=True))
     return (
-        define(name, _extremeForm, value, lambda g, y, x, axes: where(equal(x, y), g, 0)),
+        define(name, _extremeForm, value, _byExtremes),
         define(f"arg{name}", lambda x, axis: (_extremeForm(x, (axis,))[0], INTEGER), place),
     )
 
