@@ -11,8 +11,6 @@ from puzzle.core.nesting import shapesOf
 from puzzle.core.tables import plain, table
 from puzzle.modules.outline import shapeText
 from puzzle.modules.tracing import Call, checkedShapes, partsIn, shapeTraceOf
-from puzzle.ops.algebra.expression import Expression
-from puzzle.ops.algebra.structure import matmul
 from puzzle.ops.op import Op
 from puzzle.variable import Variable
 
@@ -25,7 +23,7 @@ class LayerSummary:
     """One row of a `Summary`. `shape` is its output's, or None if the data never reaches it.
 
     Of its `parameters`, so many are `frozen`, and so many `tied` to an earlier row. `operations` are those of a
-    forward pass's matrix products, done the direct way, with a multiply-add as two; None for a user's own code.
+    forward pass's matrix products, done the direct way, with a multiply-add as two; None for a user's own passes.
     """
 
     name: str
@@ -91,18 +89,15 @@ def summaryOf(net: Module, shape: Any) -> Summary:
 
 
 def _operationsOf(module: Module, calls: list[Call], lastShape: Any) -> int | None:
-    """Over all its calls. A Model's own are those of its `@`."""
+    """Over all its calls. Those of a user's `forward` are those of its ops."""
     if not module._hasUsersPass():
         return 2 * sum(sum(module._multiplyAdds(x)) for x in [shapesOf(call.given) for call in calls] or [lastShape])
-    if not (module._isModel and calls) or any(call.steps is None for call in calls):
+    if not calls or any(call.steps is None for call in calls):
         return None
-    total = 0
-    for op, operands, result, _ in (step for call in calls for step in call.steps or ()):
-        if type(op) is Expression:
-            total += 2 * result.size * operands[0].shape[-1] if op.recipe[-1][0] is matmul else 0
-        elif isinstance(op, Op):
-            return None
-    return total
+    steps = [(op, given, result) for call in calls for op, given, result, _ in call.steps or () if isinstance(op, Op)]
+    if not all(op._builtIn for op, _, _ in steps):
+        return None
+    return 2 * sum(op._multiplyAdds(result, *given) for op, given, result in steps)
 
 
 def isHeld(var: Variable) -> bool:

@@ -44,6 +44,9 @@ class Project(Op):
             if (dx := targets[6 + source]) is not None:
                 dx.put(likeRows(sums[dx], part.x))
 
+    def _multiplyAdds(self, result: Any, *operands: Any) -> int:
+        return sum(Dense()._multiplyAdds(y, *part) for y, part in zip(result, self._parts(operands), strict=True))
+
     def _parts(self, items: tuple[Any, ...]) -> list[tuple[Any, Any, Any]]:
         """(x, w, b) of each product."""
         return [(items[6 + source], items[2 * n], items[2 * n + 1]) for n, source in enumerate(self.sources)]
@@ -107,6 +110,9 @@ class Attend(Op):
 
     def backward(self, saved: AttendSaved, dy: GPUArray, *targets: Target | None) -> None:
         putEach(targets, (asType(gradient, dy.dtype) for gradient in attendBackward(*saved, widened(dy))))
+
+    def _multiplyAdds(self, result: Any, *operands: Any) -> int:
+        return math.prod((2, *result.shape, operands[1].shape[-2]))
 
 
 class Rotate(Op):

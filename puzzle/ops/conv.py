@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 from puzzle.core.array import GPUArray, Shape
@@ -82,6 +83,10 @@ class Conv(Op):
             gradient = gradient if together else ConvBackward(x, w, dy, self.fused, ofInput, winners).run()
             dx.put(gradient)
 
+    def _multiplyAdds(self, result: Any, *operands: Any) -> int:
+        x, w = operands[:2]
+        return math.prod((*self.geometry.outputShape(x.shape, w.shape[0]), *w.shape[1:]))
+
 
 @functools.lru_cache(maxsize=1024)
 def _fused(plain: Convolution, relu: bool, pool: bool) -> Convolution:
@@ -133,6 +138,9 @@ class Deconv(Op):
             call._replace(dw=dw.array, scale=dw.scale, momentum=dw.momentum).run()
         if db is not None:
             biasGradient(dy, db.array, db.scale, db.momentum)
+
+    def _multiplyAdds(self, result: Any, *operands: Any) -> int:
+        return math.prod((*operands[0].shape, *operands[1].shape[1:]))
 
     def _extended(self, x: GPUArray) -> GPUArray:
         return padConstant(x, self.margins) if any(extra for _, extra in self.margins) else x

@@ -1,6 +1,7 @@
 """Fully connected layers."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from puzzle.core.array import GPUArray, allocate, permuted
 from puzzle.kernels.broadcast import addBroadcast, repeatTo, sumOver
@@ -57,6 +58,9 @@ class Dense(Op):
             factors = (gradient, asMatrix(x)) if self.transpose else (asMatrix(x), gradient)
             matmul(*factors, dw.array, transposeA=True, alpha=dw.scale, beta=dw.momentum)
 
+    def _multiplyAdds(self, result: Any, *operands: Any) -> int:
+        return math.prod((*result.shape, operands[0].shape[-1]))
+
 
 def asMatrix(array: GPUArray) -> GPUArray:
     """One row for each vector along the last axis."""
@@ -106,6 +110,9 @@ class GroupDense(Op):
             dw.put(self._summedFor(w, batchedMatmul(*pair[:: -1 if self.transpose else 1], transposeA=True)))
         if b is not None and db is not None:
             db.put(sumOver(dy, 1 if len(b) == self.groups else (0, 1)).reshape(b.shape))
+
+    def _multiplyAdds(self, result: Any, *operands: Any) -> int:
+        return 0 if operands[1] is None else Dense()._multiplyAdds(result, *operands)
 
     def _swapped(self, array: GPUArray) -> GPUArray:
         """Between the caller's order of axes and (groups, N, size)."""

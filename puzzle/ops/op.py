@@ -102,6 +102,10 @@ class Op(metaclass=Interning):
         """Given the result's gradient, `put` each operand's in its `Target`; that is None if nothing wants it."""
         raise NotImplementedError(f"{type(self).__name__} does not define backward")
 
+    def _multiplyAdds(self, result: Any, *operands: Any) -> int:
+        """Those of its matrix products and convolutions, done the direct way. Only shapes are read."""
+        return 0
+
 
 def mayOverwrite(dy: GPUArray) -> bool:
     """Whether nothing but this backward pass holds the gradient. Whoever shares one pins it."""

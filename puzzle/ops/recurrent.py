@@ -1,5 +1,6 @@
 """A stack of recurrent layers."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,6 +103,10 @@ class Recur(Op):
         if dw is not None:
             dw.put(flat)
         putEach(others[1:3], _stacked([dInitial[n] for n in sorted(dInitial)], saved.fulldata.dtype))
+
+    def _multiplyAdds(self, result: Any, *operands: Any) -> int:
+        matrices = [shape for shape in self.layout._shapes() if len(shape) == 2]
+        return math.prod(operands[0].shape[:2]) * sum(map(math.prod, matrices))
 
     def _dropped(self, array: GPUArray, rands: GPUArray | None) -> GPUArray:
         return array if rands is None else Drop(self.dropout)(array, rands)

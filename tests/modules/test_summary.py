@@ -11,6 +11,7 @@ from puzzle.autodiff import Lambda
 from puzzle.containers import Container, Graph, Sequential, toGraph
 from puzzle.core.nesting import shapesOf
 from puzzle.modules import Module, ModuleError
+from puzzle.ops.op import Op
 from tests.helpers import chain, normal, side, stateOf
 from tests.modules.cases import CASES, draw
 
@@ -198,3 +199,41 @@ def test_repr_of_very_long_and_very_deep_nets_is_cut_short():
 
     assert repr(deep).endswith("nested deeper")
     assert (len(long), long[101], long[-1]) == (202, "  ... 300 more", "  499: Identity()")
+
+
+class Opened(Module):
+    """It calls a layer's `forward`, and so has that layer's ops as its own."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.run = lambda x: layer._ownForward(x)
+
+    def forward(self, x):
+        return self.run(x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: m.Linear(4, 6), (3, 5, 4)),
+        (lambda: m.GroupLinear(2, 4, 6), (3, 2, 4)),
+        (lambda: m.Conv2D(4, 6, 3, stride=2, groups=2), (3, 4, 7, 9)),
+        (lambda: m.Deconv2D(4, 6, 3, stride=2, groups=2), (3, 4, 7, 9)),
+        (lambda: m.MultiHeadAttention(8, 2), (3, 5, 8)),
+        (lambda: m.RNN(4, 6, layers=2, mode="gru", direction="bi", getSequences=True), (5, 3, 4)),
+    ],
+)
+def test_the_ops_of_a_forward_count_as_the_same_layer_does(layer, shape):
+    assert Opened(layer()).summary(shape).operations == layer().summary(shape).operations > 0
+
+
+def test_a_users_own_op_is_not_counted():
+    class Own(Module):
+        def forward(self, x):
+            return Twice()(x)
+
+    class Twice(Op):
+        def forward(self, x):
+            return x * 2, None
+
+    assert Own().summary((3, 4)).layers[0].operations is None

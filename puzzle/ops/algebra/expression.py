@@ -1,10 +1,14 @@
 """Rows as an op, which a trace plans like any other."""
 
+import math
+from typing import Any
+
 from puzzle.core.array import GPUArray
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra.graph import Node, leaf
 from puzzle.ops.algebra.program import evaluated
 from puzzle.ops.algebra.recipe import GIVEN, NUMBER, Recipe, lazyNodes
+from puzzle.ops.algebra.structure import matmul
 from puzzle.ops.op import Op, Spec, Target
 
 
@@ -32,3 +36,6 @@ class Expression(Op):
         found = evaluated((*self.recipe, GIVEN), known | {seed: leaf(dy)}, asked, keepsLayouts=True)
         for target, gradient in zip(wanted.values(), found, strict=True):
             target.put(gradient)
+
+    def _multiplyAdds(self, result: Any, *operands: Any) -> int:
+        return math.prod((*result.shape, operands[0].shape[-1])) if self.recipe[-1][0] is matmul else 0
