@@ -9,10 +9,11 @@ import numpy as np
 import puzzle
 
 with open(sys.argv[1], encoding="utf-8-sig", newline="") as file:
-    lines = file.readlines()
-rows = list(csv.DictReader(lines, delimiter=max(",;\t", key=lines[0].count)))
-if not rows or not all(row.get("text") is not None and row.get("label") and None not in row for row in rows):
-    sys.exit("The file needs a header with the columns text and label, and each row its text and its label.")
+    delimiter = max(",;\t", key=(header := file.readline().lower()).count)
+    columns = [name.strip('" \r\n') for name in header.split(delimiter)]
+    rows = [x for x in csv.DictReader(file, columns, delimiter=delimiter, skipinitialspace=True) if any(x.values())]
+if faulty := [row for row in rows or [{}] if None in row or row.get("text") is None or not row.get("label")]:
+    sys.exit(f"Line 1 must name the columns text and label, and each row must have both; got {faulty[0]!r:.200}")
 classes, labels = np.unique([row["label"].strip() for row in rows], return_inverse=True)
 
 puzzle.seed(0)
@@ -23,6 +24,6 @@ net = puzzle.models.pretrained(name, classes=classes)
 optimizer = puzzle.optimizers.AdamW(2e-4, weightDecay=0.01)
 optimizer.setupOn(net)
 trainer = puzzle.handlers.Trainer(net, puzzle.cost.CrossEntropy(), optimizer, batchsize=16)
-print(trainer.fit(ids, labels, epochs=2, validation=0.25, schedule="cosine"))
+print(net.labels, trainer.fit(ids, labels, epochs=2, validation=0.25, schedule="cosine"), sep="\n")
 
 puzzle.onnx.export(net, ("n", "t"), "classifier.onnx", metadata={"classes": json.dumps(net.labels)})

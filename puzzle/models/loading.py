@@ -1,8 +1,9 @@
 """From a published model's name to a net with its weights."""
 
+import collections
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,8 +74,14 @@ def pretrained(
 def _labelsOf(classes: Any) -> list[str] | None:
     if classes is None:
         return None
+    if isinstance(classes, Mapping | set | frozenset):
+        got = type(classes).__name__
+        raise ModuleError(f"{OWNER}: classes must be a number, or a list of names in the labels' order, got a {got}")
     if np.iterable(classes) and not isinstance(classes, str | bytes):
-        return list(map(str, classes))
+        counts = collections.Counter(map(str, classes))
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            raise ModuleError(f"{OWNER}: classes must name each class once, but repeats {listed(repeated)}")
+        return list(counts)
     if (count := wholeNumber(OWNER, "classes", classes, 0)) > MOST_CLASSES:
         raise ModuleError(f"{OWNER}: classes must be at most {MOST_CLASSES:,}, got {count:,}")
     return [f"LABEL_{n}" for n in range(count)]
@@ -185,9 +192,15 @@ def _checkTied(first: Stored, second: Stored) -> None:
 
 def _noteInputs(net: Any) -> None:
     net.setAttr("inputShape", np.array(net.imageShape))
-    preparation = net.files.section(PREPROCESSING)
+    if not net.files.has(PREPROCESSING):
+        return
+    preparation, maps = Config(net.files.section(PREPROCESSING).values, PREPROCESSING), net.imageShape[0]
+    # Ours are for pixels from 0 to 1, and the file's for pixels from 0 to this.
+    brightest = 255 * (preparation.number("rescale_factor", 1 / 255) if preparation.flag("do_rescale", True) else 1)
     for name, neutral in (("mean", 0.0), ("std", 1.0)):
-        if not preparation.flag("do_normalize", True):
-            net.setAttr(name, np.full(net.imageShape[0], neutral))
-        elif f"image_{name}" in preparation.values:
-            net.setAttr(name, preparation.numbers(f"image_{name}"))
+        key, values = f"image_{name}", np.array(neutral)
+        if preparation.flag("do_normalize", True):
+            values = preparation.numbers(key) if key in preparation.values else np.array(0.5)
+        if values.size not in (1, maps) or (name == "std" and values.min() <= 0):
+            preparation.refuse(key, f"one number or {maps}" + ", above 0" * (name == "std"))
+        net.setAttr(name, np.full(maps, values / brightest))

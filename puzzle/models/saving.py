@@ -15,8 +15,8 @@ from puzzle.models.hub import CONFIG, WEIGHTS
 from puzzle.models.loading import GENERATION, PREPROCESSING, SENTENCES
 from puzzle.models.lora import LoRA
 from puzzle.models.naming import Part, joinedShape, partsByKeys
-from puzzle.models.transformers.base import Task, Transformer
-from puzzle.models.transformers.pooling import STEPS, poolingFile
+from puzzle.models.transformers.base import Task, TextTransformer, Transformer
+from puzzle.models.transformers.pooling import STEPS, filesOfMean, poolingFile
 from puzzle.modules import Module
 from puzzle.variable import Variable, weightsAboutToBeLoaded
 
@@ -80,7 +80,9 @@ def _tensorsOf(net: Transformer) -> dict[str, np.ndarray]:
 
 def _jsonFilesOf(net: Transformer) -> dict[str, Any]:
     """Only these names are written, since the net may have come from a stranger's checkpoint."""
-    files, names = net.files.values, [GENERATION, PREPROCESSING, SENTENCES]
+    files, names = dict(net.files.values), [GENERATION, PREPROCESSING, SENTENCES]
+    if isinstance(net, TextTransformer) and net.pooling is not None and STEPS not in files:
+        files |= filesOfMean(net.width)  # Or it would load again as a net that gives its states.
     names += [STEPS, poolingFile(files[STEPS])] if STEPS in files else []
     config = {key: value for key, value in net.config.values.items() if key != "torch_dtype"}
     config |= {"architectures": [net.HEADS[net.task if net.hasHead else Task.states].architecture], "dtype": "float32"}

@@ -1,5 +1,6 @@
 """From texts to the ids that a published model takes, and back."""
 
+import io
 import json
 import os
 from collections.abc import Iterable
@@ -22,6 +23,11 @@ from puzzle.models.transformers.batch import PADDING
 OWNER = "tokenizer"
 RULES, SETTINGS, VOCABULARY, ADDED = "tokenizer.json", "tokenizer_config.json", "vocab.txt", "added_tokens.json"
 WORDPIECE_CLASSES = [f"{family}Tokenizer{kind}" for family in ("Bert", "DistilBert") for kind in ("", "Fast")]
+BERT_OPTIONS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
 class Tokenizer:
@@ -72,6 +78,8 @@ class Tokenizer:
         if values.ndim not in (1, 2) or (values.size and (values.dtype.kind not in "iu" or values.min() < PADDING)):
             got = f"{values.dtype} {values.shape}"
             raise DatasetError(f"{OWNER}: expected integer ids from -1 up, of shape (T,) or (N, T), got {got}")
+        if values.max(initial=0) >= LARGEST_SIZE:
+            raise DatasetError(f"{OWNER}: {values.max()} is too large to be an id")
         rows = [row[row != PADDING].tolist() for row in np.atleast_2d(values)]
         texts = self._rules.decode_batch(rows, skip_special_tokens=not keepSpecial)
         return texts if values.ndim == 2 else texts[0]
@@ -113,26 +121,32 @@ def tokenizer(nameOrFolder: str | os.PathLike[str], *, revision: str | None = No
             rules = _wordPieces(library, source, settings)
         else:
             raise CheckpointError(f"found neither {RULES} nor {VOCABULARY}; check the name, and the network")
+        _follow(library, rules, settings)
         return Tokenizer(rules, settings, sentences)
+
+
+def _follow(library: Any, rules: Any, settings: Config) -> None:
+    """Where the two files disagree, `transformers` goes by the settings."""
+    if isinstance(rules.normalizer, library.normalizers.BertNormalizer):
+        for key, option in BERT_OPTIONS.items():
+            if settings.has(key):
+                setattr(rules.normalizer, option, settings.flag(key, True))
+    if isinstance(rules.pre_tokenizer, library.pre_tokenizers.ByteLevel) and settings.has("add_prefix_space"):
+        rules.pre_tokenizer.add_prefix_space = settings.flag("add_prefix_space", False)
+    rules.encode_special_tokens = settings.flag("split_special_tokens", False)
 
 
 def _wordPieces(library: Any, source: Source, settings: Config) -> Any:
     settings.choice("tokenizer_class", WORDPIECE_CLASSES[0], WORDPIECE_CLASSES)
     settings.require(do_basic_tokenize=True, never_split=None)
-    lines = source.text(VOCABULARY).replace("\r\n", "\n").removesuffix("\n").split("\n")
+    lines = [line.rstrip(" \t\n") for line in io.StringIO(source.text(VOCABULARY), newline=None)]
     words, marks = {word: number for number, word in enumerate(lines)}, {}
     for role in ("unk", "sep", "cls", "pad", "mask"):
         mark = settings.values.get(f"{role}_token") or f"[{role.upper()}]"
         marks[f"{role}_token"] = mark = str(mark.get("content") if isinstance(mark, dict) else mark)
         if mark not in words and role in ("unk", "sep", "cls"):
             raise CheckpointError(f"its {VOCABULARY} has no line {mark!r}")
-    built = library.BertWordPieceTokenizer(
-        words,
-        lowercase=settings.flag("do_lower_case", True),
-        strip_accents=settings.flag("strip_accents", False) if settings.has("strip_accents") else None,
-        handle_chinese_chars=settings.flag("tokenize_chinese_chars", True),
-        **marks,
-    )
+    built = library.BertWordPieceTokenizer(words, **marks)
     rules, added = library.Tokenizer.from_str(built.to_str()), source.config(ADDED) if source.has(ADDED) else Config({})
     for number, word in sorted((added.size(word, least=0), word) for word in added.values):
         rules.add_tokens([word])

@@ -90,6 +90,8 @@ BERT_FAULTS = [
         ("LlamaForCausalLM", setting(num_key_value_heads=3), "must divide by its key-value heads"),
         ("GPT2LMHeadModel", setting(is_causal=False), "is_causal"),
         ("ViTModel", setting("preprocessor_config.json", image_mean=[0.5, None, 0.5]), "image_mean .* numbers"),
+        ("ViTModel", setting("preprocessor_config.json", image_mean=[0.5, 0.5]), "image_mean .* one number or 3"),
+        ("ViTModel", setting("preprocessor_config.json", image_std=[1, 0, 1]), "image_std .* above 0"),
     ],
 )
 def test_a_fault_is_named(architecture, damage, message, originals, tmp_path):

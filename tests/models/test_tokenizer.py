@@ -6,7 +6,7 @@ import pytest
 from puzzle.errors import CheckpointError, DatasetError
 from puzzle.models import tokenizer
 
-pytest.importorskip("tokenizers")
+library = pytest.importorskip("tokenizers")
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "##s", "sat", "zoe", "Zoë", "!"]
 
@@ -17,7 +17,7 @@ def writeVocabulary(folder, encoding="utf-8", newline="\n", **settings):
     return folder
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
 def test_a_vocabulary_alone_gives_padded_ids_and_texts_again(encoding, newline, tmp_path):
     encode = tokenizer(writeVocabulary(tmp_path, encoding, newline))
     ids = encode(np.array(["The cats sat!", "Zoë [MASK] dog", ""]))
@@ -25,6 +25,12 @@ def test_a_vocabulary_alone_gives_padded_ids_and_texts_again(encoding, newline, 
     assert ids.tolist() == [[2, 5, 6, 7, 8, 11, 3], [2, 9, 4, 1, 3, -1, -1], [2, 3, *[-1] * 5]]
     assert encode.decode(ids) == ["the cats sat!", "zoe", ""]
     assert encode.decode(ids[1], keepSpecial=True) == "[CLS] zoe [MASK] [UNK] [SEP]"
+
+
+def test_spaces_after_a_word_are_no_part_of_it_and_other_separators_are(tmp_path):
+    (tmp_path / "vocab.txt").write_text(" \t\n".join(["\u2028", *WORDS]), "utf-8")
+
+    assert tokenizer(tmp_path)("the cat").tolist() == [[3, 6, 7, 4]]
 
 
 def test_its_settings_are_followed_also_after_saving(tmp_path, caplog):
@@ -36,6 +42,35 @@ def test_its_settings_are_followed_also_after_saving(tmp_path, caplog):
     assert (encode("the Zoë dog", maxLength=9).tolist(), caplog.text) == ([[2, 5, 10, 12, 3]], "")
     assert encode("the Zoë dog").tolist() == [[2, 10, 12, 3]]
     assert "cut to the model's 4 tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "text", "expected"),
+    [
+        ({"do_lower_case": False}, "Zoë", [10]),
+        ({"strip_accents": False}, "Zoë", [1]),
+        ({"tokenize_chinese_chars": False}, "猫猫", [1]),
+        ({"split_special_tokens": True}, "[MASK]", [1, 1, 1]),
+    ],
+)
+def test_the_settings_overrule_tokenizer_json(settings, text, expected, tmp_path):
+    tokenizer(writeVocabulary(tmp_path)).save(tmp_path)
+    before = tokenizer(tmp_path)(text).tolist()
+
+    assert before != tokenizer(writeVocabulary(tmp_path, **settings))(text).tolist() == [[2, *expected, 3]]
+
+
+def test_a_space_is_added_before_bytes_if_the_settings_ask(tmp_path):
+    library.ByteLevelBPETokenizer({"a": 0, "Ġ": 1}, []).save(str(tmp_path / "tokenizer.json"))
+    assert tokenizer(tmp_path)("a").tolist() == [[0]]
+
+    (tmp_path / "tokenizer_config.json").write_text('{"add_prefix_space": true}')
+    assert tokenizer(tmp_path)("a").tolist() == [[1, 0]]
+
+
+def test_an_id_past_any_vocabulary_is_refused(tmp_path):
+    with pytest.raises(DatasetError, match="too large to be an id"):
+        tokenizer(writeVocabulary(tmp_path)).decode([2**40])
 
 
 def test_pairs_come_with_their_segments(tmp_path):

@@ -1,9 +1,13 @@
 """Each family beside `transformers`, on tiny models."""
 
 import json
+import runpy
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import puzzle
 from puzzle.cost import MSE, CrossEntropy
@@ -13,8 +17,10 @@ from puzzle.models import addLora, generate, mergeLora, pretrained, savePretrain
 from puzzle.modules import Linear
 from puzzle.optimizers import SGD, Adam
 from tests.helpers import runPython
+from tests.models.test_tokenizer import writeVocabulary
 from tests.models.tiny import WORDS, editJson, greedyOf, inputsFor, outputsOf, publish, reloaded, torch
 from tests.pytorch.oracle import assertNear
+from tests.test_docs import ROOT
 
 TRAINED = [
     "BertForSequenceClassification",
@@ -279,3 +285,75 @@ def test_lora_trains_alone_and_merges(architecture, classes, tmp_path, rng):
         np.testing.assert_allclose(other.predict(ids), tuned, atol=1e-4)
         assert [*other.getVarTable().values()] == paths
     assert abs(tuned - first).max() > 0.05
+
+
+@pytest.mark.parametrize(
+    ("settings", "mean", "std"),
+    [
+        ({}, 0.5, 0.5),
+        ({"do_rescale": False, "image_mean": 51, "image_std": [102] * 3}, 0.2, 0.4),
+        ({"rescale_factor": 2 / 255, "do_normalize": False}, 0, 0.5),
+    ],
+)
+def test_the_mean_and_std_of_a_vit_are_for_pixels_from_0_to_1(settings, mean, std, tmp_path):
+    publish(tmp_path, "ViTModel")
+    editJson(tmp_path / "preprocessor_config.json", do_resize=True, **settings)
+    net = pretrained(tmp_path)
+
+    assert_allclose([net.getAttr("mean"), net.getAttr("std")], [[mean] * 3, [std] * 3], rtol=1e-6)
+
+
+def test_a_plain_model_that_was_made_to_embed_still_does_after_saving(rng, tmp_path):
+    publish(tmp_path, "BertForMaskedLM")
+    net, ids = pretrained(tmp_path, classes=0), inputsFor("Bert", rng)
+    savePretrained(net, tmp_path / "saved")
+
+    assert_allclose(pretrained(tmp_path / "saved").predict(ids), net.predict(ids), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("classes", "message"), [(["a", "b", "a"], "repeats 'a'"), ({0: "a"}, "a dict"), ({"a"}, "a set")]
+)
+def test_classes_with_no_one_name_for_each_number_are_refused(classes, message, tmp_path):
+    with pytest.raises(ModuleError, match=message):
+        pretrained(tmp_path, classes)
+
+
+def test_padding_with_the_vocabularys_own_id_is_warned_of(tmp_path, caplog):
+    publish(tmp_path, "BertModel")
+    net = pretrained(tmp_path)
+
+    net.predict(np.array([[5, 6, 7, 8], [5, 6, -1, -1]]))
+    assert not caplog.text
+    net.predict(np.array([[5, 6, 7, 8], [5, 6, 0, 0]]))
+    assert "look padded with the id 0" in caplog.text
+
+
+def test_a_summary_counts_the_attention_too(tmp_path):
+    publish(tmp_path, "LlamaModel")
+    summary = pretrained(tmp_path).summary((3, 5))
+
+    weights, scores = 2 * 16 * 16 + 2 * 16 * 8 + 3 * 16 * 20, 2 * 5 * 16
+    assert summary.operations == 2 * 2 * 3 * 5 * (weights + scores)
+    assert "?" not in str(summary)
+
+
+@pytest.mark.slow
+def test_the_example_reads_a_table_as_a_spreadsheet_saves_it(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("onnx")
+    publish(tmp_path, "BertModel")
+    writeVocabulary(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["tune_text.py", "data.csv", "."])
+
+    def run(table):
+        Path("data.csv").write_text(table, "utf-8-sig")
+        return runpy.run_path(str(ROOT / "examples/tune_text.py"))
+
+    found = run('"Label"; Text \n' + 'pet; "the; cat"\n;\n  \nname ;Zoë\n' * 4)
+    assert [row["text"] for row in found["rows"]] == ["the; cat", "Zoë"] * 4
+    assert puzzle.onnx.load("classifier.onnx").predict(found["ids"]).shape == (8, 2)
+    assert "['name', 'pet']" in capsys.readouterr().out
+    for table, message in (("", "Line 1 must"), ("text,label\nthe cat, sat,pet\n", "the cat")):
+        with pytest.raises(SystemExit, match=message):
+            run(table)

@@ -6,9 +6,10 @@ from enum import StrEnum
 from typing import Any, ClassVar, NamedTuple
 
 from puzzle.containers import Model
+from puzzle.core.notices import warnOnce
 from puzzle.errors import ModuleError
 from puzzle.models.config import Config
-from puzzle.models.transformers.batch import TextBatch, batchOf
+from puzzle.models.transformers.batch import Packed, TextBatch, batchOf
 from puzzle.models.transformers.pooling import Pooling
 from puzzle.modules import Module
 from puzzle.plan.trace import Array
@@ -83,6 +84,7 @@ class Transformer(Model):
 class TextTransformer(Transformer):
     IS_CAUSAL: ClassVar[bool] = False
 
+    width: int
     longest: int  # The most tokens in a text.
 
     def __init__(self, config: dict[str, Any], task: str = "states", files: dict[str, Any] | None = None) -> None:
@@ -92,6 +94,7 @@ class TextTransformer(Transformer):
 
     def forward(self, ids: Array, segments: Array | None = None) -> Any:
         batch = batchOf(ids, segments, self.longest)
+        self._warnOfOtherPadding(batch)
         x = self.states(batch)
         if self.pooling is not None:
             return self.pooling.of(x, batch)
@@ -101,3 +104,10 @@ class TextTransformer(Transformer):
 
     def states(self, batch: TextBatch) -> Any:
         raise NotImplementedError
+
+    def _warnOfOtherPadding(self, batch: TextBatch) -> None:
+        """The tokenizers of `transformers` pad with an id of the vocabulary, which would be read as a word."""
+        filler = self.config.values.get("pad_token_id")
+        if type(filler) is int and isinstance(batch, Packed) and batch.looksPaddedWith(filler):
+            cure = "pad with -1, as np.where(attention_mask, input_ids, -1) does"
+            warnOnce(self, "padding", f"its texts look padded with the id {filler}, which it reads as a token; {cure}")

@@ -71,6 +71,14 @@ class Packed(TextBatch):
     def last(self, x: Array) -> Array:
         return self._lookUp(np.where(self.counts, self._starts + self.counts - 1, PADDING), x)
 
+    def looksPaddedWith(self, filler: int) -> bool:
+        """Whether no text has real padding, and some text starts or ends with two of this id."""
+        if len(self.ids) != self._rows.size:
+            return False
+        isFiller = self.ids.reshape(self._rows.shape) == filler
+        isPadded = (isFiller[:, :2].sum(axis=1) == 2) | (isFiller[:, -2:].sum(axis=1) == 2)
+        return bool(isPadded.any() and not isFiller.all())
+
     def _lookUp(self, rows: np.ndarray, x: Array) -> Array:
         return LookUp()(integerInput(rows), x)
 

@@ -53,6 +53,15 @@ class Pooling:
         return y / (y * y).sum(axis=1, keepdims=True).clip(TINY_NORM**2, None) ** 0.5 if self.normalizes else y
 
 
+def filesOfMean(width: int) -> dict[str, Any]:
+    """Those with which sentence-transformers pools as `Pooling` does without any."""
+    steps = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for n, (path, kind) in enumerate([("", "Transformer"), ("1_Pooling", "Pooling")])
+    ]
+    return {STEPS: steps, poolingFile(steps): {"word_embedding_dimension": width, "pooling_mode_mean_tokens": True}}
+
+
 def poolingFile(steps: Any) -> str:
     """The name of the file with the modes, given what modules.json lists."""
     if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):

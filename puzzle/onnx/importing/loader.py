@@ -34,8 +34,11 @@ def load(
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError(f"puzzle.onnx.load: expected a path, got {type(path).__name__}")
     classes = None if classes is None else wholeNumber("puzzle.onnx.load", "classes", classes)
+    names = [outputs] if isinstance(outputs, str) else [] if outputs is None else outputs
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise ModuleError(f"puzzle.onnx.load: outputs must be a value's name or a list of them, got {outputs!r:.80}")
     try:
-        graph = Reader(Path(path)).graph([outputs] if isinstance(outputs, str) else list(outputs or ()))
+        graph = Reader(Path(os.path.expanduser(path))).graph(list(names))
         rewrite(graph)
         if classes and len(graph.outputs) > 1:
             raise CheckpointError(f"a new head takes one value, so name one of {graph.outputs} as `outputs`")

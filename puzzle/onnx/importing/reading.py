@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -191,7 +192,7 @@ class Reader:
         """The file and the offset of external data. In a hub's cache both files are links into one other folder."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = Path(entries.get("location", "")), int(entries.get("offset", 0))
-        file = (self._path.parent / location).resolve()
+        file = Path(os.path.realpath(self._path.parent / location))  # `resolve` raises on a loop of links.
         isBeside = file.is_relative_to(self._path.parent.resolve()) or file.parent == self._path.resolve().parent
         if location.is_absolute() or ".." in location.parts or not isBeside:
             raise CheckpointError(f"{label} has its data in {str(location)!r:.200}, which is outside the file's folder")

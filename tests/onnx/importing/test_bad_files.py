@@ -60,6 +60,12 @@ def test_other_files_are_refused(content, message, tmp_path):
     refused(tmp_path, "not a file")
 
 
+@pytest.mark.parametrize("outputs", [0, [1]])
+def test_outputs_are_chosen_by_name(outputs):
+    with pytest.raises(PuzzleError, match="outputs must be a value's name"):
+        puzzle.onnx.load("net.onnx", outputs)
+
+
 def test_a_file_past_the_limit_is_not_read(tmp_path):
     with open(tmp_path / "net.onnx", "wb") as file:
         file.truncate(2**31)
@@ -103,6 +109,9 @@ def test_external_data_elsewhere_is_refused(tmp_path):
     (path.parent / "w.bin").symlink_to(outside)
     for location in ("w.bin", "../w.bin", outside):
         refused(edited(path, location=location), "outside the file's folder")
+
+    (path.parent / "loop").symlink_to("loop")
+    refused(edited(path, location="loop"), "'loop', which is missing")
 
 
 @pytest.mark.parametrize("entries", [{"offset": 4}, {"offset": -4}, {"length": 2**50}])
