@@ -317,6 +317,7 @@ def test_copies_of_a_maximum_share_one_gradient(load, rng):
     assert (report := puzzle.gradientCheck(net, floats(rng, 2, 3), floats(rng, 2, 1), MSE())), report
 
 
+@pytest.mark.cpuOnly
 def test_a_step_that_recurs_is_replayed(classifier, rng, monkeypatch):
     net, passes, forward = puzzle.onnx.load(classifier), [], Dense.forward
     monkeypatch.setattr(Dense, "forward", lambda *args: passes.append(1) or forward(*args))
