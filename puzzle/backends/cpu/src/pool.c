@@ -95,7 +95,7 @@ static void forwardPart(const void *job, Index part, Index worker)
 }
 
 /* Comparing with the mask, rather than indexing by it, is safe whatever it holds. */
-INLINE void spreadVector(const Pool *p, float *image, Window w, Index offset, Index count)
+INLINE void spreadVector(const Pool *p, float *image, Window w, Index top, Index bottom, Index offset, Index count)
 {
     Vec gradient = load(p->out + offset, count);
     IntVec where = {0};
@@ -103,29 +103,37 @@ INLINE void spreadVector(const Pool *p, float *image, Window w, Index offset, In
         where = (IntVec)load((const float *)p->mask + offset, count);
     else
         gradient /= divisorOf(p, w);
-    for (Index row = w.top; row < w.bottom; row++)
+    for (Index row = greater(w.top, top); row < lesser(w.bottom, bottom); row++)
         for (Index pixel = row * p->inW + w.left; pixel < row * p->inW + w.right; pixel++) {
             Vec share = p->mask ? keepWhere(where == (int32_t)pixel, gradient) : gradient;
             store(image + pixel * p->maps, load(image + pixel * p->maps, count) + share, count);
         }
 }
 
-static void backwardImage(const void *job, Index index, Index worker)
+static Index bandsOf(const Pool *p) { return lesser(p->inH, ceilDiv(PARTS_PER_THREAD / 2 * p->threads, p->images)); }
+
+/* A task owns a band of an image's rows, and takes from each window the part that lies there. */
+static void backwardBand(const void *job, Index task, Index worker)
 {
     const Pool p = *(const Pool *)job;
-    Index rowFloats = p.inW * p.maps, cleared = 0;
+    const Index bands = bandsOf(&p), index = task / bands, rowFloats = p.inW * p.maps;
+    const Index top = partStart(p.inH, task % bands, bands), bottom = partStart(p.inH, task % bands + 1, bands);
     float *image = p.in + index * p.inH * rowFloats;
-    for (Index row = 0; row < p.outH; row++) {
+    Index cleared = top;
+    for (Index row = greater(0, top + p.padH - p.sizeH) / p.strideH; row < p.outH; row++) {
+        if (windowAt(&p, row, 0).top >= bottom)
+            break;
         /* Rows are cleared just before they are needed, so that they are added to in cache. */
-        Index needed = row == p.outH - 1 ? p.inH : windowAt(&p, row, 0).bottom;
+        Index needed = clamp(windowAt(&p, row, 0).bottom, cleared, bottom);
         memset(image + cleared * rowFloats, 0, (needed - cleared) * rowFloats * sizeof(float));
         cleared = needed;
         for (Index column = 0; column < p.outW; column++) {
             Window w = windowAt(&p, row, column);
             Index offset = ((index * p.outH + row) * p.outW + column) * p.maps;
-            FOR_VECTORS(map, count, 0, p.maps, spreadVector(&p, image + map, w, offset + map, count));
+            FOR_VECTORS(map, count, 0, p.maps, spreadVector(&p, image + map, w, top, bottom, offset + map, count));
         }
     }
+    memset(image + cleared * rowFloats, 0, (bottom - cleared) * rowFloats * sizeof(float));
 }
 
 static Index poolThreads(const Pool *p)
@@ -141,4 +149,9 @@ EXPORT void poolForward(const Pool *pool)
     parallelFor(forwardPart, &p, PARTS_PER_THREAD * p.threads, p.threads);
 }
 
-EXPORT void poolBackward(const Pool *pool) { parallelFor(backwardImage, pool, pool->images, poolThreads(pool)); }
+EXPORT void poolBackward(const Pool *pool)
+{
+    Pool p = *pool;
+    p.threads = poolThreads(pool);
+    parallelFor(backwardBand, &p, p.images * bandsOf(&p), p.threads);
+}
