@@ -309,15 +309,13 @@ def _chunks(x: GPUArray, conv: Convolution) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, x.shape[0], step))
 
 
-@Tunable
-def convolveVolumes(call: ConvForward) -> tuple[GPUArray, GPUArray | None]:
+def convolveByDepths(call: ConvForward) -> tuple[GPUArray, GPUArray | None]:
     x, w, bias, conv, algo, _, _ = call
     y, _ = ConvForward(_unfoldDepth(x, conv), _planarFilters(w), bias, conv.planar, algo).run()
     return fromImages(y, conv.outputShape(x.shape, len(w))), None
 
 
-@Tunable
-def convolveVolumesBackward(call: ConvBackward) -> GPUArray | None:
+def convolveByDepthsBackward(call: ConvBackward) -> GPUArray | None:
     x, conv, dw = call.x, call.conv, call.dw
     w, dy = _planarFilters(call.w), asImages(call.dy)
     if dw is not None:
@@ -330,17 +328,17 @@ def convolveVolumesBackward(call: ConvBackward) -> GPUArray | None:
     return _foldDepth(convInputGradient(dy, w, conv.imagesShape(x.shape), conv.planar, call.algo), x.shape, conv)
 
 
+convolveVolumes, convolveVolumesBackward = Tunable(convolveByDepths), Tunable(convolveByDepthsBackward)
+
+
 def _planarFilters(w: GPUArray) -> GPUArray:
     return contiguous(permuted(w, (0, 2, 1, 3, 4))).reshape(len(w), -1, *w.shape[3:])
 
 
 def _unfoldDepth(x: GPUArray, conv: Convolution) -> GPUArray:
-    images = emptyChannelsLast(conv.imagesShape(x.shape), x.dtype)
+    images, zero = emptyChannelsLast(conv.imagesShape(x.shape), x.dtype), allocate((), x.dtype).fill(0)
     for part, depths in _depthTaps(images, channelsLast(x), conv):
-        if depths is None:
-            part.fill(0)
-        else:
-            copyStrided(part, depths)
+        copyStrided(part, broadcast(zero, part.shape) if depths is None else depths)
     return images
 
 

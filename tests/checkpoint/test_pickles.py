@@ -23,5 +23,9 @@ def test_handlers_that_the_first_release_pickled_go_on_as_they_would_have():
 def test_objects_that_the_first_release_pickled_give_what_they_gave(name):
     use, pickled, expected = OBJECTS[name]
 
-    for result, values in zip(getattr(write_objects, use)(*pickle.loads(pickled)), expected, strict=True):
-        assertClose(np.asarray(result, np.float64), values, 1e-4)
+    sizes = [np.abs(values).max(initial=0) for values in expected]
+    for result, values, size in zip(getattr(write_objects, use)(*pickle.loads(pickled)), expected, sizes, strict=True):
+        if size < 1e-5 * max(sizes):  # A gradient that cancels to nothing, as before a norm, holds only rounding.
+            assert np.abs(result).max(initial=0) < 1e-5 * max(sizes)
+        else:
+            assertClose(np.asarray(result, np.float64), values, 1e-4)

@@ -141,3 +141,20 @@ def test_an_interrupted_narrow_copy_is_not_kept(monkeypatch):
             matmul(x, w, cache=cache)
 
     assertClose(matmul(x, w, cache=cache), np.full((1, 256), 768), 0)
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.tuples(st.booleans(), st.booleans()), threadCounts, generators)
+def test_a_deep_product_is_shared_out_along_its_depth(rows, columns, transposes, threads, rng):
+    a, b, old, bias = (
+        normal(rng, rows, 3001),
+        normal(rng, 3001, columns),
+        normal(rng, rows, columns),
+        normal(rng, columns),
+    )
+    operands = (to_gpu(x.T if flag else x) for x, flag in zip((a, b), transposes, strict=True))
+    options = dict(zip(("transposeA", "transposeB"), transposes, strict=True))
+
+    with onThreads(threads):
+        result = matmul(*operands, to_gpu(old), alpha=2, beta=0.5, bias=to_gpu(bias), **options)
+
+    np.testing.assert_allclose(result.get(), 2 * a.astype(float) @ b + 0.5 * old + bias, atol=2e-3)

@@ -12,7 +12,7 @@ from puzzle.kernels.dispatch import Tunable, backendOf
 TWINS = {
     "cpu": """
         addUpLosses attend attendBackward convolveImages convolveImagesBackward moveElements joinOrSplit lookUp
-        lookUpBackward sumOverAxes
+        convolveVolumes convolveVolumesBackward lookUpBackward sumOverAxes
         measureMoments multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward
         normalizeGroups normalizeGroupsBackward philox poolImages poolImagesBackward recur resampleMaps rotate
         scoreLabels sumColumnsInto transposeMatrices writeRows

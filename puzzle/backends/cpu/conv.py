@@ -158,3 +158,8 @@ def convolveBackward(call: ConvBackward) -> GPUArray | None:
     written = {"dx": target(dx), "dw": target(dw), "dbias": target(dbias)}
     CONV(prefix + "Backward", *indices, False, scale=scale, momentum=momentum, **read, **written)
     return dx
+
+
+# These only call tuned kernels, so as twins they are recorded as those calls.
+kernels.convolveVolumes.onCpu(kernels.convolveByDepths)
+kernels.convolveVolumesBackward.onCpu(kernels.convolveByDepthsBackward)

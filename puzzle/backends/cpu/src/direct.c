@@ -1,5 +1,6 @@
 #include "direct.h"
 
+#include "matmul.h"
 #include "sparse.h"
 #include "transpose.h"
 
@@ -108,8 +109,23 @@ const float *padInput(const Conv *conv, float *room)
     return room;
 }
 
+/* A large bank of 1x1 filters is a plain matrix, which these products read and write in its own layout. */
+static Index backwardByProducts(const Conv *c, char *workspace)
+{
+    const Index pixels = c->images * c->outH * c->outW;
+    const Matmul ofInput = {.matrices = 1, .rows = pixels, .columns = c->inMaps, .depth = c->outMaps,
+                            .threads = c->threads, .a = c->dy, .b = c->w, .c = c->dx, .alpha = 1};
+    const Matmul ofFilters = {.matrices = 1, .rows = c->outMaps, .columns = c->inMaps, .depth = pixels,
+                              .aTransposed = true, .threads = c->threads, .a = c->dy, .b = c->x, .c = c->dw,
+                              .alpha = c->scale, .beta = c->momentum};
+    const Index forInput = c->dx ? matmul(&ofInput, workspace) : 0;
+    return greater(forInput, c->dw ? matmul(&ofFilters, workspace) : 0);
+}
+
 EXPORT Index directBackward(const Conv *conv, char *workspace)
 {
+    if (isPointwise(conv) && !conv->relu && !conv->dbias && !isOneSlice(conv) && enoughParts(conv, 1, 1) == 1)
+        return backwardByProducts(conv, workspace);
     Index forInput = 0;
     if (conv->dx && !sharesPass(conv))
         forInput = conv->groups > 1 && suitsGathering(conv) ? gatheredInputGradient(conv, workspace, directForward)

@@ -124,3 +124,4 @@ bool suitsGathering(const Conv *conv);
 /* It also writes dx, if `sharesPass`. */
 Index directFilterGradient(const Conv *conv, char *workspace);
 bool sharesPass(const Conv *conv);
+bool isOneSlice(const Conv *conv);

@@ -1,12 +1,10 @@
 /* dw = windows of x, transposed, * dy. A task sums one slice of maps over one part of the pixels; the parts
  * are then added in order. Large filters give enough slices for the threads, and so need a single part. */
 #include "direct.h"
-#include "matmul.h"
 #include "transpose.h"
 
 #define SLICE_FLOATS (64 * 1024)
 #define MOST_SLICE_MAPS 256
-#define MOST_PRODUCT_DEPTH (1 << 18) /* As in enoughParts(). */
 
 typedef struct {
     Conv conv;
@@ -41,10 +39,9 @@ static Index sliceMapsOf(const Conv *conv)
     return clamp(SLICE_FLOATS / windowSize(conv) / PANEL * PANEL, 128, MOST_SLICE_MAPS);
 }
 
-bool sharesPass(const Conv *conv)
-{
-    return conv->dx && conv->dw && isPointwise(conv) && sliceCount(conv, sliceMapsOf(conv)) == 1;
-}
+bool isOneSlice(const Conv *conv) { return sliceCount(conv, sliceMapsOf(conv)) == 1; }
+
+bool sharesPass(const Conv *conv) { return conv->dx && conv->dw && isPointwise(conv) && isOneSlice(conv); }
 
 /* dx = dy * filters for some pixels, whose windows are their own maps. */
 static void multiplyBack(const Plan *plan, const Index *corners, Index pixels, const float *block)
@@ -115,15 +112,6 @@ static void blendTask(const void *job, Index index, Index worker)
 
 Index directFilterGradient(const Conv *conv, char *workspace)
 {
-    const Index pixels = conv->images * conv->outH * conv->outW;
-    const bool isPlain = isPointwise(conv) && !conv->relu && !conv->dbias && pixels <= MOST_PRODUCT_DEPTH;
-    if (isPlain && sliceCount(conv, sliceMapsOf(conv)) > 1)
-        return matmul(&(Matmul){ /* A plain product, which gives dw in its own layout. */
-            .matrices = 1, .rows = conv->outMaps, .columns = conv->inMaps, .depth = pixels, .aTransposed = true,
-            .threads = conv->threads, .a = conv->dy, .b = conv->x, .c = conv->dw,
-            .alpha = conv->scale, .beta = conv->momentum,
-        }, workspace);
-
     Plan plan = {.conv = *conv, .biasRow = staggered(conv->outMaps)};
     Index threads = plan.conv.threads = directThreads(conv);
     plan.pixels = conv->images * (conv->outH >> conv->pool << conv->pool) * (conv->outW >> conv->pool << conv->pool);

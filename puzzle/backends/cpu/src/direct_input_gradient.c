@@ -24,29 +24,24 @@ typedef struct {
 
 static Index spanH(const Conv *conv) { return (conv->sizeH - 1) * conv->dilationH + 1; }
 
-/* Panels of (groupOutMaps, runLength) for one run of one group. */
-static void packRun(const void *job, Index task, Index worker)
+/* Each run of each group has panels of (groupOutMaps, runLength). A task fills the rows of one output map. */
+static void packFilter(const void *job, Index map, Index worker)
 {
     const Plan *plan = job;
     const Conv *conv = &plan->conv;
-    const Index outMaps = groupOutMaps(conv), inMaps = groupInMaps(conv), taps = tapsOf(conv);
-    const Index width = plan->filters.width, panelFloats = plan->filters.panelFloats;
-    float *panels = plan->filters.data + task * plan->filters.groupFloats;
-    const float *filters = conv->w + task / plan->runs * outMaps * inMaps * taps + task % plan->runs * plan->runTaps;
-
-    if (taps == 1) {
-        packPanels((Panels){panels, width, panelFloats}, filters, inMaps, false, outMaps, inMaps);
-        return;
-    }
-    if (plan->runLength % LANES)
-        memset(panels, 0, plan->filters.groupFloats * sizeof(float));
-    for (Index out = 0; out < outMaps; out++)
+    const Index inMaps = groupInMaps(conv), taps = tapsOf(conv), panelFloats = plan->filters.panelFloats;
+    const Index padded = roundUp(plan->runLength, LANES), group = map / groupOutMaps(conv);
+    for (Index run = 0; run < plan->runs; run++) {
+        const float *filter = conv->w + map * inMaps * taps + run * plan->runTaps;
+        float *row = plan->filters.data + (group * plan->runs + run) * plan->filters.groupFloats
+                     + map % groupOutMaps(conv) * plan->filters.width;
+        uint64_t column = 0;
         for (Index tap = 0; tap < plan->runTaps; tap++)
-            for (Index in = 0; in < inMaps; in++) {
-                uint64_t column = tap * inMaps + in;
-                panels[column / PANEL * panelFloats + out * width + column % PANEL] =
-                    filters[(out * inMaps + in) * taps + tap];
-            }
+            for (Index in = 0; in < inMaps; in++, column++)
+                row[column / PANEL * panelFloats + column % PANEL] = filter[in * taps + tap];
+        for (; column < (uint64_t)padded; column++)
+            row[column / PANEL * panelFloats + column % PANEL] = 0;
+    }
 }
 
 static void addGroups(const Plan *plan, const Index *corners, Index pixels, const float *block, float *canvas)
@@ -179,7 +174,7 @@ Index directInputGradient(const Conv *conv, char *workspace)
     if (plan.sparse)
         packSparseFilters(conv, &plan.vectors, plan.filters.data);
     else
-        parallelFor(packRun, &plan, conv->groups * plan.runs, usefulThreads(2.0 * plan.filters.floats, threads));
+        parallelFor(packFilter, &plan, conv->outMaps, usefulThreads(2.0 * plan.filters.floats, threads));
     if (isPointwise(conv))
         parallelFor(pointwiseTask, &plan, ceilDiv(conv->images * conv->outH * conv->outW, plan.blockPixels), threads);
     else

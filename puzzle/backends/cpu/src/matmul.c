@@ -10,15 +10,17 @@
 #define STREAMED_DEPTH (32 * 1024) /* Beyond it, the sum of so many shallow blocks would drift. */
 #define TRANSPOSED_DEPTH 320
 #define PREFETCH_ROWS 8
+#define SUMMED_FLOATS 2048
 #define PACKED_ROWS (LANES == 16 ? 2 * STRIP : STRIP)
 
 typedef struct {
     Matmul m;
-    Index tasksEach, taskRows, taskColumns, depthBlock, stripFloats, packedAFloats, packedBFloats;
+    Index depthParts, tasksEach, taskRows, taskColumns, depthBlock, stripFloats, packedAFloats, packedBFloats;
     bool streamsB;
     Index *aRows, *aDepth, *cRows;
     const float **lastPacked; /* For each worker, where the block of B that it holds begins. */
     float *packedA, *packedB;
+    float *partSums; /* Each part of the depth but the first has a C of its own here. */
 } Plan;
 
 /* Read in place, a transposed A would put each step of the depth in the same cache set. It is packed a strip or
@@ -64,17 +66,21 @@ static void multiplyTask(const void *job, Index task, Index worker)
 {
     const Plan *plan = job;
     const Matmul *m = &plan->m;
-    const Index matrix = task / plan->tasksEach, down = ceilDiv(m->rows, plan->taskRows);
+    const Index matrix = task / plan->tasksEach / plan->depthParts, part = task / plan->tasksEach % plan->depthParts;
+    const Index down = ceilDiv(m->rows, plan->taskRows), size = m->rows * m->columns;
+    const Index firstK = partStart(m->depth, part, plan->depthParts), endK = partStart(m->depth, part + 1, plan->depthParts);
     const float *a = m->a + matrix * m->rows * m->depth, *b = m->b + matrix * m->depth * m->columns;
+    const float beta = part ? 0 : m->beta;
     Index firstRow = task % down * plan->taskRows, endRow = lesser(firstRow + plan->taskRows, m->rows);
     Index j0 = task % plan->tasksEach / down * plan->taskColumns, columns = lesser(plan->taskColumns, m->columns - j0);
-    float *c = m->c + matrix * m->rows * m->columns + j0, *packedA = plan->packedA + worker * plan->packedAFloats;
+    float *c = (part ? plan->partSums + (part - 1) * size : m->c + matrix * size) + j0;
+    float *packedA = plan->packedA + worker * plan->packedAFloats;
 
-    if (m->beta != 0.0f && m->beta != 1.0f)
-        scaleBlock(c + firstRow * m->columns, m->columns, endRow - firstRow, columns, m->beta);
+    if (beta != 0.0f && beta != 1.0f)
+        scaleBlock(c + firstRow * m->columns, m->columns, endRow - firstRow, columns, beta);
 
-    for (Index k0 = 0; k0 < m->depth; k0 += plan->depthBlock) {
-        Index depth = lesser(plan->depthBlock, m->depth - k0);
+    for (Index k0 = firstK; k0 < endK; k0 += plan->depthBlock) {
+        Index depth = lesser(plan->depthBlock, endK - k0);
         Panels panels = blockOfB(plan, worker, b, k0, depth, j0, columns);
         for (Index i0 = firstRow; i0 < endRow; i0 += ROW_BLOCK) {
             Index rows = lesser(ROW_BLOCK, endRow - i0);
@@ -85,11 +91,29 @@ static void multiplyTask(const void *job, Index task, Index worker)
                 .a = m->aTransposed ? packedA : a + i0 * m->depth + k0, .aRows = plan->aRows, .aDepth = plan->aDepth,
                 .b = panels.data, .bRow = panels.width, .bPanel = panels.panelFloats,
                 .c = c + i0 * m->columns, .cRows = plan->cRows, .cPanel = PANEL,
-                .accumulate = k0 > 0 || m->beta != 0.0f,
+                .accumulate = k0 > firstK || beta != 0.0f,
                 .bias = m->bias && k0 == 0 ? m->bias + j0 : NULL, .relu = m->relu && k0 + depth == m->depth,
             });
         }
     }
+}
+
+static void addPartsTask(const void *job, Index task, Index worker)
+{
+    const Plan *plan = job;
+    const Index size = plan->m.rows * plan->m.columns, end = lesser((task + 1) * SUMMED_FLOATS, size);
+    for (Index part = 1; part < plan->depthParts; part++)
+        for (Index i = task * SUMMED_FLOATS; i < end; i++)
+            plan->m.c[i] += plan->partSums[(part - 1) * size + i];
+}
+
+/* A small C with a great depth, as a weight's gradient has, is shared out along that. Threads then read no operand twice. */
+static Index depthPartsOf(const Matmul *m, Index threads)
+{
+    Index parts = lesser(threads, m->depth / greater(2 * greater(m->rows, m->columns), TRANSPOSED_DEPTH));
+    while (parts > 1 && threads % parts)
+        parts--;
+    return m->matrices == 1 && !m->relu ? greater(1, parts) : 1;
 }
 
 static void chooseBlocks(Plan *plan)
@@ -100,7 +124,7 @@ static void chooseBlocks(Plan *plan)
     plan->streamsB = m->rows <= FEW_ROWS && !m->bTransposed && m->columns > LONG_ROW && m->alpha == 1.0f &&
                      m->depth <= STREAMED_DEPTH;
     Index mostDepth = plan->streamsB ? clamp(m->rows, 8, 32) : m->aTransposed ? TRANSPOSED_DEPTH : DEPTH_BLOCK;
-    plan->depthBlock = evenBlock(m->depth, mostDepth, 1);
+    plan->depthBlock = evenBlock(ceilDiv(m->depth, plan->depthParts), mostDepth, 1);
 
     /* Threads share out the longer side, since the operand along the other is read by them all. */
     Index across = ceilDiv(m->columns, greater(PANEL, B_BLOCK_FLOATS / plan->depthBlock / PANEL * PANEL));
@@ -113,6 +137,15 @@ static void chooseBlocks(Plan *plan)
     bool balanced = across % m->threads == 0 || across >= 8 * m->threads;
     Index down = m->depth == plan->depthBlock ? ceilDiv(12 * m->threads, across) : balanced ? 1 : m->threads;
     plan->taskRows = roundUp(ceilDiv(m->rows, m->threads == 1 ? 1 : down), 4 * STRIP);
+
+    /* Rounding may leave fewer tasks than threads. */
+    while (ceilDiv(m->rows, plan->taskRows) * ceilDiv(m->columns, plan->taskColumns) < m->threads)
+        if (plan->taskColumns > greater(PANEL, plan->taskRows / 2))
+            plan->taskColumns = roundUp(plan->taskColumns / 2, PANEL);
+        else if (plan->taskRows > STRIP)
+            plan->taskRows = roundUp(plan->taskRows / 2, STRIP);
+        else
+            break;
 }
 
 EXPORT Index matmul(const Matmul *m, char *workspace)
@@ -120,7 +153,8 @@ EXPORT Index matmul(const Matmul *m, char *workspace)
     Plan plan = {.m = *m};
     double cycles = (double)m->matrices * (m->rows + 8) * roundUp(m->columns, LANES) * (m->depth + 8) / (2 * LANES);
     Index threads = usefulThreads(cycles, m->threads);
-    plan.m.threads = ceilDiv(threads, m->matrices); /* Those that share one matrix. */
+    plan.depthParts = depthPartsOf(m, threads);
+    plan.m.threads = ceilDiv(threads, m->matrices * plan.depthParts); /* Those that share one C. */
     chooseBlocks(&plan);
     plan.stripFloats = staggered(plan.depthBlock * PACKED_ROWS + LANES);
     plan.packedAFloats = m->aTransposed ? apart(ROW_BLOCK / PACKED_ROWS * plan.stripFloats) : 0;
@@ -132,13 +166,16 @@ EXPORT Index matmul(const Matmul *m, char *workspace)
     plan.aDepth = takeMultiples(&arena, plan.depthBlock, m->aTransposed ? PACKED_ROWS : 1);
     plan.packedA = takeFloats(&arena, threads * plan.packedAFloats);
     plan.packedB = takeFloats(&arena, threads * plan.packedBFloats);
+    plan.partSums = takeFloats(&arena, (plan.depthParts - 1) * m->rows * m->columns);
     plan.lastPacked = take(&arena, threads * LINE_FLOATS * sizeof(float *));
     if (workspace) {
         for (Index i = 0; m->aTransposed && i < ROW_BLOCK; i++)
             plan.aRows[i] = i / PACKED_ROWS * plan.stripFloats + i % PACKED_ROWS;
         memset(plan.lastPacked, 0, threads * LINE_FLOATS * sizeof(float *));
         plan.tasksEach = ceilDiv(m->rows, plan.taskRows) * ceilDiv(m->columns, plan.taskColumns);
-        parallelFor(multiplyTask, &plan, m->matrices * plan.tasksEach, threads);
+        parallelFor(multiplyTask, &plan, m->matrices * plan.depthParts * plan.tasksEach, threads);
+        if (plan.depthParts > 1)
+            parallelFor(addPartsTask, &plan, ceilDiv(m->rows * m->columns, SUMMED_FLOATS), threads);
     }
     return arena.used;
 }

@@ -2,6 +2,8 @@
 #include "threads.h"
 
 #define TASK_FLOATS 16384
+#define SCANNED 1024
+#define AHEAD 8 /* Rows of a large table come from memory. */
 
 /* table: (tableRows, width). rows: (count, width). indices: (count,), of 64 bits if `isWide`, else of 32. */
 typedef struct {
@@ -11,10 +13,15 @@ typedef struct {
     float scale, momentum;
 } Lookup;
 
+INLINE Index indexAt(const Lookup *l, Index place)
+{
+    return l->isWide ? ((const int64_t *)l->indices)[place] : ((const int32_t *)l->indices)[place];
+}
+
 /* NULL for an index out of range, such as padding's -1. */
 INLINE float *pickedRow(const Lookup *l, Index place)
 {
-    Index index = l->isWide ? ((const int64_t *)l->indices)[place] : ((const int32_t *)l->indices)[place];
+    Index index = indexAt(l, place);
     return index >= 0 && index < l->tableRows ? l->table + index * l->width : NULL;
 }
 
@@ -31,6 +38,7 @@ static void lookUpTask(const void *job, Index task, Index worker)
     const Index step = rowsPerTask(l->width);
     for (Index place = task * step; place < lesser((task + 1) * step, l->count); place++) {
         const float *from = pickedRow(l, place);
+        prefetchL1(pickedRow(l, lesser(place + AHEAD, l->count - 1)), 0);
         float *to = l->rows + place * l->width;
         FOR_VECTORS(i, count, 0, l->width, store(to + i, from ? load(from + i, count) : (Vec){0}, count));
     }
@@ -50,11 +58,19 @@ static void fadeTask(const void *job, Index task, Index worker)
 static void addTask(const void *job, Index task, Index worker)
 {
     const Lookup *l = job;
-    for (Index place = 0; place < l->count; place++) {
-        float *to = pickedRow(l, place), *from = l->rows + place * l->width;
-        if (to && (to - l->table) / l->width / LINE_FLOATS % l->threads == task)
+    for (Index first = 0; first < l->count; first += SCANNED) {
+        Index own[SCANNED], found = 0;
+        for (Index place = first; place < lesser(first + SCANNED, l->count); place++) {
+            uint32_t hash = (uint32_t)indexAt(l, place) * 0x9E3779B9u;
+            own[found] = place;
+            found += (Index)((uint64_t)hash * l->threads >> 32) == task && pickedRow(l, place);
+        }
+        for (Index n = 0; n < found; n++) {
+            float *to = pickedRow(l, own[n]), *from = l->rows + own[n] * l->width;
+            prefetchL1(pickedRow(l, own[lesser(n + AHEAD, found - 1)]), 0);
             FOR_VECTORS(i, count, 0, l->width,
                 store(to + i, load(to + i, count) + l->scale * load(from + i, count), count));
+        }
     }
 }
 
@@ -67,7 +83,7 @@ EXPORT void lookUpBackward(const Lookup *l)
     if (l->momentum != 1)
         forRows(fadeTask, l, l->tableRows, l->width, l->threads);
     Lookup job = *l;
-    job.threads = usefulThreads(0.5 * l->count * l->width, l->threads);
+    job.threads = usefulThreads(l->count * (0.5 * l->width + 40), l->threads);
     parallelFor(addTask, &job, job.threads, job.threads);
 }
 

@@ -238,6 +238,8 @@ static void makePlan(Plan *plan, Arena *arena)
     } else {
         plan->blockTiles = evenBlock(ceilDiv(plan->tiles, plan->backward ? plan->parts : conv->threads),
                                      privateBlockTiles(conv), STRIP);
+        if (!plan->backward && ceilDiv(plan->tiles, plan->blockTiles) < conv->threads && plan->blockTiles > STRIP)
+            plan->blockTiles -= STRIP;
     }
 
     Index sets = conv->staged ? 1 : conv->threads;
