@@ -92,7 +92,10 @@ INLINE void multiplyStrip(const Product *p, const int height)
 
     const float *b = p->b;
     float *c = p->c;
-    for (Index left = p->columns; left > 0; left -= PANEL, b += p->bPanel, c += p->cPanel) {
+    for (Index left = p->columns, fetched = 0; left > 0; left -= PANEL, b += p->bPanel, c += p->cPanel) {
+        for (Index end = lesser(fetched + p->aPace, p->depth); fetched < end; fetched += LINE_FLOATS)
+            UNROLL for (int i = 0; i < height; i++)
+                prefetchL2(p->a, p->aRows[height + i] + p->aDepth[fetched]);
         if (height == TALL_STRIP)
             multiplyTile(p, a, b, c, left, height, 1, false);
         else if (LANES == 16 && left > PANEL - LANES && p->pace)
@@ -142,7 +145,13 @@ static void multiplyBlock(Product block)
     block.pace = block.bNext && block.bRow <= PANEL ? ceilDiv(block.bRow, ceilDiv(block.rows, STRIP)) : 0;
     const Index spread = block.aDepth[block.depth - 1] - block.aDepth[0];
     const bool packs = block.depth > 1 && block.aDepth[1] - block.aDepth[0] > 1 && spread >= 2 * LINE_FLOATS * block.depth && block.columns >= 4 * PANEL;
+
+    /* Short rows of A end before the hardware begins to prefetch them, so each panel asks for a part of the next strip. */
+    const bool isDense = block.depth > 1 && block.aDepth[1] - block.aDepth[0] == 1;
+    const bool fetchesA = isDense && block.rows > 1 && block.aRows[1] - block.aRows[0] >= 2 * LINE_FLOATS;
+    const Index aPace = fetchesA ? roundUp(ceilDiv(block.depth, ceilDiv(block.columns, PANEL)), LINE_FLOATS) : 0;
     for (Index left = block.rows; left > 0; left -= block.rows) {
+        block.aPace = left >= 2 * TALL_STRIP ? aPace : 0;
         /* Two rows are too few to hide the latency of a multiply-add, so eight go as four and four. */
         block.rows = left == 7 || left == 8 ? 4 : lesser(left, STRIP);
         if (block.columns <= LANES && left > STRIP)

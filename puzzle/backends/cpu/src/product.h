@@ -37,7 +37,7 @@ typedef struct {
     Index cPanel;
     const float *bias;
     bool accumulate, relu;
-    Index pace; /* multiply()'s own. */
+    Index pace, aPace; /* multiply()'s own. */
 } Product;
 
 /* Runs on the calling thread. */
