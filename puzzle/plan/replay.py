@@ -172,6 +172,8 @@ class Replays:
         arena: Any = self._arena
         if isLarge or arena.isOnLoan:
             memoryPool._callBack(unless=self._giveBack)
+            if not arena.isOnLoan:
+                memoryPool._joinIdle()  # An arena cannot trade segments that fit badly for others, as the pool does.
             arena.isOnLoan = True
         recording = Recording(arena, (item._storage for item in task.state if isinstance(item, GPUArray)))
         token, isDone = currentRecording.set(recording), False
