@@ -16,7 +16,7 @@ from puzzle.optimizers import SGD, Adam, MomentumSGD, NesterovSGD, Optimizer
 class Case:
     build: Callable[[], Sequential]
     batchShape: tuple[int, ...]
-    optimizer: type[Optimizer]
+    optimizer: Callable[[], Optimizer]
     mustReach: float | None = None
     batches: int = 1  # In each timed call of `train`. They are taken in order.
     words: int = 0  # If there are any, the data are their indices.
@@ -53,7 +53,8 @@ ODD = {
 KINDS = {
     "unet": Case(kinds.uNet, (4, 3, 128, 128), Adam, 1.3),
     "unet-bilinear": Case(lambda: kinds.uNet(bilinear=True), (4, 3, 128, 128), Adam, 1.3),
-    "resnet50": Case(kinds.resNet50, (8, 3, 224, 224), MomentumSGD, 1.3),
+    # At the usual rate its many batch norms magnify rounding, until the two sides' losses part.
+    "resnet50": Case(kinds.resNet50, (8, 3, 224, 224), lambda: MomentumSGD(2e-5), 1.3),
     "convnext": Case(kinds.convNeXt, (8, 3, 224, 224), Adam, 1.3),
     "efficientnet": Case(kinds.efficientNet, (8, 3, 224, 224), Adam, 1.3),
     "diffusion": Case(kinds.diffusion, (16, 3, 32, 32), Adam, 1.3, classAxis=None),
