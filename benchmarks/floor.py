@@ -28,7 +28,8 @@ def leastBytes(case: Case) -> int:
     net(case.randomData(1))
     layers = [layer for _, layer in net._walk() if layer.vars]
 
-    kept = sum({id(layer.inData): layer.inData.size for layer in layers}.values())  # Branches share their input.
+    inputs = [layer.inData for layer in layers if layer.inData is not None]  # A Model may use a table as it is.
+    kept = sum({id(array): array.size for array in inputs}.values())  # Branches share their input.
     kept += sum(6 * layer.fulldata.size for layer in layers if isinstance(layer, RNN))  # Four gates, c and h.
     kept += sum(4 * layer.inData.size for layer in layers if isinstance(layer, MultiHeadAttention))  # Q, K, V, result.
     copies = 2 + len(optimizer.setupState(next(iter(net.getVarTable()))))

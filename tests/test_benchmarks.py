@@ -105,3 +105,10 @@ def test_least_traffic_counts_an_input_of_two_branches_once():
     case = Case(lambda: nets.chain(*nets.residual(Linear(5, 3), shortcut=Linear(5, 3))), (7, 5), Adam)
 
     assert floor.leastBytes(case) == 2 * 4 * (4 * 36 + 7 * 5)
+
+
+def test_a_net_of_tokens_has_a_floor():
+    work = floor.workOf(TINY["gpt"])
+
+    assert work.operations >= 6 * 27 * (2 * 12 * 24 * 24 + 24 * 50)
+    assert work.traffic > 2 * 4 * 4 * TINY["gpt"].build().numOfParams()
