@@ -24,6 +24,7 @@ R = TypeVar("R")
 HALF, SINGLE, DOUBLE = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
 _portableOnly = ContextVar("portableOnly", default=False)
+inBfloat16 = ContextVar("inBfloat16", default=False)  # Products may round their float32 inputs to it.
 awaitingKernels = ContextVar("awaitingKernels", default=False)  # True in the first compile, before any tuned work.
 
 
@@ -82,6 +83,16 @@ def portableKernels() -> Iterator[None]:
         yield
     finally:
         _portableOnly.reset(token)
+
+
+@contextlib.contextmanager
+def bfloat16Products() -> Iterator[None]:
+    """Within the block, this thread's tuned products and convolutions round their inputs to bfloat16."""
+    token = inBfloat16.set(True)
+    try:
+        yield
+    finally:
+        inBfloat16.reset(token)
 
 
 def repeatable(kernel: Callable[P, R]) -> Callable[P, R]:

@@ -18,7 +18,7 @@ from puzzle.core.devices import CPU, Device, currentDevice
 from puzzle.core.pool import Arena, memoryPool
 from puzzle.core.recording import Recording, currentRecording
 from puzzle.core.storage import Storage
-from puzzle.kernels.dispatch import DOUBLE, backendOf, tunedPathIsOn
+from puzzle.kernels.dispatch import DOUBLE, backendOf, inBfloat16, tunedPathIsOn
 from puzzle.kernels.layout import emptyLike
 from puzzle.kernels.random import partOfBatch
 
@@ -138,7 +138,8 @@ class Replays:
     def _run(self, task: Task, work: Work, device: Device) -> Sequence[GPUArray]:
         form, state, inputs, numbers, versions = task
         tuning = backendOf(CPU).threadCount() if device is CPU else (device, settings.tf32)
-        key = form, tuning, settings.winograd, tunedPathIsOn(device), partOfBatch.get(), *map(layoutOf, inputs)
+        switches = settings.winograd, inBfloat16.get(), tunedPathIsOn(device)
+        key = form, tuning, switches, partOfBatch.get(), *map(layoutOf, inputs)
         identities = [id(item._data if type(item) is GPUArray else item) for item in state], versions
         last = self._sightings.get(key)
         if last is None or last.identities != identities:
