@@ -2,10 +2,11 @@
 
 from puzzle.backends.cuda import matrix
 from puzzle.backends.cuda.bindings import sumRuns
+from puzzle.backends.cuda.capability import bfloat16Obstacle
 from puzzle.backends.cuda.conv import tuneConvolution
 from puzzle.backends.cuda.fused import prepareLoop
 
-__all__ = ["matrix", "obstacle", "prepareLoop", "sumRuns", "tuneConvolution"]
+__all__ = ["bfloat16Obstacle", "matrix", "obstacle", "prepareLoop", "sumRuns", "tuneConvolution"]
 
 
 def obstacle() -> None:
