@@ -1,11 +1,9 @@
 /* The thread pool. Workers spin briefly between jobs, since kernels come microseconds apart, then sleep. */
 #include "threads.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <unistd.h>
+
+#include "system.h"
 
 #define SPINS_BEFORE_YIELD 2000
 #define SPINS_BEFORE_SLEEP 4000
@@ -33,8 +31,8 @@ static struct {
     _Atomic int sleepers;
     _Atomic bool busy;
     Index workers;
-    pthread_mutex_t sleepLock;
-    pthread_cond_t wake;
+    Lock sleepLock;
+    Condition wake;
 } pool;
 
 #if defined(__x86_64__)
@@ -51,7 +49,7 @@ static void spin(Index spins)
     if (spins < SPINS_BEFORE_YIELD)
         relax();
     else
-        sched_yield();
+        yieldCore();
 }
 
 static bool offersWork(uint64_t ticket, Index worker)
@@ -85,7 +83,7 @@ static bool runUnclaimed(Index worker)
     return ran;
 }
 
-static void *serve(void *argument)
+static ThreadResult serve(void *argument)
 {
     Index worker = (intptr_t)argument;
     setFloatMode(floatMode() | FLUSH_DENORMALS);
@@ -93,46 +91,38 @@ static void *serve(void *argument)
         for (Index spins = 0; spins < SPINS_BEFORE_SLEEP; spins = runUnclaimed(worker) ? 0 : spins + 1)
             spin(spins);
 
-        pthread_mutex_lock(&pool.sleepLock);
+        lock(&pool.sleepLock);
         atomic_fetch_add(&pool.sleepers, 1);
         if (!offersWork(atomic_load(&pool.ticket), worker))
-            pthread_cond_wait(&pool.wake, &pool.sleepLock);
+            sleepOn(&pool.wake, &pool.sleepLock);
         atomic_fetch_sub(&pool.sleepers, 1);
-        pthread_mutex_unlock(&pool.sleepLock);
+        unlock(&pool.sleepLock);
     }
-    return NULL;
+    return 0;
 }
 
 /* If the system refuses a thread, the others take its share. */
 static void startWorkers(Index wanted)
 {
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous); /* Ctrl-C must reach the interpreter's thread. */
-    pthread_t thread;
-    while (pool.workers < wanted && !pthread_create(&thread, NULL, serve, (void *)(intptr_t)(pool.workers + 1))) {
-        pthread_detach(thread);
+    while (pool.workers < wanted && startThread(serve, (void *)(intptr_t)(pool.workers + 1)))
         pool.workers++;
-    }
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
 /* A forked child inherits the pool's state but none of its threads. */
 static void emptyPool(void)
 {
     memset(&pool, 0, sizeof pool);
-    pthread_mutex_init(&pool.sleepLock, NULL);
-    pthread_cond_init(&pool.wake, NULL);
+    initLock(&pool.sleepLock);
+    initCondition(&pool.wake);
 }
 
 __attribute__((constructor)) static void onLoad(void)
 {
     emptyPool();
-    pthread_atfork(NULL, NULL, emptyPool);
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    if (sysconf(_SC_LEVEL2_CACHE_SIZE) > 0)
-        cacheBytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#endif
+    afterFork(emptyPool);
+    const Index bytes = secondLevelBytes();
+    if (bytes > 0)
+        cacheBytes = bytes;
 }
 
 static void runOnPool(Task run, const void *job, Index tasks, Index threads)
@@ -149,9 +139,9 @@ static void runOnPool(Task run, const void *job, Index tasks, Index threads)
     atomic_store(&pool.unfinished, tasks);
     atomic_store(&pool.ticket, (uint64_t)threads << LIMIT_SHIFT | (uint64_t)tasks);
     if (atomic_load(&pool.sleepers) > 0) {
-        pthread_mutex_lock(&pool.sleepLock);
-        pthread_cond_broadcast(&pool.wake);
-        pthread_mutex_unlock(&pool.sleepLock);
+        lock(&pool.sleepLock);
+        wakeAll(&pool.wake);
+        unlock(&pool.sleepLock);
     }
 
     runUnclaimed(0);
