@@ -6,7 +6,11 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
 #define EXPORT __attribute__((visibility("default")))
+#endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 36")
 
@@ -57,6 +61,15 @@ INLINE IntVec splatInt(int32_t x) { return x + (IntVec){0}; }
 INLINE IntVec chooseInt(IntVec mask, IntVec yes, IntVec no) { return (mask & yes) | (~mask & no); }
 INLINE Vec choose(IntVec mask, Vec yes, Vec no) { return (Vec)chooseInt(mask, (IntVec)yes, (IntVec)no); }
 INLINE Vec keepWhere(IntVec mask, Vec x) { return (Vec)(mask & (IntVec)x); }
+
+/* For a sum in an unrolled loop. Else clang gathers the loads of several steps, and pushes the sums out to the stack. */
+INLINE Vec inRegister(Vec x)
+{
+#if defined(__clang__) && ((LANES == 16 && defined(__AVX512F__)) || (LANES == 8 && defined(__AVX__)))
+    __asm__ volatile("" : "+v"(x));
+#endif
+    return x;
+}
 
 /* NaN passes through, so that a diverged net shows. */
 INLINE Vec rectify(Vec x) { return keepWhere(~(x < 0.0f), x); }

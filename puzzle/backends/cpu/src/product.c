@@ -72,7 +72,7 @@ INLINE void multiplyTile(const Product *p, const float *const a[], const float *
         UNROLL for (int i = 0; i < height; i++) {
             Vec factor = splat(a[i][k]);
             UNROLL for (int j = 0; j < vectors; j++)
-                sums[i][j] += factor * row[j];
+                sums[i][j] = inRegister(sums[i][j] + factor * row[j]);
         }
         b += bRow;
     } while (++offset != end);
