@@ -12,13 +12,14 @@ import hashlib
 import json
 import os
 import stat
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
 
-from puzzle.backends.cpu.compiler import LIBRARY_FLAGS, SOURCE_FOLDER, Compiler, CompilerError, describeCpu
+from puzzle.backends.cpu.compiler import SOURCE_FOLDER, Compiler, CompilerError, describeCpu
 from puzzle.core.files import writeAtomically
 
 ROOM_FOR_A_BUILD = 8 << 20
@@ -37,12 +38,16 @@ def cacheFolder() -> Path | None:
 
 
 def _isPrivate(path: Path) -> bool:
+    if sys.platform == "win32":  # Modes mean nothing there. The user's profile, which holds the cache, is private.
+        return True
     status = path.lstat()
     return status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _canBeSwapped(folder: Path) -> bool:
     """Whether someone else could rename it away. Owners and groups further up are taken for administrators."""
+    if sys.platform == "win32":
+        return False
     own, *above = (parent.stat() for parent in folder.parents)
     isOpenToGroup = own.st_mode & stat.S_IWGRP and own.st_gid != os.getgid() and not own.st_mode & stat.S_ISVTX
     isOpenToAll = any(status.st_mode & stat.S_IWOTH and not status.st_mode & stat.S_ISVTX for status in (own, *above))
@@ -84,12 +89,17 @@ def recallCompiler(sources: dict[str, str], absence: str) -> Compiler | None:
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
+def digestOfSources(sources: dict[str, str]) -> str:
+    """With the headers. It is the same on every platform, whatever ends their lines there."""
+    return _digest(json.dumps(_headers() | sources, sort_keys=True).encode())
+
+
 def _noteName() -> str | None:
     return f"{_digest(cpu.encode())}.json" if (cpu := describeCpu()) else None
 
 
 def _keyOf(compiler: Compiler, sources: dict[str, str]) -> str:
-    return _digest(repr((compiler, LIBRARY_FLAGS, _headers(), sorted(sources.items()))).encode())
+    return _digest(repr((compiler, compiler.libraryFlags, digestOfSources(sources))).encode())
 
 
 def _loadOrBuild(entry: Path, compiler: Compiler, sources: dict[str, str], onBuild: Callable[[], None]) -> ctypes.CDLL:
@@ -108,20 +118,25 @@ def _loadOrBuild(entry: Path, compiler: Compiler, sources: dict[str, str], onBui
         work = Path(temporary)
         for name, text in sources.items():
             (work / name).write_text(text, encoding="utf-8")
-        built = work / "library"
+        built = work / "library.dll"  # Windows' linkers go by the ending, which the others ignore.
         try:
             compiler.buildLibrary([work / name for name in sources], built)
         except CompilerError:
             built.write_bytes(bytes(ROOM_FOR_A_BUILD))  # If a full disk was the cause, this raises OSError.
             raise
         built.chmod(0o700)  # Whatever the umask.
-        library = built.replace(entry / f"{_digest(built.read_bytes())}.so")
+        library = entry / f"{_digest(built.read_bytes())}.so"
+        try:
+            built.replace(library)
+        except PermissionError:  # Windows keeps one that another process has just built and loaded.
+            if sys.platform != "win32" or not library.exists():
+                raise
     return ctypes.CDLL(str(library))
 
 
 @functools.cache
-def _headers() -> list[bytes]:
-    return [path.read_bytes() for path in sorted(SOURCE_FOLDER.glob("*.h"))]
+def _headers() -> dict[str, str]:
+    return {path.name: path.read_text(encoding="utf-8") for path in SOURCE_FOLDER.glob("*.h")}
 
 
 def _digest(content: bytes) -> str:

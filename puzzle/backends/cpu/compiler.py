@@ -9,6 +9,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +18,8 @@ SOURCE_FOLDER = Path(__file__).parent / "src"
 
 # Never -ffast-math: it loses NaN, and loading its output turns on flush-to-zero for the whole process.
 FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
-LIBRARY_FLAGS = ("-fPIC", "-fvisibility=hidden", "-shared", "-pthread")
+POSIX_FLAGS = ("-fPIC", "-fvisibility=hidden", "-pthread")
+X86_FLAGS = ("-mprefer-vector-width=512",)
 ZIG = (sys.executable, "-m", "ziglang", "cc")
 
 VECTOR_MACROS = {
@@ -68,28 +71,61 @@ class Compiler:
         named = tuple(_words("CC"))
         return (self.program == named if named else isPlain) and self.flags == _flagsFor(self.program)
 
+    @property
+    def libraryFlags(self) -> tuple[str, ...]:
+        """What its platform needs besides `flags`, and the cures for what gcc gets wrong there."""
+        isGcc = not self.macro("__clang__")
+        if self.macro("_WIN32"):
+            # gcc takes the stack there to be aligned for AVX, which it is not.
+            return ("-shared", "-Wa,-muse-unaligned-vector-move") if isGcc else ("-shared",)
+        # Its scheduling for Arm pushes the micro-kernel's sums out to the stack.
+        cures = ("-fno-schedule-insns",) if isGcc and self.macro("__aarch64__") else ()
+        return "-shared", *POSIX_FLAGS, *cures, "-lm"
+
     def buildLibrary(self, sources: list[Path], output: Path) -> None:
         files = [*map(str, sources), "-o", str(output)]
-        _run([*self.program, *self.flags, *LIBRARY_FLAGS, f"-I{SOURCE_FOLDER}", *files, "-lm"])
+        _run([*self.program, *self.flags, f"-I{SOURCE_FOLDER}", *files, *self.libraryFlags])
 
 
 def findCompiler() -> Compiler:
-    """`$CC`, else `cc`, else the ziglang package; with `$PUZZLE_CFLAGS` after our own flags."""
-    if sys.platform == "win32":
-        raise CompilerError("they are not built on Windows")
+    """`$CC`, else the first that works of the system's and zig; with `$PUZZLE_CFLAGS` after our own flags."""
+    failures = []
+    for program in [named] if (named := tuple(_words("CC"))) else _installedCompilers():
+        flags = _flagsFor(program)
+        try:
+            macros = _run([*program, *flags, "-dM", "-E", str(SOURCE_FOLDER / "common.h")])
+            return Compiler(program, flags, "\n".join(sorted(macros.splitlines())))
+        except CompilerError as error:
+            failures.append(str(error))
+    raise CompilerError(
+        "; ".join(failures) or "no C compiler was found; install gcc or clang, or run `pip install ziglang`"
+    )
 
-    if named := _words("CC"):
-        program = tuple(named)
-    elif shutil.which("cc"):
-        program = ("cc",)
-    elif importlib.util.find_spec("ziglang"):
-        program = ZIG
-    else:
-        raise CompilerError("no C compiler was found; install gcc or clang, or run `pip install ziglang`")
 
-    flags = _flagsFor(program)
-    macros = _run([*program, *flags, "-dM", "-E", str(SOURCE_FOLDER / "common.h")])
-    return Compiler(program, flags, "\n".join(sorted(macros.splitlines())))
+def isBuildAskedFor() -> bool:
+    """Whether the user has chosen a compiler or its flags."""
+    return any(os.environ.get(variable, "").strip() for variable in ("CC", "PUZZLE_CFLAGS"))
+
+
+def architecture() -> str:
+    """This process's, by Linux's name for it. Windows tells the processor's, even to a program that it emulates."""
+    name = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+def _installedCompilers() -> Iterator[tuple[str, ...]]:
+    for name in "cc", "gcc", "clang":
+        if (path := shutil.which(name)) and not _isApplesPlaceholder(path):
+            yield (name,)
+    if importlib.util.find_spec("ziglang"):
+        yield ZIG
+
+
+def _isApplesPlaceholder(path: str) -> bool:
+    """Running one would open a window that offers to install the developer tools."""
+    if sys.platform != "darwin" or not path.startswith("/usr/bin/"):
+        return False
+    return subprocess.run(["/usr/bin/xcode-select", "--print-path"], capture_output=True).returncode != 0
 
 
 def describeCpu() -> str | None:
@@ -104,16 +140,17 @@ def describeCpu() -> str | None:
 def _flagsFor(program: tuple[str, ...]) -> tuple[str, ...]:
     extra = _words("PUZZLE_CFLAGS")
     targetGiven = any(word.startswith(("-march=", "-mcpu=")) for word in (*program, *extra))
-    if platform.machine() == "x86_64":
-        target = ["-mprefer-vector-width=512"] + ([] if targetGiven else ["-march=native"])
-    else:
-        target = [] if targetGiven else ["-mcpu=native"]
+    if architecture() == "x86_64":
+        target = [*X86_FLAGS] + ([] if targetGiven else ["-march=native"])
+    else:  # Apple's clang aims at Apple silicon anyway, and older ones refuse the flag.
+        target = [] if targetGiven or sys.platform == "darwin" else ["-mcpu=native"]
     return (*FLAGS, *target, *extra)
 
 
 def _words(variable: str) -> list[str]:
+    line = os.environ.get(variable, "")
     try:
-        return shlex.split(os.environ.get(variable, ""))
+        return shlex.split(line.replace("\\", "\\\\") if sys.platform == "win32" else line)  # There they part folders.
     except ValueError as error:
         raise CompilerError(f"${variable} cannot be read as a command line: {error}") from None
 

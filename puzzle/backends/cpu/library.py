@@ -1,4 +1,4 @@
-"""The native library: built on first use, and called through ctypes."""
+"""The native library: brought by the wheel or built on first use, and called through ctypes."""
 
 import ctypes
 import functools
@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from puzzle.backends.cpu.cache import cacheFolder, loadLibrary, recallCompiler, rememberCompiler
-from puzzle.backends.cpu.compiler import SOURCE_FOLDER, Compiler, CompilerError, findCompiler
+from puzzle.backends.cpu.compiler import SOURCE_FOLDER, Compiler, CompilerError, findCompiler, isBuildAskedFor
+from puzzle.backends.cpu.prebuilt import loadPrebuilt
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.array import GPUArray, addressOf, allocate, countWrite
 from puzzle.core.console import Outlet, sayAside, warnOfSlowness
@@ -36,7 +37,16 @@ def compiler() -> Compiler:
 
 @functools.cache
 def native() -> ctypes.CDLL:
-    library = loadLibrary(compiler(), sources := _sources(), _announceBuild)
+    sources = _sources()
+    if not isBuildAskedFor() and (prebuilt := loadPrebuilt(sources)):
+        return prebuilt
+    try:
+        library = loadLibrary(compiler(), sources, _announceBuild)
+    except CompilerError as error:
+        if not (prebuilt := loadPrebuilt(sources)):
+            raise
+        warnOfSlowness(f"puzzle is using its prebuilt kernels in spite of CC or PUZZLE_CFLAGS, because {error}")
+        return prebuilt
     rememberCompiler(compiler(), sources)
     return library
 

@@ -103,5 +103,5 @@ INLINE float floatErf(float x)
     float belowTail = 0.0149692706f + z * (0.00116254247f + z * 3.80917376e-05f);
     float above = 1.12837915f + z * (0.190407069f + z * (0.0527488073f + z * aboveTail));
     float size = __builtin_fabsf(x) * above / (1.0f + z * (0.502076612f + z * (0.114109365f + z * belowTail)));
-    return __builtin_copysignf((z > 3.92f * 3.92f) | (size > 1.0f) ? 1.0f : size, x);
+    return __builtin_copysignf(((z > 3.92f * 3.92f) | (size > 1.0f)) ? 1.0f : size, x);
 }

@@ -1,0 +1,1 @@
+"""Cross-builds the platform wheels with zig."""

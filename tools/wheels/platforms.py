@@ -1,0 +1,27 @@
+"""The platforms that get a wheel."""
+
+from dataclasses import dataclass
+
+# zig's name for the processors that have each instruction set of puzzle/backends/cpu/prebuilt.py.
+PROCESSORS = {"SSE2": "x86_64", "AVX2": "x86_64_v3", "AVX-512": "x86_64_v4", "NEON": "baseline"}
+
+
+@dataclass(frozen=True)
+class Platform:
+    system: str  # As in `sys.platform`.
+    machine: str
+    target: str  # zig's, with the oldest system that the libraries load on. The `tag` must promise the same.
+    tag: str
+    instructionSets: tuple[str, ...]
+
+
+PLATFORMS = {
+    "linux-x86_64": Platform(
+        "linux", "x86_64", "x86_64-linux-gnu.2.17", "manylinux_2_17_x86_64", ("SSE2", "AVX2", "AVX-512")
+    ),
+    "linux-arm64": Platform("linux", "aarch64", "aarch64-linux-gnu.2.17", "manylinux_2_17_aarch64", ("NEON",)),
+    # macOS turns on AVX-512's registers only at their first use, so it looks as if it did not support them.
+    "macos-x86_64": Platform("darwin", "x86_64", "x86_64-macos.11.0", "macosx_11_0_x86_64", ("SSE2", "AVX2")),
+    "macos-arm64": Platform("darwin", "aarch64", "aarch64-macos.11.0", "macosx_11_0_arm64", ("NEON",)),
+    "windows-x86_64": Platform("win32", "x86_64", "x86_64-windows-gnu", "win_amd64", ("SSE2", "AVX2", "AVX-512")),
+}
