@@ -17,6 +17,7 @@ from puzzle.optimizers import Adam
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", nargs="?", default="/usr/share/datasets/fashion-mnist")
 parser.add_argument("--epochs", type=int, default=8)
+parser.add_argument("--mixed-precision", choices=["bfloat16", "float16"], default=False)
 args = parser.parse_args()
 
 data, labels = MnistLoader().load(args.folder)
@@ -31,7 +32,8 @@ net.extend([Flatten(), Linear(3136, 1024), Activation(relu), Dropout(0.4), Linea
 
 cost, optimizer = CrossEntropy(), Adam()
 optimizer.setupOn(net)
-trainer, validator = Trainer(net, cost, optimizer, batchsize=128), Validator(net, cost)
+trainer = Trainer(net, cost, optimizer, batchsize=128, mixedPrecision=args.mixed_precision)
+validator = Validator(net, cost)
 
 for epoch in range(1, args.epochs + 1):
     start = time.perf_counter()

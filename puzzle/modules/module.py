@@ -83,7 +83,7 @@ class Module(Rebuildable):
     _checksByForm: ClassVar[bool] = True  # Its checks go by an input's shape and type, so they need not be repeated.
     _keepsArrays = False  # Even in a handler's step.
 
-    _runPredictor: ClassVar[Callable[[Module, Any, int], Any]]  # `puzzle.handlers` supplies it.
+    _runPredictor: ClassVar[Callable[[Module, Any, int, bool | str], Any]]  # `puzzle.handlers` supplies it.
     _cachedPredictor: Any = None
 
     # What a layer says of itself.
@@ -244,13 +244,14 @@ class Module(Rebuildable):
             if var.grad is not None and not var.frozen:
                 addScaled(var.data, var.grad, float(learnRate), out=var.data)
 
-    def predict(self, data: Any, batchsize: int = 128) -> Any:
+    def predict(self, data: Any, batchsize: int = 128, *, mixedPrecision: bool | str = False) -> Any:
         """The outputs in eval mode, as a NumPy array or a list of them, computed in fused batches along axis 0.
 
         The data is whatever a handler takes: an array, a table, data on disk, a list of those for several inputs,
         or an iterable of batches. Each layer then has the mode that it had before, and no statistic has moved.
+        `mixedPrecision` may be "bfloat16", as for a `Calculator`.
         """
-        return Module._runPredictor(self, data, batchsize)
+        return Module._runPredictor(self, data, batchsize, mixedPrecision)
 
     def summary(self, shape: Any) -> Summary:
         """Each layer's output shape, parameters and arithmetic, as a `Summary`, which prints as a table.

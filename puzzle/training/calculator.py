@@ -8,8 +8,8 @@ from puzzle.core.array import GPUArray, Shape
 from puzzle.core.nesting import arraysIn, lengthOf, mapArrays
 from puzzle.errors import HandlerError
 from puzzle.training import samples, streams
-from puzzle.training.divergence import tellOfOverflow
-from puzzle.training.handler import Callback, Handler
+from puzzle.training.evaluator import Evaluator
+from puzzle.training.handler import Callback
 from puzzle.training.indexed import asDataset
 
 
@@ -49,8 +49,11 @@ class Outputs:
         self.arrays = mapArrays(widened, self.arrays)
 
 
-class Calculator(Handler):
-    """Runs a net in eval mode, and returns its outputs in the order of the samples."""
+class Calculator(Evaluator):
+    """Runs a net in eval mode, and returns its outputs in the order of the samples.
+
+    With `mixedPrecision="bfloat16"`, products and convolutions round their inputs to it, as in a `Trainer`.
+    """
 
     def calc(self, data: Any) -> Any:
         """Return device arrays."""
@@ -64,7 +67,7 @@ class Calculator(Handler):
 
     def handleBatch(self, batch: Any, idx: int, state: Outputs) -> None:
         size = lengthOf(batch)
-        tellOfOverflow(self, result := self._tracedOutputs(batch))
+        result = self._evaluate(batch)
         if state.arrays is None:
             state.arrays = mapArrays(lambda part: state.allocate((state.count, *part.shape[1:]), part.dtype), result)
         if state.filled + size > state.count:

@@ -16,6 +16,7 @@ from puzzle.cost import Cost
 from puzzle.errors import CheckpointError
 from puzzle.training import samples, streams
 from puzzle.training.indexed import Samples
+from puzzle.training.precision import Bfloat16Precision
 
 if TYPE_CHECKING:
     from puzzle.training.trainer import Trainer
@@ -49,6 +50,7 @@ class Fingerprint:
             "validation data": _checksumOfData(validation),
             "cost": _checksumsOfCost(trainer.cost),
             "layers": zlib.crc32(" ".join(module._kind() for _, module in trainer.module._walk()).encode()),
+            "precision": isinstance(trainer._precision, Bfloat16Precision),
             "higherIsBetter": rises,
         }
 

@@ -1,16 +1,19 @@
-"""The precision of a training step: the net's own, or float16 with the net's variables as master weights."""
+"""The precision of a step: the net's own, bfloat16 in its products, or float16 on copies of its weights."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from puzzle.core.array import GPUArray, allocate
+from puzzle.core.devices import Device, currentDevice
 from puzzle.core.host_copy import derive
 from puzzle.core.nesting import mapArrays
+from puzzle.core.notices import warn
 from puzzle.errors import HandlerError
-from puzzle.kernels.dispatch import HALF, SINGLE
+from puzzle.kernels.dispatch import HALF, SINGLE, backendOf, bfloat16Products, tunedPathObstacle
 from puzzle.kernels.layout import emptyLike
 from puzzle.kernels.scaling import LossScaler
 from puzzle.kernels.vector import multiply
@@ -54,6 +57,31 @@ class FullPrecision:
 
     def restore(self, state: np.ndarray) -> None:
         pass
+
+
+class Bfloat16Precision(FullPrecision):
+    """Arrays stay float32, and bfloat16 has their range, so nothing is copied or scaled."""
+
+    def passes(self, net: Module) -> contextlib.AbstractContextManager[None]:
+        return bfloat16Products() if _hasBfloat16(currentDevice()) else contextlib.nullcontext()
+
+
+@functools.cache
+def _hasBfloat16(device: Device) -> bool:
+    if obstacle := tunedPathObstacle(device) or backendOf(device).bfloat16Obstacle():
+        warn('mixedPrecision="bfloat16"', f"running in float32, because {obstacle}")
+    return not obstacle
+
+
+def precisionFor(owner: object, mixedPrecision: bool | str, trains: bool) -> FullPrecision:
+    if not mixedPrecision:
+        return FullPrecision()
+    if mixedPrecision == "bfloat16":
+        return Bfloat16Precision()
+    if trains and (mixedPrecision == "float16" or not isinstance(mixedPrecision, str)):
+        return MixedPrecision()
+    others = ', or "float16" or True' if trains else "; for float16, call the net's calcMode"
+    raise HandlerError(f'{owner}: got mixedPrecision={mixedPrecision!r}, but it takes False or "bfloat16"{others}')
 
 
 class Shadow:

@@ -10,6 +10,7 @@ import numpy as np
 from puzzle.modules import Module
 from puzzle.training.calculator import Calculator
 from puzzle.training.indexed import Samples, asDataset
+from puzzle.training.precision import precisionFor
 from puzzle.training.streams import isStream
 
 _creating = threading.Lock()
@@ -30,22 +31,23 @@ class Predictor(Calculator):
         """It is only a cache, so copies and pickles of the net go without."""
         return type(None), ()
 
-    def run(self, net: Module, data: Any, batchsize: int) -> Any:
+    def run(self, net: Module, data: Any, batchsize: int, mixedPrecision: bool | str) -> Any:
         with self._lock, modesKept(net):
-            earlier = self.module
+            earlier = {"module": self.module, "_precision": self._precision}
+            self._precision = precisionFor(self, mixedPrecision, trains=False)
             # A stream is not read ahead: it may call `predict` itself, and would wait for the lock for ever.
             vars(self).update(module=net, batchsize=batchsize, prefetch=not isStream(data))
             try:
                 return self._outputsFor(asDataset(data, Samples), np.empty)
             finally:
-                vars(self)["module"] = earlier
+                vars(self).update(earlier)
 
 
-def predict(net: Module, data: Any, batchsize: int) -> Any:
+def predict(net: Module, data: Any, batchsize: int, mixedPrecision: bool | str) -> Any:
     with _creating:
         if net._cachedPredictor is None:
             net._cachedPredictor = Predictor(net)
-    return net._cachedPredictor.run(net, data, batchsize)
+    return net._cachedPredictor.run(net, data, batchsize, mixedPrecision)
 
 
 Module._runPredictor = predict

@@ -30,7 +30,7 @@ from puzzle.training.fitting import Fitting
 from puzzle.training.handler import Callback, Handler
 from puzzle.training.history import History
 from puzzle.training.measures import Means, Measure
-from puzzle.training.precision import FullPrecision, MixedPrecision
+from puzzle.training.precision import MixedPrecision, precisionFor
 
 _gradientOf, _slotOf, _valuesOf = map(operator.attrgetter, ("grad", "slot", "values"))
 
@@ -45,8 +45,9 @@ class Trainer(Handler):
     All labels are checked before the first update, so bad input leaves the net as it was. In a net with
     batch norm, a lone last sample joins the batch before it.
 
-    With `mixedPrecision` a float32 net runs its passes in float16, on copies of its weights, while its own stay
-    float32. Gradients carry `lossScale`, which adapts; a step whose gradients overflow changes no weight.
+    With `mixedPrecision="bfloat16"`, products and convolutions round their inputs to it, and all arrays stay float32.
+    With "float16" or True, a float32 net runs its passes in float16, on copies of its weights. Gradients then carry
+    `lossScale`, which adapts; a step whose gradients overflow changes no weight.
 
     With `comm`, from `puzzle.distributed.world()`, every rank is given the same data and takes a part of each batch.
     `batchsize` is that of the whole batch, and the cost's errors are the whole batch's too.
@@ -70,7 +71,7 @@ class Trainer(Handler):
         batchsize: int = 128,
         *,
         fuse: bool = True,
-        mixedPrecision: bool = False,
+        mixedPrecision: bool | str = False,
         comm: Communicator | None = None,
     ) -> None:
         super().__init__(mod, onBatchFinish, batchsize, fuse=fuse)
@@ -78,7 +79,8 @@ class Trainer(Handler):
             raise HandlerError(f"{self}: expected a Cost and an Optimizer, got {cost!r} and {optimizer!r}")
         if not isinstance(comm, Communicator | None):
             raise HandlerError(f"{self}: comm must be what puzzle.distributed.world() returns, got {comm!r}")
-        if optimizer.nodeinfo is not None and (comm is not None or mixedPrecision):
+        self._precision = precisionFor(self, mixedPrecision, trains=True)
+        if optimizer.nodeinfo is not None and (comm is not None or isinstance(self._precision, MixedPrecision)):
             raise HandlerError(f"{self}: with comm or mixedPrecision, give the optimizer no nodeinfo; comm replaces it")
         self._comm, self._gradients = comm or ALONE, replicas.Gradients()
         self.cost = cost
@@ -86,7 +88,6 @@ class Trainer(Handler):
         self._uncheckedTargets: Any = None
         self._pending: list[Pending] = []
         self._computed: list[int] = []  # The sizes of this rank's parts of them, where it had any.
-        self._precision = MixedPrecision() if mixedPrecision else FullPrecision()
 
     @property
     def comm(self) -> Communicator:
@@ -95,7 +96,7 @@ class Trainer(Handler):
 
     @property
     def lossScale(self) -> float:
-        """The factor on the gradients of the next step; 1 without `mixedPrecision`."""
+        """The factor on the gradients of the next step; 1 unless `mixedPrecision` is float16."""
         return self._precision.lossScale()
 
     @property
@@ -277,7 +278,7 @@ class Trainer(Handler):
         for x in (result,) if type(result) is Array else arraysIn(result):
             if type(x) is not Array or x.values is not None or x.dtype.kind != "f" or not x.shape or 0 in x.shape:
                 return None
-        if trace.hasRun or type(self._precision) is not FullPrecision or not self._zeroesAsUsual():
+        if trace.hasRun or type(self._precision) is MixedPrecision or not self._zeroesAsUsual():
             return None
         # The terms of a cost that has several must wait for the other ranks' counts.
         isFit = self._part is None or (self._part.counts and len(self.cost._countsOfTerms(1)) == 1)

@@ -9,17 +9,24 @@ from puzzle.cost.sum import totalOf
 from puzzle.errors import HandlerError
 from puzzle.modules import Module
 from puzzle.training import streams
-from puzzle.training.divergence import tellOfOverflow
-from puzzle.training.handler import Callback, Handler
+from puzzle.training.evaluator import Evaluator
+from puzzle.training.handler import Callback
 
 
-class Validator(Handler):
+class Validator(Evaluator):
     """Measures a net in eval mode: the mean of `cost.validate` over all that counts, which it also keeps in `error`."""
 
     def __init__(
-        self, mod: Module, cost: Cost, onBatchFinish: Callback | None = None, batchsize: int = 128, *, fuse: bool = True
+        self,
+        mod: Module,
+        cost: Cost,
+        onBatchFinish: Callback | None = None,
+        batchsize: int = 128,
+        *,
+        fuse: bool = True,
+        mixedPrecision: bool | str = False,
     ) -> None:
-        super().__init__(mod, onBatchFinish, batchsize, fuse=fuse)
+        super().__init__(mod, onBatchFinish, batchsize, fuse=fuse, mixedPrecision=mixedPrecision)
         if not isinstance(cost, Cost):
             raise HandlerError(f"{self}: expected a Cost, got {cost!r}")
         self.cost = cost
@@ -41,8 +48,7 @@ class Validator(Handler):
 
     def handleBatch(self, batch: Any, idx: int, state: list[tuple[Any, Any]]) -> None:
         data, target = batch
-        tellOfOverflow(self, pred := self._tracedOutputs(data))
-        error = self.cost.validate(pred, target)
+        error = self.cost.validate(self._evaluate(data), target)
         state.append((error, self.cost._validationCount(lengthOf(data))))
 
     def _begin(self, data: Any, target: Any) -> tuple[Any, list[tuple[Any, Any]]]:

@@ -5,11 +5,13 @@ from puzzle.backends.cpu.conv import algorithmName
 from puzzle.backends.cpu.conv_search import tuneConvolution
 from puzzle.backends.cpu.fused import prepareLoop
 from puzzle.backends.cpu.library import obstacle
+from puzzle.backends.cpu.products import bfloat16Obstacle
 from puzzle.backends.cpu.sequence import joinedCalls
 from puzzle.backends.cpu.threads import threadCount
 
 __all__ = [
     "algorithmName",
+    "bfloat16Obstacle",
     "bindings",
     "joinedCalls",
     "obstacle",

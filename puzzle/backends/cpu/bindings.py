@@ -7,6 +7,7 @@ from typing import Any
 
 from puzzle.backends.cpu.fused import loopOverFloats
 from puzzle.backends.cpu.library import INDEX, POINTER, Binding, function, target
+from puzzle.backends.cpu.products import rounds
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.array import GPUArray, Shape, addressOf, allocate, isContiguous, overlap, permuted
 from puzzle.core.recording import keep, launch
@@ -239,7 +240,7 @@ def scoreLabels(
 
 # recurrence.c
 
-RECURRENCE = Binding("steps rows units gates depth transposed operands", "weights sequences loop")
+RECURRENCE = Binding("steps rows units gates depth transposed operands bfloat16", "weights sequences loop")
 
 
 class Steps(ctypes.Structure):
@@ -256,7 +257,7 @@ def recur(weights: GPUArray, transposed: bool, loop: recurrent.Loop) -> None:
         target(array)
     keep(table := (Steps * len(arrays))(*map(_stepsOf, arrays)))
     (steps, features, rows), units = sums.shape, outputs[0].shape[1]
-    sizes = steps, rows, units, features // units, states.shape[1], transposed, len(arrays) - 2
+    sizes = steps, rows, units, features // units, states.shape[1], transposed, len(arrays) - 2, rounds(rows)
     RECURRENCE("recur", *sizes, weights=weights, sequences=ctypes.addressof(table), loop=ctypes.cast(compiled, POINTER))
 
 

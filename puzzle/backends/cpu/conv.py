@@ -11,7 +11,7 @@ from puzzle.core.array import GPUArray, Shape, allocate
 from puzzle.core.pool import CACHE_LINE
 from puzzle.kernels import conv as kernels
 from puzzle.kernels.conv import WINNER_TYPE, ConvAlgo, ConvBackward, ConvForward, Convolution
-from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.dispatch import SINGLE, inBfloat16
 from puzzle.kernels.layout import emptyChannelsLast
 from puzzle.kernels.vector import wherePositive
 from puzzle.kernels.weight_cache import stampOf
@@ -19,7 +19,7 @@ from puzzle.kernels.window import Window
 
 CONV = Binding(
     "images inMaps inH inW outMaps outH outW sizeH sizeW strideH strideW padH padW dilationH dilationW groups "
-    "relu pool staged isPacked",
+    "relu pool staged bfloat16 isPacked",
     "x w bias shortcut dy y dx dw dbias winners packed",
     "scale momentum",
     images="x shortcut dy y winners",
@@ -46,6 +46,8 @@ def chooseAlgorithm(shape: Shape, outMaps: int, conv: Convolution, backward: boo
     direct, atWinners = sizeH * sizeW * outH * outW, math.inf
     if backward and conv.pool and inMaps * outMaps * sizeH * sizeW <= MOST_SPARSE_FILTER_FLOATS:
         atWinners = WINNER_COST * direct / 4  # Implicit GEMM visits only those.
+    if inBfloat16.get():
+        direct //= 2  # An instruction does two products, but Winograd's stay in float32.
 
     if ConvAlgo.winograd in conv.algorithms:
         # A tile takes 36 products. The transforms must be repaid too: those of the tiles by enough maps, and that of
@@ -86,6 +88,10 @@ def _upright(shape: Shape, conv: Convolution) -> tuple[Shape, Convolution] | Non
     return (*shape[:2], shape[3], 1), replace(conv, window=turned)
 
 
+def _switches() -> tuple[int, ...]:
+    return threadCount(), settings.winograd, inBfloat16.get()
+
+
 @functools.lru_cache(maxsize=1024)
 def _planned(
     shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo | None, backward: bool, *switches: int
@@ -100,7 +106,7 @@ def _planned(
         down, across = map(_drawnTogether, shape[2:], outputs, window.size, *steps)
         steps = (down[0], across[0]), (down[1], across[1]), (down[2], across[2])
     sizes, geometry = (*shape, outMaps, *outputs), (*window.size, *sum(steps, ()), conv.groups)
-    flags = bool(conv.relu), bool(conv.pool), name == ConvAlgo.winogradStaged
+    flags = bool(conv.relu), bool(conv.pool), name == ConvAlgo.winogradStaged, inBfloat16.get()
     return PREFIXES.get(name, name), (*sizes, *geometry, *flags)
 
 
@@ -119,7 +125,7 @@ def _drawnTogether(length: int, outputs: int, taps: int, stride: int, pad: int, 
 
 
 def workspaceBytes(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo, backward: bool) -> int:
-    prefix, indices = _planned(shape, outMaps, conv, algo, backward, threadCount(), settings.winograd)
+    prefix, indices = _planned(shape, outMaps, conv, algo, backward, *_switches())
     kernel = function(prefix + ("Backward" if backward else "Forward"), INDEX, POINTER, POINTER)
     wanted = int(backward)  # With no workspace, pointers are only compared with NULL.
     return kernel(CONV.packed(*indices, False, x=1, dy=wanted, dx=wanted, dw=wanted), None)
@@ -128,7 +134,7 @@ def workspaceBytes(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo
 @kernels.convolveImages.onCpu
 def convolve(call: ConvForward) -> tuple[GPUArray, GPUArray | None]:
     x, w, bias, conv, algo, cache, shortcut = call
-    prefix, indices = _planned(x.shape, len(w), conv, algo, False, threadCount(), settings.winograd)
+    prefix, indices = _planned(x.shape, len(w), conv, algo, False, *_switches())
     if prefix == "depthwise" and shortcut is not None:
         return NotImplemented
     y = emptyChannelsLast(conv.outputShape(x.shape, len(w)), SINGLE)
@@ -150,7 +156,7 @@ def convolve(call: ConvForward) -> tuple[GPUArray, GPUArray | None]:
 @kernels.convolveImagesBackward.onCpu
 def convolveBackward(call: ConvBackward) -> GPUArray | None:
     x, w, dy, conv, algo, mask, wantInput, dw, dbias, scale, momentum = call
-    prefix, indices = _planned(x.shape, len(w), conv, algo, True, threadCount(), settings.winograd)
+    prefix, indices = _planned(x.shape, len(w), conv, algo, True, *_switches())
     if prefix == "depthwise" and conv.relu and mask is not None:
         dy = wherePositive(dy, mask)
     dx = emptyChannelsLast(x.shape, SINGLE) if wantInput else None

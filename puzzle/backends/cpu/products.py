@@ -6,15 +6,25 @@ from typing import Any
 from puzzle.backends.cpu.library import INDEX, POINTER, Binding, function, target
 from puzzle.core.array import GPUArray, addressOf, allocate, isContiguous
 from puzzle.kernels import matrix
-from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.dispatch import SINGLE, inBfloat16
 from puzzle.kernels.weight_cache import WeightCache, stampOf
 
-MATMUL = Binding("matrices rows columns depth aTransposed bTransposed relu", "a b bias c", "alpha beta")
+MATMUL = Binding("matrices rows columns depth aTransposed bTransposed relu bfloat16", "a b bias c", "alpha beta")
 THIN = Binding("rows columns depth isNarrow relu", "a b bias c", workspace=False)
 NARROWING = Binding("columns depth columnStep depthStep", "b words", workspace=False)
 
 MOST_DEPTH = 1 << 20  # The kernel adds up its blocks as floats, which would drift over more.
 MOST_THIN_DEPTH = 1 << 15  # That one has no blocks.
+FEWEST_ROUNDED_ROWS = 16  # Fewer do not repay rounding the other operand.
+
+
+def bfloat16Obstacle() -> str | None:
+    return None if function("bfloat16Support", INDEX)() == 1 else "this processor lacks AVX-512 BF16"
+
+
+def rounds(rows: int) -> bool:
+    """Whether a product of so many rows takes bfloat16."""
+    return rows >= FEWEST_ROUNDED_ROWS and inBfloat16.get()
 
 
 @matrix.multiplyInto.onCpu
@@ -29,7 +39,7 @@ def multiplyInto(out: GPUArray, call: matrix.Product) -> Any:
             fields = {"a": a, "b": narrow if isNarrow else b, "bias": bias, "c": target(out)}
             return THIN("multiplyThin", *out.shape, depth, isNarrow, relu, **fields)
     sizes = math.prod(out.shape[:-2]), *out.shape[-2:], depth, transposeA, transposeB, relu
-    return MATMUL("matmul", *sizes, a=a, b=b, bias=bias, c=target(out), alpha=alpha, beta=beta)
+    return MATMUL("matmul", *sizes, rounds(out.shape[-2]), a=a, b=b, bias=bias, c=target(out), alpha=alpha, beta=beta)
 
 
 def _narrowed(b: GPUArray, isTransposed: bool, cache: WeightCache) -> GPUArray | None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.backends.cpu.library import Binding, target
+from puzzle.backends.cpu.products import rounds
 from puzzle.core.array import GPUArray, allocate, isContiguous, to_gpu
 from puzzle.kernels import attention, indexing
 from puzzle.kernels.attention import Dropping, Scoring
@@ -13,7 +14,7 @@ from puzzle.kernels.layout import contiguous
 
 ATTENTION = Binding(
     "sequences queryRows keyRows heads keyHeads size causal hiddenSequence hiddenHead hiddenQuery "
-    "partition key firstWord",
+    "partition key firstWord bfloat16",
     "q k v dy spans hidden draw softmaxes y dq dk dv",
     "keptGain",
 )
@@ -53,7 +54,7 @@ def _runAttention(name: str, scoring: Scoring, dropping: Dropping | None, **fiel
         fields |= {"draw": draw, "keptGain": 1 / (1 - dropping.share)}
     size, rows = q.shape[-1] // heads, (q.size // q.shape[-1], k.size // k.shape[-1])
     sizes = len(q if spans is None else spans), *rows, heads, k.shape[-1] // size, size, causal, *steps
-    ATTENTION(name, *sizes, *words, q=q, k=k, hidden=hidden, spans=spans, **fields)
+    ATTENTION(name, *sizes, *words, rounds(rows[0] // sizes[0]), q=q, k=k, hidden=hidden, spans=spans, **fields)
 
 
 @attention.rotate.onCpu

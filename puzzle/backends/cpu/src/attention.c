@@ -24,7 +24,7 @@
  * `softmaxes` (2, heads, queryRows) has each query's largest score, and the inverse of its sum. */
 typedef struct {
     Index sequences, queryRows, keyRows, heads, keyHeads, size, causal;
-    Index hiddenSequence, hiddenHead, hiddenQuery, partition, key, firstWord, threads;
+    Index hiddenSequence, hiddenHead, hiddenQuery, partition, key, firstWord, bfloat16, threads;
     const float *q, *k, *v, *dy;
     const int32_t *spans;
     const uint8_t *hidden;
@@ -134,7 +134,7 @@ static void compare(const Block *b, float *tile, const float *left, Panels right
         .rows = keys, .columns = b->columns, .depth = plan->a.size,
         .a = left + b->ofKeys + key * plan->keyRows[1], .aRows = plan->keyRows, .aDepth = plan->ones,
         .b = right.data, .bRow = right.width, .bPanel = right.panelFloats,
-        .c = tile, .cRows = plan->tileRows, .cPanel = PANEL,
+        .c = tile, .cRows = plan->tileRows, .cPanel = PANEL, .bfloat16 = plan->a.bfloat16,
     });
 }
 
@@ -145,7 +145,7 @@ static void sumOverKeys(const Block *b, const float *from, const float *tile, In
     multiply(&(Product){
         .rows = plan->a.size, .columns = b->columns, .depth = keys,
         .a = from + b->ofKeys + key * plan->keyRows[1], .aRows = plan->ones, .aDepth = plan->keyRows,
-        .b = tile, .bRow = TILE_ROW, .bPanel = PANEL,
+        .b = tile, .bRow = TILE_ROW, .bPanel = PANEL, .bfloat16 = plan->a.bfloat16,
         .c = b->own.sums, .cRows = plan->tileRows, .cPanel = PANEL, .accumulate = key > 0,
     });
 }
@@ -158,6 +158,7 @@ static void sumOverQueries(const Block *b, float *to, const float *tile, Panels 
         .rows = keys, .columns = plan->a.size, .depth = b->queries, .a = tile, .aRows = plan->tileRows,
         .aDepth = plan->ones, .b = right.data, .bRow = right.width, .bPanel = right.panelFloats,
         .c = to + b->ofKeys + key * plan->keyRows[1], .cRows = plan->keyRows, .cPanel = PANEL, .accumulate = true,
+        .bfloat16 = plan->a.bfloat16,
     });
 }
 

@@ -15,11 +15,13 @@
  * `shortcut` is NULL or, without `pool`, an array like y that is added to it before the ReLU.
  *
  * Backward: reads dy, and `winners` if `pool`, else y if `relu`. Writes dx, and blends into dw and dbias by
- * `scale` and `momentum`. Each of the three may be NULL, but dbias comes only with dw. */
+ * `scale` and `momentum`. Each of the three may be NULL, but dbias comes only with dw.
+ *
+ * `bfloat16` lets the direct algorithm round the operands of its products. Winograd's would magnify that error. */
 typedef struct {
     Index images, inMaps, inH, inW, outMaps, outH, outW;
     Index sizeH, sizeW, strideH, strideW, padH, padW, dilationH, dilationW, groups;
-    Index relu, pool, staged, isPacked, threads;
+    Index relu, pool, staged, bfloat16, isPacked, threads;
     const float *x, *w, *bias, *shortcut, *dy;
     float *y, *dx, *dw, *dbias;
     uint8_t *winners;

@@ -114,10 +114,11 @@ static Index backwardByProducts(const Conv *c, char *workspace)
 {
     const Index pixels = c->images * c->outH * c->outW;
     const Matmul ofInput = {.matrices = 1, .rows = pixels, .columns = c->inMaps, .depth = c->outMaps,
-                            .threads = c->threads, .a = c->dy, .b = c->w, .c = c->dx, .alpha = 1};
+                            .threads = c->threads, .a = c->dy, .b = c->w, .c = c->dx, .alpha = 1,
+                            .bfloat16 = c->bfloat16};
     const Matmul ofFilters = {.matrices = 1, .rows = c->outMaps, .columns = c->inMaps, .depth = pixels,
                               .aTransposed = true, .threads = c->threads, .a = c->dy, .b = c->x, .c = c->dw,
-                              .alpha = c->scale, .beta = c->momentum};
+                              .alpha = c->scale, .beta = c->momentum, .bfloat16 = c->bfloat16};
     const Index forInput = c->dx ? matmul(&ofInput, workspace) : 0;
     return greater(forInput, c->dw ? matmul(&ofFilters, workspace) : 0);
 }

@@ -29,7 +29,7 @@ static void addGroups(const Plan *plan, const Index *corners, Index pixels, Slic
             .a = plan->x + first / groupOutMaps(conv) * groupInMaps(conv), .aRows = plan->window, .aDepth = corners,
             .b = block + first - slice.first, .bRow = plan->blockRow, .bPanel = PANEL,
             .c = sums + packedOffset(conv, &plan->sums, first), .cRows = plan->sumRows,
-            .cPanel = plan->sums.panelFloats, .accumulate = accumulate,
+            .cPanel = plan->sums.panelFloats, .accumulate = accumulate, .bfloat16 = conv->bfloat16,
         });
     }
 }
@@ -50,7 +50,7 @@ static void multiplyBack(const Plan *plan, const Index *corners, Index pixels, c
         .rows = pixels, .columns = plan->conv.inMaps, .depth = plan->conv.outMaps,
         .a = block, .aRows = plan->blockRows, .aDepth = plan->maps,
         .b = plan->filters.data, .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
-        .c = plan->conv.dx, .cRows = corners, .cPanel = PANEL,
+        .c = plan->conv.dx, .cRows = corners, .cPanel = PANEL, .bfloat16 = plan->conv.bfloat16,
     });
 }
 

@@ -28,7 +28,7 @@ static void multiplyGroups(const Plan *plan, const Index *corners, Index pixels,
             .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
             .bNext = plan->blockCells >= plan->cells ? ceilDiv(end - first, PANEL) * plan->filters.panelFloats : 0,
             .c = block + first - slice.first, .cRows = plan->blockRows, .cPanel = PANEL,
-            .accumulate = conv->shortcut != NULL,
+            .accumulate = conv->shortcut != NULL, .bfloat16 = conv->bfloat16,
             .bias = conv->bias ? conv->bias + first : NULL, .relu = conv->relu && !conv->pool,
         });
     }

@@ -51,7 +51,8 @@ Index gatheredInputGradient(const Conv *c, char *workspace, Index (*forward)(con
         c->images, c->outMaps, c->outH, c->outW, c->inMaps, c->inH, c->inW, c->sizeH, c->sizeW, 1, 1,
         marginOf(c->sizeH, c->dilationH, c->padH), marginOf(c->sizeW, c->dilationW, c->padW),
         c->dilationH, c->dilationW, c->groups,
-        .threads = c->threads, .x = masks ? plan.gradient : c->dy, .w = plan.filters, .y = c->dx,
+        .bfloat16 = c->bfloat16, .threads = c->threads,
+        .x = masks ? plan.gradient : c->dy, .w = plan.filters, .y = c->dx,
     };
     plan.conv.threads = directThreads(c);
     if (workspace)

@@ -55,7 +55,7 @@ static void addGroups(const Plan *plan, const Index *corners, Index pixels, cons
                 .b = plan->filters.data + (group * plan->runs + run) * plan->filters.groupFloats,
                 .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
                 .c = canvas + plan->runOffsets[run] + group * groupInMaps(conv), .cRows = corners, .cPanel = PANEL,
-                .accumulate = !isPointwise(conv),
+                .accumulate = !isPointwise(conv), .bfloat16 = conv->bfloat16,
             });
 }
 

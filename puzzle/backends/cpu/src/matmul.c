@@ -91,7 +91,7 @@ static void multiplyTask(const void *job, Index task, Index worker)
                 .a = m->aTransposed ? packedA : a + i0 * m->depth + k0, .aRows = plan->aRows, .aDepth = plan->aDepth,
                 .b = panels.data, .bRow = panels.width, .bPanel = panels.panelFloats,
                 .c = c + i0 * m->columns, .cRows = plan->cRows, .cPanel = PANEL,
-                .accumulate = k0 > firstK || beta != 0.0f,
+                .accumulate = k0 > firstK || beta != 0.0f, .bfloat16 = m->bfloat16,
                 .bias = m->bias && k0 == 0 ? m->bias + j0 : NULL, .relu = m->relu && k0 + depth == m->depth,
             });
         }

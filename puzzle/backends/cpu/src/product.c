@@ -1,17 +1,19 @@
 #include "product.h"
 
+#include "bfloat16.h"
 #include "transpose.h"
 
 #define PREFETCH_FLOATS 1024
 #define PREFETCH_ROWS 4
 #define TALL_STRIP 8 /* For products one vector wide, where six sums would wait on their own multiply-adds. */
 
-static Index stripDepths[DEPTH_BLOCK];
+static const Index stripRows[STRIP] = {0, 1, 2, 3, 4, 5};
+static Index stripDepths[DEPTH_BLOCK], denseDepths[DEPTH_BLOCK];
 
 __attribute__((constructor)) static void listStripDepths(void)
 {
     for (Index k = 0; k < DEPTH_BLOCK; k++)
-        stripDepths[k] = k * STRIP;
+        stripDepths[k] = k * STRIP, denseDepths[k] = k;
 }
 
 /* Only the last vector of a row may have fewer lanes. */
@@ -37,7 +39,7 @@ INLINE void storeTile(const Product *p, Vec sums[TALL_STRIP][PANEL_VECTORS], flo
 
 /* The micro-kernel: `height` rows by `vectors` vectors of C, of which p->rows by up to `left` columns are stored. */
 INLINE void multiplyTile(const Product *p, const float *const a[], const float *b, float *c, Index left,
-                         const int height, const int vectors, const bool fetches)
+                         const int height, const int vectors, const bool fetches, const bool inPairs)
 {
     const Index lastLanes = left - (vectors - 1) * LANES;
     Vec sums[TALL_STRIP][PANEL_VECTORS];
@@ -70,9 +72,9 @@ INLINE void multiplyTile(const Product *p, const float *const a[], const float *
             later = shifted(later, pace);
         }
         UNROLL for (int i = 0; i < height; i++) {
-            Vec factor = splat(a[i][k]);
+            Vec factor = inPairs ? splatWord(a[i] + k) : splat(a[i][k]);
             UNROLL for (int j = 0; j < vectors; j++)
-                sums[i][j] = inRegister(sums[i][j] + factor * row[j]);
+                sums[i][j] = inRegister(inPairs ? addPairs(sums[i][j], factor, row[j]) : sums[i][j] + factor * row[j]);
         }
         b += bRow;
     } while (++offset != end);
@@ -84,7 +86,7 @@ INLINE void multiplyTile(const Product *p, const float *const a[], const float *
 }
 
 /* All columns of a product of `height` rows, or of one row fewer. */
-INLINE void multiplyStrip(const Product *p, const int height)
+INLINE void multiplyStrip(const Product *p, const int height, const bool inPairs)
 {
     const float *a[TALL_STRIP];
     UNROLL for (int i = 0; i < height; i++)
@@ -93,36 +95,38 @@ INLINE void multiplyStrip(const Product *p, const int height)
     const float *b = p->b;
     float *c = p->c;
     for (Index left = p->columns, fetched = 0; left > 0; left -= PANEL, b += p->bPanel, c += p->cPanel) {
-        for (Index end = lesser(fetched + p->aPace, p->depth); fetched < end; fetched += LINE_FLOATS)
+        for (Index end = lesser(fetched + p->aPace, p->depth); !inPairs && fetched < end; fetched += LINE_FLOATS)
             UNROLL for (int i = 0; i < height; i++)
                 prefetchL2(p->a, p->aRows[height + i] + p->aDepth[fetched]);
         if (height == TALL_STRIP)
-            multiplyTile(p, a, b, c, left, height, 1, false);
-        else if (LANES == 16 && left > PANEL - LANES && p->pace)
-            multiplyTile(p, a, b, c, left, height, PANEL_VECTORS, true);
+            multiplyTile(p, a, b, c, left, height, 1, false, inPairs);
+        else if (LANES == 16 && !inPairs && left > PANEL - LANES && p->pace)
+            multiplyTile(p, a, b, c, left, height, PANEL_VECTORS, true, inPairs);
         else if (left > PANEL - LANES)
-            multiplyTile(p, a, b, c, left, height, PANEL_VECTORS, false);
+            multiplyTile(p, a, b, c, left, height, PANEL_VECTORS, false, inPairs);
 #if PANEL_VECTORS == 4
         else if (left > 2 * LANES)
-            multiplyTile(p, a, b, c, left, height, 3, false);
+            multiplyTile(p, a, b, c, left, height, 3, false, inPairs);
         else if (left > LANES)
-            multiplyTile(p, a, b, c, left, height, 2, false);
+            multiplyTile(p, a, b, c, left, height, 2, false, inPairs);
 #endif
         else
-            multiplyTile(p, a, b, c, left, height, 1, false);
+            multiplyTile(p, a, b, c, left, height, 1, false, inPairs);
     }
 }
 
-static __attribute__((noinline)) void multiplyEightRows(const Product *p) { multiplyStrip(p, TALL_STRIP); }
-static __attribute__((noinline)) void multiplySixRows(const Product *p) { multiplyStrip(p, 6); }
-static __attribute__((noinline)) void multiplyFourRows(const Product *p) { multiplyStrip(p, 4); }
-static __attribute__((noinline)) void multiplyTwoRows(const Product *p) { multiplyStrip(p, 2); }
+static __attribute__((noinline)) void multiplyEightRows(const Product *p) { multiplyStrip(p, TALL_STRIP, false); }
+static __attribute__((noinline)) void multiplySixRows(const Product *p) { multiplyStrip(p, 6, false); }
+static __attribute__((noinline)) void multiplyFourRows(const Product *p) { multiplyStrip(p, 4, false); }
+static __attribute__((noinline)) void multiplyTwoRows(const Product *p) { multiplyStrip(p, 2, false); }
+static __attribute__((noinline)) USES_PAIRS void multiplySixInPairs(const Product *p) { multiplyStrip(p, 6, true); }
+static __attribute__((noinline)) USES_PAIRS void multiplyFourInPairs(const Product *p) { multiplyStrip(p, 4, true); }
+static __attribute__((noinline)) USES_PAIRS void multiplyTwoInPairs(const Product *p) { multiplyStrip(p, 2, true); }
 
 /* If each step of A's depth has a cache line of its own, B pushes the strip out of the first-level cache at every
  * panel. A copy fills few lines. */
 static void multiplyPackedStrip(Product p)
 {
-    static const Index rows[STRIP] = {0, 1, 2, 3, 4, 5};
     _Alignas(CACHE_LINE) float strip[DEPTH_BLOCK * STRIP];
     const float *a = p.a + p.aRows[0];
     bool adjoin = p.rows == STRIP;
@@ -135,7 +139,7 @@ static void multiplyPackedStrip(Product p)
             UNROLL for (int i = 0; i < STRIP; i++)
                 strip[k * STRIP + i] = p.a[p.aRows[lesser(i, p.rows - 1)] + p.aDepth[k]];
         }
-    p.a = strip, p.aRows = rows, p.aDepth = stripDepths;
+    p.a = strip, p.aRows = stripRows, p.aDepth = stripDepths;
     (p.rows > 4 ? multiplySixRows : multiplyFourRows)(&p);
 }
 
@@ -172,10 +176,36 @@ static void multiplyBlock(Product block)
     }
 }
 
+static __attribute__((noinline)) void multiplyBlockInPairs(Product block)
+{
+    enum { ROW = PAIRED_DEPTH / 2 };
+    static const Index denseRows[STRIP] = {0, ROW, 2 * ROW, 3 * ROW, 4 * ROW, 5 * ROW};
+    _Alignas(CACHE_LINE) float a[STRIP * ROW + LANES], b[PAIRED_BLOCK_FLOATS / 2];
+    const Index pairs = ceilDiv(block.depth, 2);
+    const bool byRows = block.rows > 1 && block.aRows[1] - block.aRows[0] == 1;
+    pairColumns(&block, pairs, b);
+
+    Product words = block;
+    words.depth = pairs, words.a = a, words.b = b, words.bRow = PANEL, words.bPanel = pairs * PANEL;
+    words.aRows = byRows ? stripRows : denseRows, words.aDepth = byRows ? stripDepths : denseDepths;
+    for (Index left = block.rows; left > 0; left -= STRIP, block.aRows += STRIP, words.cRows += STRIP) {
+        words.rows = block.rows = lesser(left, STRIP);
+        if (byRows)
+            pairAlongRows(&block, pairs, a);
+        else
+            pairAlongDepth(&block, pairs, a);
+        (left > 4 ? multiplySixInPairs : left > 2 ? multiplyFourInPairs : multiplyTwoInPairs)(&words);
+    }
+}
+
+EXPORT Index bfloat16Support(void) { return pairSupport(); }
+
 void multiply(const Product *product)
 {
-    Index depthBlock = evenBlock(product->depth, DEPTH_BLOCK, 1);
-    Index columnBlock = evenBlock(product->columns, B_BLOCK_FLOATS / depthBlock, PANEL);
+    const bool inPairs = product->bfloat16;
+    Index depthBlock = evenBlock(product->depth, inPairs ? PAIRED_DEPTH : DEPTH_BLOCK, inPairs ? 2 * LANES : 1);
+    Index mostColumns = inPairs ? PAIRED_BLOCK_FLOATS / depthBlock / PANEL * PANEL : B_BLOCK_FLOATS / depthBlock;
+    Index columnBlock = evenBlock(product->columns, mostColumns, PANEL);
 
     for (Index j = 0; j < product->columns; j += columnBlock)
         for (Index k = 0; k < product->depth; k += depthBlock) {
@@ -195,7 +225,7 @@ void multiply(const Product *product)
             block.accumulate |= k > 0;
             block.bias = k == 0 && product->bias ? product->bias + j : NULL;
             block.relu &= k + block.depth == product->depth;
-            multiplyBlock(block);
+            (inPairs ? multiplyBlockInPairs : multiplyBlock)(block);
         }
 }
 

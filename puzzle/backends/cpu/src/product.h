@@ -15,6 +15,8 @@
 /* Block sizes. A strip of A stays in the first-level cache, a block of B in the second. */
 #define DEPTH_BLOCK (LANES == 16 ? 1024 : 512)
 #define B_BLOCK_FLOATS (LANES == 16 ? 96 * 1024 : 48 * 1024)
+#define PAIRED_DEPTH 256 /* The same two in bfloat16, whose block of B lies on the stack, in 96 kB. */
+#define PAIRED_BLOCK_FLOATS (48 * 1024)
 
 /* C = A B, or C += A B. A is (rows, depth), B is (depth, columns), and
  *
@@ -25,6 +27,7 @@
  * The offset tables let A be a transpose or the windows of an image, with no copy. Rows of B must be
  * readable up to a whole vector. Rows of C may overlap when accumulating. depth > 0.
  * `bias`, unless it is NULL, is added to each row; `relu` then rectifies C.
+ * With `bfloat16`, A and B are rounded to it as they are read; the sums stay floats. A's offsets must then rise.
  * `bNext` is a hint: how far from this B lies the one of the caller's next product, or 0. */
 typedef struct {
     Index rows, columns, depth;
@@ -36,7 +39,7 @@ typedef struct {
     const Index *cRows;
     Index cPanel;
     const float *bias;
-    bool accumulate, relu;
+    bool accumulate, relu, bfloat16;
     Index pace, aPace; /* multiply()'s own. */
 } Product;
 

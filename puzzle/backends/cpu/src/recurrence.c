@@ -22,7 +22,7 @@ typedef struct {
  * sequences: states (`depth` features), sums (gates * units), then the operands (`units` each).
  * weights: (gates * units, depth), or if `transposed` its transpose. No size is zero. */
 typedef struct {
-    Index steps, rows, units, gates, depth, transposed, operands, threads;
+    Index steps, rows, units, gates, depth, transposed, operands, bfloat16, threads;
     const float *weights;
     const Steps *sequences;
     Loop loop;
@@ -75,7 +75,7 @@ static void takeStep(const Plan *plan, Index t, Index slice, Index part)
                 .a = rowOf(r->sequences[0], t - 1, top), .aRows = plan->aRows, .aDepth = plan->aDepth,
                 .b = b.data, .bRow = b.width, .bPanel = b.panelFloats,
                 .c = rowOf(r->sequences[1], t, top) + gate * r->units + first, .cRows = plan->cRows, .cPanel = PANEL,
-                .accumulate = true,
+                .accumulate = true, .bfloat16 = r->bfloat16,
             });
         }
         for (Index row = top; row < top + rows; row++) {
