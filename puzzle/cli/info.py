@@ -7,7 +7,9 @@ import numpy as np
 import puzzle
 from puzzle.backends.cpu.cache import cacheFolder
 from puzzle.backends.cpu.compiler import CompilerError
-from puzzle.backends.cpu.library import compiler
+from puzzle.backends.cpu.fused import compilesFormulas
+from puzzle.backends.cpu.library import compiler, native
+from puzzle.backends.cpu.prebuilt import Prebuilt
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.console import say
 from puzzle.core.devices import CPU, Device, visibleGpus
@@ -29,12 +31,25 @@ def printInfo() -> None:
 
 def _cpuFacts() -> dict[str, object]:
     try:
-        vectors, program = compiler().vectorInstructions, compiler().description
+        program = compiler().description
         cache = cacheFolder() or "none usable, so every run compiles anew; set PUZZLE_CACHE_DIR to a private folder"
     except CompilerError:
-        vectors, program, cache = "unknown without a compiler", "none", "unused"
-    facts = {"vector instructions": vectors, "threads": threadCount(), "compiler": program, "cache": cache}
-    return {"device": f"cpu ({platform.machine()})", **facts}
+        program, cache = "none", "unused"
+    facts = {"threads": threadCount(), "compiler": program, "cache": cache}
+    return {"device": f"cpu ({platform.machine()})", **_kernelFacts(), **facts}
+
+
+def _kernelFacts() -> dict[str, str]:
+    if tunedPathObstacle(CPU) is not None:
+        return {"kernels": "portable, in NumPy", "formulas": "unfused, in NumPy", "vector instructions": "NumPy's own"}
+    formulas = "compiled at first use" if compilesFormulas() else "interpreted in C"
+    if isinstance(library := native(), Prebuilt):
+        kernels, vectors = "prebuilt", library.vectorInstructions
+        formulas = f"the built-in ones are prebuilt, and others {formulas}"
+    else:
+        kernels, vectors = "compiled for this CPU", compiler().vectorInstructions
+        formulas += ", unless they are cached" * bool(compiler().absence)
+    return {"kernels": kernels, "formulas": formulas, "vector instructions": vectors}
 
 
 def _gpuFacts(device: Device) -> dict[str, object]:

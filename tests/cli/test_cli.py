@@ -53,6 +53,8 @@ def test_info_describes_the_set_up():
     assert list(facts) == [
         "puzzle",
         "device",
+        "kernels",
+        "formulas",
         "vector instructions",
         "threads",
         "compiler",

@@ -77,8 +77,7 @@ def test_a_warm_cache_serves_without_a_compiler():
     later = runPython(start + "; print(compiles(lambda x: x + 2))", PATH="")
 
     assert later.stdout.split() == ["True", "True", "False"]
-    assert "a formula unfused, because no C compiler was found" in later.stderr
-    assert "portable kernels" not in later.stderr
+    assert later.stderr == ""
 
 
 @pytest.mark.parametrize("change", ["cpu", "sources", "flags", "compiler", "note", "owner"])

@@ -7,10 +7,9 @@ import tempfile
 from pathlib import Path
 
 from puzzle.backends.cpu import prebuilt
-from tools.wheels.libraries import buildLibraries
+from tools.wheels.libraries import ROOT, buildLibraries
 from tools.wheels.platforms import PLATFORMS, Platform
 
-ROOT = Path(__file__).parents[2]
 PURE = "pure"
 
 

@@ -1,5 +1,6 @@
 """Compiles and links a platform's libraries. zig's own cache keeps the objects, and the C runtime of each platform."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -11,7 +12,11 @@ from puzzle.backends.cpu.cache import digestOfSources
 from puzzle.backends.cpu.compiler import FLAGS, POSIX_FLAGS, SOURCE_FOLDER, X86_FLAGS, ZIG
 from puzzle.backends.cpu.library import _sources
 from puzzle.backends.cpu.prebuilt import libraryPath
+from tools.wheels.formulas import builtInLoops
 from tools.wheels.platforms import PROCESSORS, Platform
+
+ROOT = Path(__file__).parents[2]
+WORK_FOLDER = ROOT / "build" / "wheels"
 
 
 def buildLibraries(platform: Platform, folder: Path) -> None:
@@ -21,7 +26,15 @@ def buildLibraries(platform: Platform, folder: Path) -> None:
     shutil.rmtree(paths[0].parent, ignore_errors=True)
     paths[0].parent.mkdir(parents=True)
     for instructions, path in zip(platform.instructionSets, paths, strict=True):
-        _buildLibrary(platform, instructions, sorted(SOURCE_FOLDER.glob("*.c")), path)
+        _buildLibrary(platform, instructions, [*sorted(SOURCE_FOLDER.glob("*.c")), _loopsFile()], path)
+
+
+@functools.cache
+def _loopsFile() -> Path:
+    """Its path stays the same, since that is part of the key in zig's cache."""
+    WORK_FOLDER.mkdir(parents=True, exist_ok=True)
+    (path := WORK_FOLDER / "loops.c").write_text("\n".join(builtInLoops().values()), encoding="utf-8")
+    return path
 
 
 def _buildLibrary(platform: Platform, instructions: str, sources: list[Path], output: Path) -> None:

@@ -10,9 +10,12 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from puzzle.core.console import sayAside
 
 SOURCE_FOLDER = Path(__file__).parent / "src"
 
@@ -33,6 +36,7 @@ VECTOR_MACROS = {
 # The lines of /proc/cpuinfo that tell one kind of x86 or ARM processor from another.
 CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
 MOST_ATTEMPTS = 3
+PATIENT_SECONDS = 30
 
 
 class CompilerError(Exception):
@@ -84,7 +88,13 @@ class Compiler:
 
     def buildLibrary(self, sources: list[Path], output: Path) -> None:
         files = [*map(str, sources), "-o", str(output)]
-        _run([*self.program, *self.flags, f"-I{SOURCE_FOLDER}", *files, *self.libraryFlags])
+        notice = threading.Timer(PATIENT_SECONDS, sayAside, ["puzzle: zig's first build on Windows takes minutes"])
+        if self.program == ZIG and self.macro("_WIN32"):  # It has a C runtime to build.
+            notice.start()
+        try:
+            _run([*self.program, *self.flags, f"-I{SOURCE_FOLDER}", *files, *self.libraryFlags])
+        finally:
+            notice.cancel()
 
 
 def findCompiler() -> Compiler:

@@ -1,5 +1,6 @@
-"""Writes the C loop for an elementwise formula, and runs it through src/elementwise.c."""
+"""Runs an elementwise formula through src/elementwise.c: by a prebuilt loop, a compiled one, or the interpreter."""
 
+import hashlib
 import math
 import struct
 from collections.abc import Sequence
@@ -10,21 +11,22 @@ import numpy as np
 
 from puzzle.backends.cpu.cache import loadLibrary
 from puzzle.backends.cpu.compiler import CompilerError
-from puzzle.backends.cpu.library import INDEX, POINTER, compiler, function
+from puzzle.backends.cpu.interpreter import MOST_SLOTS, calling, feeding, interpreting
+from puzzle.backends.cpu.library import INDEX, POINTER, compiler, function, native
 from puzzle.backends.cpu.strided import walkOver
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.array import GPUArray, addressOf, allocate, copyInto
 from puzzle.core.console import warnOfSlowness
 from puzzle.core.recording import currentRecording, launch
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
-from puzzle.kernels.formula import Formula
+from puzzle.kernels.formula import Formula, trace
 from puzzle.kernels.fused import ElementwiseKernel, Launcher
 from puzzle.kernels.loops import Signature, arrangerFor, signatureOf, statements
 
 LOOP = """\
 #include "functions.h"
 
-EXPORT void loop(void *const *arrays, const double *scalars, Index begin, Index end)
+EXPORT void {name}(void *const *arrays, const double *scalars, Index begin, Index end)
 {{
 {before}
 #if defined(__clang__)
@@ -46,7 +48,7 @@ def prepareLoop(
     if (arrange := arrangerFor(outs)) is None:
         return None
     if (signature := signatureOf(args, outs[0])) not in loops:
-        loops[signature] = _compile(formula, signature)
+        loops[signature] = _programFor(formula, signature)
     if (loop := loops[signature]) is None:
         return None
 
@@ -90,24 +92,57 @@ def _tableOf(scalars: list[Any]) -> GPUArray:
 
 
 def loopOverFloats(kernel: ElementwiseKernel) -> Any:
-    """Its C loop for arguments that are all float32 arrays, for other C to call; None if it does not compile."""
-    if (signature := ((True, SINGLE),) * kernel._trace.arguments) not in kernel._loops:
-        kernel._loops[signature] = _compile(kernel._trace, signature)
-    return kernel._loops[signature]
+    """Its C loop for arguments that are all float32 arrays, for other C to call; None if there is none."""
+    if None not in kernel._loops:
+        formula = kernel._trace
+        kernel._loops[None] = _prebuiltLoop(formula) or _compiledLoop(formula, overFloats(formula))
+    return kernel._loops[None]
 
 
-def _compile(formula: Formula, signature: Signature) -> Any:
+def compilesFormulas() -> bool:
+    """Found by trying, as a compiler may be there and yet be unable to link."""
+    formula = trace(lambda x: x + 0.123)
+    return _compiledLoop(formula, overFloats(formula)) is not None and not compiler().absence
+
+
+def overFloats(formula: Formula) -> Signature:
+    return ((True, SINGLE),) * formula.arguments
+
+
+def prebuiltName(formula: Formula) -> str:
+    """What a wheel's library calls its loop `overFloats`, which serves every signature."""
+    return f"loop_{hashlib.sha256(writeLoop(formula, overFloats(formula)).encode()).hexdigest()[:32]}"
+
+
+def _programFor(formula: Formula, signature: Signature) -> bytes | None:
     # C has no portable float16, and scalars travel as doubles, which hold 32-bit integers but not 64-bit ones.
     if any(dtype == np.float16 or (dtype.name.endswith("int64") and not isArray) for isArray, dtype in signature):
         return None
+    if (loop := _prebuiltLoop(formula)) and (program := feeding(loop, formula, signature)):
+        return program
+    if loop := _compiledLoop(formula, signature):
+        return calling(loop)
+    if (program := interpreting(formula, signature)) is None:
+        warnOfSlowness(f"puzzle is running a formula unfused, because one of over {MOST_SLOTS} values needs a compiler")
+    return program
+
+
+def _prebuiltLoop(formula: Formula) -> Any:
+    return getattr(native(), prebuiltName(formula), None)
+
+
+def _compiledLoop(formula: Formula, signature: Signature) -> Any:
+    """It is usual to have no compiler, so only one that fails is warned of."""
+    found = None
     try:
-        return loadLibrary(compiler(), {"loop.c": writeLoop(formula, signature)}).loop
+        return loadLibrary(found := compiler(), {"loop.c": writeLoop(formula, signature)}).loop
     except CompilerError as error:
-        warnOfSlowness(f"puzzle is running a formula unfused, because {error}")
+        if found and not found.absence:
+            warnOfSlowness(f"puzzle is interpreting a formula, because {error}")
         return None
 
 
-def writeLoop(formula: Formula, signature: Signature) -> str:
+def writeLoop(formula: Formula, signature: Signature, name: str = "loop") -> str:
     before, body, after = [], [], ""
     if formula.keepsDenormals:
         before += ["const uint64_t mode = floatMode();", "setFloatMode(mode & ~(uint64_t)FLUSH_DENORMALS);"]
@@ -127,7 +162,10 @@ def writeLoop(formula: Formula, signature: Signature) -> str:
         before.append(f"float *out{index} = arrays[{arrays + index}];")
         body.append(f"out{index}[i] = v{number};")
     return LOOP.format(
-        before="\n".join(f"    {x}" for x in before), body="\n".join(f"        {x}" for x in body), after=after
+        name=name,
+        before="\n".join(f"    {x}" for x in before),
+        body="\n".join(f"        {x}" for x in body),
+        after=after,
     )
 
 

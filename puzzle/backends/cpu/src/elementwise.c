@@ -1,4 +1,4 @@
-/* Spreads a loop generated from an elementwise formula over the threads, and copies arrays of any strides. */
+/* Spreads an elementwise formula over the threads, and copies arrays of any strides. */
 #include "elementwise.h"
 
 #include "threads.h"
@@ -59,7 +59,7 @@ typedef struct {
 } Walk;
 
 typedef struct {
-    Loop loop;
+    const Program *program;
     void *const *arrays;
     const double *scalars;
     const Walk *walk;
@@ -71,7 +71,7 @@ typedef struct {
 static void runChunk(const void *job, Index task, Index worker)
 {
     const Run *run = job;
-    run->loop(run->arrays, run->scalars, task * run->chunk, lesser((task + 1) * run->chunk, run->count));
+    runProgram(run->program, run->arrays, run->scalars, task * run->chunk, lesser((task + 1) * run->chunk, run->count));
 }
 
 static void runGatheredChunk(const void *job, Index task, Index worker)
@@ -88,7 +88,7 @@ static void runGatheredChunk(const void *job, Index task, Index worker)
             if (!walk->of[n].itemBytes)
                 copyElements(walk->sizes, arrays[n], NULL, run->arrays[n], walk->of[n].steps, begin, end, false);
         }
-        run->loop(arrays, run->scalars, 0, end - begin);
+        runProgram(run->program, arrays, run->scalars, 0, end - begin);
     }
 }
 
@@ -108,9 +108,10 @@ static void runInChunks(Task task, Run run, Index threads)
 }
 
 /* count > 0. Without a `walk`, all the arrays are dense and in one order. */
-EXPORT void runLoop(Loop loop, void *const *arrays, const double *scalars, const Walk *walk, Index count, Index threads)
+EXPORT void runLoop(const Program *program, void *const *arrays, const double *scalars, const Walk *walk, Index count,
+                    Index threads)
 {
-    runInChunks(walk ? runGatheredChunk : runChunk, (Run){loop, arrays, scalars, walk, .count = count}, threads);
+    runInChunks(walk ? runGatheredChunk : runChunk, (Run){program, arrays, scalars, walk, .count = count}, threads);
 }
 
 /* to = from, or to += from, for `count` floats. No two places of `to` are the same. */
