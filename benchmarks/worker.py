@@ -1,11 +1,11 @@
 """Both ends of the conversation with a process that takes training steps."""
 
+import ctypes
 import itertools
 import json
 import math
 import os
 import re
-import resource
 import statistics
 import subprocess
 import sys
@@ -32,6 +32,12 @@ class Memory:
         status = Path("/proc/self/status")  # On Linux, getrusage starts from the parent's peak.
         if status.exists() and (found := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
             return int(found[1]) * 1024
+        if sys.platform == "win32":
+            counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS, whose second word is the peak.
+            ctypes.windll.psapi.GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))
+            return counters[1]
+        import resource
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -16,9 +16,8 @@ Path = tuple[str, ...]
 
 LARGEST_ARRAY = 1 << 16
 MOST_NESTING = 32
-NUMBER_TYPES = {
-    dtype.name: dtype for dtype in map(np.dtype, "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"])
-}
+# Two of C's types may share a name, as double and long double do on Windows. NumPy knows which one the name means.
+TYPE_NAMES = {np.dtype(code).name for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
 
 
 def encode(
@@ -95,9 +94,9 @@ def _encodeReference(value: Any, paths: Mapping[int, Path]) -> dict[str, Any]:
 
 def dtypeNamed(name: Any) -> np.dtype:
     """NumPy's own parser would also make records and strings, of any size."""
-    if not isinstance(name, str) or name not in NUMBER_TYPES:
+    if not isinstance(name, str) or name not in TYPE_NAMES:
         raise BlueprintError(f"{name!r:.80} is not the name of a number type")
-    return NUMBER_TYPES[name]
+    return np.dtype(name)
 
 
 def decode(value: Any, moduleAt: Callable[[Any], Any]) -> Any:

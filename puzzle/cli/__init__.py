@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import json
 import os
 import re
@@ -72,8 +73,9 @@ def _abandonBrokenPipes() -> None:
         with contextlib.suppress(*STREAM_FAILURES):
             try:
                 stream.flush()
-            except BrokenPipeError:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            except OSError as error:
+                if error.errno in (errno.EPIPE, errno.EINVAL):  # The latter is how Windows reports it.
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _positive(text: str) -> int:

@@ -4,7 +4,12 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -42,6 +47,14 @@ def holdingCtrlC() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if arrivals:
             handler(*arrivals[0])
+
+
+def awaited(future: "Future[T]") -> "Future[T]":
+    """The future, once it is done. On Windows a Ctrl-C ends no wait for a lock, so this one wakes now and then."""
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(timeout=0.1)
+    return future
 
 
 def _handler() -> Any:

@@ -4,10 +4,16 @@ import contextlib
 import glob
 import os
 import stat
+import sys
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+IS_WINDOWS = sys.platform == "win32"
+NOT_IN_WINDOWS_NAMES = '<>:"|?*'
+PATIENCE_SECONDS = 2.0
 
 
 def writeAtomically(path: Path, content: bytes | memoryview) -> None:
@@ -20,7 +26,7 @@ def writeAtomically(path: Path, content: bytes | memoryview) -> None:
         raise OSError("it exists, and is not a regular file")
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        if path.exists():
+        if path.exists() and not IS_WINDOWS:  # There the only mode is read-only, and such a file cannot be replaced.
             os.chmod(file.name, stat.S_IMODE(path.stat().st_mode))
         file.write(content)
 
@@ -28,22 +34,55 @@ def writeAtomically(path: Path, content: bytes | memoryview) -> None:
 @contextlib.contextmanager
 def replacing(path: Path, opener: Callable[[Path, str], Any] = open) -> Iterator[Any]:
     """A new file, which takes the path only if the block ends well. A link there is replaced, not written through."""
+    if IS_WINDOWS and (barred := [letter for letter in path.name if letter in NOT_IN_WINDOWS_NAMES]):
+        raise OSError(f"Windows allows no {barred[0]!r} in a file's name")  # A colon would name a hidden stream.
     temporary = path.with_name(f"{_temporaryPrefix(path)}{os.urandom(4).hex()}.tmp")
     try:
         with opener(temporary, "x+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        patiently(lambda: temporary.replace(path))
     finally:
-        temporary.unlink(missing_ok=True)
+        _discard(temporary)
+
+
+def patiently(change: Callable[[], object]) -> None:
+    """Windows will not replace or delete a file that is open, and virus scanners open each new one for a moment."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            change()
+            return
+        except PermissionError as error:
+            if not IS_WINDOWS:
+                raise
+            if time.monotonic() > deadline:
+                raise PermissionError("it is open in this program or another, or is read-only") from error
+        time.sleep(0.05)
+
+
+def isLocked(path: Path) -> bool:
+    """Whether it cannot be replaced because it is open, which happens only on Windows."""
+    if IS_WINDOWS:
+        try:
+            path.rename(path)
+        except OSError as error:
+            return isinstance(error, PermissionError)
+    return False
 
 
 def removeLeftovers(path: Path) -> None:
     """Delete what processes that were killed while they wrote to `path` have left beside it."""
     path = path.resolve()
     for leftover in path.parent.glob(f"{glob.escape(_temporaryPrefix(path))}*.tmp"):
-        leftover.unlink(missing_ok=True)
+        _discard(leftover)
+
+
+def _discard(temporary: Path) -> None:
+    """One that cannot be deleted does no harm, and must not hide why the write failed."""
+    with contextlib.suppress(OSError):
+        temporary.unlink()
 
 
 def _temporaryPrefix(path: Path) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from puzzle.datasets.reading import checkSize, readAll, readFile, reading, readUpTo
+from puzzle.datasets.reading import checkSize, entriesIn, readAll, readFile, reading, readUpTo
 from puzzle.errors import DatasetError
 
 MOST_FILES = 1 << 24
@@ -199,4 +199,4 @@ def filesUnder(folder: Path, entriesOf: Callable[[Path], list[Path]], above: tup
 
 def _unclutteredEntries(folder: Path) -> list[Path]:
     with reading(folder):
-        return sorted(entry for entry in folder.iterdir() if not CLUTTER.search(f"{entry.name}/"))
+        return [entry for entry in entriesIn(folder) if not CLUTTER.search(f"{entry.name}/")]

@@ -18,7 +18,7 @@ import numpy as np
 
 from puzzle.core.console import sayAside
 from puzzle.core.ctrl_c import heedingCtrlC, holdingCtrlC
-from puzzle.core.files import replacing
+from puzzle.core.files import IS_WINDOWS, isLocked, patiently, replacing
 from puzzle.datasets.holders import checkConvertible
 from puzzle.datasets.reading import CHUNK_BYTES, reading
 from puzzle.errors import DatasetError
@@ -50,9 +50,14 @@ class CachingLoader:
         return type(self).__name__
 
     def clear(self) -> None:
-        """Delete the cache of the last `load`."""
+        """Delete the cache of the last `load`. On Windows that closes the samples that were loaded from it."""
         if self._cache is not None and _isCache(self._cache):
-            self._cache.unlink()
+            try:
+                if isLocked(self._cache):
+                    _closeDatasetsOf(self._cache)
+                patiently(self._cache.unlink)
+            except OSError as error:
+                raise DatasetError(f"{self}: cannot delete {self._cache}: {error.strerror or error}") from error
 
     @heedingCtrlC()
     def _open(
@@ -71,6 +76,8 @@ class CachingLoader:
             cause = "another program's file has its name"
         elif not os.access(cache.parent, os.W_OK):
             cause = "its folder is read-only or missing"
+        elif isLocked(cache):
+            cause = "the old one is still open; call clear() first"
         else:
             if log:
                 sayAside(f"{self}: making {cache}")
@@ -138,7 +145,10 @@ def samplesFrom(what: str, values: object) -> np.ndarray:
 
 
 def _digest(files: Iterable[Path], settings: object, folder: Path) -> str:
-    """An archive cannot set a file's ctime, so a cache that was downloaded along with the data never matches."""
+    """A cache that was downloaded along with the data never matches.
+
+    That is because an archive cannot set a file's ctime, or on Windows, where it can, the file's number.
+    """
     import hashlib
 
     digest, prefix = hashlib.sha256(ascii(settings).encode()), os.path.join(folder, "")
@@ -146,7 +156,8 @@ def _digest(files: Iterable[Path], settings: object, folder: Path) -> str:
         with reading(file):
             status = file.stat()
         name = str(file).removeprefix(prefix)  # The folder may be renamed, or reached by another path.
-        digest.update(ascii((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+        stamp = status.st_ino if IS_WINDOWS else status.st_ctime_ns
+        digest.update(ascii((name, status.st_size, status.st_mtime_ns, stamp)).encode())
     return digest.hexdigest()
 
 
@@ -215,6 +226,16 @@ def _opened(path: Path, sources: str) -> h5py.File:
         hdf.close()
         raise OSError("another process has just replaced it")
     return hdf
+
+
+def _closeDatasetsOf(path: Path) -> None:
+    """HDF5 knows all that this process has open in a file, through whichever handle."""
+    import h5py
+
+    with h5py.File(path, "r") as hdf:
+        for handle in h5py.h5f.get_obj_ids(hdf.id, h5py.h5f.OBJ_DATASET):
+            if handle.valid:
+                h5py.Dataset(handle).file.close()
 
 
 class _Disk(io.FileIO):

@@ -67,8 +67,13 @@ def readFile(path: Path, mostBytes: int) -> bytes:
         return readAll(stream, path, mostBytes)
 
 
+def entriesIn(folder: Path) -> list[Path]:
+    """In the same order on every system. Paths themselves are compared without regard to case on Windows."""
+    return sorted(folder.iterdir(), key=lambda entry: entry.name)
+
+
 def findFile(folder: Path, *names: str) -> Path | None:
     """The first of the names that the folder has, in any case of letters, with `.gz` or without."""
     with reading(folder):
-        files = {entry.name.lower(): entry for entry in sorted(folder.iterdir()) if entry.is_file()}
+        files = {entry.name.lower(): entry for entry in entriesIn(folder) if entry.is_file()}
     return next((files[name + end] for name in names for end in ("", ".gz") if name + end in files), None)

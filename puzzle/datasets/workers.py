@@ -5,15 +5,19 @@ import functools
 import pickle
 import random
 import signal
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Executor
 from typing import Any
 
 import numpy as np
 
+from puzzle.core.ctrl_c import awaited
 from puzzle.datasets.holders import checkConvertible
 from puzzle.errors import DatasetError
 from puzzle.kernels.random import globalRng
+
+MOST_PROCESSES = 61 if sys.platform == "win32" else sys.maxsize  # Python refuses more there. They take turns.
 
 
 class Workers:
@@ -36,7 +40,8 @@ class Workers:
         """Returns a function that waits for the transformed chunk."""
         from concurrent.futures import ProcessPoolExecutor  # Unlike multiprocessing's pool, it notices a death.
 
-        pool = self._pool = self._pool or ProcessPoolExecutor(self.count, initializer=_ignoreCtrlC)
+        processes = min(self.count, MOST_PROCESSES)
+        pool = self._pool = self._pool or ProcessPoolExecutor(processes, initializer=_ignoreCtrlC)
         jobs = [
             functools.partial(_work, program, share, index, rng.integers(1 << 32, size=6).tolist())
             for index, share in enumerate(_shares(chunk, self.count))
@@ -48,9 +53,9 @@ class Workers:
             with self._noticingDeaths():
                 for index, job in enumerate(jobs):
                     # Ctrl-C has reached the workers too, and this process has chosen to go on.
-                    if isinstance(futures[index].exception(), KeyboardInterrupt) and pool is self._pool:
+                    if isinstance(awaited(futures[index]).exception(), KeyboardInterrupt) and pool is self._pool:
                         futures[index] = pool.submit(job)
-                shares = [future.result() for future in futures]
+                shares = [awaited(future).result() for future in futures]
             return self._joined(shares)
 
         return wait
@@ -99,6 +104,16 @@ def _ignoreCtrlC() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
+def _transformersIn(program: bytes) -> Any:
+    try:
+        return pickle.loads(program)
+    except (AttributeError, ImportError) as error:  # A worker that was not forked has only what it can import.
+        raise DatasetError(
+            f"A worker cannot find a transformer ({error}); define it at the top level of a file, "
+            "and not in a notebook or under `if __name__ == '__main__':`"
+        ) from error
+
+
 def _work(program: bytes, batch: Any, index: int, entropy: list[int]) -> Any:
     """Seeds go with the share, not the process, so that scheduling changes nothing."""
     np.random.seed(entropy[:2])
@@ -106,7 +121,7 @@ def _work(program: bytes, batch: Any, index: int, entropy: list[int]) -> Any:
     globalRng.seed(entropy[4] << 32 | entropy[5])
     try:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        for transformer in pickle.loads(program):
+        for transformer in _transformersIn(program):
             batch = transformer(batch, index)
     except Exception as error:
         try:

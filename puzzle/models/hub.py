@@ -43,7 +43,7 @@ class Source:
             raise
         except Exception as error:  # Its own, and those of whichever HTTP client it has.
             cure = f"Check the name and the network; or copy {CONFIG} and {WEIGHTS} from the model's page into a folder"
-            reason = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+            reason = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
             raise CheckpointError(
                 f"{self.user}: cannot get {file} of {self.name!r} from Hugging Face or its cache ({reason}). "
                 f"{cure}, and give that"

@@ -45,6 +45,7 @@ class Fingerprint:
         count = None if isinstance(data, streams.Batches) else next(arraysIn(data)).shape[0]
         self.batching: dict[str, Any] = {"samples": count, "batchsize": int(trainer.batchsize), "random": random}
         self.batching[LABELS] = checksumOfLabels(data)
+        self._data = data
         self.circumstances = {
             "data": _checksumOfData(data),
             "validation data": _checksumOfData(validation),
@@ -56,24 +57,33 @@ class Fingerprint:
 
     def check(self, stored: dict[str, Any], isMidway: bool) -> None:
         for name, value in (self.settings | self.batching if isMidway else self.settings).items():
-            if stored.get(name) != value:
+            if not (self._hasLabelsOf(stored) if name == LABELS else stored.get(name) == value):
                 cure = f"{SEED_FIRST if name == LABELS else 'run it as before'}, or delete the file to start afresh"
                 raise CheckpointError(f"that run has {name}={stored.get(name)!r:.200}, and this one {value!r}; {cure}")
 
     def tellOfChanges(self, owner: str, stored: dict[str, Any], path: Path) -> None:
         changed = [name for name, value in self.circumstances.items() if stored.get(name, value) != value]
-        if stored.get(LABELS) != self.batching[LABELS] and ("data" in changed or "data" not in stored):
+        if not self._hasLabelsOf(stored) and ("data" in changed or "data" not in stored):
             changed = ["labels", *(name for name in changed if name != "data")]
         if changed:
             done = f"the run goes on with other {' and '.join(changed)} than it was saved with"
             cure = f"delete {path} to start afresh" + f", or {SEED_FIRST}" * (changed[0] in ("labels", "data"))
             warn(owner, f"{done}; if that is not meant, {cure}")
 
+    def _hasLabelsOf(self, stored: dict[str, Any]) -> bool:
+        """Labels that are int64 elsewhere may be int32 on Windows, as those from `np.random.randint` are."""
+        return any(stored.get(LABELS) == checksumOfLabels(self._data, width) for width in (None, np.int32, np.int64))
 
-def checksumOfLabels(pair: Any) -> int | None:
-    """Of what `streams.labelled` returned, if they are in the host's memory. It tells one random split from another."""
+
+def checksumOfLabels(pair: Any, integers: type | None = None) -> int | None:
+    """Of what `streams.labelled` returned, if they are in the host's memory. It tells one random split from another.
+
+    Signed integers are taken in the type `integers`, if it is given.
+    """
     labels = next(arraysIn(pair[1])) if isinstance(pair, list) else None
-    return zlib.crc32(np.ascontiguousarray(labels).data) if type(labels) is np.ndarray else None
+    if type(labels) is not np.ndarray:
+        return None
+    return zlib.crc32(np.ascontiguousarray(labels, integers if labels.dtype.kind == "i" else None).data)
 
 
 def _checksumsOfCost(cost: Cost) -> str:

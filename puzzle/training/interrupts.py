@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 from puzzle.errors import DatasetError
 from puzzle.kernels.dispatch import awaitingKernels
 
-HELD = (signal.SIGINT, signal.SIGTERM)
+# Windows ends a process without a signal. There it is Ctrl-Break that asks one to stop.
+HELD = tuple(number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGBREAK"))
 SAME_REQUEST_SECONDS = 1.0  # A launcher may pass on a signal that the process got from the terminal as well.
 
 

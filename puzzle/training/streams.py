@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from puzzle.core.ctrl_c import awaited
 from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.errors import HandlerError
 from puzzle.training import samples
@@ -30,7 +31,7 @@ def prefetched(items: Iterable[T]) -> Generator[T, None, None]:
     end: Any = object()
     try:
         coming = worker.submit(context.run, lambda: next(iterator, end))
-        while (item := coming.result()) is not end:
+        while (item := awaited(coming).result()) is not end:
             coming = worker.submit(context.run, lambda: next(iterator, end))
             yield item
     finally:
@@ -141,7 +142,7 @@ def _scatteredPieces(data: Any, count: int, sampleBytes: int) -> np.ndarray:
     chunk = chunk if isinstance(chunk, int) else 1
     piece = chunk * math.ceil(PIECE_BYTES / sampleBytes / chunk)
     piece = max(1, min(piece, WINDOW_BYTES // FEWEST_PIECES // sampleBytes))
-    rows = (piece * np.random.permutation(math.ceil(count / piece))[:, None] + np.arange(piece)).ravel()
+    rows = (np.int64(piece) * np.random.permutation(math.ceil(count / piece))[:, None] + np.arange(piece)).ravel()
     return rows[rows < count]
 
 

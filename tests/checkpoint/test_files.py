@@ -19,9 +19,8 @@ from puzzle.modules import Linear
 from puzzle.optimizers import Adam
 from tests.checkpoint.nets import contentsOf, edited, mlp, small
 from tests.helpers import chain, environment, runPython, stateOf
+from tests.systems import ON_WINDOWS, needsLinks, windowsLacks
 from tests.test_docs import runPage
-
-needsPosix = pytest.mark.skipif(os.name != "posix", reason="uses POSIX processes and files")
 
 
 @contextlib.contextmanager
@@ -198,7 +197,7 @@ def test_a_failing_disk_keeps_the_old_file(failing, tmp_path, monkeypatch):
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (b"old", [path])
 
 
-@needsPosix
+@windowsLacks("a limit on the size of files")
 def test_a_write_that_stops_halfway_keeps_the_old_file(tmp_path):
     code = """
         import resource, sys, puzzle
@@ -216,7 +215,7 @@ def test_a_write_that_stops_halfway_keeps_the_old_file(tmp_path):
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (image, [path])
 
 
-@needsPosix
+@windowsLacks("fork")
 def test_a_kill_leaves_the_whole_old_or_the_whole_new_state(tmp_path, rng):
     # One parent forks every writer, to pay for the imports once. It kills each when a line arrives.
     code = """
@@ -254,14 +253,14 @@ def test_a_kill_leaves_the_whole_old_or_the_whole_new_state(tmp_path, rng):
     assert set(tmp_path.iterdir()) == {path, *tmp_path.glob(".net.hdf.*.tmp")}
 
 
-@needsPosix
+@needsLinks
 def test_saving_keeps_a_link_and_the_permissions(tmp_path):
     net, target, link = small(), tmp_path / "net.hdf", tmp_path / "latest.hdf"
     target.touch(0o600)
     link.symlink_to(target)
     net.save(link)
 
-    assert (link.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o600)
+    assert (link.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o666 if ON_WINDOWS else 0o600)
     assert_array_equal(contentsOf(target.read_bytes())["params/0"], net[0].W.get())
 
 

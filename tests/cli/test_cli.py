@@ -5,6 +5,7 @@ import pytest
 from puzzle.cli import main
 from tests.datasets.idx_files import writeDigits
 from tests.helpers import runPython
+from tests.systems import NO_SUCH_FILE
 
 COMMAND = "import sys; from puzzle.cli import main; sys.exit(main())"
 
@@ -36,7 +37,7 @@ def test_the_demo_reads_a_folder_and_writes_nothing_to_it(tmp_path, capsys):
     assert len(list(tmp_path.iterdir())) == 4
 
 
-@pytest.mark.parametrize(("folder", "message"), [("absent", "No such file or directory"), (".", "is truncated")])
+@pytest.mark.parametrize(("folder", "message"), [("absent", NO_SUCH_FILE), (".", "is truncated")])
 def test_bad_data_is_one_line_and_a_failure(folder, message, tmp_path, capsys):
     writeDigits(tmp_path)
     images = tmp_path / "train-images-idx3-ubyte"

@@ -1,5 +1,5 @@
 import os
-import sys
+import shutil
 
 import h5py
 import pytest
@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 from puzzle.datasets import Cifar10Loader, DatasetError, cache
 from tests.datasets.data_files import cifarFiles, namesIn, tarBytes
 from tests.helpers import runPython
+from tests.systems import ON_WINDOWS, needsLinks, windowsLacks
 
 ARCHIVE, CACHE = "cifar-10-python.tar", "cifar10.hdf"
 
@@ -46,11 +47,12 @@ def test_a_damaged_cache_is_made_again(folder, damage, capsys):
     assert capsys.readouterr().err.count("making") == 2
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="there, ctime is the time of creation")
 def test_a_cache_that_came_with_the_data_is_not_believed(folder, capsys):
     pixels(folder)
     status = (folder / ARCHIVE).stat()
-    while (folder / ARCHIVE).stat().st_ctime_ns == status.st_ctime_ns:
+    if ON_WINDOWS:
+        os.replace(shutil.copy2(folder / ARCHIVE, folder / "unpacked"), folder / ARCHIVE)
+    while not ON_WINDOWS and (folder / ARCHIVE).stat().st_ctime_ns == status.st_ctime_ns:
         os.utime(folder / ARCHIVE, ns=(status.st_atime_ns, status.st_mtime_ns))  # As unpacking does.
     pixels(folder)
 
@@ -62,6 +64,7 @@ def test_what_a_function_made_is_never_used_again(folder):
     assert pixels(folder).shape == (12, 3, 32, 32)
 
 
+@needsLinks
 def test_a_link_in_place_of_the_cache_is_not_written_through(folder, tmp_path, capsys):
     (folder / CACHE).symlink_to(tmp_path / "elsewhere")
 
@@ -83,7 +86,7 @@ def test_samples_that_fit_nowhere_are_an_error(folder, monkeypatch):
         pixels(folder, cachename="missing/own.hdf")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+@windowsLacks("a limit on the size of files")
 @pytest.mark.parametrize("room", [100, 30_000])
 def test_a_full_disk_costs_only_the_cache(folder, room):
     code = """

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 from puzzle.datasets import DatasetError, PathLoader, TarLoader, ZipLoader, bundles
 from tests.datasets.data_files import namesIn, tarBytes, tarHeader, writeFiles, zipBytes
+from tests.systems import canLink
 
 NUMBERS = {"a.txt": b"1", "b/c.TXT": b"2 3", "b/été d.txt": b"4", "e.txt": b"5 6 7"}
 CLUTTER = dict.fromkeys([".DS_Store", "b/._c.txt", "__MACOSX/a.txt", ".git/x.txt", "notes.md"], b"clutter")
@@ -92,7 +93,8 @@ def test_a_function_may_be_given_paths(tmp_path):
 
 def test_a_new_file_in_a_folder_is_seen_and_a_loop_is_not_followed(tmp_path):
     writeFiles(folder := tmp_path / "in", {"a.png": png([[0]])})
-    (folder / "loop").symlink_to(folder)
+    if canLink():
+        (folder / "loop").symlink_to(folder)
     assert len(PathLoader().load(folder, log=False)) == 1
 
     writeFiles(folder, {"deep/b.png": png([[0]])})

@@ -17,6 +17,7 @@ from puzzle.optimizers import Adam
 from tests.handlers.test_handlers import trainerOf
 from tests.handlers.test_streams import Recorder
 from tests.helpers import chain, onThreads
+from tests.systems import canLink
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -120,7 +121,8 @@ def test_a_folder_as_people_have_it(tmp_path):
     for name in (".DS_Store", "notes.txt", "zebra/._1.png", "zebra/Thumbs.db", "__MACOSX/zebra/x.png", "f/x.HEIC"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(b"\0\5\x16\7")
-    (tmp_path / "zebra/loop").symlink_to(tmp_path)
+    if canLink():
+        (tmp_path / "zebra/loop").symlink_to(tmp_path)
     folder = ImageFolder(tmp_path, 8)
 
     assert (folder.classes, list(folder.labels)) == (["f", "zebra", "été 2024"], [0, 1, 2, 2])

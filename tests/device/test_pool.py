@@ -9,6 +9,7 @@ from puzzle.core.array import GPUArray, addressOf, readable
 from puzzle.core.pool import MemoryPool
 from puzzle.gpuarray import empty
 from tests.helpers import runPython
+from tests.systems import windowsLacks
 
 pytestmark = pytest.mark.cpuOnly
 
@@ -86,7 +87,7 @@ def test_a_thousand_widths_cost_no_more_memory_or_compiling_than_the_largest():
     assert everyWidth - largest < 100 * MB
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="uses an interval timer")
+@windowsLacks("interval timers")
 def test_interrupts_are_neither_lost_nor_harmful():
     script = """
         import random, signal, sys

@@ -7,6 +7,7 @@ import pytest
 from puzzle.distributed import grid, joining
 from puzzle.errors import DistributedError
 from puzzle.optimizers.ranks import ALONE
+from tests.systems import windowsLacks
 
 
 def test_a_task_of_srun_without_pmi_does_not_train_alone(monkeypatch):
@@ -30,6 +31,7 @@ def test_a_binding_that_leaves_cores_idle_is_told_of(cores, warns, monkeypatch, 
 
 
 @pytest.mark.parametrize(("version", "oversubscribes"), [("mpiexec (Open MPI) 5.0.11", True), ("HYDRA build", False)])
+@windowsLacks("Open MPI")
 def test_only_open_mpi_is_told_to_oversubscribe(version, oversubscribes, tmp_path):
     (mpiexec := tmp_path / "mpiexec").write_text(f"#!/bin/sh\necho '{version}'\n")
     mpiexec.chmod(0o700)

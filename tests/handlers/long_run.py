@@ -4,7 +4,6 @@ It prints the number of each step as it ends, and at last a digest of its state.
 """
 
 import hashlib
-import os
 import pickle
 import signal
 import sys
@@ -46,7 +45,7 @@ def main(checkpoint, step=None, name=None, comm=None):
         if not trainer.comm.rank:
             print(trainer.optimizer.t, flush=True)
         if str(trainer.optimizer.t) == step and trainer.comm.rank == trainer.comm.size - 1:
-            os.kill(os.getpid(), getattr(signal, name))
+            signal.raise_signal(getattr(signal, name))
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background inherits it as ignored.
     trainer = trainerOf(onBatchFinish=report, comm=comm)

@@ -1,7 +1,6 @@
 import contextlib
 import itertools
 import multiprocessing
-import os
 import random
 import signal
 import subprocess
@@ -28,6 +27,7 @@ from tests.handlers import long_run
 from tests.handlers.long_run import data, outcomeOf, trainerOf
 from tests.handlers.test_streams import inMemoryFile, smallWindows
 from tests.helpers import stateOf
+from tests.systems import INTERRUPTED, STOP_SIGNAL, windowsLacks
 
 ROOT = Path(__file__).parents[2]
 
@@ -254,7 +254,7 @@ def test_bad_options_are_named_before_any_step(tmp_path):
 
 
 def test_a_full_disk_raises_and_keeps_the_last_checkpoint(tmp_path):
-    resource = pytest.importorskip("resource")
+    resource = pytest.importorskip("resource", reason="Windows lacks a limit on the size of files")
     limits, path, kept = resource.getrlimit(resource.RLIMIT_FSIZE), tmp_path / "run.hdf", []
 
     def fillTheDisk(trainer):
@@ -316,6 +316,7 @@ def test_a_signal_waits_for_the_validation_of_an_iterables_epoch(tmp_path):
 
 @pytest.mark.cpuOnly
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@windowsLacks("fork")
 def test_a_forked_child_can_still_be_terminated(tmp_path):
     def startAndEnd(trainer):
         (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])).start()
@@ -361,7 +362,7 @@ def digest(tmp_path_factory):
 
 
 @pytest.mark.cpuOnly
-@pytest.mark.parametrize(("name", "status"), [("SIGINT", -signal.SIGINT), ("SIGTERM", 143)])
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", INTERRUPTED), (STOP_SIGNAL.name, 128 + STOP_SIGNAL)])
 def test_a_signal_loses_no_step(name, status, digest, tmp_path):
     interrupted = start(tmp_path / "run.hdf", 17, name)
     before, after = interrupted.communicate()[0].split(), start(tmp_path / "run.hdf").communicate()[0].split()
@@ -376,7 +377,7 @@ def test_twenty_kills_change_nothing_and_repeat_few_steps(digest, tmp_path):
         process = start(tmp_path / "run.hdf")
         lines = [process.stdout.readline() for _ in range(moments.randint(1, 5))]
         time.sleep(moments.uniform(0, 0.004))  # Into a step, or into a save.
-        os.kill(process.pid, signal.SIGKILL)
+        process.kill()
         lines += process.stdout.readlines()
         process.communicate()
         if steps := [int(line) for line in lines if 0 < len(line) < 10]:

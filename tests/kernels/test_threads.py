@@ -1,6 +1,5 @@
 import multiprocessing
 import os
-import platform
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 
 from puzzle.backends.cpu import threads
+from puzzle.backends.cpu.compiler import architecture
 from puzzle.errors import PuzzleError
 from puzzle.gpuarray import to_gpu
 from puzzle.kernels.conv import Convolution
@@ -17,6 +17,7 @@ from puzzle.modules import Conv2D
 from puzzle.optimizers import Adam
 from tests.helpers import normal, onThreads, runPython
 from tests.kernels.support import conv2d
+from tests.systems import windowsLacks
 
 pytestmark = pytest.mark.cpuOnly
 
@@ -29,7 +30,7 @@ def convolve(seed=0):
     return conv2d(x, w, None, Convolution(Window((3, 3))))[0].get()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=windowsLacks("fork")), "spawn"])
 def test_a_child_process_gets_the_same_result(method):
     with onThreads(2), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of any fork beside threads.
@@ -44,7 +45,7 @@ def test_python_threads_may_run_kernels_at_once():
         assert np.array_equal(list(executor.map(convolve, range(40))), expected)
 
 
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64", "arm64"), reason="flushes nothing")
+@pytest.mark.skipif(architecture() not in ("x86_64", "aarch64"), reason="flushes nothing")
 def test_every_thread_flushes_denormals_so_that_they_cost_no_time():
     conv, optimizer = Conv2D(64, 64, 3, useBias=False), Adam()
     optimizer.setupOn(conv)

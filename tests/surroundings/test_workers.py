@@ -1,14 +1,14 @@
 """A terminal sends its signals to a provider's workers too."""
 
-import os
 import subprocess
 import sys
 
 import pytest
 
 from tests.helpers import environment
+from tests.systems import OWN_TERMINAL, STOP_SIGNAL
 
-pytestmark = [pytest.mark.cpuOnly, pytest.mark.skipif(os.name != "posix", reason="uses process groups")]
+pytestmark = pytest.mark.cpuOnly
 
 PROGRAM = """
 import os, signal, sys, time
@@ -23,7 +23,10 @@ def signalOnce(batch, threadidx):
     if not threadidx and not os.path.exists("sent"):
         os.mkdir("sent")
         time.sleep(0.3)  # Until the other worker is idle.
-        os.killpg(0, int(sys.argv[1]))
+        number = int(sys.argv[1])
+        if sys.platform == "win32":
+            number = signal.CTRL_C_EVENT if number == signal.SIGINT else signal.CTRL_BREAK_EVENT
+        os.kill(0, number)
         time.sleep(100)
     return batch
 
@@ -40,13 +43,17 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize(
     ("number", "checkpoint", "stop"),
-    [(2, "", "KeyboardInterrupt()"), (2, "run.hdf", "KeyboardInterrupt()"), (15, "run.hdf", "SystemExit(143)")],
+    [
+        (2, "", "KeyboardInterrupt()"),
+        (2, "run.hdf", "KeyboardInterrupt()"),
+        (int(STOP_SIGNAL), "run.hdf", f"SystemExit({128 + STOP_SIGNAL})"),
+    ],
 )
 def test_a_signal_stops_the_run_and_the_provider_works_on(number, checkpoint, stop, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     command = [sys.executable, "program.py", str(number), checkpoint]
     result = subprocess.run(
-        command, capture_output=True, text=True, cwd=tmp_path, env=environment(), start_new_session=True, timeout=90
+        command, capture_output=True, text=True, cwd=tmp_path, env=environment(), timeout=90, **OWN_TERMINAL
     )
 
     assert result.stdout == f"{stop} 2\n", result.stderr

@@ -1,8 +1,10 @@
 """How many threads the kernels use."""
 
+import ctypes
 import functools
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,7 +32,14 @@ def threadCount() -> int:
 
 
 def allowedCores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    if sys.platform == "win32":
+        own, whole, thisProcess = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_void_p(-1)
+        ctypes.windll.kernel32.GetProcessAffinityMask(thisProcess, ctypes.byref(own), ctypes.byref(whole))
+        if 0 < own.value < whole.value:  # A mask covers only 64 cores, so a full one tells nothing.
+            return {core for core in range(64) if own.value >> core & 1}
+    return set(range(os.cpu_count() or 1))
 
 
 def cgroupQuotas(root: Path = Path("/")) -> Iterator[int]:

@@ -7,6 +7,7 @@ import pytest
 import puzzle
 from puzzle.errors import CheckpointError, PuzzleError
 from tests.onnx.importing.files import model, written
+from tests.systems import canLink, needsLinks
 
 DENSE = "(float[n, 3] x) => (float[n, 2] y) { h = MatMul(x, w)  y = Softmax<axis = 1>(h) }"
 WEIGHTS = np.arange(6.0).reshape(3, 2) / 10
@@ -91,6 +92,7 @@ def test_weights_that_double_at_each_node_are_refused(tmp_path):
     refused(written(model(text, w0=np.ones((1, 1, 1))), tmp_path), "may claim")
 
 
+@needsLinks
 def test_external_data_is_read_from_beside_the_file_or_its_link(tmp_path):
     path, links = withExternalData(tmp_path / "blobs"), tmp_path / "snapshot"
     links.mkdir()
@@ -106,12 +108,14 @@ def test_external_data_elsewhere_is_refused(tmp_path):
     (path.parent / "w.bin").rename(outside)
     refused(path, "'w.bin', which is missing")
 
-    (path.parent / "w.bin").symlink_to(outside)
-    for location in ("w.bin", "../w.bin", outside):
+    for location in ("../w.bin", outside):
         refused(edited(path, location=location), "outside the file's folder")
 
-    (path.parent / "loop").symlink_to("loop")
-    refused(edited(path, location="loop"), "'loop', which is missing")
+    if canLink():
+        (path.parent / "w.bin").symlink_to(outside)
+        refused(edited(path, location="w.bin"), "outside the file's folder")
+        (path.parent / "loop").symlink_to("loop")
+        refused(edited(path, location="loop"), "'loop', which is missing")
 
 
 @pytest.mark.parametrize("entries", [{"offset": 4}, {"offset": -4}, {"length": 2**50}])
