@@ -1,17 +1,18 @@
 """Scaled dot-product attention, with several heads."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from puzzle.core.array import GPUArray, allocate, permuted, readable, writable
+from puzzle.core.devices import CPU, currentDevice
 from puzzle.core.host_copy import hostValues
 from puzzle.kernels.broadcast import sumOver
-from puzzle.kernels.dispatch import Tunable
+from puzzle.kernels.dispatch import Tunable, backendOf, tunedPathIsOn
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import batchedMatmul
-from puzzle.kernels.portable import portable
+from puzzle.kernels.portable import portable, widened
 from puzzle.kernels.random import drawWords
 from puzzle.kernels.softmax import softmax, softmaxBackward
 from puzzle.kernels.vector import keepBelow
@@ -26,6 +27,9 @@ class Scoring(NamedTuple):
     causal: bool
     hidden: GPUArray | None = None
     spans: GPUArray | None = None
+
+    def widened(self) -> "Scoring":
+        return self._replace(q=widened(self.q), k=widened(self.k))
 
 
 class Dropping(NamedTuple):
@@ -100,8 +104,16 @@ def attendBackward(
     return dq, dk, dv
 
 
+def fusedAttention(scoring: Scoring, dropping: Dropping | None, longest: int) -> Any:
+    """cuDNN's `forward` and `backward` on tensor cores, if they serve these arrays in their type; else None."""
+    device = currentDevice()
+    isTuned = device is not CPU and tunedPathIsOn(device)
+    return backendOf(device).sdpa.attentionFor(scoring, dropping, longest) if isTuned else None
+
+
 def attentionWeights(scoring: Scoring) -> GPUArray:
     """(N, heads, T, S), for a batch without spans."""
+    scoring = scoring.widened()
     shape = len(scoring.q), scoring.heads, scoring.q.shape[1], scoring.k.shape[1]
     pieces = [_weightsOf(scoring, piece).reshape(shape) for piece in _piecesOf(scoring)]
     return pieces[0] if pieces else allocate(shape, scoring.q.dtype)

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, readable, to_gpu, writable
-from puzzle.core.devices import currentDevice
-from puzzle.core.host_copy import hostValues
+from puzzle.core.array import GPUArray, Shape, readable, writable
+from puzzle.core.devices import CPU, currentDevice
 from puzzle.kernels.checks import checkPositions
 from puzzle.kernels.dispatch import TunableOnRows, backendOf
 from puzzle.kernels.portable import portable
@@ -68,10 +67,14 @@ def lookUpBackward(dy: GPUArray, indices: GPUArray, dtable: GPUArray, scale: flo
     elif momentum != 1:
         table *= momentum
 
-    picks = hostValues(indices).astype(np.int64).ravel()  # On the host, as the sizes below depend on their values.
+    if dtable.device is not CPU:  # The sizes below depend on the indices, which the host would have to wait for.
+        if dy.size:
+            backendOf(dtable.device).addToRows(dtable, indices, dy, scale)
+        return
+    picks = readable(indices).astype(np.int64).ravel()
     order = np.argsort(picks, kind="stable")[np.count_nonzero(picks < 0) :]
     if order.size:
-        order, rows, starts = (readable(to_gpu(x)) for x in (order, *np.unique(picks[order], return_index=True)))
+        rows, starts = np.unique(picks[order], return_index=True)
         table[rows] += scale * sumRuns(readable(dy).reshape(-1, table.shape[1])[order], starts, 0)
 
 

@@ -12,7 +12,7 @@ from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.indexing import sumRuns
 from puzzle.kernels.layout import emptyChannelsLast
 from puzzle.kernels.portable import portable
-from puzzle.kernels.sums import LONGEST_RUN, product, summed, sumType
+from puzzle.kernels.sums import LONGEST_RUN, summed, sumType
 
 
 class Taps:
@@ -129,7 +129,7 @@ def warpBackward(images: np.ndarray, theta: np.ndarray, dy: np.ndarray) -> tuple
         dPlace[:, 0] += pull * down * (acrossSlope * (width - 1) / 2)
         dPlace[:, 1] += pull * across * (downSlope * (height - 1) / 2)
     dImages = dPixels[:-1].astype(pixels.dtype, copy=False).reshape(count, height, width, maps)
-    return np.moveaxis(dImages, 3, 1), product(dPlace, grid)
+    return np.moveaxis(dImages, 3, 1), summed(dPlace[:, :, None] * grid.T, 3)
 
 
 def _pixelRows(images: np.ndarray) -> np.ndarray:
@@ -149,7 +149,7 @@ def _corners(
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, int, int]]:
     """For each of a sample's four pixels: its row in `_pixelRows`, its weight on each axis, and their slopes."""
     count, _, height, width = shape
-    places = theta @ grid.T
+    places = (theta[:, :, None] * grid).sum(axis=3)  # A CUDA graph could not hold CuPy's matmul.
     x, y = (places[:, 0] + 1) * ((width - 1) / 2), (places[:, 1] + 1) * ((height - 1) / 2)
     left, top = np.floor(x), np.floor(y)
     firstPixels = np.arange(count, like=x)[:, None] * (height * width)

@@ -7,7 +7,8 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ArrayError
-from puzzle.kernels.attention import Dropping, Scoring, attend, attendBackward, hiddenKeys, rotate
+from puzzle.kernels.attention import Dropping, Scoring, attend, attendBackward, fusedAttention, hiddenKeys, rotate
+from puzzle.kernels.dispatch import bfloat16Products
 from puzzle.kernels.indexing import writeRows
 from puzzle.kernels.matrix import matmul
 from puzzle.kernels.portable import asType, widened
@@ -58,6 +59,7 @@ class AttendSaved(NamedTuple):
     dropping: Dropping | None
     y: GPUArray
     softmaxes: GPUArray | None
+    isFused: bool = False  # Then the arrays have not been widened, and the softmaxes are cuDNN's.
 
 
 class Attend(Op):
@@ -65,17 +67,19 @@ class Attend(Op):
 
     A mask is above one half where a query may see a key; `asFourAxes` of it broadcasts to (N, heads, T, S).
     A query that sees none gives zeros. A share `dropout` of the weights is zeroed, by the draw of a given number
-    from the generator with this `key`. It computes in float32 at least, since scores soon overflow float16.
+    from the generator with this `key`. Its scores are float32 at least, since they soon overflow float16.
 
     In place of a mask there may be int32 `spans` (R, 4): each sequence's first query, number of queries, first key and
     number of keys, counted over all axes but the last. `causal` then aligns their ends. Each query lies in one span,
     and so does each key if there is a backward pass. That serves sequences without padding, and a cache of keys.
+    `longest`, unless it is 0, promises that each span's keys are its queries, and no more than that many.
     """
 
     heads: int
     causal: bool = False
     dropout: float = 0.0
     key: int = 0
+    longest: int = 0
 
     def infer(self, q: Spec, k: Spec, v: Spec, mask: Any = None, draw: Any = None, spans: Any = None) -> Spec:
         size, width = q.shape[-1] // self.heads, k.shape[-1]
@@ -100,16 +104,25 @@ class Attend(Op):
         draw: GPUArray | int | None = None,
         spans: GPUArray | None = None,
     ) -> tuple[GPUArray, AttendSaved]:
-        dtype, (q, k, v) = q.dtype, map(widened, (q, k, v))
         hidden = None if mask is None else hiddenKeys(mask.reshape(asFourAxes(mask.shape)))
         scoring, dropping = Scoring(q, k, self.heads, self.causal, hidden, spans), None
         if draw is not None:
             dropping = Dropping(self.dropout, self.key, draw, _firstWord(scoring))
+        if (fused := fusedAttention(scoring, dropping, self.longest)) is not None:
+            y, softmaxes = fused.forward(v)
+            return y, AttendSaved(scoring, v, dropping, y, softmaxes, isFused=True)
+        scoring, v = scoring.widened(), widened(v)
         y, softmaxes = attend(scoring, v, dropping)
-        return asType(y, dtype), AttendSaved(scoring, v, dropping, y, softmaxes)
+        return asType(y, q.dtype), AttendSaved(scoring, v, dropping, y, softmaxes)
 
     def backward(self, saved: AttendSaved, dy: GPUArray, *targets: Target | None) -> None:
-        putEach(targets, (asType(gradient, dy.dtype) for gradient in attendBackward(*saved, widened(dy))))
+        scoring, v, dropping, y, softmaxes, isFused = saved
+        with bfloat16Products():  # A fused pass over float32 was within such a block, which may have ended.
+            fused = fusedAttention(scoring, dropping, self.longest) if isFused else None
+        if (gradients := fused and fused.backward(v, y, softmaxes, dy)) is None:
+            softmaxes = None if isFused else softmaxes
+            gradients = attendBackward(scoring.widened(), widened(v), dropping, widened(y), softmaxes, widened(dy))
+        putEach(targets, (asType(gradient, dy.dtype) for gradient in gradients))
 
     def _multiplyAdds(self, result: Any, *operands: Any) -> int:
         return math.prod((2, *result.shape, operands[1].shape[-2]))

@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from puzzle.core.array import GPUArray, Shape
+from puzzle.core.devices import CPU
 from puzzle.errors import ArrayError
 from puzzle.kernels.conv import (
     ConvAlgo,
@@ -67,6 +68,7 @@ class Conv(Op):
         x = channelsLast(x)  # Here, or backward would convert it again.
         if self.epsilon is not None:
             w, b = foldNorm(w, b, norm, self.epsilon, cache)
+        w = _forBothPasses(w) if cache is None else w
         y, winners = ConvForward(x, w, b, self.fused, self.algorithms[0], cache, shortcut).run()
         return y, ConvSaved(x, w, winners)
 
@@ -86,6 +88,11 @@ class Conv(Op):
     def _multiplyAdds(self, result: Any, *operands: Any) -> int:
         x, w = operands[:2]
         return math.prod((*self.geometry.outputShape(x.shape, w.shape[0]), *w.shape[1:]))
+
+
+def _forBothPasses(w: GPUArray) -> GPUArray:
+    """cuDNN takes filters channels-last, and each of its passes would transpose them again."""
+    return w if w.device is CPU else channelsLast(w)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -123,6 +130,7 @@ class Deconv(Op):
         return Spec((x.shape[0], w.shape[1] * self.geometry.groups, *sizes), x.dtype)
 
     def forward(self, x: GPUArray, w: GPUArray, b: GPUArray | None) -> tuple[GPUArray, Pair]:
+        w = _forBothPasses(w)
         y = convInputGradient(self._extended(x), w, self.infer(x, w).shape, self.geometry, self.algorithms[0])
         if b is not None:
             addBias(y, b)

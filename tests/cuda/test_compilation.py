@@ -16,14 +16,15 @@ from tests.cuda.stand_in.kernels import ARCHITECTURES, parametersOf, ptxOf
 
 SOURCES = sorted(launch.SOURCE_FOLDER.glob("*.cu"))
 FORMULAS = [x for x in gc.get_objects() if type(x) is ElementwiseKernel and x._formula.__module__.startswith("puzzle.")]
-WINDOW_FIELDS = 12
+STRUCT_FIELDS = {"Window": 12, "Sizes": 12}
 
 
 def assertCompilesAsDeclared(kernel, dtype, width):
     def sent(parameter):
         if parameter.isPointer:
             return 8, False
-        value = kernel._packer(parameter, dtype)((0,) * WINDOW_FIELDS if parameter.kind == "Window" else 0)
+        fields = STRUCT_FIELDS.get(parameter.kind)
+        value = kernel._packer(parameter, dtype)((0,) * fields if fields else 0)
         return value.nbytes, value.dtype.kind == "f"
 
     for architecture in ARCHITECTURES:

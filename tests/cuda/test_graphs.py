@@ -1,7 +1,6 @@
 """A step that is launched as CUDA graphs is the plain one, bit for bit."""
 
 import collections
-import contextlib
 import copy
 import gc
 import itertools
@@ -254,9 +253,7 @@ def test_replayed_steps_of_every_layer_equal_plain_ones(name):
         return stateOf(net), trainer.cost.getMeanError()
 
     opaque = []
-    isRefused = name.startswith(("Embedder", "SpatialTf"))  # One sorts on the host; the other calls `cupy.matmul`.
-    with pytest.warns(RuntimeWarning, match="cannot be captured") if isRefused else contextlib.nullcontext():
-        assert bothWays(program) == (2 if opaque[0] or isRefused else 4)
+    assert bothWays(program) == (2 if opaque[0] else 4)
 
 
 def test_what_capture_allocates_is_apart_from_what_the_recording_did():

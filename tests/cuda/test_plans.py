@@ -1,5 +1,6 @@
 """cuDNN has plans for the convolutions of real nets. Under the stand-in they are built for an H100."""
 
+import contextlib
 import threading
 
 import numpy as np
@@ -8,10 +9,11 @@ import pytest
 import puzzle
 from puzzle import modules as m
 from puzzle.backends.cuda import plans
+from puzzle.backends.cuda.bfloat16 import operandType
 from puzzle.backends.cuda.conv import geometryOf
 from puzzle.backends.cuda.plans import Pass, planFor
 from puzzle.kernels import layout
-from puzzle.kernels.dispatch import HALF, SINGLE
+from puzzle.kernels.dispatch import HALF, SINGLE, bfloat16Products
 from tests.helpers import assertClose, flat, normal
 
 VGG16 = [(3, 64, 224), (64, 64, 224), (64, 128, 112), (128, 128, 112), (128, 256, 56), (256, 256, 56)]
@@ -32,10 +34,11 @@ OTHERS = {
 }
 
 
-@pytest.fixture(params=["float32", "TF32", "float16"])
+@pytest.fixture(params=["float32", "TF32", "float16", "bfloat16"])
 def dtype(request, monkeypatch):
     monkeypatch.setattr(puzzle.core.settings, "tf32", request.param == "TF32")
-    return HALF if request.param == "float16" else SINGLE
+    with bfloat16Products() if request.param == "bfloat16" else contextlib.nullcontext():
+        yield HALF if request.param == "float16" else SINGLE
 
 
 @pytest.fixture
@@ -66,24 +69,25 @@ def test_every_convolution_of_vgg16_and_resnet18_is_planned(inmaps, outmaps, sid
 
     for which in Pass:
         plan = planFor(which, geometry, dtype)
+        assert plan.dtype == operandType(dtype)
         assert plan.workspaceBytes(plan.index) <= plans.USUAL_WORKSPACE
 
 
 @pytest.mark.parametrize("kind", OTHERS)
 def test_other_kinds_run_all_three_passes_through_cudnn(kind, dtype, monkeypatch, rng):
-    (build, shape), runs, run = OTHERS[kind], [], plans.CudnnPlan._run
-    monkeypatch.setattr(plans.CudnnPlan, "_run", lambda plan, *args: runs.append(plan._dtype) or run(plan, *args))
+    (build, shape), runs, run = OTHERS[kind], [], plans.ConvPlan._run
+    monkeypatch.setattr(plans.ConvPlan, "_run", lambda plan, *args: runs.append(plan.dtype) or run(plan, *args))
     layer, x = build(), normal(rng, *shape)
     layer.calcMode(dtype)
 
     for actual, expected in zip(passes(layer, x), onCpu(layer, x), strict=True):
-        assertClose(actual, expected, 1e-4 if dtype == SINGLE and not puzzle.core.settings.tf32 else 2e-2)
-    assert runs == [dtype] * 3
+        assertClose(actual, expected, 1e-4 if operandType(dtype) == SINGLE and not puzzle.core.settings.tf32 else 3e-2)
+    assert runs == [operandType(dtype)] * 3
 
 
 @pytest.mark.parametrize("kind", ["grouped", "3D", "transposed"])
 def test_without_cudnn_the_portable_version_runs_on_the_gpu(kind, monkeypatch, rng):
-    monkeypatch.setattr(plans, "_cudnn", lambda: None)
+    monkeypatch.setattr(plans, "cudnn", lambda: None)
     layer, x = OTHERS[kind][0](), normal(rng, *OTHERS[kind][1])
 
     for actual, expected in zip(passes(layer, x), onCpu(layer, x), strict=True):
@@ -92,7 +96,7 @@ def test_without_cudnn_the_portable_version_runs_on_the_gpu(kind, monkeypatch, r
 
 def test_a_convolution_without_a_plan_runs_portably_and_says_so_once(freshPlans, monkeypatch, rng):
     monkeypatch.setattr(plans, "_warned", threading.Event())
-    monkeypatch.setattr(plans.CudnnPlan, "_within", lambda plan, limit: iter(()))
+    monkeypatch.setattr(plans.ConvPlan, "_within", lambda plan, limit: iter(()))
     layer, x = m.Conv2D(2, 3, 3), normal(rng, 2, 2, 5, 5)
     with pytest.warns(RuntimeWarning, match=r"no plan for forward of .*\(2, 2, 5, 5\)") as caught:
         results = passes(layer, x)
@@ -134,17 +138,26 @@ def test_evaluation_transposes_its_filters_only_when_they_have_changed(monkeypat
     assertClose(layer(x).get(), 2 * y, 1e-5)
 
 
+@pytest.mark.parametrize("kind", [m.Conv2D, m.Deconv2D])
+def test_a_training_step_transposes_its_filters_once(kind, monkeypatch, rng):
+    layer, copied, transpose = kind(8, 8, 3), [], layout.transposeMatrices
+    monkeypatch.setattr(layout, "transposeMatrices", lambda *args: copied.append(args[1]) or transpose(*args))
+    passes(layer, normal(rng, 2, 8, 5, 5))
+
+    assert sum(array is layer.W for array in copied) == 1
+
+
 @pytest.mark.parametrize("memlimit", [0, 20_000, None])
 def test_optimizing_keeps_the_fastest_plan_within_the_limit(memlimit, freshPlans, monkeypatch):
     """Here the more workspace a plan has, the faster it is."""
-    layer, shape, timed, run = m.Conv2D(16, 16, 3), (4, 16, 12, 12), {}, plans.CudnnPlan._run
+    layer, shape, timed, run = m.Conv2D(16, 16, 3), (4, 16, 12, 12), {}, plans.ConvPlan._run
 
     def recorded(plan, index, *operands):
         timed.setdefault(plan, []).append(plan.workspaceBytes(index))
         recorded.last = timed[plan][-1]
         return run(plan, index, *operands)
 
-    monkeypatch.setattr(plans.CudnnPlan, "_run", recorded)
+    monkeypatch.setattr(plans.ConvPlan, "_run", recorded)
     monkeypatch.setattr(puzzle.gpu(), "_seconds", lambda work: work() is not None and 1 / (1 + recorded.last))
     layer.optimizeForShape(shape, memlimit)
     assert timed

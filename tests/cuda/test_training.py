@@ -107,11 +107,9 @@ def test_no_step_waits(build, resident, mixedPrecision, events):
     events.clear()
     trainer.train(*pair)
 
-    # While a step is recorded for a graph, Embedder's gradient must read its indices back from their fixed place.
-    isReadBack = puzzle.core.settings.graphs and build is recurrentNet and not mixedPrecision
-    assert (trainer.optimizer.t, events["wait"]) == (3, int(isReadBack))
+    assert (trainer.optimizer.t, events["wait"]) == (3, 0)
     assert np.isfinite(trainer.cost.getMeanError()).all()
-    assert events["wait"] > isReadBack
+    assert events["wait"] > 0
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -32,3 +32,12 @@ def test_an_infinity_reaches_only_the_neighbours_in_linear_upsampling():
     dx = resample(tensor([[[1, np.inf, 1, 1, 1, 1, 1, 1]]]), [tapsOf("linear", "alignCorners", 4, 8).adjoint])
 
     assert np.isfinite(dx.get()).ravel().tolist() == [False, False, True, True]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize(("count", "words"), [(257, 300), (1000, 2), (1300, 40)])  # A GPU sorts runs of 256.
+def test_a_tables_gradient_sums_rare_and_frequent_rows(count, words, dtype, rng):
+    picks, dy = rng.integers(-1, words, count), rng.integers(-3, 4, (count, 3))
+    lookUpBackward(tensor(dy, dtype), to_gpu(picks), dtable := zeros((words, 3), dtype), 1.0, 0.0)
+
+    assert_array_equal(dtable.get(), np.equal.outer(np.arange(words), picks) @ dy)

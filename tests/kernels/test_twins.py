@@ -18,6 +18,7 @@ TWINS = {
         scoreLabels sumColumnsInto transposeMatrices writeRows
     """,
     "cuda": """
+        attend attendBackward lookUp rotate
         convolveImages convolveImagesBackward convolveVolumes convolveVolumesBackward measureMoments
         multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward normalizeGroups
         normalizeGroupsBackward partialSquares philox poolImages poolImagesBackward scoreLabels sumColumnsInto

@@ -1,13 +1,8 @@
 """The twins that only lay out their arrays and launch kernels from src/."""
 
-import math
-
-import numpy as np
-
 from puzzle.backends.cuda.columns import FEWEST_TERMS, chunksFor, dense, sumChunks
-from puzzle.backends.cuda.launch import THREADS, blocksFor, kernel
-from puzzle.core.array import GPUArray, Shape, allocate, readable, wrap
-from puzzle.core.storage import Storage
+from puzzle.backends.cuda.launch import THREADS, blocksFor, kernel, valueAndPointer
+from puzzle.core.array import GPUArray, Shape, allocate
 from puzzle.kernels import group_norm, norm, pool, random, softmax, vector
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
 from puzzle.kernels.layout import channelsLast, contiguous, emptyChannelsLast
@@ -148,16 +143,5 @@ def partialSquares(array: GPUArray) -> GPUArray:
 
 @random.philox.onCuda
 def philox(words: GPUArray, key: int, stream: GPUArray | int, firstBlock: int = 0) -> None:
-    draw = (0, stream) if isinstance(stream, GPUArray) else (stream, None)
-    kernel("philox", "philox")([blocksFor(words.size, 4 * THREADS)], words.size, firstBlock, words, key, *draw)
-
-
-def sumRuns(values: np.ndarray, starts: np.ndarray, axis: int) -> np.ndarray:
-    """For the portable kernels, so on CuPy's arrays, float64 too. The values are C-contiguous, and the starts int64."""
-    shape = values.shape
-    sums = allocate((*shape[:axis], len(starts), *shape[axis + 1 :]), values.dtype)
-    if sums.size:
-        operands = (wrap(array, Storage(sums.device)) for array in (values, starts))
-        sizes = len(starts), shape[axis], math.prod(shape[axis + 1 :])
-        kernel("indexing", "sumRuns")([blocksFor(sums.size)], sums.size, *sizes, *operands, sums)
-    return readable(sums)
+    blocks = blocksFor(words.size, 4 * THREADS)
+    kernel("philox", "philox")([blocks], words.size, firstBlock, words, key, *valueAndPointer(stream))

@@ -21,7 +21,7 @@ THREADS, WARPS = 256, 8  # As in src/common.cuh.
 WIDE = 4  # Elements in a pack, where sizes and addresses allow more than one.
 MOST_BLOCKS = 8192  # Several times what the largest GPU holds at once.
 TYPE_NAMES = {"Index": "int64", "float": "float32", "double": "float64", "__half": "float16"}
-STRUCTS = {"Window"}
+STRUCTS = {"Window", "Sizes"}
 PARAMETER = re.compile(r"(const )?(Pack<)?(\w+)>? (\*?)(\w+)")
 
 Packer = Callable[[Any], Any]
@@ -115,6 +115,11 @@ def kernel(file: str, name: str) -> Kernel:
 
 def blocksFor(count: int, perBlock: int = THREADS) -> int:
     return min(-(-count // perBlock), MOST_BLOCKS)
+
+
+def valueAndPointer(number: GPUArray | int) -> tuple[int, GPUArray | None]:
+    """For a kernel that takes either. A graph gives a number that changes by pointer."""
+    return (0, number) if isinstance(number, GPUArray) else (number, None)
 
 
 def typeName(dtype: np.dtype) -> str:

@@ -5,16 +5,18 @@ import numpy as np
 from cupy.cuda import cublas
 
 from puzzle.backends.cuda import blas
+from puzzle.backends.cuda.bfloat16 import BFLOAT16, converted, operandType
 from puzzle.backends.cuda.columns import blendSums, finishRows
 from puzzle.core import settings
 from puzzle.core.array import GPUArray, addressOf, countWrite
 from puzzle.core.recording import keep, launch
 from puzzle.kernels import matrix
-from puzzle.kernels.dispatch import HALF
+from puzzle.kernels.dispatch import HALF, SINGLE
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.vector import wherePositive
 
 LARGEST_SIDE = (1 << 31) - 1
+DATA_TYPES = {SINGLE: "CUDA_R_32F", HALF: "CUDA_R_16F", BFLOAT16: "CUDA_R_16BF"}
 
 
 @matrix.multiplyInto.onCuda
@@ -22,12 +24,14 @@ def multiplyInto(out: GPUArray, call: matrix.Product) -> None:
     a, b, transposeA, transposeB, alpha, beta, bias, relu, _ = call
     if max(*a.shape, *b.shape) > LARGEST_SIDE:
         return NotImplemented
-    a, b, factors = contiguous(a), contiguous(b), np.array([alpha, beta], np.float32)
+    # Copies in bfloat16, since CUBLAS_COMPUTE_32F_FAST_16BF only allows the rounding, and may be served by TF32.
+    a, b = (converted(contiguous(array), operandType(array.dtype)) for array in (a, b))
+    factors = np.array([alpha, beta], np.float32)
     (rows, columns), depth = out.shape[-2:], a.shape[-2 if transposeA else -1]
-    dataType = cupy.cuda.runtime.CUDA_R_16F if out.dtype == HALF else cupy.cuda.runtime.CUDA_R_32F
-    rounds = settings.tf32 and out.dtype != HALF
+    rounds = settings.tf32 and a.dtype == SINGLE
 
     def described(array: GPUArray) -> tuple[int, ...]:
+        dataType = getattr(cupy.cuda.runtime, DATA_TYPES[array.dtype])
         return addressOf(array), dataType, array.shape[-1], array.shape[-2] * array.shape[-1]
 
     # cuBLAS is column-major, so it sees each matrix transposed, and is asked for out^T = b^T a^T.

@@ -1,10 +1,12 @@
 """Where the tokens of a batch lie. The layers see only rows of numbers, and all that concerns padding is here."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from puzzle.core.array import to_gpu
+from puzzle.core.devices import CPU, currentDevice
 from puzzle.errors import ModuleError
 from puzzle.modules.layer import valuesToCheck
 from puzzle.modules.tracing import DryTrace
@@ -14,6 +16,7 @@ from puzzle.ops.op import currentTrace
 from puzzle.plan.trace import Array
 
 PADDING = -1
+LENGTH_STEP = 64
 
 
 class Batch:
@@ -60,6 +63,8 @@ class Packed(TextBatch):
         self._spans = integerInput(np.stack([self._starts, self.counts] * 2, axis=1))
 
     def attend(self, op: Attend, q: Array, k: Array, v: Array, draw: int | None) -> Array:
+        if currentDevice() is not CPU:  # cuDNN takes a plan for each bound, so there should be few.
+            op = dataclasses.replace(op, longest=-(-int(self.counts.max()) // LENGTH_STEP) * LENGTH_STEP)
         return op(q, k, v, None, draw, self._spans)
 
     def unpacked(self, x: Array) -> Array:

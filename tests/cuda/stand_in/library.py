@@ -13,7 +13,7 @@ from tests.cuda.stand_in import machine, pools, streams
 from tests.cuda.stand_in.arrays import allocated, ndarray
 from tests.cuda.stand_in.kernels import RawKernel
 
-DATA_TYPES = {runtime.CUDA_R_16F: np.float16, runtime.CUDA_R_32F: np.float32}
+DATA_TYPES = {runtime.CUDA_R_16F: np.float16, runtime.CUDA_R_32F: np.float32, runtime.CUDA_R_16BF: np.uint16}
 
 
 def mirror(original, constants="", **imitations):
@@ -104,8 +104,8 @@ def multiply(flipA, flipB, m, n, k, alpha, *rest):
     a, b, beta, c, (count, computeType, algo) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
     assert algo == cublas.CUBLAS_GEMM_DEFAULT
     assert all(type(x) is int and 0 < x < 2**31 for x in (m, n, k, count))
-    assert a[1] == b[1] == c[1]
-    rounds = computeType == cublas.CUBLAS_COMPUTE_32F_FAST_TF32 and c[1] == runtime.CUDA_R_32F
+    assert a[1] == b[1] == c[1] or (a[1] == b[1] == runtime.CUDA_R_16BF and c[1] == runtime.CUDA_R_32F)
+    rounds = computeType == cublas.CUBLAS_COMPUTE_32F_FAST_TF32 and a[1] == runtime.CUDA_R_32F
     assert rounds or computeType == cublas.CUBLAS_COMPUTE_32F
     machine.events["gemm"] += 1
 
@@ -118,7 +118,7 @@ def multiply(flipA, flipB, m, n, k, alpha, *rest):
 
     @np.errstate(all="ignore")
     def work():
-        left, right = (asTF32(x) if rounds else x for x in (matrices(*a, m, k, flipA), matrices(*b, k, n, flipB)))
+        left, right = map(asTF32 if rounds else numbersOf, (matrices(*a, m, k, flipA), matrices(*b, k, n, flipB)))
         out = matrices(*c, m, n)
         assert not np.shares_memory(out, left)
         assert not np.shares_memory(out, right)
@@ -130,6 +130,18 @@ def multiply(flipA, flipB, m, n, k, alpha, *rest):
 
 def asTF32(values):
     return (values.copy().view(np.uint32) & 0xFFFFE000).view(np.float32)
+
+
+def numbersOf(stored):
+    """uint16 stands for bfloat16."""
+    return (stored.astype(np.uint32) << 16).view(np.float32) if stored.dtype == np.uint16 else stored
+
+
+def store(target, values):
+    if target.dtype == np.uint16:
+        fractions, exponents = np.frexp(values)
+        values = np.ldexp(np.round(fractions * 256) / 256, exponents).astype(np.float32).view(np.uint32) >> 16
+    target[...] = values
 
 
 def freeAllBlocks():
@@ -165,7 +177,7 @@ cuda = mirror(
     pinned_memory=mirror(real.cuda.pinned_memory, is_memory_pinned=machine.isPinned),
     runtime=mirror(
         runtime,
-        "CUDARuntimeError CUDA_R_16F CUDA_R_32F",
+        "CUDARuntimeError CUDA_R_16BF CUDA_R_16F CUDA_R_32F",
         getDeviceCount=lambda: machine.GPUS,
         getDeviceProperties=lambda device: {"name": b"Stand-in"},
         memGetInfo=lambda: (1 << 20, 80 << 30),

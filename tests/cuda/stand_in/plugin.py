@@ -11,10 +11,10 @@ import sys
 
 import pytest
 
-from tests.cuda.stand_in import blas, convolutions, library, pycuda
+from tests.cuda.stand_in import blas, frontend, library, pycuda
 
 sys.modules.update(library.MODULES | pycuda.MODULES)
-convolutions.install()
+frontend.install()
 os.environ["PUZZLE_DEVICE"] = "cuda"
 
 

@@ -37,6 +37,8 @@ template <class Element> struct alignas(sizeof(Element) * WIDTH) Pack {
 
 __device__ inline bool isFirstLane() { return threadIdx.x % LANES == 0; }
 
+__device__ inline Index least(Index a, Index b) { return a < b ? a : b; }
+
 /* NaN beats any number, and the first of equals stays. */
 __device__ inline bool beats(float value, float best) { return !(value <= best) && best == best; }
 
@@ -76,4 +78,25 @@ __device__ inline double sumParts(const double *parts, Index chunks, Index colum
     ACROSS_WARP(i, chunks * run)
         sum += parts[(i / run * 2 + half) * columns + first + i % run];
     return warpSum(sum);
+}
+
+struct Words {
+    Uint32 at[4];
+};
+
+/* Philox4x32-10 of the counter (block, stream), word for word as in kernels/random.py. */
+__device__ inline Words philoxBlock(Index block, Uint64 stream, Uint64 key)
+{
+    Uint32 c0 = (Uint32)block, c1 = (Uint32)(block >> 32), c2 = (Uint32)stream, c3 = (Uint32)(stream >> 32);
+    Uint32 k0 = (Uint32)key, k1 = (Uint32)(key >> 32);
+    for (int round = 0; round < 10; round++) {
+        const Uint64 p0 = (Uint64)c0 * 0xD2511F53u, p1 = (Uint64)c2 * 0xCD9E8D57u;
+        c0 = (Uint32)(p1 >> 32) ^ c1 ^ k0;
+        c1 = (Uint32)p1;
+        c2 = (Uint32)(p0 >> 32) ^ c3 ^ k1;
+        c3 = (Uint32)p0;
+        k0 += 0x9E3779B9u;
+        k1 += 0xBB67AE85u;
+    }
+    return {{c0, c1, c2, c3}};
 }

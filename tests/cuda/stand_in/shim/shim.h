@@ -11,6 +11,7 @@ unsigned long long exchangeInWarp(unsigned long long mine, int laneMask);
 
 #define __global__ __attribute__((visibility("hidden")))
 #define __device__ static
+#define __forceinline__ inline
 #define __shared__ static
 #define __syncthreads waitForBlock
 
@@ -22,6 +23,7 @@ double sqrt(double);
 }
 
 static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
 template <class Value> static Value __shfl_xor_sync(unsigned members, Value value, int laneMask)
 {
