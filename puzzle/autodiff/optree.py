@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.autodiff.advice import warnCaller
-from puzzle.core.array import GPUArray, Shape, numericType, overlap, upload, valuesOf
+from puzzle.core.array import GPUArray, Shape, isContiguous, numericType, overlap, permuted, upload, valuesOf
 from puzzle.core.devices import Device, currentDevice
 from puzzle.errors import AutodiffError
 from puzzle.gpuarray import zeros
@@ -19,14 +20,14 @@ from puzzle.ops.algebra import functions
 from puzzle.ops.algebra.graph import ElementwiseEquality, Node, constant, inOrder, leaf, number, widestFloat
 from puzzle.ops.algebra.program import Program, assign
 from puzzle.ops.algebra.reverse import gradients
-from puzzle.ops.algebra.structure import astype
+from puzzle.ops.algebra.structure import astype, indexedShape, pick, transpose
 
 __all__ = ["Autodiff", "Backend", "OpTreeNode", "Tensor"]
 
 LOG2 = math.log(2)
 APART = (
     "a gradient is zero, as it is asked by an expression that is no part of the tree; "
-    "each `x.T` or `a * b` is a new one, so keep the one that the tree was made of, or ask by its tensors"
+    "each `a * b` is a new one, so keep the one that the tree was made of, or ask by its tensors"
 )
 
 
@@ -55,6 +56,9 @@ class OpTreeNode(ElementwiseEquality):
         with self.backend.device:
             return Program([self._node]).run()[0].get()
 
+    def __getitem__(self, index: Any) -> Tensor:
+        raise AutodiffError("only a tensor can be sliced; assign the tree to one first, or slice its tensors")
+
     def __bool__(self) -> bool:
         raise AutodiffError("a tree has no truth value; compare what asnumpyarray() gives")
 
@@ -63,29 +67,56 @@ class OpTreeNode(ElementwiseEquality):
 
 
 class Tensor(OpTreeNode):
-    """A matrix on a device. `tensor[:] = value` takes a tree, a tensor, a NumPy array or a number."""
+    """A matrix on a device. `tensor[index] = value` takes a tree, a tensor, a NumPy array or a number.
+
+    `tensor[index]`, `T` and `reshape` give views of the same memory. An integer index keeps its axis.
+    """
 
     def __init__(self, array: GPUArray, backend: Backend, name: str | None = None) -> None:
         super().__init__(leaf(array, lazy=True), backend)
         self.name = name
 
+    @property
+    def T(self) -> Tensor:
+        return self._view(functions.transpose(self._node), permuted(self._node.value, range(self._node.ndim)[::-1]))
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether its rows lie one after another in memory."""
+        return isContiguous(self._node.value) and not self._node.value._storage.readOnly
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """One size may be -1. Where strides cannot express the new shape, it can be read but not assigned to."""
+        node = functions.reshape(self._node, _asMatrix(functions.asShape(shape[0] if len(shape) == 1 else shape)))
+        return self._view(node, self._node.value.reshape(node.shape))
+
     def get(self) -> np.ndarray:
         """A NumPy copy."""
-        return self._node.value.get()  # type: ignore[no-any-return]
+        return self.asnumpyarray() if self._node.op else self._node.value.get()
 
     def set(self, value: Any) -> Tensor:
         """As `tensor[:] = value`."""
-        isHost = isinstance(value, np.ndarray | list)
-        assign(self._node.value, self.backend._nodeOf(self.backend.array(value, self.dtype) if isHost else value))
+        if isinstance(value, np.ndarray | list):
+            fillsRow = np.ndim(value) == 1 and self.shape == (1, len(value))
+            value = self.backend.array([value] if fillsRow else value, self.dtype)
+        assign(self._node.value, self.backend._nodeOf(value))
         return self
 
     def __getitem__(self, index: Any) -> Tensor:
-        if index is not ... and index not in (slice(None), (slice(None),) * 2):
-            raise AutodiffError(f"a tensor is read and assigned whole, as tensor[:], not at {index!r}")
-        return self
+        slices = _slicesOf(index, self.shape)
+        if all(part == slice(None) for part in slices):
+            return self
+        return self._view(pick(self._node, index=slices), self._node.value[slices])
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self[index].set(value)
+
+    def _view(self, node: Node, array: GPUArray) -> Tensor:
+        """Trees read it through the node, which leads a gradient back to its base. Writes go to the array."""
+        node.hold(array if node is not self._node else node.value)
+        view = copy.copy(self)
+        view._node = node
+        return view
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype})"
@@ -183,6 +214,7 @@ class Autodiff:
     """The gradients of a tree, given that of its result as `next_error`; by default, those of its sum.
 
     They are trees too, so they follow later changes to the tensors. One that the tree does not use gets zeros.
+    A tensor's gradient counts each use of its elements, through any view.
     """
 
     def __init__(self, op_tree: OpTreeNode, be: Backend, next_error: OpTreeNode | None = None) -> None:
@@ -194,17 +226,18 @@ class Autodiff:
 
     def get_grad_op_tree(self, tensors: Sequence[Tensor]) -> list[OpTreeNode]:
         """A tree for each tensor."""
-        sources = list(map(self.be._nodeOf, tensors))
+        inside = set(inOrder([self.op_tree._node]))
+        paths = [self._pathTo(tensor, inside) for tensor in tensors]
+        sources = [path[0] for path in paths]
         if integers := [node for node in sources if node.dtype.kind != "f"]:
             raise AutodiffError(f"Autodiff: a tensor of {integers[0].dtype} has no gradient")
-        if made := [node for node in sources if node.op is not None]:
-            inside = set(inOrder([self.op_tree._node]))
-            if any(node not in inside and not inside.isdisjoint(inOrder([node])) for node in made):
-                warnCaller(APART)
+        if any(node not in inside and not inside.isdisjoint(inOrder([node])) for node in sources):
+            warnCaller(APART)
         result = self.op_tree._node
         seed = constant(1.0, result) if self.next_error is None else astype(self.next_error._node, dtype=result.dtype)
         with self.be.device:
-            return [OpTreeNode(node, self.be) for node in gradients([result], [seed], sources)]
+            pairs = zip(paths, gradients([result], [seed], sources), strict=True)
+            return [OpTreeNode(functools.reduce(_viewedLike, path[1:], whole), self.be) for path, whole in pairs]
 
     def get_grad_tensor(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """A new tensor for each."""
@@ -221,14 +254,40 @@ class Autodiff:
         if [x.shape for x in tensors] != [x.shape for x in gradients]:
             shapes = ([x.shape for x in group] for group in (tensors, gradients))
             raise AutodiffError("Autodiff: expected gradients of shapes {}, got {}".format(*shapes))
-        used = [node.value for node in inOrder([self.op_tree._node]) if isinstance(node.value, GPUArray)]
+        operations = inOrder([self.op_tree._node], lambda node: node.value is None)
+        operands = [self.op_tree._node, *(x for node in operations for x in node.inputs)]
+        used = [node.value for node in operands if isinstance(node.value, GPUArray)]
         if any(overlap(buffer._node.value, array) for buffer in gradients for array in used):
             raise AutodiffError("Autodiff: a gradient cannot be written over a tensor of the tree")
         for buffer, result in zip(gradients, self.get_grad_tensor(tensors), strict=True):
             buffer.set(result)
 
+    def cleanup(self) -> None:
+        """neon needs this to empty its cache. Here nothing is cached, so there is nothing to do."""
+
+    def _pathTo(self, tensor: OpTreeNode, inside: set[Node]) -> list[Node]:
+        """The node to differentiate by, and then the views that lead from it to the tensor."""
+        node = self.be._nodeOf(tensor)
+        path = inOrder([node]) if isinstance(tensor, Tensor) else [node]
+        isExpression = node in inside and all(view.op is transpose for view in path[1:])  # As `x.T` always has been.
+        return [node] if isExpression else path
+
+
+def _viewedLike(whole: Node, view: Node) -> Node:
+    assert view.op is not None
+    return view.op(whole, **view.attrs)
+
+
+def _slicesOf(index: Any, shape: Shape) -> tuple[slice, ...]:
+    parts = list(index) if isinstance(index, tuple) else [index]
+    for part in parts:
+        if isinstance(part, bool) or not (part is ... or isinstance(part, slice | int | np.integer)):
+            raise AutodiffError(f"a tensor is indexed by integers and slices, got {type(part).__name__}")
+    indexedShape(shape, tuple(parts))  # It raises NumPy's errors for what does not fit.
+    if ... in parts:
+        parts[parts.index(...) : parts.index(...) + 1] = [slice(None)] * (len(shape) - len(parts) + 1)
+    return tuple(x if isinstance(x, slice) else slice(int(x), int(x) + 1 or None) for x in parts)
+
 
 def _asMatrix(shape: Shape) -> Shape:
-    if len(shape) > 2:
-        raise AutodiffError(f"a tensor has two axes, got shape {shape}; reshape it first")
-    return (*shape, 1, 1)[:2]
+    return (*shape, 1, 1)[: max(2, len(shape))]
