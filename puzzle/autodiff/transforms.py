@@ -37,8 +37,8 @@ class GradientCall:
     Arguments and results are arrays, or lists, tuples and dicts of them. An integer argument is passed on as
     it is, with no gradient, unless `asFloats`. Without `keepsResult`, work that only the result needs may be spared.
 
-    The function gets stand-ins. It may ignore one and read the array itself, as from a model; if that is among the
-    `followed`, such uses give its gradient.
+    The function gets stand-ins. It may ignore one and read the array itself, as from a model; such uses then give
+    its gradient, unless the array is among the `constants` that the function is also given.
     """
 
     def __init__(
@@ -47,11 +47,12 @@ class GradientCall:
         arguments: Sequence[Any],
         asFloats: bool = True,
         keepsResult: bool = True,
-        followed: Sequence[Any] = (),
+        constants: Sequence[Any] = (),
     ) -> None:
         self._dropped, self._outputs = list[Node](), list[Node]()
         self._tape, self._followingTape = Tape(self._dropped), Tape(self._dropped)
-        self._followingTape.followed = {id(array): self._followed(array) for array in followed}
+        self._held = _arraysApartFrom(constants, arguments)
+        self._followingTape.followed = {id(x): self._followed(x) for x in self._held if _canBeFollowed(x)}
         self._sources: dict[Node, Node | None] = {}  # Each stand-in's node, and that of the array if it is followed.
         with self._tape:
             self._arguments = [mapLeaves(lambda x: self._standIn(x, function, asFloats), nest) for nest in arguments]
@@ -79,10 +80,6 @@ class GradientCall:
     def hasHalves(self) -> bool:
         return HALF in [source.dtype for source in self._sources]
 
-    @property
-    def isConstant(self) -> bool:
-        return not any(map(self._isOnTape, self._outputs))
-
     def pullBack(self, seeds: Sequence[Node] = ()) -> list[Any]:
         """For each argument, the gradient of the sum of the results, each times its seed."""
         seeds, sources = seeds or [constant(1.0, y) for y in self._outputs], list(self._sources)
@@ -102,6 +99,15 @@ class GradientCall:
                 nodes = {x for array in _leavesOf(argument) for x in (array._node, self._sources.get(array._node))}
                 if nodes & read and not nodes & used:
                     warnCaller(DROPPED, function)
+
+    def warnIfUnfollowed(self, function: Any) -> None:
+        """If it ignores all its arguments, and can get at one in a form whose uses are not followed."""
+        if not any(self._tape in node.tapes for node in self._outputs):
+            lost = [x for x in self._held if isinstance(x, np.ndarray) or x.dtype.kind != "f"]
+            if not any(map(self._isOnTape, self._outputs)):  # A GPUArray's own operators are not followed.
+                lost += [x for x in self._held if isinstance(x, GPUArray)]
+            if reaches(function, lost):
+                warnCaller(UNFOLLOWED, function)
 
     def _isOnTape(self, node: Node) -> bool:
         return self._tape in node.tapes or self._followingTape in node.tapes
@@ -159,13 +165,11 @@ def _differentiated(func: Callable[..., Any], argnum: int | Sequence[int], keeps
 
         arguments = [args[position] for position in chosen]
         constants = [x for key, x in (*enumerate(args), *kwargs.items()) if key not in chosen]
-        held = _arraysApartFrom(constants, arguments)
-        call = GradientCall(ofChosen, arguments, keepsResult=keepsResult, followed=list(filter(_canBeFollowed, held)))
+        call = GradientCall(ofChosen, arguments, keepsResult=keepsResult, constants=constants)
         found = dict(zip(chosen, call.pullBack(), strict=True))
 
         call.warnIfDropped(func)
-        if call.isConstant and reaches(func, (x for x in held if isinstance(x, np.ndarray) or x.dtype.kind != "f")):
-            warnCaller(UNFOLLOWED, func)
+        call.warnIfUnfollowed(func)
         if call.hasHalves and not all(np.isfinite(x._values()._forReading()).all() for x in _leavesOf(found)):
             warnCaller(OVERFLOWED, func)
         results = [found[position % len(args)] for position in positions]
@@ -174,7 +178,7 @@ def _differentiated(func: Callable[..., Any], argnum: int | Sequence[int], keeps
     return differentiated
 
 
-def _arraysApartFrom(constants: list[Any], arguments: list[Any]) -> list[Any]:
+def _arraysApartFrom(constants: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
     """Those in the arguments that the function is not also given as constants."""
     ids = set(map(id, constants))
     leaves = [x for argument in arguments if id(argument) not in ids for x in _leavesOf(argument)]
@@ -217,12 +221,22 @@ def quick_grad_check(
         moved = (np.asarray(x + step / length * direction) for x, direction in zip(starts, directions, strict=True))
         return mapLeaves(lambda _: Array(nodeOf(next(moved), DOUBLE)), arg)
 
-    def total(step: float) -> float:
-        return float(sum(np.asarray(output, np.float64).sum() for output in _leavesOf(fun(at(step)))))
+    def bothSlopes(function: Callable[[Any], Any]) -> tuple[float, float]:
+        high, low = (sum(np.asarray(y, DOUBLE).sum() for y in _leavesOf(function(at(x)))) for x in (eps / 2, -eps / 2))
+        pairs = zip(_leavesOf(grad(function)(at(0))), directions, strict=True)
+        return (high - low) / eps, sum(np.sum(slope.asnumpy() * direction) for slope, direction in pairs) / length
 
-    numeric = (total(eps / 2) - total(-eps / 2)) / eps
-    slopes = zip(_leavesOf(grad(fun)(at(0))), directions, strict=True)
-    analytic = sum(np.sum(slope.asnumpy() * direction) for slope, direction in slopes) / length
+    def inPlaceOfArg(moved: Any) -> Any:
+        tape = Tape([])
+        tape.followed = {id(x): y._node for x, y in zip(_leavesOf(arg), _leavesOf(moved), strict=True)}
+        with tape:
+            return mapLeaves(Array, fun(moved))
+
+    numeric, analytic = bothSlopes(fun)
+    if numeric == analytic == 0:  # It may ignore its argument and read `arg` itself, which would pass unchecked.
+        numeric, analytic = bothSlopes(inPlaceOfArg)
+        if numeric == analytic == 0 and reaches(fun, [x for x in _leavesOf(arg) if isinstance(x, np.ndarray)]):
+            warnCaller(UNFOLLOWED, fun)
     passed = bool(np.isclose(numeric, analytic, rtol, atol))
     if verbose:
         say(f"The gradient {'agrees' if passed else 'is wrong'}: {analytic:.6g}, against {numeric:.6g} by differences")

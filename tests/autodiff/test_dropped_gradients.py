@@ -5,8 +5,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import puzzle.autodiff.numpy as np
-from puzzle.autodiff import AutodiffError, Function, Lambda, LambdaCost, grad, grad_and_loss
+from puzzle.autodiff import AutodiffError, Function, Lambda, LambdaCost, customop, grad, grad_and_loss, quick_grad_check
 from puzzle.autodiff.optree import Autodiff, Backend
+from puzzle.gpuarray import to_gpu
+from puzzle.variable import Variable
 from tests.helpers import gain
 
 
@@ -76,6 +78,56 @@ def test_an_array_that_cannot_be_followed_is_reported_once(w, told):
     assert ["ignores its argument" in message for message in told()] == [True]
 
 
+def test_such_an_array_is_reported_beside_those_that_are_followed(told):
+    model = {"w": np.ones(2), "b": numpy.ones(2)}
+    grad(lambda _: np.sum(model["w"] * model["b"]))(model)
+
+    assert ["ignores its argument" in message for message in told()] == [True]
+
+
+def test_arithmetic_on_a_bare_device_array_is_reported(told):
+    layer = gain(2)
+    grad(lambda _: np.sum(layer.W * layer.W))(layer.W)
+
+    assert ["ignores its argument" in message for message in told()] == [True]
+
+
+def test_a_lambda_that_reads_its_variable_from_elsewhere_learns():
+    shared = Variable(to_gpu(numpy.float32([2])))
+    layer = Lambda(lambda x, gain: x * shared.data, gain=shared)
+    layer.backward(layer(numpy.float32([[3]])))
+
+    assert (shared.grad.get(), layer.grad.get()) == (3 * 6, 2 * 6)
+
+
+def test_a_lambda_cost_that_reads_the_prediction_from_the_net():
+    layer = gain(2)
+    cost = LambdaCost(lambda _, target: np.sum(np.square(np.subtract(layer.data, target))))
+
+    assert cost(layer(numpy.float32([[3]])), numpy.float32([[1]]))[1].get() == -10
+
+
+@pytest.mark.parametrize(("factor", "isRight"), [(2, True), (3, False)])
+def test_the_quick_check_really_checks_a_loss_that_reads_the_model(factor, isRight):
+    w, square = np.array([5.0, -7.0]), customop("numpy")(numpy.square)
+    square.def_grad(lambda y, x: lambda g: factor * x * g)
+
+    assert quick_grad_check(lambda _: np.sum(square(w)), w, False, rs=numpy.random.RandomState(0)) is isRight
+
+
+def test_the_quick_check_says_when_it_cannot_follow_the_array(told):
+    w = numpy.ones(2)
+    quick_grad_check(lambda _: np.sum(w * w), w, verbose=False)
+
+    assert ["ignores its argument" in message for message in told()] == [True]
+
+
+@pytest.mark.parametrize("leave", [numpy.asarray, lambda a: numpy.array([a, a]), lambda a: numpy.array([a[0], 1])])
+def test_plain_numpys_conversions_are_refused_under_grad(leave):
+    with pytest.raises(AutodiffError, match="its gradient would be lost"):
+        grad(leave)([1.0, 2.0])
+
+
 def test_values_that_leave_for_good_are_reported(told):
     w, layer = np.ones(2), Lambda(lambda x: 2 * x.asnumpy())
     for run in [
@@ -107,12 +159,12 @@ def test_a_complex_number_does_not_carry_the_gradient_away():
 def test_a_gradient_by_an_expression_outside_the_tree_is_reported(told):
     be = Backend()
     x = be.ones((2, 3))
-    flipped = x.T
-    derivatives = Autodiff(flipped * 2, be)
-    derivatives.get_grad_tensor([x, flipped, be.ones(1).T])
+    square = x * x
+    derivatives = Autodiff(square * 2, be)
+    derivatives.get_grad_tensor([x, square, x.T, be.ones(1) + 1])
     assert not told()
 
-    derivatives.get_grad_tensor([x.T])
+    derivatives.get_grad_tensor([x * x])
     assert "no part of the tree" in told()[0]
 
 
