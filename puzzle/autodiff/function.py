@@ -127,7 +127,7 @@ class Call:
                 inputs = mapArrays(lambda node: trace.input(self._handed(node), node.dtype.kind == "f"), data)
                 outputs = capture(self._net, inputs, trace)
                 outputs = mapArrays(lambda x: x if isinstance(x, StandIn) else trace.input(x), outputs)
-                self._result, self._tape = trace.valuesOf(outputs), trace.tape
+                self._result, self._tape = mapArrays(self._onDevice, trace.valuesOf(outputs)), trace.tape
         finally:
             self._net.reset()
 
@@ -153,6 +153,10 @@ class Call:
         spans = itertools.pairwise(itertools.accumulate((x.size for x in self._floats), initial=0))
         pairs = zip([pick(whole, index=(slice(*span), ...)) for span in spans], self._floats, strict=True)
         return [astype(reshape(piece, shape=x.shape), dtype=x.dtype) for piece, x in pairs]
+
+    def _onDevice(self, output: Any) -> GPUArray:
+        """A user's code may give a NumPy array."""
+        return nodeOf(output, np.dtype(self._net.calctype)).array() if isinstance(output, np.ndarray) else output
 
     def _handed(self, node: Node) -> Any:
         array = node.array()

@@ -6,6 +6,7 @@ import math
 import mmap
 import operator
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -34,6 +35,9 @@ RESHAPED_COPY = (
     "this array is a read-only copy, which reshape() or ravel() made because the original's layout "
     "allows no view; write to the original, or copy() it before reshaping"
 )
+
+# During a user's `forward`, it is shown what goes to the host and what comes from there: see modules/round_trips.py.
+hostWatcher = ContextVar[Any]("hostWatcher", default=None)
 
 
 def _forwarded(path: str) -> Any:
@@ -308,6 +312,8 @@ def upload(
 ) -> GPUArray:
     """A C-contiguous copy of values that are on the host, or on that device already."""
     spoil()
+    if (watcher := hostWatcher.get()) is not None:
+        watcher.noteEntry(values)
     device = device or currentDevice()
     if device is CPU or not isinstance(values, np.ndarray):
         array = allocate(values.shape, dtype, pool, device)

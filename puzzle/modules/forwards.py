@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puzzle.core.array import GPUArray
+from puzzle.core.array import GPUArray, hostWatcher
 from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.core.notices import isFirstTime, warn
 from puzzle.errors import ModuleError
+from puzzle.modules.round_trips import RoundTrips
 from puzzle.ops.op import Interning, Op, currentTrace
 from puzzle.plan.trace import Array, Trace
 from puzzle.variable import Variable
@@ -117,11 +118,15 @@ def _runUsers(forward: Callable[[Module, Any], Any], module: Module, data: Any) 
                 trace.weights[id(var.data)] = var
                 trace.tape.learners.append(var)
         trace.leavesGradients |= not inner.train
-    result = forward(module, asStandIns(data, trace))
+    token = hostWatcher.set(trips := RoundTrips(module, trace))
+    try:
+        result = forward(module, asStandIns(data, trace))
+    finally:
+        hostWatcher.reset(token)
     for item in () if type(result) is Array else arraysIn(result):
         if not isinstance(item, Array | GPUArray | np.ndarray):
             raise ModuleError(f"{module}: forward must return its output, an array or a list, got {item!r:.80}")
-    result = asStandIns(result, trace)
+    trips.checkResult(result := asStandIns(result, trace))
     if module.vars and module.train and trace.tape.learners and isFirstTime(module, "gradients"):
         _tellOfUnreadVariables(module, trace.variablesRead(arraysIn(result)), trace)
     return result

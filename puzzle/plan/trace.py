@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, to_gpu
+from puzzle.core.array import GPUArray, Shape, hostWatcher, to_gpu
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.core.nesting import mapArrays
 from puzzle.core.recording import currentRecording
@@ -79,7 +79,8 @@ class Array(StandIn):
         return float(self.read())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.read(), dtype)
+        values, watcher = np.array(self.read(), dtype), hostWatcher.get()
+        return values if watcher is None else watcher.marked(self, values)
 
     @property
     def ndim(self) -> int:
@@ -87,7 +88,7 @@ class Array(StandIn):
 
     def get(self) -> np.ndarray:
         """Its values as a NumPy array, through which no gradient passes."""
-        return np.asarray(self)
+        return np.array(self.read())
 
     def _take(self, values: Any, role: Role = Role.INPUT) -> None:
         self.values = values

@@ -165,10 +165,10 @@ class StandIn(ArrayMethods):
 
     def item(self) -> Any:
         """The only element, as a Python number. No gradient passes through it."""
-        return np.asarray(self).item()
+        return np.asarray(self.read()).item()
 
     def tolist(self) -> Any:
-        return np.asarray(self).tolist()
+        return np.asarray(self.read()).tolist()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if currentTrace.get() is None:  # It has outlived its step.
