@@ -59,6 +59,12 @@ class Array(ArrayMethods):
         """A NumPy copy. No gradient passes through it."""
         return self.asgpuarray().get()
 
+    def get_data(self, dtype: Any = None) -> np.ndarray:
+        """MinPy's spelling of `asnumpy()`. It takes None or `ArrayType.NUMPY`, which is 0."""
+        if dtype not in (None, 0):
+            raise AutodiffError(f"get_data gives only NumPy arrays, for None or ArrayType.NUMPY; got {dtype!r}")
+        return self.asnumpy()
+
     def asgpuarray(self) -> GPUArray:
         """The same memory, for the rest of puzzle. No gradient passes through it."""
         dropsGradient(self._asNode())

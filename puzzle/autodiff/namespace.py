@@ -10,7 +10,7 @@ import numpy
 from puzzle.autodiff.advice import isLabelled
 from puzzle.autodiff.array import Array, call, nodeOf
 from puzzle.autodiff.host import onHost
-from puzzle.core.array import GPUArray, isContiguous, numericType, valuesOf
+from puzzle.core.array import GPUArray, Shape, isContiguous, numericType, valuesOf
 from puzzle.core.nesting import leaves
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE
@@ -81,6 +81,19 @@ def block(arrays: Any) -> Any:
 
     ndim = max(depthOf(arrays), *(len(getattr(x, "shape", ())) for x in leaves(arrays)))
     return joined(arrays)
+
+
+def onehot_encode(indices: Any, out: Any) -> Any:
+    """Make each row of `out` one at its index and zero elsewhere, in place. Indices may be whole floats."""
+    labels = valuesOf(indices._values() if isinstance(indices, Array) else indices)
+    shape: Shape = getattr(out, "shape", ())
+    if len(shape) != 2 or labels.shape != shape[:1]:
+        raise AutodiffError(f"onehot_encode: expected N indices and an array (N, C), got {labels.shape} and {shape}")
+    ones = labels[:, None] == numpy.arange(shape[1])
+    if (misfits := labels[~ones.any(axis=1)]).size:
+        raise AutodiffError(f"onehot_encode: expected whole numbers from 0 to {shape[1] - 1}, got {misfits[0]}")
+    out[...] = ones
+    return out
 
 
 def _withAxes(x: Any, ndim: int) -> Any:

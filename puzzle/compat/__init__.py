@@ -1,10 +1,11 @@
-"""PuzzleLib's import paths, on puzzle: call `install()`, or run `python -m puzzle.compat script.py`."""
+"""The import paths of PuzzleLib, MinPy, Aurora and neon: call `install()`, or run `python -m puzzle.compat`."""
 
 import sys
 from importlib.machinery import ModuleSpec
 
 from puzzle.compat.config import Config
 from puzzle.compat.names import NAMES
+from puzzle.compat.on_demand import OnDemand
 from puzzle.compat.part import Part, notProvided
 from puzzle.core import settings
 
@@ -22,7 +23,10 @@ class Missing:
 
 
 def install() -> None:
-    """From now on `import PuzzleLib` and its parts give puzzle's. Calling it again does nothing."""
+    """From now on `PuzzleLib`, `minpy`, `aurora`, `neon` and their parts are puzzle's. Calling it again does nothing.
+
+    An unrelated module or package that has one of the last three names is left as it is.
+    """
     if any(isinstance(finder, Missing) for finder in sys.meta_path):
         return
     if ROOT in sys.modules:
@@ -39,5 +43,5 @@ def install() -> None:
             vars(made[parent]).setdefault(child, module)  # On its package, a class shadows its own submodule.
 
     sys.modules.update(made)
-    sys.meta_path.insert(0, Missing())
+    sys.meta_path[:0] = [Missing(), OnDemand()]
     settings.defaultWc = 0.0

@@ -1,4 +1,4 @@
-"""Runs a PuzzleLib program as Python would, on puzzle."""
+"""Runs a program for PuzzleLib, MinPy, Aurora or neon as Python would, on puzzle."""
 
 import argparse
 import importlib.util

@@ -1,4 +1,4 @@
-"""A module under `PuzzleLib`."""
+"""A module under an old system's name."""
 
 import importlib
 from types import ModuleType
@@ -15,4 +15,5 @@ class Part(ModuleType):
 
 
 def notProvided(name: str) -> str:
-    return f"{name} is not provided by puzzle.compat; docs/puzzlelib.md lists what is"
+    page = "puzzlelib" if name.startswith("PuzzleLib") else "autodiff"
+    return f"{name} is not provided by puzzle.compat; docs/{page}.md lists what is"

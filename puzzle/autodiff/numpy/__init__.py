@@ -6,12 +6,13 @@ import numpy as _numpy
 
 from puzzle.autodiff import namespace as _namespace
 from puzzle.autodiff.array import Array as ndarray
+from puzzle.autodiff.namespace import onehot_encode
 from puzzle.autodiff.numpy import linalg, random
 from puzzle.ops.algebra.statistics import record_op_stat, show_op_stat
 
 DIFFERENTIABLE = tuple(sorted(_namespace.OURS))
 
-__all__ = ["DIFFERENTIABLE", "linalg", "ndarray", "random", "record_op_stat", "show_op_stat"]
+__all__ = ["DIFFERENTIABLE", "linalg", "ndarray", "onehot_encode", "random", "record_op_stat", "show_op_stat"]
 __all__ += sorted({*filter(str.isidentifier, DIFFERENTIABLE), *_namespace.functionsAndConstantsOf(_numpy)} - {*__all__})
 
 
