@@ -41,6 +41,7 @@ class OrderedContainer(WiredContainer):
         part = cast(OrderedContainer, self._builtInBase())
         modules = dict(zip(self._namesInOrder()[item], self.graph[item], strict=True))
         vars(part).update(graph=self.graph[item], modules=modules, train=self.train, _isSlice=True)
+        part._formerName = self._formerName
         part._noteAgreement()
         if _ids(part.graph[:1]) == _ids(self.graph[:1]):  # It takes the same data.
             for name in filter(self.hasAttr, ("mean", "std")):

@@ -1,27 +1,17 @@
 import string
+from collections.abc import Iterator
 from typing import Any
 
-from puzzle.containers import Parallel, Sequential
+from puzzle.containers import Sequential
 from puzzle.errors import ModuleError
+from puzzle.models.blocks import Blocks, Layers, fork
+from puzzle.models.blocks import chain as chain
 from puzzle.models.weights import withWeights
-from puzzle.modules import (
-    Activation,
-    Add,
-    AvgPool2D,
-    BatchNorm2D,
-    Conv2D,
-    Flatten,
-    Identity,
-    InitScheme,
-    Linear,
-    MaxPool2D,
-    Module,
-    Replicate,
-    relu,
-)
+from puzzle.modules import Activation, Add, AvgPool2D, Flatten, Identity, InitScheme, Linear, MaxPool2D, Module, relu
 from puzzle.modules.init_schemes import Scheme
 
 STAGE_DEPTHS = {"18": (2, 2, 2, 2), "34": (3, 4, 6, 3), "50": (3, 4, 6, 3), "101": (3, 4, 23, 3), "152": (3, 8, 36, 3)}
+WIDENING = {"18": 1, "34": 1, "50": 4, "101": 4, "152": 4}  # How many more maps a block gives than it works on.
 
 
 def loadResNet(
@@ -39,45 +29,42 @@ def loadResNet(
     """
     if str(layers) not in STAGE_DEPTHS:
         raise ModuleError(f"loadResNet: layers must be one of {', '.join(STAGE_DEPTHS)}, got {layers!r}")
-    widening = 1 if str(layers) in ("18", "34") else 4
+    widening = WIDENING[str(layers)]
 
     def build(scheme: Scheme) -> Sequential:
-        def normed(inmaps: int, outmaps: int, size: int, stride: int, conv: str, norm: str) -> list[Module]:
-            filters = Conv2D(inmaps, outmaps, size, stride, size // 2, useBias=False, initscheme=scheme, name=conv)
-            return [filters, BatchNorm2D(outmaps, name=norm, inplace=bnInplace)]
+        blocks = Blocks(scheme, actInplace, bnInplace)
 
         def block(inmaps: int, maps: int, stride: int, tag: str) -> Sequential:
-            def part(inmaps: int, outmaps: int, size: int, stride: int, branch: str) -> list[Module]:
-                return normed(inmaps, outmaps, size, stride, f"res{tag}_branch{branch}", f"bn{tag}_branch{branch}")
+            def part(branch: str, *sizes: int) -> Layers:
+                return blocks.normed(f"res{tag}_branch{branch}", f"bn{tag}_branch{branch}", *sizes)
 
-            body = chain(*part(inmaps, maps, 3 if widening == 1 else 1, stride, "2a"))
-            body.extend([Activation(relu, inplace=actInplace), *part(maps, maps, 3, 1, "2b")])
+            body = chain(*part("2a", inmaps, maps, 3 if widening == 1 else 1, stride))
+            body.extend([blocks.relu(), *part("2b", maps, maps, 3)])
             if widening > 1:
-                body.extend([Activation(relu, inplace=actInplace), *part(maps, widening * maps, 1, 1, "2c")])
-            shortcut = None if inmaps == widening * maps else chain(*part(inmaps, widening * maps, 1, stride, "1"))
+                body.extend([blocks.relu(), *part("2c", maps, widening * maps, 1)])
+            shortcut = None if inmaps == widening * maps else chain(*part("1", inmaps, widening * maps, 1, stride))
             return residual(body, shortcut, actInplace)
 
-        net, inmaps = Sequential(f"ResNet-{layers}" if name is None else name), 64
-        net.extend([*normed(3, 64, 7, 2, "conv1", "bn_conv1"), Activation(relu, inplace=actInplace), MaxPool2D(3, 2)])
-        for stage, depth in enumerate(STAGE_DEPTHS[str(layers)], 2):
-            numbered = str(layers) in ("101", "152") and stage in (3, 4)
-            for index in range(depth):
-                letter = f"b{index}" if numbered and index else string.ascii_lowercase[index]
-                maps, stride = 16 << stage, 2 if stage > 2 and not index else 1
-                net.append(block(inmaps, maps, stride, f"{stage}{letter}"))
-                inmaps = widening * maps
-        net.extend([AvgPool2D(7, 1), Flatten(), Linear(inmaps, 1000, initscheme=scheme, name="fc1000")])
+        net = Sequential(f"ResNet-{layers}" if name is None else name)
+        net.extend([*blocks.normed("conv1", "bn_conv1", 3, 64, 7, 2), blocks.relu(), MaxPool2D(3, 2)])
+        net.extend(block(*sizes) for sizes in blocksOf(str(layers)))
+        net.extend([AvgPool2D(7, 1), Flatten(), Linear(512 * widening, 1000, initscheme=scheme, name="fc1000")])
         return net
 
     return withWeights(build, modelpath, initscheme, InitScheme.he, unique=True)
 
 
+def blocksOf(layers: str) -> Iterator[tuple[int, int, int, str]]:
+    """Each block's input maps, inner maps, stride and tag."""
+    inmaps = 64
+    for stage, depth in enumerate(STAGE_DEPTHS[layers], 2):
+        numbered, maps = layers in ("101", "152") and stage in (3, 4), 16 << stage
+        for index in range(depth):
+            letter = f"b{index}" if numbered and index else string.ascii_lowercase[index]
+            yield inmaps, maps, 2 if stage > 2 and not index else 1, f"{stage}{letter}"
+            inmaps = WIDENING[layers] * maps
+
+
 def residual(body: Module, shortcut: Module | None, actInplace: bool = False, name: str | None = None) -> Sequential:
-    branches = Parallel().append(body).append(Identity() if shortcut is None else shortcut)
-    return chain(Replicate(2), branches, Add(), Activation(relu, inplace=actInplace), name=name)
-
-
-def chain(*modules: Module, name: str | None = None) -> Sequential:
-    net = Sequential(name)
-    net.extend(modules)
-    return net
+    branches = fork(body, Identity() if shortcut is None else shortcut)
+    return chain(*branches, Add(), Activation(relu, inplace=actInplace), name=name)

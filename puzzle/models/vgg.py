@@ -2,13 +2,13 @@ from typing import Any
 
 from puzzle.containers import Sequential
 from puzzle.errors import ModuleError
+from puzzle.models.blocks import poolFor
 from puzzle.models.weights import withWeights
-from puzzle.modules import Activation, AvgPool2D, Conv2D, Flatten, InitScheme, Linear, MaxPool2D, relu
+from puzzle.modules import Activation, Conv2D, Flatten, InitScheme, Linear, relu
 from puzzle.modules.init_schemes import Scheme
 
 STAGE_MAPS = (64, 128, 256, 512, 512)
 STAGE_DEPTHS = {"11": (1, 1, 2, 2, 2), "16": (2, 2, 3, 3, 3), "19": (2, 2, 4, 4, 4)}
-POOLS = {"max": MaxPool2D, "avg": AvgPool2D}
 
 
 def loadVGG(
@@ -27,8 +27,7 @@ def loadVGG(
     """
     if str(layers) not in STAGE_DEPTHS:
         raise ModuleError(f"loadVGG: layers must be one of {', '.join(STAGE_DEPTHS)}, got {layers!r}")
-    if poolmode not in POOLS:
-        raise ModuleError(f"loadVGG: poolmode must be one of {', '.join(POOLS)}, got {poolmode!r}")
+    pool = poolFor("loadVGG", poolmode)
 
     def build(scheme: Scheme) -> Sequential:
         net = Sequential(f"VGG_ILSVRC_{layers}_layers" if name is None else name)
@@ -38,7 +37,7 @@ def loadVGG(
                 net.append(Conv2D(inmaps, maps, 3, pad=1, initscheme=scheme, name=f"conv{stage}_{number}"))
                 net.append(Activation(relu, inplace=actInplace, name=f"relu{stage}_{number}"))
                 inmaps = maps
-            net.append(POOLS[poolmode](2, 2, name=f"pool{stage}"))
+            net.append(pool(2, 2, name=f"pool{stage}"))
 
         if withLinear:
             net.append(Flatten())

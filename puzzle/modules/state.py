@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
@@ -60,6 +60,7 @@ class Stateful(Configurable):
     _sizeOptions: ClassVar[tuple[str, ...]] = ()  # Those that a program changes as it prunes the arrays by hand.
     _counters: ClassVar[tuple[str, ...]] = ()  # Integer attributes that a checkpoint keeps.
     _adoptions = 0  # How many containers have it as a child.
+    _formerName: Callable[[str], str] | None = None  # From a child's name to its path in an earlier release's files.
     _checkedForm: Any = None  # Of the last input that passed its checks.
     # Whether eval mode has dropped its gradients since it was last in train mode; None if a warning said so.
     _droppedGradients: bool | None = None

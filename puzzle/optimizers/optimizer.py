@@ -154,7 +154,7 @@ class Optimizer(Configurable):
             values = storage.readAttrs(file, self.getAttrDict(), name or "")
             if not (file.version or self._ownsLearnRate):
                 del values["learnRate"]
-            storage.loadStates(file, self._states, name or "")
+            storage.loadStates(file, self._states, name or "", self._net())
         for attr, value in values.items():
             setattr(self, attr, value)
 

@@ -1,7 +1,8 @@
 """An optimizer's hyperparameters and states, to and from a file's datasets."""
 
 import itertools
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from puzzle.checkpoint.hdf import Reader, inFormOf, write
 from puzzle.core.array import GPUArray
 from puzzle.errors import CheckpointError
+from puzzle.modules.former_names import formerPath
+from puzzle.modules.module import Module
 from puzzle.optimizers.states import GlobalStates, LocalStates, State, trainableByType
 
 PADDED_BYTES = 16  # PuzzleLib's GPU back ends start each variable of a flat state at a multiple of this.
@@ -19,6 +22,8 @@ def save(target: Any, attrs: dict[str, Any], states: LocalStates, name: str) -> 
     for owner, state in states.public.items():
         items += [(f"{name}.states/{owner}.{key}", value) for key, value in state.items()]
     items += [(f"{name}.missed/{path}", np.int64(count)) for path, count in states.missed.items()]
+    if isinstance(states, GlobalStates):  # Nothing else tells whose paths gave a flat state its order.
+        items.append((f"counters/{name}.order", np.int64(_digest(states.variables))))
     return write(target, items, groups=[f"{name}.attrs", f"{name}.states"])
 
 
@@ -37,10 +42,11 @@ def readAttrs(file: Reader, current: dict[str, Any], name: str) -> dict[str, Any
     return values | {"t": file.integer(f"{name}.attrs/t")}
 
 
-def loadStates(file: Reader, states: LocalStates, name: str) -> None:
+def loadStates(file: Reader, states: LocalStates, name: str, net: Module) -> None:
     """Either way of keeping states loads into either. Everything is read and checked before anything is set."""
-    missed = {path: file.integer(key) for path in states.variables if (key := f"{name}.missed/{path}") in file}
-    changes = list(_storedValues(file, states, f"{name}.states"))
+    paths = _pathsByStoredName(file, states, name, net)
+    missed = {path: file.integer(key) for at, path in paths.items() if (key := f"{name}.missed/{at}") in file}
+    changes = list(_storedValues(file, states, f"{name}.states", paths))
     for state, key, values in changes:
         if isinstance(state[key], GPUArray | np.ndarray):
             state[key][...] = values  # In place, since it may be a view of a flat state.
@@ -49,15 +55,32 @@ def loadStates(file: Reader, states: LocalStates, name: str) -> None:
     states.missed = missed
 
 
-def _storedValues(file: Reader, states: LocalStates, group: str) -> Iterator[tuple[State, str, np.ndarray]]:
+def _pathsByStoredName(file: Reader, states: LocalStates, name: str, net: Module) -> dict[str, str]:
+    """A variable goes by its path, unless the file was written when the net's modules had other names."""
+    former = {formerPath(net, path): path for path in states.variables}
+    owners = file.namesByOwner(f"{name}.states").keys()
+    if (order := f"counters/{name}.order") in file:
+        isFormer = file.integer(order) == _digest(former)
+    else:  # Either it names the variables, or it is flat and from release 0.1.0 or PuzzleLib.
+        isFormer = bool(file.version) and not owners & (states.variables.keys() - former.keys())
+    return former if isFormer else {path: path for path in states.variables}
+
+
+def _digest(paths: Iterable[str]) -> int:
+    return zlib.crc32(ascii(sorted(paths)).encode())
+
+
+def _storedValues(
+    file: Reader, states: LocalStates, group: str, ownPaths: dict[str, str]
+) -> Iterator[tuple[State, str, np.ndarray]]:
     stored = file.namesByOwner(group)
-    for dtype, paths in trainableByType(states.variables).items():
+    for dtype, paths in trainableByType({at: states.variables[path] for at, path in ownPaths.items()}).items():
         # PuzzleLib's CPU back ends write the type as Python prints it.
         flat = next((owner for owner in (dtype.name, str(dtype.type)) if owner in stored), None)
         shared = states.packs[dtype].state if isinstance(states, GlobalStates) else {}
         holders: dict[str, dict[str, State]] = {}  # For each key, the variables' states that have it.
         for path in paths:
-            state = states.byPath[path]
+            state = states.byPath[ownPaths[path]]
             if extra := [key for key in stored.get(flat or path, ()) if key not in state and key not in shared]:
                 raise CheckpointError(f"it has a state {extra[0]!r} for {path!r}, which setupState does not make")
             for key in state:
