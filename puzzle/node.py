@@ -16,9 +16,9 @@ Slots = list[int] | None
 class Node:
     """A module and where its input comes from. `module.node(*parents)` makes one.
 
-    A parent is a node, or `(node, slot)` or `(node, [slots])` for parts of an output that is a list. With
-    no parent the node is an input of the graph. With one whole parent, its module gets that output as it
-    is; otherwise a list, with an item for each whole parent and each slot.
+    A parent is a node, or `(node, slot)` or `(node, [slots])` for parts of an output that is a list; parents
+    may come in lists. With no parent the node is an input of the graph. With one whole parent, its module gets that
+    output as it is; otherwise a list, with an item for each whole parent and each slot.
 
     `bwds` and `fwds` list the parents and the consumers, each as (node, slots or None).
     """
@@ -49,20 +49,21 @@ class Node:
         return self.module.grad
 
     def addBackwards(self, parents: Any) -> None:
-        """Add a parent, or a list of them."""
-        isOne = not isinstance(parents, list | tuple) or (len(parents) == 2 and _isSlots(parents[1]))
-        for parent, slots in [
-            self._edge(item) for item in ([] if parents is None else [parents] if isOne else parents)
-        ]:
+        """Add a parent, or lists of them, which may nest. None adds nothing."""
+        for parent, slots in self._edges(parents):
             self.bwds.append((parent, slots))
             parent.fwds.append((self, slots))
 
-    def _edge(self, parent: Any) -> tuple[Node, Slots]:
+    def _edges(self, parent: Any) -> list[tuple[Node, Slots]]:
         match parent:
+            case None:
+                return []
             case Node():
-                return parent, None
+                return [(parent, None)]
             case (Node() as node, slots) if _isSlots(slots):
-                return node, None if slots is None else np.ravel(slots).tolist()
+                return [(node, None if slots is None else np.ravel(slots).tolist())]
+            case [*parents]:
+                return [edge for item in parents for edge in self._edges(item)]
         hint = "; call its node() first" if hasattr(parent, "updateData") else ""
         raise NodeError(f"{self}: a parent is a node, (node, slot) or (node, [slots]), got {parent}{hint}")
 

@@ -2,17 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, readable, to_gpu
+from puzzle.core.array import GPUArray, Shape, permuted, readable, to_gpu
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.errors import ArrayError
-from puzzle.gpuarray import RandomGenerator, globalRng, zeros
+from puzzle.gpuarray import RandomGenerator, empty, globalRng, zeros
 from puzzle.kernels.broadcast import addBroadcast
-from puzzle.kernels.fused import ElementwiseKernel
+from puzzle.kernels.formula import Value, where
+from puzzle.kernels.fused import ElementwiseKernel, elementwise
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.matrix import matmul, sumColumns
 from puzzle.kernels.vector import addScaled, multiply, total, weightedAdd
@@ -143,6 +144,51 @@ def addVecToMat(v: GPUArray, m: GPUArray, axis: int = 0, out: GPUArray | None = 
 
 def argmax(m: GPUArray, axis: int = 0) -> GPUArray:
     return to_gpu(readable(m).argmax(axis).astype(np.int32))
+
+
+def transpose(data: GPUArray, axes: Sequence[int] | None = None, out: GPUArray | None = None) -> GPUArray:
+    return _rearranged(data, out, np.transpose, axes)
+
+
+def moveaxis(data: GPUArray, src: Any, dst: Any, out: GPUArray | None = None) -> GPUArray:
+    return _rearranged(data, out, np.moveaxis, src, dst)
+
+
+def swapaxes(data: GPUArray, axis1: int, axis2: int, out: GPUArray | None = None) -> GPUArray:
+    return _rearranged(data, out, np.swapaxes, axis1, axis2)
+
+
+def _rearranged(data: GPUArray, out: GPUArray | None, function: Callable[..., Any], *axes: Any) -> GPUArray:
+    """NumPy tells the new order of the axes, on an array without elements whose sizes are their numbers."""
+    try:
+        view = permuted(data, function(np.empty(range(data.ndim)), *axes).shape)
+    except ValueError as error:
+        raise ArrayError(f"{function.__name__}: for the shape {data.shape}, {error}") from None
+    return copy(empty(view.shape, view.dtype) if out is None else out, view)
+
+
+@elementwise
+def same(x: Value) -> Value:
+    return x
+
+
+@elementwise
+def absolute(x: Value) -> Value:
+    return abs(x)
+
+
+@elementwise
+def l1Penalty(grad: Value, x: Value, factor: Value) -> Value:
+    return grad - factor * where(x >= 0, 1, -1)
+
+
+@elementwise
+def l1Gradient(pred: Value, target: Value, norm: Value) -> Value:
+    return where(pred > target, -norm, norm)
+
+
+def weightDecayKer(grad: GPUArray, param: GPUArray, rate: float, **options: Any) -> None:
+    factoryOf(addScaled)(grad.dtype)(grad, grad, param, -rate, **options)
 
 
 def deviceSupportsBatchHint() -> bool:

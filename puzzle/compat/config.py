@@ -42,7 +42,7 @@ class Config(Part):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        vars(self).update(MEMBERS, __all__=[*MEMBERS, *SHARED, "backend", "getLogger"])
+        vars(self).update(MEMBERS, __all__=[*MEMBERS, *SHARED, "backend", "getLogger", "shouldInit"])
 
     def __getattr__(self, name: str) -> Any:
         if name == "backend":  # Unset, it is the best at hand.
@@ -58,6 +58,11 @@ class Config(Part):
             setattr(settings, name, value)
         else:
             super().__setattr__(name, value)
+
+    def shouldInit(self) -> bool:
+        import multiprocessing
+
+        return multiprocessing.parent_process() is None or bool(self.allowMultiContext)
 
     def getLogger(self) -> logging.Logger:
         logger = logging.getLogger(self.libname)

@@ -1,17 +1,19 @@
 """The ways of PuzzleLib that its programs are tuned to, as thin layers over puzzle's classes."""
 
 import enum
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import puzzle
-from puzzle import checkpoint, cost, datasets, handlers, models, modules, optimizers
+from puzzle import checkpoint, cost, handlers, modules, optimizers
 from puzzle.compat import visual
+from puzzle.compat.loaders import Cifar10Loader as Cifar10Loader  # Pickles name these two here.
+from puzzle.compat.loaders import MnistLoader as MnistLoader
 from puzzle.containers import Sequential
 from puzzle.core.array import GPUArray
 from puzzle.core.console import say
+from puzzle.core.nesting import isNest, lengthOf, mapArrays
 from puzzle.datasets.validation import confusionOf
 from puzzle.gradient_check import GradientReport
 from puzzle.kernels.ctc import ctcLoss
@@ -58,8 +60,24 @@ class WeightDecay(optimizers.WeightDecay):
         return var.wc
 
 
-class KeepsArrays(handlers.Handler):
+class Handler(handlers.Handler):
     """A program's own code may read any module in mid-step, so only steps without such code are fused."""
+
+    @staticmethod
+    def getDataSize(data: Any) -> int:
+        return lengthOf(data)
+
+    @staticmethod
+    def parseShapeTree(data: Any, onData: Callable[..., Any], auxdata: Any = None) -> Any:
+        """Map nested lists by onData(array), or by onData(array, aux) with the item at that place in `auxdata`."""
+        if not (isinstance(data, list) or isNest(data)):
+            return onData(data) if auxdata is None else onData(data, auxdata)
+        others = [None] * len(data) if auxdata is None else auxdata
+        return [Handler.parseShapeTree(item, onData, aux) for item, aux in zip(data, others, strict=True)]
+
+    @staticmethod
+    def sliceData(data: Any, idx: int, batchsize: int, postSlice: Callable[[Any], Any]) -> Any:
+        return mapArrays(lambda array: postSlice(array[idx * batchsize : (idx + 1) * batchsize]), data)
 
     def _mayFuse(self) -> bool:
         parts = [self, getattr(self, "cost", None), getattr(self, "optimizer", None)]
@@ -71,15 +89,15 @@ class KeepsArrays(handlers.Handler):
         return super()._mayFuse()
 
 
-class Trainer(KeepsArrays, handlers.Trainer):
+class Trainer(Handler, handlers.Trainer):
     pass
 
 
-class Validator(KeepsArrays, handlers.Validator):
+class Validator(Handler, handlers.Validator):
     pass
 
 
-class Calculator(KeepsArrays, handlers.Calculator):
+class Calculator(Handler, handlers.Calculator):
     pass
 
 
@@ -90,18 +108,6 @@ class BlueprintFactory:
 
 def load(hdf: Any, name: str | None = None, assumeUniqueNames: bool = False, log: bool = False) -> Any:
     return _logged(checkpoint.load(hdf, name, assumeUniqueNames), log)
-
-
-def endingInSoftMax(loader: Callable[..., Sequential]) -> Callable[..., Sequential]:
-    @functools.wraps(loader)
-    def loadNet(*args: Any, **kwargs: Any) -> Sequential:
-        net = loader(*args, **kwargs)
-        return net.append(modules.SoftMax()) if isinstance(net[-1], modules.Linear) else net
-
-    return loadNet
-
-
-loadVGG, loadResNet = endingInSoftMax(models.loadVGG), endingInSoftMax(models.loadResNet)
 
 
 def gradientCheck(mod: modules.Module, data: Any, target: Any, cost: cost.Cost, h: float = 1e-3) -> GradientReport:
@@ -117,18 +123,6 @@ def buildNet() -> Sequential:
     net.extend([modules.Conv2D(1, 2, 3, initscheme="gaussian"), modules.AvgPool2D(2, 2), modules.BatchNorm2D(2)])
     net.extend([modules.Activation("relu"), modules.Conv2D(2, 1, 2, initscheme="gaussian"), modules.Flatten()])
     return net
-
-
-class MnistLoader(datasets.MnistLoader):
-    """The test set comes first."""
-
-    _testFirst = True
-
-
-class Cifar10Loader(datasets.Cifar10Loader):
-    """The batches come in the archive's order, so the test set may be anywhere."""
-
-    _archiveOrder = True
 
 
 def validate(

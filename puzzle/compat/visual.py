@@ -124,6 +124,25 @@ def showImageBatch(batch: Any, filebase: PathLike, ext: str = "png", rollMaps: b
         showImage(image, f"{os.fspath(filebase)}-{number}.{ext.lstrip('.')}", rollMaps)
 
 
+def showImageBatchInFolder(
+    batch: Any, foldername: PathLike, basename: str, ext: str = "png", rollMaps: bool = True
+) -> None:
+    showImageBatch(batch, os.path.join(foldername, basename), ext, rollMaps)
+
+
+def normalizeImageInplace(img: np.ndarray) -> None:
+    """Stretch it from 0 to 1. A constant one becomes 0."""
+    if not isinstance(img, np.ndarray) or img.dtype.kind != "f":
+        raise PuzzleError(f"normalizeImageInplace: expected NumPy floats, got {getattr(img, 'dtype', type(img))}")
+    img -= img.min()
+    img /= img.max() or 1
+
+
+def imageToInt(img: Any) -> np.ndarray:
+    """Difference: values outside 0..1 are clipped, rather than wrapped around."""
+    return np.array(pictures.numbersOf("imageToInt", img).clip(0, 1) * 255.0, np.uint8)
+
+
 def showFilters(filters: Any, filename: PathLike, offset: int = 4, normalize: bool = True) -> None:
     """A row for each filter and a grey tile for each of its maps, with the differences of `showImageBasedFilters`."""
     values = _filters("showFilters", filters)

@@ -6,6 +6,7 @@ from puzzle.datasets.file_loaders import PathLoader, TarLoader, ZipLoader
 from puzzle.datasets.image_folder import ImageFolder
 from puzzle.datasets.imdb import IMDBLoader
 from puzzle.datasets.mnist import MnistLoader
+from puzzle.datasets.norb import SmallNorbLoader
 from puzzle.datasets.providers import Generator, Merger, Provider, Serial, Transformer
 from puzzle.datasets.segmentation import ImagesWithMasks
 from puzzle.datasets.sequences import PaddedSequences
@@ -28,6 +29,7 @@ __all__ = [
     "Provider",
     "Samples",
     "Serial",
+    "SmallNorbLoader",
     "TarLoader",
     "Transformer",
     "ZipLoader",

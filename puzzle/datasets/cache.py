@@ -103,29 +103,45 @@ class Writer:
 
     @holdingCtrlC()
     def append(self, name: str, block: np.ndarray) -> None:
-        shape = block.shape[1:]
-        if name not in self.hdf:
-            rows = min(CHUNK_SAMPLES, max(1, CHUNK_BYTES // block[:1].nbytes))
-            packing = {"compression": self._compress, "compression_opts": 1 if self._compress == "gzip" else None}
-            self.hdf.create_dataset(
-                name, (0, *shape), block.dtype, maxshape=(None, *shape), chunks=(rows, *shape), **packing
-            )
-        dataset = self.hdf[name]
-        if shape != dataset.shape[1:]:
-            raise DatasetError(f"Samples must all have one shape, got {dataset.shape[1:]} and then {shape}")
+        rows = min(CHUNK_SAMPLES, max(1, CHUNK_BYTES // block[:1].nbytes))
+        dataset = self._datasetFor(name, block, (0,), (rows,), maxshape=(None, *block.shape[1:]))
         dataset.resize(len(dataset) + len(block), axis=0)
         dataset[-len(block) :] = block
         self._checkRoom()
 
     @holdingCtrlC()
-    def putLabels(self, labels: np.ndarray, trainSize: int) -> None:
+    def place(self, name: str, grid: tuple[int, ...], cells: np.ndarray, block: np.ndarray) -> None:
+        """Put each sample into its cell of a grid. The other cells are zero, and take no room."""
+        dataset = self._datasetFor(name, block, grid, (1,) * len(grid))
+        for cell, sample in zip(cells.tolist(), block, strict=True):
+            dataset[tuple(cell)] = sample
+        self._checkRoom()
+
+    @holdingCtrlC()
+    def putTrainSize(self, trainSize: int) -> None:
         self.hdf["data"].attrs["trainSize"] = trainSize
+
+    @holdingCtrlC()
+    def putLabels(self, labels: np.ndarray, trainSize: int) -> None:
+        self.putTrainSize(trainSize)
         self.hdf["labels"] = labels.astype(np.int32)
 
     @holdingCtrlC()
     def putTexts(self, name: str, texts: Sequence[str]) -> None:
         """As JSON, since HDF5's strings cannot hold every file name."""
         self.hdf[name] = np.frombuffer(json.dumps(texts).encode(), np.uint8)
+
+    def _datasetFor(
+        self, name: str, block: np.ndarray, grid: tuple[int, ...], chunk: tuple[int, ...], **options: Any
+    ) -> Dataset:
+        """`grid` and `chunk` are the sizes of the axes before a sample's own."""
+        shape = block.shape[1:]
+        if name not in self.hdf:
+            options |= {"compression": self._compress, "compression_opts": 1 if self._compress == "gzip" else None}
+            self.hdf.create_dataset(name, (*grid, *shape), block.dtype, chunks=(*chunk, *shape), **options)
+        if shape != (first := self.hdf[name].shape[len(grid) :]):
+            raise DatasetError(f"Samples must all have one shape, got {first} and then {shape}")
+        return self.hdf[name]
 
 
 def textsOf(dataset: Dataset) -> list[str]:

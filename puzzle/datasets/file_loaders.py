@@ -65,15 +65,21 @@ class FileLoader(CachingLoader):
         limit = None if maxsamples is None else wholeNumber(self, "maxsamples", maxsamples, error=DatasetError)
         packSize = wholeNumber(self, "filepacksize", filepacksize, error=DatasetError)
         inputs = [inputnames] if isinstance(inputnames, str | os.PathLike) else inputnames
-        if not (paths := [Path(os.path.abspath(os.path.expanduser(name))) for name in inputs]):
+        if not (paths := list(map(self._placeOf, inputs))):
             raise DatasetError(f"{self}: expected at least one input, got none")
 
         cache = paths[0].parent / os.path.expanduser(self.cachename or f"{paths[0].name}.hdf")
-        settings = ("files", self.exts, self.dataname, limit) if self.onFile is self.onFileList is None else None
+        settings = None if self._runsUsersCode() else ("files", self.exts, self.dataname, limit)
         files = (file for path in paths for file in self._filesBehind(path))
         hdf = self._open(cache, files, settings, functools.partial(self._fill, paths, limit, packSize), compress, log)
         self.filenames = textsOf(hdf[NAMES])
         return hdf[self.dataname]
+
+    def _placeOf(self, name: PathLike) -> Path:
+        return Path(os.path.abspath(os.path.expanduser(name)))
+
+    def _runsUsersCode(self) -> bool:
+        return self.onFile is not None or self.onFileList is not None
 
     def _filesBehind(self, path: Path) -> Iterable[Path]:
         return [path]

@@ -12,7 +12,7 @@ import numpy as np
 from puzzle import registry
 from puzzle.checkpoint import hdf as files
 from puzzle.checkpoint.blueprint import describe
-from puzzle.checkpoint.state import loadState, saveNet
+from puzzle.checkpoint.state import entriesOf, loadState, missingKeys, saveNet
 from puzzle.core import settings
 from puzzle.core.array import GPUArray, misplaced, numbersIn, to_gpu, upload, wrapForeign
 from puzzle.core.columns import Columns, hasColumns
@@ -23,6 +23,7 @@ from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.vector import addScaled
 from puzzle.modules.construction import Rebuildable
+from puzzle.modules.former_names import namedToFit
 from puzzle.modules.forwards import hasStockHalves, isOpaque, settleForward
 from puzzle.modules.init_schemes import createTensorWithScheme
 from puzzle.modules.integers import withFloatsFor
@@ -72,6 +73,7 @@ class Module(Rebuildable):
     attrLoader: Callable[[str, np.ndarray], object] | None = None
 
     createTensorWithScheme = staticmethod(createTensorWithScheme)
+    acquireShapesFrom = staticmethod(shapesOf)
 
     _builtIn = False  # A bare one is only ever the base of a user's own.
 
@@ -299,11 +301,22 @@ class Module(Rebuildable):
         The arguments are as for `save`. Calls that share a dict as `initvars` read a variable once.
         """
         with files.closing(hdf, isRoot), files.explaining(self, "load", hdf), files.reading(hdf) as file:
-            loadState(self, file, {} if initvars is None else initvars, name, assumeUniqueNames)
+            net = namedToFit(self, lambda named: not missingKeys(entriesOf(named, name, assumeUniqueNames), file))
+            loadState(net, file, {} if initvars is None else initvars, name, assumeUniqueNames)
 
     def getBlueprint(self) -> dict[str, Any]:
         """The class's name, its arguments and a container's children, as data that JSON can hold."""
         return describe(self)
+
+    @staticmethod
+    def acquireDtypesFrom(data: Any) -> Any:
+        """The arrays' types, in lists that are nested as the data is."""
+        return mapArrays(_typeOf, data)
+
+    @staticmethod
+    def repeat(val: Any, ntimes: int) -> tuple[Any, ...]:
+        """For a layer's options: one number `ntimes` over, or a sequence of them, as a tuple."""
+        return tuple(val) if np.ndim(val) else (val,) * ntimes
 
     def _learnsInUpdateGrad(self) -> bool:
         """A user's module with no `accGradParams` has only that method to find its variables' gradients in."""

@@ -99,6 +99,14 @@ class MaxPoolND(PoolND):
         self.withMask = useMask
 
     @property
+    def useMask(self) -> bool:
+        return self.withMask
+
+    @useMask.setter
+    def useMask(self, value: bool) -> None:
+        self.withMask = value
+
+    @property
     def _keepsArrays(self) -> bool:  # type: ignore[override]
         return self.withMask
 

@@ -185,3 +185,46 @@ def test_smorms3_steps_by_the_steadiness_where_that_is_below_the_rate(dtype):
     ElementWise.smorms3Ker(w.dtype)(w, g, *states, 0.5, 3.0)
 
     assert w.get().tolist() == [1 + 2 * 0.25 / 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [
+        ("transpose", [(2, 0, 1)]),
+        ("transpose", [None]),
+        ("transpose", [(0, 1, 2)]),
+        ("moveaxis", [0, -1]),
+        ("swapaxes", [1, 2]),
+    ],
+)
+def test_axes_are_rearranged_into_a_new_array(name, axes, rng):
+    from PuzzleLib.Backend import Memory
+
+    values = (x := drawn(rng, 2, 3, 4)).get()
+    result = getattr(Memory, name)(x, *axes)
+    x.fill(0)
+
+    assert result.get().tolist() == getattr(np, name)(values, *axes).tolist()
+    assert result.strides == np.empty(result.shape, np.float32).strides
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers", "expected"),
+    [
+        ("absKer", [], [2, 0, 3]),
+        ("weightDecayKer", [0.5], [2, 1, -0.5]),
+        ("castFP16toFP32", [], [-2, 0, 3]),
+        ("castFP32toFP16", [], [-2, 0, 3]),
+        ("l1penaltyKer", [[-1, 0, 1], 0.5], [-1.5, -0.5, 2.5]),
+        ("l1gradKer", [[-1, 0, 1], 0.5], [0.5, 0.5, -0.5]),
+        ("rbmKer", [[0.1, 0.6, 0.9]], [1, 0, 1]),
+    ],
+)
+def test_some_kernels_are_called_with_no_type_first(name, numbers, expected):
+    from PuzzleLib.Backend.Kernels import ElementWise
+
+    out = tensor([1, 1, 1], np.float16 if name.endswith("16") else np.float32)
+    x = tensor([-2, 0, 3], np.float16 if name.endswith("32") else np.float32)
+    getattr(ElementWise, name)(out, x, *(tensor(item) if isinstance(item, list) else item for item in numbers))
+
+    assert out.get().tolist() == expected

@@ -56,3 +56,17 @@ def test_validation_counts_an_empty_class_as_one():
     scores = np.eye(3, dtype=np.float32)[[0, 0, 1, 1, 1]]
 
     assert validate(Identity(), scores, np.int32([0, 0, 0, 1, 2])) == pytest.approx((7 / 9, 5 / 9, 3 / 5))
+
+
+def test_labels_are_counted_and_lists_are_merged_split_and_padded(capsys):
+    from PuzzleLib.Datasets import Utils
+
+    flat, mesh = Utils.merge2D(lists := [["a", "b"], [], ["c"]])
+
+    assert (flat, mesh[2], Utils.split2D(flat, mesh)) == (["a", "b", "c"], {"x1": 2, "x2": 3}, lists)
+    assert Utils.merge([lists, [[1]]]) == [flat, [1]]
+    assert [Utils.resizeDataToSize(flat, size) for size in (2, 4)] == [flat, [*flat, ""]]
+    assert (Utils.getDim(np.array([3, 0, 3]), log=True), Utils.checkShape(flat, lists)) == (4, 3)
+    assert capsys.readouterr().out == "Class 0: 1 samples\nClass 3: 2 samples\n"
+    with pytest.raises(ValueError, match="3 samples, but 1 labels"):
+        Utils.checkShape(flat, [0])

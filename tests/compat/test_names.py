@@ -23,7 +23,7 @@ CLASSES = {
     "Cost": "MSE Abs SmoothL1 BCE CrossEntropy KLDivergence Hinge SVM L1Hinge CTC Multi",
     "Optimizers": "SGD MomentumSGD NesterovSGD AdaGrad AdaDelta RMSProp RMSPropGraves Adam SMORMS3",
     "Handlers": "Trainer Validator Calculator",
-    "Datasets": "MnistLoader",
+    "Datasets": "MnistLoader SmallNorbLoader",
 }
 OTHERS = {
     "Config": """backend Backend deviceIdx globalEvalMode disableDtypeShapeChecks disableModuleCompatChecks verifyData
@@ -42,9 +42,10 @@ OTHERS = {
     "Cost.Cost": "CostError",
     "Optimizers.Hooks": "Hook WeightDecay",
     "Blueprint": "load BlueprintFactory BlueprintError",
-    "Passes.ConvertToGraph": "toGraph",
+    "Passes.ConvertToGraph": "toGraph ConverterError",
     "TestLib.GradientCheck": "gradientCheck buildNet",
-    "Models.Nets": "loadLeNet loadVGG loadResNet",
+    "Models.Nets": """loadLeNet loadVGG loadResNet loadNiNImageNet loadInceptionBN loadInceptionV3 loadUNet loadMiniYolo
+        loadW2L loadCOCO loadMPI""",
     "Models.Nets.LeNet": "loadLeNet",
     "Models.Nets.VGG": "loadVGG",
     "Models.Nets.ResNet": "loadResNet",
@@ -60,6 +61,8 @@ BASES = {
     "Cost.Cost": "CrossEntropy",
     "Optimizers.Optimizer": "Adam",
     "Handlers.Handler": "Trainer",
+    "Datasets.DataLoader": "MnistLoader",
+    "Datasets.InputLoader": "ZipLoader",
 }
 
 
@@ -103,12 +106,10 @@ def test_nodes_are_reached_through_their_submodule():
 @pytest.mark.parametrize(
     ("statement", "missing"),
     [
-        ("import PuzzleLib.Converter", "Converter"),
+        ("import PuzzleLib.Converter.TensorRT", "Converter.TensorRT"),
         ("from PuzzleLib import Cuda", "Cuda"),
-        ("from PuzzleLib.Datasets import SmallNorbLoader", "Datasets.SmallNorbLoader"),
-        ("from PuzzleLib.Models.Misc.RBM import RBM", "Models.Misc"),
-        ("from PuzzleLib.Models.Nets import loadInceptionBN", "Models.Nets.loadInceptionBN"),
-        ("from PuzzleLib.Models.Nets.UNet import loadUNet", "Models.Nets.UNet"),
+        ("from PuzzleLib.Models.Nets.Inception import convBN", "Models.Nets.Inception.convBN"),
+        ("from PuzzleLib.Backend.Kernels.Pool import maxpool2d", "Backend.Kernels.Pool"),
         ("from PuzzleLib.Backend.Dnn import convNd", "Backend.Dnn.convNd"),
     ],
 )
@@ -120,8 +121,8 @@ def test_a_missing_part_is_named_with_the_page_to_read(statement, missing):
 def test_a_missing_attribute_is_named_too():
     from PuzzleLib.Models import Nets
 
-    with pytest.raises(AttributeError, match=r"PuzzleLib\.Models\.Nets\.loadUNet is not provided"):
-        Nets.loadUNet(None)
+    with pytest.raises(AttributeError, match=r"PuzzleLib\.Models\.Nets\.loadAlexNet is not provided"):
+        Nets.loadAlexNet(None)
 
 
 def test_other_missing_modules_fail_as_usual():
@@ -220,3 +221,13 @@ def test_the_logger_prints_each_message_once(capsys, monkeypatch):
     Config.getLogger().info("shown")
 
     assert capsys.readouterr() == ("shown\n", "")
+
+
+def test_only_the_main_process_should_init_unless_others_are_allowed(monkeypatch):
+    from PuzzleLib import Config
+
+    assert Config.shouldInit()
+    monkeypatch.setattr("multiprocessing.parent_process", object)
+    assert not Config.shouldInit()
+    Config.allowMultiContext = True
+    assert Config.shouldInit()

@@ -75,3 +75,15 @@ def test_a_board_is_a_source_and_a_picture_with_full_names(tmp_path):
 
     assert "Consolas" in (tmp_path / "net.gv").read_text()
     assert {"title", "block", "block.fc"} <= set(textsIn(tmp_path / "net.gv.svg"))
+
+
+def test_a_batch_is_stretched_made_bytes_and_shown_in_a_new_folder(tmp_path):
+    from PuzzleLib import Visual
+
+    batch, constant = np.array([-2.0, 0, 2, 2]).reshape(2, 1, 1, 2), np.full(2, 7.0)
+    for image in batch, constant:
+        Visual.normalizeImageInplace(image)
+    Visual.showImageBatchInFolder(levels := Visual.imageToInt(batch), tmp_path / "new", "x")
+
+    assert (levels.dtype, levels.ravel().tolist(), constant.tolist()) == (np.uint8, [0, 127, 255, 255], [0, 0])
+    assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["x-1.png", "x-2.png"]

@@ -91,7 +91,7 @@ def test_every_attribute_can_be_given_its_own_value(case, rng):
         (lambda: m.Linear(2, 2), "weight", np.ones((2, 2)), "did you mean 'W'"),
         (lambda: m.Linear(2, 2), "requires_grad", False, "did you mean 'frozen'"),
         (lambda: m.Conv2D(1, 1, 1), "padding", 1, "did you mean 'pad'"),
-        (m.MaxPool2D, "useMask", True, "did you mean 'withMask'"),
+        (m.MaxPool2D, "use_mask", True, "did you mean '(use|with)Mask'"),
         (lambda: m.Linear(1, 1), "bias", [3.0], "did you mean 'b'"),
         (lambda: m.Conv2D(1, 1, 1), "padding", "same", "did you mean 'pad'"),
         (Sequential, "training", False, "did you mean 'train'"),
