@@ -25,7 +25,6 @@ from puzzle.kernels.window import Window
 
 COLUMNS = Binding("matrices rows columns", "a y passed out", "scale momentum")
 LOSSES = Binding("count divisor", "losses error accumulated", workspace=False)
-MOST_LOSSES = 1 << 14  # NumPy adds up more of them faster.
 
 
 @matrix.sumColumnsInto.onCpu
@@ -52,10 +51,11 @@ def sumOverAxes(x: GPUArray, axes: Shape, factor: float) -> Any:
 
 @addUpLosses.onCpu
 def _addUpLosses(losses: GPUArray, divisor: int, error: GPUArray, accumulated: GPUArray) -> Any:
-    if losses.size > MOST_LOSSES or not error.dtype == accumulated.dtype == DOUBLE:
+    if not error.dtype == accumulated.dtype == DOUBLE:
         return NotImplemented
+    read = addressOf(losses) if layout.isDense(losses) else losses  # Any order of them will do.
     return LOSSES(
-        "addUpLosses", losses.size, divisor, losses=losses, error=target(error), accumulated=target(accumulated)
+        "addUpLosses", losses.size, divisor, losses=read, error=target(error), accumulated=target(accumulated)
     )
 
 

@@ -81,9 +81,10 @@ typedef struct {
 
 EXPORT void addUpLosses(const Losses *l)
 {
-    double sum = 0;
-    for (Index i = 0; i < l->count; i++)
-        sum += l->losses[i];
+    double sum = 0, sums[LANES] = {0};
+    FOR_VECTORS(i, count, 0, l->count, addToDoubles(sums, load(l->losses + i, count)));
+    for (int lane = 0; lane < LANES; lane++)
+        sum += sums[lane];
     *l->error = sum / l->divisor;
     *l->accumulated += *l->error;
 }
