@@ -339,3 +339,8 @@ def test_depthwise_bands_that_lie_wholly_in_the_padding_agree(rng):
     checkAgainstFloat64(
         Case((1, 3, 2, 600), 3, Convolution(Window((3, 3), pad=(20, 1)), 3)), None, "contiguous", 2, rng
     )
+
+
+@given(cases(windows, st.just(1), st.integers(17, 150), extra=5), generators)
+def test_more_threads_than_pixels_share_out_the_maps(case, rng):
+    checkAgainstFloat64(case, ConvAlgo.implicitGemm, "contiguous", 32, rng)

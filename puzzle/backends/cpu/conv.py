@@ -58,8 +58,9 @@ def chooseAlgorithm(shape: Shape, outMaps: int, conv: Convolution, backward: boo
         if repaid and 1.5 * 36 * tiles < direct:
             if atWinners < 36 * tiles * (1 + TRANSFORM_COST / inMaps + TRANSFORM_COST / outMaps):
                 return ConvAlgo.implicitGemm
-            imagesDivide = -images % threadCount() <= images // 8  # Backward, a thread takes whole images.
-            private = inMaps * outMaps <= MOST_PRIVATE_FILTERS and (imagesDivide or not backward)
+            # A thread takes whole images backward, and forward at least a strip of six tiles.
+            divides = -images % threadCount() <= images // 8 if backward else images * tiles >= 6 * threadCount()
+            private = inMaps * outMaps <= MOST_PRIVATE_FILTERS and divides
             return ConvAlgo.winograd if private else ConvAlgo.winogradStaged
 
     # A stripe of four rows takes six products for each band, and its transforms must be repaid by their depth.

@@ -2,7 +2,8 @@
  * zeros that a stride or a border would put in dy.
  *
  * Windows overlap, so a task adds into a padded canvas of its own and copies out what it owns: a few whole
- * images, or a band of rows of one, for which it also computes the windows that reach in from outside. */
+ * images, or a band of rows of one, for which it also computes the windows that reach in from outside.
+ * If those are too few for the threads, it takes only a slice of their maps. */
 #include "direct.h"
 #include "sparse.h"
 
@@ -17,7 +18,7 @@ typedef struct {
     Packed filters;
     bool sparse;
     WindowVectors vectors;
-    Index taskImages, bandRows, bands, canvasRows, canvasFloats, blockPixels, blockRow;
+    Index slices, taskImages, bandRows, bands, canvasRows, canvasFloats, blockPixels, blockRow;
     Index *blockRows, *maps, *runOffsets;
     float *canvases, *blocks;
 } Plan;
@@ -44,18 +45,20 @@ static void packFilter(const void *job, Index map, Index worker)
     }
 }
 
-static void addGroups(const Plan *plan, const Index *corners, Index pixels, const float *block, float *canvas)
+static void addGroups(const Plan *plan, const Index *corners, Index pixels, const float *block, float *canvas,
+                      Slice columns)
 {
     const Conv *conv = &plan->conv;
     for (Index group = 0; group < conv->groups; group++)
         for (Index run = 0; run < plan->runs; run++)
             multiply(&(Product){
-                .rows = pixels, .columns = plan->runLength, .depth = groupOutMaps(conv),
+                .rows = pixels, .columns = columns.end - columns.first, .depth = groupOutMaps(conv),
                 .a = block + group * groupOutMaps(conv), .aRows = plan->blockRows, .aDepth = plan->maps,
-                .b = plan->filters.data + (group * plan->runs + run) * plan->filters.groupFloats,
+                .b = plan->filters.data + (group * plan->runs + run) * plan->filters.groupFloats
+                     + columns.first / PANEL * plan->filters.panelFloats,
                 .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
-                .c = canvas + plan->runOffsets[run] + group * groupInMaps(conv), .cRows = corners, .cPanel = PANEL,
-                .accumulate = !isPointwise(conv), .bfloat16 = conv->bfloat16,
+                .c = canvas + plan->runOffsets[run] + group * groupInMaps(conv) + columns.first,
+                .cRows = corners, .cPanel = PANEL, .accumulate = !isPointwise(conv), .bfloat16 = conv->bfloat16,
             });
 }
 
@@ -73,13 +76,17 @@ static void pointwiseTask(const void *job, Index task, Index worker)
         corners[i] = (first + i) * conv.inMaps;
         copyGradient(&conv, at.image, at.row, at.column, (Slice){0, conv.outMaps}, block + i * plan->blockRow);
     }
-    addGroups(plan, corners, pixels, block, conv.dx);
+    addGroups(plan, corners, pixels, block, conv.dx, (Slice){0, plan->runLength});
 }
 
 static void inputGradientTask(const void *job, Index task, Index worker)
 {
     const Plan *plan = job;
     const Conv conv = plan->conv;
+    const Index panels = ceilDiv(plan->runLength, PANEL), slice = task % plan->slices;
+    const Slice columns = {partStart(panels, slice, plan->slices) * PANEL,
+                           lesser(partStart(panels, slice + 1, plan->slices) * PANEL, plan->runLength)};
+    task /= plan->slices;
     Index firstImage = task / plan->bands * plan->taskImages;
     Index images = lesser(plan->taskImages, conv.images - firstImage);
     float *canvas = plan->canvases + worker * plan->canvasFloats;
@@ -110,14 +117,17 @@ static void inputGradientTask(const void *job, Index task, Index worker)
         if (plan->sparse)
             addSparseWindows(&plan->conv, &plan->vectors, plan->filters.data, starts, corners, pixels, canvas);
         else
-            addGroups(plan, corners, pixels, block, canvas);
+            addGroups(plan, corners, pixels, block, canvas, columns);
     }
 
+    const Index rowLength = conv.inW * conv.inMaps, owned = plan->slices > 1 ? columns.end - columns.first : rowLength;
     for (Index image = 0; image < images; image++)
-        for (Index row = top; row < bottom; row++)
-            memcpy(conv.dx + ((firstImage + image) * conv.inH + row - conv.padH) * conv.inW * conv.inMaps,
-                   canvas + (image * plan->canvasRows + row - canvasTop) * rowFloats + conv.padW * conv.inMaps,
-                   conv.inW * conv.inMaps * sizeof(float));
+        for (Index row = top; row < bottom; row++) {
+            float *to = conv.dx + ((firstImage + image) * conv.inH + row - conv.padH) * rowLength;
+            const float *from = canvas + (image * plan->canvasRows + row - canvasTop) * rowFloats + conv.padW * conv.inMaps;
+            for (Index at = columns.first; at < rowLength; at += greater(owned, conv.inMaps))
+                memcpy(to + at, from + at, owned * sizeof(float));
+        }
 }
 
 static void chooseTasks(Plan *plan)
@@ -127,8 +137,10 @@ static void chooseTasks(Plan *plan)
 
     /* Bands repeat the work of their halo, so they are kept tall unless the threads need more of them. */
     Index bands = ceilDiv(conv->inH, greater(CANVAS_FLOATS / rowFloats, 16 * halo + 1));
+    const bool slices = conv->groups == 1 && !plan->sparse && !isPointwise(conv);
+    plan->slices = slices ? lesser(ceilDiv(threads, conv->images * bands), ceilDiv(conv->inMaps, PANEL)) : 1;
     if (conv->images < 4 * threads)
-        while (conv->images * bands % threads && bands < conv->inH / (halo + 1))
+        while (conv->images * bands * plan->slices % threads && bands < conv->inH / (halo + 1))
             bands++;
     plan->bandRows = ceilDiv(conv->inH, bands);
     plan->bands = ceilDiv(conv->inH, plan->bandRows);
@@ -143,12 +155,12 @@ static void chooseTasks(Plan *plan)
 
 Index directInputGradient(const Conv *conv, char *workspace)
 {
-    Plan plan = {.conv = *conv, .runTaps = conv->groups == 1 && conv->dilationW == 1 ? conv->sizeW : 1};
+    Plan plan = {.conv = *conv, .sparse = suitsSparse(conv) && conv->outMaps >= FEWEST_SPARSE_MAPS};
     Index threads = plan.conv.threads = directThreads(conv);
+    chooseTasks(&plan);
+    plan.runTaps = conv->groups == 1 && conv->dilationW == 1 && plan.slices == 1 ? conv->sizeW : 1;
     plan.runs = tapsOf(conv) / plan.runTaps;
     plan.runLength = plan.runTaps * groupInMaps(conv);
-    plan.sparse = suitsSparse(conv) && conv->outMaps >= FEWEST_SPARSE_MAPS;
-    chooseTasks(&plan);
 
     Arena arena = {workspace, 0};
     if (plan.sparse) {
@@ -178,6 +190,7 @@ Index directInputGradient(const Conv *conv, char *workspace)
     if (isPointwise(conv))
         parallelFor(pointwiseTask, &plan, ceilDiv(conv->images * conv->outH * conv->outW, plan.blockPixels), threads);
     else
-        parallelFor(inputGradientTask, &plan, ceilDiv(conv->images, plan.taskImages) * plan.bands, threads);
+        parallelFor(inputGradientTask, &plan, ceilDiv(conv->images, plan.taskImages) * plan.bands * plan.slices,
+                    threads);
     return arena.used;
 }
