@@ -1,6 +1,9 @@
 """The platforms that get a wheel."""
 
+import sys
 from dataclasses import dataclass
+
+from puzzle.backends.cpu.compiler import architecture
 
 # zig's name for the processors that have each instruction set of puzzle/backends/cpu/prebuilt.py.
 PROCESSORS = {"SSE2": "x86_64", "AVX2": "x86_64_v3", "AVX-512": "x86_64_v4", "NEON": "baseline"}
@@ -25,3 +28,11 @@ PLATFORMS = {
     "macos-arm64": Platform("darwin", "aarch64", "aarch64-macos.11.0", "macosx_11_0_arm64", ("NEON",)),
     "windows-x86_64": Platform("win32", "x86_64", "x86_64-windows-gnu", "win_amd64", ("SSE2", "AVX2", "AVX-512")),
 }
+
+
+def ownPlatform() -> str:
+    """The name of the one that this process runs on."""
+    for name, platform in PLATFORMS.items():
+        if (platform.system, platform.machine) == (sys.platform, architecture()):
+            return name
+    raise LookupError(f"there is no wheel for {sys.platform} on {architecture()}")

@@ -22,7 +22,7 @@ SOURCE_FOLDER = Path(__file__).parent / "src"
 # Never -ffast-math: it loses NaN, and loading its output turns on flush-to-zero for the whole process.
 FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
 POSIX_FLAGS = ("-fPIC", "-fvisibility=hidden", "-pthread")
-X86_FLAGS = ("-mprefer-vector-width=512",)
+X86_FLAGS = ("-mprefer-vector-width=512", "-fomit-frame-pointer")  # The micro-kernel needs that register.
 ZIG = (sys.executable, "-m", "ziglang", "cc")
 
 VECTOR_MACROS = {
