@@ -24,7 +24,10 @@ INTERRUPTED = 0xC000013A if ON_WINDOWS else -signal.SIGINT
 OWN_TERMINAL = {"creationflags": subprocess.CREATE_NO_WINDOW} if ON_WINDOWS else {"start_new_session": True}
 
 # What the system says of a path that does not exist.
-NO_SUCH_FILE = "(No such file or directory|cannot find the (file|path) specified|(File|Path) not found)"
+NO_SUCH_FILE = "(No such file or directory|The system cannot find the (file|path) specified|(File|Path) not found)"
+
+# The start of a program that is to do without the kernels that a wheel brings.
+WITHOUT_PREBUILT = "from puzzle.backends.cpu import prebuilt; prebuilt.FOLDER /= 'absent'\n"
 
 
 def windowsLacks(what):

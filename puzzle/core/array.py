@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
@@ -346,7 +347,9 @@ def untouchedZeros(shape: Shape, dtype: np.dtype) -> GPUArray:
     if currentDevice() is not CPU or nbytes < SMALLEST_MAPPED:
         return allocate(shape, dtype).fill(0)
     spoil()
-    return wrap(np.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype).reshape(shape), Storage(CPU))
+    # A forked child must not share it. Windows has no fork, and would count a private map twice.
+    access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+    return wrap(np.frombuffer(mmap.mmap(-1, nbytes, access=access), dtype).reshape(shape), Storage(CPU))
 
 
 def wrap(data: np.ndarray, storage: Storage, address: int | None = None) -> GPUArray:

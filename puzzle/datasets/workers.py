@@ -7,7 +7,7 @@ import random
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, CancelledError, Executor
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
 from typing import Any
 
 import numpy as np
@@ -38,16 +38,12 @@ class Workers:
 
     def start(self, program: bytes, chunk: Any, rng: np.random.Generator) -> Callable[[], Any]:
         """Returns a function that waits for the transformed chunk."""
-        from concurrent.futures import ProcessPoolExecutor  # Unlike multiprocessing's pool, it notices a death.
-
-        processes = min(self.count, MOST_PROCESSES)
-        pool = self._pool = self._pool or ProcessPoolExecutor(processes, initializer=_ignoreCtrlC)
         jobs = [
             functools.partial(_work, program, share, index, rng.integers(1 << 32, size=6).tolist())
             for index, share in enumerate(_shares(chunk, self.count))
         ]
         with self._noticingDeaths():
-            futures = [pool.submit(job) for job in jobs]
+            pool, futures = self._submitted(jobs)
 
         def wait() -> Any:
             with self._noticingDeaths():
@@ -64,6 +60,17 @@ class Workers:
         pool, self._pool = self._pool, None
         if pool is not None:
             pool.shutdown(cancel_futures=True)
+
+    def _submitted(self, jobs: Sequence[Callable[[], Any]]) -> tuple[Executor, list[Future[Any]]]:
+        """A pool that broke earlier is replaced. A Ctrl-C does that to one whose workers are still importing."""
+        from concurrent.futures import ProcessPoolExecutor  # Unlike multiprocessing's pool, it notices a death.
+
+        if pool := self._pool:
+            with contextlib.suppress(BrokenExecutor):
+                return pool, [pool.submit(job) for job in jobs]
+            self.close()
+        pool = self._pool = ProcessPoolExecutor(min(self.count, MOST_PROCESSES), initializer=_ignoreCtrlC)
+        return pool, [pool.submit(job) for job in jobs]
 
     @contextlib.contextmanager
     def _noticingDeaths(self) -> Iterator[None]:

@@ -86,7 +86,8 @@ def _spawn(size: int, messages: list[Any]) -> None:
     importExtra("mpi4py", OWNER)
     pickler = importExtra("cloudpickle", OWNER)  # It sends a script's functions whole, so the script is not run again.
     if (mpiexec := findMpiexec()) is None:
-        raise MissingExtraError(f"{OWNER} needs mpiexec, which is not on the PATH; run `pip install mpich`")
+        cure = "install Microsoft's or Intel's MPI" if sys.platform == "win32" else "run `pip install mpich`"
+        raise MissingExtraError(f"{OWNER} needs mpiexec, which is not on the PATH; {cure}")
     try:
         content = b"".join(map(pickler.dumps, messages))
     except (TypeError, pickler.pickle.PicklingError) as error:

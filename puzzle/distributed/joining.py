@@ -95,4 +95,4 @@ def _failLoudly() -> None:
     """Ranks that wait in `world` for one that has raised before it would wait for ever: MPICH heeds only a signal."""
     if hasattr(sys, "last_value") and os.environ.get("PMI_SIZE", "1") != "1" and "mpi4py.MPI" not in sys.modules:
         letOutputThrough()
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)

@@ -5,7 +5,7 @@ import pytest
 from puzzle.cli import main
 from tests.datasets.idx_files import writeDigits
 from tests.helpers import runPython
-from tests.systems import NO_SUCH_FILE
+from tests.systems import NO_SUCH_FILE, WITHOUT_PREBUILT
 
 COMMAND = "import sys; from puzzle.cli import main; sys.exit(main())"
 
@@ -23,7 +23,7 @@ def test_the_demo_learns_the_digits_behind_a_progress_bar(capsys):
 
 @pytest.mark.cpuOnly
 def test_the_demo_runs_without_a_compiler():
-    result = runPython(COMMAND, "demo", "--epochs", 4, CC="/no/such/cc")
+    result = runPython(WITHOUT_PREBUILT + COMMAND, "demo", "--epochs", 4, CC="/no/such/cc")
 
     assert accuracyIn(result.stdout) >= 90
     assert result.stderr.count("RuntimeWarning: puzzle is using") == 1
@@ -68,6 +68,6 @@ def test_info_describes_the_set_up():
 
 @pytest.mark.parametrize("setting", [{"CC": "/no/such/cc"}, {"PUZZLE_KERNELS": "portable"}])
 def test_info_says_why_the_tuned_path_is_off(setting):
-    assert re.search(
-        f"tuned path: +off, because .*{next(iter(setting.values()))}", runPython(COMMAND, "info", **setting).stdout
-    )
+    facts = runPython(WITHOUT_PREBUILT + COMMAND, "info", **setting).stdout
+
+    assert re.search(f"tuned path: +off, because .*{next(iter(setting.values()))}", facts)

@@ -15,6 +15,7 @@ from tests.datasets.data_files import (
     tarBytes,
     writeFiles,
 )
+from tests.systems import NO_SUCH_FILE
 
 ARCHIVE, LAST = "cifar-10-python.tar.gz", "cifar-10-batches-py/test_batch"
 BATCHES = [batch for _, batch in sorted(cifarBatches().items())]
@@ -112,5 +113,5 @@ def test_a_bad_batch_is_named_and_leaves_no_cache(content, message, tmp_path):
 def test_missing_files_are_named(tmp_path):
     with pytest.raises(DatasetError, match=r"has no cifar-10-python\.tar\.gz"):
         load(tmp_path)
-    with pytest.raises(DatasetError, match="nowhere cannot be read: No such file"):
+    with pytest.raises(DatasetError, match=f"nowhere cannot be read: {NO_SUCH_FILE}"):
         load(tmp_path / "nowhere")

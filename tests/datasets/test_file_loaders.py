@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from puzzle.datasets import DatasetError, PathLoader, TarLoader, ZipLoader, bundles
 from tests.datasets.data_files import namesIn, tarBytes, tarHeader, writeFiles, zipBytes
-from tests.systems import canLink
+from tests.systems import NO_SUCH_FILE, canLink
 
 NUMBERS = {"a.txt": b"1", "b/c.TXT": b"2 3", "b/été d.txt": b"4", "e.txt": b"5 6 7"}
 CLUTTER = dict.fromkeys([".DS_Store", "b/._c.txt", "__MACOSX/a.txt", ".git/x.txt", "notes.md"], b"clutter")
@@ -164,5 +164,5 @@ def test_a_damaged_archive_is_not_taken_for_a_shorter_one(Loader, content, messa
 
 
 def test_a_missing_input_is_named(Loader, tmp_path):
-    with pytest.raises(DatasetError, match="nowhere cannot be read: No such file"):
+    with pytest.raises(DatasetError, match=f"nowhere cannot be read: {NO_SUCH_FILE}"):
         Loader().load(tmp_path / "nowhere", log=False)

@@ -17,7 +17,7 @@ from puzzle.optimizers import Adam
 from tests.handlers.test_handlers import trainerOf
 from tests.handlers.test_streams import Recorder
 from tests.helpers import chain, onThreads
-from tests.systems import canLink
+from tests.systems import NO_SUCH_FILE, canLink
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -217,7 +217,7 @@ def test_pictures_past_the_limit_or_without_a_range_are_refused(tmp_path, monkey
 @pytest.mark.parametrize(
     ("files", "options", "message"),
     [
-        ([], {}, "cannot read the folder .*root: No such file"),
+        ([], {}, f"cannot read the folder .*root: {NO_SUCH_FILE}"),
         (["notes.txt"], {}, "has no pictures; expected a subfolder"),
         (["a/1.png", "2.png"], {}, "2.png has no class"),
         (["a/1.png", "b/notes.txt"], {}, "b has no pictures"),

@@ -1,6 +1,5 @@
 import dataclasses
 import os
-import shutil
 import subprocess
 import sys
 
@@ -9,8 +8,10 @@ import pytest
 from puzzle.backends.cpu.cache import cacheFolder, loadLibrary
 from puzzle.backends.cpu.compiler import Compiler, CompilerError, findCompiler
 from tests.helpers import environment, runPython
+from tests.systems import WITHOUT_PREBUILT, needsCompiler, windowsLacks
 
 pytestmark = pytest.mark.cpuOnly
+needsModes = windowsLacks("the owners and modes of POSIX")
 
 ANSWER = {"answer.c": '#include "common.h"\nEXPORT int answer(void) { return 42; }'}
 LOAD_ANSWER = f"""
@@ -34,6 +35,7 @@ def cache(tmp_path, monkeypatch):
     return cacheFolder()
 
 
+@needsCompiler
 def test_eight_processes_start_at_once_on_an_empty_cache(cache):
     command, settings = [sys.executable, "-c", MULTIPLY], environment(PUZZLE_CFLAGS="-O0")
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=settings) for _ in range(8)]
@@ -41,6 +43,7 @@ def test_eight_processes_start_at_once_on_an_empty_cache(cache):
     assert [process.communicate()[0].strip() for process in processes] == ["[6.0, 6.0] True"] * 8
 
 
+@needsCompiler
 def test_a_cached_library_is_not_compiled_again(cache, monkeypatch):
     loadLibrary(findCompiler(), ANSWER)
     monkeypatch.delattr(Compiler, "buildLibrary")
@@ -49,6 +52,7 @@ def test_a_cached_library_is_not_compiled_again(cache, monkeypatch):
 
 
 @pytest.mark.parametrize("kept", [0, 0.5])
+@needsCompiler
 def test_a_truncated_entry_is_rebuilt(cache, kept):
     runPython(LOAD_ANSWER)
     (library,) = cache.glob("*/*.so")
@@ -59,6 +63,7 @@ def test_a_truncated_entry_is_rebuilt(cache, kept):
     assert len(whole) in [path.stat().st_size for path in cache.glob("*/*.so")]
 
 
+@needsCompiler
 def test_a_process_killed_while_compiling_blocks_nobody(cache):
     die = "import os; from puzzle.backends.cpu.compiler import Compiler; Compiler.buildLibrary = lambda *_: os._exit(0)"
     runPython(die + LOAD_ANSWER)
@@ -68,6 +73,8 @@ def test_a_process_killed_while_compiling_blocks_nobody(cache):
 
 
 @pytest.mark.parametrize("home", [None, "/dev/null/home"])
+@needsCompiler
+@needsModes
 def test_it_runs_without_a_usable_home(home):
     noAccount = "import pwd; pwd.getpwuid = {}.__getitem__"
     result = runPython(noAccount + LOAD_ANSWER, HOME=home, XDG_CACHE_HOME=None, PUZZLE_CACHE_DIR=None)
@@ -76,6 +83,8 @@ def test_it_runs_without_a_usable_home(home):
 
 
 @pytest.mark.parametrize(("levelsUp", "mode"), [(0, 0o777), (0, 0o1777), (0, 0o770), (1, 0o777), (2, 0o777)])
+@needsCompiler
+@needsModes
 def test_a_cache_that_others_can_write_to_or_swap_is_not_used(cache, levelsUp, mode):
     [cache, *cache.parents][levelsUp].chmod(mode)
 
@@ -84,6 +93,7 @@ def test_a_cache_that_others_can_write_to_or_swap_is_not_used(cache, levelsUp, m
 
 
 @pytest.mark.parametrize("mode", [0o755, 0o775, 0o1777])
+@needsModes
 def test_a_folder_like_a_home_or_tmp_may_hold_the_cache(cache, mode):
     os.chown(cache.parent, -1, os.getgid())
     cache.parent.chmod(mode)
@@ -91,12 +101,15 @@ def test_a_folder_like_a_home_or_tmp_may_hold_the_cache(cache, mode):
     assert cacheFolder() == cache
 
 
+@needsModes
 def test_another_users_cache_is_not_used(cache, monkeypatch):
     monkeypatch.setattr(os, "getuid", lambda: cache.stat().st_uid + 1)
 
     assert cacheFolder() is None
 
 
+@needsCompiler
+@needsModes
 def test_the_cache_is_private_whatever_the_umask(tmp_path):
     runPython("import os; os.umask(0)" + LOAD_ANSWER, PUZZLE_CACHE_DIR=tmp_path / "new")
 
@@ -104,6 +117,8 @@ def test_the_cache_is_private_whatever_the_umask(tmp_path):
 
 
 @pytest.mark.parametrize("opened", ["entry", "library"])
+@needsCompiler
+@needsModes
 def test_a_library_that_others_could_have_planted_is_not_loaded(cache, opened):
     loadLibrary(findCompiler(), {"answer.c": ANSWER["answer.c"].replace("42", "13")})
     (planted,) = cache.glob("*/*.so")
@@ -116,12 +131,13 @@ def test_a_library_that_others_could_have_planted_is_not_loaded(cache, opened):
     assert runPython(LOAD_ANSWER).stdout.strip() == "42"
 
 
+@needsCompiler
 def test_the_key_covers_source_flags_compiler_and_cpu(cache):
     usual = findCompiler()
     loadLibrary(usual, ANSWER)
     loadLibrary(usual, {"answer.c": ANSWER["answer.c"].replace("42", "43")})
     loadLibrary(dataclasses.replace(usual, flags=(*usual.flags, "-O1")), ANSWER)
-    loadLibrary(dataclasses.replace(usual, program=(shutil.which("env"), *usual.program)), ANSWER)
+    loadLibrary(dataclasses.replace(usual, program=(*usual.program, "-w")), ANSWER)
     loadLibrary(dataclasses.replace(usual, macros=usual.macros + "\n#define __ANOTHER_CPU__ 1"), ANSWER)
 
     assert len(list(cache.iterdir())) == 5
@@ -129,6 +145,7 @@ def test_the_key_covers_source_flags_compiler_and_cpu(cache):
     assert usual.vectorInstructions != "none"
 
 
+@needsCompiler
 def test_a_failed_build_quotes_the_compiler(cache):
     with pytest.raises(CompilerError, match="no such luck"):
         loadLibrary(findCompiler(), {"broken.c": "#error no such luck"})
@@ -136,7 +153,7 @@ def test_a_failed_build_quotes_the_compiler(cache):
 
 @pytest.mark.parametrize("settings", [{"CC": "/no/such/cc"}, {"CC": "false"}, {"CC": 'cc "'}, {"CC": None, "PATH": ""}])
 def test_without_a_compiler_the_portable_path_runs_and_says_so_once(settings, cache):
-    result = runPython("import sys; sys.modules['ziglang'] = None" + MULTIPLY, **settings)
+    result = runPython(WITHOUT_PREBUILT + "import sys; sys.modules['ziglang'] = None" + MULTIPLY, **settings)
 
     assert result.stdout.strip() == "[6.0, 6.0] False"
     assert result.stderr.count("RuntimeWarning: puzzle is using its slower portable kernels") == 1

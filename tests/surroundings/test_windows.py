@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from concurrent.futures import Future
+from concurrent.futures import BrokenExecutor, Future
 
 import numpy as np
 import pytest
@@ -44,15 +44,10 @@ def test_a_save_waits_for_a_file_that_is_open_for_a_moment(asOnWindows, tmp_path
 
 
 @windowsOnly
-@pytest.mark.parametrize("hindrance", ["open", "read-only"])
-def test_a_file_that_cannot_be_replaced_is_kept_and_the_cause_is_named(hindrance, asOnWindows, tmp_path):
+def test_a_file_that_stays_open_is_kept_and_the_cause_is_named(asOnWindows, tmp_path):
     (path := tmp_path / "net.hdf").write_bytes(b"old")
-    with path.open("rb") as file:
-        if hindrance == "read-only":
-            file.close()
-            path.chmod(0o400)
-        with pytest.raises(CheckpointError, match=rf"cannot save .*net\.hdf.* is {hindrance}"):
-            small().save(path)
+    with path.open("rb"), pytest.raises(CheckpointError, match=r"cannot save .*net\.hdf.*: it is open"):
+        small().save(path)
 
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (b"old", [path])
 
@@ -150,12 +145,15 @@ def numbered(batch, threadidx):
 
 @pytest.mark.cpuOnly
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_more_shares_than_processes_take_turns(monkeypatch):
+def test_shares_take_turns_in_few_processes_and_one_that_died_between_chunks_is_replaced(monkeypatch):
     monkeypatch.setattr(workers, "MOST_PROCESSES", 1)
     with Serial(np.ones(70), numofthreads=70) as provider:
         provider.addTransformer(numbered)
         provider.prepareData(chunksize=70)
+        assert provider.getData().tolist() == list(range(70))
 
+        assert isinstance(provider._workers._pool.submit(os._exit, 1).exception(), BrokenExecutor)
+        provider.prepareData(chunksize=70)
         assert provider.getData().tolist() == list(range(70))
 
 

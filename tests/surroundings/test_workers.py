@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.helpers import environment
-from tests.systems import OWN_TERMINAL, STOP_SIGNAL
+from tests.systems import OWN_TERMINAL, STOP_SIGNAL, wineLacks
 
 pytestmark = pytest.mark.cpuOnly
 
@@ -20,8 +20,11 @@ from puzzle.modules import Linear
 from puzzle.optimizers import SGD
 
 def signalOnce(batch, threadidx):
+    os.makedirs(f"started{threadidx}", exist_ok=True)
     if not threadidx and not os.path.exists("sent"):
         os.mkdir("sent")
+        while not os.path.exists("started1"):
+            time.sleep(0.02)
         time.sleep(0.3)  # Until the other worker is idle.
         number = int(sys.argv[1])
         if sys.platform == "win32":
@@ -46,7 +49,7 @@ if __name__ == "__main__":
     [
         (2, "", "KeyboardInterrupt()"),
         (2, "run.hdf", "KeyboardInterrupt()"),
-        (int(STOP_SIGNAL), "run.hdf", f"SystemExit({128 + STOP_SIGNAL})"),
+        pytest.param(int(STOP_SIGNAL), "run.hdf", f"SystemExit({128 + STOP_SIGNAL})", marks=wineLacks("Ctrl-Break")),
     ],
 )
 def test_a_signal_stops_the_run_and_the_provider_works_on(number, checkpoint, stop, tmp_path):
