@@ -1,6 +1,7 @@
 """python -m tools.wheels [platform ...]: build wheels with the kernels in them. It needs the extra `wheels`."""
 
 import argparse
+import importlib.util
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from tools.wheels.libraries import ROOT, buildLibraries
 from tools.wheels.platforms import PLATFORMS, Platform
 
 PURE = "pure"
+TOOLS = ("ziglang", "hatchling", "wheel")
 
 
 def buildWheel(platform: Platform | None, folder: Path) -> Path:
@@ -32,7 +34,9 @@ def buildWheel(platform: Platform | None, folder: Path) -> Path:
 
 
 def _run(module: str, *arguments: str | Path) -> None:
-    subprocess.run([sys.executable, "-m", module, *arguments], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
+    result = subprocess.run([sys.executable, "-m", module, *arguments], cwd=ROOT, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{module} failed: {result.stdout}{result.stderr}")
 
 
 def main() -> None:
@@ -45,6 +49,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := [name for name in options.platforms if name not in names]:
         parser.error(f"there is no platform {unknown[0]!r}; choose from {', '.join(names)}")
+    if not all(map(importlib.util.find_spec, TOOLS)):
+        parser.error('it needs the extra `wheels`: pip install --editable ".[wheels]"')
 
     for name in options.platforms or names:
         if not options.in_place:

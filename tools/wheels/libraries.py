@@ -22,11 +22,16 @@ WORK_FOLDER = ROOT / "build" / "wheels"
 def buildLibraries(platform: Platform, folder: Path) -> None:
     """They replace those that `folder` has for this platform."""
     stamp = digestOfSources(_sources())
-    paths = [folder / libraryPath(platform.system, platform.machine, stamp, name) for name in platform.instructionSets]
-    shutil.rmtree(paths[0].parent, ignore_errors=True)
-    paths[0].parent.mkdir(parents=True)
-    for instructions, path in zip(platform.instructionSets, paths, strict=True):
-        _buildLibrary(platform, instructions, [*sorted(SOURCE_FOLDER.glob("*.c")), _loopsFile()], path)
+    sources = [*sorted(SOURCE_FOLDER.glob("*.c")), _loopsFile()]
+    built = {}
+    for instructions in platform.instructionSets:
+        path = folder / libraryPath(platform.system, platform.machine, stamp, instructions)
+        built[path] = _library(platform, instructions, sources, path.name)
+
+    shutil.rmtree(path.parent, ignore_errors=True)
+    path.parent.mkdir(parents=True)
+    for path, content in built.items():
+        path.write_bytes(content)
 
 
 @functools.cache
@@ -37,7 +42,7 @@ def _loopsFile() -> Path:
     return path
 
 
-def _buildLibrary(platform: Platform, instructions: str, sources: list[Path], output: Path) -> None:
+def _library(platform: Platform, instructions: str, sources: list[Path], name: str) -> bytes:
     zig = [*ZIG, "-target", platform.target, *FLAGS, "-g0", *(() if platform.system == "win32" else POSIX_FLAGS)]
     processor = [f"-mcpu={PROCESSORS[instructions]}", *(X86_FLAGS if platform.machine == "x86_64" else ())]
     with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -48,8 +53,8 @@ def _buildLibrary(platform: Platform, instructions: str, sources: list[Path], ou
             return result
 
         # zig builds a C runtime for each processor that it links for, and takes minutes over that of Windows.
-        linked = Path(work, output.name)
-        subprocess.run(
-            [*zig, "-mcpu=baseline", "-shared", "-s", *pool.map(compiled, sources), "-o", linked], check=True
-        )
-        shutil.copyfile(linked, output)
+        link = [*zig, "-mcpu=baseline", "-shared", "-s", "-o", Path(work, name)]
+        if platform.system == "darwin":  # Or the library would call itself by its temporary path.
+            link.append(f"-Wl,-install_name,@rpath/{name}")
+        subprocess.run([*link, *pool.map(compiled, sources)], check=True)
+        return Path(work, name).read_bytes()

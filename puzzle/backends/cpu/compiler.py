@@ -11,7 +11,6 @@ import subprocess
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -80,8 +79,8 @@ class Compiler:
         """What its platform needs besides `flags`, and the cures for what gcc gets wrong there."""
         isGcc = not self.macro("__clang__")
         if self.macro("_WIN32"):
-            # gcc takes the stack there to be aligned for AVX, which it is not.
-            return ("-shared", "-Wa,-muse-unaligned-vector-move") if isGcc else ("-shared",)
+            # gcc takes the stack there to be aligned for AVX, which it is not; and Python would not find its DLLs.
+            return ("-shared", "-static", "-Wa,-muse-unaligned-vector-move") if isGcc else ("-shared",)
         # Its scheduling for Arm pushes the micro-kernel's sums out to the stack.
         cures = ("-fno-schedule-insns",) if isGcc and self.macro("__aarch64__") else ()
         return "-shared", *POSIX_FLAGS, *cures, "-lm"
@@ -123,12 +122,12 @@ def architecture() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
 
 
-def _installedCompilers() -> Iterator[tuple[str, ...]]:
-    for name in "cc", "gcc", "clang":
-        if (path := shutil.which(name)) and not _isApplesPlaceholder(path):
-            yield (name,)
-    if importlib.util.find_spec("ziglang"):
-        yield ZIG
+def _installedCompilers() -> list[tuple[str, ...]]:
+    """On Windows zig goes first, as other programs bring compilers that are old, or for 32 bits."""
+    names = [name for name in ("cc", "gcc", "clang") if (path := shutil.which(name)) and not _isApplesPlaceholder(path)]
+    own: list[tuple[str, ...]] = [(name,) for name in names]
+    zig = [ZIG] if importlib.util.find_spec("ziglang") else []
+    return [*zig, *own] if sys.platform == "win32" else [*own, *zig]
 
 
 def _isApplesPlaceholder(path: str) -> bool:
