@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def feeding(loop: Any, formula: Formula, signature: Signature) -> bytes | None:
         if number not in pairs:
             writer.load(number)
         elif number == pairs[number][0]:
-            writer.order(*pairs[number], to=number)
+            writer.order(pairs[number], to=number)
         else:
             writer.emit("constant", isUniform=True, to=number)
     for index in range(len(formula.results)):
@@ -60,7 +61,7 @@ def interpreting(formula: Formula, signature: Signature) -> bytes | None:
         if step.operation == "constant":
             slots[number] = writer.constant(step.literal)
         elif writer.isExact(step):
-            slots[number] = writer.apply(step.operation, writer.order(*step.operands), writer.constant(0))
+            slots[number] = writer.apply(step.operation, writer.order(step.operands), writer.constant(0))
         else:
             slots[number] = writer.apply(step.operation, *(slots[x] for x in step.operands))
         writer.spent += {slots[x] for x in step.operands if lastUse.get(x) == number} - writer.uniform
@@ -119,9 +120,9 @@ class Writer:
         """Whether it compares integers, which floats might not tell apart."""
         return step.operation in COMPARISONS and comparesIntegers(step, self._types)
 
-    def order(self, first: int, second: int, to: int | None = None) -> int:
-        raws = self._raw(first), self._raw(second)
-        return self.emit("order", *raws, self._kindOf(first), isUniform=self.uniform.issuperset(raws), to=to)
+    def order(self, arguments: Sequence[int], to: int | None = None) -> int:
+        raws = [self._raw(argument) for argument in arguments]
+        return self.emit("order", *raws, self._kindOf(arguments[0]), isUniform=self.uniform.issuperset(raws), to=to)
 
     def finish(self, loop: int = 0) -> bytes | None:
         if self._slots > MOST_SLOTS:
