@@ -17,9 +17,9 @@ from puzzle.kernels import fused as portable
 from puzzle.kernels import log, portableKernels, where
 from puzzle.kernels.formula import OPERATIONS, Value
 from puzzle.kernels.fused import ElementwiseKernel
-from puzzle.kernels.updates import adamKer
+from puzzle.kernels.updates import adamKer, nesterovMomSGDKer
 from puzzle.kernels.vector import keepBelow
-from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, stateOf, threadCounts
+from tests.helpers import generators, laidOut, layouts, normal, onThreads, stateOf, threadCounts
 from tests.plan.test_replay import bothWays, table, tabular, trainerOf
 
 pytestmark = pytest.mark.cpuOnly
@@ -175,18 +175,18 @@ def asInAWheel(kernel):
 
 
 @given(
-    st.integers(1, 3000), st.lists(st.sampled_from(["array", "number", "bytes"]), min_size=8, max_size=8), generators
+    st.integers(1, 3000), st.lists(st.sampled_from(["array", "number", "bytes"]), min_size=4, max_size=4), generators
 )
 def test_a_loop_over_floats_serves_any_signature(size, forms, rng):
     makers = {"array": lambda: to_gpu(rng.random(size, np.float32)), "number": rng.random}
     makers["bytes"] = lambda: to_gpu(rng.integers(0, 2, size, np.uint8))
     args = [makers[form]() for form in ("array", *forms)]
 
-    with asInAWheel(adamKer._kernel) as (kernel, interpreting):
+    with asInAWheel(nesterovMomSGDKer._kernel) as (kernel, interpreting):
         results = tuned(kernel, *args)
     with portableKernels():
         for result, expected in zip(results, kernel(*args), strict=True):
-            assertClose(result.get(), expected.get(), 1e-4)
+            assert_allclose(result.get(), expected.get(), rtol=1e-6)
     assert not interpreting.called
 
 
