@@ -341,3 +341,12 @@ def test_the_work_does_not_grow_with_the_parameters(rng):
 
     assert gradientCheck(Counted(500, 400), normal(rng, 2, 500), normal(rng, 2, 400), MSE())
     assert Counted.calls < 100
+
+
+def test_a_zero_bias_behind_dead_units_is_no_fault(rng):
+    net = chain(Linear(1, 1), Activation(relu), Linear(1, 1), Activation(relu), Linear(1, 1))
+    before = stateOf(net)
+    report = gradientCheck(net, normal(rng, 8, 1), normal(rng, 8, 1), MSE())
+
+    assert {row.verdict for row in report.rows} == {Verdict.ok}
+    assert stateOf(net) == before

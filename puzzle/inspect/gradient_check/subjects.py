@@ -98,8 +98,12 @@ class Subject:
         return opened
 
     def jitter(self, rng: np.random.Generator) -> None:
-        """Real inputs often sit exactly on kinks, as a blank background does. Move off them if the module allows."""
-        move = Move(self.inputs, rng)
+        """Real inputs often sit exactly on kinks, as a blank background does. Move off them if the module allows.
+
+        Inside a container, so does a layer whose bias is still zero, wherever the units before it are dead.
+        """
+        zeros = [tensor for tensor in self.groups.get("variables", ()) if not valuesOf(tensor.array).any()]
+        move = Move(self.inputs + zeros, rng)
         move.go(JITTER)
         with tolerating():
             if np.isfinite(self.forward()).all():
