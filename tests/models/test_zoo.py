@@ -49,7 +49,7 @@ EACH_NET = pytest.mark.parametrize(
 
 
 def narrowed(module, shape):
-    """The same layers and wiring with a sixteenth of the maps, which the check takes in seconds rather than minutes."""
+    """The same layers and wiring with a sixteenth of the maps, for the check is slow on the whole."""
     if isinstance(module, Sequential | Parallel):
         twin = type(module)()
         for place, child in enumerate(module):
