@@ -48,6 +48,8 @@ def timmNet(source: Source, config: Config, classes: int | None) -> Sequential:
         for name, (key, kind) in INPUT_FACTS.items():
             if facts.has(key):
                 net.setAttr(name, facts.numbers(key).astype(kind))
+        if facts.has("crop_pct") and facts.has("input_size"):  # As `ImageFolder` takes it.
+            net.setAttr("resize", int(facts.numbers("input_size").flat[-1] / facts.number("crop_pct")))
     net.evalMode()
     return net
 

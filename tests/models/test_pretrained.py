@@ -128,6 +128,13 @@ def test_the_published_weights_match_pytorch_and_know_a_photograph(name, depths,
         assert (ranking[0] in (MILITARY_UNIFORM, BOW_TIE), MILITARY_UNIFORM in ranking[:3]) == (True, True)
 
 
+def test_the_side_to_resize_to_follows_from_the_share_that_is_cropped(tmp_path):
+    publish(tmp_path)
+    editConfig(architecture="resnet18", input_size=[3, 224, 224], crop_pct=0.95)(tmp_path)
+
+    assert puzzle.load(pretrained(tmp_path).save()).getAttr("resize") == 235
+
+
 def test_no_setting_of_a_config_is_dropped_in_silence(tmp_path, caplog):
     publish(tmp_path)
     editConfig(architecture="resnet18", mean=[0.25] * 3, crop_pct=0.95, model_args={"drop_rate": 0.0})(tmp_path)
