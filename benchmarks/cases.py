@@ -69,6 +69,7 @@ KINDS = {
 }
 MEANS_MUST_REACH = {"odd": 1.3, "kinds": 2.0}  # The geometric means of these groups.
 VGG_MUST_REACH_WITH_AVX2 = 2.0
+MUST_REACH_IN_BFLOAT16 = dict.fromkeys(("resnet18", "mlp", "lstm", "bert"), 1.2)  # On a CPU, with both sides in it.
 
 CASES = MAIN | ODD | KINDS
 GROUPS = {"main": MAIN, "odd": ODD, "kinds": KINDS}

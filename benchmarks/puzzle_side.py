@@ -17,8 +17,10 @@ from puzzle.containers import Container
 from puzzle.cost import MSE, CrossEntropy
 from puzzle.gpuarray import GPUArray, memoryPool, to_gpu
 from puzzle.handlers import Trainer
-from puzzle.kernels import allowTF32
+from puzzle.kernels import allowGraphs, allowTF32
 from puzzle.modules import Dropout, Module, MultiHeadAttention
+
+MIXED = ("float16", "bfloat16")
 
 
 class GpuMemory(Memory):
@@ -64,7 +66,7 @@ def prepare(case: Case, folder: Path, precision: str, tune: bool) -> tuple[Calla
     if tune:
         net.optimizeForShape(case.batchShape)
     optimizer.setupOn(net)
-    trainer = Trainer(net, cost, optimizer, batchsize=size, mixedPrecision=precision == "float16")
+    trainer = Trainer(net, cost, optimizer, batchsize=size, mixedPrecision=precision in MIXED and precision)
     batch = to_gpu(data), to_gpu(labels)
     shares = {Dropout: "p", MultiHeadAttention: "dropout"}
     dropouts = [(x, shares[type(x)]) for _, x in net._walk() if type(x) in shares]
@@ -78,7 +80,8 @@ def description() -> str:
     )
 
 
-def main(name: str, folder: Path, precision: str, batchFactor: int = 1) -> None:
+def main(name: str, folder: Path, precision: str, batchFactor: int = 1, graphs: int = 0) -> None:
+    allowGraphs(bool(graphs))
     allowTF32(precision == "tf32")
     count, *sample = CASES[name].batchShape
     case = dataclasses.replace(CASES[name], batchShape=(batchFactor * count, *sample))

@@ -1,6 +1,7 @@
 """Trains the net in a folder with PyTorch at its best: channels-last, in-place ReLU, fused optimizers."""
 
 import contextlib
+import itertools
 import json
 import sys
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from benchmarks import avx2, twin
-from benchmarks.worker import Memory, droppingLater, serve
+from benchmarks.worker import CHECKED_STEPS, Memory, droppingLater, serve
 
 FIRST_LOSS_SCALE = 2.0**15  # As in puzzle, so that both sides skip the same steps.
 
@@ -26,26 +27,41 @@ class GpuMemory(Memory):
         return int(torch.cuda.max_memory_reserved())
 
 
-def buildOptimizer(name: str, rates: dict[str, float], parameters: Any) -> Any:
+def buildOptimizer(name: str, rates: dict[str, float], parameters: Any, capturable: bool) -> Any:
     if name == "Adam":
-        return torch.optim.Adam(
-            parameters, rates["alpha"], (rates["beta1"], rates["beta2"]), rates["epsilon"], fused=True
-        )
+        betas = rates["beta1"], rates["beta2"]
+        return torch.optim.Adam(parameters, rates["alpha"], betas, rates["epsilon"], fused=True, capturable=capturable)
     return torch.optim.SGD(
         parameters, rates["learnRate"], rates.get("momRate", 0), nesterov=name == "NesterovSGD", fused=True
     )
 
 
+def captured(step: Callable[[], object]) -> Callable[[], object]:
+    """The steps whose losses are compared warm it up, on the stream that is then captured. Later ones are one graph."""
+    graph, stream, numbers = torch.cuda.CUDAGraph(), torch.cuda.Stream(), itertools.count()
+
+    def run() -> None:
+        if (number := next(numbers)) <= CHECKED_STEPS:
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream) if number < CHECKED_STEPS else torch.cuda.graph(graph, stream=stream):
+                step()
+            torch.cuda.synchronize()
+        if number >= CHECKED_STEPS:
+            graph.replay()
+
+    return run
+
+
 def prepare(recipe: dict[str, Any], batch: Any, variant: str) -> tuple[Callable[[], object], Callable[[], float]]:
-    """A step, and a function that gives its loss. The variant is eager, compiled or bfloat16."""
+    """A step, and a function that gives its loss. The variant is eager, compiled or graphs."""
     device, isHalf = torch.device(recipe["device"]), recipe["precision"] == "float16"
     data, labels = (torch.from_numpy(batch[name]).to(device) for name in ("data", "labels"))
     net = twin.build(recipe["net"], inplace="MultiHeadAttention" not in str(recipe["net"])).to(device)
     if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(data.ndim):
         net, data = (x.to(memory_format=layout) for x in (net, data))
-    optimizer = buildOptimizer(recipe["optimizer"], recipe["rates"], net.parameters())
+    optimizer = buildOptimizer(recipe["optimizer"], recipe["rates"], net.parameters(), variant == "graphs")
     loss, scaler = torch.zeros(()), torch.amp.GradScaler(device.type, FIRST_LOSS_SCALE, enabled=isHalf)
-    narrowType = torch.float16 if isHalf else torch.bfloat16 if variant == "bfloat16" else None
+    narrowType = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(recipe["precision"])
 
     def lossOf(data: Any, labels: Any) -> Any:
         if recipe["classAxis"] is None:
@@ -68,7 +84,7 @@ def prepare(recipe: dict[str, Any], batch: Any, variant: str) -> tuple[Callable[
             scaler.update()
 
     dropouts = [(x, "p") for x in net.modules() if isinstance(x, nn.Dropout)]
-    return droppingLater(step, dropouts), lambda: float(loss.item())
+    return droppingLater(captured(step) if variant == "graphs" else step, dropouts), lambda: float(loss.item())
 
 
 def main(folder: Path, threads: int, variant: str) -> None:
@@ -77,12 +93,12 @@ def main(folder: Path, threads: int, variant: str) -> None:
     recipe = json.loads((folder / "recipe.json").read_text())
     if recipe["device"] == "cpu":
         memory, hardware = Memory(), avx2.torchInstructions()
+        if recipe["precision"] == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            sys.exit("oneDNN has no bfloat16 on this processor, and the fallback would take hours")
     else:
         torch.cuda.set_device(recipe["device"])
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = recipe["precision"] == "tf32"
-        memory, hardware = GpuMemory(), torch.cuda.get_device_name()
-    if variant == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         sys.exit("oneDNN has no bfloat16 on this processor, and the fallback would take hours")
 
     description = f"PyTorch {torch.__version__}, {variant} ({hardware})"

@@ -17,10 +17,9 @@ PEER = "benchmarks.torch_side"
 @dataclass
 class Row:
     ours: float  # Milliseconds a step.
-    peers: dict[str, float]  # The same, of the variants that ran at our precision.
+    peers: dict[str, float]  # The same, of the variants that ran.
     ourPeak: float  # Bytes.
     peerPeak: float
-    bfloat16: tuple[float, float] | None = None  # Its milliseconds, and its ratio to ours in the same turns.
 
     @property
     def ratio(self) -> float:
@@ -50,13 +49,11 @@ def race(name: str, ours: Worker, peers: list[Worker], rounds: int, coarse: bool
     return list(map(medianMilliseconds, turns)), [results[-1]["peakBytes"] for results in turns]
 
 
-def measure(
-    name: str, rounds: int, precision: str, variants: list[str], withBfloat16: bool, environment: dict[str, str]
-) -> Row:
-    """Peers that need not share turns run one after another, as each may take gigabytes."""
+def measure(name: str, rounds: int, precision: str, variants: list[str], environment: dict[str, str]) -> Row:
+    """Our side has CUDA graphs if one of the peer's variants has."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        Worker("benchmarks.puzzle_side", [name, folder, precision], {}) as ours,
+        Worker("benchmarks.puzzle_side", [name, folder, precision, "1", str(int("graphs" in variants))], {}) as ours,
     ):
         greet(name, ours)
         arguments = [folder, str(threadCount())]
@@ -68,12 +65,4 @@ def measure(
         if environment:  # The allocator's settings buy speed with memory, which must not count against the peer.
             with Worker(PEER, [*arguments, "eager"], {}) as frugal:
                 row.peerPeak = min(row.peerPeak, frugal.time(1)["peakBytes"])
-
-        if withBfloat16:
-            try:
-                with Worker(PEER, [*arguments, "bfloat16"], environment) as peer:
-                    (ourTime, peerTime), _ = race(name, ours, [peer], rounds, coarse=True)
-                row.bfloat16 = peerTime, peerTime / ourTime
-            except SystemExit as error:  # It is only for information, so the row stands without it.
-                print(f"The bfloat16 peer FAILED: {error}", file=sys.stderr)
     return row

@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks import __main__ as command
 from benchmarks import floor, kinds, models, nets, puzzle_side, threads
 from benchmarks.cases import CASES, GROUPS, Case
 from benchmarks.training import Row, lossesAgree
+from puzzle.backends import cpu
 from puzzle.core import settings
 from puzzle.core.array import readable
 from puzzle.kernels import layout
@@ -85,6 +87,20 @@ def test_no_kind_of_net_leaves_its_activations_to_numpy(name, tmp_path, monkeypa
         sys.setprofile(None)
     gathersTheBatch, makesViews, ofAGate = "takeRows", "onValues.<locals>.kernel", "_scatter"
     assert callers - {makesViews, ofAGate} == {gathersTheBatch}
+
+
+@pytest.mark.parametrize("obstacle", [None, "this processor is old"])
+def test_both_sides_are_timed_in_bfloat16_where_the_processor_has_it(obstacle, monkeypatch, capsys):
+    pytest.importorskip("torch")
+    measured = []
+    monkeypatch.setattr(command, "tunedPathObstacle", lambda device: None)
+    monkeypatch.setattr(cpu, "bfloat16Obstacle", lambda: obstacle)
+    monkeypatch.setattr(command, "measure", lambda *args: measured.append(args[:3:2]) or Row(1, {"eager": 2}, 0, 0))
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "mlp", "tabular", "--no-floor"])
+    command.main()
+
+    assert measured == [("mlp", "float32"), ("tabular", "float32"), *[("mlp", "bfloat16")] * (not obstacle)]
+    assert (f"skipped, because {obstacle}" if obstacle else "| 2.00x | 1.2x |") in capsys.readouterr().out
 
 
 def test_the_peers_do_not_import_puzzle():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import puzzle
+from benchmarks import layouts
 from puzzle import modules as m
 from puzzle.backends.cuda import plans
 from puzzle.backends.cuda.bfloat16 import operandType
@@ -169,3 +170,12 @@ def test_optimizing_keeps_the_fastest_plan_within_the_limit(memlimit, freshPlans
         assert (
             plan.workspaceBytes(plan.index) == max(sizes) <= (plans.USUAL_WORKSPACE if memlimit is None else memlimit)
         )
+
+
+def test_the_benchmark_of_layouts_times_both(monkeypatch, capsys):
+    monkeypatch.setattr(puzzle.core.settings, "tf32", False)
+    monkeypatch.setattr(layouts, "LAYERS", [(8, 6)])
+    layouts.main()
+    table = capsys.readouterr().out
+
+    assert (table.count("8 maps of 6x6"), "failed" in table) == (6, False)

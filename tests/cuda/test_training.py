@@ -101,7 +101,7 @@ def test_training_follows_the_cpu(build, mixedPrecision, tolerance):
 
 @pytest.mark.parametrize("build", NETS)
 @pytest.mark.parametrize("resident", [False, True])
-@pytest.mark.parametrize("mixedPrecision", [False, True])
+@pytest.mark.parametrize("mixedPrecision", [False, True, "bfloat16"])
 def test_no_step_waits(build, resident, mixedPrecision, events):
     trainer, pair = setUp(build, o.AdamW(), resident, mixedPrecision=mixedPrecision)
     events.clear()
@@ -146,7 +146,7 @@ def test_indices_that_another_library_may_have_changed_are_read_again():
         layer(indices)
 
 
-@pytest.mark.parametrize("mixedPrecision", [False, True])
+@pytest.mark.parametrize("mixedPrecision", [False, True, "bfloat16"])
 def test_digits_are_learned(mixedPrecision):
     images, labels = (part[:600] for part in loadDigits())
     net = chain(m.Conv2D(1, 8, 3, pad=1), m.Activation("relu"), m.MaxPool2D(), m.Flatten(), m.Linear(128, 10))
@@ -159,12 +159,14 @@ def test_digits_are_learned(mixedPrecision):
     assert Validator(net, cost, batchsize=50).validate(images, labels) < 0.08
 
 
-@pytest.mark.parametrize("precision", ["float32", "tf32", "float16"])
-def test_our_side_of_the_benchmark_runs(precision, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16", "float16"])
+@pytest.mark.parametrize("graphs", [0, 1])
+def test_our_side_of_the_benchmark_runs(precision, graphs, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(puzzle.core.settings, "tf32", False)
+    monkeypatch.setattr(puzzle.core.settings, "graphs", False)
     monkeypatch.setattr("sys.stdin", io.StringIO("2\n"))
     monkeypatch.setitem(puzzle_side.CASES, "tiny", Case(smallConv, (2, 3, 28, 28), o.NesterovSGD))
-    puzzle_side.main("tiny", tmp_path, precision)
+    puzzle_side.main("tiny", tmp_path, precision, graphs=graphs)
     greeting, turn = map(json.loads, capsys.readouterr().out.splitlines())
 
     assert json.loads((tmp_path / "recipe.json").read_text())["device"] == "cuda:0"
