@@ -1,6 +1,7 @@
 import pytest
 
 from puzzle.distributed.grid import findMpiexec
+from tests.distributed.test_jobs import ON_THIS_HOST
 from tests.helpers import runPython
 
 PROGRAM = """
@@ -23,8 +24,10 @@ PROGRAM = """
 
 
 @pytest.mark.skipif(findMpiexec() is None, reason="needs mpiexec")
-def test_each_node_has_puzzlelibs_names_habits_and_config(tmp_path):
+def test_each_node_has_puzzlelibs_names_habits_and_config(tmp_path, monkeypatch):
     pytest.importorskip("mpi4py")
+    for name, value in ON_THIS_HOST.items():
+        monkeypatch.setenv(name, value)
     runPython(PROGRAM, tmp_path)
 
     assert [(tmp_path / name).read_text() for name in "01"] == ["[2.0, 0.5, 0.0, 0.0, 3.0]"] * 2

@@ -1,5 +1,7 @@
 """What holds with no GPU. tests/cuda has the rest."""
 
+import types
+
 import numpy as np
 import pytest
 
@@ -82,3 +84,12 @@ def test_memory_is_shared_with_pytorch_both_ways():
 def test_what_cannot_be_shared_is_named(misuse, message):
     with pytest.raises(ArrayError, match=message):
         misuse(np.ones((2, 2), np.float32))
+
+
+@pytest.mark.cpuOnly
+def test_an_array_that_comes_in_through_dlpack_is_writable():
+    """Before NumPy 2.2.5 it was not."""
+    values = np.zeros(2)
+    asarray(types.SimpleNamespace(__dlpack__=values.__dlpack__, __dlpack_device__=values.__dlpack_device__)).fill(1)
+
+    assert values.tolist() == [1, 1]

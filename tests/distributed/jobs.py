@@ -220,7 +220,7 @@ def fails(folder, how):
     if how == "unheard":
         mpi.PATIENCE_SECONDS = 0.5
         trainerOf(onBatchFinish=lambda _: time.sleep(100 / (world().size - 1 - world().rank))).fit(*data())
-    if how == "early" and os.environ["PMI_RANK"] == "0":
+    if how == "early" and os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "0":
         (folder / "missing.npy").read_bytes()
     if how == "outside":
         time.sleep(100 / (world().size - 1 - world().rank))

@@ -13,7 +13,7 @@ import pytest
 
 import puzzle
 from puzzle.backends.cpu.threads import threadCount
-from puzzle.distributed.grid import findMpiexec
+from puzzle.distributed.grid import _optionsFor, findMpiexec
 from tests.distributed import jobs
 from tests.handlers import long_run
 from tests.helpers import assertClose
@@ -22,6 +22,10 @@ pytestmark = [pytest.mark.cpuOnly, pytest.mark.skipif(not findMpiexec(), reason=
 
 ROOT = Path(__file__).parents[2]
 ON_THIS_HOST = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm", "HYDRA_IFACE": "lo"}
+ON_THIS_HOST |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"}
+
+MPIEXEC = [findMpiexec(), *_optionsFor(findMpiexec())] if findMpiexec() else []
+IS_OPEN_MPI = "--oversubscribe" in MPIEXEC
 
 
 def run(*command, seconds=120):
@@ -30,7 +34,7 @@ def run(*command, seconds=120):
 
 
 def launch(ranks, *arguments, **options):
-    return run(findMpiexec(), "-n", ranks, sys.executable, "-m", "tests.distributed.jobs", *arguments, **options)
+    return run(*MPIEXEC, "-n", ranks, sys.executable, "-m", "tests.distributed.jobs", *arguments, **options)
 
 
 def resultsOf(ranks, name, folder):
@@ -152,12 +156,26 @@ runGrid(train, 2, sys.argv[1], devices=[3, 5], rate=0.25)
 print("both are done")
 """
     )
-    for launcher in ([], [findMpiexec(), "-n", 2]):
+    for launcher in ([], [*MPIEXEC, "-n", 2]):
         (folder := tmp_path / f"out {len(launcher)}").mkdir()
         job = run(*launcher, sys.executable, "-m", "puzzle.compat", script, folder)
 
         assert (job.returncode, job.stderr, job.stdout.count("both are done")) == (0, "", 2 if launcher else 1)
         assertClose([np.load(folder / f"{index}.npy") for index in (0, 1)], [[10.5, 2, 3, 0.5], [10.5, 2, 5, 0.5]])
+
+
+@pytest.mark.skipif(not IS_OPEN_MPI or threadCount() < 2, reason="needs Open MPI and two cores")
+def test_a_rank_that_open_mpi_binds_to_one_core_says_so():
+    job = run(findMpiexec(), "-n", 1, sys.executable, "-c", "import puzzle; puzzle.distributed.world()")
+
+    assert (job.returncode, "--bind-to none" in job.stderr) == (0, True)
+
+
+@pytest.mark.skipif(os.cpu_count() > 16, reason="it would start too many processes")
+def test_a_grid_may_have_more_nodes_than_cores():
+    job = run(sys.executable, "-c", "import os, puzzle; puzzle.distributed.runGrid(id, os.cpu_count() + 1)")
+
+    assert (job.returncode, job.stderr) == (0, "")
 
 
 def test_a_node_that_fails_is_an_error_of_the_grid():
