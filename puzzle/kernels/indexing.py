@@ -54,7 +54,7 @@ def lookUp(table: GPUArray, indices: GPUArray) -> GPUArray:
     rows = GPUArray((*indices.shape, table.shape[1]), table.dtype)
     picks = readable(indices).astype(np.int64)
     writable(rows)[...] = readable(table).take(picks, axis=0)
-    np.copyto(writable(rows), 0, where=(picks < 0)[..., None])
+    np.copyto(writable(rows), False, where=(picks < 0)[..., None])
     return rows
 
 

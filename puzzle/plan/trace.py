@@ -23,6 +23,7 @@ from puzzle.ops.op import Op, Spec, currentTrace
 from puzzle.ops.schedule import spentAfter
 from puzzle.plan.chains import ADDITION, chained, withSumsAsLayers
 from puzzle.plan.fuse import NOTHING, Aim, Slots, Step, fused
+from puzzle.plan.gathers import asLookUp
 from puzzle.plan.notes import Note, Noted, Role, layoutOf, noteOf
 from puzzle.plan.replay import Replays, Task, placed
 from puzzle.plan.reverse import Record, Tape
@@ -111,11 +112,13 @@ class Trace:
     `weights` has, by the id of its array, each variable that learns in the module that is running, its `owner`.
     """
 
+    isDry = False
     servesAnySize = False  # Its ops must not be chosen by the sizes of the maps.
 
     def __init__(self, forBackward: bool = True, fuses: bool = True, replays: Replays | None = None) -> None:
         self.forBackward, self.fuses, self.replays = forBackward, fuses, replays
         self.isReplayable = True
+        self._runsOnGpu = currentDevice() is not CPU and not self.isDry
         self.tape = Tape()
         self.specs = self.tape.specs
         self.owner: Any = None
@@ -169,6 +172,8 @@ class Trace:
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Any:
         """It runs for every op at every step, so all that can be is left to the cached note, or to `run`."""
+        if self._runsOnGpu and (picked := asLookUp(self, op, operands)) is not None:
+            return picked
         forms: list[Any] = []
         given = []
         for operand in operands:

@@ -1,3 +1,7 @@
+/* T may be double here, and __half converts only to float. */
+template <class Element> __device__ inline double wide(Element value) { return (float)value; }
+__device__ inline double wide(double value) { return value; }
+
 /* sums[o, r, i] = the sum of x[o, n, i] for n from starts[r] up to the next start, or to the end; added in order.
  *
  * x: (outer, length, inner). starts: (runs,), ascending. sums: (outer, runs, inner), which is `count` elements. */
@@ -8,7 +12,7 @@ KERNEL sumRuns(Index count, Index runs, Index length, Index inner, const T *x, c
         const T *line = x + i / inner / runs * length * inner + i % inner;
         double sum = 0;
         for (Index n = starts[run]; n < end; n++)
-            sum += (double)line[n * inner];
+            sum += wide(line[n * inner]);
         sums[i] = (T)sum;
     }
 }
@@ -60,7 +64,7 @@ __device__ inline double sumOfEquals(Index first, Index end, const Int64 *picks,
 {
     double sum = 0;
     for (Index n = first; n < end && picks[order[n]] == picks[order[first]]; n++)
-        sum += (double)column[order[n] * width];
+        sum += wide(column[order[n] * width]);
     return sum;
 }
 
@@ -88,6 +92,6 @@ KERNEL addToRows(Index count, Index width, Index chunk, const Int64 *picks, cons
         double sum = sumOfEquals(first, least(next, count), picks, order, dy + column, width);
         for (; next < count && picks[order[next]] == row; next += chunk)
             sum += carries[next / chunk * width + column];
-        table[row * width + column] = (T)((double)table[row * width + column] + scale * sum);
+        table[row * width + column] = (T)(wide(table[row * width + column]) + scale * sum);
     }
 }
