@@ -80,14 +80,15 @@ class HostValues:
                 given = self._given[slot]
                 self._found[slot] = hostValues(given) if isinstance(given, GPUArray) else np.asarray(given, float)
             else:
-                self._found[slot] = self._computed(*self._makers.get(slot, (None, ())), shape)
+                self._found[slot] = self._computed(slot)
         return self._found[slot]
 
-    def _computed(self, op: Any, operands: Sequence[int], shape: tuple[int, ...]) -> np.ndarray:
-        if type(op) not in (Expression, Reshape, LookUp):
+    def _computed(self, slot: int) -> np.ndarray:
+        op, operands = self._makers.get(slot, (None, ()))
+        if not isinstance(op, Expression | Reshape | LookUp):
             raise UnknownError
         if type(op) is Expression and op.recipe[-1][0] is positions:  # Its operand only lends a shape.
-            return np.arange(*shape)
+            return np.arange(*self._trace.specs[slot][0])
         values, token = list(map(self._ofSlot, operands)), currentTrace.set(None)
         try:
             with CPU, portableKernels():

@@ -22,6 +22,8 @@ BITS, LENGTH, SEED = np.dtype(np.uint16), np.dtype(np.int32), np.dtype(np.int64)
 # About -65,500 is added to a hidden score. Minus infinity would give NaN for a query that sees nothing.
 HIDING_BITS = {HALF: 0xFBFF, BFLOAT16: 0xC780}
 
+Tensor = tuple[Shape, Shape, np.dtype]  # With its strides.
+
 
 class Form(NamedTuple):
     """All that a graph depends on. The shapes are (sequences, heads, rows, size), and rows lie outside heads."""
@@ -48,7 +50,7 @@ class AttentionPlan(CudnnPlan):
 
     def _describe(self, graph: Any) -> None:
         form = self._form
-        queries, keys = ((x, (math.prod(x[1:]), x[3], x[1] * x[3], 1), form.dtype) for x in (form.queries, form.keys))
+        queries, keys = _byRow(form.queries, form.dtype), _byRow(form.keys, form.dtype)
         softmaxes = _inOrder((*form.queries[:3], 1), SINGLE)
         tensors = {"q": queries, "k": keys, "v": keys}
         tensors |= {"o": queries, "dO": queries, "stats": softmaxes} if self._isBackward else {}
@@ -162,6 +164,10 @@ def _planOf(device: Device, form: Form, isBackward: bool) -> AttentionPlan:
     return AttentionPlan(form, isBackward)
 
 
-def _inOrder(shape: Shape, dtype: np.dtype) -> tuple[Shape, Shape, np.dtype]:
-    """A C-contiguous tensor."""
+def _byRow(shape: Shape, dtype: np.dtype) -> Tensor:
+    _, heads, rows, size = shape
+    return shape, (rows * heads * size, size, heads * size, 1), dtype
+
+
+def _inOrder(shape: Shape, dtype: np.dtype) -> Tensor:
     return shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype
