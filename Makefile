@@ -66,7 +66,8 @@ test-gpu:
 	$(MAKE) --keep-going --jobs=1 $(GPU_PIECES:%=test-gpu-%)
 
 $(addprefix test-gpu-,kernels steps layers nets rest): test-gpu-%: gpu-ready
-	PUZZLE_TEST_EXAMPLES=$${PUZZLE_TEST_EXAMPLES:-10} $(ON_GPU) -m pytest -q -n logical --maxprocesses 8 $(TESTS_$*)
+	PUZZLE_TEST_EXAMPLES=$${PUZZLE_TEST_EXAMPLES:-10} \
+		$(ON_GPU) -m pytest -q -p tests.cuda.offline -n logical --maxprocesses 8 $(TESTS_$*)
 
 $(addprefix test-gpu-,bfloat16 float32 tf32 float16): test-gpu-%: gpu-ready
 	status=0; for graphs in "" --graphs; do \
@@ -76,7 +77,7 @@ test-gpu-layouts: gpu-ready
 	$(ON_GPU) -m benchmarks.layouts
 
 gpu-ready:
-	for wheel in $(wildcard .wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel build/gpu-packages; done
+	@for wheel in $(wildcard .wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel build/gpu-packages; done
 	$(ON_GPU) -m puzzle info
 
 # Run this where there is a network, with GPU_PYTHON the version of Python that the GPU's machine has.
@@ -85,7 +86,8 @@ GPU_PYTHON ?= 3.12
 gpu-wheels: .venv/.base
 	rm -rf .wheels
 	$(BIN)/python -m pip download --quiet --dest .wheels --only-binary :all: --python-version $(GPU_PYTHON) \
-		h5py platformdirs tqdm pytest pytest-xdist hypothesis nvidia-cudnn-frontend==1.27.0 onnx pillow safetensors
+		h5py platformdirs tqdm pytest pytest-xdist hypothesis nvidia-cudnn-frontend==1.27.0 \
+		onnx onnxruntime pillow safetensors
 	rm .wheels/numpy-*
 	test $$(du -sk .wheels | cut -f1) -le 65536
 
