@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -20,6 +20,7 @@ class Saved(Protocol):
     attrLoader: Any
     _trainedColumns: Columns
     _changedOptions: tuple[str, ...]
+    _formerName: Callable[[str], str] | None
     _builtIn: ClassVar[bool]
     _isModel: ClassVar[bool]
     _counters: ClassVar[tuple[str, ...]]

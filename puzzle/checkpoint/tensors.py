@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.checkpoint.former_names import namedToFit
 from puzzle.checkpoint.hdf import explaining, openRegular
 from puzzle.checkpoint.protocol import Saved
 from puzzle.core.array import GPUArray
@@ -34,7 +35,9 @@ def saveSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:
 
 def loadSafetensors(net: Saved, path: str | os.PathLike[str]) -> None:
     """Fill a net from a file with the keys that `saveSafetensors` writes: all of it, or nothing."""
-    fill(net, readTensors(net, path), f"{net}: cannot load {os.fspath(path)!r}")
+    tensors = readTensors(net, path)
+    named = namedToFit(net, lambda named: _arraysOf(named).keys() <= tensors.keys())
+    fill(named, tensors, f"{net}: cannot load {os.fspath(path)!r}")
 
 
 def readTensors(user: object, path: str | os.PathLike[str]) -> dict[str, np.ndarray]:

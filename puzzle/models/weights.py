@@ -5,10 +5,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from puzzle.checkpoint.tensors import fill, readTensors
+from puzzle.checkpoint import loadSafetensors
 from puzzle.containers import Sequential
 from puzzle.modules import InitScheme
-from puzzle.modules.former_names import namedToFit
 from puzzle.modules.init_schemes import Scheme
 from puzzle.variable import weightsAboutToBeLoaded
 
@@ -20,9 +19,7 @@ def withWeights(
     with contextlib.nullcontext() if modelpath is None else weightsAboutToBeLoaded():
         net = build(default if requested == InitScheme.none else requested)
     if isinstance(modelpath, str | os.PathLike) and os.fspath(modelpath).endswith(".safetensors"):
-        tensors = readTensors(net, modelpath)
-        named = namedToFit(net, lambda x: all(f"{at}.W" in tensors for at, layer in x._walk() if "W" in layer.vars))
-        fill(named, tensors, f"{net}: cannot load {os.fspath(modelpath)!r}")
+        loadSafetensors(net, modelpath)
     elif modelpath is not None:
         net.load(modelpath, assumeUniqueNames=unique)
     return net

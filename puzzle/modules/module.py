@@ -12,6 +12,7 @@ import numpy as np
 from puzzle import registry
 from puzzle.checkpoint import hdf as files
 from puzzle.checkpoint.blueprint import describe
+from puzzle.checkpoint.former_names import namedToFit
 from puzzle.checkpoint.state import entriesOf, loadState, missingKeys, saveNet
 from puzzle.core import settings
 from puzzle.core.array import GPUArray, misplaced, numbersIn, to_gpu, upload, wrapForeign
@@ -23,7 +24,6 @@ from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.vector import addScaled
 from puzzle.modules.construction import Rebuildable
-from puzzle.modules.former_names import namedToFit
 from puzzle.modules.forwards import hasStockHalves, isOpaque, settleForward
 from puzzle.modules.init_schemes import createTensorWithScheme
 from puzzle.modules.integers import withFloatsFor

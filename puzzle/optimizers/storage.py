@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from puzzle.checkpoint.former_names import formerPath
 from puzzle.checkpoint.hdf import Reader, inFormOf, write
 from puzzle.core.array import GPUArray
 from puzzle.errors import CheckpointError
-from puzzle.modules.former_names import formerPath
 from puzzle.modules.module import Module
 from puzzle.optimizers.states import GlobalStates, LocalStates, State, trainableByType
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from puzzle.checkpoint import hdf
+from puzzle.checkpoint.former_names import isRenamed
 from puzzle.core.files import removeLeftovers, writeAtomically
 from puzzle.errors import CheckpointError
 from puzzle.kernels.conv import ConvAlgo
@@ -121,7 +122,9 @@ class RunFile:
         progress, generators = self._readProgress(file), self._readGenerators(file, "current")
         if isMidway:
             progress.resumed = self._readPosition(file, means, math.ceil(settings["samples"] / batchsize))
-        rates, frozen, scaler = (_like(file, key, current) for key, current in self._figures().items())
+        figures = self._figures()
+        rates, scaler = (_like(file, key, figures[key]) for key in ("variables", "lossScale"))
+        frozen = self._readFrozen(file, figures["frozen"], rates)
         algorithms = self._readAlgorithms(file)
         stored = choices.checked(file.json("run/choices")) if "run/choices" in file else None
         isSameProcess = trainer.optimizer.t > progress.firstStep
@@ -144,6 +147,14 @@ class RunFile:
         if not trainer.comm.rank:
             self._fingerprint.tellOfChanges(OWNER, settings, self._path)
         return progress
+
+    def _readFrozen(self, file: hdf.Reader, current: np.ndarray, rates: np.ndarray) -> np.ndarray:
+        """A net that has changed its form since has other containers, so its modules follow their variables."""
+        net = self._trainer.module
+        if file.form("run/frozen")[0] == current.shape or not isRenamed(net):
+            return _like(file, "frozen", current)
+        held = {var for var, isFrozen in zip(net.getVarTable(), rates[:, -1], strict=True) if isFrozen}
+        return np.array([bool(own := module.getVarTable()) and own.keys() <= held for _, module in net._walk()])
 
     def _readProgress(self, file: hdf.Reader) -> Progress:
         shape, _ = file.form("run/history")

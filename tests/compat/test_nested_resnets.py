@@ -3,19 +3,22 @@
 import functools
 import io
 import pickle
+import shutil
 
 import h5py
 import numpy as np
 import pytest
 
 from puzzle import models
-from puzzle.checkpoint import CheckpointError, saveSafetensors
+from puzzle.checkpoint import CheckpointError, loadSafetensors, saveSafetensors
 from puzzle.compat import nets
+from puzzle.cost import MSE
+from puzzle.handlers import Trainer
 from puzzle.models.blocks import addBlock
 from puzzle.modules import Conv2D, Identity, Linear
 from puzzle.optimizers import MomentumSGD
 from puzzle.variable import weightsAboutToBeLoaded
-from tests.helpers import chain, stateOf
+from tests.helpers import chain, normal, stateOf
 
 BLOCKS = 7  # Enough for the paths to sort differently in the two forms.
 
@@ -79,6 +82,30 @@ def test_each_variable_gets_its_own_state_from_either_form(isNested, isOld, isGl
     optimizer.load(savedStates(small(isNested), isGlobal, isOld))
 
     assertNumbered(momenta(optimizer))
+
+
+def test_safetensors_load(tmp_path):
+    saveSafetensors(numbered(small(True)), tmp_path / "net.safetensors")
+    loadSafetensors(net := small(False), tmp_path / "net.safetensors")
+
+    assertNumbered([var.data for var in net.getVarTable()])
+
+
+def test_a_run_goes_on_in_the_other_form(rng, tmp_path, caplog):
+    def fitted(net, epochs, name):
+        net.getByName("bn3_branch2c").freeze()
+        trainer = Trainer(net, MSE(), optimizerOf(net, isGlobal=True))
+        trainer.fit(data, data.repeat(4, axis=1), epochs=epochs, checkpoint=tmp_path / name)
+        return net
+
+    data, old = normal(rng, 6, 1, 2, 2), small(True)
+    fitted(old, 1, "run.hdf")
+    shutil.copy(tmp_path / "run.hdf", tmp_path / "copy.hdf")
+    new = fitted(small(False), 2, "run.hdf")
+
+    assert stateOf(new)[0] == stateOf(fitted(small(True), 2, "copy.hdf"))[0] != stateOf(old)[0]
+    assert [module.name for _, module in new._walk() if module.frozen] == ["bn3_branch2c"]
+    assert "goes on with other layers" in caplog.text
 
 
 @pytest.mark.slow
