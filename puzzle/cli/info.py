@@ -6,7 +6,7 @@ import numpy as np
 
 import puzzle
 from puzzle.backends.cpu.cache import cacheFolder
-from puzzle.backends.cpu.compiler import CompilerError
+from puzzle.backends.cpu.compiler import CompilerError, isBuildAskedFor
 from puzzle.backends.cpu.fused import compilesFormulas
 from puzzle.backends.cpu.library import compiler, native
 from puzzle.backends.cpu.prebuilt import Prebuilt
@@ -34,7 +34,7 @@ def _cpuFacts() -> dict[str, object]:
         program = compiler().description
         cache = cacheFolder() or "none usable, so every run compiles anew; set PUZZLE_CACHE_DIR to a private folder"
     except CompilerError:
-        program, cache = "none", "unused"
+        program, cache = "none" + ", in spite of CC or PUZZLE_CFLAGS" * isBuildAskedFor(), "unused"
     facts = {"threads": threadCount(), "compiler": program, "cache": cache}
     return {"device": f"cpu ({platform.machine()})", **_kernelFacts(), **facts}
 

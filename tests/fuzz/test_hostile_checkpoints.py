@@ -22,8 +22,9 @@ from puzzle.checkpoint.screening import readText
 from tests.checkpoint.nets import contentsOf, edited, small
 from tests.fuzz import readers
 from tests.helpers import chain, runPython, stateOf
+from tests.systems import windowsLacks
 
-needsPipes = pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+needsPipes = windowsLacks("pipes in the file system")
 ATTR = "attrs./.note"  # Of the root container. Nothing says what its shape or type should be.
 
 

@@ -17,6 +17,7 @@ from puzzle.kernels.random import globalRng
 from puzzle.onnx import export
 from tests.helpers import ROOT, chain, normal, runPython, side, stateOf
 from tests.onnx.runtime import assertAgrees, assertExports, exported, operators, shaken, started
+from tests.systems import windowsLacks
 
 
 class Doubler(m.Module):
@@ -205,7 +206,7 @@ def test_a_bad_path_is_explained(tmp_path):
             export(m.Gelu(), (1, 3), path)
 
 
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no named pipes")
+@windowsLacks("pipes in the file system")
 def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
 
