@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 from unittest import mock
 
 import numpy as np
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from puzzle.backends.cpu import fused, interpreter
+from puzzle.backends.cpu import bindings, fused, interpreter
 from puzzle.backends.cpu.compiler import CompilerError
 from puzzle.gpuarray import memoryPool, to_gpu
 from puzzle.kernels import fused as portable
@@ -19,7 +20,8 @@ from puzzle.kernels.formula import OPERATIONS, Value
 from puzzle.kernels.fused import ElementwiseKernel
 from puzzle.kernels.updates import adamKer, nesterovMomSGDKer
 from puzzle.kernels.vector import keepBelow
-from tests.helpers import generators, laidOut, layouts, normal, onThreads, stateOf, threadCounts
+from puzzle.modules import RNN, RNNMode
+from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, stateOf, threadCounts
 from tests.plan.test_replay import bothWays, table, tabular, trainerOf
 
 pytestmark = pytest.mark.cpuOnly
@@ -150,6 +152,31 @@ def test_an_interpreted_rule_is_replayed_with_each_steps_numbers():
         assert bothWays(program) > 0
     assert all(interpreter.HEADER.unpack_from(program)[0] == 0 for program in kernel._loops.values())
     assert kernel._loops
+
+
+@pytest.mark.parametrize("mode", RNNMode)
+def test_a_cell_is_interpreted_inside_the_recurrent_loop(mode, rng):
+    layer = RNN(3, 300, mode=mode, getSequences=True, useLengths=True)  # Wider than a block.
+    data, gradient = [normal(rng, 4, 3, 3), np.array([4, 2, 0])], normal(rng, 4, 3, 300)
+
+    def passes():
+        output = layer(data).get()
+        layer.backward(gradient)
+        return output, layer.grad[0].get(), layer.dw.get()
+
+    def interpreted(kernel):
+        return interpreter.interpreting(kernel._trace, fused.overFloats(kernel._trace))
+
+    with (
+        mock.patch.object(bindings, "loopOverFloats", functools.cache(interpreted)),
+        mock.patch.object(bindings, "RECURRENCE", wraps=bindings.RECURRENCE) as native,
+        onThreads(3),
+    ):
+        results = passes()
+    with portableKernels():
+        for result, expected in zip(results, passes(), strict=True):
+            assertClose(result, expected)
+    assert native.call_count == 2
 
 
 def test_a_compiler_that_fails_is_warned_of():

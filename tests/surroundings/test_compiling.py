@@ -24,7 +24,8 @@ from puzzle.kernels.fused import elementwise
 sys.modules["ziglang"] = None
 library._sources = lambda: {ANSWER!r}
 def compiles(formula):
-    return fused.loopOverFloats(elementwise(formula)) is not None
+    traced = elementwise(formula)._trace
+    return fused._compiledLoop(traced, fused.overFloats(traced)) is not None
 """
 FIT = """
 import numpy as np, puzzle
@@ -111,9 +112,8 @@ def test_what_was_built_otherwise_is_not_recalled(change, monkeypatch):
 @pytest.mark.parametrize("source", ["answer.c", "loop.c"])
 def test_a_signal_in_a_compile_stops_the_run_and_spoils_nothing(source, number, keeps, stop, tmp_path):
     code = """
-        kernel = elementwise(lambda x: x + 1)
         def build(_=None):
-            return tunedPathIsOn() and fused.loopOverFloats(kernel) is not None
+            return tunedPathIsOn() and compiles(lambda x: x + 1)
         try:
             fit(build, checkpoint=sys.argv[1] or None)
         except BaseException as error:

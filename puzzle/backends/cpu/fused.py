@@ -92,11 +92,10 @@ def _tableOf(scalars: list[Any]) -> GPUArray:
 
 
 def loopOverFloats(kernel: ElementwiseKernel) -> Any:
-    """Its C loop for arguments that are all float32 arrays, for other C to call; None if there is none."""
-    if None not in kernel._loops:
-        formula = kernel._trace
-        kernel._loops[None] = _prebuiltLoop(formula) or _compiledLoop(formula, overFloats(formula))
-    return kernel._loops[None]
+    """Its program for arguments that are all float32 arrays, for other C to run; None if it can have none."""
+    if (signature := overFloats(kernel._trace)) not in kernel._loops:
+        kernel._loops[signature] = _programFor(kernel._trace, signature)
+    return kernel._loops[signature]
 
 
 def compilesFormulas() -> bool:

@@ -25,7 +25,7 @@ typedef struct {
     Index steps, rows, units, gates, depth, transposed, operands, bfloat16, threads;
     const float *weights;
     const Steps *sequences;
-    Loop loop;
+    const Program *loop;
 } Recurrence;
 
 typedef struct {
@@ -82,7 +82,7 @@ static void takeStep(const Plan *plan, Index t, Index slice, Index part)
             void *arrays[MOST_OPERANDS];
             for (Index i = 0; i < r->operands; i++)
                 arrays[i] = rowOf(r->sequences[2 + i], t, row);
-            r->loop(arrays, NULL, first, end);
+            runProgram(r->loop, arrays, NULL, first, end);
         }
     }
 }
