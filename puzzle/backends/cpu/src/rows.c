@@ -3,6 +3,7 @@
 
 #define TASK_FLOATS 16384
 #define SCANNED 1024
+#define CLEARED 64
 #define AHEAD 8 /* Rows of a large table come from memory. */
 
 /* table: (tableRows, width). rows: (count, width). indices: (count,), of 64 bits if `isWide`, else of 32. */
@@ -50,8 +51,12 @@ static void fadeTask(const void *job, Index task, Index worker)
     const Index step = rowsPerTask(l->width), end = lesser((task + 1) * step, l->tableRows) * l->width;
     float *table = l->table;
     const float momentum = l->momentum;
-    for (Index i = task * step * l->width; i < end; i++)
-        table[i] = momentum == 0 ? 0 : momentum * table[i];
+    /* Most rows of a large table's gradient are zero already, and reading them is half the traffic of writing. */
+    static const float zeros[CLEARED];
+    for (Index first = task * step * l->width; first < end; first += CLEARED)
+        if (first + CLEARED > end || memcmp(table + first, zeros, sizeof zeros))
+            for (Index i = first; i < lesser(first + CLEARED, end); i++)
+                table[i] = momentum == 0 ? 0 : momentum * table[i];
 }
 
 /* Each row of the table belongs to one task, which adds to it in the order of the indices. */
