@@ -72,7 +72,7 @@ def test_under_the_sanitizers(lanes):
 def test_a_few_cases_of_each_kernel_under_the_address_sanitizer():
     # Unoptimised, since compiling takes most of the time.
     kinds = "agree or match_numpy or layout or draws or batch_norm or sweeps or few_rows or tokens or strided"
-    chosen = f"({kinds}) and not (many_blocks or memory_grows)"
+    chosen = f"({kinds} or rounded) and not (many_blocks or memory_grows)"
     runTunedTests([*KERNEL_TESTS, "-k", chosen], PUZZLE_TEST_EXAMPLES=6, **sanitized("-O0 -g1"))
 
 
