@@ -22,6 +22,7 @@ from puzzle.kernels.vector import addScaled, sumOfSquares
 from puzzle.kernels.window import Window
 from tests.helpers import assertClose, generators, normal, tensor
 from tests.kernels.support import conv2d, conv2dBackward
+from tests.kernels.test_tokens import bothPasses
 
 WINDOW = Window((3, 2), (2, 1), (1, 1))
 
@@ -120,3 +121,16 @@ def test_float32_is_rounded_to_tf32_only_when_that_is_allowed(rng, monkeypatch):
         ):
             assertClose(product, a.astype(float) @ b, 3e-3 if allowed else 1e-5)
             assert not allowed or np.abs(product.get() - a.astype(float) @ b).max() > 1e-3
+
+
+def test_attention_holds_no_array_of_scores_and_strides_over_a_small_grid(events, monkeypatch, rng):
+    from tests.cuda.stand_in import machine
+
+    run = bothPasses(normal(rng, 4, 2, 200, 8), 2, causal=True, firstWord=3)
+    with puzzle.cpu():
+        expected = [x.get() for x in run(np.float64)]
+    monkeypatch.setitem(machine.settings, "largestAllocation", 200 * 200)
+    monkeypatch.setattr(launch, "MOST_BLOCKS", 3)
+
+    for ours, theirs in zip(run(np.float32), expected, strict=True):
+        assertClose(ours, theirs, 1e-5)

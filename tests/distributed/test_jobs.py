@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import puzzle
-from puzzle.backends.cpu.threads import threadCount
+from puzzle.backends.cpu.threads import allowedCores, threadCount
 from puzzle.distributed.grid import _optionsFor, findMpiexec
 from tests.distributed import jobs
 from tests.handlers import long_run
@@ -164,7 +164,7 @@ print("both are done")
         assertClose([np.load(folder / f"{index}.npy") for index in (0, 1)], [[10.5, 2, 3, 0.5], [10.5, 2, 5, 0.5]])
 
 
-@pytest.mark.skipif(not IS_OPEN_MPI or threadCount() < 2, reason="needs Open MPI and two cores")
+@pytest.mark.skipif(not IS_OPEN_MPI or len(allowedCores()) < 2, reason="needs Open MPI and two cores")
 def test_a_rank_that_open_mpi_binds_to_one_core_says_so():
     job = run(findMpiexec(), "-n", 1, sys.executable, "-c", "import puzzle; puzzle.distributed.world()")
 
