@@ -248,8 +248,10 @@ def _storable(key: str, value: Any) -> np.ndarray:
 
 
 def _fill(file: h5py.Group, arrays: dict[str, np.ndarray], groups: Sequence[str], compress: str | None) -> None:
-    for group in groups:
-        file.require_group(normalized(group))
+    # One at a time, since a group that HDF5 makes on the way gets a time stamp, and then equal saves differ.
+    paths = [normalized(group).split("/") for group in groups] + [key.split("/")[:-1] for key in arrays]
+    for group in dict.fromkeys("/".join(path[: depth + 1]) for path in paths for depth in range(len(path))):
+        file.require_group(group)
     whole = file.file
     for key, array in arrays.items():
         if whole.driver == "fileobj":  # HDF5 crashes if a stream in memory cannot grow, so a shortage must show first.

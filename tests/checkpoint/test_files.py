@@ -61,6 +61,14 @@ def test_bytes_are_a_file(form, compress):
         assert file["params/0"].compression == file["attrs/.1.mean"].compression == compress
 
 
+def test_a_file_has_no_time_stamp_so_equal_saves_are_equal_bytes():
+    (optimizer := Adam()).setupOn(net := small("a/b/c"), useGlobalState=True)
+    for image in net.save(), optimizer.save():
+        with h5py.File(io.BytesIO(image)) as file:
+            file.visit((names := []).append)
+            assert [name for name in names if h5py.h5g.get_objinfo(file.id, name.encode()).mtime] == []
+
+
 def test_an_open_file_is_closed_by_a_net_alone_and_the_error_says_so(tmp_path):
     net, optimizer = small(), Adam()
     optimizer.setupOn(net)
