@@ -38,7 +38,7 @@ def loadInceptionBN(
 ) -> Sequential:
     """Inception with batch norm (Ioffe and Szegedy, 2015), from (N, 3, 224, 224) to 1000 logits.
 
-    `modelpath` is a checkpoint saved with `assumeUniqueNames`, or None. `bnInplace` is for eval mode alone.
+    `modelpath` is a checkpoint, or None for fresh weights. `bnInplace` is for eval mode alone.
     """
 
     def build(scheme: Scheme) -> Sequential:
@@ -76,7 +76,7 @@ def loadInceptionV3(
 ) -> Sequential:
     """Inception V3 (Szegedy et al., 2016), from (N, 3, 299, 299) to 1008 logits, as many as its trained model has.
 
-    `modelpath` is a checkpoint saved with `assumeUniqueNames`, or None. `bnInplace` is for eval mode alone.
+    `modelpath` is a checkpoint, or None for fresh weights. `bnInplace` is for eval mode alone.
     """
 
     def build(scheme: Scheme) -> Sequential:

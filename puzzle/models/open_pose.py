@@ -25,8 +25,8 @@ FACE_MAPS = 71
 def loadCOCO(modelpath: Any, name: str | None = "", inplace: bool = False) -> Sequential:
     """OpenPose for bodies (Cao et al., 2017), from (N, 3, H, W) to (N, 57, H // 8, W // 8).
 
-    The output has 19 heat maps, and then 38 fields along the limbs. `modelpath` is a checkpoint saved with
-    `assumeUniqueNames`, or None for fresh weights.
+    The output has 19 heat maps, and then 38 fields along the limbs. `modelpath` is a checkpoint, or None for fresh
+    weights.
     """
 
     def build(scheme: Scheme) -> Sequential:
@@ -57,7 +57,7 @@ def loadCOCO(modelpath: Any, name: str | None = "", inplace: bool = False) -> Se
 def loadMPI(modelpath: Any, name: str | None = "OpenPoseFaceNet") -> Sequential:
     """OpenPose for faces, in spite of its name, from (N, 3, H, W) to heat maps (N, 71, H // 8, W // 8).
 
-    `modelpath` is a checkpoint saved with `assumeUniqueNames`, or None for fresh weights.
+    `modelpath` is a checkpoint, or None for fresh weights.
     """
 
     def build(scheme: Scheme) -> Sequential:

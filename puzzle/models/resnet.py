@@ -24,8 +24,8 @@ def loadResNet(
 ) -> Sequential:
     """ResNet-18, -34, -50, -101 or -152 (He et al., 2016), from (N, 3, 224, 224) to 1000 logits.
 
-    `modelpath` is a checkpoint saved with `assumeUniqueNames`, a .safetensors file, or None. `bnInplace` is for eval
-    mode alone. The layers and their names are PuzzleLib's; for trained weights, see `pretrained`.
+    `modelpath` is a checkpoint, a .safetensors file, or None for fresh weights. `bnInplace` is for eval mode alone.
+    The layers and their names are PuzzleLib's; for trained weights, see `pretrained`.
     """
     if str(layers) not in STAGE_DEPTHS:
         raise ModuleError(f"loadResNet: layers must be one of {', '.join(STAGE_DEPTHS)}, got {layers!r}")

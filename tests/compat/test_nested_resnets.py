@@ -15,7 +15,8 @@ from puzzle.compat import nets
 from puzzle.cost import MSE
 from puzzle.handlers import Trainer
 from puzzle.models.blocks import addBlock
-from puzzle.modules import Conv2D, Identity, Linear
+from puzzle.models.weights import withWeights
+from puzzle.modules import Conv2D, Identity, InitScheme, Linear
 from puzzle.optimizers import MomentumSGD
 from puzzle.variable import weightsAboutToBeLoaded
 from tests.helpers import chain, normal, stateOf
@@ -68,6 +69,15 @@ def test_weights_load_also_in_a_slice_inside_another_net(unique):
     chain(new[:]).load(chain(old[:]).save(assumeUniqueNames=unique), assumeUniqueNames=unique)
 
     assert stateOf(new)[0] == stateOf(old)[0]
+
+
+@pytest.mark.parametrize("usually", [False, True])
+@pytest.mark.parametrize(("isNested", "unique"), [(True, False), (False, False), (False, True)])
+def test_a_loader_finds_how_its_file_names_the_layers(isNested, unique, usually):
+    file = numbered(small(isNested)).save(assumeUniqueNames=unique)
+    net = withWeights(lambda _: small(False), file, "none", InitScheme.he, usually)
+
+    assertNumbered([var.data for var in net.getVarTable()])
 
 
 def test_a_file_of_neither_form_is_told_by_the_present_paths():

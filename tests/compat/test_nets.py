@@ -137,8 +137,9 @@ def test_the_best_epoch_is_the_last_of_the_lowest_that_count(saving, rng, monkey
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "unique"), [("NiN", False), ("InceptionBN", True), ("ResNet-50", True)])
-def test_a_loader_reads_its_file_by_the_names_that_puzzlelib_goes_by(name, unique):
+@pytest.mark.parametrize("unique", [False, True])
+@pytest.mark.parametrize("name", ["NiN", "InceptionBN", "UNet", "ResNet-50"])
+def test_a_loader_reads_its_file_under_either_kind_of_names(name, unique):
     net, loader = blank(name), getattr(Nets, PUBLISHED[name].call.partition(".")[2])
     for number, var in enumerate(net.getVarTable()):
         var.data.fill(math.sin(number))
