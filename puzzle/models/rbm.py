@@ -11,6 +11,7 @@ from puzzle.kernels.broadcast import addBroadcast
 from puzzle.kernels.formula import Value, exp
 from puzzle.kernels.fused import elementwise
 from puzzle.kernels.matrix import matmul, sumColumns
+from puzzle.kernels.portable import asType
 from puzzle.modules import Module
 from puzzle.ops.activation import RULES
 from puzzle.variable import Variable
@@ -44,12 +45,16 @@ class RBM(Module):
         self.registerBlueprint(locals(), exclude=["rng"])
         shape = wholeNumber(self, "vsize", vsize), wholeNumber(self, "hsize", hsize)
         deviation = realNumber(self, "wscale", wscale) / math.sqrt(sum(shape))
-        self.rng, self.useBias = rng or globalRng, useBias
+        self.rng = rng or globalRng
         self.particles: GPUArray | None = None
         self.setVar("W", Variable(self.createTensorWithScheme("gaussian", shape, deviation)))
         if useBias:
             self.setVar("b", Variable(zeros(vsize)))
             self.setVar("c", Variable(zeros(hsize)))
+
+    @property
+    def useBias(self) -> bool:
+        return "b" in self.vars
 
     def activateNeurons(self, neurons: GPUArray) -> None:
         """In place, turn each x into 1 with the probability sigmoid(x), and else into 0."""
@@ -84,11 +89,14 @@ class RBM(Module):
         self.negPhaseGrad(self.posPhaseGrad(data))
 
     def calcPCDGrad(self, data: Any) -> None:
-        """Persistent contrastive divergence: the negative phase goes on from `particles`, which start as fair bits."""
+        """Persistent contrastive divergence: the negative phase goes on from `particles`, which start as fair bits.
+
+        There are as many as the first batch had samples. Together they weigh as much as each later batch does.
+        """
         hidden = self.posPhaseGrad(data)
-        self.particles = self.negPhaseGrad(
-            np.random.binomial(1, 0.5, hidden.shape) if self.particles is None else self.particles
-        )
+        start = np.random.binomial(1, 0.5, hidden.shape) if self.particles is None else self.particles
+        visible = self.visibleFromHidden(asType(self._onDevice(start), hidden.dtype))
+        self.particles = self._phase(visible, scale=-len(hidden) / len(visible), momentum=1.0)
 
     def _drive(self, units: Any, bias: str) -> GPUArray:
         """What one layer's units give to the layer that has this bias."""
@@ -102,6 +110,8 @@ class RBM(Module):
     def _phase(self, visible: GPUArray, scale: float, momentum: float) -> GPUArray:
         if self.vars["W"].grad is None:
             raise ModuleError(f"{self}: it was built without gradients, so it cannot be trained")
+        if not visible.size:
+            raise ModuleError(f"{self}: expected at least one sample, got the shape {visible.shape}")
         hidden = self.hiddenFromVisible(visible)
         matmul(visible, hidden, self.vars["W"].grad, transposeA=True, alpha=scale, beta=momentum)
         for bias, units in (("b", visible), ("c", hidden)) if self.useBias else ():

@@ -45,7 +45,8 @@ def test_contrastive_divergence_sets_the_difference_of_two_phases(useBias, rng, 
         np.testing.assert_allclose(var.grad.get(), expected[name], atol=1e-5)
 
 
-def test_a_persistent_chain_gives_the_gradient_of_the_likelihood(rng):
+@pytest.mark.parametrize("lastCount", [20_000, 12_000])
+def test_a_persistent_chain_gives_the_gradient_of_the_likelihood(lastCount, rng):
     rbm, data, count = RBM(3, 2), np.array([[1, 0, 1], [0, 0, 1]]), 20_000
     values, everyState = randomised(rbm, rng), np.array([*itertools.product([0, 1], repeat=3)])
 
@@ -56,11 +57,11 @@ def test_a_persistent_chain_gives_the_gradient_of_the_likelihood(rng):
         return np.log(weight(data) / weight(everyState).sum()).mean()
 
     assert rbm.particles is None
-    for _ in range(10):
-        rbm.calcPCDGrad(np.tile(data, (count // 2, 1)))
+    for size in [count] * 9 + [lastCount]:
+        rbm.calcPCDGrad(np.tile(data, (size // 2, 1)))
     for name, var in rbm.vars.items():
         exact = numericGradient(lambda x, name=name: likelihood(**values | {name: x}), values[name])
-        np.testing.assert_allclose(var.grad.get() / count, exact, atol=0.015)
+        np.testing.assert_allclose(var.grad.get() / lastCount, exact, atol=0.015)
 
 
 def test_units_are_sampled_in_place_by_their_sigmoid(eitherPath):
@@ -106,6 +107,15 @@ def test_it_comes_back_from_its_file():
     assert_array_equal(twin.hiddenProbabilities(np.zeros((1, 300))).get(), np.full((1, 100), 0.5))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_its_chain_goes_on_in_another_type(dtype):
+    (rbm := RBM(3, 2)).calcPCDGrad(data := np.eye(3))
+    rbm.calcMode(dtype)
+    rbm.calcPCDGrad(data)
+
+    assert rbm.particles.dtype == rbm.vars["W"].grad.dtype == dtype
+
+
 def test_misuse_is_named():
     rbm, x = RBM(3, 2), tensor([[1, 0, 1]])
     for call in rbm, rbm.backward:
@@ -116,3 +126,7 @@ def test_misuse_is_named():
             infer((1, 3))
     with pytest.raises(ModuleError, match=r"\(N, 2\), got \(1, 3\)"):
         rbm.visibleFromHidden(x)
+    with pytest.raises(ModuleError, match="at least one sample"):
+        rbm.calcPCDGrad(np.zeros((0, 3)))
+    with pytest.raises(AttributeError, match="useBias"):
+        rbm.useBias = False
