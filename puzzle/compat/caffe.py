@@ -70,8 +70,10 @@ def saveAttr(data: Any, name: str, filename: str | os.PathLike[str]) -> None:
         with files.openRegular(path) as stream, files.reading(content := stream.read()) as file:
             if not (links := file.under("links")):
                 raise CheckpointError("it has no variables, from which to tell the name of its net")
-        net, image = links[0].partition(".")[0], io.BytesIO(content)
-        with h5py.File(image, "r+") as edited:
+        with h5py.File(image := io.BytesIO(content), "r+") as edited:
+            start = links[0].partition(".")[0]  # If the net's name has a dot, only its own group shows all of it.
+            containers = [group.removeprefix("attrs.") for group in edited if f"{group}.".startswith(f"attrs.{start}.")]
+            net = min(containers, key=len, default=start)
             if (key := files.normalized(f"attrs.{net}/{net}.{name}")) in file:
                 del edited[key]
             store(edited, key, values, None)
@@ -86,7 +88,15 @@ def _convert(
     with files.explaining(user, "read", js):
         net = js if isinstance(js, Mapping) else readMessage(js, NET)
         weights = list(weightsOf(net))
+    with files.explaining(user, "write", hdf):
+        if all(isinstance(x, str | os.PathLike) for x in (js, hdf)) and _isSameFile(js, hdf):
+            raise CheckpointError("that is the Caffe model itself")
     writeWeights(user, hdf, net.get("name", "") if netName is None else netName, weights, compress)
+
+
+def _isSameFile(source: Any, target: Any) -> bool:
+    source, target = Path(source).expanduser(), Path(target).expanduser()
+    return bool(target.exists() and target.samefile(source))
 
 
 def _newLayers(net: Message) -> list[Message]:
@@ -107,10 +117,11 @@ def _weights(layers: list[Message], batchNormVarInverse: bool = False, eps: floa
     eps = realNumber("batchNormVarInverse", "eps", eps, error=CheckpointError) if batchNormVarInverse else None
     for before, layer in zip([{}, *layers], layers, strict=False):
         name, kind = layer.get("name", ""), layer.get("type")
-        if not layer.get("blobs") or (kind == "Scale" and before.get("type") != "BatchNorm"):
+        if not layer.get("blobs"):
             continue
-        if kind not in BLOB_COUNTS:
-            warn("Converter.Caffe", f"the weights of {name!r} are left out, as its type {kind!r} is unknown")
+        if kind not in BLOB_COUNTS or (kind == "Scale" and before.get("type") != "BatchNorm"):
+            cause = "it follows no BatchNorm" if kind == "Scale" else f"its type {kind!r} is unknown"
+            warn("Converter.Caffe", f"the weights of {name!r} are left out, as {cause}")
             continue
         try:
             arrays = _arraysOf(layer, eps)

@@ -29,17 +29,20 @@ def writeWeights(user: str, target: Any, net: str, weights: list[Weight], compre
             raise CheckpointError(f"expected a path or an open h5py file, got {type(target).__name__}")
         if compress not in ("gzip", "lzf", None):
             raise CheckpointError(f"compress must be 'gzip', 'lzf' or None, got {compress!r}")
+        if not isinstance(net, str):
+            raise CheckpointError(f"the net's name must be text, got {net!r:.80}")
         number = len(target.get("params", ())) if files.isOpenFile(target) else 0
         items: list[tuple[str, Any]] = []
+        root = net.partition(".")[0]  # All that a unique key keeps of a name such as "squeezenet_v1.1".
         for layer, name, values in weights:
             if name in STATISTICS:
-                items.append((f"attrs/{net}.{layer}.{name}", values))
+                items.append((f"attrs/{root}.{layer}.{name}", values))
             else:
-                items += [(f"links/{net}.{layer}.{name}", np.int64(number)), (f"params/{number}", values)]
+                items += [(f"links/{root}.{layer}.{name}", np.int64(number)), (f"params/{number}", values)]
                 number += 1
 
         keys = {files.normalized(key) for key, _ in items}
         for key in keys:  # HDF5 would find this out only when a part is written.
             if any(key[:end] in keys for end, char in enumerate(key) if char == "/"):
                 raise CheckpointError(f"the slashes in {key!r} would put it inside another array")
-        files.write(target, items, ["params", "links", "attrs"], compress)
+        files.write(target, items, ["params", "links", "attrs", f"attrs.{net}"], compress)

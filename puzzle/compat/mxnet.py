@@ -15,6 +15,7 @@ import numpy as np
 
 from puzzle.checkpoint import hdf as files
 from puzzle.compat.imported import MOST_AXES, Weight, perMap, writeWeights
+from puzzle.core.notices import warn
 from puzzle.datasets.reading import readUpTo
 from puzzle.errors import CheckpointError
 
@@ -69,7 +70,7 @@ def readKeys(file: IO[bytes]) -> list[str]:
 
 def loadSymbols(symbolsname: str | os.PathLike[str]) -> Any:
     """The content of a -symbol.json."""
-    with files.explaining("loadSymbols", "read", symbolsname), files.openRegular(Path(symbolsname)) as file:
+    with files.explaining("loadSymbols", "read", symbolsname), files.openRegular(Path(symbolsname).expanduser()) as file:
         if len(content := readUpTo(file, MOST_SYMBOL_BYTES + 1)) > MOST_SYMBOL_BYTES:
             raise CheckpointError(f"it is larger than the limit of {MOST_SYMBOL_BYTES >> 20} MiB")
         try:
@@ -86,7 +87,7 @@ def buildHdf(
         raise CheckpointError(f"buildHdf: there are {len(keys)} keys for {len(tensors)} arrays")
     arrays = dict(zip(keys, tensors, strict=True))
     weights = [
-        Weight(node["name"], name, layOut(np.asarray(arrays[key])))
+        Weight(node["name"], name, layOut(np.asarray(arrays.pop(key))))
         for node in _nodesOf(symbols)
         for pattern, name, layOut in NODES.get(node["op"], ())
         if (key := pattern.format(node["name"])) in arrays
@@ -94,6 +95,9 @@ def buildHdf(
     if arrays and not weights:
         raise CheckpointError(f"buildHdf: no key, such as {keys[0]!r:.80}, is of a node; are the files of one model?")
     writeWeights("buildHdf", hdf, modelname, weights, compress)
+    if arrays:
+        count = f"{len(arrays)} of the {len(keys)} arrays, such as {next(iter(arrays))!r:.80},"
+        warn("Converter.MXNet", f"{count} are left out, as they belong to no {' or '.join(NODES)} node")
 
 
 def _nodesOf(symbols: Any) -> list[Mapping[str, Any]]:

@@ -59,13 +59,19 @@ class SmallNorbLoader(CachingLoader):
         """
         folder = Path(path).expanduser()
         splits = [[_find(folder, f"{stem}-{kind}.mat") for kind in KINDS] for stem in STEMS[bool(onlyTest) :]]
-        dtype, shape = (self.sampleInfo() if callable(self.sampleInfo) else self.sampleInfo) or (np.float32, None)
-        form = np.dtype(dtype), None if shape is None else tuple(shape)
-
+        form = self._sampleForm()
         settings = ("smallnorb", bool(sort), form) if self.onSample is None else None
         files, fill = [file for split in splits for file in split], functools.partial(self._fill, splits, sort, form)
         hdf = self._open(folder / self.cachename, files, settings, fill, compress, log)
         return hdf["data"], hdf["labels"], hdf["info"]
+
+    def _sampleForm(self) -> tuple[np.dtype, tuple[int, ...] | None]:
+        given = self.sampleInfo() if callable(self.sampleInfo) else self.sampleInfo
+        try:
+            dtype, shape = given or (np.float32, None)
+            return np.dtype(dtype), None if shape is None else tuple(shape)
+        except (TypeError, ValueError):
+            raise DatasetError(f"{self}: sampleInfo must give a type and a shape, got {given!r:.80}") from None
 
     def _fill(self, splits: list[list[Path]], sort: bool, form: Any, writer: Writer) -> None:
         grid = self.nlabels, self.ninstances, self.nlights, self.nelevs, self.nazimuths
@@ -73,8 +79,8 @@ class SmallNorbLoader(CachingLoader):
         for files in splits:
             pairs, labels, info = _readSplit(files)
             sizes.append(len(labels))
+            cells = _cellsOf(files, labels, info, grid)  # Unsorted samples are held to the ranges too.
             if sort:
-                cells = _cellsOf(files, labels, info, grid)
                 sortedLabels[tuple(cells.T)], sortedInfo[tuple(cells.T)] = labels, info
             else:
                 writer.append("labels", labels.astype(np.uint32))

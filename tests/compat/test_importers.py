@@ -50,7 +50,7 @@ def assertStored(expected):
 
 
 @pytest.mark.parametrize("source", ["packed", "oneByOne", "message"])
-def test_a_caffe_net_computes_what_caffe_defines(source, rng, tmp_path):
+def test_a_caffe_net_computes_what_caffe_defines(source, rng, tmp_path, caplog):
     W, up, fc, x = normal(rng, 3, 2, 1, 1), normal(rng, 3, 2, 1, 1), normal(rng, 4, 2), normal(rng, 5, 2)
     (b, mean, scale, shift, slopes), var, upBias = normal(rng, 5, 3), rng.random(3, np.float32), normal(rng, 2)
     layers = [
@@ -74,6 +74,7 @@ def test_a_caffe_net_computes_what_caffe_defines(source, rng, tmp_path):
     normed = (x @ W[..., 0, 0].T + b - mean) / np.sqrt(var + 1e-5) * scale + shift
     expected = (np.where(normed > 0, normed, slopes * normed) @ up[..., 0, 0] + upBias) @ fc.T
     assertClose(net.predict(x[..., None, None]), expected)
+    assert caplog.messages == ["Converter.Caffe: the weights of 'lone' are left out, as it follows no BatchNorm"]
     with h5py.File("out.hdf", "r+") as file:  # Which it could not be, had it been left open.
         assert (len(file["params"]), file["links/net.fc.W"][()], file["params/0"].compression) == (8, 7, "gzip")
 
@@ -112,6 +113,31 @@ def test_a_mean_picture_joins_a_checkpoint(rng, tmp_path):
 
     with pytest.raises(CheckpointError, match="not HDF5"):
         saveAttr(mean, "mean", "mean.binaryproto")
+
+
+@pytest.mark.parametrize("name", ["squeezenet_v1.1", "a.b.c", "a/b", ""])
+@pytest.mark.parametrize("writer", ["caffe", "mxnet", "save"])
+def test_any_name_of_a_net_finds_its_weights_and_its_mean(writer, name, tmp_path):
+    net = chain(chain(m.Linear(2, 2, useBias=False, name="fc")), name=name)
+    if writer == "caffe":
+        js2hdf(caffeFile(tmp_path, name=name, layer=[layer("fc", "InnerProduct", ONES)])[0], "out.hdf")
+    elif writer == "mxnet":
+        buildHdf(["arg:fc_weight"], [np.float32(ONES)], symbolsOf(fc="FullyConnected"), "out.hdf", name)
+    else:
+        net.getByName("fc").W.fill(1)
+        net.save("out.hdf", assumeUniqueNames=True)
+    saveAttr([3, 4], "mean", "out.hdf")
+    net.load("out.hdf", assumeUniqueNames=True)
+
+    assert (net.getByName("fc").W.get().tolist(), net.getAttr("mean").tolist()) == (ONES.tolist(), [3, 4])
+
+
+def test_a_caffe_model_is_not_written_over(tmp_path):
+    path, message = caffeFile(tmp_path, layer=[layer("p", "PReLU", ONES)])
+    with pytest.raises(CheckpointError, match="the Caffe model itself"):
+        js2hdf(path, path.name)
+
+    assert path.read_bytes() == message.SerializeToString()
 
 
 @pytest.mark.parametrize(
@@ -185,6 +211,14 @@ def test_an_mxnet_net_computes_what_mxnet_defines(rng, tmp_path):
     assertClose(net.predict(x[..., None, None]), normed @ fc.T + fcBias)
 
 
+def test_the_arrays_of_other_nodes_are_left_out_with_a_warning(caplog):
+    symbols = symbolsOf(c="Convolution", d="Deconvolution")
+    buildHdf(["arg:d_weight", "arg:c_weight"], np.float32([ONES, ONES]), symbols, "out.hdf", "net")
+
+    assertStored({"net.c.W": ONES})
+    assert "1 of the 2 arrays, such as 'arg:d_weight', are left out" in caplog.text
+
+
 def test_every_cut_of_a_params_file_is_refused():
     whole = mxnetBytes({"arg:a_weight": ONES}, 0xF993FAC9)
     for end in range(len(whole)):
@@ -206,6 +240,7 @@ def test_every_cut_of_a_params_file_is_refused():
         (lambda: buildHdf(["a"], [], symbolsOf(), "out.hdf", "net"), "1 keys for 0 arrays"),
         (lambda: buildHdf([], [], {"nodes": [{}]}, "out.hdf", "net"), "each with an 'op'"),
         (lambda: buildHdf(["a"], [ONES], symbolsOf(c="Convolution"), "out.hdf", "net"), "of one model"),
+        (lambda: buildHdf([], [], symbolsOf(), "out.hdf", None), "name must be text"),
         (lambda: buildHdf([], [], symbolsOf(), None, "net"), "a path or an open h5py file"),
     ],
 )

@@ -50,6 +50,8 @@ def test_the_pictures_shrink_to_the_shape_that_is_asked_for(tmp_path):
     assert loaded(tmp_path, SmallNorbLoader(sampleInfo=(np.uint8, (4, 6))))[0].shape == (5, 2, 4, 6)
     with pytest.raises(DatasetError, match=r"shape \(4, 6\), but a sample has \(96,\)"):
         loaded(tmp_path, SmallNorbLoader(lambda x: x[0], (np.uint8, (4, 6))))
+    with pytest.raises(DatasetError, match=r"a type and a shape, got \(4, 6\)"):
+        loaded(tmp_path, SmallNorbLoader(sampleInfo=(4, 6)))
 
 
 @pytest.mark.parametrize(
@@ -67,10 +69,11 @@ def test_the_pictures_shrink_to_the_shape_that_is_asked_for(tmp_path):
     ],
     ids=range(9),
 )
-def test_a_bad_file_is_named_and_leaves_no_cache(kind, content, message, tmp_path):
+@pytest.mark.parametrize("sort", [False, True])
+def test_a_bad_file_is_named_and_leaves_no_cache(kind, content, message, sort, tmp_path):
     file = writeNorb(tmp_path)[kind]
     file.unlink() if content is None else file.write_bytes(content)
 
     with pytest.raises(DatasetError, match=message):
-        loaded(tmp_path, sort=True)
+        loaded(tmp_path, sort=sort)
     assert {path.suffix for path in tmp_path.iterdir()} == {".mat"}
