@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -78,7 +77,7 @@ class Tensor(OpTreeNode):
 
     @property
     def T(self) -> Tensor:
-        return self._view(functions.transpose(self._node), permuted(self._node.value, range(self._node.ndim)[::-1]))
+        return self._view(functions.transpose(self._node))
 
     @property
     def is_contiguous(self) -> bool:
@@ -87,8 +86,8 @@ class Tensor(OpTreeNode):
 
     def reshape(self, *shape: Any) -> Tensor:
         """One size may be -1. Where strides cannot express the new shape, it can be read but not assigned to."""
-        node = functions.reshape(self._node, _asMatrix(functions.asShape(shape[0] if len(shape) == 1 else shape)))
-        return self._view(node, self._node.value.reshape(node.shape))
+        sizes = functions.asShape(shape[0] if len(shape) == 1 else shape)
+        return self._view(functions.reshape(self._node, _asMatrix(sizes)))
 
     def get(self) -> np.ndarray:
         """A NumPy copy."""
@@ -106,16 +105,22 @@ class Tensor(OpTreeNode):
         slices = _slicesOf(index, self.shape)
         if all(part == slice(None) for part in slices):
             return self
-        return self._view(pick(self._node, index=slices), self._node.value[slices])
+        return self._view(pick(self._node, index=slices))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self[index].set(value)
 
-    def _view(self, node: Node, array: GPUArray) -> Tensor:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A deep copy or a pickle gives each array its own memory, so a view is taken of its base again."""
+        vars(self).update(state)
+        for node in inOrder([self._node]):
+            _holdView(node)
+
+    def _view(self, node: Node) -> Tensor:
         """Trees read it through the node, which leads a gradient back to its base. Writes go to the array."""
-        node.hold(array if node is not self._node else node.value)
-        view = copy.copy(self)
-        view._node = node
+        _holdView(node)
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _node=node)
         return view
 
     def __repr__(self) -> str:
@@ -271,6 +276,16 @@ class Autodiff:
         path = inOrder([node]) if isinstance(tensor, Tensor) else [node]
         isExpression = node in inside and all(view.op is transpose for view in path[1:])  # As `x.T` always has been.
         return [node] if isExpression else path
+
+
+def _holdView(node: Node) -> None:
+    """Give it the part of its base's memory that it stands for."""
+    if node.op is pick:
+        node.hold(node.inputs[0].value[node.attrs["index"]])
+    elif node.op is transpose:
+        node.hold(permuted(node.inputs[0].value, node.attrs["axes"]))
+    elif node.op is not None:
+        node.hold(node.inputs[0].value.reshape(node.shape))
 
 
 def _viewedLike(whole: Node, view: Node) -> Node:

@@ -1,6 +1,8 @@
 """Slices, transposes and reshapes of a tree's tensors, against NumPy's views."""
 
+import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -154,3 +156,13 @@ def test_a_gradient_may_be_written_beside_the_part_that_the_tree_reads(x):
 
     assert autodiff.cleanup() is None
     assert x[2].get().tolist() == [[0, 2, 4, 6]]
+
+
+@pytest.mark.parametrize("twin", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copied_view_is_a_view_of_the_copied_tensor(twin):
+    original = Backend().zeros((2, 3))
+    tensor, view = twin([original, original.reshape(3, 2).T[1]])
+    view[:] = 7
+
+    assert (view.get().tolist(), tensor.get().tolist()) == ([[7, 7, 7]], [[0, 7, 0], [7, 0, 7]])
+    assert not original.get().any()
