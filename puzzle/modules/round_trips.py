@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from puzzle.modules.module import Module
 
 LOST = (
-    "its forward computes with values that went through plain NumPy, as by numpy.array([a, b]) or numpy.asarray(a), "
-    "so their gradient is lost; use array or stack of puzzle.autodiff.numpy, or a.get() if no gradient is wanted"
+    "its forward seems to compute with values that went through plain NumPy, as by numpy.array([a, b]) or "
+    "numpy.asarray(a), where their gradient is lost; use array or stack of puzzle.autodiff.numpy, or write a.get() "
+    "there if no gradient is wanted"
 )
 SAMPLES = 4  # So many values do not recur by chance.
 
@@ -52,7 +53,7 @@ class RoundTrips:
         if self._outer is not None:
             self._outer.noteEntry(values)
         if self._departed and isinstance(values, np.ndarray) and values.dtype.kind == "f":
-            if np.all(values == 0) or np.all(values == 1):  # `zeros_like` and `ones_like` hand the mark on too.
+            if self._isFlat(values):
                 return
             self._hasEntries = True
             for _, mark, samples in self._departed:
@@ -69,6 +70,13 @@ class RoundTrips:
                 self._trace.run()
                 if self._sourcesOf(slot for slot, *_ in self._departed) - self._sourcesOf(x.slot for x in outputs):
                     warnOnce(self._module, "round trip", LOST)
+
+    def _isFlat(self, values: np.ndarray) -> bool:
+        """A filled array, a mask or rounded values may have the mark too, but no slope to lose."""
+        isFilled = values.size != 1 and np.all(values == values.flat[:1])
+        hadFractions = any(len(samples) for *_, samples in self._departed)
+        isRound = np.all(values == np.rint(values)) if hadFractions else np.all((values == 0) | (values == 1))
+        return bool(isFilled or isRound)
 
     def _sourcesOf(self, slots: Iterable[int]) -> set[Any]:
         """The variables that their gradient would reach, and the slots of such inputs."""
