@@ -95,8 +95,14 @@ class RBM(Module):
         """
         hidden = self.posPhaseGrad(data)
         start = np.random.binomial(1, 0.5, hidden.shape) if self.particles is None else self.particles
-        visible = self.visibleFromHidden(asType(self._onDevice(start), hidden.dtype))
-        self.particles = self._phase(visible, scale=-len(hidden) / len(visible), momentum=1.0)
+        self._scaleGradients(len(start) / len(hidden))
+        self.particles = self.negPhaseGrad(asType(self._onDevice(start), hidden.dtype))
+        self._scaleGradients(len(hidden) / len(start))
+
+    def _scaleGradients(self, factor: float) -> None:
+        for var in self.vars.values() if factor != 1 else ():
+            if (grad := var.grad) is not None:
+                grad *= factor
 
     def _drive(self, units: Any, bias: str) -> GPUArray:
         """What one layer's units give to the layer that has this bias."""
