@@ -70,7 +70,10 @@ def readKeys(file: IO[bytes]) -> list[str]:
 
 def loadSymbols(symbolsname: str | os.PathLike[str]) -> Any:
     """The content of a -symbol.json."""
-    with files.explaining("loadSymbols", "read", symbolsname), files.openRegular(Path(symbolsname).expanduser()) as file:
+    with (
+        files.explaining("loadSymbols", "read", symbolsname),
+        files.openRegular(Path(symbolsname).expanduser()) as file,
+    ):
         if len(content := readUpTo(file, MOST_SYMBOL_BYTES + 1)) > MOST_SYMBOL_BYTES:
             raise CheckpointError(f"it is larger than the limit of {MOST_SYMBOL_BYTES >> 20} MiB")
         try:

@@ -73,7 +73,7 @@ class RoundTrips:
 
     def _isFlat(self, values: np.ndarray) -> bool:
         """A filled array, a mask or rounded values may have the mark too, but no slope to lose."""
-        isFilled = values.size != 1 and np.all(values == values.flat[:1])
+        isFilled = values.size > 1 and np.all(values == values.flat[:1])
         hadFractions = any(len(samples) for *_, samples in self._departed)
         isRound = np.all(values == np.rint(values)) if hadFractions else np.all((values == 0) | (values == 1))
         return bool(isFilled or isRound)
