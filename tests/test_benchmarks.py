@@ -14,15 +14,12 @@ from benchmarks import floor, kinds, models, nets, puzzle_side, threads
 from benchmarks.cases import CASES, GROUPS, Case
 from benchmarks.training import Row, lossesAgree
 from puzzle.backends import cpu
-from puzzle.core import settings
-from puzzle.core.array import readable
-from puzzle.kernels import layout
-from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.models import loadVGG
 from puzzle.modules import Flatten, Linear
 from puzzle.optimizers import SGD, Adam, MomentumSGD
 from puzzle.variable import weightsAboutToBeLoaded
 from tests.helpers import onThreads
+from tests.numpy_callers import numpyCallersIn
 
 pytestmark = pytest.mark.cpuOnly
 
@@ -65,26 +62,8 @@ def test_both_sides_give_the_same_losses(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", GROUPS["kinds"])
-def test_no_kind_of_net_leaves_its_activations_to_numpy(name, tmp_path, monkeypatch):
-    if not tunedPathIsOn():
-        pytest.skip("the portable kernels are all NumPy")
-    monkeypatch.setattr(layout, "FEWEST_MOVED", 1)  # NumPy gets small copies and sums, and here all are small.
-    monkeypatch.setattr(settings, "replay", False)
-    step, _ = puzzle_side.prepare(TINY[name], tmp_path, "float32", tune=False)
-    step()
-    callers = set()
-
-    def watch(frame, event, _):
-        """A single number for each map is too little to matter."""
-        if event == "call" and frame.f_code is readable.__code__ and frame.f_locals["array"].shape[-2:] != (1, 1):
-            caller = frame.f_back
-            callers.add((caller.f_back if caller.f_code.co_name == "writable" else caller).f_code.co_qualname)
-
-    sys.setprofile(watch)
-    try:
-        step()
-    finally:
-        sys.setprofile(None)
+def test_no_kind_of_net_leaves_its_activations_to_numpy(name, tmp_path):
+    callers = numpyCallersIn(puzzle_side.prepare(TINY[name], tmp_path, "float32", tune=False)[0])
     gathersTheBatch, makesViews, ofAGate = "takeRows", "onValues.<locals>.kernel", "_scatter"
     assert callers - {makesViews, ofAGate} == {gathersTheBatch}
 

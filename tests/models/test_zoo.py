@@ -13,11 +13,11 @@ from puzzle import models
 from puzzle.containers import Parallel, Sequential
 from puzzle.cost import MSE
 from puzzle.handlers import Trainer
-from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.modules import Dropout, Linear, ModuleError
 from puzzle.optimizers import SGD
 from puzzle.variable import weightsAboutToBeLoaded
 from tests.helpers import normal
+from tests.numpy_callers import numpyCallersIn
 
 
 def pooledOver(size, net):
@@ -71,7 +71,7 @@ def smallCase(name, rng, isNarrow=False):
 
 
 @EACH_NET
-def test_a_step_on_the_tuned_path_reaches_every_weight_and_lowers_the_error(name, rng):
+def test_a_step_reaches_every_weight_and_lowers_the_error(name, rng):
     (net, data, target), cost, errors = smallCase(name, rng), MSE(), []
     for layer in net.getAllByType(Dropout):
         layer.p = 0.0
@@ -86,9 +86,18 @@ def test_a_step_on_the_tuned_path_reaches_every_weight_and_lowers_the_error(name
     for _ in range(2):
         trainer.train(data, target, random=False)
 
-    assert tunedPathIsOn()
     assert [path for path, square in squares.items() if path.endswith(".W") and not square > 0] == []
     assert 0.001 < 1 - errors[2] / errors[1] < 0.02
+
+
+@EACH_NET
+def test_a_step_runs_in_the_tuned_kernels(name, rng):
+    net, data, target = smallCase(name, rng, isNarrow=name != "SentiNet")
+    (optimizer := SGD(learnRate=0.0)).setupOn(net)
+    trainer = Trainer(net, MSE(), optimizer)
+
+    copiesMargins = {"padReflect", "padReflectBackward"} if name == "WaveToLetter" else set()
+    assert numpyCallersIn(lambda: trainer.train(data, target)) - {"takeRows"} == copiesMargins
 
 
 @EACH_NET
