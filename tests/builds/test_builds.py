@@ -121,3 +121,15 @@ def test_the_sources_compile_without_warnings_for_other_machines(compiler, tmp_p
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
     assert result.returncode == 0, result.stderr
+
+
+@x86Only
+@pytest.mark.parametrize("compiler", [pytest.param(name, marks=needs(name)) for name in ("gcc", "clang")])
+@pytest.mark.parametrize("declares", [True, False])
+def test_a_build_for_avx512_has_bfloat16_if_the_compiler_declares_it(compiler, declares, tmp_path):
+    """An empty header stands in for that of gcc 9."""
+    if not declares:
+        (tmp_path / "immintrin.h").touch()
+    command = [compiler, *FLAGS, "-O0", "-march=skylake-avx512", f"-I{tmp_path}", "-S", SOURCE_FOLDER / "product.c"]
+
+    assert ("vdpbf16ps" in subprocess.check_output([*command, "-o", "-"], text=True)) == declares

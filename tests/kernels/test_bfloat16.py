@@ -15,7 +15,7 @@ from puzzle.kernels.window import Window
 from tests.helpers import assertClose, generators, normal, onThreads, threadCounts
 from tests.kernels.support import conv2d, conv2dBackward, needBfloat16
 from tests.kernels.test_blocks import sizes
-from tests.kernels.test_conv import Case, cases, mapCounts, windows
+from tests.kernels.test_conv import Case, cases, mapCounts, smallestInput, windows
 from tests.kernels.test_tokens import bothPasses
 
 pytestmark = pytest.mark.cpuOnly
@@ -88,6 +88,17 @@ def test_a_convolution_is_that_of_the_rounded_operands(case, threads, rng):
 @pytest.mark.parametrize("maps", [24, 520])
 def test_pointwise_convolutions_round_too(maps, rng):
     checkConvolution(Case((2, maps, 9, 7), maps, Convolution(Window((1, 1)))), 2, rng)
+
+
+@given(windows, st.integers(1, 2), st.integers(0, 7), generators)
+def test_a_pooled_convolution_of_few_maps_is_that_of_the_rounded_operands(window, maps, extra, rng):
+    """Its pixels come in squares, so their offsets do not rise."""
+    conv, (height, width) = Convolution(window, pool=True), smallestInput(window, 2)
+    x, w = normal(rng, 3, maps, max(height, 1) + 3, max(width, 1) + extra), normal(rng, 5, maps, *window.size)
+    with bfloat16Products():
+        y, _ = conv2d(to_gpu(x), to_gpu(w), None, conv, ConvAlgo.implicitGemm)
+
+    assertClose(y, conv2d(to_gpu(rounded(x)), to_gpu(rounded(w)), None, conv, None)[0], 3e-5)
 
 
 def assertDiffersByRoundingAlone(run, threads):

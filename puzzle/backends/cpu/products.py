@@ -19,7 +19,8 @@ FEWEST_ROUNDED_ROWS = 16  # Fewer do not repay rounding the other operand.
 
 
 def bfloat16Obstacle() -> str | None:
-    return None if function("bfloat16Support", INDEX)() == 1 else "this processor lacks AVX-512 BF16"
+    obstacles = {0: "this processor lacks AVX-512 BF16", -1: "the kernels for this processor have no AVX-512 BF16"}
+    return obstacles.get(function("bfloat16Support", INDEX)())
 
 
 def rounds(rows: int) -> bool:

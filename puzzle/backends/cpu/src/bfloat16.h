@@ -5,10 +5,14 @@
 #include "product.h"
 
 /* addPairs() adds to each lane its two products. pairSupport() is 1 if the processor has the instruction for that, and
- * 0 if it lacks it. Builds for narrower vectors give -1, and imitate the instruction for the tests alone. */
+ * 0 if it lacks it. Other builds give -1, and imitate the instruction for the tests alone. */
 #if LANES == 16 && defined(__AVX512F__)
-#include <cpuid.h>
 #include <immintrin.h>
+#endif
+
+/* Whether that declared it, by gcc's name or clang's. Neither gcc 9 does, nor clang for Microsoft's targets. */
+#if defined(_AVX512BF16INTRIN_H_INCLUDED) || defined(__AVX512BF16INTRIN_H)
+#include <cpuid.h>
 
 #define USES_PAIRS __attribute__((target("avx512bf16"))) /* So that one library serves processors with and without. */
 
@@ -44,12 +48,12 @@ INLINE Vec splatWord(const float *word)
 INLINE WordVec rounded(Vec x) { return (WordVec)chooseInt(x == x, (IntVec)((WordVec)x + 0x8000), splatInt(0x7FC00000)); }
 INLINE Vec paired(Vec low, Vec high) { return (Vec)((rounded(high) & 0xFFFF0000) | rounded(low) >> 16); }
 
-/* As load(), from offsets that rise. */
-INLINE Vec gather(const float *base, const Index *offsets, Index count)
+/* As load(), from any offsets. If they rise, their two ends tell whether they adjoin. */
+INLINE Vec gather(const float *base, const Index *offsets, Index count, bool rise)
 {
     Vec x = {0};
     count = lesser(count, LANES);
-    if (count > 0 && offsets[count - 1] - offsets[0] == count - 1)
+    if (rise && count > 0 && offsets[count - 1] - offsets[0] == count - 1)
         return load(base + offsets[0], count);
     for (Index lane = 0; lane < count; lane++)
         x[lane] = base[offsets[lane]];
@@ -74,8 +78,8 @@ INLINE void pairAlongDepth(const Product *p, Index pairs, float *words)
     for (Index i = 0; i < p->rows; i++, words += PAIRED_DEPTH / 2) {
         const float *a = p->a + p->aRows[i];
         for (Index k = 0; k < pairs; k += LANES) {
-            Vec high = gather(a, p->aDepth + pairs + k, p->depth - pairs - k);
-            store(words + k, paired(gather(a, p->aDepth + k, pairs - k), high), LANES);
+            Vec high = gather(a, p->aDepth + pairs + k, p->depth - pairs - k, true);
+            store(words + k, paired(gather(a, p->aDepth + k, pairs - k, true), high), LANES);
         }
     }
 }
@@ -83,11 +87,14 @@ INLINE void pairAlongDepth(const Product *p, Index pairs, float *words)
 /* Writes a strip of a transposed A with its steps STRIP apart, and up to a vector beyond. */
 INLINE void pairAlongRows(const Product *p, Index pairs, float *words)
 {
+    bool rise = true; /* Those of a pooling's pixels do not. */
+    for (Index i = 1; i < p->rows; i++)
+        rise &= p->aRows[i] > p->aRows[i - 1];
     for (Index k = 0; k < pairs; k++, words += STRIP)
         for (Index i = 0; i < p->rows; i += LANES) {
-            Vec low = gather(p->a + p->aDepth[k], p->aRows + i, p->rows - i), high = {0};
+            Vec low = gather(p->a + p->aDepth[k], p->aRows + i, p->rows - i, rise), high = {0};
             if (k + pairs < p->depth)
-                high = gather(p->a + p->aDepth[k + pairs], p->aRows + i, p->rows - i);
+                high = gather(p->a + p->aDepth[k + pairs], p->aRows + i, p->rows - i, rise);
             store(words + i, paired(low, high), LANES);
         }
 }

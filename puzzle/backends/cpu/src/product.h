@@ -27,7 +27,7 @@
  * The offset tables let A be a transpose or the windows of an image, with no copy. Rows of B must be
  * readable up to a whole vector. Rows of C may overlap when accumulating. depth > 0.
  * `bias`, unless it is NULL, is added to each row; `relu` then rectifies C.
- * With `bfloat16`, A and B are rounded to it as they are read; the sums stay floats. A's offsets must then rise.
+ * With `bfloat16`, A and B are rounded to it as they are read; the sums stay floats. `aDepth` must then rise.
  * `bNext` is a hint: how far from this B lies the one of the caller's next product, or 0. */
 typedef struct {
     Index rows, columns, depth;
