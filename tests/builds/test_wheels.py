@@ -174,6 +174,17 @@ print(len(rules))
     assert int(installed.run("python", "-W", "error", "-c", ONLY_PREBUILT + program).stdout) >= 10
 
 
+def test_the_formulas_of_parts_that_are_imported_late_are_prebuilt(installed):
+    program = """
+from puzzle.backends.cpu.fused import _prebuiltLoop
+from puzzle.compat.backend import l1Penalty
+from puzzle.models.rbm import sampleUnits
+
+assert _prebuiltLoop(l1Penalty._trace) and _prebuiltLoop(sampleUnits._trace)
+"""
+    installed.run("python", "-c", program)
+
+
 @pytest.mark.parametrize("instructions", INSTRUCTION_SETS.get(architecture(), ()))
 def test_the_kernel_tests_pass_on_each_library_that_runs_here(installed, instructions):
     installed.install("pytest", "hypothesis")

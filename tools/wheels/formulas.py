@@ -1,9 +1,12 @@
 """The formulas that a wheel's libraries hold: every one that puzzle defines."""
 
 import gc
+import importlib
+from pathlib import Path
 
 import numpy as np
 
+import puzzle
 from puzzle.backends.cpu.fused import overFloats, prebuiltName, writeLoop
 from puzzle.kernels import portableKernels
 from puzzle.kernels.fused import ElementwiseKernel
@@ -12,7 +15,11 @@ from puzzle.modules import RNN
 
 
 def builtInLoops() -> dict[str, str]:
-    """The C of each, by its name. Importing puzzle has made their kernels, but for the cells' that heed lengths."""
+    """The C of each, by its name. Importing its file makes a kernel, unless it is a cell's that heeds lengths."""
+    package = Path(puzzle.__file__).parent
+    for path in package.rglob("*.py"):
+        if "@elementwise" in path.read_text(encoding="utf-8"):
+            importlib.import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
     for mode in SWEEPS:
         with portableKernels():
             layer = RNN(1, 1, mode=mode, useLengths=True)

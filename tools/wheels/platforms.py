@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from puzzle.backends.cpu.compiler import architecture
 
 # zig's name for the processors that have each instruction set of puzzle/backends/cpu/prebuilt.py.
-PROCESSORS = {"SSE2": "x86_64", "AVX2": "x86_64_v3", "AVX-512": "x86_64_v4", "NEON": "baseline"}
+# clang would make gathers and scatters of strided loops, and many processors run those in microcode.
+PROCESSORS = {
+    "SSE2": "x86_64",
+    "AVX2": "x86_64_v3",
+    "AVX-512": "x86_64_v4+prefer_no_gather+prefer_no_scatter",
+    "NEON": "baseline",
+}
 
 
 @dataclass(frozen=True)
