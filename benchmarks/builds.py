@@ -14,7 +14,8 @@ from benchmarks.cases import CASES, MAIN
 from benchmarks.puzzle_side import prepare
 from benchmarks.report import milliseconds, printTable
 from benchmarks.worker import Memory, Worker, medianMilliseconds, serve, takeTurns
-from puzzle.backends.cpu.library import compiler, native
+from puzzle.backends.cpu.compiler import isBuildAskedFor
+from puzzle.backends.cpu.library import compiler, native, vectorInstructions
 from puzzle.backends.cpu.prebuilt import Prebuilt
 from tools.wheels.platforms import ownPlatform
 
@@ -25,10 +26,9 @@ MOST_RATIO = 1.1
 def runSide(name: str) -> None:
     """No algorithm is timed, so both sides run the same ones."""
     sys.modules["ziglang"] = None  # type: ignore[assignment]
-    if isinstance(library := native(), Prebuilt):
-        description = f"prebuilt, {library.vectorInstructions}"
-    else:
-        description = f"{compiler().description}, {compiler().vectorInstructions}"
+    if isinstance(native(), Prebuilt) == isBuildAskedFor():
+        raise SystemExit("the sides would run the same kernels: one needs a wheel's, and the other gcc")
+    description = f"{compiler().description if isBuildAskedFor() else 'prebuilt'}, {vectorInstructions()}"
     with tempfile.TemporaryDirectory() as folder:
         step, lastLoss = prepare(CASES[name], Path(folder), "float32", tune=False)
     serve(step, lastLoss, Memory(), description, checkedSteps=1)

@@ -12,7 +12,7 @@ import numpy as np
 import puzzle
 from benchmarks.cases import CASES, Case
 from benchmarks.worker import Memory, droppingLater, serve
-from puzzle.backends.cpu.library import compiler
+from puzzle.backends.cpu.library import vectorInstructions
 from puzzle.containers import Container
 from puzzle.cost import MSE, CrossEntropy
 from puzzle.gpuarray import GPUArray, memoryPool, to_gpu
@@ -75,9 +75,7 @@ def prepare(case: Case, folder: Path, precision: str, tune: bool) -> tuple[Calla
 
 def description() -> str:
     device = puzzle.currentDevice()
-    return (
-        f"puzzle {puzzle.__version__} ({compiler().vectorInstructions if device is puzzle.cpu() else device._model()})"
-    )
+    return f"puzzle {puzzle.__version__} ({vectorInstructions() if device is puzzle.cpu() else device._model()})"
 
 
 def main(name: str, folder: Path, precision: str, batchFactor: int = 1, graphs: int = 0) -> None:

@@ -6,9 +6,9 @@ import numpy as np
 
 import puzzle
 from puzzle.backends.cpu.cache import cacheFolder
-from puzzle.backends.cpu.compiler import CompilerError, isBuildAskedFor
+from puzzle.backends.cpu.compiler import NONE_INSTALLED, CompilerError, isBuildAskedFor
 from puzzle.backends.cpu.fused import compilesFormulas
-from puzzle.backends.cpu.library import compiler, native
+from puzzle.backends.cpu.library import compiler, native, vectorInstructions
 from puzzle.backends.cpu.prebuilt import Prebuilt
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.console import say
@@ -33,8 +33,9 @@ def _cpuFacts() -> dict[str, object]:
     try:
         program = compiler().description
         cache = cacheFolder() or "none usable, so every run compiles anew; set PUZZLE_CACHE_DIR to a private folder"
-    except CompilerError:
-        program, cache = "none" + ", in spite of CC or PUZZLE_CFLAGS" * isBuildAskedFor(), "unused"
+    except CompilerError as error:
+        isExpected = str(error) == NONE_INSTALLED and not isBuildAskedFor()
+        program, cache = "none" if isExpected else f"none, because {' '.join(str(error).split())}", "unused"
     facts = {"threads": threadCount(), "compiler": program, "cache": cache}
     return {"device": f"cpu ({platform.machine()})", **_kernelFacts(), **facts}
 
@@ -43,13 +44,13 @@ def _kernelFacts() -> dict[str, str]:
     if tunedPathObstacle(CPU) is not None:
         return {"kernels": "portable, in NumPy", "formulas": "unfused, in NumPy", "vector instructions": "NumPy's own"}
     formulas = "compiled at first use" if compilesFormulas() else "interpreted in C"
-    if isinstance(library := native(), Prebuilt):
-        kernels, vectors = "prebuilt", library.vectorInstructions
+    if isinstance(native(), Prebuilt):
+        kernels = "prebuilt"
         formulas = f"the built-in ones are prebuilt, and others {formulas}"
     else:
-        kernels, vectors = "compiled for this CPU", compiler().vectorInstructions
+        kernels = "compiled for this CPU"
         formulas += ", unless they are cached" * bool(compiler().absence)
-    return {"kernels": kernels, "formulas": formulas, "vector instructions": vectors}
+    return {"kernels": kernels, "formulas": formulas, "vector instructions": vectorInstructions()}
 
 
 def _gpuFacts(device: Device) -> dict[str, object]:

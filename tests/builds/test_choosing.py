@@ -1,5 +1,6 @@
 """Which library and which compiler are taken. The libraries here have two functions."""
 
+import re
 import shutil
 import sys
 from unittest import mock
@@ -8,6 +9,7 @@ import pytest
 
 from puzzle.backends.cpu import cache, compiler, library, prebuilt
 from puzzle.backends.cpu.compiler import Compiler, CompilerError, findCompiler
+from tests.helpers import runPython
 from tests.systems import needsCompiler, windowsLacks
 
 pytestmark = pytest.mark.cpuOnly
@@ -57,9 +59,9 @@ def test_the_widest_library_that_the_processor_can_run_is_taken(install, level, 
 
 
 @needsCompiler
-@pytest.mark.parametrize("change", ["source", "header", "CC", "PUZZLE_CFLAGS", "damage"])
+@pytest.mark.parametrize("change", ["source", "header", "CC", "PUZZLE_CFLAGS"])
 def test_after_a_change_the_kernels_are_compiled(install, change, monkeypatch):
-    baseline, *_ = install()
+    install()
     match change:
         case "source":
             monkeypatch.setattr(library, "_sources", lambda: {"answer.c": SOURCES["answer.c"] + "\n"})
@@ -69,10 +71,17 @@ def test_after_a_change_the_kernels_are_compiled(install, change, monkeypatch):
             monkeypatch.setenv("CC", " ".join(f'"{word}"' for word in findCompiler().program))
         case "PUZZLE_CFLAGS":
             monkeypatch.setenv("PUZZLE_CFLAGS", "-O1")
-        case "damage":
-            baseline.write_bytes(b"")
 
     assert chosen() == "compiled"
+
+
+@needsCompiler
+@pytest.mark.parametrize("damaged", [0, 2])
+def test_a_library_that_does_not_load_is_named(install, damaged):
+    install(2)[damaged].write_bytes(b"")
+
+    with pytest.warns(RuntimeWarning, match="without its prebuilt kernels, because they do not load: ."):
+        assert chosen() == "compiled"
 
 
 @needsCompiler
@@ -96,6 +105,18 @@ def test_a_cc_that_fails_hides_no_other_compiler(tmp_path, monkeypatch):
         assert findCompiler().description == "zig (7)"
     with mock.patch("importlib.util.find_spec", return_value=None), pytest.raises(CompilerError, match="no developer"):
         findCompiler()
+
+
+@windowsLacks("shell scripts")
+def test_a_broken_compiler_is_tried_once_and_info_gives_its_complaint(tmp_path):
+    (tmp_path / "cc").write_text('#!/bin/sh\necho >> "$0.runs"; echo "string.h:\n  not found" >&2; exit 1\n')
+    (tmp_path / "cc").chmod(0o700)
+    program = "import sys; sys.modules['ziglang'] = None; from puzzle.cli import main; main(['info']); main(['info'])"
+
+    facts = runPython(program, PATH=tmp_path).stdout
+
+    assert re.search("compiler: +none, because the C compiler 'cc' failed: string.h: not found\n", facts)
+    assert (tmp_path / "cc.runs").read_text() == "\n"
 
 
 @pytest.mark.parametrize(("status", "expected"), [(2, []), (0, [("cc",), ("gcc",), ("clang",)])])

@@ -36,6 +36,7 @@ VECTOR_MACROS = {
 CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
 MOST_ATTEMPTS = 3
 PATIENT_SECONDS = 30
+NONE_INSTALLED = "no C compiler was found; install gcc or clang, or run `pip install ziglang`"
 
 
 class CompilerError(Exception):
@@ -106,9 +107,7 @@ def findCompiler() -> Compiler:
             return Compiler(program, flags, "\n".join(sorted(macros.splitlines())))
         except CompilerError as error:
             failures.append(str(error))
-    raise CompilerError(
-        "; ".join(failures) or "no C compiler was found; install gcc or clang, or run `pip install ziglang`"
-    )
+    raise CompilerError("; ".join(failures) or NONE_INSTALLED)
 
 
 def isBuildAskedFor() -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from puzzle.backends.cpu.cache import cacheFolder, loadLibrary, recallCompiler, rememberCompiler
 from puzzle.backends.cpu.compiler import SOURCE_FOLDER, Compiler, CompilerError, findCompiler, isBuildAskedFor
-from puzzle.backends.cpu.prebuilt import loadPrebuilt
+from puzzle.backends.cpu.prebuilt import Prebuilt, loadPrebuilt
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.array import GPUArray, addressOf, allocate, countWrite
 from puzzle.core.console import Outlet, sayAside, warnOfSlowness
@@ -25,14 +25,19 @@ KEPT_WORKSPACE = 4 << 20  # Each Python thread keeps this much, as small kernels
 _perThread = threading.local()
 
 
-@functools.cache
 def compiler() -> Compiler:
+    if isinstance(found := _compilerOrAbsence(), str):
+        raise CompilerError(found)
+    return found
+
+
+@functools.cache
+def _compilerOrAbsence() -> Compiler | str:
+    """A failure is kept too, or each new formula would repeat the search."""
     try:
         return findCompiler()
     except CompilerError as error:
-        if recalled := recallCompiler(_sources(), str(error)):
-            return recalled
-        raise
+        return recallCompiler(_sources(), str(error)) or str(error)
 
 
 @functools.cache
@@ -49,6 +54,11 @@ def native() -> ctypes.CDLL:
         return prebuilt
     rememberCompiler(compiler(), sources)
     return library
+
+
+def vectorInstructions() -> str:
+    """Those of the library that is running."""
+    return library.vectorInstructions if isinstance(library := native(), Prebuilt) else compiler().vectorInstructions
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from puzzle.backends.cpu.cache import digestOfSources
 from puzzle.backends.cpu.compiler import architecture
+from puzzle.core.console import warnOfSlowness
 
 FOLDER = Path(__file__).parent / "lib"
 
@@ -33,8 +34,11 @@ def loadPrebuilt(sources: dict[str, str]) -> Prebuilt | None:
         return None
     stamp = digestOfSources(sources)
     paths = [FOLDER / libraryPath(sys.platform, machine, stamp, name) for name in INSTRUCTION_SETS[machine]]
+    if not paths[0].exists():
+        return None
     try:
         usable = paths[: Prebuilt(paths[0]).vectorLevel() + 1]
         return Prebuilt([path for path in usable if path.exists()][-1])
-    except OSError:
+    except OSError as error:
+        warnOfSlowness(f"puzzle is doing without its prebuilt kernels, because they do not load: {error}")
         return None
