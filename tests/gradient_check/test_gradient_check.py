@@ -110,7 +110,7 @@ def test_the_classic_net_passes(seed):
 
 
 @pytest.mark.parametrize("kind", GATES)
-@settings(max_examples=settings().max_examples // 6)
+@settings(max_examples=max(1, settings().max_examples // 6))
 @given(st.integers(0, 10**6), st.integers(1, 8))
 def test_a_module_one_percent_off_is_blamed_and_a_right_one_is_not(kind, seed, samples):
     puzzle.seed(seed)
