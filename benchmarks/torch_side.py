@@ -99,7 +99,7 @@ def main(folder: Path, threads: int, variant: str) -> None:
         torch.cuda.set_device(recipe["device"])
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = recipe["precision"] == "tf32"
-        sys.exit("oneDNN has no bfloat16 on this processor, and the fallback would take hours")
+        memory, hardware = GpuMemory(), torch.cuda.get_device_name()
 
     description = f"PyTorch {torch.__version__}, {variant} ({hardware})"
     serve(*prepare(recipe, np.load(folder / "batch.npz"), variant), memory, description)

@@ -4,7 +4,9 @@ import dataclasses
 import json
 import subprocess
 import sys
+import types
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -80,6 +82,28 @@ def test_both_sides_are_timed_in_bfloat16_where_the_processor_has_it(obstacle, m
 
     assert measured == [("mlp", "float32"), ("tabular", "float32"), *[("mlp", "bfloat16")] * (not obstacle)]
     assert (f"skipped, because {obstacle}" if obstacle else "| 2.00x | 1.2x |") in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("variant", ["eager", "graphs"])
+def test_the_peer_serves_a_recipe_for_a_gpu(variant, tmp_path, monkeypatch, capsys):
+    """CUDA is a mock, whose capture runs the step as usual; and the tensors stay on the CPU."""
+    torch = pytest.importorskip("torch")
+    from benchmarks import torch_side
+
+    ours = firstLosses(*puzzle_side.prepare(TINY["mlp"], tmp_path, "tf32", tune=False))
+    recipe, prepare = json.loads((tmp_path / "recipe.json").read_text()), torch_side.prepare
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe | {"device": "cuda:0"}))
+    cuda = mock.MagicMock(torch.cuda, get_device_name=lambda: "H100", max_memory_reserved=lambda: 5)
+    untouched = dict.fromkeys(["backends", "set_flush_denormal", "set_num_threads"], mock.Mock())
+    monkeypatch.setattr(torch_side, "torch", types.SimpleNamespace(**vars(torch) | untouched | {"cuda": cuda}))
+    monkeypatch.setattr(torch_side, "prepare", lambda _, *rest: prepare(recipe, *rest))
+    monkeypatch.setattr(sys, "stdin", ["2"])
+    torch_side.main(tmp_path, 1, variant)
+    greeting, turn = map(json.loads, capsys.readouterr().out.splitlines())
+
+    assert lossesAgree(ours, greeting["losses"])
+    assert (greeting["description"].endswith(f"{variant} (H100)"), turn["peakBytes"]) == (True, 5)
+    assert cuda.CUDAGraph().replay.call_count == (3 if variant == "graphs" else 0)
 
 
 def test_the_peers_do_not_import_puzzle():
