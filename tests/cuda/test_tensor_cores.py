@@ -1,5 +1,10 @@
 """Attention by cuDNN's fused kernels, and products in bfloat16, against float64 on the CPU."""
 
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -65,12 +70,14 @@ def test_cudnn_attends(queries, keys, keyHeads, size, causal, dtype, rng):
 
 @eitherType
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("shape", [(3, 24), (3, 16, 24), (3, 2, 16, 24), (1, 2, 1, 24)])
+@pytest.mark.parametrize("shape", [(3, 24), (3, 16, 24), (3, 2, 16, 24), (1, 2, 1, 24), (3, 23), (3, 15, 23)])
 def test_cudnn_heeds_a_mask_and_a_query_that_sees_nothing_gives_zeros(shape, causal, dtype, rng):
-    mask = rng.random(shape) < 0.6
-    mask[..., :2] = mask.reshape(-1, 24)[0] = False
+    """With an odd number of keys, the rows of the bias are not aligned."""
+    mask, keys = rng.random(shape) < 0.6, shape[-1]
+    mask[..., :2] = mask.reshape(-1, keys)[0] = False
+    arrays = operands(rng, (3, keys - 8), (3, keys), 2, 2, 16)
 
-    assert assertAgreesWithTheCpu(Attend(2, causal), operands(rng, (3, 16), (3, 24), 2, 2, 16), dtype, mask=mask)
+    assert assertAgreesWithTheCpu(Attend(2, causal), arrays, dtype, mask=mask)
 
 
 @eitherType
@@ -98,9 +105,33 @@ def test_cudnns_dropout_follows_the_draw_and_backward_has_the_same_mask(dtype, r
 
 
 @eitherType
-@pytest.mark.parametrize(("queries", "size"), [(1, 16), (5, 12), (5, 264)])
-def test_what_cudnn_cannot_do_is_done_without_it(queries, size, dtype, rng):
-    assertAgreesWithTheCpu(Attend(2), operands(rng, (2, queries), (2, 7), 2, 1, size), dtype)
+@pytest.mark.parametrize(
+    ("count", "queries", "keys", "size"), [(2, 1, 7, 16), (2, 5, 1, 16), (2, 5, 7, 12), (3, 5, 7, 8)]
+)
+def test_what_cudnn_cannot_do_is_done_without_it(count, queries, keys, size, dtype, monkeypatch, rng):
+    monkeypatch.setattr(sdpa, "MOST_SEQUENCES", 2)
+
+    assert not assertAgreesWithTheCpu(Attend(2), operands(rng, (count, queries), (count, keys), 2, 1, size), dtype)
+
+
+@eitherType
+def test_heads_too_wide_for_cudnns_backward_pass(dtype, rng):
+    assertAgreesWithTheCpu(Attend(2), operands(rng, (2, 5), (2, 7), 2, 1, 264), dtype)
+
+
+def test_when_cudnn_fails_to_plan_its_reason_is_given_and_our_kernels_attend(monkeypatch, rng):
+    monkeypatch.setattr(sdpa, "_planOf", sdpa._planOf.__wrapped__)
+    monkeypatch.setattr(sdpa.AttentionPlan, "_describe", mock.Mock(side_effect=RuntimeError("BAD_PARAM")))
+    with pytest.warns(RuntimeWarning, match="slower kernel.*BAD_PARAM"):
+        assert not assertAgreesWithTheCpu(Attend(2), operands(rng, (2, 9), (2, 9), 2, 2, 8), "float16")
+
+
+def test_the_frontend_finds_the_cuda_runtime_without_a_toolkit():
+    """It opens the library by its bare name, which finds a wheel's only if that is loaded already."""
+    script = "import ctypes, os; from puzzle.backends.cuda.cudnn_plan import cudnn; assert cudnn()\n"
+    script += "ctypes.CDLL('libcudart.so.13', os.RTLD_NOLOAD)"
+
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
 
 
 @pytest.mark.parametrize("draw", [None, 3])

@@ -1,6 +1,5 @@
 """A graph of cuDNN's, and the choice among its execution plans."""
 
-import contextlib
 import functools
 import itertools
 import threading
@@ -9,6 +8,7 @@ from typing import Any
 
 import cupy
 import numpy as np
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from puzzle.core.array import GPUArray, addressOf, allocate, copyInto
 from puzzle.core.console import warnOfSlowness
@@ -36,8 +36,12 @@ class CudnnPlan:
         self._graph: Any = None
         self._selected: int | None = None
         self._workspaceBytes = 0  # Of the selected plan.
-        with contextlib.suppress(cudnn().cudnnGraphNotSupportedError):
+        try:
             self._graph = self._plannedGraph(avoided)
+        except cudnn().cudnnGraphNotSupportedError:
+            pass
+        except RuntimeError as error:  # This is how a refusal comes from the library itself, behind the frontend.
+            warnOfSlowness(f"puzzle is using a slower kernel, because cuDNN has failed to make a plan ({error})")
 
     def workspaceBytes(self, index: int | None) -> int:
         return int(self._graph.get_workspace_size_plan_at_index(index))
@@ -98,6 +102,7 @@ def cudnnVersion() -> str | None:
 def cudnn() -> Any:
     """The frontend; None if it cannot be loaded."""
     try:
+        load_nvidia_dynamic_lib("cudart")  # For attention the frontend opens it by name, and would not find a wheel's.
         import cudnn as library
 
         library.backend_version()

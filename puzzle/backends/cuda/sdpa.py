@@ -21,6 +21,7 @@ from puzzle.kernels.random import drawWords
 BITS, LENGTH, SEED = np.dtype(np.uint16), np.dtype(np.int32), np.dtype(np.int64)
 # About -65,500 is added to a hidden score. Minus infinity would give NaN for a query that sees nothing.
 HIDING_BITS = {HALF: 0xFBFF, BFLOAT16: 0xC780}
+MOST_SEQUENCES = 65_535  # The limit of a grid's y and z. The frontend does not check it, so a launch might fail.
 
 Tensor = tuple[Shape, Shape, np.dtype]  # With its strides.
 
@@ -149,7 +150,8 @@ def attentionFor(scoring: Scoring, dropping: Dropping | None, longest: int) -> F
     if dtype not in HIDING_BITS or k.dtype != q.dtype or not (q.size and k.size) or bfloat16Obstacle() or not cudnn():
         return None
     sequences, queries, keys = (len(q), q.shape[1], k.shape[1]) if spans is None else (len(spans), longest, longest)
-    if queries < 2 or size % 8:  # A decoder's single queries meet more keys each time, and each shape takes a plan.
+    # A decoder's single queries meet more keys each time, and each shape takes a plan.
+    if min(queries, keys) < 2 or size % 8 or sequences > MOST_SEQUENCES:
         return None
     shapes = (sequences, heads, queries, size), (sequences, k.shape[-1] // size, keys, size)
     mask, dropout = None if hidden is None else hidden.shape, None if dropping is None else float(dropping.share)
