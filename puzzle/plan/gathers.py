@@ -16,24 +16,30 @@ from puzzle.core.array import GPUArray, to_gpu
 from puzzle.core.devices import CPU
 from puzzle.core.host_copy import hostValues
 from puzzle.kernels.dispatch import portableKernels
+from puzzle.ops.algebra import elementwise, structure
 from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.algebra.indexing import gather, positions
 from puzzle.ops.algebra.recipe import GIVEN
 from puzzle.ops.arrange import LookUp, Reshape
 from puzzle.ops.op import Op, currentTrace
-from puzzle.plan.notes import Role
+from puzzle.plan.notes import Note, Noted, Role
 
 if TYPE_CHECKING:
     from puzzle.plan.trace import Trace
 
 LARGEST_ON_HOST = 1 << 20  # Elements. A wait costs less than work on more.
+# The rows that may give floats. The GPU rounds any other in its own way, so what it derives from the same floats,
+# such as the weights of an interpolation, might not suit the host's indices.
+EXACT = {structure.astype, structure.broadcastTo, structure.concatenate, structure.copy, structure.pick}
+EXACT |= {structure.reshape, structure.transpose, elementwise.atLeast, elementwise.atMost, elementwise.where}
+EXACT |= {elementwise.ceil, elementwise.floor, elementwise.rint}
 
 
 class UnknownError(Exception):
     """Only the GPU can work a value out."""
 
 
-def asLookUp(trace: Trace, op: Op, operands: Sequence[Any]) -> Any:
+def asLookUp(trace: Trace, onHost: HostValues, op: Op, operands: Sequence[Any]) -> Any:
     """The result, if the op is a gather whose indices the host can find, and they are in range; else None."""
     if type(op) is not Expression or op.recipe[-1][0] is not gather or set(op.recipe[:-1]) != {GIVEN}:
         return None
@@ -41,9 +47,11 @@ def asLookUp(trace: Trace, op: Op, operands: Sequence[Any]) -> Any:
     sizes, rest = x.shape[: len(parts)], x.shape[len(parts) :]
     if any(part.dtype.kind not in "iu" or 0 in part.shape for part in parts) or 0 in x.shape:
         return None
+    if math.prod(np.broadcast_shapes(*(part.shape for part in parts))) > LARGEST_ON_HOST:
+        return None
     try:
-        indices = list(map(HostValues(trace).of, parts))
-    except UnknownError:
+        indices = [onHost.of(trace, part) for part in parts]
+    except (UnknownError, RecursionError):  # The second follows from a chain of hundreds of ops.
         return None
     if any(int(part.min()) < -size or int(part.max()) >= size for part, size in zip(indices, sizes, strict=True)):
         return None  # The gather says what is wrong.
@@ -55,41 +63,58 @@ def asLookUp(trace: Trace, op: Op, operands: Sequence[Any]) -> Any:
 
 
 class HostValues:
-    """Runs pending ops of a trace on the CPU, as far as they only compute with its inputs."""
+    """Runs pending ops of a trace on the CPU, as far as they only compute with its inputs.
 
-    def __init__(self, trace: Trace) -> None:
-        self._trace, self._given = trace, trace.givenValues()
-        self._makers = {results[0]: (op, operands) for op, operands, results, _ in trace.noted if results}
-        self._state = {slot for note in trace._notes for slot, role in note.given if role is Role.STATE}
-        self._found: dict[int, np.ndarray] = {}
+    It lasts from one gather to the next, so that each op is looked at once. To hold the trace would make a cycle.
+    """
 
-    def of(self, operand: Any) -> np.ndarray:
+    def __init__(self) -> None:
+        self._start([])
+
+    def of(self, trace: Trace, operand: Any) -> np.ndarray:
         if isinstance(operand, np.ndarray):
             return operand
         if isinstance(operand, GPUArray):
             return hostValues(operand)
-        isPending = operand.trace is self._trace and operand.values is None
-        return self._ofSlot(operand.slot) if isPending else self.of(operand.read())
+        if operand.trace is not trace or operand.values is not None:
+            return self.of(trace, operand.read())
+        if self._notes is not trace._notes:  # It has run since.
+            self._start(trace._notes)
+        for note in self._notes[self._notesSeen :]:
+            self._makers.update(dict.fromkeys(note.noted[2], note.noted))
+            for slot, role in note.given:
+                self._given[slot], self._givenSeen = (self._givenSeen, role), self._givenSeen + 1
+        self._notesSeen = len(self._notes)
+        return self._ofSlot(trace, operand.slot)
 
-    def _ofSlot(self, slot: int) -> np.ndarray:
+    def _start(self, notes: list[Note]) -> None:
+        self._notes, self._notesSeen, self._givenSeen = notes, 0, 0
+        self._makers: dict[int, Noted] = {}
+        self._given: dict[int, tuple[int, Role]] = {}  # With each one's place among the trace's given operands.
+        self._found: dict[int, np.ndarray] = {}
+
+    def _ofSlot(self, trace: Trace, slot: int) -> np.ndarray:
         if slot not in self._found:
-            shape, dtype = self._trace.specs[slot]
-            if math.prod(shape) > LARGEST_ON_HOST or (slot in self._state and dtype.kind == "f"):
+            (shape, dtype), (place, role) = trace.specs[slot], self._given.get(slot, (0, Role.PENDING))
+            if math.prod(shape) > LARGEST_ON_HOST or (role is Role.STATE and dtype.kind == "f"):
                 raise UnknownError
-            if slot in self._given:
-                given = self._given[slot]
-                self._found[slot] = hostValues(given) if isinstance(given, GPUArray) else np.asarray(given, float)
+            if role is Role.PENDING:
+                self._found[slot] = self._computed(trace, slot)
             else:
-                self._found[slot] = self._computed(slot)
+                given = trace._given[place]
+                self._found[slot] = hostValues(given) if isinstance(given, GPUArray) else np.asarray(given, float)
         return self._found[slot]
 
-    def _computed(self, slot: int) -> np.ndarray:
-        op, operands = self._makers.get(slot, (None, ()))
-        if not isinstance(op, Expression | Reshape | LookUp):
+    def _computed(self, trace: Trace, slot: int) -> np.ndarray:
+        (op, operands, *_), (shape, dtype) = self._makers.get(slot, (None, ())), trace.specs[slot]
+        if isinstance(op, Expression):
+            if (row := op.recipe[-1][0]) is positions:  # Its operand only lends a shape.
+                return np.arange(*shape)
+            if dtype.kind == "f" and row not in EXACT:
+                raise UnknownError
+        elif not isinstance(op, Reshape | LookUp):
             raise UnknownError
-        if type(op) is Expression and op.recipe[-1][0] is positions:  # Its operand only lends a shape.
-            return np.arange(*self._trace.specs[slot][0])
-        values, token = list(map(self._ofSlot, operands)), currentTrace.set(None)
+        values, token = [self._ofSlot(trace, operand) for operand in operands], currentTrace.set(None)
         try:
             with CPU, portableKernels():
                 result: np.ndarray = op.forward(*map(to_gpu, values))[0].get()

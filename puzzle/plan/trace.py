@@ -23,7 +23,7 @@ from puzzle.ops.op import Op, Spec, currentTrace
 from puzzle.ops.schedule import spentAfter
 from puzzle.plan.chains import ADDITION, chained, withSumsAsLayers
 from puzzle.plan.fuse import NOTHING, Aim, Slots, Step, fused
-from puzzle.plan.gathers import asLookUp
+from puzzle.plan.gathers import HostValues, asLookUp
 from puzzle.plan.notes import Note, Noted, Role, layoutOf, noteOf
 from puzzle.plan.replay import Replays, Task, placed
 from puzzle.plan.reverse import Record, Tape
@@ -118,7 +118,7 @@ class Trace:
     def __init__(self, forBackward: bool = True, fuses: bool = True, replays: Replays | None = None) -> None:
         self.forBackward, self.fuses, self.replays = forBackward, fuses, replays
         self.isReplayable = True
-        self._runsOnGpu = currentDevice() is not CPU and not self.isDry
+        self._onHost = None if currentDevice() is CPU or self.isDry else HostValues()
         self.tape = Tape()
         self.specs = self.tape.specs
         self.owner: Any = None
@@ -172,7 +172,7 @@ class Trace:
 
     def apply(self, op: Op, operands: Sequence[Any]) -> Any:
         """It runs for every op at every step, so all that can be is left to the cached note, or to `run`."""
-        if self._runsOnGpu and (picked := asLookUp(self, op, operands)) is not None:
+        if self._onHost is not None and (picked := asLookUp(self, self._onHost, op, operands)) is not None:
             return picked
         forms: list[Any] = []
         given = []

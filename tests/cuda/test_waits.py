@@ -20,6 +20,8 @@ from puzzle.handlers import Calculator
 from puzzle.models import addLora, generate
 from puzzle.models.transformers import FAMILIES
 from puzzle.optimizers import Adam
+from puzzle.plan import gathers
+from puzzle.plan.gathers import HostValues
 from puzzle.plan.replay import Replay
 from tests.containers.test_model import Running
 from tests.cost import test_costs
@@ -52,6 +54,7 @@ PICKING = {
     "computed columns": lambda net, x, ids: net.layer(x)[:, np.where(ids < 0, 4, ids + 1)],
     "along an axis": lambda net, x, ids: np.take_along_axis(net.layer(x), ids[:, None].astype(np.int32), 1),
     "rows of a variable": lambda net, x, ids: net.layer(x) * net.layer.W[ids[ids]],
+    "floats that only move": lambda net, x, ids: net.layer(x)[:, np.floor(x[:, 0]).clip(0, 4).astype(int)],
     "booleans": lambda net, x, ids: net.layer(x) * (x > 0)[ids, :1].astype(np.float32),
 }
 
@@ -174,6 +177,46 @@ def test_a_model_that_picks_by_its_input(name, events, rng):
     assertClose(net.layer.vars["W"].grad, twin.layer.vars["W"].grad.get())
 
     assertOnlyQueues(events, stepsOn(net, lambda: [normal(rng, 3, 4), rng.integers(-2, 3, 3)], rng))
+
+
+def afterManySums(ids):
+    for _ in range(400):
+        ids = ids + ids - ids
+    return ids
+
+
+@pytest.mark.parametrize(
+    "indicesOf",
+    [
+        pytest.param(lambda x, ids: np.floor(0.1 * x + 2).astype(int), id="rounded"),
+        pytest.param(lambda x, ids: (ids[:, None, None], ids[:, None], ids), id="many once they are broadcast"),
+        pytest.param(lambda x, ids: afterManySums(ids), id="from a long chain"),
+    ],
+)
+def test_indices_that_the_host_must_leave_to_the_gpu(indicesOf, monkeypatch, rng):
+    monkeypatch.setattr(gathers, "LARGEST_ON_HOST", 20)
+    monkeypatch.setattr(gathers, "LookUp", type("Unused", (), {}))  # To apply it fails.
+    table, x, ids = normal(rng, 5, 5, 5), normal(rng, 3), rng.integers(5, size=3)
+    net = Running(lambda net, table, x, ids: table[indicesOf(x, ids)])
+
+    assertClose(net([table, x, ids]), table[indicesOf(x, ids)])
+
+
+def test_the_host_works_out_each_index_once_however_many_gathers_follow(monkeypatch, rng):
+    def walk(net, x, successors):
+        at = successors
+        for step in range(30):
+            at, x = successors[at + 0 * at], x[at]
+            if step == 14:
+                np.asarray(x)  # The trace runs, and goes on.
+        return x
+
+    x, successors = normal(rng, 7), rng.permutation(7)
+    with mock.patch.object(HostValues, "_computed", autospec=True, side_effect=HostValues._computed) as computed:
+        assertClose(Running(walk)([x, successors]), walk(None, x, successors))
+    slots = [call.args[2] for call in computed.call_args_list]
+
+    assert len(slots) == len(set(slots)) > 30
 
 
 @pytest.mark.parametrize("name", ONNX_GRAPHS)
