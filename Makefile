@@ -60,7 +60,7 @@ TESTS_layers = tests/modules tests/cost tests/optimizers tests/numbers
 TESTS_nets = tests/handlers tests/containers tests/plan tests/models tests/onnx
 TESTS_rest = tests $(addprefix --ignore=,tests/cuda tests/kernels $(TESTS_layers) $(TESTS_nets))
 GPU_NETS ?= vgg16 resnet18 transformer
-ON_GPU = PUZZLE_DEVICE=cuda PYTHONPATH="$(CURDIR):$(CURDIR)/build/gpu-packages" $(PYTHON)
+ON_GPU = PUZZLE_DEVICE=cuda PYTHONUNBUFFERED=1 PYTHONPATH="$(CURDIR):$(CURDIR)/build/gpu-packages" $(PYTHON)
 
 test-gpu:
 	$(MAKE) --keep-going --jobs=1 $(GPU_PIECES:%=test-gpu-%)
@@ -69,9 +69,10 @@ $(addprefix test-gpu-,kernels steps layers nets rest): test-gpu-%: gpu-ready
 	PUZZLE_TEST_EXAMPLES=$${PUZZLE_TEST_EXAMPLES:-10} \
 		$(ON_GPU) -m pytest -q -p tests.cuda.offline -n logical --maxprocesses 8 $(TESTS_$*)
 
+# Each net is a run of its own, so that its figures outlive a later one's failure.
 $(addprefix test-gpu-,bfloat16 float32 tf32 float16): test-gpu-%: gpu-ready
-	status=0; for graphs in "" --graphs; do \
-		$(ON_GPU) -m benchmarks $(GPU_NETS) --rounds 3 --precision $* $$graphs || status=1; done; exit $$status
+	status=0; for graphs in "" --graphs; do for net in $(GPU_NETS); do \
+		$(ON_GPU) -m benchmarks $$net --rounds 3 --precision $* $$graphs || status=1; done; done; exit $$status
 
 test-gpu-layouts: gpu-ready
 	$(ON_GPU) -m benchmarks.layouts
@@ -81,7 +82,7 @@ gpu-ready:
 	$(ON_GPU) -m puzzle info
 
 # Run this where there is a network, with GPU_PYTHON the version of Python that the GPU's machine has.
-# The folder stays within 64 MiB, so that it is easy to take along.
+# The folder and the checkout stay within 64 MiB together, so that they are easy to take along.
 GPU_PYTHON ?= 3.12
 gpu-wheels: .venv/.base
 	rm -rf .wheels
@@ -89,7 +90,7 @@ gpu-wheels: .venv/.base
 		h5py platformdirs tqdm pytest pytest-xdist hypothesis nvidia-cudnn-frontend==1.27.0 \
 		onnx onnxruntime pillow safetensors
 	rm .wheels/numpy-*
-	test $$(du -sk .wheels | cut -f1) -le 65536
+	test $$(du -sk .wheels | cut -f1) -le 57344
 
 bench: .venv/.extra-bench-all
 	$(BIN)/python -m benchmarks $(NETS)
