@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import puzzle
+from puzzle.modules import BatchNorm, Linear
 from tests import released
-from tests.checkpoint.nets import small
+from tests.released.saved.nets import chain
 from tests.released.saved.observing import stateOf, stored, withPrefix
 from tests.released.saved.write import writeAll
 
@@ -21,7 +22,7 @@ TYPES = {"float16": "lzf", "float64": "gzip"}  # With a compression each.
 def write(folder):
     writeAll(folder)
     for name, compress in TYPES.items():
-        (net := small("été 猫")).calcMode(np.dtype(name))
+        (net := chain(Linear(2, 5), BatchNorm(5), name="été 猫")).calcMode(np.dtype(name))
         net.setAttr("counts", np.random.randint(100, size=3))  # Of C's long, whose width differs.
         net.save(folder / f"{name}.hdf", compress=compress)
         np.savez(folder / f"{name}.npz", **withPrefix("state", stateOf(net)), **{"counts/0": net.getAttr("counts")})

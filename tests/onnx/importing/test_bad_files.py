@@ -16,7 +16,7 @@ WEIGHTS = np.arange(6.0).reshape(3, 2) / 10
 def refused(path, message):
     with pytest.raises(CheckpointError, match=message) as caught:
         puzzle.onnx.load(path)
-    assert str(path) in str(caught.value)
+    assert repr(str(path)) in str(caught.value)
 
 
 def withExternalData(folder):
