@@ -160,8 +160,8 @@ class Reader:
         if not self.keys.get(place):
             raise CheckpointError(f"it has no dataset {key!r}")
         if place not in self._forms:
-            screen(dataset := self._file[place], key, self._allowance)
-            self._forms[place] = dataset.shape, dataset.dtype
+            dtype = screen(dataset := self._file[place], key, self._allowance)
+            self._forms[place] = dataset.shape, dtype
         return self._forms[place]
 
     def array(self, key: str) -> np.ndarray:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MOST_GROUP_DEPTH = 1000
 COMPRESSORS = {1: "gzip", 4: "szip", 32000: "lzf"}  # By HDF5's numbers for its filters.
 OTHER_FILTERS = {2: "shuffle", 3: "fletcher32"}
+LONG_DOUBLE_BYTES = 16
 STRING_BYTES = 64  # What Python spends on a string, beside its text.
 
 
@@ -59,8 +60,19 @@ def withinDepth(key: str) -> str:
     return key
 
 
-def screen(dataset: h5py.Dataset, key: str, allowance: Allowance) -> None:
-    """Refuse a dataset that is unsafe to read, and charge for any other."""
+def isForeignFloat(dataset: h5py.Dataset) -> bool:
+    """Whether it holds another platform's long doubles, which are too precise for any type here."""
+    from h5py import h5t
+
+    stored = dataset.id.get_type()
+    if stored.get_size() != LONG_DOUBLE_BYTES or stored.get_class() != h5t.FLOAT:
+        return False
+    _, _, _, _, fractionBits = stored.get_fields()
+    return bool(fractionBits > np.finfo(np.longdouble).nmant + 1)  # x86 stores the leading bit too.
+
+
+def screen(dataset: h5py.Dataset, key: str, allowance: Allowance) -> np.dtype:
+    """Refuse a dataset that is unsafe to read, and charge for any other. Returns the type that it is read in."""
     import h5py
 
     # First, because even asking a virtual dataset for its shape may open its sources.
@@ -78,7 +90,7 @@ def screen(dataset: h5py.Dataset, key: str, allowance: Allowance) -> None:
 
     if dataset.shape is None:
         raise CheckpointError(f"it has no dataset {key!r}")
-    dtype = dataset.dtype
+    dtype = np.dtype(np.float64) if isForeignFloat(dataset) else dataset.dtype
     if dtype.kind not in NUMERIC_KINDS + "c" and h5py.check_string_dtype(dtype) is None:
         raise CheckpointError(f"{key!r} must be numbers or text, got {dtype!s:.80}")
 
@@ -87,10 +99,16 @@ def screen(dataset: h5py.Dataset, key: str, allowance: Allowance) -> None:
     count = max(math.prod(max(size, 1) for size in dataset.shape), math.prod(chunk))
     what = f"{key!r}, of shape {dataset.shape}" + f" in chunks of {chunk}" * bool(chunk)
     allowance.spend(count * (STRING_BYTES if dtype.kind == "O" else dtype.itemsize), f"{what},")
+    return dtype
 
 
 def readNumbers(dataset: h5py.Dataset, key: str) -> np.ndarray:
     """Memory is to blame only if the file holds as much as it claims."""
+    from h5py import h5s
+
+    if isForeignFloat(dataset):
+        dataset.id.read(h5s.ALL, h5s.ALL, rounded := np.empty(dataset.shape, np.float64))
+        return rounded
     try:
         return np.asarray(dataset[()])
     except (MemoryError, OSError) as error:

@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import BrokenExecutor, Future
 
+import h5py
 import numpy as np
 import pytest
 
@@ -92,6 +93,17 @@ def test_a_folders_files_are_in_the_same_order_everywhere(tmp_path):
 
 def test_a_types_name_gives_the_type_that_numpy_calls_so():
     assert {name: dtypeNamed(name).type for name in TYPE_NAMES} == {name: getattr(np, name) for name in TYPE_NAMES}
+
+
+def test_the_long_doubles_of_arm_load_anywhere(tmp_path):
+    (net := small()).setAttr("x", 0)
+    net.save(path := tmp_path / "net.hdf")
+    with h5py.File(path, "r+") as file:
+        del file["attrs./.x"]
+        wide = h5py.h5d.create(file.id, b"attrs./.x", h5py.h5t.IEEE_F128LE, h5py.h5s.create_simple((2,)))
+        wide.write(h5py.h5s.ALL, h5py.h5s.ALL, np.array([0.1, -2]))
+
+    assert puzzle.load(path).getAttr("x").tolist() == [0.1, -2]
 
 
 @pytest.mark.parametrize(("before", "after"), [(np.int32, np.int64), (np.int64, np.int32)])
