@@ -68,6 +68,9 @@ class HostValues:
     It lasts from one gather to the next, so that each op is looked at once. To hold the trace would make a cycle.
     """
 
+    _notesSeen: int
+    _givenSeen: int
+
     def __init__(self) -> None:
         self._start([])
 
