@@ -18,10 +18,10 @@ def leaf(array):
     )
 
 
-def assertNear(actual, expected, tolerance=2e-5):
+def assertNear(actual, expected, tolerance=2e-5, leastScale=1):
     expected = expected.detach().numpy()
     assert np.shape(actual) == expected.shape
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * max(1, abs(expected).max(initial=0)))
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * max(leastScale, abs(expected).max(initial=0)))
 
 
 def assertAgrees(module, x, function, rng, tolerance=2e-5):
@@ -37,7 +37,11 @@ def assertAgrees(module, x, function, rng, tolerance=2e-5):
     assert module.dataShapeFrom(mapArrays(np.shape, x)) == mapArrays(np.shape, y)
     for ours, theirs in zip(flat(y), expected, strict=True):
         assertNear(ours, theirs, tolerance)
-    gradients = list(zip(flat(module.grad), arraysIn(inputs), strict=False))
-    for ours, theirs in gradients + [(module.vars[name].grad, tensor) for name, tensor in variables.items()]:
+    for ours, theirs in zip(flat(module.grad), arraysIn(inputs), strict=False):
         if theirs.requires_grad:
             assertNear(ours, theirs.grad, tolerance)
+    # A lone bias's gradient may cancel to nothing, but its sum was rounded at about the root of its length.
+    leastScale = max(1, sum(array.size for array in flat(g)) ** 0.5 / 10)
+    for name, theirs in variables.items():
+        if theirs.requires_grad:
+            assertNear(module.vars[name].grad, theirs.grad, tolerance, leastScale)
