@@ -55,7 +55,7 @@ def prepare(case: Case, folder: Path, precision: str, tune: bool) -> tuple[Calla
     if case.classAxis is None:
         labels: np.ndarray = np.random.uniform(-1, 1, shape).astype(np.float32)
     else:
-        labels = np.random.randint(shape.pop(case.classAxis), size=shape)
+        labels = np.random.randint(shape.pop(case.classAxis), size=shape, dtype=np.int64)
 
     np.savez(folder / "batch.npz", data=data, labels=labels)
     recipe: dict[str, Any] = {"net": export(net, folder / "net"), "device": str(puzzle.currentDevice())}
