@@ -4,6 +4,7 @@ import os
 import hypothesis
 import numpy as np
 import pytest
+from hypothesis.internal.conjecture import providers
 
 import puzzle
 from puzzle.gpuarray import memoryPool
@@ -20,6 +21,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("puzzle")
+# It also draws the literals of whichever modules have been imported, so a test's cases would depend on those before it.
+providers._get_local_constants = lambda: providers._local_constants
 
 if "-fsanitize=address" in os.environ.get("PUZZLE_CFLAGS", ""):
     memoryPool.limit = 0  # An overrun inside a segment would go unseen.
