@@ -56,6 +56,6 @@ def _kernelFacts() -> dict[str, str]:
 def _gpuFacts(device: Device) -> dict[str, object]:
     import cupy
 
-    from puzzle.backends.cuda.plans import cudnnVersion
+    from puzzle.backends.cuda.cudnn_plan import cudnnVersion
 
     return {"device": f"{device} ({device._model()})", "CuPy": cupy.__version__, "cuDNN": cudnnVersion() or "none"}

@@ -14,7 +14,6 @@ import numpy as np
 
 from puzzle.backends.cuda.bfloat16 import converted, operandType
 from puzzle.backends.cuda.cudnn_plan import USUAL_WORKSPACE, CudnnPlan, cudnn
-from puzzle.backends.cuda.cudnn_plan import cudnnVersion as cudnnVersion
 from puzzle.core import settings
 from puzzle.core.array import GPUArray, Shape
 from puzzle.core.console import warnOfSlowness
