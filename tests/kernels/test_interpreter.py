@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from puzzle.backends.cpu import bindings, fused, interpreter
 from puzzle.backends.cpu.compiler import CompilerError
-from puzzle.gpuarray import memoryPool, to_gpu
+from puzzle.gpuarray import to_gpu
 from puzzle.kernels import fused as portable
 from puzzle.kernels import log, portableKernels, where
 from puzzle.kernels.formula import OPERATIONS, Value
@@ -142,7 +142,6 @@ def test_a_formula_of_many_values_is_interpreted_or_warned_of(terms):
     assert_array_equal(result.get(), np.arange(3).repeat(50) * terms * (terms + 1) // 2)
 
 
-@pytest.mark.skipif(memoryPool.limit == 0, reason="nothing is replayed under the address sanitizer")
 def test_an_interpreted_rule_is_replayed_with_each_steps_numbers():
     def program(rng):
         trainerOf(net := tabular()).train(*table(rng))

@@ -51,6 +51,8 @@ def replaying(isOn=True):
 
 def bothWays(program):
     """Asserts that it gives the same with replay as without, and returns how many passes were replayed."""
+    if puzzle.gpuarray.memoryPool.limit == 0:
+        pytest.skip("nothing is replayed under the address sanitizer")
     results = []
     for isOn in (False, True):
         puzzle.seed(0)
