@@ -1,6 +1,5 @@
 """A script, carried out by PyTorch."""
 
-import collections
 import copy
 import math
 
@@ -11,13 +10,18 @@ from tests.random_nets.script import Side
 from tests.random_nets.update_rules import OPTIMIZERS, stepOf
 
 
+def sumOfMeans(batches):
+    """A batch has a value and a count for each head."""
+    return sum(sum(x * n for x, n in head) / sum(n for _, n in head) for head in zip(*batches, strict=True))
+
+
 class TorchSide(Side):
     def __init__(self, twins, script):
         self.twins, self.script, self.layers = twins, script, {layer.name: layer for layer, _ in twins.layers}
         self.weights = list(dict.fromkeys(w for layer in self.layers.values() for w in layer.weights.values()))
         self.hypers, self.t = dict(OPTIMIZERS[script.optimizer]), 0
         self.factor, self.maxNorm, self.decayRate = 1.0, math.inf, 0.0
-        self.sums, self.count = collections.defaultdict(float), 0
+        self.pending = []
 
     def forward(self, data, train):
         self.twins.train = train
@@ -25,40 +29,41 @@ class TorchSide(Side):
             return several(self.twins.function(each(asTensor, data)))
 
     def addGradients(self, data, target):
-        """Returns the error, times the number of samples."""
-        error, preds = 0, self.forward(data, train=True)
+        """Returns each head's error, with how much counts in it: its labels if they are classes, else its samples."""
+        terms, slopes, preds = [], [], self.forward(data, train=True)
         for (name, _, _), pred, wanted in zip(self.twins.heads, preds, each(asTensor, several(target)), strict=True):
             function, kinks = COSTS[name]
-            error = error + function(pred, wanted) * len(pred)
+            error, values = function(pred, wanted), [w.value for w in self.weights]
+            terms.append((error.item(), wanted.numel() if name in ("CrossEntropy", "SVM") else len(pred)))
+            slopes.append(torch.autograd.grad(error, values, retain_graph=True, materialize_grads=True))
             if kinks:
                 self.twins.near(kinks(pred, wanted))
-        for weight, slope in zip(
-            self.weights, torch.autograd.grad(error, [w.value for w in self.weights]), strict=True
-        ):
-            self.sums[weight] += slope
-        self.count += len(preds[0])
-        return error.item()
+        self.pending.append(
+            [(dict(zip(self.weights, x, strict=True)), n) for x, (_, n) in zip(slopes, terms, strict=True)]
+        )
+        return terms
 
     @torch.no_grad()
     def step(self):
-        descents = {w: -self.sums[w] / self.count for w in self.weights if w.learnRate and not w.frozen}
+        learning = [w for w in self.weights if w.learnRate and not w.frozen]
+        descents = {w: -sumOfMeans([[(x[w], n) for x, n in batch] for batch in self.pending]) for w in learning}
         norm = math.sqrt(sum(g.square().sum() for g in descents.values()))
         rate = self.hypers["learnRate"] * self.factor**self.t
         for w, g in descents.items():
             g = g * (self.maxNorm / norm if norm > self.maxNorm else 1) - self.decayRate * w.value
             w.steps += 1
             w.value += stepOf(self.script.optimizer, self.hypers, rate * w.learnRate, w.value, g, w.state, w.steps)
-        self.sums, self.count, self.t = collections.defaultdict(float), 0, self.t + 1
+        self.pending, self.t = [], self.t + 1
 
     def epoch(self, method, feed, batchsize, accumulate, batches, events):
-        error = 0
+        errors = []
         for done, batch in enumerate(batches, 1):
-            error += self.addGradients(*batch)
+            errors.append(self.addGradients(*batch))
             if done % accumulate == 0 or done == len(batches):
                 self.step()
             if done in events:
                 self.play(events[done])
-        self.seen.append(("the mean error of an epoch", error / sum(len(several(data)[0]) for data, _ in batches)))
+        self.seen.append(("the mean error of an epoch", sumOfMeans(errors)))
 
     def stepByHand(self, data, target):
         self.addGradients(data, target)
