@@ -29,7 +29,7 @@ PREFIXES = {"implicitGemm": "direct", "winogradStaged": "winograd", "winogradRow
 FEWEST_WINOGRAD_MAPS = 16
 FEWEST_WINOGRAD_TILES = 16
 FEWEST_ROWS_DEPTH = 24
-FEWEST_ROWS_PIXELS = 1024
+FEWEST_SAVED_PIXELS = 400  # The products of so many pay for transforming the filters.
 MOST_PRIVATE_FILTERS = 128 * 128
 MOST_SPARSE_FILTER_FLOATS = 256 * 1024  # As in src/sparse.h.
 WINNER_COST = 2.2  # Of a product at a pooling's winner, which loads an operand where a dense one has it in a register.
@@ -65,7 +65,8 @@ def chooseAlgorithm(shape: Shape, outMaps: int, conv: Convolution, backward: boo
 
     # A stripe of four rows takes six products for each band, and its transforms must be repaid by their depth.
     byRows = 6 * conv.bands * -(-outH // 4) * sizeW * outW
-    repaid = conv.bands * sizeW * inMaps >= FEWEST_ROWS_DEPTH and images * outH * outW >= FEWEST_ROWS_PIXELS
+    savedPixels = images * outH * outW * (1 - byRows / direct)
+    repaid = conv.bands * sizeW * inMaps >= FEWEST_ROWS_DEPTH and savedPixels >= FEWEST_SAVED_PIXELS
     if ConvAlgo.winogradRows in conv.algorithms and repaid and 1.25 * byRows < direct and byRows <= atWinners:
         return ConvAlgo.winogradRows
     return ConvAlgo.implicitGemm

@@ -140,13 +140,30 @@ INLINE void prefetchL2(const void *base, Index floats) { __builtin_prefetch(shif
         }                                                       \
     } while (0)
 
-/* Zeroes the lanes that `load` of so many floats would. */
-INLINE Vec keepFirst(Vec x, Index count)
+INLINE IntVec laneNumbers(void)
 {
     IntVec numbers;
     UNROLL for (int lane = 0; lane < LANES; lane++)
         numbers[lane] = lane;
-    return count >= LANES ? x : keepWhere(numbers < (int32_t)count, x);
+    return numbers;
+}
+
+/* Zeroes the lanes that `load` of so many floats would. */
+INLINE Vec keepFirst(Vec x, Index count) { return count >= LANES ? x : keepWhere(laneNumbers() < (int32_t)count, x); }
+
+/* A bit for each lane of a comparison's result. */
+INLINE uint32_t laneBits(IntVec mask)
+{
+#if LANES == 16 && defined(__AVX512DQ__)
+    return __builtin_ia32_cvtd2mask512(mask);
+#elif LANES == 8 && defined(__AVX__)
+    return __builtin_ia32_movmskps256((Vec)mask);
+#else
+    uint32_t bits = 0;
+    UNROLL for (int lane = 0; lane < LANES; lane++)
+        bits |= mask[lane] & 1 << lane;
+    return bits;
+#endif
 }
 
 INLINE float sumOfLanes(Vec x)

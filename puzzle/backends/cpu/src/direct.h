@@ -8,7 +8,7 @@
 #include "product.h"
 #include "threads.h"
 
-#define BLOCK_PIXELS 192
+#define BLOCK_PIXELS 240
 
 INLINE Index tapsOf(const Conv *conv) { return conv->sizeH * conv->sizeW; }
 INLINE Index groupInMaps(const Conv *conv) { return conv->inMaps / conv->groups; }

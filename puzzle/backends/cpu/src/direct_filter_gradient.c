@@ -5,6 +5,7 @@
 
 #define SLICE_FLOATS (64 * 1024)
 #define MOST_SLICE_MAPS 256
+#define SUMMED_PIXELS 512
 
 typedef struct {
     Conv conv;
@@ -12,14 +13,14 @@ typedef struct {
     Packed sums;
     Index *window, *sumRows;
     Index pixels, parts, sliceMaps, slices, blockRow, biasRow;
-    float *blocks;
+    float *blocks, *rooms;
     double *biasSums;
     Panels filters; /* This and the rest are for dx. */
     Index *blockRows, *maps;
 } Plan;
 
 static void addGroups(const Plan *plan, const Index *corners, Index pixels, Slice slice, const float *block,
-                      float *sums, bool accumulate)
+                      float *sums, bool accumulate, Index worker)
 {
     const Conv *conv = &plan->conv;
     for (Index first = slice.first, end; first < slice.end; first = end) {
@@ -30,6 +31,7 @@ static void addGroups(const Plan *plan, const Index *corners, Index pixels, Slic
             .b = block + first - slice.first, .bRow = plan->blockRow, .bPanel = PANEL,
             .c = sums + packedOffset(conv, &plan->sums, first), .cRows = plan->sumRows,
             .cPanel = plan->sums.panelFloats, .accumulate = accumulate, .bfloat16 = conv->bfloat16,
+            .room = roomOf(plan->rooms, worker),
         });
     }
 }
@@ -44,13 +46,14 @@ bool isOneSlice(const Conv *conv) { return sliceCount(conv, sliceMapsOf(conv)) =
 bool sharesPass(const Conv *conv) { return conv->dx && conv->dw && isPointwise(conv) && isOneSlice(conv); }
 
 /* dx = dy * filters for some pixels, whose windows are their own maps. */
-static void multiplyBack(const Plan *plan, const Index *corners, Index pixels, const float *block)
+static void multiplyBack(const Plan *plan, const Index *corners, Index pixels, const float *block, Index worker)
 {
     multiply(&(Product){
         .rows = pixels, .columns = plan->conv.inMaps, .depth = plan->conv.outMaps,
         .a = block, .aRows = plan->blockRows, .aDepth = plan->maps,
         .b = plan->filters.data, .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
         .c = plan->conv.dx, .cRows = corners, .cPanel = PANEL, .bfloat16 = plan->conv.bfloat16,
+        .room = roomOf(plan->rooms, worker),
     });
 }
 
@@ -61,13 +64,13 @@ static void sumTask(const void *job, Index task, Index worker)
     const Index part = task / plan->slices, blockRow = plan->blockRow;
     Slice slice = sliceAt(&plan->conv, plan->sliceMaps, task % plan->slices);
     Index start = partStart(plan->pixels, part, plan->parts), end = partStart(plan->pixels, part + 1, plan->parts);
-    float *block = plan->blocks + worker * apart(BLOCK_PIXELS * blockRow);
-    Index maps = slice.end - slice.first, corners[BLOCK_PIXELS];
+    float *block = plan->blocks + worker * apart(SUMMED_PIXELS * blockRow);
+    Index maps = slice.end - slice.first, corners[SUMMED_PIXELS];
     double biasSums[MOST_SLICE_MAPS] = {0};
 
     Cursor at = cursorAt(start, conv.outH >> conv.pool << conv.pool, conv.outW >> conv.pool << conv.pool);
-    for (Index first = start; first < end; first += BLOCK_PIXELS) {
-        Index pixels = lesser(BLOCK_PIXELS, end - first);
+    for (Index first = start; first < end; first += SUMMED_PIXELS) {
+        Index pixels = lesser(SUMMED_PIXELS, end - first);
         for (Index i = 0; i < pixels; i++, advance(&at)) {
             corners[i] = windowOffset(&conv, paddedH(&conv), at.image, at.row, at.column);
             copyGradient(&conv, at.image, at.row, at.column, slice, block + i * blockRow);
@@ -78,9 +81,9 @@ static void sumTask(const void *job, Index task, Index worker)
                 sum += load(block + i * blockRow + map, LANES);
             addToDoubles(biasSums + map, sum);
         }
-        addGroups(plan, corners, pixels, slice, block, plan->sums.data + part * plan->sums.floats, first > start);
+        addGroups(plan, corners, pixels, slice, block, plan->sums.data + part * plan->sums.floats, first > start, worker);
         if (plan->maps)
-            multiplyBack(plan, corners, pixels, block);
+            multiplyBack(plan, corners, pixels, block, worker);
     }
     memcpy(plan->biasSums + part * plan->biasRow + slice.first, biasSums, maps * sizeof(double));
 }
@@ -129,11 +132,12 @@ Index directFilterGradient(const Conv *conv, char *workspace)
     plan.sums = takePacked(conv, &arena, plan.parts);
     plan.window = takeWindow(conv, &arena);
     plan.sumRows = takeMultiples(&arena, windowSize(conv), plan.sums.width);
-    plan.blocks = takeFloats(&arena, threads * apart(BLOCK_PIXELS * plan.blockRow));
+    plan.blocks = takeFloats(&arena, threads * apart(SUMMED_PIXELS * plan.blockRow));
     plan.biasSums = takeDoubles(&arena, plan.parts * plan.biasRow);
+    plan.rooms = takeRooms(&arena, threads);
     if (sharesPass(conv)) {
         plan.filters = takePanels(&arena, conv->outMaps, conv->inMaps, 1);
-        plan.blockRows = takeMultiples(&arena, BLOCK_PIXELS, plan.blockRow);
+        plan.blockRows = takeMultiples(&arena, SUMMED_PIXELS, plan.blockRow);
         plan.maps = takeMultiples(&arena, conv->outMaps, 1);
     }
     if (workspace) {

@@ -2,7 +2,7 @@
  * memory if it must then be pooled. */
 #include "direct.h"
 
-#define SLICE_MAPS 256
+#define SLICE_MAPS 512
 #define SHORT_WINDOW 64
 #define BLOCK_FLOATS (12 * 1024)
 
@@ -13,10 +13,10 @@ typedef struct {
     Index *window, *blockRows;
     /* A cell is one pixel of y: a pixel of the convolution or, with pooling, four. */
     Index cells, blockCells, cellPixels, blockRow, sliceMaps, slices;
-    float *blocks;
+    float *blocks, *rooms;
 } Plan;
 
-static void multiplyGroups(const Plan *plan, const Index *corners, Index pixels, Slice slice, float *block)
+static void multiplyGroups(const Plan *plan, const Index *corners, Index pixels, Slice slice, float *block, Index worker)
 {
     const Conv *conv = &plan->conv;
     for (Index first = slice.first, end; first < slice.end; first = end) {
@@ -30,6 +30,7 @@ static void multiplyGroups(const Plan *plan, const Index *corners, Index pixels,
             .c = block + first - slice.first, .cRows = plan->blockRows, .cPanel = PANEL,
             .accumulate = conv->shortcut != NULL, .bfloat16 = conv->bfloat16,
             .bias = conv->bias ? conv->bias + first : NULL, .relu = conv->relu && !conv->pool,
+            .room = roomOf(plan->rooms, worker),
         });
     }
 }
@@ -65,7 +66,7 @@ static void forwardTask(const void *job, Index task, Index worker)
 
     for (Index row = 0; conv.shortcut && row < cells * blockRow; row += blockRow)
         memcpy(block + row, conv.shortcut + (block - conv.y) + row, (slice.end - slice.first) * sizeof(float));
-    multiplyGroups(plan, corners, cells * cellPixels, slice, block);
+    multiplyGroups(plan, corners, cells * cellPixels, slice, block, worker);
 
     for (Index cell = firstCell; conv.pool && cell < firstCell + cells; cell++, block += cellPixels * blockRow)
         FOR_VECTORS(map, count, slice.first, slice.end,
@@ -102,6 +103,7 @@ EXPORT Index directForward(const Conv *conv, char *workspace)
     plan.window = takeWindow(conv, &arena);
     plan.blockRows = takeMultiples(&arena, BLOCK_PIXELS, plan.blockRow);
     plan.blocks = takeFloats(&arena, conv->pool * threads * apart(plan.blockCells * plan.cellPixels * plan.blockRow));
+    plan.rooms = takeRooms(&arena, threads);
     if (workspace) {
         plan.x = padInput(&plan.conv, padded);
         if (!conv->isPacked)

@@ -6,6 +6,7 @@
  * If those are too few for the threads, it takes only a slice of their maps. */
 #include "direct.h"
 #include "sparse.h"
+#include "transpose.h"
 
 #define CANVAS_FLOATS (64 * 1024)
 #define BLOCK_FLOATS (24 * 1024)
@@ -20,7 +21,7 @@ typedef struct {
     WindowVectors vectors;
     Index slices, taskImages, bandRows, bands, canvasRows, canvasFloats, blockPixels, blockRow;
     Index *blockRows, *maps, *runOffsets;
-    float *canvases, *blocks;
+    float *canvases, *blocks, *windows, *rooms;
 } Plan;
 
 static Index spanH(const Conv *conv) { return (conv->sizeH - 1) * conv->dilationH + 1; }
@@ -31,22 +32,19 @@ static void packFilter(const void *job, Index map, Index worker)
     const Plan *plan = job;
     const Conv *conv = &plan->conv;
     const Index inMaps = groupInMaps(conv), taps = tapsOf(conv), panelFloats = plan->filters.panelFloats;
-    const Index padded = roundUp(plan->runLength, LANES), group = map / groupOutMaps(conv);
+    const Index runLength = plan->runLength, group = map / groupOutMaps(conv);
+    float *byTaps = plan->windows + worker * apart(taps * inMaps);
+    transposeBlock(byTaps, inMaps, conv->w + map * inMaps * taps, taps, inMaps, taps);
     for (Index run = 0; run < plan->runs; run++) {
-        const float *filter = conv->w + map * inMaps * taps + run * plan->runTaps;
         float *row = plan->filters.data + (group * plan->runs + run) * plan->filters.groupFloats
                      + map % groupOutMaps(conv) * plan->filters.width;
-        uint64_t column = 0;
-        for (Index tap = 0; tap < plan->runTaps; tap++)
-            for (Index in = 0; in < inMaps; in++, column++)
-                row[column / PANEL * panelFloats + column % PANEL] = filter[in * taps + tap];
-        for (; column < (uint64_t)padded; column++)
-            row[column / PANEL * panelFloats + column % PANEL] = 0;
+        FOR_VECTORS(j, count, 0, runLength,
+            store(row + j / PANEL * panelFloats + j % PANEL, load(byTaps + run * runLength + j, count), LANES));
     }
 }
 
 static void addGroups(const Plan *plan, const Index *corners, Index pixels, const float *block, float *canvas,
-                      Slice columns)
+                      Slice columns, Index worker)
 {
     const Conv *conv = &plan->conv;
     for (Index group = 0; group < conv->groups; group++)
@@ -59,6 +57,7 @@ static void addGroups(const Plan *plan, const Index *corners, Index pixels, cons
                 .bRow = plan->filters.width, .bPanel = plan->filters.panelFloats,
                 .c = canvas + plan->runOffsets[run] + group * groupInMaps(conv) + columns.first,
                 .cRows = corners, .cPanel = PANEL, .accumulate = !isPointwise(conv), .bfloat16 = conv->bfloat16,
+                .room = roomOf(plan->rooms, worker),
             });
 }
 
@@ -76,7 +75,7 @@ static void pointwiseTask(const void *job, Index task, Index worker)
         corners[i] = (first + i) * conv.inMaps;
         copyGradient(&conv, at.image, at.row, at.column, (Slice){0, conv.outMaps}, block + i * plan->blockRow);
     }
-    addGroups(plan, corners, pixels, block, conv.dx, (Slice){0, plan->runLength});
+    addGroups(plan, corners, pixels, block, conv.dx, (Slice){0, plan->runLength}, worker);
 }
 
 static void inputGradientTask(const void *job, Index task, Index worker)
@@ -117,7 +116,7 @@ static void inputGradientTask(const void *job, Index task, Index worker)
         if (plan->sparse)
             addSparseWindows(&plan->conv, &plan->vectors, plan->filters.data, starts, corners, pixels, canvas);
         else
-            addGroups(plan, corners, pixels, block, canvas, columns);
+            addGroups(plan, corners, pixels, block, canvas, columns, worker);
     }
 
     const Index rowLength = conv.inW * conv.inMaps, owned = plan->slices > 1 ? columns.end - columns.first : rowLength;
@@ -150,7 +149,7 @@ static void chooseTasks(Plan *plan)
     plan->taskImages = evenBlock(ceilDiv(conv->images, threads), most, 1);
     plan->canvasFloats = apart(plan->taskImages * plan->canvasRows * rowFloats);
     plan->blockRow = staggered(conv->outMaps * (plan->sparse ? sizeof(Term) / sizeof(float) : 1));
-    plan->blockPixels = clamp(BLOCK_FLOATS / plan->blockRow / STRIP * STRIP, 16 * STRIP, BLOCK_PIXELS);
+    plan->blockPixels = clamp(BLOCK_FLOATS / plan->blockRow / STRIP * STRIP, 32 * STRIP, BLOCK_PIXELS);
 }
 
 Index directInputGradient(const Conv *conv, char *workspace)
@@ -178,6 +177,8 @@ Index directInputGradient(const Conv *conv, char *workspace)
     plan.runOffsets = takeIndices(&arena, plan.runs);
     plan.canvases = takeFloats(&arena, isPointwise(conv) ? 0 : threads * plan.canvasFloats);
     plan.blocks = takeFloats(&arena, threads * apart(plan.blockPixels * plan.blockRow));
+    plan.windows = takeFloats(&arena, threads * apart(windowSize(conv)));
+    plan.rooms = takeRooms(&arena, threads);
     if (!workspace)
         return arena.used;
 

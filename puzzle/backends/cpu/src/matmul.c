@@ -1,14 +1,14 @@
 /* The general matrix product: cuts C into blocks for the threads, and packs the operands for multiply(). */
 #include "matmul.h"
 
-#include "product.h"
+#include "skipping.h"
 #include "threads.h"
 
 #define ROW_BLOCK 96
 #define FEW_ROWS 32
 #define LONG_ROW 1024
 #define STREAMED_DEPTH (32 * 1024) /* Beyond it, the sum of so many shallow blocks would drift. */
-#define TRANSPOSED_DEPTH 320
+#define TRANSPOSED_DEPTH (LANES == 16 ? 320 : 256)
 #define PREFETCH_ROWS 8
 #define SUMMED_FLOATS 2048
 #define PACKED_ROWS (LANES == 16 ? 2 * STRIP : STRIP)
@@ -17,9 +17,10 @@ typedef struct {
     Matmul m;
     Index depthParts, tasksEach, taskRows, taskColumns, depthBlock, stripFloats, packedAFloats, packedBFloats;
     bool streamsB;
+    Skipped skipped;
     Index *aRows, *aDepth, *cRows;
     const float **lastPacked; /* For each worker, where the block of B that it holds begins. */
-    float *packedA, *packedB;
+    float *packedA, *packedB, *rooms; /* The last takes the place of the other two where zeros are skipped. */
     float *partSums; /* Each part of the depth but the first has a C of its own here. */
 } Plan;
 
@@ -62,6 +63,16 @@ static Panels blockOfB(const Plan *plan, Index worker, const float *b, Index k0,
     return panels;
 }
 
+/* The first matrix of the stack. */
+static Skipping asSkipping(const Matmul *m)
+{
+    return (Skipping){
+        .a = {m->a, evenSide(m->aTransposed ? 1 : m->depth), evenSide(m->aTransposed ? m->rows : 1), m->rows},
+        .b = {m->b, evenSide(m->bTransposed ? m->depth : 1), evenSide(m->bTransposed ? 1 : m->columns), m->columns},
+        .depth = m->depth, .cRows = evenSide(m->columns), .cColumns = evenSide(1), .alpha = m->alpha, .relu = m->relu,
+    };
+}
+
 static void multiplyTask(const void *job, Index task, Index worker)
 {
     const Plan *plan = job;
@@ -79,6 +90,15 @@ static void multiplyTask(const void *job, Index task, Index worker)
     if (beta != 0.0f && beta != 1.0f)
         scaleBlock(c + firstRow * m->columns, m->columns, endRow - firstRow, columns, beta);
 
+    if (plan->skipped) {
+        Skipping p = asSkipping(m);
+        p.a.data = a + firstRow * p.a.lines.step + firstK * p.a.depth.step, p.a.count = endRow - firstRow;
+        p.b.data = b + j0 * p.b.lines.step + firstK * p.b.depth.step, p.b.count = columns;
+        p.depth = endK - firstK, p.c = c + firstRow * m->columns;
+        p.bias = m->bias && !part ? m->bias + j0 : NULL, p.accumulate = beta != 0.0f;
+        multiplySkipping(&p, plan->skipped, roomOf(plan->rooms, worker));
+        return;
+    }
     for (Index k0 = firstK; k0 < endK; k0 += plan->depthBlock) {
         Index depth = lesser(plan->depthBlock, endK - k0);
         Panels panels = blockOfB(plan, worker, b, k0, depth, j0, columns);
@@ -148,6 +168,19 @@ static void chooseBlocks(Plan *plan)
             break;
 }
 
+/* Skipping copies both operands for each task, so it has tasks of its own, as large as the threads allow. */
+static void considerSkipping(Plan *plan)
+{
+    const Matmul *m = &plan->m;
+    Index down = ceilDiv(m->rows, SKIPPING_COLUMNS), across = ceilDiv(m->columns, SKIPPING_COLUMNS);
+    while (down * across % m->threads && down * across < 4 * m->threads)
+        *(m->rows / down >= m->columns / across ? &down : &across) *= 2;
+    const Index rows = ceilDiv(m->rows, down), columns = ceilDiv(m->columns, across);
+    const Skipping whole = asSkipping(m);
+    if ((plan->skipped = worthSkipping(&whole, rows, columns)))
+        plan->taskRows = rows, plan->taskColumns = roundUp(columns, LANES);
+}
+
 EXPORT Index matmul(const Matmul *m, char *workspace)
 {
     Plan plan = {.m = *m};
@@ -164,11 +197,13 @@ EXPORT Index matmul(const Matmul *m, char *workspace)
     plan.aRows = takeMultiples(&arena, ROW_BLOCK, m->aTransposed ? 1 : m->depth);
     plan.cRows = takeMultiples(&arena, ROW_BLOCK, m->columns);
     plan.aDepth = takeMultiples(&arena, plan.depthBlock, m->aTransposed ? PACKED_ROWS : 1);
-    plan.packedA = takeFloats(&arena, threads * plan.packedAFloats);
-    plan.packedB = takeFloats(&arena, threads * plan.packedBFloats);
+    plan.rooms = takeFloats(&arena, threads * greater(plan.packedAFloats + plan.packedBFloats, apart(SKIPPING_FLOATS)));
     plan.partSums = takeFloats(&arena, (plan.depthParts - 1) * m->rows * m->columns);
     plan.lastPacked = take(&arena, threads * LINE_FLOATS * sizeof(float *));
     if (workspace) {
+        if (!m->bfloat16)
+            considerSkipping(&plan);
+        plan.packedA = plan.rooms, plan.packedB = plan.rooms + threads * plan.packedAFloats;
         for (Index i = 0; m->aTransposed && i < ROW_BLOCK; i++)
             plan.aRows[i] = i / PACKED_ROWS * plan.stripFloats + i % PACKED_ROWS;
         memset(plan.lastPacked, 0, threads * LINE_FLOATS * sizeof(float *));

@@ -1,6 +1,7 @@
 #include "product.h"
 
 #include "bfloat16.h"
+#include "skipping.h"
 #include "transpose.h"
 
 #define PREFETCH_FLOATS 1024
@@ -200,9 +201,24 @@ static __attribute__((noinline)) void multiplyBlockInPairs(Product block)
 
 EXPORT Index bfloat16Support(void) { return pairSupport(); }
 
+static bool skipsZeros(const Product *p)
+{
+    const Skipping skipping = {
+        .a = {p->a, {p->aRows}, {p->aDepth}, p->rows}, .b = {p->b, {NULL, 1, p->bPanel}, evenSide(p->bRow), p->columns},
+        .depth = p->depth, .c = p->c, .cRows = {p->cRows}, .cColumns = {NULL, 1, p->cPanel},
+        .bias = p->bias, .alpha = 1, .accumulate = p->accumulate, .relu = p->relu,
+    };
+    const Skipped skipped = worthSkipping(&skipping, p->rows, p->columns);
+    if (skipped)
+        multiplySkipping(&skipping, skipped, p->room);
+    return skipped;
+}
+
 void multiply(const Product *product)
 {
     const bool inPairs = product->bfloat16;
+    if (product->room && !inPairs && skipsZeros(product))
+        return;
     Index depthBlock = evenBlock(product->depth, inPairs ? PAIRED_DEPTH : DEPTH_BLOCK, inPairs ? 2 * LANES : 1);
     Index mostColumns = inPairs ? PAIRED_BLOCK_FLOATS / depthBlock / PANEL * PANEL : B_BLOCK_FLOATS / depthBlock;
     Index columnBlock = evenBlock(product->columns, mostColumns, PANEL);

@@ -13,10 +13,17 @@
 #define PANEL (PANEL_VECTORS * LANES)
 
 /* Block sizes. A strip of A stays in the first-level cache, a block of B in the second. */
-#define DEPTH_BLOCK (LANES == 16 ? 1024 : 512)
-#define B_BLOCK_FLOATS (LANES == 16 ? 96 * 1024 : 48 * 1024)
+#define DEPTH_BLOCK (LANES == 16 ? 1024 : 256)
+#define B_BLOCK_FLOATS (LANES == 16 ? 96 * 1024 : 64 * 1024)
 #define PAIRED_DEPTH 256 /* The same two in bfloat16, whose block of B lies on the stack, in 96 kB. */
 #define PAIRED_BLOCK_FLOATS (48 * 1024)
+
+/* Where zeros are skipped, a tile of the dense operand stays in the first-level cache, and a block of C in the second. */
+#define TILE_VECTORS 13
+#define TILE_DEPTH (LANES == 16 ? 32 : 64)
+#define SKIPPING_LINES 256
+#define SKIPPING_COLUMNS 512
+#define SKIPPING_FLOATS (TILE_DEPTH * TILE_VECTORS * LANES + SKIPPING_LINES * (TILE_DEPTH + SKIPPING_COLUMNS + LINE_FLOATS))
 
 /* C = A B, or C += A B. A is (rows, depth), B is (depth, columns), and
  *
@@ -28,6 +35,7 @@
  * readable up to a whole vector. Rows of C may overlap when accumulating. depth > 0.
  * `bias`, unless it is NULL, is added to each row; `relu` then rectifies C.
  * With `bfloat16`, A and B are rounded to it as they are read; the sums stay floats. `aDepth` must then rise.
+ * With `room`, which has SKIPPING_FLOATS, an operand's zeros are skipped if there are many.
  * `bNext` is a hint: how far from this B lies the one of the caller's next product, or 0. */
 typedef struct {
     Index rows, columns, depth;
@@ -40,11 +48,15 @@ typedef struct {
     Index cPanel;
     const float *bias;
     bool accumulate, relu, bfloat16;
+    float *room;
     Index pace, aPace; /* multiply()'s own. */
 } Product;
 
 /* Runs on the calling thread. */
 void multiply(const Product *product);
+
+INLINE float *takeRooms(Arena *arena, Index threads) { return takeFloats(arena, threads * apart(SKIPPING_FLOATS)); }
+INLINE float *roomOf(float *rooms, Index worker) { return rooms + worker * apart(SKIPPING_FLOATS); }
 
 /* The row length of a matrix stored as panels: narrow matrices are not padded to a whole one. */
 INLINE Index panelWidth(Index columns) { return lesser(PANEL, roundUp(columns, LANES)); }
