@@ -170,6 +170,13 @@ static void storeSums(const Block *b, float *to)
     transposeBlock(to + b->ofQueries, a->heads * a->size, b->own.sums, TILE_ROW, a->size, b->queries);
 }
 
+INLINE IntVec loadWords(const uint32_t *from)
+{
+    IntVec words;
+    memcpy(&words, from, sizeof words);
+    return words;
+}
+
 /* A query's words need not start with a block, so row j + skipped of the words is for key + j. */
 static void drawWords(const Block *b, Index key, Index keys)
 {
@@ -177,9 +184,9 @@ static void drawWords(const Block *b, Index key, Index keys)
     const Index columns = b->columns;
     for (Index j = 0; j < keys + 3; j += 4) {
         uint32_t *restrict words = b->own.words + j * TILE_ROW, ahead = (key + j) / 4;
-        for (Index i = 0; i < columns; i++) {
-            uint32_t low = b->lowBlocks[i] + ahead;
-            philoxBlock(words + i, TILE_ROW, low, b->highBlocks[i] + (low < ahead), stream, secret);
+        for (Index i = 0; i < columns; i += LANES) {
+            const WordVec low = (WordVec)loadWords(b->lowBlocks + i) + ahead, carries = (WordVec)(low < ahead); /* As -1. */
+            philoxBlocks(words + i, TILE_ROW, low, (WordVec)loadWords(b->highBlocks + i) - carries, stream, secret);
         }
     }
 }
@@ -199,13 +206,6 @@ static void score(const Block *b, Index key, Index keys)
         for (Index i = 0; a->hiddenQuery && i < b->queries; i++)
             row[i] = b->hidden[(b->first + i) * a->hiddenQuery + j] ? -INFINITY : row[i];
     }
-}
-
-INLINE IntVec loadWords(const uint32_t *from)
-{
-    IntVec words;
-    memcpy(&words, from, sizeof words);
-    return words;
 }
 
 /* Dropout's factors for row j of the tile and a vector of queries. */

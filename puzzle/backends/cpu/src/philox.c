@@ -12,12 +12,16 @@ typedef struct {
     uint64_t key, stream;
 } Draw;
 
-/* Many blocks side by side, so that the rounds vectorise. */
 static void drawBatch(const Draw *draw, uint64_t firstBlock, uint32_t *restrict out)
 {
     const uint64_t key = draw->key, stream = draw->stream;
+    uint32_t words[4][BATCH];
+    for (uint32_t i = 0; i < BATCH; i += LANES)
+        philoxBlocks(words[0] + i, BATCH, (WordVec)laneNumbers() + ((uint32_t)firstBlock + i),
+                     (WordVec)splatInt(firstBlock >> 32), stream, key);
     for (int i = 0; i < BATCH; i++)
-        philoxBlock(out + 4 * i, 1, (uint32_t)firstBlock + i, firstBlock >> 32, stream, key);
+        UNROLL for (int word = 0; word < 4; word++)
+            out[4 * i + word] = words[word][i];
 }
 
 static void drawTask(const void *job, Index task, Index worker)

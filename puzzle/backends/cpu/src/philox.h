@@ -3,18 +3,43 @@
 
 #include "common.h"
 
-/* The four words of the counter (block, stream), `step` apart. A loop over many blocks vectorises. */
-INLINE void philoxBlock(uint32_t *out, Index step, uint32_t lowBlock, uint32_t highBlock, uint64_t stream, uint64_t key)
+/* Each lane holds a word in its low half, so that a product fits. The high half may hold anything. */
+typedef uint64_t LongVec __attribute__((vector_size(4 * LANES)));
+
+/* GCC does not see that one instruction does this. */
+INLINE LongVec multiplyWords(LongVec x, uint32_t factor)
 {
-    uint32_t c0 = lowBlock, c1 = highBlock, c2 = stream, c3 = stream >> 32, k0 = key, k1 = key >> 32;
-    UNROLL for (int round = 0; round < 10; round++) {
-        uint64_t p0 = (uint64_t)0xD2511F53u * c0, p1 = (uint64_t)0xCD9E8D57u * c2;
-        c0 = (uint32_t)(p1 >> 32) ^ c1 ^ k0;
-        c2 = (uint32_t)(p0 >> 32) ^ c3 ^ k1;
-        c1 = p1;
-        c3 = p0;
-        k0 += 0x9E3779B9u;
-        k1 += 0xBB67AE85u;
+    const IntVec factors = splatInt(factor);
+#if !defined(__clang__) && LANES == 16 && defined(__AVX512F__)
+    return (LongVec)__builtin_ia32_pmuludq512_mask((IntVec)x, factors, (long long __attribute__((vector_size(64)))){0}, -1);
+#elif !defined(__clang__) && LANES == 8 && defined(__AVX2__)
+    return (LongVec)__builtin_ia32_pmuludq256((IntVec)x, factors);
+#else
+    return (x & 0xFFFFFFFF) * ((LongVec)factors & 0xFFFFFFFF);
+#endif
+}
+
+/* For each lane, the four words of the counter (block, stream). Each word's vector is `step` after the last one's. */
+INLINE void philoxBlocks(uint32_t *out, Index step, WordVec lowBlocks, WordVec highBlocks, uint64_t stream, uint64_t key)
+{
+    LongVec words[2][4];
+    UNROLL for (int odd = 0; odd < 2; odd++) {
+        LongVec c0 = (LongVec)lowBlocks >> 32 * odd, c1 = (LongVec)highBlocks >> 32 * odd;
+        LongVec c2 = stream + (LongVec){0}, c3 = c2 >> 32;
+        uint32_t k0 = key, k1 = key >> 32;
+        UNROLL for (int round = 0; round < 10; round++) {
+            const LongVec p0 = multiplyWords(c0, 0xD2511F53u), p1 = multiplyWords(c2, 0xCD9E8D57u);
+            c0 = p1 >> 32 ^ c1 ^ (LongVec)splatInt(k0);
+            c2 = p0 >> 32 ^ c3 ^ (LongVec)splatInt(k1);
+            c1 = p1;
+            c3 = p0;
+            k0 += 0x9E3779B9u;
+            k1 += 0xBB67AE85u;
+        }
+        words[odd][0] = c0, words[odd][1] = c1, words[odd][2] = c2, words[odd][3] = c3;
     }
-    out[0] = c0, out[step] = c1, out[2 * step] = c2, out[3 * step] = c3;
+    UNROLL for (int i = 0; i < 4; i++) {
+        const LongVec both = (words[0][i] & 0xFFFFFFFF) | words[1][i] << 32;
+        memcpy(out + i * step, &both, sizeof both);
+    }
 }
