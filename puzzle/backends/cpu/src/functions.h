@@ -64,10 +64,13 @@ INLINE float floatExpm1(float x)
     return __builtin_fabsf(x) < 0.3465f ? near : far;
 }
 
+/* A minimax fit of a ratio of polynomials to tanh(x) / x, up to where tanh rounds to 1. */
 INLINE float floatTanh(float x)
 {
-    float t = floatExpm1(-2.0f * __builtin_fabsf(x));
-    return __builtin_copysignf(t / (t + 2.0f), x);
+    float z = x * x, above = 1.0f + z * (0.133826867f + z * (0.0034974576f + z * (2.06358218e-05f + z * 1.33842901e-08f)));
+    float below = 1.0f + z * (0.467160076f + z * (0.0258843601f + z * (0.000328851718f + z * 7.79024901e-07f)));
+    float size = __builtin_fabsf(x) * above / below;
+    return __builtin_copysignf(((z > 9.02f * 9.02f) | (size > 1.0f)) ? 1.0f : size, x);
 }
 
 INLINE float floatLog(float x)
