@@ -47,6 +47,8 @@ def asType(array: GPUArray, dtype: np.dtype) -> GPUArray:
     """The array itself if it has this type, else a copy that has."""
     if array.dtype == dtype:
         return array
+    if array.dtype.kind == dtype.kind == "i":  # As labels are, at every step. NumPy has no warning for them.
+        return array.astype(dtype)
     with np.errstate(all="ignore"):
         return array.astype(dtype)
 

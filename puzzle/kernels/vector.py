@@ -4,9 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, allocate, checkPlaced, copyInto, isContiguous, readable, to_gpu, writable
+from puzzle.core.array import (
+    SMALLEST_POOLED,
+    GPUArray,
+    allocate,
+    checkPlaced,
+    copyInto,
+    isContiguous,
+    readable,
+    to_gpu,
+    wrap,
+    writable,
+)
 from puzzle.core.devices import CPU
 from puzzle.core.host_copy import derive
+from puzzle.core.storage import Storage
 from puzzle.kernels.checks import checkPositions
 from puzzle.kernels.dispatch import Tunable, repeatable
 from puzzle.kernels.formula import Value, where
@@ -127,8 +139,11 @@ def labelSigns(labels: GPUArray, classes: int) -> GPUArray:
 
 def takeRows(array: GPUArray, rows: np.ndarray) -> GPUArray:
     """A copy of array[rows], for rows that are in range."""
+    isPlain = array.device is CPU and isContiguous(array)
+    if isPlain and array.nbytes * len(rows) < SMALLEST_POOLED * len(array):
+        return wrap(readable(array).take(rows, axis=0), Storage(CPU))
     out = allocate((len(rows), *array.shape[1:]), array.dtype)
-    if array.device is CPU and isContiguous(array):
+    if isPlain:
         readable(array).take(rows, axis=0, out=writable(out), mode="clip")  # The default mode copies twice.
     else:
         writable(out)[...] = readable(array)[readable(to_gpu(rows))]  # take() would first copy all of the array.

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,8 @@ MOST_WASTED = 4  # Loans in a row that are called back before a replay. Then lar
 MOST_RECORDINGS = 64
 MOST_SIGHTINGS = 1024
 
-layoutOf = operator.attrgetter("shape", "strides", "dtype")
+layoutOf = operator.attrgetter("_data.shape", "_data.strides", "_data.dtype")
+_beforeChangeOf = operator.attrgetter("beforeChange")
 
 
 class Task(NamedTuple):
@@ -52,7 +53,7 @@ class Replay:
     """One recording, with the fixed places of its inputs, numbers and outputs."""
 
     def __init__(self, recording: Recording, task: Task) -> None:
-        self._held = [getattr(item, "_data", item) for item in task.state]  # So that nothing else can get their ids.
+        self._held = list(_contentsOf(task.state))  # So that nothing else can get their ids.
         self.recording, self._declared = recording, set(recording.known)
         self._inputs = [emptyLike(array, array.dtype) for array in task.inputs]
         self._numbers = wrap(currentDevice()._empty((len(task.numbers),), DOUBLE), Storage(currentDevice()))
@@ -83,9 +84,8 @@ class Replay:
         self._firstWrites = dict.fromkeys(self._firstWrites, 0)
 
     def run(self, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> list[GPUArray]:
-        for storage in self._firstWrites:
-            if storage.beforeChange:
-                storage.announceChange()
+        for storage in filter(_beforeChangeOf, self._firstWrites):
+            storage.announceChange()
         self._fill(inputs, numbers)
         calls = iter(self.recording.calls)
         try:
@@ -140,7 +140,7 @@ class Replays:
         tuning = backendOf(CPU).threadCount() if device is CPU else (device, settings.tf32)
         switches = settings.winograd, inBfloat16.get(), tunedPathIsOn(device)
         key = form, tuning, switches, partOfBatch.get(), *map(layoutOf, inputs)
-        identities = [id(item._data if type(item) is GPUArray else item) for item in state], versions
+        identities = list(map(id, _contentsOf(state))), versions
         last = self._sightings.get(key)
         if last is None or last.identities != identities:
             if len(self._sightings) >= MOST_SIGHTINGS:
@@ -207,6 +207,11 @@ def placed(numbers: Sequence[Any]) -> list[GPUArray]:
         return list(numbers)
     table = upload(np.array(numbers, DOUBLE), DOUBLE)
     return [table[place] for place in range(len(numbers))]
+
+
+def _contentsOf(state: Sequence[Any]) -> Iterator[Any]:
+    """An array's memory, which may be exchanged for other; anything else itself."""
+    return map(getattr, state, itertools.repeat("_data"), state)
 
 
 def _arenaOn(device: Device) -> Arena:

@@ -203,10 +203,11 @@ class Handler(Configurable):
 
     def _handleBatches(self, batches: Iterator[tuple[Any, Part | None]], count: int, state: Any) -> None:
         """By now all that an epoch draws for its order and its augmentation has been drawn."""
-        self.totalBatches, self.currBatch = count, self._firstBatch
+        own = vars(self)
+        own.update(totalBatches=count, currBatch=self._firstBatch)
         self._beforeBatches()
-        for index, (batch, self._part) in enumerate(batches, self._firstBatch):  # noqa: B020
-            self.currBatch = index + 1
+        for index, (batch, part) in enumerate(batches, self._firstBatch):
+            own.update(_part=part, currBatch=index + 1)
             try:
                 self.handleBatch(batch, index, state)
             finally:
@@ -244,7 +245,7 @@ class Handler(Configurable):
         self._isStopping = any(self._comm._allGather("the end of a callback", self._isStopping))
 
     def _setMode(self, train: bool) -> None:
-        self._modeIsTrain = train
+        vars(self)["_modeIsTrain"] = train
         if (modes := _earlierModes.get()) is not None:
             modes += [(module, module.train) for _, module in self.module._walk()]
         if train:

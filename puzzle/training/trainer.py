@@ -197,7 +197,7 @@ class Trainer(Handler):
             self._pending, self._computed = [], []
             self.module._undoForward()
             raise
-        self._part = None
+        vars(self)["_part"] = None
         if len(self._pending) >= self._batchesPerStep:
             self._step()
 
@@ -304,7 +304,7 @@ class Trainer(Handler):
     def _prepareGradients(self, trace: Trace, count: float) -> float:
         """For a batch in which so much counts. Returns the momentum of its backward pass."""
         earlier = self._countOfGradients if self._computed else 0.0
-        self._countOfGradients = count or earlier
+        vars(self)["_countOfGradients"] = count or earlier
         if self._computed:  # The sum is kept in units of the latest batch, so batches of one size need no scaling.
             self._scaleGradients(earlier / count if earlier and count else 1)
         elif trace.leavesGradients or not self._zeroesOnlyTheNet():
@@ -370,12 +370,12 @@ class Trainer(Handler):
             raise HandlerError(f"{self}: the optimizer was set up on another net, {other}")
 
         self.optimizer._checkRates()
-        self._isStreaming = not isinstance(pair, list)
-        self._uncheckedTargets = None if self._isStreaming else pair[1]
+        isStreaming = not isinstance(pair, list)
+        vars(self).update(_isStreaming=isStreaming, _uncheckedTargets=None if isStreaming else pair[1])
         if self._comm.size > 1:
             facts = {"batchsize": self.batchsize, "count of steps": self.optimizer.t}
             replicas.align(self, self._comm, self.module, pair, facts)
-        self._pending, self._computed, self._part, self._isStopping = [], [], None, False
+        vars(self).update(_pending=[], _computed=[], _part=None, _isStopping=False)
         self.cost.resetAccumulator()
         self._setMode(train=True)
         return pair
