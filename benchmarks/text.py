@@ -7,11 +7,27 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import puzzle
+from benchmarks import peaks
 from benchmarks.report import printTable
-from benchmarks.text_sides import CASES, DECODER, ENCODER, FORTUNES, SIDES
+from benchmarks.text_sides import CASES, DECODER, ENCODER, FORTUNES, LONGEST, NEW_TOKENS, SIDES, TRAINED_ON, fortunes
 from benchmarks.worker import KEEP_FREED_MEMORY, Worker, medianMilliseconds, takeTurns
+from puzzle.backends.cpu.threads import threadCount
+from puzzle.modules import Linear
 
 MODULE = "benchmarks.text_sides"
+
+
+def floorSeconds(case: str, folder: str) -> float:
+    """For each new token, one read of the weights in bfloat16; or else the Linear layers' work on the real tokens."""
+    if case == "generate":
+        return NEW_TOKENS * 2 * puzzle.models.pretrained(DECODER).numOfParams() / peaks.bytesPerSecond(threadCount())
+    texts, tokenizer = fortunes(folder)[0][: TRAINED_ON if case == "tune" else None], puzzle.models.tokenizer(ENCODER)
+    tokens = sum(tokenizer([text], maxLength=LONGEST).size for text in texts)
+    weights = sum(
+        x.W.size for _, x in puzzle.models.pretrained(ENCODER)._walk() if isinstance(x, Linear) and not x.frozen
+    )
+    return float((6 if case == "tune" else 2) * tokens * weights / peaks.operationsPerSecond(threadCount()))
 
 
 def timed(case: str, folder: str, rounds: int) -> dict[str, str]:
@@ -25,6 +41,7 @@ def timed(case: str, folder: str, rounds: int) -> dict[str, str]:
         "puzzle": f"{ours / 1000:.2f} s",
         "transformers": f"{theirs / 1000:.2f} s",
         "Speed-up": f"{theirs / ours:.2f}",
+        "Floor": f"{floorSeconds(case, folder):.2f} s",
         "Peak MB": " and ".join(f"{results[-1]['peakBytes'] / 1e6:.0f}" for results in turns),
         "Check": " and ".join(f"{side.greeting['losses'][-1]:.6g}" for side in sides),
     }
