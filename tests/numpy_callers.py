@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from puzzle.core import settings
-from puzzle.core.array import readable
+from puzzle.core.access import readable
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.kernels import layout
 from puzzle.kernels.dispatch import tunedPathIsOn

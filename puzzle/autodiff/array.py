@@ -11,8 +11,10 @@ import numpy as np
 
 from puzzle.autodiff.advice import MATRIX, checkLabels, warnCaller
 from puzzle.autodiff.context import Context
-from puzzle.core.array import GPUArray, _forwarded, numericType, overlap, readable, valuesOf, wrapForeign, writable
+from puzzle.core.access import overlap, readable, writable
+from puzzle.core.array import GPUArray, _forwarded, valuesOf, wrapForeign
 from puzzle.core.devices import currentDevice
+from puzzle.core.foreign import numericType
 from puzzle.core.host_copy import hostValues
 from puzzle.errors import AutodiffError
 from puzzle.ops.algebra import functions, structure

@@ -9,8 +9,8 @@ import numpy as np
 
 from puzzle.autodiff.advice import MATRIX, isLabelled, warnCaller
 from puzzle.autodiff.array import Array
-from puzzle.core.array import NUMERIC_KINDS
 from puzzle.core.devices import Device, currentDevice
+from puzzle.core.foreign import NUMERIC_KINDS
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE
 from puzzle.ops.algebra.graph import fromHost, undifferentiable, widestFloat

@@ -10,7 +10,9 @@ import numpy
 from puzzle.autodiff.advice import isLabelled
 from puzzle.autodiff.array import Array, call, nodeOf
 from puzzle.autodiff.host import onHost
-from puzzle.core.array import GPUArray, Shape, isContiguous, numericType, valuesOf
+from puzzle.core.access import isContiguous
+from puzzle.core.array import GPUArray, Shape, valuesOf
+from puzzle.core.foreign import numericType
 from puzzle.core.nesting import leaves
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import DOUBLE

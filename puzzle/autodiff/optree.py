@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from puzzle.autodiff.advice import warnCaller
-from puzzle.core.array import GPUArray, Shape, isContiguous, numericType, overlap, permuted, upload, valuesOf
+from puzzle.core.access import isContiguous, overlap
+from puzzle.core.array import GPUArray, Shape, permuted, upload, valuesOf
 from puzzle.core.devices import Device, currentDevice
+from puzzle.core.foreign import numericType
 from puzzle.errors import AutodiffError
 from puzzle.gpuarray import zeros
 from puzzle.ops.algebra import elementwise as each

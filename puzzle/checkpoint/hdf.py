@@ -16,9 +16,10 @@ import numpy as np
 from puzzle.checkpoint.checksums import checkText, store
 from puzzle.checkpoint.limits import Allowance
 from puzzle.checkpoint.screening import listKeys, readNumbers, readText, screen, withinDepth
-from puzzle.core.array import NUMERIC_KINDS, GPUArray, Shape, valuesOf
+from puzzle.core.array import GPUArray, Shape, valuesOf
 from puzzle.core.ctrl_c import heedingCtrlC
 from puzzle.core.files import writeAtomically
+from puzzle.core.foreign import NUMERIC_KINDS
 from puzzle.errors import CheckpointError, PuzzleError
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from puzzle.checkpoint.limits import MOST_EXPANSION, Allowance
-from puzzle.core.array import NUMERIC_KINDS
+from puzzle.core.foreign import NUMERIC_KINDS
 from puzzle.errors import CheckpointError
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.core.array import NUMERIC_KINDS, GPUArray, to_gpu
+from puzzle.core.array import GPUArray, to_gpu
+from puzzle.core.foreign import NUMERIC_KINDS
 from puzzle.errors import BlueprintError
 from puzzle.registry import functionNamed, registeredName
 

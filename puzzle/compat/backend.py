@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, permuted, readable, to_gpu
+from puzzle.core.access import readable
+from puzzle.core.array import GPUArray, Shape, permuted, to_gpu
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import RandomGenerator, empty, globalRng, zeros

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, numericType, wrap
+from puzzle.core.array import GPUArray, wrap
 from puzzle.core.devices import CPU, gpu
+from puzzle.core.foreign import numericType
 from puzzle.core.storage import Storage
 from puzzle.errors import ArrayError
 

@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, addressOf, cacheHostCopy, isContiguous
+from puzzle.core.access import addressOf, cacheHostCopy, isContiguous
+from puzzle.core.array import GPUArray
 from puzzle.core.devices import CPU
 from puzzle.core.recording import spoil
 

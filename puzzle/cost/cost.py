@@ -4,15 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from puzzle.core.access import misplaced
 from puzzle.core.arguments import realNumber
-from puzzle.core.array import (
-    GPUArray,
-    misplaced,
-    numbersIn,
-    to_gpu,
-    upload,
-    wrapForeign,
-)
+from puzzle.core.array import GPUArray, numbersIn, to_gpu, upload, wrapForeign
 from puzzle.core.configurable import Configurable
 from puzzle.core.devices import currentDevice
 from puzzle.core.host_copy import hostValues

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from puzzle import errors
-from puzzle.core.array import GPUArray, addressOf, writable
+from puzzle.core.access import addressOf, writable
+from puzzle.core.array import GPUArray
 from puzzle.core.console import Outlet, sayAside
 from puzzle.core.devices import CPU
 from puzzle.errors import DistributedError

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, allocate, permuted, readable, writable
+from puzzle.core.access import readable, writable
+from puzzle.core.array import GPUArray, allocate, permuted
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.core.host_copy import hostValues
 from puzzle.kernels.broadcast import sumOver

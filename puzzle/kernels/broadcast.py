@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from puzzle.core.array import GPUArray, Shape, allocate, readable, to_gpu
+from puzzle.core.access import readable
+from puzzle.core.array import GPUArray, Shape, allocate, to_gpu
 from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.layout import broadcast, copyStrided
 from puzzle.kernels.portable import portable

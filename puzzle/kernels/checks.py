@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, checkPlaced, countWrite, isContiguous, overlap
+from puzzle.core.access import checkPlaced, countWrite, isContiguous, overlap
+from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ArrayError
 
 

@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from puzzle.core import settings
-from puzzle.core.array import GPUArray, Shape, allocate, dataToRead, permuted, readable, to_gpu, wrap, writable
+from puzzle.core.access import dataToRead, readable, writable
+from puzzle.core.array import GPUArray, Shape, allocate, permuted, to_gpu, wrap
 from puzzle.core.devices import currentDevice
 from puzzle.errors import ArrayError
 from puzzle.kernels.broadcast import repeatTo

@@ -11,7 +11,8 @@ from typing import Any, Generic, ParamSpec, TypeVar, TypeVarTuple
 import numpy as np
 
 from puzzle.core import settings
-from puzzle.core.array import GPUArray, misplaced, wrap
+from puzzle.core.access import misplaced
+from puzzle.core.array import GPUArray, wrap
 from puzzle.core.devices import CPU, Device, currentDevice
 from puzzle.core.pool import Arena
 from puzzle.core.recording import currentRecording, spoil

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, addressOf, checkPlaced, countWrite, formOf, overlap, readable, writable
+from puzzle.core.access import addressOf, checkPlaced, countWrite, overlap, readable, writable
+from puzzle.core.array import GPUArray, formOf
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect

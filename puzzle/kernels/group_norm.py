@@ -7,7 +7,8 @@ scaled and shifted. Statistics are (N, groups); scale and bias hold a value for 
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, allocate, readable, to_gpu, writable
+from puzzle.core.access import readable, writable
+from puzzle.core.array import GPUArray, allocate, to_gpu
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.norm import statisticsType

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, readable, writable
+from puzzle.core.access import readable, writable
+from puzzle.core.array import GPUArray, Shape
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.kernels.checks import checkPositions
 from puzzle.kernels.dispatch import TunableOnRows, backendOf

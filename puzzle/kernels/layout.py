@@ -5,18 +5,8 @@ import math
 
 import numpy as np
 
-from puzzle.core.array import (
-    GPUArray,
-    Shape,
-    allocate,
-    checkPlaced,
-    copyInto,
-    isContiguous,
-    permuted,
-    readable,
-    wrap,
-    writable,
-)
+from puzzle.core.access import checkPlaced, copyInto, isContiguous, readable, writable
+from puzzle.core.array import GPUArray, Shape, allocate, permuted, wrap
 from puzzle.core.devices import currentDevice
 from puzzle.kernels.dispatch import SINGLE, Tunable
 

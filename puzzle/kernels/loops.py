@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, isContiguous
+from puzzle.core.access import isContiguous
+from puzzle.core.array import GPUArray
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.formula import OPERATIONS, Formula, Operation, comparesIntegers
 from puzzle.kernels.fused import Argument

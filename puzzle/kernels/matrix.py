@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, allocate, readable, writable
+from puzzle.core.access import readable, writable
+from puzzle.core.array import GPUArray, Shape, allocate
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, expectOutput, floatType
 from puzzle.kernels.dispatch import Tunable

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, allocate, readable, to_gpu
+from puzzle.core.access import readable
+from puzzle.core.array import GPUArray, Shape, allocate, to_gpu
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, expectPerMap, floatType
 from puzzle.kernels.dispatch import DOUBLE, SINGLE, Tunable

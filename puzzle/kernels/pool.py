@@ -9,7 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, readable, to_gpu, upload
+from puzzle.core.access import readable
+from puzzle.core.array import GPUArray, Shape, to_gpu, upload
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import Tunable

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, isContiguous, readable, upload, wrap
+from puzzle.core.access import isContiguous, readable
+from puzzle.core.array import GPUArray, upload, wrap
 from puzzle.core.storage import Storage
 from puzzle.kernels.dispatch import HALF, SINGLE, repeatable
 from puzzle.kernels.layout import isChannelsLast

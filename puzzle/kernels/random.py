@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, allocate, readable, writable
+from puzzle.core.access import readable, writable
+from puzzle.core.array import GPUArray, Shape, allocate
 from puzzle.errors import ArrayError, PuzzleError
 from puzzle.kernels.checks import floatType
 from puzzle.kernels.dispatch import Tunable

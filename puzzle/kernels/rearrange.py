@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, readable, writable
+from puzzle.core.access import readable, writable
+from puzzle.core.array import GPUArray, Shape
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
 from puzzle.kernels.dispatch import SINGLE, Tunable

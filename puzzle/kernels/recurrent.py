@@ -14,7 +14,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, allocate, copyInto, isContiguous, permuted
+from puzzle.core.access import copyInto, isContiguous
+from puzzle.core.array import GPUArray, Shape, allocate, permuted
 from puzzle.core.devices import CPU
 from puzzle.errors import ArrayError
 from puzzle.kernels.dispatch import SINGLE, Tunable, tunedPathIsOn

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, readable, upload, writable
+from puzzle.core.access import readable, writable
+from puzzle.core.array import GPUArray, Shape, upload
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import floatType
 from puzzle.kernels.dispatch import Tunable

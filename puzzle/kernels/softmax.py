@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, dataToRead, readable, to_gpu
+from puzzle.core.access import dataToRead, readable
+from puzzle.core.array import GPUArray, to_gpu
 from puzzle.core.devices import CPU
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType

@@ -4,18 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from puzzle.core.array import (
-    SMALLEST_POOLED,
-    GPUArray,
-    allocate,
-    checkPlaced,
-    copyInto,
-    isContiguous,
-    readable,
-    to_gpu,
-    wrap,
-    writable,
-)
+from puzzle.core.access import checkPlaced, copyInto, isContiguous, readable, writable
+from puzzle.core.array import SMALLEST_POOLED, GPUArray, allocate, to_gpu, wrap
 from puzzle.core.devices import CPU
 from puzzle.core.host_copy import derive
 from puzzle.core.storage import Storage

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from puzzle.core.array import GPUArray, addressOf
+from puzzle.core.access import addressOf
+from puzzle.core.array import GPUArray
 from puzzle.core.nesting import arraysIn
 from puzzle.core.recording import currentRecording, spoil
 

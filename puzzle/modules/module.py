@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -15,15 +14,12 @@ from puzzle.checkpoint.blueprint import describe
 from puzzle.checkpoint.former_names import namedToFit
 from puzzle.checkpoint.state import entriesOf, loadState, missingKeys, saveNet
 from puzzle.core import settings
-from puzzle.core.array import GPUArray, misplaced, numbersIn, to_gpu, upload, wrapForeign
-from puzzle.core.columns import Columns, hasColumns
-from puzzle.core.devices import currentDevice
+from puzzle.core.array import GPUArray
 from puzzle.core.nesting import arraysIn, mapArrays, shapesOf, zerosLike
 from puzzle.core.notices import warn
 from puzzle.errors import ArrayError, ModuleError
-from puzzle.kernels.layout import contiguous
 from puzzle.kernels.vector import addScaled
-from puzzle.modules.construction import Rebuildable
+from puzzle.modules.checking import Checking
 from puzzle.modules.forwards import hasStockHalves, isOpaque, settleForward
 from puzzle.modules.init_schemes import createTensorWithScheme
 from puzzle.modules.integers import withFloatsFor
@@ -39,16 +35,14 @@ from puzzle.modules.tracing import dryRun, shapeTraceOf
 from puzzle.modules.transient import Transient
 from puzzle.node import Node
 from puzzle.ops.op import currentTrace
-from puzzle.plan.trace import Array
 from puzzle.variable import Variable, momentumAfterTies
 
 LAST_PASS = ("_outShapes", "_outVersion", "_givenColumns")  # What `reset` forgets, besides the transients.
 
 _callNumbers = itertools.count(1)
-_typeOf = operator.attrgetter("dtype")
 
 
-class Module(Rebuildable):
+class Module(Checking):
     """A differentiable function with state.
 
     A subclass defines `forward`, which applies ops, and its backward pass follows from theirs. Or it overrides
@@ -66,7 +60,6 @@ class Module(Rebuildable):
     gradUsesOutData = False  # Its output must still be intact at the time of backward.
     movesData = False  # Its output is its input's memory.
     movesGrad = False  # Its input gradient is the output gradient's memory.
-    anyLayout = False  # Set it to get arrays as the previous layer left them, rather than C-contiguous.
 
     # If set, `load` calls these with a name and a NumPy array, in place of its own copy.
     varLoader: Callable[[str, np.ndarray], object] | None = None
@@ -89,7 +82,6 @@ class Module(Rebuildable):
     _cachedPredictor: Any = None
 
     # What a layer says of itself.
-    _takesLists: ClassVar[bool] = False
     _isModel: ClassVar[bool] = False  # Its `forward` is the user's, but is meant to wire layers, as a container does.
     _runsUsersCode: ClassVar[bool] = False  # Ours, but its passes are functions that it was given.
     _rereadsInput: ClassVar[bool] = True  # Backward goes by `inData`, whatever a subclass gave to `updateData`.
@@ -100,12 +92,7 @@ class Module(Rebuildable):
     _usesBatchStatistics: ClassVar[bool] = False  # It may need more than one sample to train on.
     _sampleAxis: int | None = None  # Where it takes the samples to lie, if it has a use for both the first two axes.
 
-    # Of its last call as a whole.
-    _callNumber = 0  # Among those of all modules.
-    _inShapes: Any = None  # Unlike the rest, they outlast a reset.
-    _outShapes: Any = None
-    _outVersion: int | None = None
-    _givenColumns: Columns | None = None  # They count once it is trained on.
+    _callNumber = 0  # Of its last call, among those of all modules.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -220,19 +207,6 @@ class Module(Rebuildable):
         """The input's shape, given the output's."""
         raise NotImplementedError(f"{self} does not define gradShapeFrom")
 
-    def checkDataShape(self, shape: Any) -> None:
-        """Raise `ModuleError` if the module cannot take this input."""
-
-    def checkGradShape(self, shape: Any) -> None:
-        if shape != self._outShapes:
-            raise ModuleError(f"{self}: expected a gradient of shape {self._outShapes}, like its output, got {shape}")
-
-    def checkDataType(self, dtype: Any) -> None:
-        self._checkType("data", dtype)
-
-    def checkGradType(self, dtype: Any) -> None:
-        self._checkType("a gradient", dtype)
-
     def optimizeForShape(self, shape: Any, memlimit: int | None = None) -> None:
         """Time the algorithms that need at most `memlimit` bytes of workspace on this input, and keep the best.
 
@@ -309,11 +283,6 @@ class Module(Rebuildable):
         return describe(self)
 
     @staticmethod
-    def acquireDtypesFrom(data: Any) -> Any:
-        """The arrays' types, in lists that are nested as the data is."""
-        return mapArrays(_typeOf, data)
-
-    @staticmethod
     def repeat(val: Any, ntimes: int) -> tuple[Any, ...]:
         """For a layer's options: one number `ntimes` over, or a sequence of them, as a tuple."""
         return tuple(val) if np.ndim(val) else (val,) * ntimes
@@ -322,11 +291,6 @@ class Module(Rebuildable):
         """A user's module with no `accGradParams` has only that method to find its variables' gradients in."""
         hasOnlyThat = _overrides(self, "updateGrad") and not (_overrides(self, "accGradParams") or self._hasPlainPass)
         return hasOnlyThat and any(var._learns for var in self.vars.values())
-
-    def _fromOutside(self, data: Any) -> Any:
-        if hasColumns(data):
-            data, self._givenColumns = self._knownColumns().aligned(self, "data", data)
-        return mapArrays(wrapForeign, data)
 
     def _hasUsersPass(self) -> bool:
         """Whether its forward pass is, or runs, a user's code."""
@@ -368,25 +332,6 @@ class Module(Rebuildable):
     def _undoForward(self) -> None:
         """Take back what the last forward pass changed for good, because the rest of its step failed."""
 
-    def _checkInput(self, data: Any) -> Any:
-        data = self._onDevice(data) if isinstance(data, GPUArray) else mapArrays(self._placedInput, data)
-        isList = isinstance(data, list)
-        self.checkDataType(mapArrays(_typeOf, data) if isList else data.dtype)
-        if isList and self._builtIn and not self._takesLists:
-            raise ModuleError(f"{self}: expected one array, got a list of {len(list(arraysIn(data)))}")
-        shapes = shapesOf(data)
-        self.checkDataShape(shapes)
-        vars(self).update(_inShapes=shapes, _checkedForm=None)
-        return data
-
-    def _placedInput(self, array: Any) -> Any:
-        """A stand-in is on the device already, unless it stands for a host array that a user's module has given."""
-        if type(array) is not Array:
-            return self._onDevice(array)
-        if array.values is not None and not isinstance(array.values, GPUArray):
-            array.replace(self._onDevice(array.values))
-        return array
-
     def _passBack(self, grad: Any, updParamGrads: bool, updGrad: bool, scale: float, momentum: float) -> None:
         learns = updParamGrads and self.train
         if self._hasPlainPass and hasStockHalves(self):  # Both at once, as they share much of their work.
@@ -407,18 +352,6 @@ class Module(Rebuildable):
             last = self._plainPass = repeatedPass(self, given, last)
         return last
 
-    def _checkGradient(self, grad: Any) -> Any:
-        if self._outShapes is None:
-            raise ModuleError(f"{self}: backward needs a forward pass before it, and after any reset or change of mode")
-        if self._givenColumns is not None and self.train:
-            self._learnColumns(self._givenColumns)
-        if self._outVersion is not None:
-            self._checkIntact(self.data, self._outVersion)
-        grad = mapArrays(self._onDevice, grad if isinstance(grad, GPUArray) else mapArrays(wrapForeign, grad))
-        self.checkGradType(mapArrays(_typeOf, grad))
-        self.checkGradShape(shapesOf(grad))
-        return grad
-
     def _inputGradient(self) -> Any:
         """`grad`, for the module before this one. Indices have none, and zeros stand in for it."""
         if self.grad is not None:
@@ -426,30 +359,6 @@ class Module(Rebuildable):
         if self.inData is None or any(array.dtype.kind == "f" for array in arraysIn(self.inData)):
             raise ModuleError(f"{self}: updateGrad must set self.grad, as the module before it needs the gradient")
         return mapArrays(zerosLike, self.inData)
-
-    def _checkIntact(self, output: GPUArray, version: int | None) -> None:
-        if output.version not in (version, None):
-            raise ModuleError(f"{self}: its output was overwritten, but backward needs it; change a copy instead")
-
-    def _onDevice(self, array: Any) -> GPUArray:
-        if isinstance(array, GPUArray):
-            if array._storage.device is not currentDevice():
-                raise ModuleError(f"{self}: {misplaced(array)}")
-            return array if self._builtIn or self.anyLayout else contiguous(array)
-        values = numbersIn(self, array, ModuleError)
-
-        # A user's module with a type check of its own may want integers as they are, as indices.
-        checker = next(cls for cls in type(self).__mro__ if "checkDataType" in vars(cls))
-        keepsIntegers = checker is not Module and (self._isContainer or not vars(checker).get("_builtIn"))
-        return to_gpu(values) if keepsIntegers and values.dtype.kind != "f" else upload(values, np.dtype(self.calctype))
-
-    def _checkType(self, what: str, dtype: Any) -> None:
-        if isinstance(dtype, list | tuple):
-            for item in dtype:
-                self._checkType(what, item)
-        elif dtype != self.calctype:
-            wanted = np.dtype(self.calctype)
-            raise ModuleError(f"{self}: expected {what} of type {wanted}, got {dtype}; use astype(np.{wanted})")
 
 
 Module._afterReset = dict.fromkeys((*Module._transients, *LAST_PASS))

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from puzzle.checkpoint.limits import reserveWeights
+from puzzle.core.access import overlap
 from puzzle.core.arguments import oneOf, realNumber, wholeNumber
-from puzzle.core.array import GPUArray, Shape, numbersIn, overlap, to_gpu
+from puzzle.core.array import GPUArray, Shape, numbersIn, to_gpu
 from puzzle.core.nesting import Nest, isNest, leaves
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, allocate, isContiguous, permuted
+from puzzle.core.access import isContiguous
+from puzzle.core.array import GPUArray, Shape, allocate, permuted
 from puzzle.errors import ArrayError
 from puzzle.kernels.indexing import lookUp, lookUpBackward, topK, topKBackward
 from puzzle.kernels.layout import contiguous, isDense

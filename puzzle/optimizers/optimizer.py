@@ -3,8 +3,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from puzzle.checkpoint import hdf as files
+from puzzle.core.access import misplaced
 from puzzle.core.arguments import realNumber
-from puzzle.core.array import misplaced
 from puzzle.core.configurable import Configurable
 from puzzle.core.devices import currentDevice
 from puzzle.errors import OptimizerError

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, addressOf, moveInto
+from puzzle.core.access import addressOf
+from puzzle.core.array import GPUArray, Shape, moveInto
 from puzzle.modules.module import Module
 from puzzle.optimizers.ranks import flatRoomFor
 from puzzle.variable import Variable

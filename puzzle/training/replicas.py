@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, addressOf
+from puzzle.core.access import addressOf
+from puzzle.core.array import GPUArray
 from puzzle.core.nesting import arraysIn
 from puzzle.core.notices import warn
 from puzzle.kernels.dispatch import SINGLE

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.core.array import USUAL_TYPES, GPUArray, misplaced, wrapForeign
+from puzzle.core.access import misplaced
+from puzzle.core.array import USUAL_TYPES, GPUArray, wrapForeign
 from puzzle.core.devices import currentDevice
 from puzzle.core.foreign import hostArray, isSparse
 from puzzle.core.nesting import arraysIn, mapArrays

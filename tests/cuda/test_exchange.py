@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import puzzle
-from puzzle.core.array import overlap
+from puzzle.core.access import overlap
 from puzzle.cost import CrossEntropy
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import asarray, to_gpu

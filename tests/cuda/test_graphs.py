@@ -16,7 +16,7 @@ from benchmarks.nets import resNet18
 from puzzle import cost
 from puzzle import modules as m
 from puzzle.core import settings
-from puzzle.core.array import readable, writable
+from puzzle.core.access import readable, writable
 from puzzle.core.host_copy import hostValues
 from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.errors import DivergenceError

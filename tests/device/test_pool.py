@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puzzle.core.array import GPUArray, addressOf, readable
+from puzzle.core.access import addressOf, readable
+from puzzle.core.array import GPUArray
 from puzzle.core.pool import MemoryPool
 from puzzle.gpuarray import empty
 from tests.helpers import runPython

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from puzzle.core.array import permuted, readable
+from puzzle.core.access import readable
+from puzzle.core.array import permuted
 from puzzle.gpuarray import asarray, concatenate, empty, memoryPool, to_gpu
 from puzzle.kernels.conv import ConvAlgo, Convolution
 from puzzle.kernels.dispatch import tunedPathIsOn

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from puzzle.core.array import readable
+from puzzle.core.access import readable
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels.indexing import lookUpBackward, sumRuns
 from puzzle.kernels.resample import resample, tapsOf

@@ -9,7 +9,8 @@ from puzzle.backends.cpu.fused import loopOverFloats
 from puzzle.backends.cpu.library import INDEX, POINTER, Binding, function, target
 from puzzle.backends.cpu.products import rounds
 from puzzle.backends.cpu.threads import threadCount
-from puzzle.core.array import GPUArray, Shape, addressOf, allocate, isContiguous, overlap, permuted
+from puzzle.core.access import addressOf, isContiguous, overlap
+from puzzle.core.array import GPUArray, Shape, allocate, permuted
 from puzzle.core.recording import keep, launch
 from puzzle.kernels import broadcast, group_norm, layout, matrix, norm, pool, random, rearrange, recurrent, softmax
 from puzzle.kernels.dispatch import DOUBLE, SINGLE

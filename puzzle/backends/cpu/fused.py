@@ -15,7 +15,8 @@ from puzzle.backends.cpu.interpreter import MOST_SLOTS, calling, feeding, interp
 from puzzle.backends.cpu.library import INDEX, POINTER, compiler, function, native
 from puzzle.backends.cpu.strided import walkOver
 from puzzle.backends.cpu.threads import threadCount
-from puzzle.core.array import GPUArray, addressOf, allocate, copyInto
+from puzzle.core.access import addressOf, copyInto
+from puzzle.core.array import GPUArray, allocate
 from puzzle.core.console import warnOfSlowness
 from puzzle.core.recording import currentRecording, launch
 from puzzle.kernels.dispatch import DOUBLE, SINGLE

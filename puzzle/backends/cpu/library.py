@@ -12,7 +12,8 @@ from puzzle.backends.cpu.cache import cacheFolder, loadLibrary, recallCompiler, 
 from puzzle.backends.cpu.compiler import SOURCE_FOLDER, Compiler, CompilerError, findCompiler, isBuildAskedFor
 from puzzle.backends.cpu.prebuilt import Prebuilt, loadPrebuilt
 from puzzle.backends.cpu.threads import threadCount
-from puzzle.core.array import GPUArray, addressOf, allocate, countWrite
+from puzzle.core.access import addressOf, countWrite
+from puzzle.core.array import GPUArray, allocate
 from puzzle.core.console import Outlet, sayAside, warnOfSlowness
 from puzzle.core.pool import CACHE_LINE, MemoryPool, memoryPool
 from puzzle.core.recording import currentRecording, launch

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from puzzle.backends.cpu.library import INDEX, POINTER, Binding, function, target
-from puzzle.core.array import GPUArray, addressOf, allocate, isContiguous
+from puzzle.core.access import addressOf, isContiguous
+from puzzle.core.array import GPUArray, allocate
 from puzzle.kernels import matrix
 from puzzle.kernels.dispatch import SINGLE, inBfloat16
 from puzzle.kernels.weight_cache import WeightCache, stampOf

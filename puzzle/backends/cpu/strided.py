@@ -7,7 +7,8 @@ from typing import Any
 
 from puzzle.backends.cpu.library import INDEX, POINTER, function, target
 from puzzle.backends.cpu.threads import threadCount
-from puzzle.core.array import GPUArray, Shape, addressOf, isContiguous
+from puzzle.core.access import addressOf, isContiguous
+from puzzle.core.array import GPUArray, Shape
 from puzzle.core.recording import launch
 from puzzle.kernels import layout
 from puzzle.kernels.dispatch import SINGLE

@@ -6,7 +6,8 @@ import numpy as np
 
 from puzzle.backends.cpu.library import Binding, target
 from puzzle.backends.cpu.products import rounds
-from puzzle.core.array import GPUArray, allocate, isContiguous, to_gpu
+from puzzle.core.access import isContiguous
+from puzzle.core.array import GPUArray, allocate, to_gpu
 from puzzle.kernels import attention, indexing
 from puzzle.kernels.attention import Dropping, Scoring
 from puzzle.kernels.dispatch import SINGLE

@@ -10,7 +10,8 @@ import cupy
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from puzzle.core.array import GPUArray, addressOf, allocate, copyInto
+from puzzle.core.access import addressOf, copyInto
+from puzzle.core.array import GPUArray, allocate
 from puzzle.core.console import warnOfSlowness
 from puzzle.core.devices import currentDevice
 from puzzle.core.recording import launch

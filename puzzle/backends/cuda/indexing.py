@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from puzzle.backends.cuda.launch import THREADS, blocksFor, kernel
-from puzzle.core.array import GPUArray, allocate, isContiguous, readable, wrap
+from puzzle.core.access import isContiguous, readable
+from puzzle.core.array import GPUArray, allocate, wrap
 from puzzle.core.storage import Storage
 from puzzle.kernels import indexing
 from puzzle.kernels.dispatch import DOUBLE, SINGLE

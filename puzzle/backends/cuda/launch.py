@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from puzzle.core.array import GPUArray, addressOf, checkPlaced, dataToRead, dataToWrite, isContiguous
+from puzzle.core.access import addressOf, checkPlaced, dataToRead, dataToWrite, isContiguous
+from puzzle.core.array import GPUArray
 from puzzle.core.recording import currentRecording, launch
 from puzzle.errors import ArrayError
 from puzzle.kernels.dispatch import HALF, SINGLE

@@ -8,7 +8,8 @@ from puzzle.backends.cuda import blas
 from puzzle.backends.cuda.bfloat16 import BFLOAT16, converted, operandType
 from puzzle.backends.cuda.columns import blendSums, finishRows
 from puzzle.core import settings
-from puzzle.core.array import GPUArray, addressOf, countWrite
+from puzzle.core.access import addressOf, countWrite
+from puzzle.core.array import GPUArray
 from puzzle.core.recording import keep, launch
 from puzzle.kernels import matrix
 from puzzle.kernels.dispatch import HALF, SINGLE

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from puzzle.core.array import NUMERIC_KINDS, Shape, numericType
+from puzzle.core.array import Shape
+from puzzle.core.foreign import NUMERIC_KINDS, numericType
 from puzzle.ops.algebra.elementwise import equal, where
 from puzzle.ops.algebra.functions import Axes, _axes, asShape, broadcast_to, concatenate, ravel, reshape, swapaxes
 from puzzle.ops.algebra.graph import BOOL, Node, Row, asFloat, define, fromHost, leaf, promoted

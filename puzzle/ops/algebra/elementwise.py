@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from puzzle import kernels
-from puzzle.core.array import GPUArray, allocate, readable, wrap
+from puzzle.core.access import readable
+from puzzle.core.array import GPUArray, allocate, wrap
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.core.storage import Storage
 from puzzle.kernels import formula as formulas

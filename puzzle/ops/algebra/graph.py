@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, allocate, numericType, upload, valuesOf
+from puzzle.core.array import GPUArray, Shape, allocate, upload, valuesOf
 from puzzle.core.devices import Device
+from puzzle.core.foreign import numericType
 from puzzle.errors import AutodiffError, NoGradientFuncError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.ops.algebra.statistics import Statistics

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from puzzle.core.array import GPUArray, Shape, readable, writable
+from puzzle.core.access import readable, writable
+from puzzle.core.array import GPUArray, Shape
 from puzzle.core.host_copy import hostValues
 from puzzle.errors import AutodiffError
 from puzzle.gpuarray import zeros

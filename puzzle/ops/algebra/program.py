@@ -6,7 +6,8 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from puzzle.core.array import GPUArray, copyInto, isContiguous
+from puzzle.core.access import copyInto, isContiguous
+from puzzle.core.array import GPUArray
 from puzzle.core.devices import Device, currentDevice
 from puzzle.core.recording import currentRecording
 from puzzle.kernels.dispatch import SINGLE, repeatable

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, numericType
+from puzzle.core.array import GPUArray, Shape
 from puzzle.core.devices import currentDevice
+from puzzle.core.foreign import numericType
 from puzzle.errors import AutodiffError
 from puzzle.ops.algebra import functions, linalg, structure  # noqa: F401  Through linalg, every row is defined.
 from puzzle.ops.algebra.elementwise import power

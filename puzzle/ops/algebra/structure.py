@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, isContiguous, permuted, readable, to_gpu, wrap, writable
+from puzzle.core.access import isContiguous, readable, writable
+from puzzle.core.array import GPUArray, Shape, permuted, to_gpu, wrap
 from puzzle.core.devices import CPU
 from puzzle.core.storage import Storage
 from puzzle.gpuarray import zeros

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, Shape, allocate, readable, wrap
+from puzzle.core.access import readable
+from puzzle.core.array import GPUArray, Shape, allocate, wrap
 from puzzle.core.devices import Device, currentDevice
 from puzzle.errors import AutodiffError
 from puzzle.kernels.dispatch import SINGLE
