@@ -108,6 +108,9 @@ class Model(Container):
                 if id(child) in shapes:
                     child.optimizeForShape(shapes[id(child)][0], memlimit)
 
+    def _inputsNeeded(self) -> int:
+        return sum(item.default is item.empty for item in self._forwardSignature.parameters.values())
+
     def _afterConstruction(self) -> None:
         if "vars" not in vars(self):
             raise ContainerError(f"{self}: its constructor must call super().__init__()")

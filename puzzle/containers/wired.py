@@ -123,6 +123,11 @@ class WiredContainer(Container):
         first = self._firstChildren()
         return first if isinstance(first, Module) and not self._hasUsersPass() else None
 
+    def _inputsNeeded(self) -> int:
+        if isinstance(first := self._firstChildren(), list):
+            return len(first)
+        return 1 if first is None or self._hasUsersPass() else first._inputsNeeded()
+
     def _checkItems(self, shape: Any) -> None:
         self._children()
         if isinstance(first := self._firstChildren(), list):

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
-from puzzle.containers import Graph, Model, Sequential
+from puzzle.containers import Graph, Model
 from puzzle.containers.wired import WiredContainer
 from puzzle.core.arguments import wholeNumber
 from puzzle.core.extras import importExtra
@@ -97,7 +97,7 @@ class Drawing:
             edge_attr={**text, "fontsize": "9", "color": "#555555", "arrowsize": "0.7"},
         )
         self.graph.attr(label=self._label(title or ""))
-        result = self._follow(net, self._inputs(shape, _inputCount(net)), (), self.graph)
+        result = self._follow(net, self._inputs(shape, net._inputsNeeded()), (), self.graph)
         outputs = result if isinstance(result, list) else [result]
         for index, value in enumerate(outputs):
             self._box(self.graph, [f"output {index}" if len(outputs) > 1 else "output"], "end", value)
@@ -205,15 +205,6 @@ class Drawing:
         """Graphviz reads backslashes, entities and angle brackets even in quotes."""
         escaped = (plain(line, 72).replace("\\", "\\\\").replace("&", "&amp;") for line in lines)
         return self._graphviz.nohtml("\\n".join(escaped))
-
-
-def _inputCount(module: Module) -> int:
-    while isinstance(module, Sequential) and module.graph and not module._hasUsersPass():
-        module = module.graph[0]
-    if isinstance(module, Model):
-        return sum(item.default is item.empty for item in module._forwardSignature.parameters.values())
-    first = module._firstChildren() if isinstance(module, WiredContainer) else None
-    return len(first) if isinstance(first, list) else 1
 
 
 def _item(value: Any, index: int) -> Any:

@@ -131,6 +131,9 @@ class MultiHeadAttention(Layer):
         ofQueries, ofKeys = (math.prod(part) * self.size for part in (queries, keys))
         return ofQueries + 2 * ofKeys, ofQueries, 2 * math.prod(queries) * keys[1]
 
+    def _inputsNeeded(self) -> int:
+        return 1 + bool(self.masked)
+
     def _inputs(self, data: Any) -> list[Any]:
         """All but the mask."""
         if not isinstance(data, list):

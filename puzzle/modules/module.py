@@ -224,7 +224,8 @@ class Module(Checking):
         """The outputs in eval mode, as a NumPy array or a list of them, computed in fused batches along axis 0.
 
         The data is whatever a handler takes: an array, a table, data on disk, a list of those for several inputs,
-        or an iterable of batches. Each layer then has the mode that it had before, and no statistic has moved.
+        or an iterable of batches. The labels of a data set or of PyTorch's `DataLoader` are dropped.
+        Each layer then has the mode that it had before, and no statistic has moved.
         `mixedPrecision` may be "bfloat16", as for a `Calculator`.
         """
         return Module._runPredictor(self, data, batchsize, mixedPrecision)
@@ -301,6 +302,10 @@ class Module(Checking):
     def _hasStockWiring(self) -> bool:
         """Whether its passes are ours, and only hand arrays from child to child."""
         return self._isContainer and not (self._hasUsersForward or isOpaque(self))
+
+    def _inputsNeeded(self) -> int:
+        """The fewest items that its input may have, as far as that is known. One stands for a lone array."""
+        return 1
 
     def _links(self) -> dict[str, str]:
         """For `repr`, how each of its parts is wired."""

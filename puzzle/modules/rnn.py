@@ -220,6 +220,9 @@ class RNN(WeightedModule):
     def _takesLists(self) -> bool:  # type: ignore[override]
         return bool(self.useLengths or self.useState)
 
+    def _inputsNeeded(self) -> int:
+        return len(self._inputNames())
+
     def _inputNames(self) -> list[str]:
         return ["x", *["lengths"] * bool(self.useLengths), *self.descRnn.states * bool(self.useState)]
 

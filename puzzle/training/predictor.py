@@ -44,6 +44,8 @@ class Predictor(Calculator):
 
 
 def predict(net: Module, data: Any, batchsize: int, mixedPrecision: bool | str) -> Any:
+    if hasattr(data, "collate_fn"):  # PyTorch's DataLoader, whose batches have the parts of its data set's items.
+        data = (_unlabelled(batch, net._inputsNeeded()) for batch in data)
     with _creating:
         if net._cachedPredictor is None:
             net._cachedPredictor = Predictor(net)
@@ -51,6 +53,14 @@ def predict(net: Module, data: Any, batchsize: int, mixedPrecision: bool | str) 
 
 
 Module._runPredictor = predict
+
+
+def _unlabelled(batch: Any, needed: int) -> Any:
+    """The last part is the labels, as it is for `fit`, unless the net cannot do without it."""
+    if not isinstance(batch, list | tuple):
+        return batch
+    inputs = batch[: max(needed, len(batch) - 1, 1)]
+    return inputs[0] if len(inputs) == 1 else list(inputs)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import puzzle
 from puzzle import modules as m
+from puzzle.containers import Model, Parallel
 from puzzle.cost import MSE
 from puzzle.errors import CostError, HandlerError
 from puzzle.handlers import Calculator, Handler, Validator, streams
@@ -168,6 +169,35 @@ def test_a_pytorch_loader_is_an_iterable_of_batches(rng):
 
     assert trainer.optimizer.t == 6
     assert history["valLoss"][-1] == pytest.approx(trainer.cost(net(x), y)[0], rel=1e-5)
+
+
+class Masked(Model):
+    def forward(self, x, mask=None):
+        return x if mask is None else x * mask
+
+
+class Difference(Model):
+    def forward(self, a, b):
+        return a - b
+
+
+def test_predict_drops_the_labels_of_a_pytorch_loader(rng):
+    torch = pytest.importorskip("torch")
+    a, b, y = normal(rng, 10, 3), normal(rng, 10, 3), rng.integers(2, size=10)
+    linear, pair = chain(m.Linear(3, 2)), chain(Parallel([m.Identity(), m.Identity()]), m.Add())
+
+    for net, parts, expected in [
+        (linear, (a, y), linear.predict(a)),
+        (linear, (a,), linear.predict(a)),
+        (Masked(), (a, b), a),
+        (Masked(), (a, b, y), a * b),
+        (Difference(), (a, b), a - b),
+        (Difference(), (a, b, y), a - b),
+        (pair, (a, b), a + b),
+        (pair, (a, b, y), a + b),
+    ]:
+        loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*map(torch.tensor, parts)), batch_size=4)
+        np.testing.assert_allclose(net.predict(loader), expected, atol=1e-6)
 
 
 def failing():

@@ -137,6 +137,9 @@ class OnnxNet(Model):
         """The file's own type of floats follows `calcMode`."""
         return np.dtype(self.calctype) if name in self._floats else dtypeNamed(name)
 
+    def _inputsNeeded(self) -> int:
+        return len(self._inputs)
+
     def _inputTypes(self) -> list[np.dtype]:
         return [self._typeFor(dtype) for _, dtype, _ in self._inputs]
 
