@@ -1,15 +1,17 @@
 """The first compile, with a library of one function and a compiler that the tests control."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import pytest
 
-from puzzle.backends.cpu import cache
+from puzzle.backends.cpu import cache, compiler, library
 from puzzle.backends.cpu.compiler import Compiler, CompilerError, describeCpu, findCompiler
 from tests.helpers import environment, runPython
 from tests.kernels.test_cache import ANSWER
@@ -61,6 +63,31 @@ def inOwnGroup(code, *args, **settings):
     return subprocess.run(
         command, capture_output=True, text=True, env=environment(**settings), start_new_session=True, timeout=60
     )
+
+
+@pytest.mark.parametrize(
+    ("linking", "chosen"),
+    [
+        ("echo cannot find crti.o >&2; exit 1", "zig"),
+        ('until [ "$1" = -o ]; do shift; done; echo for another architecture > "$2"; exit', "zig"),
+        (":", "cc"),
+    ],
+)
+def test_a_cc_that_makes_no_usable_library_hides_no_zig(linking, chosen, tmp_path, monkeypatch):
+    usual = f'PATH={shlex.quote(os.environ["PATH"])}; exec cc "$@"'
+    for name, body in ("cc", f'case "$*" in *-shared*) {linking};; esac; {usual}'), ("zig", usual):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(compiler, "ZIG", ("zig",))
+
+    with mock.patch("importlib.util.find_spec", return_value=True):
+        found = library._compilerOrAbsence.__wrapped__()
+        assert (found.program, cache.loadLibrary(found, ANSWER).answer()) == ((chosen,), 42)
+
+        if chosen == "cc":  # A later start links nothing.
+            monkeypatch.delattr(Compiler, "buildLibrary")
+            assert library._compilerOrAbsence.__wrapped__() == found
 
 
 def test_only_a_terminal_is_told_and_only_of_a_real_compile(tmp_path):

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -97,14 +98,21 @@ class Compiler:
             notice.cancel()
 
 
-def findCompiler() -> Compiler:
-    """`$CC`, else the first that works of the system's and zig; with `$PUZZLE_CFLAGS` after our own flags."""
+def findCompiler(tryOut: Callable[[Compiler], object] = lambda _: None) -> Compiler:
+    """`$CC`, else the first that works of the system's and zig; with `$PUZZLE_CFLAGS` after our own flags.
+
+    One that would hide another is first given to `tryOut`, which may reject it with a `CompilerError`.
+    """
     failures = []
-    for program in [named] if (named := tuple(_words("CC"))) else _installedCompilers():
+    programs = [named] if (named := tuple(_words("CC"))) else _installedCompilers()
+    for program in programs:
         flags = _flagsFor(program)
         try:
             macros = _run([*program, *flags, "-dM", "-E", str(SOURCE_FOLDER / "common.h")])
-            return Compiler(program, flags, "\n".join(sorted(macros.splitlines())))
+            found = Compiler(program, flags, "\n".join(sorted(macros.splitlines())))
+            if program != programs[-1]:
+                tryOut(found)
+            return found
         except CompilerError as error:
             failures.append(str(error))
     raise CompilerError("; ".join(failures) or NONE_INSTALLED)

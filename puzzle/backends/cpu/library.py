@@ -22,6 +22,9 @@ from puzzle.kernels.layout import channelsLast, contiguous
 INDEX, POINTER = ctypes.c_int64, ctypes.c_void_p
 BYTE = np.dtype(np.uint8)
 
+# A compiler may read C and yet be unable to link it, or build for another architecture.
+TRIAL = {"trial.c": '#include "common.h"\nEXPORT int trial(void) { return 0; }\n'}
+
 KEPT_WORKSPACE = 4 << 20  # Each Python thread keeps this much, as small kernels would notice an allocation.
 _perThread = threading.local()
 
@@ -36,7 +39,7 @@ def compiler() -> Compiler:
 def _compilerOrAbsence() -> Compiler | str:
     """A failure is kept too, or each new formula would repeat the search."""
     try:
-        return findCompiler()
+        return findCompiler(lambda found: loadLibrary(found, TRIAL))
     except CompilerError as error:
         return recallCompiler(_sources(), str(error)) or str(error)
 
