@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import re
 import stat
 import sys
 import time
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 IS_WINDOWS = sys.platform == "win32"
-NOT_IN_WINDOWS_NAMES = '<>:"|?*'
+NOT_IN_WINDOWS_NAMES = re.compile(r'[<>:"|?*\x00-\x1f]')
 PATIENCE_SECONDS = 2.0
 
 
@@ -24,18 +25,20 @@ def writeAtomically(path: Path, content: bytes | memoryview) -> None:
     path = path.expanduser().resolve()  # Through a link, it is the target that is replaced.
     if path.exists() and not path.is_file():
         raise OSError("it exists, and is not a regular file")
+    _checkNames(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        if path.exists() and not IS_WINDOWS:  # There the only mode is read-only, and such a file cannot be replaced.
-            os.chmod(file.name, stat.S_IMODE(path.stat().st_mode))
+        # On Windows the only mode is read-only, and such a file cannot be replaced.
+        # A memory stick or a Windows share gives all files one mode, and may refuse to set even that.
+        if path.exists() and not IS_WINDOWS and (mode := path.stat().st_mode) != os.stat(file.name).st_mode:
+            os.chmod(file.name, stat.S_IMODE(mode))
         file.write(content)
 
 
 @contextlib.contextmanager
 def replacing(path: Path, opener: Callable[[Path, str], Any] = open) -> Iterator[Any]:
     """A new file, which takes the path only if the block ends well. A link there is replaced, not written through."""
-    if IS_WINDOWS and (barred := [letter for letter in path.name if letter in NOT_IN_WINDOWS_NAMES]):
-        raise OSError(f"Windows allows no {barred[0]!r} in a file's name")  # A colon would name a hidden stream.
+    _checkNames(path)
     temporary = path.with_name(f"{_temporaryPrefix(path)}{os.urandom(4).hex()}.tmp")
     try:
         with opener(temporary, "x+b") as file:
@@ -77,6 +80,14 @@ def removeLeftovers(path: Path) -> None:
     path = path.resolve()
     for leftover in path.parent.glob(f"{glob.escape(_temporaryPrefix(path))}*.tmp"):
         _discard(leftover)
+
+
+def _checkNames(path: Path) -> None:
+    """Windows would say only "Invalid argument", or take a colon to name a hidden stream."""
+    if IS_WINDOWS and (barred := NOT_IN_WINDOWS_NAMES.search(str(path).removeprefix(path.anchor))):
+        kind = "file" if barred[0] in path.name else "folder"
+        cure = "; in a Python string, write / or \\\\ between folders" * (barred[0] < " ")
+        raise OSError(f"Windows allows no {barred[0]!r} in a {kind}'s name{cure}")
 
 
 def _discard(temporary: Path) -> None:
