@@ -90,6 +90,16 @@ def test_a_cc_that_makes_no_usable_library_hides_no_zig(linking, chosen, tmp_pat
             assert library._compilerOrAbsence.__wrapped__() == found
 
 
+def test_what_macos_puts_beside_the_sources_on_a_foreign_disk_is_not_read(tmp_path, monkeypatch):
+    usual = library._sources(), cache._headers()
+    folder = shutil.copytree(cache.SOURCE_FOLDER, tmp_path / "src")
+    for name in "._matmul.c", "._common.h":
+        (folder / name).write_bytes(b"\0\5\26\7\0\2\0\0Mac OS X        \0\2\0\0\0\t\0\0\0002\0\0\16\260")
+    monkeypatch.setattr(cache, "SOURCE_FOLDER", folder)
+
+    assert (library._sources(), cache._headers.__wrapped__()) == usual
+
+
 def test_only_a_terminal_is_told_and_only_of_a_real_compile(tmp_path):
     start = TINY + "tunedPathIsOn(); compiles(lambda x: x + 1)"
     onTerminal = "import sys; sys.stderr.isatty = lambda: True" + start

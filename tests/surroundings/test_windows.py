@@ -2,16 +2,22 @@
 
 import errno
 import os
+import re
 import signal
 import sys
+import tempfile
 import threading
 from concurrent.futures import BrokenExecutor, Future
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import h5py
 import numpy as np
 import pytest
 
 import puzzle
+from puzzle.backends.cpu import cache, compiler
 from puzzle.checkpoint.values import TYPE_NAMES, dtypeNamed
 from puzzle.core import files
 from puzzle.core.ctrl_c import awaited
@@ -21,7 +27,8 @@ from tests.checkpoint.nets import small
 from tests.datasets.idx_files import writeDigits
 from tests.handlers.long_run import data, outcomeOf, trainerOf
 from tests.helpers import runPython, stateOf
-from tests.systems import windowsOnly
+from tests.kernels.test_cache import ANSWER
+from tests.systems import needsCompiler, windowsOnly
 
 
 @pytest.fixture
@@ -53,11 +60,68 @@ def test_a_file_that_stays_open_is_kept_and_the_cause_is_named(asOnWindows, tmp_
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (b"old", [path])
 
 
-def test_a_name_that_windows_does_not_allow_is_refused_there(asOnWindows, tmp_path):
-    with pytest.raises(CheckpointError, match="Windows allows no ':' in a file's name"):
-        small().save(tmp_path / "at 12:30.hdf")
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [
+        ("runs/at 12:30.hdf", "':' in a file's name"),
+        ("runs/at 12:30/net.hdf", "':' in a folder's name"),
+        ("runs\net.hdf", r"'\n' in a file's name; in a Python string, write / or \\ between folders"),
+    ],
+)
+def test_a_name_that_windows_does_not_allow_is_refused_there(name, complaint, asOnWindows, tmp_path):
+    with pytest.raises(CheckpointError, match=re.escape(f"Windows allows no {complaint}") + "$"):
+        small().save(tmp_path / name)
 
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_file_is_replaced_on_a_windows_disk_that_lets_no_mode_be_set(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "chmod", mock.Mock(side_effect=PermissionError(errno.EPERM, "Operation not permitted")))
+    for content in b"old", b"new":
+        files.writeAtomically(tmp_path / "net.hdf", content)
+
+    assert (tmp_path / "net.hdf").read_bytes() == b"new"
+
+
+@needsCompiler
+def test_a_new_library_is_kept_though_a_virus_scanner_holds_it_for_a_moment(asOnWindows, tmp_path, monkeypatch):
+    def replace(old, new, usual=os.replace):
+        if old not in scanned:
+            scanned.append(old)
+            raise PermissionError(errno.EACCES, "The file is being used by another process")
+        usual(old, new)
+
+    scanned = []
+    monkeypatch.setenv("PUZZLE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(os, "replace", replace)
+
+    assert cache.loadLibrary(compiler.findCompiler(), ANSWER).answer() == 42
+    assert [path.suffix for path in tmp_path.glob("kernels/*/*")] == [".so"]
+
+
+@needsCompiler
+def test_an_entry_of_the_cache_that_may_not_be_written_to_is_passed_over_at_once(tmp_path, monkeypatch):
+    def mkdir(path, *mode, usual=os.mkdir):
+        if Path(path).parent.parent == folder:
+            refused.append(path)
+            assert len(refused) == 1
+            raise PermissionError(errno.EACCES, "Access is denied")
+        usual(path, *mode)
+
+    monkeypatch.setenv("PUZZLE_CACHE_DIR", str(tmp_path))
+    folder, refused = cache.cacheFolder(), []
+    monkeypatch.setattr(os, "mkdir", mkdir)
+    monkeypatch.setattr(tempfile, "_os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+
+    assert (cache.loadLibrary(compiler.findCompiler(), ANSWER).answer(), len(refused)) == (42, 1)
+
+
+def test_a_compile_that_ctrl_c_has_ended_begins_again():
+    stopped, done = mock.Mock(returncode=0xC000013A, stderr=""), mock.Mock(returncode=0, stdout="built")
+    with mock.patch("subprocess.run", side_effect=[stopped, done]):
+        assert compiler._run(["cc"]) == "built"
+    with mock.patch("subprocess.run", return_value=stopped), pytest.raises(KeyboardInterrupt):
+        compiler._run(["cc"])
 
 
 def test_a_cache_is_cleared_though_its_samples_are_held(tmp_path):

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import json
 import os
+import shutil
 import stat
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from pathlib import Path
 import platformdirs
 
 from puzzle.backends.cpu.compiler import SOURCE_FOLDER, Compiler, CompilerError, describeCpu
-from puzzle.core.files import writeAtomically
+from puzzle.core.files import patiently, writeAtomically
 
 ROOM_FOR_A_BUILD = 8 << 20
 
@@ -89,6 +90,11 @@ def recallCompiler(sources: dict[str, str], absence: str) -> Compiler | None:
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
+def readSources(suffix: str) -> dict[str, str]:
+    """By their names. Hidden files are left out, as on some disks macOS puts a binary `._name` beside each file."""
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCE_FOLDER.glob(f"[!.]*{suffix}"))}
+
+
 def digestOfSources(sources: dict[str, str]) -> str:
     """With the headers. It is the same on every platform, whatever ends their lines there."""
     return _digest(json.dumps(_headers() | sources, sort_keys=True).encode())
@@ -113,9 +119,9 @@ def _loadOrBuild(entry: Path, compiler: Compiler, sources: dict[str, str], onBui
     if compiler.absence:
         raise CompilerError(compiler.absence)
     onBuild()
-    # An error in tidying up would take the place of a KeyboardInterrupt.
-    with tempfile.TemporaryDirectory(dir=entry, ignore_cleanup_errors=True) as temporary:
-        work = Path(temporary)
+    # Not by `tempfile`, which on Windows tries two billion names in a folder that it may not write to.
+    (work := entry / os.urandom(8).hex()).mkdir(mode=0o700)
+    try:
         for name, text in sources.items():
             (work / name).write_text(text, encoding="utf-8")
         built = work / "library.dll"  # Windows' linkers go by the ending, which the others ignore.
@@ -127,16 +133,18 @@ def _loadOrBuild(entry: Path, compiler: Compiler, sources: dict[str, str], onBui
         built.chmod(0o700)  # Whatever the umask.
         library = entry / f"{_digest(built.read_bytes())}.so"
         try:
-            built.replace(library)
+            patiently(lambda: built.replace(library))
         except PermissionError:  # Windows keeps one that another process has just built and loaded.
             if sys.platform != "win32" or not library.exists():
                 raise
+    finally:
+        shutil.rmtree(work, ignore_errors=True)  # An error would take the place of a KeyboardInterrupt.
     return ctypes.CDLL(str(library))
 
 
 @functools.cache
 def _headers() -> dict[str, str]:
-    return {path.name: path.read_text(encoding="utf-8") for path in SOURCE_FOLDER.glob("*.h")}
+    return readSources(".h")
 
 
 def _digest(content: bytes) -> str:

@@ -37,6 +37,7 @@ VECTOR_MACROS = {
 CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
 MOST_ATTEMPTS = 3
 PATIENT_SECONDS = 30
+WINDOWS_CTRL_C = 0xC000013A  # The exit status of a program that Ctrl-C has ended.
 NONE_INSTALLED = "no C compiler was found; install gcc or clang, or run `pip install ziglang`"
 
 
@@ -180,7 +181,8 @@ def _run(command: list[str]) -> str:
         except OSError as error:
             kind = MemoryError if error.errno == errno.ENOMEM else CompilerError
             raise kind(f"{owner} could not be run: {error.strerror}") from None
-        if not (status := result.returncode):
+        status = -signal.SIGINT if result.returncode == WINDOWS_CTRL_C else result.returncode
+        if not status:
             return result.stdout
         killer = -status if status < 0 else status - 128  # The latter is how a shell reports it.
         if killer not in signal.valid_signals():

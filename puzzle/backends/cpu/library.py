@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from puzzle.backends.cpu.cache import cacheFolder, loadLibrary, recallCompiler, rememberCompiler
-from puzzle.backends.cpu.compiler import SOURCE_FOLDER, Compiler, CompilerError, findCompiler, isBuildAskedFor
+from puzzle.backends.cpu.cache import cacheFolder, loadLibrary, readSources, recallCompiler, rememberCompiler
+from puzzle.backends.cpu.compiler import Compiler, CompilerError, findCompiler, isBuildAskedFor
 from puzzle.backends.cpu.prebuilt import Prebuilt, loadPrebuilt
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.access import addressOf, countWrite
@@ -74,7 +74,7 @@ def function(name: str, result: Any, *parameters: Any) -> Any:
 
 
 def _sources() -> dict[str, str]:
-    return {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCE_FOLDER.glob("*.c"))}
+    return readSources(".c")
 
 
 def _announceBuild() -> None:
