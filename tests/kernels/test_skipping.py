@@ -5,14 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from puzzle.backends.cpu import library
 from puzzle.core.devices import CPU, currentDevice
-from puzzle.gpuarray import to_gpu
+from puzzle.gpuarray import to_gpu, zeros
 from puzzle.kernels import ConvAlgo, matmul
 from puzzle.kernels.conv import Convolution
 from puzzle.kernels.dispatch import tunedPathIsOn
 from puzzle.kernels.matrix import batchedMatmul
 from puzzle.kernels.window import Window
 from tests.helpers import generators, layouts, normal, onThreads, smallestInput, threadCounts
+from tests.kernels.support import conv2d, conv2dBackward
 from tests.kernels.test_conv import Case, checkAgainstFloat64, momenta, pairs
 
 flags = st.booleans()
@@ -88,6 +90,24 @@ def thinnedCases(draw):
 @given(thinnedCases(), layouts, threadCounts, generators, momenta)
 def test_convolutions_agree_with_the_portable_version(case, layout, threads, rng, momentum):
     checkAgainstFloat64(case, ConvAlgo.implicitGemm, layout, threads, rng, momentum)
+
+
+@pytest.mark.parametrize(("groups", "maps"), [(4, 25), (1, 75)])
+def test_no_bit_depends_on_what_the_workspace_held(groups, maps, monkeypatch, rng):
+    """Near the density at which skipping begins to pay, a sample of leftovers would tip the choice."""
+    conv, usual = Convolution(Window((3, 3), pad=(1, 1)), groups), library._workspace
+    x, w = normal(rng, 2, 32 * groups, 16, 16), to_gpu(normal(rng, groups * maps, 32, 3, 3))
+
+    def results(x, dy, leftover):
+        monkeypatch.setattr(library, "_workspace", lambda size: usual(size).fill(leftover))
+        dx = conv2dBackward(x, w, dy, conv, ConvAlgo.implicitGemm, dw=(dw := zeros(w.shape)))
+        return [array.get().tobytes() for array in (conv2d(x, w, None, conv, ConvAlgo.implicitGemm)[0], dx, dw)]
+
+    with onThreads(1):
+        for density in np.arange(0.1, 0.8, 0.05):
+            dy = normal(rng, 2, len(w), 16, 16)
+            for pair in (thinned(x, density, rng), dy), (x, thinned(dy, density, rng)):
+                assert results(*map(to_gpu, pair), 0) == results(*map(to_gpu, pair), 0x3F)
 
 
 @pytest.mark.parametrize("flips", [False, True])

@@ -26,7 +26,7 @@ static void addGroups(const Plan *plan, const Index *corners, Index pixels, Slic
     for (Index first = slice.first, end; first < slice.end; first = end) {
         end = groupEnd(conv, slice, first);
         multiply(&(Product){
-            .rows = windowSize(conv), .columns = roundUp(end - first, LANES), .depth = pixels,
+            .rows = windowSize(conv), .columns = end - first, .depth = pixels,
             .a = plan->x + first / groupOutMaps(conv) * groupInMaps(conv), .aRows = plan->window, .aDepth = corners,
             .b = block + first - slice.first, .bRow = plan->blockRow, .bPanel = PANEL,
             .c = sums + packedOffset(conv, &plan->sums, first), .cRows = plan->sumRows,

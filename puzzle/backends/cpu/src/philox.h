@@ -3,6 +3,10 @@
 
 #include "common.h"
 
+#if !defined(__clang__) && defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 /* Each lane holds a word in its low half, so that a product fits. The high half may hold anything. */
 typedef uint64_t LongVec __attribute__((vector_size(4 * LANES)));
 
@@ -14,6 +18,10 @@ INLINE LongVec multiplyWords(LongVec x, uint32_t factor)
     return (LongVec)__builtin_ia32_pmuludq512_mask((IntVec)x, factors, (long long __attribute__((vector_size(64)))){0}, -1);
 #elif !defined(__clang__) && LANES == 8 && defined(__AVX2__)
     return (LongVec)__builtin_ia32_pmuludq256((IntVec)x, factors);
+#elif !defined(__clang__) && LANES == 4 && defined(__SSE2__)
+    return (LongVec)__builtin_ia32_pmuludq128((IntVec)x, factors);
+#elif !defined(__clang__) && LANES == 4 && defined(__aarch64__)
+    return (LongVec)vmull_u32(vmovn_u64((uint64x2_t)x), vget_low_u32((uint32x4_t)factors));
 #else
     return (x & 0xFFFFFFFF) * ((LongVec)factors & 0xFFFFFFFF);
 #endif
