@@ -8,7 +8,7 @@ from typing import Any
 
 from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.core.notices import warnOnce
-from puzzle.core.row_labels import isPandas
+from puzzle.core.row_labels import isPandas, reordered
 
 
 class Columns:
@@ -25,12 +25,10 @@ class Columns:
             key = f"{role} {next(places)}"
             if not isPandas(table):
                 return table
-            given, known = list(map(str, table.columns if table.ndim == 2 else table.index)), names.get(key)
-            if known is not None and known != given and sorted(known) == sorted(set(given)) == sorted(given):
-                order = {name: place for place, name in enumerate(given)}
-                return table.take([order[name] for name in known], axis=table.ndim - 1)
+            if key in names and (ordered := reordered(table, names[key], table.ndim - 1)) is not None:
+                return ordered
             if table.ndim == 2:
-                names[key] = self._compared(net, key, given)
+                names[key] = self._compared(net, key, list(map(str, table.columns)))
             return table
 
         return mapArrays(align, data), Columns(names)

@@ -1,6 +1,7 @@
 """The labels that pandas gives to rows and columns, which an array has no place for."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from puzzle.core.notices import warn
@@ -14,6 +15,15 @@ def isPandas(source: Any) -> bool:
 
 def columnsOf(source: Any) -> list[Any] | None:
     return list(source.columns) if isPandas(source) and source.ndim == 2 else None
+
+
+def reordered(table: Any, names: Iterable[object], axis: int) -> Any:
+    """The table with that axis in the order of the names; None unless its labels, as text, are just those."""
+    places = {str(label): place for place, label in enumerate(table.axes[axis])}
+    wanted = list(map(str, names))
+    if len(places) < table.shape[axis] or sorted(places) != sorted(wanted):
+        return None
+    return table if list(places) == wanted else table.take([places[name] for name in wanted], axis=axis)
 
 
 def areInOtherOrder(first: Any, second: Any) -> bool:

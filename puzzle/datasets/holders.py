@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.core.notices import warn
-from puzzle.core.row_labels import columnsOf, warnOfOtherOrder
+from puzzle.core.row_labels import columnsOf, reordered, warnOfOtherOrder
 from puzzle.errors import DatasetError
 
 
@@ -37,8 +37,8 @@ def withColumnsAlike(owner: object, datasets: Sequence[Any]) -> list[Any]:
     def arranged(dataset: Any) -> Any:
         if (names := columnsOf(dataset)) is None or names == order or len(names) != len(order):
             return dataset
-        if set(names) == set(order) and len(set(names)) == len(names):
-            return dataset[order]
+        if (ordered := reordered(dataset, order, 1)) is not None:
+            return ordered
         warn(owner, f"the columns {names!r:.200} are joined by position to {order!r:.200}; give them the same names")
         return dataset
 

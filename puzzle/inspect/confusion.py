@@ -10,7 +10,7 @@ from puzzle.core.arguments import wholeNumber
 from puzzle.core.array import valuesOf
 from puzzle.core.extras import importExtra
 from puzzle.core.plotting import AS_TEXT, PathLike, newFigure, saveFigure
-from puzzle.core.row_labels import columnsOf, warnOfOtherOrder
+from puzzle.core.row_labels import columnsOf, reordered, warnOfOtherOrder
 from puzzle.core.tables import plain, table
 from puzzle.errors import PuzzleError
 
@@ -169,10 +169,9 @@ def _numbers(name: str, values: Any) -> np.ndarray:
 
 def _inClassOrder(scores: Any, names: tuple[str, ...] | None) -> Any:
     """A frame whose columns are the classes' names, or their numbers, is read by those."""
-    columns = list(map(str, columnsOf(scores) or ()))
-    for order in names or (), list(map(str, range(len(columns)))):
-        if columns and len(set(columns)) == len(columns) and sorted(columns) == sorted(order):
-            return scores.iloc[:, [columns.index(name) for name in order]]
+    for order in (names or (), range(scores.shape[1])) if columnsOf(scores) else ():
+        if (ordered := reordered(scores, order, 1)) is not None:
+            return ordered
     return scores
 
 

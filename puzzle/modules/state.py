@@ -15,7 +15,7 @@ from puzzle.core.array import GPUArray, Shape, allocate, moveInto, numbersIn, up
 from puzzle.core.columns import Columns
 from puzzle.core.configurable import Configurable
 from puzzle.core.notices import warnOnce
-from puzzle.core.row_labels import isPandas
+from puzzle.core.row_labels import isPandas, reordered
 from puzzle.errors import ModuleError
 from puzzle.kernels.layout import contiguous
 from puzzle.kernels.portable import asType
@@ -336,9 +336,8 @@ def _isStandIn(module: Stateful, name: str, value: Any) -> bool:
 
 def fitted(module: Stateful, name: str, value: Any, like: GPUArray) -> GPUArray:
     """The value as a device array that can stand for `like`; the very same array, if it can."""
-    if isPandas(value):  # Its index may name the columns that the layer was trained on.
-        order = module._trainedColumns.names.get("data 0", [])
-        value = value.rename(index=str).loc[order] if sorted(order) == sorted(map(str, value.index)) else value
+    if isPandas(value) and (ordered := reordered(value, module._trainedColumns.names.get("data 0", []), 0)) is not None:
+        value = ordered  # Its index names the columns that the layer was trained on.
     if not isinstance(value := wrapForeign(value), GPUArray) or value.device is not like.device:
         value = upload(numbersIn(module, value, ModuleError), like.dtype, device=like.device)
     if not _isAlike(value.shape, like.shape):
