@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from puzzle.core.configurable import Configurable
+from puzzle.core.introspection import namedBy, usersFrame
 from puzzle.core.notices import warn
 from puzzle.errors import AutodiffError
 
@@ -23,9 +24,7 @@ class Settings(Configurable):
 
 def warnCaller(message: str, function: Any = None) -> None:
     """Once for each line of the user's, and each `function` there. Arrays and gradient functions die too soon."""
-    frame: Any = inspect.currentframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("puzzle."):
-        frame = frame.f_back
+    frame = usersFrame()
     code = getattr(inspect.unwrap(function), "__code__", None)
     _warnAt(f"{frame.f_code.co_filename}:{frame.f_lineno}", message, code)
 
@@ -70,4 +69,4 @@ def _heldBy(holder: Any) -> Iterable[Any]:
         return [] if isScope else gc.get_referents(holder)
     if holder.__globals__.get("__name__", "").startswith("puzzle."):
         return []  # Ours hold what earlier calls were given.
-    return [*map(holder.__globals__.get, holder.__code__.co_names), holder.__closure__, holder.__defaults__]
+    return [*namedBy(holder), holder.__defaults__]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import itertools
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from puzzle.core.array import GPUArray, hostWatcher
+from puzzle.core.introspection import namedBy
 from puzzle.core.nesting import arraysIn, mapArrays
 from puzzle.core.notices import isFirstTime, warn
 from puzzle.errors import ModuleError
@@ -88,13 +88,8 @@ def _isMeantAsForward(cls: type[Module], baseHasPasses: bool) -> bool:
 
 def _isWrittenForTraces(cls: type[Module], base: type[Module]) -> bool:
     forward, inherited, *_ = (inspect.unwrap(vars(x)["forward"]) for x in cls.__mro__ if "forward" in vars(x))
-    names = set(forward.__code__.co_names)
-    named = [forward.__globals__.get(name) for name in names]
-    for cell in forward.__closure__ or ():
-        with contextlib.suppress(ValueError):  # An enclosed variable that is not set yet.
-            named.append(cell.cell_contents)
-    buildsOnOurs = inherited is base.forward and {"super", "forward"} <= names
-    return buildsOnOurs or any(isinstance(item, Op | Interning) for item in named)
+    buildsOnOurs = inherited is base.forward and {"super", "forward"} <= set(forward.__code__.co_names)
+    return buildsOnOurs or any(isinstance(item, Op | Interning) for item in namedBy(forward))
 
 
 def _callsItsModule(method: Callable[..., Any]) -> bool:

@@ -1,6 +1,5 @@
 """Running modules without changing them, and with their random numbers held fixed."""
 
-import contextlib
 import copy
 import inspect
 import random
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.core.array import GPUArray, moveInto
+from puzzle.core.introspection import namedBy
 from puzzle.core.tolerance import tolerating
 from puzzle.kernels.random import RandomGenerator, globalRng
 
@@ -89,8 +89,7 @@ def _namedByMethods(items: list[Any]) -> Iterator[Any]:
     for names in {id(method.__globals__): method.__globals__ for method in methods}.values():
         yield from names.values()
     for method in methods:
-        with contextlib.suppress(ValueError):  # An enclosed variable that is not set yet.
-            yield from [cell.cell_contents for cell in method.__closure__ or ()]
+        yield from namedBy(method)
 
 
 def _rewinder(generator: Any) -> Callable[[], object]:

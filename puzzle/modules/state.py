@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from enum import StrEnum
@@ -14,6 +13,7 @@ import numpy as np
 from puzzle.core.array import GPUArray, Shape, allocate, moveInto, numbersIn, upload, wrapForeign
 from puzzle.core.columns import Columns
 from puzzle.core.configurable import Configurable
+from puzzle.core.introspection import usersFrame
 from puzzle.core.notices import warnOnce
 from puzzle.core.row_labels import isPandas, reordered
 from puzzle.errors import ModuleError
@@ -319,9 +319,7 @@ def _isStandIn(module: Stateful, name: str, value: Any) -> bool:
     """A user's own code may run on a view, or on a rounded or normalised form, and go on training the variable."""
     if inUsersPass.get():
         return True
-    frame: Any = inspect.currentframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("puzzle."):
-        frame = frame.f_back
+    frame = usersFrame()
     if module._builtIn or frame.f_locals.get("self") is not module or value is None:
         return False
     if isinstance(value, Variable):

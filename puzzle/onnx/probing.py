@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, SimpleNamespace
 from typing import Any
 
+from puzzle.core.introspection import namedBy
 from puzzle.errors import ExportError
 from puzzle.onnx.trace import ExportTrace, Sizes, advice, described
 
@@ -139,6 +140,4 @@ def _numbersIn(items: Sequence[Any]) -> Iterator[int]:
         elif isinstance(item, CodeType):
             pending += item.co_consts
         elif inspect.isfunction(item) and not (item.__module__ or "").startswith("puzzle."):
-            outer = [item.__globals__.get(name) for name in item.__code__.co_names]
-            cells = [cell.cell_contents for cell in item.__closure__ or () if "empty" not in repr(cell)]
-            pending += [item.__code__, item.__defaults__, *outer, *cells]
+            pending += [item.__code__, item.__defaults__, *namedBy(item)]
