@@ -13,6 +13,8 @@ from puzzle.onnx.patterns import Pattern
 from puzzle.onnx.varying import CannotFollowError, Varying, merged, varyingIn
 from puzzle.ops.op import Op
 
+TYPES = {"f": np.float32, "b": np.bool_, "i": np.int64, "u": np.int64}  # In the model, by their kind in the net.
+
 # A rule takes the builder, the op and a Tensor or None for each operand. It returns a Value, or a list of them.
 # Where a field of the op follows a free axis, it is a `Varying`.
 Rules = dict[type[Op], Callable[..., Any]]

@@ -14,8 +14,8 @@ from puzzle.core.nesting import leaves
 from puzzle.errors import ExportError
 from puzzle.modules import Module
 from puzzle.modules.tracing import untouched
-from puzzle.onnx.builder import Builder, Tensor, asText
-from puzzle.onnx.inputs import TYPES, numbered, tracesFor
+from puzzle.onnx.builder import TYPES, Builder, Tensor, asText
+from puzzle.onnx.inputs import numbered, tracesFor
 from puzzle.onnx.model import assemble
 from puzzle.onnx.trace import OPERAND_TYPES, RULES, ExportTrace, advice, mergedOp, refusals
 from puzzle.onnx.varying import CannotFollowError

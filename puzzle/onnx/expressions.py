@@ -9,7 +9,7 @@ import numpy as np
 
 from puzzle.errors import ExportError
 from puzzle.onnx.arranging import convert, indexed, permute
-from puzzle.onnx.builder import Builder, Tensor, Value
+from puzzle.onnx.builder import TYPES, Builder, Tensor, Value
 from puzzle.onnx.varying import CannotFollowError
 from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.arrange import Permute
@@ -234,6 +234,6 @@ def _ordered(graph: Builder, x: Tensor) -> Tensor:
 
 def _numberIn(graph: Builder, shape: tuple[Any, ...], dtype: np.dtype, value: Any) -> Tensor:
     """One that is part of the recipe, rather than an operand. It may stand for every element of an array."""
-    kind = np.float32 if dtype.kind == "f" else np.bool_ if dtype.kind == "b" else np.int64
+    kind = TYPES[dtype.kind]
     number = graph.constant(value, kind)
     return Tensor(graph.op("Expand", number, graph.integers(shape)) if shape else number, (shape,), kind)

@@ -9,7 +9,7 @@ import numpy as np
 from puzzle.core.nesting import leaves, mapLeaves
 from puzzle.errors import ExportError
 from puzzle.modules import Module
-from puzzle.onnx.builder import asText
+from puzzle.onnx.builder import TYPES, asText
 from puzzle.onnx.expressions import applicationOf
 from puzzle.onnx.importing.net import OnnxNet
 from puzzle.onnx.probing import Prober
@@ -18,8 +18,6 @@ from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.arrange import Permute
 from puzzle.ops.dense import GroupDense
 from puzzle.ops.recurrent import Recur
-
-TYPES = {"f": np.float32, "b": np.bool_, "i": np.int64, "u": np.int64}  # In the model, by their kind in the net.
 
 
 def tracesFor(net: Module, inputShape: Any, fixedBatch: bool, inputTypes: Any) -> list[ExportTrace]:

@@ -7,6 +7,7 @@ import numpy as np
 from puzzle.errors import ExportError
 from puzzle.onnx.builder import Builder, Operator, Tensor
 from puzzle.onnx.formulas import Column
+from puzzle.onnx.pruning import pruned
 
 # The first opset with LayerNormalization, and the IR version of its time: a later one only shuts out older runtimes.
 OPSET, IR_VERSION = 17, 8
@@ -27,7 +28,7 @@ def assemble(onnx: Any, graph: Builder, name: str, outputs: dict[str, Tensor]) -
     def declared(name: str, tensor: Tensor) -> Any:
         return helper.make_tensor_value_info(name, typeCode(tensor.dtype), _dimensions(name, tensor, graph.axes))
 
-    operators, needed = _pruned(_withOutputs(graph.operators, outputs), set(outputs))
+    operators, needed = pruned(_withOutputs(graph.operators, outputs), outputs)
     constants = {key: array for key, array in graph.constants.items() if key in needed}
     ends = [declared(x.name, x) for x in graph.inputs], [declared(key, x) for key, x in outputs.items()]
     model = helper.make_model(
@@ -58,15 +59,6 @@ def _withOutputs(operators: list[Operator], outputs: dict[str, Tensor]) -> list[
         Operator(kind, [names.get(x, x) for x in given], [names.get(x, x) for x in made], attributes)
         for kind, given, made, attributes in operators + copies
     ]
-
-
-def _pruned(operators: list[Operator], needed: set[str]) -> tuple[list[Operator], set[str]]:
-    kept = []
-    for operator in reversed(operators):
-        if needed.intersection(operator.outputs):
-            kept.append(operator)
-            needed.update(operator.inputs)
-    return kept[::-1], needed
 
 
 def _dimensions(name: str, tensor: Tensor, axes: dict[str, Column]) -> list[int | str]:

@@ -8,6 +8,7 @@ import numpy as np
 from puzzle.checkpoint.limits import Allowance
 from puzzle.onnx.importing.net import Input
 from puzzle.onnx.importing.operators import Node
+from puzzle.onnx.pruning import pruned
 
 
 @dataclass
@@ -28,6 +29,10 @@ class Graph:
 
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs if name}
+
+    def prune(self) -> None:
+        self.nodes, needed = pruned(self.nodes, self.outputs)
+        self.arrays = {name: x for name, x in self.arrays.items() if name in needed}
 
     def store(self, stem: str, array: np.ndarray) -> str:
         """Return its name, which is a new one."""

@@ -14,7 +14,7 @@ from puzzle.onnx.importing.graph import Graph
 from puzzle.onnx.importing.learning import weightsOf
 from puzzle.onnx.importing.net import FAULTS, OnnxNet
 from puzzle.onnx.importing.reading import Reader
-from puzzle.onnx.importing.rewriting import prune, rewrite
+from puzzle.onnx.importing.rewriting import rewrite
 from puzzle.variable import weightsAboutToBeLoaded
 
 LARGEST_CONSTANT = 1 << 10  # In elements. A larger one is kept on the device, and saved outside the blueprint.
@@ -67,7 +67,7 @@ def _cutBeforeScores(graph: Graph) -> int:
         cure = f"name the value that the new head gets, as in outputs={graph.outputs[0]!r}"
         raise CheckpointError(f"it does not end in a fully connected layer that could be replaced; {cure}")
     graph.outputs = node.inputs[:1]
-    prune(graph)
+    graph.prune()
     return int(w.shape[bool(node.attributes.get("transB"))])
 
 

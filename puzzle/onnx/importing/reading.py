@@ -15,6 +15,7 @@ from puzzle.onnx.importing import branches
 from puzzle.onnx.importing.graph import Graph
 from puzzle.onnx.importing.net import Input
 from puzzle.onnx.importing.operators import PARAMETERS, RULES, STANDARD, Node
+from puzzle.onnx.pruning import pruned
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
 LARGEST_FILE = 2**31 - 1  # Protobuf's limit.
@@ -52,11 +53,7 @@ class Reader:
         outputs = outputs or [value.name for value in source.output]
         branches.inlineBranches(source, self._onnx)
         self._checkWiring(outputs)
-        needed, protos = set(outputs), []
-        for proto in reversed(source.node):
-            if not needed.isdisjoint(filter(None, proto.output)):
-                protos.append(proto)
-                needed.update(proto.input)
+        protos, needed = pruned(source.node, outputs, lambda proto: (proto.input, proto.output))
         self._checkOperators(protos)
 
         arrays = {x.name: self._array(x) for x in source.initializer if x.name in needed}
@@ -65,7 +62,7 @@ class Reader:
         notes = [(x.name, y) for x in (*source.input, *source.value_info) for y in x.metadata_props]
         isWeight = {name: note.value == "PARAMETER" for name, note in notes if note.key == KIND_KEY}
         graph = Graph([], inputs, outputs, arrays, isWeight, self._allowance)
-        for proto in reversed(protos):
+        for proto in protos:
             node = self._node(proto, needed)
             if node.operator == "Constant":
                 ((kind, value),) = node.attributes.items()

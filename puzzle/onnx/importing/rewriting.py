@@ -36,17 +36,7 @@ def rewrite(graph: Graph) -> None:
     _skipIdentities(graph)
     rewriter = Rewriter(graph)
     graph.nodes = [rewriter.simplified(node) for node in graph.nodes]
-    prune(graph)
-
-
-def prune(graph: Graph) -> None:
-    """Drop what no output is made of."""
-    needed, kept = set(graph.outputs), []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(filter(None, node.outputs)):
-            kept.append(node)
-            needed.update(node.inputs)
-    graph.nodes, graph.arrays = kept[::-1], {name: x for name, x in graph.arrays.items() if name in needed}
+    graph.prune()
 
 
 def _skipIdentities(graph: Graph) -> None:
