@@ -88,6 +88,8 @@ def write(
     target: Any, items: Iterable[tuple[str, Any]], groups: Sequence[str] = (), compress: str | None = None
 ) -> bytes | None:
     """Add the keys and values to an open file, replace a path, or with None return the bytes of a new file."""
+    if compress not in ("gzip", "lzf", None):
+        raise CheckpointError(f"compress must be 'gzip', 'lzf' or None, got {compress!r}")
     arrays: dict[str, np.ndarray] = {}  # Gathered first, so that a fault in one leaves the target alone.
     for key, value in items:
         if normalized(key) in arrays:

@@ -48,8 +48,6 @@ def saveNet(
 ) -> bytes | None:
     """`numbers` are those of the variables that the file already has, and gain the new ones."""
     with hdf.explaining(net, "save", target):
-        if compress not in ("gzip", "lzf", None):
-            raise CheckpointError(f"compress must be 'gzip', 'lzf' or None, got {compress!r}")
         existing = target if hdf.isOpenFile(target) else {}
         entries = _distinct(entriesOf(net, name, uniqueNames))
         variables = dict.fromkeys(var for entry in entries for var in entry.module.vars.values() if var not in numbers)

@@ -1,6 +1,5 @@
 """The commands that take a checkpoint: `puzzle export` and `puzzle show`."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -61,8 +60,7 @@ def _show(path: Path, shape: Any, drawing: Path | None, depth: int | None) -> No
 def _contents(file: hdf.Reader) -> str:
     """What can be told without building anything."""
     if "links" not in file:
-        isOptimizer = any(key.endswith(".states") for key in file.keys)
-        raise CheckpointError("it holds an optimizer's state, and no net" if isOptimizer else "it holds no net")
+        raise CheckpointError("it holds an optimizer's state, and no net" if file.optimizers() else "it holds no net")
     rows, sizes = [], dict[int, int]()
     for name in sorted(file.under("links"), key=lambda name: file.integer(f"links/{name}")):
         shape, dtype = file.form(f"params/{(number := file.integer(f'links/{name}'))}")
@@ -123,8 +121,7 @@ def _structure(file: hdf.Reader) -> str:
         return [(f"{name}: {call(children[name])}", (children[name], inner.get(name, {}))) for name in order]
 
     try:
-        root = json.loads(file.array("blueprint").item())
-        details = json.loads(file.array("details").item()) if "details" in file else {}
+        root, details = file.json("blueprint"), file.json("details") if "details" in file else {}
         return tree(call(root), (root, details), below) + "\n\n"
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return ""

@@ -27,8 +27,6 @@ def writeWeights(user: str, target: Any, net: str, weights: list[Weight], compre
     with files.explaining(user, "write", target):
         if not (isinstance(target, str | os.PathLike) or files.isOpenFile(target)):
             raise CheckpointError(f"expected a path or an open h5py file, got {type(target).__name__}")
-        if compress not in ("gzip", "lzf", None):
-            raise CheckpointError(f"compress must be 'gzip', 'lzf' or None, got {compress!r}")
         if not isinstance(net, str):
             raise CheckpointError(f"the net's name must be text, got {net!r:.80}")
         number = len(target.get("params", ())) if files.isOpenFile(target) else 0

@@ -12,7 +12,7 @@ from puzzle.core.arguments import wholeNumber
 from puzzle.datasets.bundles import Npz
 from puzzle.datasets.cache import CachingLoader, Dataset, Writer, textsOf
 from puzzle.datasets.plain_pickle import integersOf, lengthOf, readNpy
-from puzzle.datasets.reading import findFile, readFile, reading
+from puzzle.datasets.reading import readFile, reading, requireFile
 from puzzle.errors import DatasetError
 
 # Each half of the real set has under 20 MiB, 25,000 reviews and 6 million words. Its index has 88,584, in 1.6 MiB.
@@ -71,7 +71,7 @@ class IMDBLoader(CachingLoader):
         shuffled, in the same way every time. The cache is `imdb.hdf`, beside the files.
         """
         folder = Path(path).expanduser()
-        files = [_find(folder, "imdb.npz"), _find(folder, "imdb_word_index.json")]
+        files = [requireFile(folder, "imdb.npz"), requireFile(folder, "imdb_word_index.json")]
         settings = ("imdb", *(getattr(self, name) for name in SETTINGS))
         hdf = self._open(folder / self.cachename, files, settings, functools.partial(self._fill, files), compress, log)
         return hdf["data"], hdf["labels"], np.array(textsOf(hdf["vocabulary"]), object)
@@ -119,12 +119,6 @@ class IMDBLoader(CachingLoader):
         for row, text in zip(block, texts, strict=True):
             row[max(0, width - len(text)) :] = text[-width:]
         return block
-
-
-def _find(folder: Path, name: str) -> Path:
-    if (file := findFile(folder, name)) is None:
-        raise DatasetError(f"{folder} has no {name} (gzipped or not)")
-    return file
 
 
 def _readWordIndex(path: Path) -> dict[int, str]:

@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 import re
-import struct
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from puzzle.datasets.cache import CachingLoader, Dataset, Writer, samplesFrom
-from puzzle.datasets.reading import reading, readUpTo, unzipped
+from puzzle.datasets.reading import readHeader, reading, readRest, unzipped
 from puzzle.errors import DatasetError
 
 # EMNIST and others put their own name first, and say "test" for "t10k".
@@ -125,14 +124,7 @@ def readIdx(path: Path, ndim: int) -> np.ndarray:
                 f"{path} is not an IDX file of bytes in {ndim} dimensions: "
                 f"expected it to start with {expected.hex(' ')}, got {magic.hex(' ')}"
             )
-        if len(sizes := stream.read(4 * ndim)) < 4 * ndim:
-            raise DatasetError(f"{path} is truncated: it ends within its header")
-        shape = struct.unpack(f">{ndim}I", sizes)
-        if not 0 < (total := math.prod(shape)) <= MOST_BYTES:
+        shape = readHeader(stream, path, f">{ndim}I")
+        if not 0 < math.prod(shape) <= MOST_BYTES:
             raise DatasetError(f"{path} claims the shape {shape}; it must hold from 1 byte to {MOST_BYTES >> 30} GiB")
-        content = readUpTo(stream, total + 1)
-    if len(content) < total:
-        raise DatasetError(f"{path} is truncated: the shape {shape} needs {total} bytes, and it has {len(content)}")
-    if len(content) > total:
-        raise DatasetError(f"{path} is damaged: it has more than the {total} bytes of its shape {shape}")
-    return np.frombuffer(content, np.uint8).reshape(shape)
+        return readRest(stream, path, shape, np.dtype(np.uint8))

@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import struct
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from puzzle.core.extras import importExtra
 from puzzle.datasets.cache import CachingLoader, Dataset, Writer, samplesFrom
-from puzzle.datasets.reading import findFile, readUpTo, unzipped
+from puzzle.datasets.reading import readHeader, readRest, requireFile, unzipped
 from puzzle.errors import DatasetError
 
 STEMS = "smallnorb-5x46789x9x18x6x2x96x96-training", "smallnorb-5x01235x9x18x6x2x96x96-testing"
@@ -58,7 +57,7 @@ class SmallNorbLoader(CachingLoader):
         category, instance, lighting, elevation and azimuth / 2. A cell without a sample is zero.
         """
         folder = Path(path).expanduser()
-        splits = [[_find(folder, f"{stem}-{kind}.mat") for kind in KINDS] for stem in STEMS[bool(onlyTest) :]]
+        splits = [[requireFile(folder, f"{stem}-{kind}.mat") for kind in KINDS] for stem in STEMS[bool(onlyTest) :]]
         form = self._sampleForm()
         settings = ("smallnorb", bool(sort), form) if self.onSample is None else None
         files, fill = [file for split in splits for file in split], functools.partial(self._fill, splits, sort, form)
@@ -107,12 +106,6 @@ class SmallNorbLoader(CachingLoader):
         return np.asarray(importExtra("PIL.Image", self).fromarray(picture).resize(shape[::-1]))
 
 
-def _find(folder: Path, name: str) -> Path:
-    if (file := findFile(folder, name)) is None:
-        raise DatasetError(f"{folder} has no {name} (gzipped or not)")
-    return file
-
-
 def _readSplit(files: list[Path]) -> list[np.ndarray]:
     arrays = [_readMatrix(file, *kind) for file, kind in zip(files, KINDS.values(), strict=True)]
     for file, array in zip(files[1:], arrays[1:], strict=True):
@@ -126,22 +119,15 @@ def _readSplit(files: list[Path]) -> list[np.ndarray]:
 def _readMatrix(path: Path, magic: int, sample: tuple[int, ...]) -> np.ndarray:
     """As little-endian int32: a magic number, the number of axes, and three sizes or more. Then the elements."""
     ndim, dtype = 1 + len(sample), np.dtype("u1" if magic == BYTES else "<i4")
-    layout = struct.Struct(f"<{2 + max(ndim, 3)}i")
     with unzipped(path) as stream:
-        if len(header := stream.read(layout.size)) < layout.size:
-            raise DatasetError(f"{path} is truncated: it ends within its header")
-        found, axes, count, *sizes = layout.unpack(header)
+        found, axes, count, *sizes = readHeader(stream, path, f"<{2 + max(ndim, 3)}i")
         if found != magic:
             raise DatasetError(f"{path} is not this file of NORB: its magic number is {found:#x}, not {magic:#x}")
         shape = (count, *sizes[: ndim - 1])
-        if axes != ndim or shape[1:] != sample or not 0 < (total := math.prod(shape) * dtype.itemsize) <= MOST_BYTES:
+        if axes != ndim or shape[1:] != sample or not 0 < math.prod(shape) * dtype.itemsize <= MOST_BYTES:
             wanted = f"samples of shape {sample}, up to {MOST_BYTES >> 30} GiB"
             raise DatasetError(f"{path} claims {axes} axes and the shape {shape}; it must hold {wanted}")
-        content = readUpTo(stream, total + 1)
-    if len(content) != total:
-        fault = f"truncated, with {len(content)}" if len(content) < total else "damaged, with more"
-        raise DatasetError(f"{path} should have {total} bytes for the shape {shape}, but is {fault}")
-    return np.frombuffer(content, dtype).reshape(shape)
+        return readRest(stream, path, shape, dtype)
 
 
 def _cellsOf(files: list[Path], labels: np.ndarray, info: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:

@@ -3,10 +3,14 @@
 import contextlib
 import gzip
 import io
+import math
+import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
+
+import numpy as np
 
 from puzzle.errors import DatasetError
 
@@ -77,3 +81,26 @@ def findFile(folder: Path, *names: str) -> Path | None:
     with reading(folder):
         files = {entry.name.lower(): entry for entry in entriesIn(folder) if entry.is_file()}
     return next((files[name + end] for name in names for end in ("", ".gz") if name + end in files), None)
+
+
+def requireFile(folder: Path, name: str) -> Path:
+    if (file := findFile(folder, name)) is None:
+        raise DatasetError(f"{folder} has no {name} (gzipped or not)")
+    return file
+
+
+def readHeader(stream: IO[bytes], name: object, layout: str) -> tuple[int, ...]:
+    """By a format of `struct`."""
+    if len(header := stream.read(size := struct.calcsize(layout))) < size:
+        raise DatasetError(f"{name} is truncated: it ends within its header")
+    return struct.unpack(layout, header)
+
+
+def readRest(stream: IO[bytes], name: object, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """All that is left must be just such an array."""
+    content = readUpTo(stream, (total := math.prod(shape) * dtype.itemsize) + 1)
+    if len(content) < total:
+        raise DatasetError(f"{name} is truncated: the shape {shape} needs {total} bytes, and it has {len(content)}")
+    if len(content) > total:
+        raise DatasetError(f"{name} is damaged: it has more than the {total} bytes of its shape {shape}")
+    return np.frombuffer(content, dtype).reshape(shape)
