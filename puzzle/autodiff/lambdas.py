@@ -7,8 +7,8 @@ import numpy as np
 
 from puzzle.autodiff.array import Array
 from puzzle.autodiff.transforms import GradientCall
-from puzzle.core.array import GPUArray, numbersIn, to_gpu, upload
-from puzzle.core.nesting import arraysIn, mapArrays, shapesOf
+from puzzle.core.array import GPUArray, Shape, numbersIn, to_gpu, upload
+from puzzle.core.nesting import arraysIn, mapArrays, mapLeaves, shapesOf
 from puzzle.cost import Cost
 from puzzle.errors import CostError, ModuleError
 from puzzle.gpuarray import zeros
@@ -73,16 +73,15 @@ class Lambda(Layer):
         """Found by running the function on zeros, which are integers where the last input was."""
         types = iter(self._inTypes)
 
-        def blank(shapes: Any) -> Any:
-            if isinstance(shapes, list):
-                return list(map(blank, shapes))
+        def blank(sizes: Shape) -> Array:
             dtype = next(types, SINGLE)
-            return Array(zeros(shapes, self.calctype if dtype.kind == "f" else dtype))
+            return Array(zeros(sizes, self.calctype if dtype.kind == "f" else dtype))
 
         if self._outShapes is not None and plainShapes(shape) == self._inShapes:
             return self._outShapes
         with self._blamed():
-            return shapesOf(self.fn(blank(plainShapes(shape)), **{key: Array(x.data) for key, x in self.vars.items()}))
+            weights = {key: Array(var.data) for key, var in self.vars.items()}
+            return shapesOf(self.fn(mapLeaves(blank, plainShapes(shape)), **weights))
 
     def _onStandIns(self, data: Any, standIn: Callable[[Any], Any]) -> Any:
         """The function, as ops of a trace that is exported."""

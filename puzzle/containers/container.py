@@ -210,7 +210,7 @@ class Container(Module):
         if isinstance(value, Module) and isinstance(old, Module) and old in self and value not in self:
             cure = f"if it should be a child, assign it to modules[{self._nameOf(old)!r}] too"
             warnOnce(self, name, f"the module that {name!r} was stays its child, and the new one is none; {cure}")
-        if name == "train" and self._builtIn:
+        if name == "train" and (self._builtIn or self._isModel):
             self.trainMode() if value else self.evalMode()
         else:
             super()._changeAttribute(name, value)

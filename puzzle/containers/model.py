@@ -132,12 +132,6 @@ class Model(Container):
             self.__dict__ = earlier
             raise
 
-    def _changeAttribute(self, name: str, value: Any) -> None:
-        if name == "train":
-            self.trainMode() if value else self.evalMode()
-        else:
-            super()._changeAttribute(name, value)
-
     def _children(self) -> Mapping[str, Module]:
         if self._holdings is None or not self._holdings.isCurrent():
             self._findChildren()

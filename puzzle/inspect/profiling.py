@@ -17,7 +17,7 @@ from puzzle.core.tolerance import tolerating
 from puzzle.errors import PuzzleError
 from puzzle.kernels.dispatch import backendOf, tunedPathIsOn
 from puzzle.kernels.layout import emptyLike
-from puzzle.modules import Activation, Module
+from puzzle.modules import Module
 from puzzle.modules.conv import ConvND, FilterBank
 from puzzle.modules.passes import backwardThrough, capture
 from puzzle.modules.sandbox import Sandbox
@@ -177,9 +177,7 @@ def _row(path: str, timings: list[Timing]) -> LayerProfile:
 
 def _kindOf(module: Module, isFused: bool) -> str:
     """All of a Model's own arithmetic that fuses with layers is its `+`."""
-    if isinstance(module, Activation):
-        return str(module.activation)
-    return "Add" if module._isModel and isFused else type(module).__name__
+    return "Add" if module._isModel and isFused else module._kind()
 
 
 def _operationsOf(modules: list[Module], updGrad: bool) -> tuple[int, int]:

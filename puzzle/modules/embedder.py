@@ -4,13 +4,11 @@ from typing import Any
 import numpy as np
 
 from puzzle.core.arguments import wholeNumber
-from puzzle.core.array import GPUArray, Shape, numbersIn, to_gpu
-from puzzle.core.nesting import isNest
+from puzzle.core.array import Shape
 from puzzle.errors import ModuleError
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.layer import LearningSwitch, valuesToCheck
-from puzzle.modules.routing import unconverted
-from puzzle.modules.tracing import DryTrace
+from puzzle.modules.routing import asIndices
 from puzzle.modules.weighted import WeightedModule
 from puzzle.ops.arrange import LookUp
 from puzzle.plan.trace import Array
@@ -80,12 +78,7 @@ class Embedder(WeightedModule):
         return tuple(shape[:-1])
 
     def _checkInput(self, data: Any) -> Any:
-        if isinstance(data, Array) and isinstance(data.trace, DryTrace):  # It was given only a shape.
-            data = data.trace.inputsOf(data.shape, np.int32)
-        elif isinstance(data, Array):
-            data = data.read()
-        onHost = not isinstance(data, GPUArray | Array) and not isNest(data)
-        return super()._checkInput(to_gpu(numbersIn(self, data, ModuleError)) if onHost else unconverted(data))
+        return super()._checkInput(asIndices(self, data))
 
     def _wordsByIndex(self, vocabulary: Mapping[str, int]) -> list[str]:
         words = {wholeNumber(self, f"the index of {word!r}", index, 0): word for word, index in vocabulary.items()}

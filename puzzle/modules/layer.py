@@ -8,6 +8,7 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, numbersIn, upload
 from puzzle.core.host_copy import hostValues
+from puzzle.core.nesting import leaves, mapLeaves
 from puzzle.core.notices import warn
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.modules.module import Module
@@ -50,7 +51,8 @@ class Layer(Module):
     def _recalledInput(self, outShape: Any) -> Any:
         """The last input's shape, if that or another batch of it gives this output; else None."""
         if self._inShapes is not None:
-            for candidate in (self._inShapes, _withBatch(self._inShapes, outShape)):
+            batch = leaves(plainShapes(outShape))[0][:1]
+            for candidate in (self._inShapes, mapLeaves(lambda shape: (*batch, *shape[1:]), self._inShapes)):
                 with contextlib.suppress(ModuleError):
                     if self.dataShapeFrom(candidate) == plainShapes(outShape):
                         return candidate
@@ -162,9 +164,3 @@ def plainShapes(shapes: Any) -> Any:
     if len(shapes) and isinstance(shapes[0], list | tuple):
         return [plainShapes(shape) for shape in shapes]
     return tuple(shapes)
-
-
-def _withBatch(shapes: Any, like: Any) -> Any:
-    while isinstance(like := plainShapes(like), list):
-        like = like[0]
-    return [_withBatch(shape, like) for shape in shapes] if isinstance(shapes, list) else (*like[:1], *shapes[1:])

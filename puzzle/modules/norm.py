@@ -76,13 +76,8 @@ class SampleNorm(Normalizer):
         reserveWeights((2, math.prod(shape)))
         self._createVariables(np.ones(shape))
 
-    def _expectLastAxes(self, shape: Shape, size: Shape) -> None:
-        self._expect(tuple(shape[-len(size) :]) == size, f"(..., {str(list(size))[1:-1]})", shape)
 
-
-class LayerNorm(SampleNorm):
-    """Standardises over the last axes, whose `size` is an integer or a shape. `scale` and `bias` have that shape."""
-
+class LastAxesNorm(SampleNorm):
     def __init__(
         self, size: int | Sequence[int], epsilon: float = 1e-5, affine: bool = True, name: str | None = None
     ) -> None:
@@ -90,14 +85,18 @@ class LayerNorm(SampleNorm):
         self.size = several(self, "size", size, np.size(size) or 1)
         self._createNeutral(self.size)
 
+    def _checkShape(self, shape: Shape) -> None:
+        self._expect(tuple(shape[-len(self.size) :]) == self.size, f"(..., {str(list(self.size))[1:-1]})", shape)
+
+
+class LayerNorm(LastAxesNorm):
+    """Standardises over the last axes, whose `size` is an integer or a shape. `scale` and `bias` have that shape."""
+
     def forward(self, x: Array) -> Array:
         return Standardize(self.epsilon, None)(x, self.scale, self.bias)
 
-    def _checkShape(self, shape: Shape) -> None:
-        self._expectLastAxes(shape, self.size)
 
-
-class RMSNorm(SampleNorm):
+class RMSNorm(LastAxesNorm):
     """y = scale * x / sqrt(the mean of x^2 + epsilon), over the last axes, whose `size` is an integer or a shape.
 
     `scale` has that shape and starts at one, where it stays without `affine`. There is no bias.
@@ -109,15 +108,10 @@ class RMSNorm(SampleNorm):
     def __init__(
         self, size: int | Sequence[int], epsilon: float = 1e-6, affine: bool = True, name: str | None = None
     ) -> None:
-        super().__init__(name, epsilon, affine)
-        self.size = several(self, "size", size, np.size(size) or 1)
-        self._createNeutral(self.size)
+        super().__init__(size, epsilon, affine, name)
 
     def forward(self, x: Array) -> Array:
         return Standardize(self.epsilon, None, centred=False)(x, self.scale, None)
-
-    def _checkShape(self, shape: Shape) -> None:
-        self._expectLastAxes(shape, self.size)
 
 
 class GroupNorm(SampleNorm):

@@ -7,7 +7,7 @@ import numpy as np
 from puzzle.checkpoint.limits import reserveWeights
 from puzzle.core.access import overlap
 from puzzle.core.arguments import oneOf, realNumber, wholeNumber
-from puzzle.core.array import GPUArray, Shape, numbersIn, to_gpu
+from puzzle.core.array import GPUArray, Shape
 from puzzle.core.nesting import Nest, isNest, leaves
 from puzzle.errors import ModuleError
 from puzzle.gpuarray import zeros
@@ -15,14 +15,12 @@ from puzzle.kernels.random import globalRng
 from puzzle.kernels.recurrent import RnnLayout
 from puzzle.modules.init_schemes import Scheme, createTensorWithScheme
 from puzzle.modules.layer import plainShapes, valuesToCheck
-from puzzle.modules.routing import unconverted
-from puzzle.modules.tracing import DryTrace
+from puzzle.modules.routing import asIndices
 from puzzle.modules.transient import Transient
 from puzzle.modules.weighted import WeightedModule
 from puzzle.ops.arrange import Permute
 from puzzle.ops.op import Spec
 from puzzle.ops.recurrent import Recur
-from puzzle.plan.trace import Array
 from puzzle.variable import Variable, aboutToBeLoaded
 
 Params = dict[str, GPUArray]
@@ -245,18 +243,8 @@ class RNN(WeightedModule):
             hint = "to give it more, build it with useLengths=True or useState=True"
             raise ModuleError(f"{self}: expected one array, got a list of {len(data)}; {hint}")
         if self.useLengths and isNest(data) and len(data) > 1:
-            data = [data[0], self._unconverted(data[1]), *data[2:]]
+            data = [data[0], asIndices(self, data[1]), *data[2:]]
         return super()._checkInput(data)
-
-    def _unconverted(self, lengths: Any) -> Any:
-        """In their own type, where any other input would become floats."""
-        if isinstance(lengths, Array):
-            if isinstance(lengths.trace, DryTrace):  # It was given only a shape.
-                return lengths.trace.inputsOf(lengths.shape, np.int32)
-            if lengths.values is None or type(lengths.values) is GPUArray:
-                return lengths
-            lengths = lengths.values
-        return unconverted(lengths) if isinstance(lengths, GPUArray) else to_gpu(numbersIn(self, lengths, ModuleError))
 
     def _checkLengths(self, lengths: np.ndarray, steps: int) -> None:
         for extreme in (int(lengths.min(initial=0)), int(lengths.max(initial=0))):

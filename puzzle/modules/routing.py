@@ -6,11 +6,12 @@ import numpy as np
 
 from puzzle.core.arguments import integer, wholeNumber
 from puzzle.core.array import GPUArray, Shape, numbersIn, to_gpu
-from puzzle.core.nesting import Nest, arraysIn
+from puzzle.core.nesting import Nest, arraysIn, isNest, leaves
 from puzzle.core.pool import MemoryPool
 from puzzle.errors import ModuleError
 from puzzle.kernels.vector import addAll
 from puzzle.modules.layer import Layer, plainShapes
+from puzzle.modules.tracing import DryTrace
 from puzzle.plan.trace import Array
 
 
@@ -32,6 +33,21 @@ class ConvertedIntegers(GPUArray):
 def unconverted(data: Any) -> Any:
     """The integers that a router made this array from, unless it was written to since; else the data itself."""
     return data._integers if isinstance(data, ConvertedIntegers) and data._storage.version == data._version else data
+
+
+def asIndices(owner: object, given: Any) -> Any:
+    """On the device in their own type, where any other input would become floats. A list is left to its checks."""
+    if isinstance(given, Array):
+        if isinstance(given.trace, DryTrace):  # It was given only a shape.
+            return given.trace.inputsOf(given.shape, np.int32)
+        if given.values is None or type(given.values) is GPUArray:
+            return given
+        given = given.values
+    if type(given) is GPUArray:
+        return given
+    if isinstance(given, GPUArray) or isNest(given):
+        return unconverted(given)
+    return to_gpu(numbersIn(owner, given, ModuleError))
 
 
 def sumGradients(terms: list[GPUArray]) -> GPUArray:
@@ -96,8 +112,7 @@ class ToList(Router):
         return list(arraysIn(x))
 
     def dataShapeFrom(self, shape: Nest[Shape]) -> list[Shape]:
-        shape = plainShapes(shape)
-        return [leaf for item in shape for leaf in self.dataShapeFrom(item)] if isinstance(shape, list) else [shape]
+        return leaves(plainShapes(shape))
 
 
 class Select(Router):
