@@ -6,7 +6,8 @@ from typing import Any
 from puzzle.autodiff import symbolic
 from puzzle.autodiff.symbolic import Executor, Node, Parameter, gpu_op, gradients, ndarray
 from puzzle.autodiff.symbolic.nodes import upstream
-from puzzle.compat.on_demand import Parts, membersOf
+from puzzle.compat.on_demand import Parts
+from puzzle.compat.part import membersOf
 
 
 class Base:

@@ -11,7 +11,8 @@ import numpy as np
 from puzzle import autodiff
 from puzzle.autodiff import Array, numpy
 from puzzle.autodiff.transforms import mapLeaves
-from puzzle.compat.on_demand import Parts, membersOf
+from puzzle.compat.on_demand import Parts
+from puzzle.compat.part import membersOf
 from puzzle.ops.algebra.offering import mapResults
 
 

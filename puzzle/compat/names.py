@@ -1,6 +1,5 @@
 """What each module under `PuzzleLib` holds. A package comes before its parts."""
 
-from types import ModuleType
 from typing import Any
 
 from puzzle import containers, cost, datasets, errors, gpuarray, handlers, kernels, models, modules, optimizers
@@ -17,6 +16,7 @@ from puzzle.compat import (
     senti_presets,
     visual,
 )
+from puzzle.compat.part import membersOf
 from puzzle.kernels.vector import affine, multiply, weightedAdd
 from puzzle.models.rbm import sampleUnits
 from puzzle.modules import batch_norm, conv, norm, pool
@@ -30,10 +30,6 @@ Members = dict[str, Any]
 SUBMODULES = ("Cost", "DataLoader", "Handler", "InputLoader", "Node", "Optimizer")
 
 
-def _from(source: ModuleType, names: str | None = None) -> Members:
-    return {name: getattr(source, name) for name in (source.__all__ if names is None else names.split())}
-
-
 def _package(path: str, members: Members, **parts: Members) -> dict[str, Members]:
     """Each class also has a submodule of its name. Each of those has the package's other names, which is harmless."""
     classes: dict[str, Members] = {name: {} for name, member in members.items() if isinstance(member, type)}
@@ -45,39 +41,39 @@ def _elementWise() -> Members:
     formulas = {"linearKer": affine, "addKer": weightedAdd, "mulKer": multiply}
     for name in (*modules.ActivationType, "gelu"):
         formulas |= {f"{name}Ker": RULES[name].forward, f"{name}DerKer": RULES[name].backward}
-    updates = {name: member for name, member in _from(kernels).items() if name.endswith("Ker")}
+    updates = {name: member for name, member in membersOf(kernels).items() if name.endswith("Ker")}
     typeless = {"absKer": backend.absolute, "l1penaltyKer": backend.l1Penalty, "l1gradKer": backend.l1Gradient}
     typeless |= {"rbmKer": sampleUnits, "castFP16toFP32": backend.same, "castFP32toFP16": backend.same}
     return (
         {name: backend.factoryOf(kernel) for name, kernel in formulas.items()}
         | {name: backend.factoryOf(kernel)(None) for name, kernel in typeless.items()}
         | updates
-        | _from(backend, "weightDecayKer")
+        | membersOf(backend, "weightDecayKer")
     )
 
 
-BASES = _from(conv, "ConvND DeconvND") | _from(batch_norm, "BatchNormND") | _from(norm, "LRN")
-BASES |= _from(pool, "Pool1D Pool2D Pool3D")
-LAYERS = _from(modules) | _from(habits, "FactorType")
+BASES = membersOf(conv, "ConvND DeconvND") | membersOf(batch_norm, "BatchNormND") | membersOf(norm, "LRN")
+BASES |= membersOf(pool, "Pool1D Pool2D Pool3D")
+LAYERS = membersOf(modules) | membersOf(habits, "FactorType")
 ARRAYS = "copy minimum maximum dtypesSupported fillUniform fillNormal getDeviceName timeKernel SharedArray"
 BLAS = "mulMatrixOnMatrix sumOnMatrix toVectorAddVector addVectorToVector dot vectorL1Norm"
-HOOKS = _from(optimizers, "Hook") | _from(habits, "WeightDecay")
+HOOKS = membersOf(optimizers, "Hook") | membersOf(habits, "WeightDecay")
 LOADERS = "DataLoader InputLoader Cifar10Loader IMDBLoader MnistLoader SmallNorbLoader PathLoader TarLoader ZipLoader"
 UTILS = "getDim checkShape merge merge2D split2D resizeDataToSize"
 PICTURES = "loadImage loadImageFromBytes imageToArray showImage showImageBatch showFilters showImageBasedFilters"
 PICTURES += " showImageBatchInFolder normalizeImageInplace imageToInt"
 PROVIDERS = "Generator Merger Provider Serial Transformer"
 NETS = {
-    "LeNet": _from(models, "loadLeNet"),
-    "VGG": _from(nets, "loadVGG"),
-    "ResNet": _from(nets, "loadResNet residBlock residMiniBlock"),
-    "NiN": _from(nets, "loadNiNImageNet"),
-    "Inception": _from(nets, "loadInceptionBN loadInceptionV3"),
-    "UNet": _from(nets, "loadUNet"),
-    "MiniYolo": _from(nets, "loadMiniYolo"),
-    "WaveToLetter": _from(models, "loadW2L"),
-    "OpenPoseCOCO": _from(models, "loadCOCO"),
-    "OpenPoseMPI": _from(models, "loadMPI"),
+    "LeNet": membersOf(models, "loadLeNet"),
+    "VGG": membersOf(nets, "loadVGG"),
+    "ResNet": membersOf(nets, "loadResNet residBlock residMiniBlock"),
+    "NiN": membersOf(nets, "loadNiNImageNet"),
+    "Inception": membersOf(nets, "loadInceptionBN loadInceptionV3"),
+    "UNet": membersOf(nets, "loadUNet"),
+    "MiniYolo": membersOf(nets, "loadMiniYolo"),
+    "WaveToLetter": membersOf(models, "loadW2L"),
+    "OpenPoseCOCO": membersOf(models, "loadCOCO"),
+    "OpenPoseMPI": membersOf(models, "loadMPI"),
     "SentiNet": {"buildNet": models.buildSentiNet},
 }
 NET_LOADERS = {name: member for net in NETS.values() for name, member in net.items() if name.startswith("load")}
@@ -86,45 +82,46 @@ SAMPLES = "loadSample loadVGGSample loadResNetSample loadV3Labels loadLabels sho
 
 NAMES: dict[str, Members] = {
     "Backend": {},
-    "Backend.gpuarray": _from(gpuarray) | _from(backend, ARRAYS) | {"streamManager": backend.StreamManager()},
-    "Backend.Blas": _from(backend, BLAS),
-    "Backend.Dnn": _from(modules, "acquireRnnParams RNNMode DirectionMode") | _from(backend, "deviceSupportsBatchHint"),
-    "Backend.Memory": _from(backend, "transpose moveaxis swapaxes"),
+    "Backend.gpuarray": membersOf(gpuarray) | membersOf(backend, ARRAYS) | {"streamManager": backend.StreamManager()},
+    "Backend.Blas": membersOf(backend, BLAS),
+    "Backend.Dnn": membersOf(modules, "acquireRnnParams RNNMode DirectionMode")
+    | membersOf(backend, "deviceSupportsBatchHint"),
+    "Backend.Memory": membersOf(backend, "transpose moveaxis swapaxes"),
     "Backend.Kernels": {},
     "Backend.Kernels.ElementWise": _elementWise(),
-    "Backend.Kernels.MatVec": _from(backend, "addVecToMat argmax"),
+    "Backend.Kernels.MatVec": membersOf(backend, "addVecToMat argmax"),
     "Variable": {"Variable": Variable},
     **_package("Modules", LAYERS, **{name: {name: base} for name, base in BASES.items()}),
-    **_package("Containers", _from(containers)),
-    **_package("Cost", _from(cost) | _from(habits, "CrossEntropy SVM CTC")),
-    **_package("Optimizers", _from(optimizers) | HOOKS, Hooks={}),
-    **_package("Handlers", _from(handlers) | _from(habits, "Handler Trainer Validator Calculator")),
-    **_package("Datasets", _from(loaders, LOADERS)),
-    "Datasets.Utils": _from(datasets, "splitData permutateData replicateData")
-    | _from(habits, "validate")
-    | _from(loaders, UTILS),
+    **_package("Containers", membersOf(containers)),
+    **_package("Cost", membersOf(cost) | membersOf(habits, "CrossEntropy SVM CTC")),
+    **_package("Optimizers", membersOf(optimizers) | HOOKS, Hooks={}),
+    **_package("Handlers", membersOf(handlers) | membersOf(habits, "Handler Trainer Validator Calculator")),
+    **_package("Datasets", membersOf(loaders, LOADERS)),
+    "Datasets.Utils": membersOf(datasets, "splitData permutateData replicateData")
+    | membersOf(habits, "validate")
+    | membersOf(loaders, UTILS),
     "Transformers": {},
-    **{f"Transformers.{name}": _from(datasets, name) for name in PROVIDERS.split()},
-    "Statistics": _from(visual, "confusion precision recall accuracy fullstats"),
-    "Visual": _from(visual, PICTURES) | {"whiten": whiten, "VisualError": errors.PuzzleError},
-    "Board": _from(visual, "drawBoard"),
-    "Grid": _from(config, "runGrid"),
+    **{f"Transformers.{name}": membersOf(datasets, name) for name in PROVIDERS.split()},
+    "Statistics": membersOf(visual, "confusion precision recall accuracy fullstats"),
+    "Visual": membersOf(visual, PICTURES) | {"whiten": whiten, "VisualError": errors.PuzzleError},
+    "Board": membersOf(visual, "drawBoard"),
+    "Grid": membersOf(config, "runGrid"),
     "Models": {},
     **_package("Models.Nets", NET_LOADERS, **NETS),
     "Models.Nets.Presets": {},
-    "Models.Nets.Presets.SentiNet": _from(senti_presets, "train buildTrainValidate"),
+    "Models.Nets.Presets.SentiNet": membersOf(senti_presets, "train buildTrainValidate"),
     "Models.Misc": {},
-    "Models.Misc.RBM": _from(models, "RBM"),
+    "Models.Misc.RBM": membersOf(models, "RBM"),
     **{f"Converter{package}": {} for package in ("", ".Caffe", ".MXNet", ".ONNX", ".Examples")},
-    "Converter.Caffe.ConvertModel": _from(caffe, f"js2hdf pb2json {CAFFE_PARSERS}"),
-    "Converter.Caffe.Parsers": _from(caffe, CAFFE_PARSERS),
-    "Converter.Caffe.ConvertBlob": _from(caffe, "saveAttr"),
-    "Converter.MXNet.ConvertModel": _from(mxnet, "TypeFlag readHeader readData readKeys loadSymbols buildHdf"),
-    "Converter.ONNX.Exporter": _from(onnx_exporter, "ONNXExporter"),
-    "Converter.Examples.Common": _from(samples, SAMPLES),
-    "Blueprint": _from(habits, "BlueprintFactory load") | _from(errors, "BlueprintError"),
-    "Passes": _from(containers, "toGraph"),
-    "Passes.ConvertToGraph": _from(containers, "toGraph") | {"ConverterError": errors.ContainerError},
+    "Converter.Caffe.ConvertModel": membersOf(caffe, f"js2hdf pb2json {CAFFE_PARSERS}"),
+    "Converter.Caffe.Parsers": membersOf(caffe, CAFFE_PARSERS),
+    "Converter.Caffe.ConvertBlob": membersOf(caffe, "saveAttr"),
+    "Converter.MXNet.ConvertModel": membersOf(mxnet, "TypeFlag readHeader readData readKeys loadSymbols buildHdf"),
+    "Converter.ONNX.Exporter": membersOf(onnx_exporter, "ONNXExporter"),
+    "Converter.Examples.Common": membersOf(samples, SAMPLES),
+    "Blueprint": membersOf(habits, "BlueprintFactory load") | membersOf(errors, "BlueprintError"),
+    "Passes": membersOf(containers, "toGraph"),
+    "Passes.ConvertToGraph": membersOf(containers, "toGraph") | {"ConverterError": errors.ContainerError},
     "TestLib": {},
-    "TestLib.GradientCheck": _from(habits, "buildNet gradientCheck"),
+    "TestLib.GradientCheck": membersOf(habits, "buildNet gradientCheck"),
 }

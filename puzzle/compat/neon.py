@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from puzzle.autodiff import optree
-from puzzle.compat.on_demand import Parts, membersOf
+from puzzle.compat.on_demand import Parts
+from puzzle.compat.part import membersOf
 from puzzle.core.devices import cpu, gpu
 from puzzle.errors import AutodiffError
 

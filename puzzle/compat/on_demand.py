@@ -60,10 +60,6 @@ class OnDemand:
         return spec.loader is not None or any(any(folder.rglob("*.py")) for folder in folders)
 
 
-def membersOf(module: ModuleType, names: str | None = None) -> dict[str, Any]:
-    return {name: getattr(module, name) for name in (module.__all__ if names is None else names.split())}
-
-
 def _partsOf(system: str) -> Parts:
     parts: Parts = importlib.import_module(f"puzzle.compat.{system}").PARTS
     return parts

@@ -17,3 +17,7 @@ class Part(ModuleType):
 def notProvided(name: str) -> str:
     page = "puzzlelib" if name.startswith("PuzzleLib") else "autodiff"
     return f"{name} is not provided by puzzle.compat; docs/{page}.md lists what is"
+
+
+def membersOf(module: ModuleType, names: str | None = None) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in (module.__all__ if names is None else names.split())}

@@ -46,13 +46,15 @@ def integers(owner: object, name: str, values: Any) -> tuple[int, ...]:
     return tuple(integer(owner, f"each of {name}", value) for value in values)
 
 
-def several(owner: object, name: str, value: Any, count: int, least: int = 1) -> tuple[int, ...]:
+def several(
+    owner: object, name: str, value: Any, count: int, least: int = 1, error: type[PuzzleError] = ModuleError
+) -> tuple[int, ...]:
     """`count` integers, given one by one or as one for all."""
     values = value if _isSequence(value) else (value,) * count
     if len(values) != count:
         choice = {1: "", 2: " or a pair of them"}.get(count, f" or {count} of them")
-        raise ModuleError(f"{owner}: {name} must be an integer{choice}, got {value!r}")
-    return tuple(wholeNumber(owner, name, item, least) for item in values)
+        raise error(f"{owner}: {name} must be an integer{choice}, got {value!r}")
+    return tuple(wholeNumber(owner, name, item, least, error) for item in values)
 
 
 def perAxis(owner: object, name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:

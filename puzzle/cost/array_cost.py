@@ -318,9 +318,9 @@ def _orderOfAxes(classAxis: int, ndim: int) -> list[int]:
     return [0, classAxis % ndim, *(axis for axis in range(1, ndim) if axis != classAxis % ndim)]
 
 
-def shareOfOne(owner: Cost, name: str, value: Any) -> float:
-    if not isinstance(value, NUMBERS) or not 0 <= value <= 1:
-        raise CostError(f"{owner}: {name} must be a number from 0 to 1, got {value!r}")
+def upToOne(owner: Cost, name: str, value: Any, least: int = 0) -> float:
+    if not isinstance(value, NUMBERS) or not least <= value <= 1:
+        raise CostError(f"{owner}: {name} must be a number from {least} to 1, got {value!r}")
     return float(value)
 
 

@@ -3,7 +3,7 @@ import numpy as np
 from puzzle.core.array import GPUArray, upload
 from puzzle.core.notices import warn, warnOnce
 from puzzle.core.row_labels import isPandas
-from puzzle.cost.array_cost import ClassCost, OnePassCost, shareOfOne
+from puzzle.cost.array_cost import ClassCost, OnePassCost, upToOne
 from puzzle.errors import CostError
 from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.portable import asType, widened
@@ -34,7 +34,7 @@ class CrossEntropy(ClassCost, OnePassCost):
         axis: int = 1,
     ) -> None:
         super().__init__(maxlabels, ignore=ignore, axis=axis)
-        self.smoothing = shareOfOne(self, "smoothing", smoothing)
+        self.smoothing = upToOne(self, "smoothing", smoothing)
         if isPandas(weights) and set(weights.index) == set(range(len(weights))):  # type: ignore[union-attr, arg-type]
             weights = weights.sort_index()  # type: ignore[union-attr]  # `value_counts` orders classes by their size.
         elif isPandas(weights) and not weights.index.is_monotonic_increasing:  # type: ignore[union-attr]

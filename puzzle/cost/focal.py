@@ -4,7 +4,7 @@ import numpy as np
 
 from puzzle.core.arguments import realNumber
 from puzzle.core.array import GPUArray
-from puzzle.cost.array_cost import OnePassCost, shareOfOne
+from puzzle.cost.array_cost import OnePassCost, upToOne
 from puzzle.cost.bce import BCE
 from puzzle.cost.cross_entropy import CrossEntropy
 from puzzle.errors import CostError
@@ -74,7 +74,7 @@ class BinaryFocal(OnePassCost, BCE):
     def __init__(self, gamma: float = 2.0, alpha: float | None = None) -> None:
         super().__init__()
         self.gamma = realNumber(self, "gamma", gamma, error=CostError)
-        self.alpha = None if alpha is None else shareOfOne(self, "alpha", alpha)
+        self.alpha = None if alpha is None else upToOne(self, "alpha", alpha)
 
     def _run(self, pred: GPUArray, target: GPUArray) -> tuple[GPUArray, GPUArray]:
         balance = (1.0, 1.0) if self.alpha is None else (self.alpha, 1 - self.alpha)

@@ -6,9 +6,8 @@ import numpy as np
 
 from puzzle.core.arguments import realNumber
 from puzzle.core.array import GPUArray, Shape
-from puzzle.core.configurable import NUMBERS
 from puzzle.core.nesting import isNest, shapesOf
-from puzzle.cost.array_cost import ArrayCost, OnePassCost
+from puzzle.cost.array_cost import ArrayCost, OnePassCost, upToOne
 from puzzle.cost.cost import scaled
 from puzzle.errors import CostError
 from puzzle.kernels.portable import asType, widened
@@ -59,9 +58,7 @@ class CosineEmbedding(PairCost, OnePassCost):
 
     def __init__(self, margin: float = 0.0) -> None:
         super().__init__()
-        if not isinstance(margin, NUMBERS) or not -1 <= margin <= 1:
-            raise CostError(f"{self}: margin must be a number from -1 to 1, got {margin!r}")
-        self.margin = float(margin)
+        self.margin = upToOne(self, "margin", margin, least=-1)
 
     def _run(self, pred: list[GPUArray], target: GPUArray) -> tuple[GPUArray, list[GPUArray]]:
         losses, *descents = cosineLoss(widened(pred[0]), pred[1], target, self.margin)

@@ -9,7 +9,7 @@ import numpy as np
 from puzzle.core.arguments import realNumber, several, wholeNumber
 from puzzle.core.array import allocate
 from puzzle.core.extras import importExtra
-from puzzle.errors import DatasetError, ModuleError
+from puzzle.errors import DatasetError
 from puzzle.kernels.random import RandomGenerator
 
 IMAGENET_MEAN = 0.485, 0.456, 0.406
@@ -23,12 +23,9 @@ class Preparation:
     def __init__(self, options: Mapping[str, Any], owner: str) -> None:
         self._owner = owner
         size, resize, smallestCrop = options["size"], options["resize"], options["smallestCrop"]
-        try:
-            self.height, self.width = several(self, "size", size, 2)
-            self.resize = 1 if resize is None else wholeNumber(self, "resize", resize, min(self.height, self.width))
-            self.smallestCrop = realNumber(self, "smallestCrop", smallestCrop)
-        except ModuleError as error:
-            raise DatasetError(str(error)) from None
+        self.height, self.width = sides = several(self, "size", size, 2, error=DatasetError)
+        self.resize = 1 if resize is None else wholeNumber(self, "resize", resize, min(sides), DatasetError)
+        self.smallestCrop = realNumber(self, "smallestCrop", smallestCrop, error=DatasetError)
         if max(self.height, self.width, self.resize) > LARGEST_SIDE:
             raise DatasetError(f"{self}: size and resize may be up to {LARGEST_SIDE}, got {size} and {resize}")
         if not 0 < self.smallestCrop <= 1:

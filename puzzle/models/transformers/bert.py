@@ -86,16 +86,8 @@ class Bert(TextTransformer):
     def newHead(self, config: Config, classes: int) -> Module:
         width = self.width
         if self.task == Task.language:
-            return self._languageHead(config, self.activation)
+            return blocks.maskedWordsHead(config, self.words, self.activation, self.epsilon)
         dropout, output = blocks.classifierDropout(config, self.dropoutShare), Linear(width, classes)
         if self.task == Task.tokens:
             return named(dropout=dropout, output=output)
         return named(dense=Linear(width, width), tanh=Activation("tanh"), dropout=dropout, output=output)
-
-    def _languageHead(self, config: Config, activation: str) -> Module:
-        return named(
-            dense=Linear(self.width, self.width),
-            nonlinearity=ACTIVATIONS[activation](),
-            norm=LayerNorm(self.width, self.epsilon),
-            output=blocks.wordScores(self.words, config.flag("tie_word_embeddings", True), useBias=True),
-        )

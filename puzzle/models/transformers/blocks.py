@@ -8,7 +8,7 @@ from puzzle.errors import ModuleError
 from puzzle.kernels.random import globalRng
 from puzzle.models.config import Config
 from puzzle.models.transformers.batch import Batch
-from puzzle.modules import Activation, Dropout, Embedder, Gelu, Linear, Module, SiLU
+from puzzle.modules import Activation, Dropout, Embedder, Gelu, LayerNorm, Linear, Module, SiLU
 from puzzle.ops.attention import Attend, Rotate
 from puzzle.plan.trace import Array
 
@@ -136,6 +136,16 @@ def wordScores(words: Embedder, isTied: bool, useBias: bool = False) -> Linear:
         layer._createVariables(None, (count,))
         layer.setVar("W", words.getVar("W"))
     return layer
+
+
+def maskedWordsHead(config: Config, words: Embedder, activation: str, epsilon: float) -> Sequential:
+    width = words.W.shape[1]
+    return named(
+        dense=Linear(width, width),
+        nonlinearity=ACTIVATIONS[activation](),
+        norm=LayerNorm(width, epsilon),
+        output=wordScores(words, config.flag("tie_word_embeddings", True), useBias=True),
+    )
 
 
 def classifierDropout(config: Config, default: float) -> Callable[[Array], Array]:

@@ -5,7 +5,15 @@ from typing import Any, ClassVar
 from puzzle.models.config import Config
 from puzzle.models.transformers.base import Head, Task, TextTransformer
 from puzzle.models.transformers.batch import TextBatch
-from puzzle.models.transformers.blocks import ACTIVATIONS, Attention, Block, FeedForward, dropping, named, wordScores
+from puzzle.models.transformers.blocks import (
+    ACTIVATIONS,
+    Attention,
+    Block,
+    FeedForward,
+    dropping,
+    maskedWordsHead,
+    named,
+)
 from puzzle.modules import Activation, Embedder, LayerNorm, Linear, Module
 
 EPSILON = 1e-12
@@ -74,9 +82,4 @@ class DistilBert(TextTransformer):
                 dropout=dropping(config.share("seq_classif_dropout", 0.2)),
                 output=Linear(width, classes),
             )
-        return named(
-            dense=Linear(width, width),
-            nonlinearity=ACTIVATIONS[self.activation](),
-            norm=LayerNorm(width, EPSILON),
-            output=wordScores(self.words, config.flag("tie_word_embeddings", True), useBias=True),
-        )
+        return maskedWordsHead(config, self.words, self.activation, EPSILON)

@@ -5,7 +5,7 @@ from typing import ClassVar
 from puzzle.models.config import Config
 from puzzle.models.transformers.base import Head, Task
 from puzzle.models.transformers.bert import Bert
-from puzzle.models.transformers.blocks import classifierDropout, named
+from puzzle.models.transformers.blocks import classifierDropout, maskedWordsHead, named
 from puzzle.modules import Activation, Linear, Module
 
 
@@ -34,7 +34,7 @@ class Roberta(Bert):
 
     def newHead(self, config: Config, classes: int) -> Module:
         if self.task == Task.language:
-            return self._languageHead(config, "gelu")
+            return maskedWordsHead(config, self.words, "gelu", self.epsilon)
         if self.task == Task.tokens:
             return super().newHead(config, classes)
         return named(
