@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from puzzle.errors import CheckpointError, PuzzleError
 
 if TYPE_CHECKING:
     import h5py
+
+Place: TypeAlias = "str | os.PathLike[str] | bytes | h5py.Group | None"  # Where a checkpoint is, or is to go.
 
 FORMAT_VERSION = 1
 VERSION_KEY = "formatVersion"

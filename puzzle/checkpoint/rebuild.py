@@ -23,7 +23,7 @@ Tree = Mapping[str, Any]
 OTHER_WAY = "; build the net in code and call its load()"
 
 
-def load(source: Any, name: str | None = None, assumeUniqueNames: bool = False) -> Any:
+def load(source: hdf.Place, name: str | None = None, assumeUniqueNames: bool = False) -> Any:
     """Rebuild a net, in train mode, from a checkpoint alone: a path, its bytes or an open h5py file.
 
     Classes of your own must be defined, and a `Glue`'s functions registered, before the call. `name`

@@ -11,6 +11,7 @@ import numpy as np
 
 from puzzle.checkpoint import hdf as files
 from puzzle.checkpoint.checksums import store
+from puzzle.checkpoint.hdf import Place
 from puzzle.compat.caffe_file import BLOB, NET, readMessage
 from puzzle.compat.imported import MOST_AXES, Weight, perMap, writeWeights
 from puzzle.core.arguments import realNumber
@@ -26,7 +27,7 @@ OLDEST_KINDS = {"conv": "Convolution", "innerproduct": "InnerProduct"}
 BLOB_COUNTS = {"BatchNorm": (2, 3), "PReLU": (1, 1), "Scale": (1, 2)} | dict.fromkeys(OLD_KINDS.values(), (1, 2))
 
 
-def js2hdf(js: Any, hdf: Any, compress: str | None = "gzip", netName: str | None = None, **kwargs: Any) -> None:
+def js2hdf(js: Any, hdf: Place, compress: str | None = "gzip", netName: str | None = None, **kwargs: Any) -> None:
     """`js` is the path of a .caffemodel, or what `pb2json` gives. The keywords are those of `parseNewCaffeFormat`."""
 
     def weightsOf(net: Message) -> Iterator[Weight]:
@@ -36,13 +37,13 @@ def js2hdf(js: Any, hdf: Any, compress: str | None = "gzip", netName: str | None
 
 
 def parseNewCaffeFormat(
-    js: Any, hdf: Any, compress: str | None = "gzip", netName: str | None = None, **kwargs: Any
+    js: Any, hdf: Place, compress: str | None = "gzip", netName: str | None = None, **kwargs: Any
 ) -> None:
     """With `batchNormVarInverse=True` and an `eps`, each `var` holds 1 / sqrt(variance + eps)."""
     _convert("parseNewCaffeFormat", js, lambda net: _weights(_newLayers(net), **kwargs), hdf, compress, netName)
 
 
-def parseOldCaffeFormat(js: Any, hdf: Any, compress: str | None = "gzip", netName: str | None = None) -> None:
+def parseOldCaffeFormat(js: Any, hdf: Place, compress: str | None = "gzip", netName: str | None = None) -> None:
     _convert("parseOldCaffeFormat", js, lambda net: _weights(_oldLayers(net)), hdf, compress, netName)
 
 
@@ -81,7 +82,7 @@ def saveAttr(data: Any, name: str, filename: str | os.PathLike[str]) -> None:
 
 
 def _convert(
-    user: str, js: Any, weightsOf: Callable[[Message], Iterator[Weight]], hdf: Any, compress: Any, netName: str | None
+    user: str, js: Any, weightsOf: Callable[[Message], Iterator[Weight]], hdf: Place, compress: Any, netName: str | None
 ) -> None:
     if not isinstance(js, str | os.PathLike | Mapping):
         raise CheckpointError(f"{user}: expected a .caffemodel's path or what pb2json gives, got {type(js).__name__}")

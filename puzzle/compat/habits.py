@@ -7,6 +7,7 @@ from typing import Any
 
 import puzzle
 from puzzle import checkpoint, cost, handlers, modules, optimizers
+from puzzle.checkpoint.hdf import Place
 from puzzle.compat import visual
 from puzzle.compat.loaders import Cifar10Loader as Cifar10Loader  # Pickles name these two here.
 from puzzle.compat.loaders import MnistLoader as MnistLoader
@@ -106,7 +107,7 @@ class BlueprintFactory:
         return _logged(checkpoint.build(blueprint), log)
 
 
-def load(hdf: Any, name: str | None = None, assumeUniqueNames: bool = False, log: bool = False) -> Any:
+def load(hdf: Place, name: str | None = None, assumeUniqueNames: bool = False, log: bool = False) -> Any:
     return _logged(checkpoint.load(hdf, name, assumeUniqueNames), log)
 
 

@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from puzzle.checkpoint import hdf as files
+from puzzle.checkpoint.hdf import Place
 from puzzle.compat.imported import MOST_AXES, Weight, perMap, writeWeights
 from puzzle.core.notices import warn
 from puzzle.datasets.reading import readUpTo
@@ -83,7 +84,7 @@ def loadSymbols(symbolsname: str | os.PathLike[str]) -> Any:
 
 
 def buildHdf(
-    keys: Sequence[str], tensors: Sequence[Any], symbols: Any, hdf: Any, modelname: str, compress: str | None = "gzip"
+    keys: Sequence[str], tensors: Sequence[Any], symbols: Any, hdf: Place, modelname: str, compress: str | None = "gzip"
 ) -> None:
     """`modelname` is the name that the net will have."""
     if len(keys) != len(tensors):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from puzzle import models
+from puzzle.checkpoint.hdf import Place
 from puzzle.containers import Sequential
 from puzzle.models.blocks import Blocks, Layers, addBlock, chain, fork, shortcut
 from puzzle.models.resnet import WIDENING, blocksOf
@@ -35,7 +36,7 @@ loadUNet = _endingIn(lambda: Activation("sigmoid", name="5"), models.loadUNet)
 
 
 def loadResNet(
-    modelpath: Any,
+    modelpath: Place,
     layers: str | int,
     actInplace: bool = False,
     bnInplace: bool = False,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from puzzle.containers.container import Container
+from puzzle.core.array import Shape
 from puzzle.core.nesting import Nest, isNest, mapArrays, mapLeaves, pin, unpinned, zerosLike
 from puzzle.core.tolerance import tolerating
 from puzzle.errors import ContainerError
@@ -128,12 +129,12 @@ class WiredContainer(Container):
             return len(first)
         return 1 if first is None or self._hasUsersPass() else first._inputsNeeded()
 
-    def _checkItems(self, shape: Any) -> None:
+    def _checkItems(self, shape: Nest[Shape]) -> None:
         self._children()
         if isinstance(first := self._firstChildren(), list):
             self._expectItems(shape, len(first), self._readerName)
 
-    def _expectItems(self, shapes: Any, count: int, each: str) -> None:
+    def _expectItems(self, shapes: Nest[Shape], count: int, each: str) -> None:
         shapes = plainShapes(shapes)
         if not isinstance(shapes, list) or len(shapes) != count:
             got = f"a list of {len(shapes)}" if isinstance(shapes, list) else f"one array of shape {shapes}"
@@ -151,7 +152,7 @@ class WiredContainer(Container):
 
 
 @contextlib.contextmanager
-def tuningAsFused(net: Module, shape: Any) -> Iterator[None]:
+def tuningAsFused(net: Module, shape: Nest[Shape]) -> Iterator[None]:
     """In the block, layers are tuned as this net will run them; or alone, if it has no rule for some shape."""
     found: dict[int, Op] = {}
     with tolerating():
@@ -240,7 +241,9 @@ def _totalOf(shares: Shares, module: Module) -> Any:
     return list(map(_sum, terms, module.data))
 
 
-def _gradShapeOf(wiring: Wiring, outShape: Any, position: int, module: Module, shares: Shares, isInner: bool) -> Any:
+def _gradShapeOf(
+    wiring: Wiring, outShape: Nest[Shape], position: int, module: Module, shares: Shares, isInner: bool
+) -> Any:
     """The shape of a child's input. What no reader tells of its output is taken from the last pass, and resized."""
     known = {slot: item for slot, item in shares if item is not None}
     if None in known:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from puzzle.checkpoint.hdf import Place
 from puzzle.containers import Sequential
 from puzzle.models.blocks import Blocks, Layers, addBlock, chain, fork
 from puzzle.models.weights import withWeights
@@ -30,7 +31,7 @@ WIDE, TALL = (1, 7), (7, 1)
 
 
 def loadInceptionBN(
-    modelpath: Any,
+    modelpath: Place,
     actInplace: bool = False,
     bnInplace: bool = False,
     initscheme: Scheme = "none",
@@ -68,7 +69,7 @@ def loadInceptionBN(
 
 
 def loadInceptionV3(
-    modelpath: Any,
+    modelpath: Place,
     actInplace: bool = False,
     bnInplace: bool = False,
     initscheme: Scheme = "none",

@@ -1,12 +1,11 @@
-from typing import Any
-
+from puzzle.checkpoint.hdf import Place
 from puzzle.containers import Sequential
 from puzzle.models.weights import withWeights
 from puzzle.modules import Activation, Conv2D, Flatten, InitScheme, Linear, MaxPool2D, relu
 from puzzle.modules.init_schemes import Scheme
 
 
-def loadLeNet(modelpath: Any, initscheme: Scheme = "none", name: str | None = "lenet-5-like") -> Sequential:
+def loadLeNet(modelpath: Place, initscheme: Scheme = "none", name: str | None = "lenet-5-like") -> Sequential:
     """A net like LeNet-5, from (N, 1, 28, 28) to 10 logits. `modelpath` is a checkpoint, or None for fresh weights."""
 
     def build(scheme: Scheme) -> Sequential:

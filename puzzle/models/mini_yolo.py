@@ -1,6 +1,7 @@
 import itertools
 from typing import Any
 
+from puzzle.checkpoint.hdf import Place
 from puzzle.containers import Sequential
 from puzzle.core.arguments import wholeNumber
 from puzzle.models.blocks import Blocks, Layers, addBlock
@@ -18,7 +19,7 @@ STAGES: tuple[list[Any], ...] = (
 )
 
 
-def loadMiniYolo(modelpath: Any, numOutput: int, actInplace: bool = False, initscheme: Scheme = "none") -> Sequential:
+def loadMiniYolo(modelpath: Place, numOutput: int, actInplace: bool = False, initscheme: Scheme = "none") -> Sequential:
     """The small form of YOLO (Redmon et al., 2016), from (N, 3, 448, 448) to `numOutput` numbers.
 
     `modelpath` is a checkpoint, or None for fresh weights.

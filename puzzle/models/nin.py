@@ -1,5 +1,6 @@
 from typing import Any
 
+from puzzle.checkpoint.hdf import Place
 from puzzle.containers import Sequential
 from puzzle.models.blocks import Blocks, poolFor
 from puzzle.models.weights import withWeights
@@ -16,7 +17,7 @@ STAGES: tuple[Any, ...] = (
 
 
 def loadNiNImageNet(
-    modelpath: Any,
+    modelpath: Place,
     poolmode: str = "max",
     actInplace: bool = False,
     initscheme: Scheme = "none",

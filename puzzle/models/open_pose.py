@@ -4,8 +4,7 @@ Each stage refines the last one's maps, and sees the trunk's features too. So it
 of a fork, and a shortcut in the other.
 """
 
-from typing import Any
-
+from puzzle.checkpoint.hdf import Place
 from puzzle.containers import Sequential
 from puzzle.models.blocks import Blocks, Layers, addBlock, chain, fork, shortcut
 from puzzle.models.weights import withWeights
@@ -22,7 +21,7 @@ BODY_MAPS = {"L1": 38, "L2": 19}  # Fields along the limbs, and heat maps of the
 FACE_MAPS = 71
 
 
-def loadCOCO(modelpath: Any, name: str | None = "", inplace: bool = False) -> Sequential:
+def loadCOCO(modelpath: Place, name: str | None = "", inplace: bool = False) -> Sequential:
     """OpenPose for bodies (Cao et al., 2017), from (N, 3, H, W) to (N, 57, H // 8, W // 8).
 
     The output has 19 heat maps, and then 38 fields along the limbs. `modelpath` is a checkpoint, or None for fresh
@@ -54,7 +53,7 @@ def loadCOCO(modelpath: Any, name: str | None = "", inplace: bool = False) -> Se
     return withWeights(build, modelpath, InitScheme.none, InitScheme.he, unique=True)
 
 
-def loadMPI(modelpath: Any, name: str | None = "OpenPoseFaceNet") -> Sequential:
+def loadMPI(modelpath: Place, name: str | None = "OpenPoseFaceNet") -> Sequential:
     """OpenPose for faces, in spite of its name, from (N, 3, H, W) to heat maps (N, 71, H // 8, W // 8).
 
     `modelpath` is a checkpoint, or None for fresh weights.

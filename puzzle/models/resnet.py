@@ -1,7 +1,7 @@
 import string
 from collections.abc import Iterator
-from typing import Any
 
+from puzzle.checkpoint.hdf import Place
 from puzzle.containers import Sequential
 from puzzle.errors import ModuleError
 from puzzle.models.blocks import Blocks, Layers, fork
@@ -15,7 +15,7 @@ WIDENING = {"18": 1, "34": 1, "50": 4, "101": 4, "152": 4}  # How many more maps
 
 
 def loadResNet(
-    modelpath: Any,
+    modelpath: Place,
     layers: str | int,
     actInplace: bool = False,
     bnInplace: bool = False,

@@ -1,6 +1,6 @@
 import itertools
-from typing import Any
 
+from puzzle.checkpoint.hdf import Place
 from puzzle.containers import Sequential
 from puzzle.models.blocks import Blocks, Layers, chain, fork, shortcut
 from puzzle.models.weights import withWeights
@@ -10,7 +10,7 @@ from puzzle.modules.init_schemes import Scheme
 LEVELS = 5
 
 
-def loadUNet(modelpath: Any, actInplace: bool = False, initscheme: Scheme = "none") -> Sequential:
+def loadUNet(modelpath: Place, actInplace: bool = False, initscheme: Scheme = "none") -> Sequential:
     """U-Net (Ronneberger et al., 2015), from (N, 1, H, W) to a logit for each pixel. H and W are multiples of 16.
 
     `modelpath` is a checkpoint, or None for fresh weights.

@@ -1,5 +1,4 @@
-from typing import Any
-
+from puzzle.checkpoint.hdf import Place
 from puzzle.containers import Sequential
 from puzzle.errors import ModuleError
 from puzzle.models.blocks import poolFor
@@ -12,7 +11,7 @@ STAGE_DEPTHS = {"11": (1, 1, 2, 2, 2), "16": (2, 2, 3, 3, 3), "19": (2, 2, 4, 4,
 
 
 def loadVGG(
-    modelpath: Any,
+    modelpath: Place,
     layers: str | int,
     poolmode: str = "max",
     initscheme: Scheme = "none",

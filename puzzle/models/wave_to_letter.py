@@ -1,5 +1,6 @@
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from puzzle.checkpoint.hdf import Place
 from puzzle.containers import Sequential
 from puzzle.core.arguments import wholeNumber
 from puzzle.models.blocks import Layers, addBlock
@@ -29,7 +30,7 @@ ROWS = [
 
 
 def loadW2L(
-    modelpath: Any, inmaps: int, nlabels: int, initscheme: Scheme = None, name: str | None = "w2l"
+    modelpath: Place, inmaps: int, nlabels: int, initscheme: Scheme = None, name: str | None = "w2l"
 ) -> Sequential:
     """A Wav2Letter net for speech, from (N, inmaps, T) to logits (N, nlabels, ceil(T / 2)). T is at least 57.
 

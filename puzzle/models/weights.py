@@ -8,6 +8,7 @@ from typing import Any
 from puzzle.checkpoint import hdf as files
 from puzzle.checkpoint import loadSafetensors
 from puzzle.checkpoint.former_names import FormerlyNamed
+from puzzle.checkpoint.hdf import Place
 from puzzle.checkpoint.state import entriesOf, missingKeys
 from puzzle.containers import Sequential
 from puzzle.modules import InitScheme
@@ -16,7 +17,11 @@ from puzzle.variable import weightsAboutToBeLoaded
 
 
 def withWeights(
-    build: Callable[[Scheme], Sequential], modelpath: Any, requested: Scheme, default: InitScheme, unique: bool = False
+    build: Callable[[Scheme], Sequential],
+    modelpath: Place,
+    requested: Scheme,
+    default: InitScheme,
+    unique: bool = False,
 ) -> Sequential:
     """Load a checkpoint if there is one; else draw by the model's `default`, unless the caller has a preference."""
     with contextlib.nullcontext() if modelpath is None else weightsAboutToBeLoaded():
@@ -28,7 +33,7 @@ def withWeights(
     return net
 
 
-def _hasUniqueNames(net: Sequential, source: Any, usually: bool) -> bool:
+def _hasUniqueNames(net: Sequential, source: Place, usually: bool) -> bool:
     """A loader has no argument to say so, and both the converters' files and those of a plain `save` must load."""
     with files.explaining(net, "load", source), files.reading(source) as file:
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, numbersIn, upload
 from puzzle.core.host_copy import hostValues
-from puzzle.core.nesting import leaves, mapLeaves
+from puzzle.core.nesting import Nest, leaves, mapLeaves
 from puzzle.core.notices import warn
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.modules.module import Module
@@ -48,7 +48,7 @@ class Layer(Module):
             raise ModuleError(f"{self}: its input's shape is known only after a forward pass that gives {shape}")
         return found
 
-    def _recalledInput(self, outShape: Any) -> Any:
+    def _recalledInput(self, outShape: Nest[Shape]) -> Any:
         """The last input's shape, if that or another batch of it gives this output; else None."""
         if self._inShapes is not None:
             batch = leaves(plainShapes(outShape))[0][:1]

@@ -12,6 +12,7 @@ from puzzle import registry
 from puzzle.checkpoint import hdf as files
 from puzzle.checkpoint.blueprint import describe
 from puzzle.checkpoint.former_names import namedToFit
+from puzzle.checkpoint.hdf import Place
 from puzzle.checkpoint.state import entriesOf, loadState, missingKeys, saveNet
 from puzzle.core import settings
 from puzzle.core.array import GPUArray
@@ -244,7 +245,7 @@ class Module(Checking):
 
     def save(
         self,
-        hdf: Any = None,
+        hdf: Place = None,
         varlinks: dict[Variable, int] | None = None,
         name: str | None = None,
         compress: str | None = None,
@@ -265,7 +266,7 @@ class Module(Checking):
 
     def load(
         self,
-        hdf: Any,
+        hdf: Place,
         initvars: dict[Variable, bool] | None = None,
         name: str | None = None,
         assumeUniqueNames: bool = False,

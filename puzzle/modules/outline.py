@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from puzzle.core.array import Shape
+from puzzle.core.nesting import Nest
 from puzzle.core.tables import plain
 
 if TYPE_CHECKING:
@@ -107,7 +109,7 @@ def callOf(module: Module, named: bool = False, without: Collection[str] = ()) -
     return f"{type(module).__name__}({', '.join(words)})"
 
 
-def shapeText(shape: Any) -> str:
+def shapeText(shape: Nest[Shape] | None) -> str:
     if not isinstance(shape, list):
         return "?" if shape is None else str(shape)
     if len(shape) > 1 and all(item == shape[0] for item in shape):

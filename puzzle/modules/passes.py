@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puzzle.core.array import GPUArray, upload
+from puzzle.core.array import GPUArray, Shape, upload
 from puzzle.core.devices import currentDevice
-from puzzle.core.nesting import arraysIn, mapArrays, mapLeaves, pin, shapesOf
+from puzzle.core.nesting import Nest, arraysIn, mapArrays, mapLeaves, pin, shapesOf
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.modules.forwards import PASSES, asStandIns, passesOf
 from puzzle.modules.integers import withFloatsFor
@@ -192,7 +192,7 @@ def calledWhole(module: Module, data: Any, trace: Trace) -> Any:
 class WholeCall:
     """A module's own `__call__` and `backward`, as one step. It took one array, or a list with `count` of them."""
 
-    def __init__(self, module: Module, count: int | None, outShapes: Any, needsUpdGrad: bool) -> None:
+    def __init__(self, module: Module, count: int | None, outShapes: Nest[Shape], needsUpdGrad: bool) -> None:
         self._module, self._count, self._outShapes = module, count, outShapes
         self.needsUpdGrad = needsUpdGrad  # A user's `updateGrad` may do more than give the gradient.
         self.states = [(inner, dict(vars(inner))) for _, inner in module._walk()]  # Another call may follow.

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from puzzle.core.nesting import shapesOf
+from puzzle.core.array import Shape
+from puzzle.core.nesting import Nest, shapesOf
 from puzzle.core.tables import plain, table
 from puzzle.modules.outline import shapeText
 from puzzle.modules.tracing import Call, checkedShapes, partsIn, shapeTraceOf
@@ -28,7 +29,7 @@ class LayerSummary:
 
     name: str
     kind: str
-    shape: Any
+    shape: Nest[Shape] | None
     parameters: int
     frozen: int
     tied: int
@@ -40,8 +41,8 @@ class Summary:
     """What `Module.summary` found. Print it for the table; `layers` has the rows. Totals count a variable once."""
 
     layers: tuple[LayerSummary, ...]
-    inputShape: Any
-    outputShape: Any
+    inputShape: Nest[Shape]
+    outputShape: Nest[Shape]
     parameters: int
     frozen: int
     weightBytes: int
@@ -88,7 +89,7 @@ def summaryOf(net: Module, shape: Any) -> Summary:
     return Summary(tuple(layers), shape, shapes[id(net)][1], _size(seen), _size(filter(isHeld, seen)), weightBytes)
 
 
-def _operationsOf(module: Module, calls: list[Call], lastShape: Any) -> int | None:
+def _operationsOf(module: Module, calls: list[Call], lastShape: Nest[Shape]) -> int | None:
     """Over all its calls. Those of a user's `forward` are those of its ops."""
     if not module._hasUsersPass():
         return 2 * sum(sum(module._multiplyAdds(x)) for x in [shapesOf(call.given) for call in calls] or [lastShape])

@@ -12,7 +12,8 @@ import numpy as np
 
 from puzzle.core import settings
 from puzzle.core.arguments import wholeNumber
-from puzzle.core.nesting import leaves, mapArrays, mapLeaves, shapesOf
+from puzzle.core.array import Shape
+from puzzle.core.nesting import Nest, leaves, mapArrays, mapLeaves, shapesOf
 from puzzle.core.tolerance import tolerating
 from puzzle.errors import ModuleError
 from puzzle.modules.forwards import isOpaque
@@ -34,7 +35,7 @@ class UnknownShapeError(ModuleError):
     """A module has no rule for its output's shape, and does not run on its own."""
 
 
-def checkedShapes(user: object, shape: Any) -> Any:
+def checkedShapes(user: object, shape: Any) -> Nest[Shape]:
     """A tuple of sizes, or a list of such for several inputs."""
     if not isinstance(shape, list | tuple) or not shape:
         got = f"an array; pass its shape, {shape.shape}" if hasattr(shape, "shape") else f"{shape!r:.80}"
@@ -44,7 +45,7 @@ def checkedShapes(user: object, shape: Any) -> Any:
     return tuple(wholeNumber(user, "each size in a shape", size) for size in shape)
 
 
-def dryRun(net: Module, shape: Any, opens: bool = True) -> tuple[Any, DryTrace]:
+def dryRun(net: Module, shape: Nest[Shape], opens: bool = True) -> tuple[Any, DryTrace]:
     """The output's shapes, and the trace that gives them. Unless it `opens` the parts, it asks them for theirs."""
     trace = DryTrace(net, forBackward=True)
     trace.watched = set() if opens else Everything(opened=net)
@@ -195,7 +196,7 @@ class ShapeTrace(DryTrace):
         self.shapes |= _shapesByRunning(module, shapesOf(data))
         return self.inputsOf(self.shapes[id(module)][1], module.calctype)
 
-    def _outputByRule(self, module: Module, shape: Any) -> Any:
+    def _outputByRule(self, module: Module, shape: Nest[Shape]) -> Any:
         def note(part: Module, rule: Callable[[Any], Any], given: Any) -> Any:
             part._inShapes = given
             self.shapes[id(part)] = given, shapesOf(self.inputsOf(rule(given), part.calctype))
@@ -208,7 +209,7 @@ class ShapeTrace(DryTrace):
         return self.inputsOf(result, module.calctype)
 
 
-def shapeTraceOf(net: Module, shape: Any) -> ShapeTrace:
+def shapeTraceOf(net: Module, shape: Nest[Shape]) -> ShapeTrace:
     """A module that the data never reaches has no entry in its `shapes`."""
     trace = ShapeTrace(net)
     with untouched(net), tolerating() as caught:
@@ -224,7 +225,7 @@ def shapeTraceOf(net: Module, shape: Any) -> ShapeTrace:
     raise error
 
 
-def _shapesByRunning(module: Module, shape: Any) -> Shapes:
+def _shapesByRunning(module: Module, shape: Nest[Shape]) -> Shapes:
     """For a large batch, sizes that grow in step over a few small ones are taken to go on so."""
 
     def runWith(count: int) -> Shapes:
@@ -238,7 +239,7 @@ def _shapesByRunning(module: Module, shape: Any) -> Shapes:
     return _runOnZeros(module, shape)
 
 
-def _runOnZeros(module: Module, shape: Any) -> Shapes:
+def _runOnZeros(module: Module, shape: Nest[Shape]) -> Shapes:
     errors: list[Exception] = []
     for dtype in (module.calctype, np.int32):  # The input may be indices.
         with untouched(module), np.errstate(all="ignore"), tolerating() as caught:
