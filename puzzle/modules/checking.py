@@ -57,7 +57,10 @@ class Checking(Rebuildable):
         return mapArrays(wrapForeign, data)
 
     def _checkInput(self, data: Any) -> Any:
-        data = self._onDevice(data) if isinstance(data, GPUArray) else mapArrays(self._placedInput, data)
+        if isinstance(data, GPUArray):
+            data = self._onDevice(data)
+        else:
+            data = self._placedInput(data) if type(data) is Array else mapArrays(self._placedInput, data)
         isList = isinstance(data, list)
         self.checkDataType(mapArrays(_typeOf, data) if isList else data.dtype)
         if isList and self._builtIn and not self._takesLists:

@@ -6,7 +6,7 @@ import numpy as np
 
 from puzzle.core.arguments import integer, wholeNumber
 from puzzle.core.array import GPUArray, Shape, numbersIn, to_gpu
-from puzzle.core.nesting import Nest, arraysIn, isNest, leaves
+from puzzle.core.nesting import LISTS, Nest, arraysIn, isNest, leaves
 from puzzle.core.pool import MemoryPool
 from puzzle.errors import ModuleError
 from puzzle.kernels.vector import addAll
@@ -45,7 +45,7 @@ def asIndices(owner: object, given: Any) -> Any:
         given = given.values
     if type(given) is GPUArray:
         return given
-    if isinstance(given, GPUArray) or isNest(given):
+    if isinstance(given, GPUArray) or (isinstance(given, LISTS) and isNest(given)):  # The middle test spares a call.
         return unconverted(given)
     return to_gpu(numbersIn(owner, given, ModuleError))
 
