@@ -13,10 +13,12 @@ from typing import NamedTuple
 from benchmarks import puzzle_side
 from benchmarks.cases import CASES, GROUPS, Case
 from benchmarks.report import milliseconds, printTable
+from benchmarks.worker import CHECKED_STEPS
 from puzzle.backends.cpu.library import native
 
 HEAVY_SHARE = 0.01  # Of a step, for one call of a kernel.
 MOST_SERIAL, FEWEST_TASKS, SHORTEST_STEP = 0.03, 32, 0.02  # The targets, and the steps that they are for.
+WARM_UP = CHECKED_STEPS + 2  # Dropout starts after the checked steps, and two more get the step recorded.
 Observer = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 
 
@@ -52,7 +54,7 @@ def spreadOf(case: Case, steps: int = 3) -> Spread:
     try:
         with tempfile.TemporaryDirectory() as folder:
             step, _ = puzzle_side.prepare(case, Path(folder), "float32", tune=False)
-        for _ in range(2 + steps):
+        for _ in range(WARM_UP + steps):
             marks.clear()
             start = time.perf_counter()
             step()
@@ -60,7 +62,7 @@ def spreadOf(case: Case, steps: int = 3) -> Spread:
             spreads.append(Spread(seconds, [Job(tasks, end - begin) for (tasks, begin), (_, end) in pairs]))
     finally:
         hook.value = None
-    return min(spreads[2:])
+    return min(spreads[WARM_UP:])
 
 
 def cells(name: str, case: Case, threads: int) -> dict[str, str]:
