@@ -42,45 +42,7 @@ QUICK = {"hidden": (16,), "epochs": 10, "random_state": 0}
     ],
 )
 def test_scikit_learns_own_checks_pass(estimator):
-    unequal = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
-    check_estimator(estimator, expected_failed_checks=dict.fromkeys(unequal, "copies fall into other batches"))
-
-
-def test_weights_move_the_optimum_as_copies_would():
-    x, y = np.zeros((40, 1)), np.arange(40) % 2
-    weights, options = 1 + 2 * y, {"hidden": (), "epochs": 150, "learnRate": 0.1, "weightDecay": 0, "random_state": 0}
-
-    assert_allclose(Regressor(**options).fit(x, y, weights).predict(x[:1]), 0.75, atol=0.01)
-    assert_allclose(Classifier(**options).fit(x, y, weights).predict_proba(x[:1]), [[0.25, 0.75]], atol=0.01)
-    balanced = Classifier(class_weight="balanced", **options).fit(x, y, weights)
-    assert_allclose(balanced.predict_proba(x[:1]), 0.5, atol=0.01)
-
-
-@pytest.mark.parametrize("kind", [Classifier, Regressor])
-def test_a_sample_of_weight_zero_is_left_out_and_only_ratios_count(kind):
-    weights, spoilt = np.arange(len(X)) % 3, X.copy()
-    spoilt[weights == 0] = 1e6
-
-    whole = kind(**QUICK).fit(spoilt, IRIS.target, sample_weight=pd.Series(weights * 1e300))
-    part = kind(**QUICK).fit(X[weights > 0], IRIS.target[weights > 0], sample_weight=weights[weights > 0])
-
-    assert_array_equal(whole.net_.predict(X), part.net_.predict(X))
-
-
-@pytest.mark.parametrize(
-    ("weights", "message"),
-    [
-        (np.ones(3), "each of 150 samples"),
-        (np.arange(150) - 1, "got -1 to 148"),
-        (np.zeros(150), "not all zero"),
-        (np.full(150, np.nan), "finite"),
-        (NAMES, "sample_weight: expected an array of numbers"),
-        (IRIS.target == 1, "one class, versicolor"),
-    ],
-)
-def test_bad_weights_are_refused(weights, message):
-    with pytest.raises(PuzzleError, match=message):
-        Classifier(**QUICK).fit(X, NAMES, weights)
+    check_estimator(estimator)
 
 
 def test_the_page_runs_and_the_defaults_learn():

@@ -17,7 +17,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from puzzle.containers import Sequential
 from puzzle.core.arguments import realNumber, wholeNumber
-from puzzle.core.array import numbersIn
 from puzzle.core.nesting import shapesOf
 from puzzle.cost import MSE, Cost, CrossEntropy
 from puzzle.errors import ModuleError, PuzzleError
@@ -29,7 +28,6 @@ from puzzle.seeding import seed
 from puzzle.sklearn import recipe
 
 Builder = Callable[[int, int], Module]
-Weights = np.ndarray | None
 
 _fitting = threading.RLock()  # The generators are global, so fits in threads take turns.
 
@@ -107,23 +105,7 @@ class NetEstimator(BaseEstimator):  # type: ignore[misc]
                 self.__dict__ = earlier
                 raise
 
-    def _weighed(self, data: Any, target: np.ndarray, given: Any) -> tuple[Any, np.ndarray, Weights]:
-        """Samples of weight zero are left out, so that they move neither the scaling nor the length of training."""
-        if given is None:
-            return data, target, None
-        weights = numbersIn(owner := f"{type(self).__name__}, sample_weight", given, PuzzleError).astype(np.float64)
-        if weights.shape not in ((), target.shape[:1]):
-            raise PuzzleError(f"{owner}: expected one weight for each of {len(target)} samples, got {weights.shape}")
-        if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
-            got = f"{weights.min():g} to {weights.max():g}"
-            raise PuzzleError(f"{owner}: weights must be finite, not negative and not all zero, got {got}")
-        weights = np.broadcast_to(weights / weights.max(), len(target))
-        kept = slice(None) if weights.all() else weights > 0
-        return data[kept], target[kept], weights[kept]
-
-    def _train(
-        self, data: Any, target: np.ndarray, weights: Weights, outputs: int, cost: Cost, needsDouble: bool = False
-    ) -> None:
+    def _train(self, data: Any, target: np.ndarray, outputs: int, cost: Cost, needsDouble: bool = False) -> None:
         owner, samples = type(self).__name__, len(target)
         rate, decay = recipe.ratesFor(samples, isOwnNet=self.net is not None)
         rate, decay = self._setting("learnRate", realNumber, rate), self._setting("weightDecay", realNumber, decay)
@@ -144,8 +126,7 @@ class NetEstimator(BaseEstimator):  # type: ignore[misc]
         optimizer = AdamW(rate, weightDecay=decay)
         optimizer.setupOn(net, useGlobalState=True)
         trainer = Trainer(net, cost, optimizer, batchsize=batchsize)
-        labels = target if weights is None else [target, weights]
-        self.history_ = trainer.fit(data, labels, epochs, metrics=[], schedule="cosine", progress=bool(self.verbose))
+        self.history_ = trainer.fit(data, target, epochs, metrics=[], schedule="cosine", progress=bool(self.verbose))
         self.net_: Any = net
 
     def _setting(self, name: str, check: Callable[..., Any], default: float) -> Any:
@@ -200,18 +181,18 @@ class Classifier(ClassifierMixin, NetEstimator):  # type: ignore[misc]
         self.epochs, self.batchsize, self.learnRate, self.weightDecay = epochs, batchsize, learnRate, weightDecay
         self.standardize, self.random_state, self.verbose = standardize, random_state, verbose
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train a fresh net on data (N, features) and labels (N,), with a weight for each if those are given."""
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train a fresh net on data (N, features) and labels (N,)."""
         with self._inFit():
             data, y = self._validated(X, y)
             check_classification_targets(y)
             self.classes_, labels = np.unique(y, return_inverse=True)
-            data, labels, weights = self._weighed(data, labels.astype(np.int32), sample_weight)
-            totals = np.bincount(labels, weights, len(self.classes_))
-            if np.count_nonzero(totals) < 2:
-                only = self.classes_[labels[0]]
-                raise PuzzleError(f"Classifier: expected at least two classes, got one class, {only}")
-            self._train(data, labels, weights, len(totals), CrossEntropy(weights=self._classWeights(y, totals)))
+            if len(self.classes_) < 2:
+                raise PuzzleError(f"Classifier: expected at least two classes, got one class, {y[0]}")
+            weights = None
+            if self.class_weight is not None:
+                weights = compute_class_weight(self.class_weight, classes=self.classes_, y=y)
+            self._train(data, labels.astype(np.int32), len(self.classes_), CrossEntropy(weights=weights))
         return self
 
     def predict(self, X: Any) -> Any:
@@ -227,14 +208,6 @@ class Classifier(ClassifierMixin, NetEstimator):  # type: ignore[misc]
         """The logarithms of `predict_proba`."""
         return log_softmax(self._outputs(X), axis=1)
 
-    def _classWeights(self, y: np.ndarray, totals: np.ndarray) -> Any:
-        """`totals` are what the samples of each class weigh together."""
-        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
-            return totals[totals > 0].mean() / np.where(totals > 0, totals, np.inf)
-        if self.class_weight is None:
-            return None
-        return compute_class_weight(self.class_weight, classes=self.classes_, y=y)
-
 
 class Regressor(RegressorMixin, NetEstimator):  # type: ignore[misc]
     """A scikit-learn regressor by least squares, with the arguments that `NetEstimator` describes."""
@@ -244,18 +217,17 @@ class Regressor(RegressorMixin, NetEstimator):  # type: ignore[misc]
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train a fresh net on data (N, features) and targets (N,) or (N, outputs), with weights (N,) if given."""
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train a fresh net on data (N, features) and targets (N,) or (N, outputs)."""
         with self._inFit():
             data, y = self._validated(X, y, multi_output=True, y_numeric=True)
             self._targetShape, target = y.shape[1:], np.asarray(y, np.float64).reshape(len(y), -1)
-            data, target, weights = self._weighed(data, target, sample_weight)
             if not self._scales():
-                self._train(data, target, weights, target.shape[1], MSE())
+                self._train(data, target, target.shape[1], MSE())
                 return self
             scaler = Standardize.fromData(target)
             target = (target - scaler.mean.get()) / scaler.std.get()
-            self._train(data, target, weights, scaler.size, MSE(), recipe.needsDouble(scaler))
+            self._train(data, target, scaler.size, MSE(), recipe.needsDouble(scaler))
             self.net_.append(recipe.inverseOf(scaler, self.net_.calctype)).evalMode()
         return self
 
