@@ -21,7 +21,8 @@ MODULE = "benchmarks.text_sides"
 def floorSeconds(case: str, folder: str) -> float:
     """For each new token, one read of the weights in bfloat16; or else the Linear layers' work on the real tokens."""
     if case == "generate":
-        return NEW_TOKENS * 2 * puzzle.models.pretrained(DECODER).numOfParams() / peaks.bytesPerSecond(threadCount())
+        weights: int = puzzle.models.pretrained(DECODER).numOfParams()
+        return NEW_TOKENS * 2 * weights / peaks.bytesPerSecond(threadCount())
     texts, tokenizer = fortunes(folder)[0][: TRAINED_ON if case == "tune" else None], puzzle.models.tokenizer(ENCODER)
     tokens = sum(tokenizer([text], maxLength=LONGEST).size for text in texts)
     weights = sum(
