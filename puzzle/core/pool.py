@@ -17,6 +17,7 @@ from puzzle.core.devices import opened
 
 CACHE_LINE = 64
 SMALLEST_SEGMENT = 4 << 20  # NumPy asks the system for huge pages from this size on.
+SLACK = 2 * CACHE_LINE  # For aligning a segment. It also keeps segments from being joined.
 SMALLEST_UNLEASED = 64 << 10
 
 
@@ -58,6 +59,9 @@ class Gaps:
         del self._bySize[bisect_left(self._bySize, (size, start))], self._starts[start + size]
         self.total -= size
         return size
+
+    def sizeBefore(self, end: int) -> int:
+        return end - self._starts.get(end, end)
 
     def bestFit(self, size: int) -> int | None:
         index = bisect_left(self._bySize, (size, 0))
@@ -125,7 +129,7 @@ class MemoryPool:
             idle = [size for start, (size, _) in self._segments.items() if gaps.sizes.get(start) == size]
             if sum(idle) > 1.25 * max(idle, default=0):
                 with contextlib.suppress(MemoryError):  # Nothing needs that much yet.
-                    self._grow(gaps, 2 * sum(idle))
+                    self._addSegment(gaps, max(idle), room=2 * sum(idle))
             self._gaps = gaps
 
     def _lease(self, nbytes: int) -> Lease:
@@ -183,9 +187,18 @@ class MemoryPool:
         return gaps
 
     def _grow(self, gaps: Gaps, size: int) -> int:
+        """A roomy segment is lengthened only when no gap will do, so that its far pages stay untouched."""
+        for start, (length, owner) in self._segments.items():
+            more = size - gaps.sizeBefore(start + length)
+            if isinstance(owner, np.ndarray) and length + more <= owner.size - SLACK:
+                self._segments[start] = length + more, owner
+                gaps.add(start + length, more)
+                return start + length + more - size
+        return self._addSegment(gaps, max(size, SMALLEST_SEGMENT))
+
+    def _addSegment(self, gaps: Gaps, size: int, room: int = 0) -> int:
         self._dropIdleSegments(gaps)
-        size = max(size, SMALLEST_SEGMENT)
-        owner = np.empty(size + 2 * CACHE_LINE, np.uint8)  # The slack also keeps segments from being joined.
+        owner = np.empty(max(size, room) + SLACK, np.uint8)
         start = owner.ctypes.data + -owner.ctypes.data % CACHE_LINE
         self._segments[start] = size, owner
         gaps.add(start, size)

@@ -121,9 +121,23 @@ def test_idle_segments_are_joined_once_and_live_arrays_stay():
     pool._joinIdle()
 
     assert pool.heldBytes == held
-    wide = GPUArray(15 << 20, np.uint8, pool).fill(1)
-    assert pool.heldBytes == pytest.approx(held - wide.nbytes, abs=256)
+    narrow, wide = (GPUArray(size << 20, np.uint8, pool).fill(1) for size in (1, 15))
+    assert addressOf(wide) == pytest.approx(addressOf(narrow) + narrow.nbytes, abs=256)
+    assert pool.heldBytes == 0
     assert (kept.get() == 7).all()
+
+
+def test_the_untouched_end_of_a_roomy_segment_is_used_last():
+    """Though it would fit better than the pages that have been used, it would add to the resident size."""
+    pool = MemoryPool()
+    scattered = [GPUArray(5 << 20, np.uint8, pool) for _ in range(3)]
+    del scattered
+    pool._joinIdle()
+    first, divider = (GPUArray(size << 20, np.uint8, pool) for size in (20, 1))
+    start = addressOf(first)
+    del first
+
+    assert addressOf(GPUArray(8 << 20, np.uint8, pool)) == start < addressOf(divider)
 
 
 def test_joining_idle_segments_gives_way_when_memory_is_short(monkeypatch):
