@@ -37,22 +37,36 @@ typedef struct {
     const Packed *packed;
 } Packing;
 
-static void packSlice(const void *job, Index index, Index worker)
+static Index inputParts(const Conv *conv)
+{
+    return lesser(ceilDiv(conv->threads, sliceCount(conv, PANEL)), ceilDiv(groupInMaps(conv), LINE_FLOATS));
+}
+
+Index filterPartCount(const Conv *conv) { return sliceCount(conv, PANEL) * inputParts(conv); }
+
+FilterPart filterPartAt(const Conv *conv, Index index)
+{
+    const Index parts = inputParts(conv), first = partStart(groupInMaps(conv), index % parts, parts);
+    const Index end = partStart(groupInMaps(conv), index % parts + 1, parts);
+    return (FilterPart){sliceAt(conv, PANEL, index / parts), first, end - first};
+}
+
+static void packPart(const void *job, Index index, Index worker)
 {
     const Conv *conv = ((const Packing *)job)->conv;
     const Packed *packed = ((const Packing *)job)->packed;
-    Index taps = tapsOf(conv), inMaps = groupInMaps(conv), width = packed->width;
-    Slice slice = sliceAt(conv, PANEL, index);
+    const Index taps = tapsOf(conv), inMaps = groupInMaps(conv), width = packed->width;
+    const FilterPart part = filterPartAt(conv, index);
 
-    for (Index first = slice.first, end; first < slice.end; first = end) {
-        end = groupEnd(conv, slice, first);
-        float *panel = packed->data + packedOffset(conv, packed, first);
-        const float *filters = conv->w + first * taps * inMaps;
-        if ((end - first) % LANES)
-            memset(panel, 0, taps * inMaps * width * sizeof(float));
+    for (Index first = part.slice.first, end; first < part.slice.end; first = end) {
+        end = groupEnd(conv, part.slice, first);
+        float *panel = packed->data + packedOffset(conv, packed, first) + part.firstIn * width;
+        const float *filters = conv->w + (first * inMaps + part.firstIn) * taps;
+        for (Index tap = 0; (end - first) % LANES && tap < taps; tap++)
+            memset(panel + tap * inMaps * width, 0, part.ins * width * sizeof(float));
         if (taps == 1)
-            transposeBlock(panel, width, filters, inMaps, end - first, inMaps);
-        for (Index in = 0; taps > 1 && in < inMaps; in++)
+            transposeBlock(panel, width, filters, inMaps, end - first, part.ins);
+        for (Index in = 0; taps > 1 && in < part.ins; in++)
             transposeBlock(panel + in * width, inMaps * width, filters + in * taps, inMaps * taps, end - first, taps);
     }
 }
@@ -60,7 +74,7 @@ static void packSlice(const void *job, Index index, Index worker)
 void packFilters(const Conv *conv, const Packed *packed)
 {
     Index threads = usefulThreads(packed->floats, conv->threads);
-    parallelFor(packSlice, &(Packing){conv, packed}, sliceCount(conv, PANEL), threads);
+    parallelFor(packPart, &(Packing){conv, packed}, filterPartCount(conv), threads);
 }
 
 Index *takeWindow(const Conv *conv, Arena *arena)

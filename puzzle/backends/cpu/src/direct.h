@@ -80,6 +80,15 @@ INLINE Index packedOffset(const Conv *conv, const Packed *packed, Index map)
     return map / groupOutMaps(conv) * packed->groupFloats + inGroup / PANEL * packed->panelFloats + inGroup % PANEL;
 }
 
+/* Moving filters to or from their panels is shared out by panels, and with few of those by input maps too. */
+typedef struct {
+    Slice slice;
+    Index firstIn, ins;
+} FilterPart;
+
+Index filterPartCount(const Conv *conv);
+FilterPart filterPartAt(const Conv *conv, Index index);
+
 void packFilters(const Conv *conv, const Packed *packed);
 
 /* The table of offsets within a window. */

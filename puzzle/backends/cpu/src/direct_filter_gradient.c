@@ -94,20 +94,23 @@ static void blendTask(const void *job, Index index, Index worker)
     const Conv *conv = &plan->conv;
     const Index taps = tapsOf(conv), inMaps = groupInMaps(conv), width = plan->sums.width;
     const float scale = conv->scale, momentum = conv->momentum;
-    Slice slice = sliceAt(conv, PANEL, index);
+    const FilterPart own = filterPartAt(conv, index);
 
-    for (Index first = slice.first, end; first < slice.end; first = end) {
-        end = groupEnd(conv, slice, first);
-        float *panel = plan->sums.data + packedOffset(conv, &plan->sums, first);
+    for (Index first = own.slice.first, end; first < own.slice.end; first = end) {
+        end = groupEnd(conv, own.slice, first);
+        float *panel = plan->sums.data + packedOffset(conv, &plan->sums, first) + own.firstIn * width;
         for (Index part = 1; part < plan->parts; part++)
-            for (float *row = panel; row < panel + taps * inMaps * width; row += width)
-                for (Index lane = 0; lane < end - first; lane += LANES)
-                    store(row + lane, load(row + lane, LANES) + load(row + part * plan->sums.floats + lane, LANES),
-                          LANES);
-        Index step = taps == 1 ? inMaps : 1; /* Maps whose weights lie evenly spaced in the panel. */
-        for (Index in = 0; in < inMaps; in += step)
-            blendTransposed(conv->dw + (first * inMaps + in) * taps, inMaps * taps, panel + in * width,
-                            inMaps / step * width, step * taps, end - first, scale, momentum);
+            for (float *rows = panel; rows < panel + taps * inMaps * width; rows += inMaps * width)
+                for (float *row = rows; row < rows + own.ins * width; row += width)
+                    for (Index lane = 0; lane < end - first; lane += LANES)
+                        store(row + lane, load(row + lane, LANES) + load(row + part * plan->sums.floats + lane, LANES),
+                              LANES);
+        float *filters = conv->dw + (first * inMaps + own.firstIn) * taps;
+        if (taps == 1)
+            blendTransposed(filters, inMaps, panel, width, own.ins, end - first, scale, momentum);
+        for (Index in = 0; taps > 1 && in < own.ins; in++)
+            blendTransposed(filters + in * taps, inMaps * taps, panel + in * width, inMaps * width, taps, end - first,
+                            scale, momentum);
     }
     if (index == 0)
         blendBiasGradient(conv, plan->biasSums, plan->parts, plan->biasRow);
@@ -145,7 +148,7 @@ Index directFilterGradient(const Conv *conv, char *workspace)
             packPanels(plan.filters, conv->w, conv->inMaps, false, conv->outMaps, conv->inMaps);
         plan.x = padInput(&plan.conv, padded);
         parallelFor(sumTask, &plan, plan.parts * plan.slices, threads);
-        parallelFor(blendTask, &plan, sliceCount(conv, PANEL), usefulThreads(2.0 * plan.sums.floats, threads));
+        parallelFor(blendTask, &plan, filterPartCount(&plan.conv), usefulThreads(2.0 * plan.sums.floats, threads));
     }
     return arena.used;
 }
