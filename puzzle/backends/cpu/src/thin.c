@@ -4,6 +4,7 @@
 #include "threads.h"
 
 #define COLUMNS 4
+#define AHEAD 256 /* Floats. */
 #define TASK_WEIGHTS (32 * 1024)
 
 /* c = a b^T + bias, then ReLU if asked. a: (rows, depth). c: (rows, columns). bias: (columns,) or NULL.
@@ -24,7 +25,7 @@ INLINE void addProducts(Vec sums[2][COLUMNS], const float *a, const float *const
 {
     UNROLL for (int j = 0; j < COLUMNS; j++) {
         const float *from = b[j] + (isNarrow ? k / 2 : k);
-        prefetchL2(from, COLUMNS * (isNarrow ? narrowRow(depth) : depth));
+        prefetchL2(from, AHEAD);
         WordVec words = (WordVec)load(from, isNarrow ? LANES : left);
         Vec first = (Vec)(isNarrow ? words << 16 : words);
         Vec second = isNarrow ? (Vec)(words & 0xFFFF0000u) : loadUpTo(from + LANES, left - LANES);
@@ -33,13 +34,13 @@ INLINE void addProducts(Vec sums[2][COLUMNS], const float *a, const float *const
     }
 }
 
-INLINE void multiplyTile(const Thin *t, Index row, Index column, const int rows, const bool isNarrow)
+INLINE void multiplyTile(const Thin *t, Index row, Index column, Index step, const int rows, const bool isNarrow)
 {
     const Index depth = t->depth;
     const float *a = t->a + row * depth, *b[COLUMNS];
     Vec sums[2][COLUMNS] = {0};
     UNROLL for (int j = 0; j < COLUMNS; j++)
-        b[j] = t->b + lesser(column + j, t->columns - 1) * (isNarrow ? narrowRow(depth) : depth);
+        b[j] = t->b + lesser(column + j * step, t->columns - 1) * (isNarrow ? narrowRow(depth) : depth);
     Index k = 0;
     for (; k + 2 * LANES <= depth; k += 2 * LANES)
         addProducts(sums, a, b, k, 2 * LANES, depth, rows, isNarrow);
@@ -47,30 +48,31 @@ INLINE void multiplyTile(const Thin *t, Index row, Index column, const int rows,
         addProducts(sums, a, b, k, depth - k, depth, rows, isNarrow);
     UNROLL for (int i = 0; i < rows; i++)
         UNROLL for (int j = 0; j < COLUMNS; j++)
-            if (column + j < t->columns) {
-                float sum = sumOfLanes(sums[i][j]) + (t->bias ? t->bias[column + j] : 0);
-                t->c[(row + i) * t->columns + column + j] = t->relu && sum < 0 ? 0 : sum;
+            if (column + j * step < t->columns) {
+                float sum = sumOfLanes(sums[i][j]) + (t->bias ? t->bias[column + j * step] : 0);
+                t->c[(row + i) * t->columns + column + j * step] = t->relu && sum < 0 ? 0 : sum;
             }
 }
 
-static Index taskColumns(Index depth) { return roundUp(ceilDiv(TASK_WEIGHTS, depth), COLUMNS); }
+static Index taskTiles(Index depth) { return ceilDiv(TASK_WEIGHTS, depth * COLUMNS); }
 
 static void multiplyTask(const void *job, Index task, Index worker)
 {
     const Thin *t = job;
-    const Index first = task * taskColumns(t->depth), end = lesser(first + taskColumns(t->depth), t->columns);
-    for (Index column = first; column < end; column += COLUMNS)
+    /* A tile's columns lie far apart. Each then continues a long run of memory, and several of those are read fastest. */
+    const Index step = ceilDiv(t->columns, COLUMNS), first = task * taskTiles(t->depth);
+    for (Index column = first; column < lesser(first + taskTiles(t->depth), step); column++)
         for (Index row = 0; row < t->rows; row += 2)
             if (row + 1 < t->rows)
-                t->isNarrow ? multiplyTile(t, row, column, 2, true) : multiplyTile(t, row, column, 2, false);
+                t->isNarrow ? multiplyTile(t, row, column, step, 2, true) : multiplyTile(t, row, column, step, 2, false);
             else
-                t->isNarrow ? multiplyTile(t, row, column, 1, true) : multiplyTile(t, row, column, 1, false);
+                t->isNarrow ? multiplyTile(t, row, column, step, 1, true) : multiplyTile(t, row, column, step, 1, false);
 }
 
 EXPORT void multiplyThin(const Thin *t)
 {
     const Index threads = usefulThreads((double)t->columns * t->depth * (t->rows + 3) / LANES, t->threads);
-    parallelFor(multiplyTask, t, ceilDiv(t->columns, taskColumns(t->depth)), threads);
+    parallelFor(multiplyTask, t, ceilDiv(t->columns, COLUMNS * taskTiles(t->depth)), threads);
 }
 
 /* Weight k of column j is b[j * columnStep + k * depthStep]. `words` has room for `narrowFloats` of them. */
