@@ -30,7 +30,7 @@ from puzzle.ops.pointwise import AddAll
 from puzzle.optimizers import Adam, WeightDecay
 from puzzle.plan import replay
 from puzzle.variable import Variable
-from tests.helpers import chain, normal, stateOf
+from tests.helpers import chain, normal, onThreads, stateOf
 from tests.modules.cases import CASES, draw
 
 pytestmark = pytest.mark.cpuOnly
@@ -316,7 +316,7 @@ def test_a_large_step_is_replayed_in_memory_that_the_pool_can_call_back(rng, mon
     for isOn in False, True:
         puzzle.seed(0)
         trainer = trainerOf(Gated())
-        with replaying(isOn) as runs:
+        with replaying(isOn) as runs, onThreads(1):  # Each thread adds its workspace to the arena.
             trainer.train(batches)
             arena, count = trainer._replays._arena, len(runs)
             sizes, arena = (arena.leasedBytes, arena.totalBytes), weakref.ref(arena)

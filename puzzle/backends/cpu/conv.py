@@ -32,8 +32,8 @@ FEWEST_ROWS_DEPTH = 24
 FEWEST_SAVED_PIXELS = 400  # The products of so many pay for transforming the filters.
 MOST_PRIVATE_FILTERS = 128 * 128
 MOST_SPARSE_FILTER_FLOATS = 256 * 1024  # As in src/sparse.h.
-WINNER_COST = 1.9  # Of a product at a pooling's winner, which loads an operand where a dense one has it in a register.
-LISTING_COST = 40  # Of finding a winner, in such products.
+WINNER_COST = 2.2  # Of a product at a pooling's winner, which loads an operand where a dense one has it in a register.
+LONG_WINDOW, LONG_WINNER_COST = 512, 1.95  # Over so many weights, finding the winner costs next to nothing.
 TRANSFORM_COST = 9  # Of an element of a tile, in products.
 
 
@@ -46,8 +46,8 @@ def chooseAlgorithm(shape: Shape, outMaps: int, conv: Convolution, backward: boo
     (sizeH, sizeW), (outH, outW) = window.size, window.outputSize(shape[2:])
     direct, atWinners = sizeH * sizeW * outH * outW, math.inf
     if backward and conv.pool and inMaps * outMaps * sizeH * sizeW <= MOST_SPARSE_FILTER_FLOATS:
-        # Implicit GEMM visits only those.
-        atWinners = WINNER_COST * direct / 4 * (1 + LISTING_COST / (inMaps * sizeH * sizeW))
+        cost = LONG_WINNER_COST if inMaps * sizeH * sizeW >= LONG_WINDOW else WINNER_COST
+        atWinners = cost * direct / 4  # Implicit GEMM visits only those.
     if inBfloat16.get():
         direct //= 2  # An instruction does two products, but Winograd's stay in float32.
 
