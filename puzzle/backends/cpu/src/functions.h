@@ -22,24 +22,24 @@ INLINE float fromBits(uint32_t bits)
     return x;
 }
 
-/* exp(r) - 1 for |r| <= ln(2) / 2, by Taylor's series. */
+/* exp(r) - 1 for |r| <= ln(2) / 2, by a minimax fit. Its terms go in pairs, as a loop waits on its longest chain. */
 INLINE float expm1Near(float r)
 {
-    float tail = 1.f / 120 + r * (1.f / 720 + r * (1.f / 5040));
-    return r + r * r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * tail)));
+    float z = r * r, tail = 0.0416672006f + r * 0.00836653821f + z * 0.00138825178f;
+    return r + z * (0.49999997f + r * 0.166665435f + z * tail);
 }
 
 INLINE float floatExp(float x)
 {
-    const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves an integer in the low bits. */
-    x = x > 89.0f ? 89.0f : x;
-    x = x < -104.0f ? -104.0f : x;
-    float shifted = x * LOG2_E + rounder, n = shifted - rounder;
-    float mantissa = 1.0f + expm1Near(x - n * LN2_HIGH - n * LN2_LOW);
+    /* Adding it leaves an integer n in the low bits, with the biases of two exponents. A larger n would overflow anyway. */
+    const float rounder = 12582912.0f + 2 * 127;
+    const int32_t most = bitsOf(rounder + 130), rounded = bitsOf(x * LOG2_E + rounder);
+    const uint32_t power = rounded < most ? rounded : most;
+    float n = fromBits(power) - rounder, mantissa = 1.0f + expm1Near(x - n * LN2_HIGH - n * LN2_LOW);
 
     /* 2^n in two factors, since n may lie just outside the exponent's range. */
-    int32_t power = (int32_t)(bitsOf(shifted) - bitsOf(rounder)), half = power >> 1;
-    return mantissa * fromBits((uint32_t)(half + 127) << 23) * fromBits((uint32_t)(power - half + 127) << 23);
+    float result = mantissa * fromBits(power / 2 << 23) * fromBits((power - power / 2) << 23);
+    return x < -104.0f ? 0.0f : result;
 }
 
 /* 2^x for x <= 0, as a softmax needs it: in half the work of floatExp, since it gives zero for denormals. */
