@@ -7,6 +7,7 @@
 
 #define SAMPLED_ROWS 64
 #define EXACT_SPANS 64 /* Floats are summed over this many spans, and those sums as doubles. */
+#define ABREAST 3 /* A core reads several runs of memory at once sooner than one after another. */
 
 /* x, shortcut, y, dy, passed, dx: (rows, maps), row-major. The rest: (maps,).
  *
@@ -63,62 +64,125 @@ static void setAffine(const Plan *plan)
     repeat(plan, plan->bias);
 }
 
-INLINE Index spanLength(const Plan *p, Index span) { return lesser(p->span, p->n.rows * p->n.maps - span * p->span); }
+/* A vector of `count` lanes from each of some runs, which lie `gap` apart. It is at `i` in its span. */
+typedef struct {
+    Index at, i, count, gap;
+    int runs;
+} Place;
 
-INLINE Vec centred(const Plan *p, Index at, Index i, Index count)
+#define FOR_RUNS(place) UNROLL for (int run = 0; run < (place).runs; run++)
+
+INLINE Vec fetch(const float *array, Place v, int run) { return load(array + v.at + run * v.gap, v.count); }
+INLINE void put(float *array, Place v, int run, Vec x) { store(array + v.at + run * v.gap, x, v.count); }
+INLINE Vec ofMaps(const float *repeated, Place v) { return load(repeated + v.i, v.count); }
+INLINE Vec affine(const Plan *p, Place v, Vec x) { return x * ofMaps(p->gain, v) + ofMaps(p->bias, v); }
+
+/* Each stage is taken for all the runs, so that their long chains of arithmetic overlap. */
+INLINE void sigmoids(Place v, const Vec *y, Vec *gate)
 {
-    return load(p->n.x + at, count) - load(p->mean + i, count);
+    FOR_RUNS(v) gate[run] = choose(y[run] < -88.8f, splat(128), y[run] * -LOG2_E);
+    FOR_RUNS(v) gate[run] = powerOfTwo(gate[run]);
+    FOR_RUNS(v) gate[run] = 1 / (1 + gate[run]);
 }
 
-INLINE Vec affine(const Plan *p, Vec x, Index i, Index count)
+INLINE void normalizeAt(const Plan *p, Place v, const Vec *x)
 {
-    return x * load(p->gain + i, count) + load(p->bias + i, count);
-}
-
-INLINE Vec clamped(const BatchNorm *n, Vec y)
-{
-    if (n->smooth)
-        return y * sigmoid(y);
-    return choose(y < n->low, n->slope ? n->slope * y : splat(n->low), choose(y > n->high, splat(n->high), y));
+    const BatchNorm *n = &p->n;
+    Vec y[ABREAST], gate[ABREAST];
+    FOR_RUNS(v) y[run] = affine(p, v, x[run]);
+    if (n->shortcut)
+        FOR_RUNS(v) y[run] += fetch(n->shortcut, v, run);
+    if (n->smooth) {
+        sigmoids(v, y, gate);
+        FOR_RUNS(v) y[run] *= gate[run];
+    } else if (n->clamps) {
+        FOR_RUNS(v) y[run] = choose(y[run] < n->low, n->slope ? n->slope * y[run] : splat(n->low),
+                                    choose(y[run] > n->high, splat(n->high), y[run]));
+    }
+    FOR_RUNS(v) put(n->y, v, run, y[run]);
 }
 
 /* dy taken back through the clamp. Without y, the clamp's input is worked out again, which saves reading an array. */
-INLINE Vec passedGradient(const Plan *p, Vec x, Index at, Index i, Index count)
+INLINE void passedGradients(const Plan *p, Place v, const Vec *x, Vec *dy)
 {
     const BatchNorm *n = &p->n;
-    Vec dy = load(n->dy + at, count);
+    Vec y[ABREAST], gate[ABREAST];
+    FOR_RUNS(v) dy[run] = fetch(n->dy, v, run);
     if (!n->clamps)
-        return dy;
-    Vec y = n->y ? load(n->y + at, count) : affine(p, x, i, count);
-    if (n->smooth)
-        return dy * sigmoid(y) * (1 + y * (1 - sigmoid(y)));
-    return choose((y > n->low) & (y < n->high), dy, n->slope ? n->slope * dy : (Vec){0});
-}
-
-/* The sums of a and of a * (x - mean), where a is the gradient if there is one, and else x - mean. */
-static void sumPart(const void *job, Index part, Index worker)
-{
-    const Plan p = *(const Plan *)job;
-    float *plain = p.floatSums + worker * apart(2 * p.stride), *products = plain + p.stride;
-    double *sums = p.sums + part * 2 * p.stride;
-    const Index end = partStart(p.spans, part + 1, p.parts);
-    memset(sums, 0, 2 * p.stride * sizeof(double));
-
-    for (Index first = partStart(p.spans, part, p.parts); first < end; first += EXACT_SPANS) {
-        memset(plain, 0, 2 * p.stride * sizeof(float));
-        for (Index span = first; span < lesser(first + EXACT_SPANS, end); span++)
-            FOR_VECTORS(i, count, 0, spanLength(&p, span), {
-                Index at = span * p.span + i;
-                Vec x = centred(&p, at, i, count), a = p.n.dy ? passedGradient(&p, x, at, i, count) : x;
-                if (p.n.passed)
-                    store(p.n.passed + at, a, count);
-                store(plain + i, load(plain + i, count) + a, count);
-                store(products + i, load(products + i, count) + a * x, count);
-            });
-        for (Index i = 0; i < 2 * p.stride; i++)
-            sums[i] += plain[i];
+        return;
+    FOR_RUNS(v) y[run] = n->y ? fetch(n->y, v, run) : affine(p, v, x[run]);
+    if (n->smooth) {
+        sigmoids(v, y, gate);
+        FOR_RUNS(v) dy[run] *= gate[run] * (1 + y[run] * (1 - gate[run]));
+    } else {
+        FOR_RUNS(v) dy[run] = choose((y[run] > n->low) & (y[run] < n->high), dy[run], n->slope ? n->slope * dy[run] : (Vec){0});
     }
 }
+
+/* The sums of a and of a * x, where a is the gradient if there is one, and else x. */
+INLINE void sumAt(const Plan *p, Place v, const Vec *x, float *recent)
+{
+    Vec a[ABREAST], plain = ofMaps(recent, v), products = ofMaps(recent + p->stride, v);
+    FOR_RUNS(v) a[run] = x[run];
+    if (p->n.dy)
+        passedGradients(p, v, x, a);
+    if (p->n.passed)
+        FOR_RUNS(v) put(p->n.passed, v, run, a[run]);
+    FOR_RUNS(v) plain += a[run], products += a[run] * x[run];
+    store(recent + v.i, plain, v.count);
+    store(recent + p->stride + v.i, products, v.count);
+}
+
+INLINE void backwardAt(const Plan *p, Place v, const Vec *x)
+{
+    Vec dy[ABREAST];
+    const Vec gain = ofMaps(p->gain, v), tilt = ofMaps(p->tilt, v), offset = ofMaps(p->offset, v);
+    passedGradients(p, v, x, dy);
+    FOR_RUNS(v) put(p->n.dx, v, run, dy[run] * gain + (x[run] * tilt + offset));
+}
+
+typedef enum { SUM, NORMALIZE, BACKWARD } Pass;
+
+INLINE void passAt(const Plan *p, const Pass pass, Place v, float *recent)
+{
+    Vec centred[ABREAST];
+    FOR_RUNS(v) centred[run] = fetch(p->n.x, v, run) - ofMaps(p->mean, v);
+    pass == SUM ? sumAt(p, v, centred, recent) : pass == NORMALIZE ? normalizeAt(p, v, centred) : backwardAt(p, v, centred);
+}
+
+static void moveSums(double *sums, float *recent, Index count)
+{
+    for (Index i = 0; i < count; i++)
+        sums[i] += recent[i], recent[i] = 0;
+}
+
+/* A part is cut into runs of whole spans, and the few that are left go alone. */
+INLINE void passOverPart(const Plan *shared, const Pass pass, Index part, float *recent, double *sums)
+{
+    const Plan p = *shared; /* A local copy cannot alias the stores. */
+    const Index first = partStart(p.spans, part, p.parts) * p.span;
+    const Index end = lesser(partStart(p.spans, part + 1, p.parts) * p.span, p.n.rows * p.n.maps);
+    const Index spans = (end - first) / p.span / ABREAST, gap = spans * p.span;
+    for (Index span = 0; span < spans; span++) {
+        FOR_VECTORS(i, count, 0, p.span, passAt(&p, pass, (Place){first + span * p.span + i, i, count, gap, ABREAST}, recent));
+        if (pass == SUM && (span + 1) % (EXACT_SPANS / ABREAST) == 0)
+            moveSums(sums, recent, 2 * p.stride);
+    }
+    for (Index at = first + ABREAST * gap; at < end; at += p.span)
+        FOR_VECTORS(i, count, 0, lesser(p.span, end - at), passAt(&p, pass, (Place){at + i, i, count, 0, 1}, recent));
+}
+
+static void sumPart(const void *job, Index part, Index worker)
+{
+    const Plan *p = job;
+    float *recent = memset(p->floatSums + worker * apart(2 * p->stride), 0, 2 * p->stride * sizeof(float));
+    double *sums = memset(p->sums + part * 2 * p->stride, 0, 2 * p->stride * sizeof(double));
+    passOverPart(p, SUM, part, recent, sums);
+    moveSums(sums, recent, 2 * p->stride);
+}
+
+static void normalizePart(const void *job, Index part, Index worker) { passOverPart(job, NORMALIZE, part, NULL, NULL); }
+static void backwardPart(const void *job, Index part, Index worker) { passOverPart(job, BACKWARD, part, NULL, NULL); }
 
 /* Leaves the totals of the maps at the start of the first part's two rows. */
 static void sumAll(const Plan *plan)
@@ -156,19 +220,6 @@ EXPORT Index batchMoments(const BatchNorm *n, char *workspace)
     return arena.used;
 }
 
-static void normalizePart(const void *job, Index part, Index worker)
-{
-    const Plan p = *(const Plan *)job;
-    for (Index span = partStart(p.spans, part, p.parts); span < partStart(p.spans, part + 1, p.parts); span++)
-        FOR_VECTORS(i, count, 0, spanLength(&p, span), {
-            Index at = span * p.span + i;
-            Vec y = affine(&p, centred(&p, at, i, count), i, count);
-            if (p.n.shortcut)
-                y += load(p.n.shortcut + at, count);
-            store(p.n.y + at, p.n.clamps ? clamped(&p.n, y) : y, count);
-        });
-}
-
 /* Sets y. */
 EXPORT Index batchNormalize(const BatchNorm *n, char *workspace)
 {
@@ -195,17 +246,6 @@ EXPORT Index batchNormSums(const BatchNorm *n, char *workspace)
         }
     }
     return arena.used;
-}
-
-static void backwardPart(const void *job, Index part, Index worker)
-{
-    const Plan p = *(const Plan *)job;
-    for (Index span = partStart(p.spans, part, p.parts); span < partStart(p.spans, part + 1, p.parts); span++)
-        FOR_VECTORS(i, count, 0, spanLength(&p, span), {
-            Index at = span * p.span + i;
-            Vec x = centred(&p, at, i, count), viaMoments = x * load(p.tilt + i, count) + load(p.offset + i, count);
-            store(p.n.dx + at, passedGradient(&p, x, at, i, count) * load(p.gain + i, count) + viaMoments, count);
-        });
 }
 
 /* Sets dx, which may be dy itself, given dscale and dbias; they are NULL if the statistics were constants. */

@@ -42,7 +42,7 @@ INLINE float floatExp(float x)
     return x < -104.0f ? 0.0f : result;
 }
 
-/* 2^x for x <= 0, as a softmax needs it: in half the work of floatExp, since it gives zero for denormals. */
+/* 2^x for x <= 128, in less work than floatExp, since it gives zero for denormals and infinity from 127.5 on. */
 INLINE Vec powerOfTwo(Vec x)
 {
     const Vec rounder = splat(12582912.0f + 127); /* Adding it leaves a float's exponent in the low bits. */
@@ -50,12 +50,6 @@ INLINE Vec powerOfTwo(Vec x)
     Vec shifted = x + rounder, r = x - (shifted - rounder);
     Vec tail = 0.0555073375f + r * (0.00967151297f + r * 0.00132647274f); /* A minimax fit, within 1e-7. */
     return (1.0f + r * (0.693146978f + r * (0.240222421f + r * tail))) * (Vec)((WordVec)shifted << 23);
-}
-
-INLINE Vec sigmoid(Vec x)
-{
-    Vec small = powerOfTwo(choose(x < 0.0f, x, -x) * LOG2_E);
-    return choose(x < 0.0f, small, splat(1)) / (1 + small);
 }
 
 INLINE float floatExpm1(float x)
