@@ -12,7 +12,10 @@ from puzzle.kernels.group_norm import groupNorm, groupNormBackward
 from puzzle.kernels.layout import contiguous, reshaped
 from puzzle.kernels.local_norm import Neighbourhood, Response
 from puzzle.kernels.norm import Clamp, Norm, batchMoments, batchNorm, batchNormBackward
-from puzzle.ops.op import Op, Target, mayOverwrite, putEach
+from puzzle.kernels.pool import Mask, Tilted, pool, poolBackward
+from puzzle.kernels.window import Window
+from puzzle.ops.op import Op, Spec, Target, mayOverwrite, putEach
+from puzzle.ops.pool import MaxPool
 
 
 @elementwise
@@ -33,8 +36,17 @@ def movedStatistics(
     return blended(mean, factor * batchMean), blended(var, varFactor * batchVar), mean, var
 
 
+@elementwise
+def throughMoments(scale: Value, invStd: Value, dscale: Value, dbias: Value, count: Value) -> tuple[Value, ...]:
+    """The tilt and the offset of the gradient that reaches x through the moments of `count` values."""
+    share = -scale * invStd / count
+    return share * dscale * invStd, share * dbias
+
+
 class BatchNormSaved(NamedTuple):
     x: GPUArray
+    winners: GPUArray  # Of the pooling; without one, x.
+    masks: list[Mask]
     y: GPUArray | None  # Without a shortcut, x tells as much.
     savemean: GPUArray
     saveinvvar: GPUArray
@@ -47,12 +59,19 @@ class BatchNorm(Op):
 
     If it `tracks`, those are the batch's own moments, and it moves the running `mean` and `var` towards them. Its
     last operands are then two arrays that get their earlier values, and the three numbers of `movedStatistics`.
+
+    It takes in a max pooling over the window `pool`, which goes first: each map's function only rises or only falls, as
+    its scale says, so the winners can be told from x, and they alone need normalising.
     """
 
     epsilon: float
     tracks: bool
     adds: bool = False
     clamp: Clamp | None = None
+    pool: Window | None = None
+
+    def infer(self, x: Spec, *others: Spec | None) -> Spec:
+        return x if self.pool is None else MaxPool(self.pool).infer(x)
 
     def forward(
         self,
@@ -66,15 +85,21 @@ class BatchNorm(Op):
     ) -> tuple[GPUArray, BatchNormSaved]:
         centre, variance = (m.reshape(mean.shape) for m in batchMoments(x)) if self.tracks else (mean, var)
         invStd = inverseDeviation(variance, self.epsilon)
-        y = batchNorm(x, Norm(centre, invStd, scale, bias, self.clamp), shortcut)
+        winners, *masks = (x,) if self.pool is None else pool(x, self.pool, "max", gains=scale)
+        y = batchNorm(winners, Norm(centre, invStd, scale, bias, self.clamp), shortcut)
         if self.tracks:
             movedStatistics(mean, var, centre, variance, *tracking[2:], out=(mean, var, *tracking[:2]))
-        return y, BatchNormSaved(x, y if self.adds and self.clamp else None, centre, invStd, scale, bias)
+        return y, BatchNormSaved(x, winners, masks, y if self.adds and self.clamp else None, centre, invStd, scale, bias)
 
     def backward(self, saved: BatchNormSaved, dy: GPUArray, *targets: Target | None) -> None:
-        norm = Norm(*saved[2:], self.clamp, self.tracks, self.adds)
-        found = batchNormBackward(saved.x, saved.y, dy, norm, mayOverwrite(dy))
-        putEach(targets, found)  # Of x, the shortcut, scale and bias.
+        x, winners, masks, y, mean, invStd, scale, bias = saved
+        norm = Norm(mean, invStd, scale, bias, self.clamp, self.tracks and self.pool is None, self.adds)
+        dx, dshortcut, dscale, dbias = batchNormBackward(winners, y, dy, norm, mayOverwrite(dy))
+        if self.pool is not None:  # The moments are those of all of x, so their gradient reaches the losers too.
+            terms = scale.reshape(mean.shape), invStd, dscale, dbias, float(x.size // x.shape[1])
+            onto = Tilted(x, mean, *throughMoments(*terms)) if self.tracks else None
+            dx = poolBackward(dx, x.shape, self.pool, "max", *masks, onto=onto)
+        putEach(targets, (dx, dshortcut, dscale, dbias))
 
 
 class StandardizeSaved(NamedTuple):

@@ -122,8 +122,20 @@ def _clampedNorm(norm: Step, then: Step, aim: Aim) -> Fused:
     )
 
 
+def _pooledNorm(norm: Step, pool: Step, aim: Aim) -> Fused:
+    clamp = norm.op.clamp or Clamp()
+    keepsOrder = not (clamp.smooth or clamp.slope < 0 or norm.op.adds)
+    if keepsOrder and norm.op.pool is None and _hasFusedKernels(norm, aim):
+        return replace(norm.op, pool=pool.op.window), norm.operands
+    return None
+
+
 def _takesInNeighbours(norm: Step, aim: Aim) -> bool:
-    return aim.isOnCpu and norm.dtype != np.float16 and norm.op.clamp is None  # Elsewhere no kernel does it all.
+    return _hasFusedKernels(norm, aim) and norm.op.clamp is None
+
+
+def _hasFusedKernels(norm: Step, aim: Aim) -> bool:
+    return aim.isOnCpu and norm.dtype != np.float16
 
 
 def _isOverImages(conv: Step) -> bool:
@@ -147,4 +159,5 @@ RULES: dict[tuple[type, type], Rule] = {
     (Conv, AddAll): _convOntoShortcut,
     (BatchNorm, AddAll): _normOntoShortcut,
     (BatchNorm, Activate): _clampedNorm,
+    (BatchNorm, MaxPool): _pooledNorm,
 }

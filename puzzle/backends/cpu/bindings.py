@@ -16,7 +16,7 @@ from puzzle.kernels import broadcast, group_norm, layout, matrix, norm, pool, ra
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
 from puzzle.kernels.layout import channelsLast, emptyChannelsLast, isChannelsLast
 from puzzle.kernels.norm import Clamp, Norm
-from puzzle.kernels.pool import MASK_TYPE, Mask, Mode
+from puzzle.kernels.pool import MASK_TYPE, Mask, Mode, Tilted
 from puzzle.kernels.resample import Taps, resampleMaps, tapsOf
 from puzzle.kernels.sums import LONGEST_RUN
 from puzzle.kernels.vector import addUpLosses
@@ -64,24 +64,26 @@ def _addUpLosses(losses: GPUArray, divisor: int, error: GPUArray, accumulated: G
 
 POOL = Binding(
     "images maps inH inW outH outW sizeH sizeW strideH strideW padH padW endH endW includePad",
-    "x y mask",
-    images="x y mask",
+    "input output mask gains x mean tilt offset",
+    images="input output mask x",
     workspace=False,
 )
 
 
 @pool.poolImages.onCpu
-def poolImages(x: GPUArray, window: Window, outShape: Shape, mode: Mode) -> tuple[GPUArray, Mask]:
+def poolImages(x: GPUArray, window: Window, outShape: Shape, mode: Mode, gains: GPUArray | None) -> tuple[GPUArray, Mask]:
     y = emptyChannelsLast(outShape, SINGLE)
     mask = emptyChannelsLast(outShape, MASK_TYPE) if mode == "max" else None
-    POOL("poolForward", *_poolSizes(x, y, window, mode), x=x, y=target(y), mask=target(mask))
+    POOL("poolForward", *_poolSizes(x, y, window, mode), input=x, output=target(y), mask=target(mask), gains=gains)
     return y, mask
 
 
 @pool.poolImagesBackward.onCpu
-def poolImagesBackward(dy: GPUArray, mask: Mask, window: Window, inShape: Shape, mode: Mode) -> GPUArray:
-    dx = emptyChannelsLast(inShape, SINGLE)
-    POOL("poolBackward", *_poolSizes(dx, dy, window, mode), x=target(dx), y=dy, mask=mask)
+def poolImagesBackward(
+    dy: GPUArray, mask: Mask, window: Window, inShape: Shape, mode: Mode, onto: Tilted | None
+) -> GPUArray:
+    dx, base = emptyChannelsLast(inShape, SINGLE), {} if onto is None else onto._asdict()
+    POOL("poolBackward", *_poolSizes(dx, dy, window, mode), input=target(dx), output=dy, mask=mask, **base)
     return dx
 
 

@@ -1,5 +1,7 @@
 """The twins that only lay out their arrays and launch kernels from src/."""
 
+from typing import Any
+
 from puzzle.backends.cuda.columns import FEWEST_TERMS, chunksFor, dense, sumChunks
 from puzzle.backends.cuda.launch import THREADS, blocksFor, kernel, valueAndPointer
 from puzzle.core.array import GPUArray, Shape, allocate
@@ -7,18 +9,24 @@ from puzzle.kernels import group_norm, norm, pool, random, softmax, vector
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
 from puzzle.kernels.layout import channelsLast, contiguous, emptyChannelsLast
 from puzzle.kernels.norm import Norm
-from puzzle.kernels.pool import MASK_TYPE, Mask, Mode
+from puzzle.kernels.pool import MASK_TYPE, Mask, Mode, Tilted
 from puzzle.kernels.window import Window
 
 
 @pool.poolImages.onCuda
-def poolImages(x: GPUArray, window: Window, outShape: Shape, mode: Mode) -> tuple[GPUArray, Mask]:
+def poolImages(x: GPUArray, window: Window, outShape: Shape, mode: Mode, gains: GPUArray | None) -> Any:
+    if gains is not None:
+        return NotImplemented
     mask = emptyChannelsLast(outShape, MASK_TYPE) if mode == "max" else None
     return _runPool("poolForward", x, outShape, mask, window, mode), mask
 
 
 @pool.poolImagesBackward.onCuda
-def poolImagesBackward(dy: GPUArray, mask: Mask, window: Window, inShape: Shape, mode: Mode) -> GPUArray:
+def poolImagesBackward(
+    dy: GPUArray, mask: Mask, window: Window, inShape: Shape, mode: Mode, onto: Tilted | None
+) -> Any:
+    if onto is not None:
+        return NotImplemented
     return _runPool("poolBackward", dy, inShape, None if mask is None else channelsLast(mask), window, mode)
 
 
