@@ -4,6 +4,7 @@
 #include "threads.h"
 
 #define PARTS_PER_THREAD 8
+#define AHEAD_FLOATS 512
 #define STARTED_FLOATS 1024
 #define EXACT_PIXELS 1024 /* A larger window is summed as doubles. */
 
@@ -48,6 +49,7 @@ INLINE void maxVector(const Pool *p, const float *image, Window w, Index offset,
     for (Index row = w.top; row < w.bottom; row++)
         for (Index pixel = row * p->inW + w.left; pixel < row * p->inW + w.right; pixel++) {
             Vec x = load(image + pixel * p->maps, count);
+            prefetchL1(image, pixel * p->maps + AHEAD_FLOATS); /* The hardware does not see a run in these jumps. */
             IntVec better = beats(x * gain, best);
             best = choose(better, x * gain, best), winner = choose(better, x, winner);
             where = chooseInt(better, splatInt(pixel), where);
