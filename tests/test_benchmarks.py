@@ -66,8 +66,7 @@ def test_both_sides_give_the_same_losses(name, tmp_path):
 @pytest.mark.parametrize("name", GROUPS["kinds"])
 def test_no_kind_of_net_leaves_its_activations_to_numpy(name, tmp_path):
     callers = numpyCallersIn(puzzle_side.prepare(TINY[name], tmp_path, "float32", tune=False)[0])
-    gathersTheBatch, makesViews, ofAGate = "takeRows", "onValues.<locals>.kernel", "_scatter"
-    assert callers - {makesViews, ofAGate} == {gathersTheBatch}
+    assert callers == {"takeRows"}  # It gathers the batch.
 
 
 @pytest.mark.parametrize("obstacle", [None, "this processor is old"])

@@ -30,6 +30,13 @@ def sumOverAxes(x: GPUArray, axes: Shape, factor: float) -> GPUArray:
     return to_gpu(factor * summed(readable(x), axes, keepdims=True))
 
 
+@Tunable
+def extremeOverAxes(x: GPUArray, axes: Shape, isMaximum: bool) -> GPUArray:
+    """It keeps them too. NaN beats any number."""
+    values = readable(x)
+    return to_gpu((values.max if isMaximum else values.min)(axes, keepdims=True))
+
+
 def repeatTo(x: GPUArray, shape: Shape, empty: Callable[[Shape, np.dtype], GPUArray] = allocate) -> GPUArray:
     copyStrided(out := empty(shape, x.dtype), broadcast(x, shape))
     return out
@@ -54,18 +61,6 @@ def weightedSum(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def weightedSumBackward(dy: np.ndarray, x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     dy = np.expand_dims(dy, weights.ndim - 1)
     return dy * _leading(weights, x.ndim), summed(dy * x, tuple(range(weights.ndim, x.ndim)))
-
-
-@portable
-def slopeBelowZero(values: np.ndarray, x: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-    """The values where x is positive, and elsewhere the values times their map's slope."""
-    return np.where(x > 0, values, values * _leading(slopes, x.ndim - 1))
-
-
-@portable
-def slopeGradient(dy: np.ndarray, x: np.ndarray, shared: bool) -> np.ndarray:
-    axes = None if shared else (0, *range(2, x.ndim))
-    return (dy * np.minimum(x, 0)).sum(axes, np.float64)
 
 
 @portable

@@ -36,6 +36,8 @@ OPERATIONS = {
     "log": Operation(np.log, "floatLog({0})", cuda="logf({0})", ofDenormals="floatLogOfAny({0})"),
     "log1p": Operation(np.log1p, "floatLog1p({0})", cuda="log1pf({0})"),
     "tanh": Operation(np.tanh, "floatTanh({0})", cuda="tanhf({0})"),
+    "sin": Operation(np.sin, "floatSin({0})", cuda="sinf({0})"),
+    "cos": Operation(np.cos, "floatCos({0})", cuda="cosf({0})"),
     "erf": Operation(special.erf, "floatErf({0})", cuda="erff({0})"),
     "power": Operation(np.power, "__builtin_powf({0}, {1})", cuda="powf({0}, {1})"),
     "maximum": Operation(np.maximum, "(({0} > {1}) | ({0} != {0})) ? {0} : {1}"),
@@ -129,6 +131,8 @@ expm1 = _function("expm1")
 log = _function("log")
 log1p = _function("log1p")
 tanh = _function("tanh")
+sin = _function("sin")
+cos = _function("cos")
 erf = _function("erf")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from puzzle.core.access import checkPlaced, copyInto, isContiguous, readable, writable
 from puzzle.core.array import GPUArray, Shape, allocate, permuted, wrap
-from puzzle.core.devices import currentDevice
+from puzzle.core.devices import CPU, currentDevice
 from puzzle.kernels.dispatch import SINGLE, Tunable
 
 FEWEST_MOVED = 1 << 12  # NumPy copies fewer elements before a tuned kernel has begun.
@@ -32,9 +32,38 @@ def emptyChannelsLast(shape: Shape, dtype: np.dtype) -> GPUArray:
 
 
 def emptyLike(array: GPUArray, dtype: np.dtype, shape: Shape | None = None) -> GPUArray:
-    """A new array that is channels-last if `array` is, so that a net's convolutions stay so; else C-contiguous."""
-    empty = allocate if isContiguous(array) or not isChannelsLast(array) else emptyChannelsLast
+    """A new array that is channels-last if `array` is, or is cut from one that is; else C-contiguous.
+
+    So a net's convolutions stay channels-last, whatever lies between them.
+    """
+    empty = allocate if isContiguous(array) or not _hasMapsInnermost(array) else emptyChannelsLast
     return empty(shape or array.shape, dtype)
+
+
+def _hasMapsInnermost(array: GPUArray) -> bool:
+    if array.ndim < 3 or array.shape[1] == 1:
+        return False
+    steps = [abs(step) for size, step in zip(array.shape, array.strides, strict=True) if size > 1]
+    return 0 < min(steps) == abs(array.strides[1])
+
+
+def dense(array: GPUArray) -> GPUArray:
+    """The array itself if it `isDense`, else a copy that is."""
+    return array if isDense(array) else copied(array)
+
+
+def copied(array: GPUArray, like: GPUArray | None = None) -> GPUArray:
+    """A copy in the layout that is nearest to its own, or to that of another array of its shape."""
+    copyStrided(out := emptyLike(array if like is None else like, array.dtype), array)
+    return out
+
+
+def fill(out: GPUArray, value: float) -> GPUArray:
+    """As the array's method, but on all threads."""
+    if out.size < FEWEST_MOVED or out.device is not CPU:
+        return out.fill(value)
+    copyStrided(out, broadcast(allocate((), out.dtype).fill(value), out.shape))
+    return out
 
 
 def contiguous(array: GPUArray) -> GPUArray:
@@ -70,6 +99,11 @@ def isDense(array: GPUArray) -> bool:
 
 def reshaped(array: GPUArray, shape: Shape) -> GPUArray:
     """A view if the layout allows one, and else a copy that a replay makes again."""
+    if array.device is CPU:  # NumPy can tell without making a copy of its own.
+        try:
+            return wrap(array._data.reshape(shape, copy=False), array._storage, array._address)
+        except ValueError:
+            return contiguous(array).reshape(shape)
     view = array.reshape(shape)
     return view if view._storage is array._storage else contiguous(array).reshape(shape)
 

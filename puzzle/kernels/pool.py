@@ -25,7 +25,7 @@ Mask = GPUArray | None  # For each maximum, h * W + w of its first occurrence. N
 
 
 class Tilted(NamedTuple):
-    """(x - mean) * tilt + offset, with one of each of those for each map. A batch norm's moments pass such a gradient."""
+    """(x - mean) * tilt + offset, by the values of each map. Such a gradient comes through a batch norm's moments."""
 
     x: GPUArray
     mean: GPUArray
@@ -94,7 +94,9 @@ def _spread(
 
 
 @Tunable
-def poolImages(x: GPUArray, window: Window, outShape: Shape, mode: Mode, gains: GPUArray | None) -> tuple[GPUArray, Mask]:
+def poolImages(
+    x: GPUArray, window: Window, outShape: Shape, mode: Mode, gains: GPUArray | None
+) -> tuple[GPUArray, Mask]:
     values = readable(x)
     taps = window.taps(window.padded(values))
     if mode != "max":

@@ -1,19 +1,20 @@
 """Moving elements without arithmetic: joining, cutting and padding; and the sums that reverse them."""
 
 import itertools
+import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from puzzle.core.access import readable, writable
-from puzzle.core.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape, allocate, basicIndex
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect
 from puzzle.kernels.dispatch import SINGLE, Tunable
-from puzzle.kernels.layout import emptyLike
-from puzzle.kernels.portable import portable
+from puzzle.kernels.layout import copied, copyStrided, emptyLike, fill
 
-Margins = Sequence[tuple[int, int]]  # (before, after) for each axis from 2 on.
+Margins = Sequence[tuple[int, int]]  # (before, after) for each of the last axes.
 
 
 def axisIndex(axis: int, ndim: int) -> int:
@@ -80,42 +81,78 @@ def tile(array: GPUArray, times: int, axis: int) -> GPUArray:
     return concatenate([array] * times, axis)
 
 
-def interior(padded: GPUArray, margins: Margins) -> GPUArray:
-    """The view without the margins."""
-    parts = [slice(before, size - after) for (before, after), size in zip(margins, padded.shape[2:], strict=True)]
-    return padded[:, :, *parts]
-
-
 def paddedShape(shape: Shape, margins: Margins) -> Shape:
-    return (*shape[:2], *(size + before + after for (before, after), size in zip(margins, shape[2:], strict=True)))
+    kept = len(shape) - len(margins)
+    return *shape[:kept], *(size + sum(pair) for size, pair in zip(shape[kept:], margins, strict=True))
 
 
-@np.errstate(all="ignore")
-def padConstant(x: GPUArray, margins: Margins, value: float = 0.0) -> GPUArray:
-    padded = emptyLike(x, x.dtype, paddedShape(x.shape, margins)).fill(value)
-    interior(padded, margins).set(x)
+def pad(x: GPUArray, margins: Margins, value: float | None = 0.0) -> GPUArray:
+    """With margins of that value, or with None of a mirror image."""
+    padded = emptyLike(x, x.dtype, paddedShape(x.shape, margins))
+    copyStrided(_interior(padded, margins), x)
+    for margin, mirrored in _marginsOf(padded, margins):
+        with np.errstate(all="ignore"):
+            copyStrided(margin, mirrored) if value is None else fill(margin, value)
     return padded
 
 
-def unpad(padded: GPUArray, margins: Margins) -> GPUArray:
-    """A copy without the margins."""
-    inner = interior(padded, margins)
-    result = emptyLike(padded, padded.dtype, inner.shape)
-    result.set(inner)
-    return result
+def unpad(padded: GPUArray, margins: Margins, mirrors: bool = False) -> GPUArray:
+    """A copy without the margins. If they are `mirrors`, they are first added to what they show, in `padded` itself."""
+    for margin, mirrored in reversed(_marginsOf(padded, margins)) if mirrors else ():
+        copyStrided(mirrored, margin, adds=True)
+    return copied(_interior(padded, margins))
 
 
-@portable
-def padReflect(x: np.ndarray, margins: Margins) -> np.ndarray:
-    return np.pad(x, [(0, 0), (0, 0), *margins], mode="reflect")
+def _interior(padded: GPUArray, margins: Margins) -> GPUArray:
+    return padded[..., *[slice(before, -after or None) for before, after in margins]]
 
 
-@portable
-def padReflectBackward(dy: np.ndarray, margins: Margins) -> np.ndarray:
-    for axis, (before, after) in enumerate(margins, 2):
-        whole, size = dy.swapaxes(0, axis), dy.shape[axis] - before - after
-        inner = whole[before : before + size].copy(order="K")
-        inner[1 : before + 1] += whole[:before][::-1]
-        inner[size - 1 - after : size - 1] += whole[before + size :][::-1]
-        dy = inner.swapaxes(0, axis)
-    return dy
+def _marginsOf(padded: GPUArray, margins: Margins) -> list[tuple[GPUArray, GPUArray]]:
+    """Views of each margin, and of what a mirror would show there. That of a later axis takes in the corners."""
+    views = []
+    for place, (before, after) in enumerate(margins):
+        part, later = _interior(padded, margins[place + 1 :]), [slice(None)] * (len(margins) - place - 1)
+        for side, width in (part, before), (part[..., ::-1, *later], after):
+            views += [(side[..., :width, *later], side[..., 2 * width : width : -1, *later])] * (width > 0)
+    return views
+
+
+class Piece(NamedTuple):
+    """Values that stand at some `place` in an array of zeros of that `shape`, as the gradient of a slice does."""
+
+    values: GPUArray
+    place: tuple[Any, ...]  # An index of integers, slices, None and at most one ellipsis.
+    shape: Shape
+
+
+def assembled(pieces: Sequence[Piece], onto: GPUArray | None = None) -> GPUArray:
+    """The sum of pieces of one shape and type. They may be added `onto` an array, which is then the result."""
+    values, _, shape = pieces[0]
+    copies = 0  # How many of the pieces meet nothing that is there already.
+    if onto is None:
+        onto = emptyLike(values, values.dtype, shape) if values.ndim == len(shape) else allocate(shape, values.dtype)
+        copies = len(pieces)
+        if not _coverOnce(pieces):
+            onto, copies = fill(onto, 0), 1
+    for place, piece in enumerate(pieces):
+        copyStrided(onto[piece.place], piece.values, adds=place >= copies)
+    return onto
+
+
+def _coverOnce(pieces: Sequence[Piece]) -> bool:
+    """As the parts of a split do. It is tried on an array that has only the axes that some piece cuts."""
+    shape = pieces[0].shape
+    if sum(piece.values.size for piece in pieces) != math.prod(shape):
+        return False
+    cuts = [_partForEachAxis(piece.place, len(shape)) for piece in pieces]
+    areWhole = [all(part == slice(None) for part in parts) for parts in zip(*cuts, strict=True)]
+    covered = np.zeros([1 if isWhole else size for isWhole, size in zip(areWhole, shape, strict=True)], bool)
+    for cut in cuts:
+        covered[cut] = True
+    return bool(covered.all())
+
+
+def _partForEachAxis(index: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
+    parts = [part for part in basicIndex(index) if part is not None]
+    place = parts.index(...)
+    return *parts[:place], *[slice(None)] * (ndim + 1 - len(parts)), *parts[place + 1 :]

@@ -10,7 +10,6 @@ from puzzle.core.devices import CPU
 from puzzle.errors import ArrayError
 from puzzle.kernels.checks import expect, floatType
 from puzzle.kernels.dispatch import Tunable
-from puzzle.kernels.portable import portable
 from puzzle.kernels.sums import summed
 
 LABEL_TYPE = np.dtype(np.int32)
@@ -52,16 +51,6 @@ def crossEntropy(
     if labels.device is CPU and dataToRead(labels).view(np.uint32).max(initial=0) >= classes:
         raise ArrayError(f"crossEntropy: labels must be from 0 to {classes - 1}")
     return scoreLabels(scores, labels, weights, factors, scale, smoothing)
-
-
-@portable
-def divergence(scores: np.ndarray, target: np.ndarray, targetIsLogits: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Each sample's KL divergence of softmax(scores) from the target, and minus the gradient of their mean."""
-    logs, wanted = (array.reshape(len(array), -1).astype(np.float64) for array in (scores, target))
-    logs, wanted = logSoftmax(logs), np.exp(logSoftmax(wanted)) if targetIsLogits else wanted
-    losses = np.where(wanted == 0, 0, wanted * (np.log(wanted) - logs)).sum(axis=1)
-    descent = (wanted - np.exp(logs) * wanted.sum(axis=1, keepdims=True)) / len(scores)
-    return losses, descent.reshape(scores.shape).astype(scores.dtype)
 
 
 def logSum(logs: np.ndarray) -> np.ndarray:

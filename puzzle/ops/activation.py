@@ -4,12 +4,17 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from puzzle.core.array import GPUArray
-from puzzle.kernels.broadcast import slopeBelowZero, slopeGradient
+from puzzle.kernels.broadcast import sumOver
+from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.formula import Value, erf, exp, expm1, log1p, maximum, minimum, tanh, where
 from puzzle.kernels.fused import ElementwiseKernel, elementwise
+from puzzle.kernels.layout import broadcast, emptyLike
+from puzzle.kernels.portable import asType
 from puzzle.kernels.softmax import softmax, softmaxBackward
-from puzzle.ops.op import Op, Target, mayOverwrite
+from puzzle.ops.op import Op, Target, mayOverwrite, putEach
 from puzzle.ops.pointwise import Pair, Saved, Span, confined
 from puzzle.ops.ranges import asProbabilities
 
@@ -112,18 +117,28 @@ class Activate(Op):
         return [float(array.dtype.type(arg)) for arg in self.args]
 
 
+@elementwise
+def throughSlope(g: Value, x: Value, slope: Value) -> tuple[Value, Value]:
+    """The gradient of x, and the terms of the slope's."""
+    return where(x > 0, g, slope * g), g * minimum(x, 0)
+
+
 class SlopeBelowZero(Op):
     """y = x where x > 0, and elsewhere x times the slope of its map, or the one slope of all."""
 
     def forward(self, x: GPUArray, slopes: GPUArray) -> tuple[GPUArray, Pair]:
-        return slopeBelowZero(x, x, slopes), (x, slopes)
+        return RULES["leakyRelu"].forward(x, _spreadOverMaps(slopes, x)), (x, slopes)
 
-    def backward(self, saved: Pair, dy: GPUArray, dx: Target | None, dslopes: Target | None) -> None:
+    def backward(self, saved: Pair, dy: GPUArray, *targets: Target | None) -> None:
         x, slopes = saved
-        if dx is not None:
-            dx.put(slopeBelowZero(dy, x, slopes))
-        if dslopes is not None:
-            dslopes.put(slopeGradient(dy, x, slopes.size == 1).reshape(slopes.shape))
+        dx, terms = emptyLike(x, x.dtype), emptyLike(x, np.promote_types(x.dtype, SINGLE))
+        throughSlope(dy, x, _spreadOverMaps(slopes, x), out=(dx, terms))
+        axes = tuple(axis for axis in range(x.ndim) if axis != 1 or slopes.size == 1)
+        putEach(targets, (dx, asType(sumOver(terms, axes), slopes.dtype).reshape(slopes.shape)))
+
+
+def _spreadOverMaps(slopes: GPUArray, x: GPUArray) -> GPUArray:
+    return slopes.reshape(()) if slopes.size == 1 else broadcast(slopes.reshape(-1, *[1] * (x.ndim - 2)), x.shape)
 
 
 class Softmax(Op):

@@ -7,23 +7,22 @@ from typing import NamedTuple
 import numpy as np
 
 from puzzle.core.access import isContiguous
-from puzzle.core.array import GPUArray, Shape, allocate, permuted
+from puzzle.core.array import GPUArray, Shape, permuted
 from puzzle.errors import ArrayError
 from puzzle.kernels.indexing import lookUp, lookUpBackward, topK, topKBackward
-from puzzle.kernels.layout import contiguous, isDense
+from puzzle.kernels.layout import contiguous, copied, isDense
 from puzzle.kernels.rearrange import (
+    Piece,
     concatenate,
     joinedShape,
-    padConstant,
+    pad,
     paddedShape,
-    padReflect,
-    padReflectBackward,
     split,
     splitShapes,
     unpad,
     withSize,
 )
-from puzzle.ops.op import Op, Spec, Target, putEach
+from puzzle.ops.op import Op, Spec, Target, mayOverwrite, putEach
 from puzzle.ops.pointwise import Span
 from puzzle.ops.ranges import keepingRange
 
@@ -119,12 +118,10 @@ class TakePart(Op):
         return Spec(np.broadcast_to(False, x.shape)[self.index].shape, x.dtype)
 
     def forward(self, x: GPUArray) -> tuple[GPUArray, Shape]:
-        return x[self.index].copy(), x.shape
+        return copied(x[self.index]), x.shape
 
     def backward(self, shape: Shape, dy: GPUArray, dx: Target) -> None:
-        whole = allocate(shape, dy.dtype).fill(0)
-        whole[self.index].set(dy)
-        dx.put(whole)
+        dx._putPiece(Piece(dy, self.index, shape))
 
 
 class Pad(Op):
@@ -137,10 +134,11 @@ class Pad(Op):
         return Spec(paddedShape(x.shape, self.margins), x.dtype)
 
     def forward(self, x: GPUArray) -> tuple[GPUArray, None]:
-        return padReflect(x, self.margins) if self.fill is None else padConstant(x, self.margins, self.fill), None
+        return pad(x, self.margins, self.fill), None
 
     def backward(self, saved: None, dy: GPUArray, dx: Target) -> None:
-        dx.put((padReflectBackward if self.fill is None else unpad)(dy, self.margins))
+        mirrors = self.fill is None
+        dx.put(unpad(copied(dy) if mirrors and not mayOverwrite(dy) else dy, self.margins, mirrors))
 
 
 class LookUp(Op):

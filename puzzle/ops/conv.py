@@ -19,7 +19,7 @@ from puzzle.kernels.conv import (
 )
 from puzzle.kernels.layout import channelsLast
 from puzzle.kernels.norm import foldNorm
-from puzzle.kernels.rearrange import Margins, padConstant, unpad
+from puzzle.kernels.rearrange import Margins, pad, unpad
 from puzzle.kernels.weight_cache import WeightCache
 from puzzle.ops.op import Op, Spec, Target, blendingOf
 from puzzle.ops.pointwise import Pair
@@ -151,4 +151,4 @@ class Deconv(Op):
         return math.prod((*operands[0].shape, *operands[1].shape[1:]))
 
     def _extended(self, x: GPUArray) -> GPUArray:
-        return padConstant(x, self.margins) if any(extra for _, extra in self.margins) else x
+        return pad(x, self.margins) if any(extra for _, extra in self.margins) else x

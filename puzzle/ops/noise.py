@@ -6,6 +6,10 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, Shape
 from puzzle.kernels.broadcast import repeatTo
+from puzzle.kernels.formula import Value
+from puzzle.kernels.fused import elementwise
+from puzzle.kernels.layout import broadcast
+from puzzle.kernels.portable import asType
 from puzzle.kernels.random import drawIntegers
 from puzzle.kernels.vector import add, keepBelow, multiply
 from puzzle.ops.op import Op, Spec, Target
@@ -41,6 +45,11 @@ class NoiseSaved(NamedTuple):
     shape: Shape  # and this is their own shape.
 
 
+@elementwise
+def isDropped(rands: Value, partition: Value) -> Value:
+    return rands >= partition
+
+
 class Drop(Op):
     """y = x * (rands < partition) / (1 - p), which zeroes a share p of x, or of a `span` of it."""
 
@@ -59,8 +68,11 @@ class Drop(Op):
         if not self.p:  # Even then, the largest of rands is not below the partition.
             return array
         rands = saved.rands.reshape(saved.shape)
-        rands = rands if rands.shape == array.shape else repeatTo(rands, array.shape)
         partition = partitionFor(self.p, rands.dtype) if self.partition is None else rands.dtype.type(self.partition)
+        if rands.shape != array.shape and self.span is None:  # Of whole maps, so each is decided once.
+            dropped = asType(isDropped(rands, partition), array.dtype)
+            return keepBelow(array, broadcast(dropped, array.shape), 1, 1 / (1 - self.p))  # type: ignore[no-any-return]
+        rands = rands if rands.shape == array.shape else repeatTo(rands, array.shape)
         return confined(keepBelow, self.span, array, rands, partition, 1 / (1 - self.p))
 
 

@@ -89,7 +89,9 @@ class BatchNorm(Op):
         y = batchNorm(winners, Norm(centre, invStd, scale, bias, self.clamp), shortcut)
         if self.tracks:
             movedStatistics(mean, var, centre, variance, *tracking[2:], out=(mean, var, *tracking[:2]))
-        return y, BatchNormSaved(x, winners, masks, y if self.adds and self.clamp else None, centre, invStd, scale, bias)
+        return y, BatchNormSaved(
+            x, winners, masks, y if self.adds and self.clamp else None, centre, invStd, scale, bias
+        )
 
     def backward(self, saved: BatchNormSaved, dy: GPUArray, *targets: Target | None) -> None:
         x, winners, masks, y, mean, invStd, scale, bias = saved
@@ -98,7 +100,7 @@ class BatchNorm(Op):
         if self.pool is not None:  # The moments are those of all of x, so their gradient reaches the losers too.
             terms = scale.reshape(mean.shape), invStd, dscale, dbias, float(x.size // x.shape[1])
             onto = Tilted(x, mean, *throughMoments(*terms)) if self.tracks else None
-            dx = poolBackward(dx, x.shape, self.pool, "max", *masks, onto=onto)
+            dx = poolBackward(dx, x.shape, self.pool, "max", masks[0], masks[1], onto)
         putEach(targets, (dx, dshortcut, dscale, dbias))
 
 

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, upload, valuesOf
+from puzzle.kernels.rearrange import Piece, assembled
 from puzzle.kernels.vector import blendInto
 
 Operand = TypeVar("Operand")
@@ -46,6 +47,13 @@ class Target:
             if not isinstance(gradient, GPUArray):  # A user's code may give it on the host.
                 gradient = upload(valuesOf(gradient), self.array.dtype)
             blendInto(self.array, gradient, self.scale, self.momentum)
+
+    def _putPiece(self, piece: Piece) -> None:
+        """The gradients of an array's slices are added up later, in one array, as each would be mostly zeros."""
+        if self.array is None and piece.values.dtype != np.float16:  # That could not add many one by one.
+            self.gradient = piece
+        else:
+            self.put(assembled([piece]))
 
 
 class Interning(type):

@@ -6,7 +6,7 @@ import math
 from puzzle.core.array import GPUArray, Shape, permuted
 from puzzle.errors import ArrayError
 from puzzle.kernels import resample
-from puzzle.kernels.layout import emptyChannelsLast
+from puzzle.kernels.layout import copyStrided, emptyChannelsLast
 from puzzle.kernels.resample import Taps, tapsOf
 from puzzle.ops.op import Op, Spec, Target, putEach
 from puzzle.ops.pointwise import Pair
@@ -69,7 +69,7 @@ class Shuffle(Op):
         # Splitting an axis gives a view in any layout.
         blocks = fine.reshape(*fine.shape[:2], *(part for size in sizes for part in (size, self.scale)))
         runs = permuted(coarse.reshape(*fine.shape[:2], *[self.scale] * rank, *sizes), self.order(rank))
-        runs.set(blocks) if self.gathers else blocks.set(runs)
+        copyStrided(runs, blocks) if self.gathers else copyStrided(blocks, runs)
         return y, None
 
     def backward(self, saved: None, dy: GPUArray, dx: Target) -> None:

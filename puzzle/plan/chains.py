@@ -1,4 +1,4 @@
-"""Joining elementwise steps into one, which is then one loop forward and one for each gradient."""
+"""Joining elementwise steps into one, which is then one loop forward and one for each gradient; and sparing copies."""
 
 import itertools
 
@@ -35,6 +35,22 @@ def chained(steps: list[Step], live: frozenset[int]) -> list[Step]:
     inputs = [[makers[slot] for slot in step.operands if slot in makers] for step in steps]
     stretches = stretchesOf(range(len(steps)), inputs.__getitem__, {makers[x] for x in live if x in makers}, mayJoin)
     return [_joined([steps[n] for n in places]) if places[-1] in links else steps[places[0]] for places in stretches]
+
+
+def withViews(steps: list[Step], live: frozenset[int]) -> list[Step]:
+    """No op writes to what another has computed, so only Python could tell a view of that from a copy.
+
+    An `Expression` reads any strides where they lie. Other ops would have to copy, forward and again backward.
+    """
+    computed = {slot for step in steps for slot in step.results}
+    readByLayers = {slot for step in steps if type(step.op) is not Expression for slot in step.operands}
+
+    def viewing(step: Step) -> Step:
+        if type(step.op) is not Expression or step.results[0] in live or not computed.issuperset(step.operands):
+            return step
+        return step._replace(op=Expression(step.op.recipe, "dense" if step.results[0] in readByLayers else "any"))
+
+    return list(map(viewing, steps))
 
 
 def _isElementwise(op: Op) -> bool:

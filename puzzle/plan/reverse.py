@@ -11,6 +11,8 @@ from puzzle.core.array import GPUArray, allocate, numbersIn, upload
 from puzzle.core.nesting import pin
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.portable import asType
+from puzzle.kernels.rearrange import Piece, assembled
+from puzzle.kernels.sums import LONGEST_RUN
 from puzzle.kernels.vector import add, addAll
 from puzzle.ops.op import Target, currentTrace, mayOverwrite
 from puzzle.plan.fuse import Slots
@@ -127,7 +129,9 @@ class Reverse:
 
     def gradientOf(self, slot: int) -> Any:
         """The sum of its terms, which it takes away; zeros if it has none."""
-        terms, (shape, dtype) = self._terms.pop(slot, ()), self._tape.specs[slot]
+        terms, (shape, dtype) = self._terms.pop(slot, []), self._tape.specs[slot]
+        if Piece in map(type, terms):
+            terms = _withPiecesAssembled(terms, dtype)
         if len(terms) < 2:
             return terms[0] if terms else allocate(shape, dtype or np.dtype(np.float32)).fill(0)
         arrays = [x if isinstance(x, GPUArray) else self._tape.onDevice(x, slot) for x in terms]
@@ -163,9 +167,10 @@ class Reverse:
             if not op._builtIn:
                 gradient = self._checked(record, place, gradient)
             if gradient is not None:
-                if gradient._storage in seen or not op._builtIn:
-                    pin(gradient)
-                seen.add(gradient._storage)
+                array = gradient.values if type(gradient) is Piece else gradient
+                if array._storage in seen or not op._builtIn:
+                    pin(array)
+                seen.add(array._storage)
                 self._terms.setdefault(slot, []).append(gradient)
 
     def _targetsOf(self, record: Record) -> list[Target | None]:
@@ -231,6 +236,14 @@ class Reverse:
             duty = f"{type(record.op).__name__}.backward must put a gradient of shape {shape} for operand {place}"
             raise ModuleError(f"{record.owners[0]}: {duty}, got {got}")
         return self._tape.onDevice(gradient, slot)
+
+
+def _withPiecesAssembled(terms: list[Any], dtype: np.dtype) -> list[Any]:
+    """They go onto a whole term, if one may be written to. So many are added at most as do not drift."""
+    pieces, wholes = [x for x in terms if type(x) is Piece], [x for x in terms if type(x) is not Piece]
+    first, *others = (pieces[start : start + LONGEST_RUN] for start in range(0, len(pieces), LONGEST_RUN))
+    spare = next((x for x in wholes if isinstance(x, GPUArray) and x.dtype == dtype and mayOverwrite(x)), None)
+    return [*(x for x in wholes if x is not spare), assembled(first, spare), *map(assembled, others)]
 
 
 def _hasGradient(var: Variable) -> bool:

@@ -21,7 +21,7 @@ from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.algebra.stand_in import StandIn
 from puzzle.ops.op import Op, Spec, currentTrace
 from puzzle.ops.schedule import spentAfter
-from puzzle.plan.chains import ADDITION, chained, withSumsAsLayers
+from puzzle.plan.chains import ADDITION, chained, withSumsAsLayers, withViews
 from puzzle.plan.fuse import NOTHING, Aim, Slots, Step, fused
 from puzzle.plan.gathers import HostValues, asLookUp
 from puzzle.plan.notes import Note, Noted, Role, layoutOf, noteOf
@@ -329,6 +329,7 @@ def planOf(noted: tuple[Noted, ...], live: frozenset[int], aim: Aim | None, sums
     steps = [Step(*item, (place,)) for place, item in enumerate(noted)]
     if aim is not None:
         steps = chained(fused(withSumsAsLayers(steps, live, sums) if sums else steps, live, aim), live)
+        steps = withViews(steps, live)
     spent = spentAfter([(*step.operands, *step.results) for step in steps], {NOTHING})
     return list(zip(steps, map(tuple, spent), strict=True))
 

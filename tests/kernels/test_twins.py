@@ -6,13 +6,13 @@ import pkgutil
 import pytest
 
 from puzzle import currentDevice, kernels
-from puzzle.backends.cpu.bindings import COLUMNS
+from puzzle.backends.cpu.reductions import COLUMNS
 from puzzle.kernels.dispatch import Tunable, backendOf
 
 TWINS = {
     "cpu": """
         addUpLosses attend attendBackward convolveImages convolveImagesBackward moveElements joinOrSplit lookUp
-        convolveVolumes convolveVolumesBackward lookUpBackward sumOverAxes
+        convolveVolumes convolveVolumesBackward lookUpBackward sumOverAxes extremeOverAxes partialSquares
         measureMoments multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward
         normalizeGroups normalizeGroupsBackward philox poolImages poolImagesBackward recur resampleMaps rotate
         scoreLabels sumColumnsInto transposeMatrices writeRows

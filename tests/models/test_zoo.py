@@ -96,8 +96,7 @@ def test_a_step_runs_in_the_tuned_kernels(name, rng):
     (optimizer := SGD(learnRate=0.0)).setupOn(net)
     trainer = Trainer(net, MSE(), optimizer)
 
-    copiesMargins = {"padReflect", "padReflectBackward"} if name == "WaveToLetter" else set()
-    assert numpyCallersIn(lambda: trainer.train(data, target)) - {"takeRows"} == copiesMargins
+    assert numpyCallersIn(lambda: trainer.train(data, target)) - {"takeRows"} == set()
 
 
 @EACH_NET

@@ -1,6 +1,7 @@
 """The twins that only lay out their arrays and call C. Each struct is explained in the source that is named."""
 
 import ctypes
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,55 +11,16 @@ from puzzle.backends.cpu.library import INDEX, POINTER, Binding, function, targe
 from puzzle.backends.cpu.products import rounds
 from puzzle.backends.cpu.threads import threadCount
 from puzzle.core.access import addressOf, isContiguous, overlap
-from puzzle.core.array import GPUArray, Shape, allocate, permuted
+from puzzle.core.array import GPUArray, Shape, allocate
 from puzzle.core.recording import keep, launch
-from puzzle.kernels import broadcast, group_norm, layout, matrix, norm, pool, random, rearrange, recurrent, softmax
-from puzzle.kernels.dispatch import DOUBLE, SINGLE
+from puzzle.kernels import group_norm, layout, norm, pool, random, rearrange, recurrent, softmax
+from puzzle.kernels.dispatch import SINGLE
 from puzzle.kernels.layout import channelsLast, emptyChannelsLast, isChannelsLast
 from puzzle.kernels.norm import Clamp, Norm
 from puzzle.kernels.pool import MASK_TYPE, Mask, Mode, Tilted
 from puzzle.kernels.resample import Taps, resampleMaps, tapsOf
 from puzzle.kernels.sums import LONGEST_RUN
-from puzzle.kernels.vector import addUpLosses
 from puzzle.kernels.window import Window
-
-# columns.c
-
-COLUMNS = Binding("matrices rows columns", "a y passed out", "scale momentum")
-LOSSES = Binding("count divisor", "losses error accumulated", workspace=False)
-
-
-@matrix.sumColumnsInto.onCpu
-def sumColumnsInto(out: GPUArray, a: GPUArray, alpha: float, beta: float, relu: matrix.Rectifier | None) -> None:
-    y, passed = relu or (None, None)
-    written = {"passed": target(passed), "out": target(out)}
-    COLUMNS("blendColumnSums", 1, *a.shape, a=a, y=y, **written, scale=alpha, momentum=beta)
-
-
-@broadcast.sumOverAxes.onCpu
-def sumOverAxes(x: GPUArray, axes: Shape, factor: float) -> Any:
-    """It takes axes that are neighbours in memory. NumPy is as quick for the innermost, and for few elements."""
-    order = list(range(x.ndim)) if isContiguous(x) or x.ndim < 2 else [0, *range(2, x.ndim), 1]
-    stored, places = permuted(x, order), sorted(map(order.index, axes))
-    if x.dtype != SINGLE or x.size < layout.FEWEST_MOVED or not axes or places[-1] - places[0] >= len(places):
-        return NotImplemented
-    before, after = stored.shape[: places[0]], stored.shape[places[-1] + 1 :]
-    if (columns := math.prod(after)) == 1:
-        return NotImplemented
-    out, sizes = allocate((*before, *[1] * len(axes), *after), SINGLE), (math.prod(before), columns)
-    COLUMNS("blendColumnSums", sizes[0], x.size // math.prod(sizes), columns, a=stored, out=target(out), scale=factor)
-    return permuted(out, map(order.index, range(x.ndim)))
-
-
-@addUpLosses.onCpu
-def _addUpLosses(losses: GPUArray, divisor: int, error: GPUArray, accumulated: GPUArray) -> Any:
-    if not error.dtype == accumulated.dtype == DOUBLE:
-        return NotImplemented
-    read = addressOf(losses) if layout.isDense(losses) else losses  # Any order of them will do.
-    return LOSSES(
-        "addUpLosses", losses.size, divisor, losses=read, error=target(error), accumulated=target(accumulated)
-    )
-
 
 # pool.c
 
@@ -71,7 +33,9 @@ POOL = Binding(
 
 
 @pool.poolImages.onCpu
-def poolImages(x: GPUArray, window: Window, outShape: Shape, mode: Mode, gains: GPUArray | None) -> tuple[GPUArray, Mask]:
+def poolImages(
+    x: GPUArray, window: Window, outShape: Shape, mode: Mode, gains: GPUArray | None
+) -> tuple[GPUArray, Mask]:
     y = emptyChannelsLast(outShape, SINGLE)
     mask = emptyChannelsLast(outShape, MASK_TYPE) if mode == "max" else None
     POOL("poolForward", *_poolSizes(x, y, window, mode), input=x, output=target(y), mask=target(mask), gains=gains)
@@ -278,8 +242,13 @@ JOIN = Binding("rows width count splits", "whole parts widths", workspace=False)
 def joinOrSplit(whole: GPUArray, parts: Sequence[GPUArray], axis: int, splits: bool) -> None:
     arrays = whole, *parts
     byMaps = axis == 1 and all(map(isChannelsLast, arrays))
-    if not (byMaps or all(map(isContiguous, arrays))) or any(overlap(whole, part) for part in parts):
+    if any(overlap(whole, part) for part in parts):
         return NotImplemented
+    if not (byMaps or all(map(isContiguous, arrays))):
+        for part, end in zip(parts, itertools.accumulate(part.shape[axis] for part in parts), strict=True):
+            place = whole[*[slice(None)] * axis, end - part.shape[axis] : end]
+            layout.copyStrided(part, place) if splits else layout.copyStrided(place, part)
+        return None
     rows = whole.size // whole.shape[1] if byMaps else math.prod(whole.shape[:axis])
     pointers = (POINTER * len(parts))(*map(target if splits else addressOf, parts))
     widths = (INDEX * len(parts))(*(part.size // rows for part in parts))

@@ -14,14 +14,27 @@ from puzzle.kernels import layout
 from puzzle.kernels.dispatch import SINGLE
 
 MOST_AXES, MOST_ARRAYS, MOST_GATHERED = 8, 32, 8
+SHORTEST_TURNED = 8
 
 
 @layout.moveElements.onCpu
 def moveElements(out: GPUArray, array: GPUArray, adds: bool) -> Any:
     if not (_isOfFloats(out) and _isOfFloats(array)) or not (axes := _axesOf(out.shape, out.strides, array.strides)):
         return NotImplemented
+    axes = _inCopyingOrder(axes)
     kernel = function("copyStrided", None, POINTER, POINTER, POINTER, INDEX, INDEX, INDEX)
     return launch(kernel, target(out), addressOf(array), _packed(sum(axes, ())), int(adds), out.size, threadCount())
+
+
+def _inCopyingOrder(axes: list[Shape]) -> list[Shape]:
+    """The source's innermost axis goes beside the target's, so that C transposes blocks; or inside a short one."""
+    sizes, _, fromSteps = axes
+    last, found = MOST_AXES - 1, [n for n, step in enumerate(fromSteps) if step == 1 and sizes[n] > 1]
+    if not found or fromSteps[last] in (0, 1):
+        return axes
+    inner = [last, found[0]] if sizes[last] < min(SHORTEST_TURNED, sizes[found[0]]) else [found[0], last]
+    order = [*(n for n in range(MOST_AXES) if n not in inner), *inner]
+    return [tuple(row[n] for n in order) for row in axes]
 
 
 def walkOver(inputs: Sequence[GPUArray], outs: Sequence[GPUArray]) -> tuple[bytes | None, list[bool]]:

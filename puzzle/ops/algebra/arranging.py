@@ -10,19 +10,21 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from puzzle.core.array import Shape
 from puzzle.core.foreign import NUMERIC_KINDS, numericType
+from puzzle.kernels import rearrange
 from puzzle.ops.algebra.elementwise import equal, where
 from puzzle.ops.algebra.functions import Axes, _axes, asShape, broadcast_to, concatenate, ravel, reshape, swapaxes
-from puzzle.ops.algebra.graph import BOOL, Node, Row, asFloat, define, fromHost, leaf, promoted
+from puzzle.ops.algebra.graph import BOOL, Node, Row, asFloat, define, fromHost, leaf, promoted, recordable
 from puzzle.ops.algebra.indexing import Slices, along, flatUnless, gather, moveaxis, positions, positionsAlong, take
 from puzzle.ops.algebra.offering import offered, require
-from puzzle.ops.algebra.structure import astype, forAnySize, onValues, pick
+from puzzle.ops.algebra.structure import astype, forAnySize, pick
 
 _padded = define(
     "pad",
     lambda x, widths, value: (tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)), x.dtype),
-    onValues(lambda x, widths, value: np.pad(x, widths, constant_values=value)),
+    lambda x, widths, value: rearrange.pad(x, widths, value),
     lambda g, y, x, widths, value: pick(g, index=Slices(slice(before, -after or None) for before, after in widths)),
 )
+recordable(_padded)
 _extended = Row("extend", _padded.infer, NotImplemented, NotImplemented)  # Its `value` is a mode. It is only exported.
 
 

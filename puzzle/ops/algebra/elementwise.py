@@ -96,15 +96,15 @@ class Elementwise(Row):
 
 
 @functools.lru_cache(maxsize=1024)
-def kernelOf(stretch: Recipe) -> Callable[..., GPUArray]:
-    """One loop for rows that have formulas."""
+def kernelOf(stretch: Recipe, results: tuple[int, ...] = (-1,)) -> Callable[..., Any]:
+    """One loop for rows that have formulas. It gives the terms at these places."""
     steps: list[Any] = [term for term in stretch if term[0] is not None]
 
     def formula(*arguments: Any) -> Any:
         values = list(arguments)
         for row, _, inputs in steps:
             values.append(row.formula(*(values[n] for n in inputs)))
-        return values[-1]
+        return tuple(values[n] for n in results) if results[1:] else values[results[0]]
 
     return ElementwiseKernel(formula, len(stretch) - len(steps), keepsDenormals=True)
 
@@ -173,8 +173,8 @@ exp: Row = _ofFloats("exp", np.exp, kernels.exp, lambda g, y, x: g * y)
 expm1 = _ofFloats("expm1", np.expm1, kernels.expm1, lambda g, y, x: g * (y + 1))
 log: Row = _ofFloats("log", np.log, kernels.log, lambda g, y, x: g / x)
 log1p = _ofFloats("log1p", np.log1p, kernels.log1p, lambda g, y, x: g / (x + 1))
-sin: Row = _ofFloats("sin", np.sin, None, lambda g, y, x: g * cos(x))
-cos: Row = _ofFloats("cos", np.cos, None, lambda g, y, x: -g * sin(x))
+sin: Row = _ofFloats("sin", np.sin, formulas.sin, lambda g, y, x: g * cos(x))
+cos: Row = _ofFloats("cos", np.cos, formulas.cos, lambda g, y, x: -g * sin(x))
 tanh = _ofFloats("tanh", np.tanh, kernels.tanh, lambda g, y, x: g * (1 - y * y))
 sigmoid = _ofFloats("sigmoid", _sigmoid(np.exp), _sigmoid(kernels.exp), lambda g, y, x: g * y * (1 - y))
 

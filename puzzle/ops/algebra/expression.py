@@ -1,21 +1,29 @@
 """Rows as an op, which a trace plans like any other."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal
 
 from puzzle.core.array import GPUArray
+from puzzle.core.storage import Storage
 from puzzle.kernels.dispatch import SINGLE
+from puzzle.kernels.layout import copied, isDense
+from puzzle.kernels.rearrange import Piece
 from puzzle.ops.algebra.graph import Node, leaf
-from puzzle.ops.algebra.program import evaluated
+from puzzle.ops.algebra.program import computed
 from puzzle.ops.algebra.recipe import GIVEN, NUMBER, Recipe, lazyNodes
-from puzzle.ops.algebra.structure import matmul
+from puzzle.ops.algebra.structure import matmul, pick
 from puzzle.ops.op import Op, Spec, Target
 
 
 class Expression(Op):
-    """The last term of the recipe, whose first terms are the operands. Its backward pass is derived from the rows."""
+    """The last term of the recipe, whose first terms are the operands. Its backward pass is derived from the rows.
+
+    `views` says which results may share an operand's memory, rather than be copied: the "dense" ones, or "any".
+    """
 
     recipe: Recipe
+    views: Literal["none", "dense", "any"] = "none"
 
     def infer(self, *operands: Spec) -> Spec:
         forms = [(n, (), SINGLE, True) if self.recipe[n] == NUMBER else (n, *x, False) for n, x in enumerate(operands)]
@@ -25,17 +33,30 @@ class Expression(Op):
     def forward(self, *operands: GPUArray) -> tuple[GPUArray, dict[int, Node]]:
         terms = enumerate(zip(self.recipe, operands, strict=False))
         known = {n: Node((), SINGLE, x, weak=True) if term == NUMBER else leaf(x) for n, (term, x) in terms}
-        (y,) = evaluated(self.recipe, known, keepsLayouts=True)
+        (y,) = computed(self.recipe, known)
+        isView = y._storage in _storagesOf(operands)
+        if (isView and self.views == "none") or not (isDense(y) or self.views == "any"):
+            y = copied(y)
         y._storage.pinned = True  # Backward may need it.
         return y, known | {len(self.recipe) - 1: leaf(y)}
 
     def backward(self, known: dict[int, Node], dy: GPUArray, *targets: Target | None) -> None:
         wanted = {n: target for n, target in enumerate(targets) if target and known[n].dtype.kind == "f"}
+        if self.recipe[-1][0] is pick and wanted:
+            return wanted[0]._putPiece(Piece(dy, dict(self.recipe[-1][1])["index"], known[0].shape))
         result, seed = len(self.recipe) - 1, len(self.recipe)
         asked = (result,), (seed,), tuple(wanted)
-        found = evaluated((*self.recipe, GIVEN), known | {seed: leaf(dy)}, asked, keepsLayouts=True)
-        for target, gradient in zip(wanted.values(), found, strict=True):
+        found = computed((*self.recipe, GIVEN), known | {seed: leaf(dy)}, asked)
+        kept = _storagesOf(node.value for node in known.values())
+        for (place, target), gradient in zip(wanted.items(), found, strict=True):
+            if gradient._storage in kept or not isDense(gradient):  # It gets the layout that the operand's maker has.
+                gradient = copied(gradient, like=known[place].array())
             target.put(gradient)
+        return None
 
     def _multiplyAdds(self, result: Any, *operands: Any) -> int:
         return math.prod((*result.shape, operands[0].shape[-1])) if self.recipe[-1][0] is matmul else 0
+
+
+def _storagesOf(values: Iterable[Any]) -> set[Storage]:
+    return {x._storage for x in values if isinstance(x, GPUArray)}

@@ -10,11 +10,12 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from puzzle.core.array import Shape
 from puzzle.errors import AutodiffError
-from puzzle.kernels.dispatch import DOUBLE
+from puzzle.kernels.dispatch import DOUBLE, SINGLE
+from puzzle.kernels.layout import reshaped
 from puzzle.kernels.softmax import softmax as softmaxKernel
 from puzzle.ops.algebra import elementwise as each
 from puzzle.ops.algebra import structure
-from puzzle.ops.algebra.graph import TABLE, Form, Node, Row, asFloat, define, leaf, promoted
+from puzzle.ops.algebra.graph import TABLE, Form, Node, Row, asFloat, define, leaf, promoted, recordable
 from puzzle.ops.algebra.structure import astype, matmul, stopGradient
 
 Axes = int | Iterable[int] | None
@@ -163,7 +164,18 @@ def logsumexp(a: Node, axis: Axes = None, *, keepdims: bool = False) -> Node:
     return astype(_dropped(logs, _axes(a, axis), keepdims), dtype=asFloat(a.dtype))
 
 
+_softmaxOfRows = define(
+    "softmax",
+    structure.withShape,
+    lambda x: softmaxKernel(reshaped(x, (-1, x.shape[-1]))).reshape(x.shape),
+    lambda g, y, x: y * (g - total(g * y, -1, keepdims=True)),
+)
+recordable(_softmaxOfRows)
+
+
 def softmax(x: Node, axis: Axes = -1) -> Node:
+    if x.dtype == SINGLE and x.size and _axes(x, axis) == (x.ndim - 1,) and not structure.forAnySize.get():
+        return _softmaxOfRows(x)
     wide = _widened(x)
     exponents = each.exp(wide - _peak(wide, axis))
     return astype(exponents / total(exponents, axis, keepdims=True), dtype=asFloat(x.dtype))

@@ -155,6 +155,7 @@ class Row:
     vjp: Vjp
     shortcut: Callable[..., Node | None] | None = None
     formula: Callable[..., Any] | None = None  # Of one element, if it can be part of a fused loop.
+    isRecordable: bool = False  # Its kernel only makes views and calls other kernels, so a replay can skip it.
 
     def __call__(self, *operands: Node | Number, **attrs: Any) -> Node:
         inputs = [x if isinstance(x, Node) else number(x) for x in operands]
@@ -195,6 +196,11 @@ def define(
     """Add a row to the table, with a rule for each input up to the last that has a gradient."""
     TABLE[name] = Row(name, infer, kernel, vjpOf(rules), shortcut)
     return TABLE[name]
+
+
+def recordable(*rows: Row) -> None:
+    for row in rows:
+        row.isRecordable = True
 
 
 def _rowNamed(name: str) -> Row:

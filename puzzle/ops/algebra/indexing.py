@@ -8,14 +8,18 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from puzzle.core.access import readable, writable
-from puzzle.core.array import GPUArray, Shape
+from puzzle.core.array import GPUArray, Shape, allocate, to_gpu
+from puzzle.core.devices import CPU
 from puzzle.core.host_copy import hostValues
 from puzzle.errors import AutodiffError
 from puzzle.gpuarray import zeros
+from puzzle.kernels.dispatch import SINGLE, repeatable
+from puzzle.kernels.indexing import lookUp, lookUpBackward
+from puzzle.kernels.layout import FEWEST_MOVED, reshaped
 from puzzle.kernels.portable import asType
-from puzzle.kernels.sums import sumType
+from puzzle.kernels.sums import LONGEST_RUN, sumType
 from puzzle.ops.algebra.functions import Axes, ravel, reshape, transpose
-from puzzle.ops.algebra.graph import INTEGER, Form, Node, Row, define
+from puzzle.ops.algebra.graph import INTEGER, Form, Node, Row, define, recordable
 from puzzle.ops.algebra.offering import Operand, offered, require
 from puzzle.ops.algebra.structure import astype, onValues, pick, withShape
 from puzzle.ops.op import currentTrace
@@ -48,17 +52,27 @@ def _flatPlaces(indices: Sequence[GPUArray], shape: Shape) -> Any:
     return places
 
 
-def _gather(x: GPUArray, *indices: GPUArray) -> GPUArray:
-    for values, size in zip(map(hostValues, indices), x.shape, strict=False):
+@repeatable
+def _checkedPlaces(indices: Sequence[GPUArray], shape: Shape) -> GPUArray:
+    for values, size in zip(map(hostValues, indices), shape, strict=False):
         for extreme in (int(values.min()), int(values.max())) if values.size else ():
             if not -size <= extreme < size:
                 raise OutOfBoundsError(f"index {extreme} is out of bounds for an axis of size {size}")
-    places, rows = _flatPlaces(indices, x.shape), (math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :])
-    return onValues(lambda values: values.reshape(rows).take(places, axis=0))(x)
+    return to_gpu(_flatPlaces(indices, shape))
+
+
+def _gather(x: GPUArray, *indices: GPUArray) -> GPUArray:
+    places, picked, rest = _checkedPlaces(indices, x.shape), x.shape[: len(indices)], x.shape[len(indices) :]
+    return lookUp(reshaped(x, (math.prod(picked), math.prod(rest))), places).reshape(places.shape + rest)
 
 
 def _scatterAdd(values: GPUArray, *indices: GPUArray, shape: Shape) -> GPUArray:
     places, width = _flatPlaces(indices, shape), math.prod(shape[len(indices) :])
+    isTuned = values.device is CPU and values.dtype == SINGLE and values.size >= FEWEST_MOVED
+    if isTuned and np.bincount(places.ravel()).max() <= LONGEST_RUN:  # The kernel adds in float32, one by one.
+        table = allocate((math.prod(shape) // width, width), SINGLE)
+        lookUpBackward(values, to_gpu(places), table, 1.0, 0.0)
+        return table.reshape(shape)
     result = zeros(shape, sumType(values.dtype, places.size))
     terms = readable(asType(values, result.dtype)).reshape(-1)
     places = places.reshape(-1, 1) * width + np.arange(width, like=terms)  # With one flat index it is much quicker.
@@ -69,6 +83,7 @@ def _scatterAdd(values: GPUArray, *indices: GPUArray, shape: Shape) -> GPUArray:
 # x[i, j, ...] for integer arrays that broadcast together, and its adjoint.
 gather: Row = define("gather", _gatheredForm, _gather, lambda g, y, x, *at: scatterAdd(g, *at, shape=x.shape))
 scatterAdd: Row = define("scatter_add", withShape, _scatterAdd, lambda g, y, x, *at, shape: gather(g, *at))
+recordable(gather)
 
 # 0, 1, 2, ... for one axis of an array. A plan that has this rather than a constant serves any size.
 positions = define(

@@ -13,16 +13,18 @@ from puzzle.core.array import GPUArray, Shape, permuted, to_gpu, wrap
 from puzzle.core.devices import CPU
 from puzzle.core.storage import Storage
 from puzzle.gpuarray import zeros
-from puzzle.kernels import matrix, rearrange
-from puzzle.kernels.broadcast import sumOverAxes
-from puzzle.kernels.dispatch import SINGLE
-from puzzle.kernels.layout import FEWEST_MOVED
+from puzzle.kernels import layout, matrix, rearrange
+from puzzle.kernels.broadcast import extremeOverAxes, sumOverAxes
+from puzzle.kernels.dispatch import SINGLE, repeatable
+from puzzle.kernels.layout import broadcast, reshaped
 from puzzle.kernels.portable import asType
 from puzzle.kernels.sums import LONGEST_RUN, summed, sumType
 from puzzle.ops.algebra.elementwise import equal, unchanged, where
-from puzzle.ops.algebra.graph import INTEGER, TABLE, Form, Node, Row, define, promoted
+from puzzle.ops.algebra.graph import INTEGER, TABLE, Form, Node, Row, define, promoted, recordable
 
 Index = tuple[Any, ...]  # Integers, slices, None, an ellipsis, and integer arrays on the host.
+
+BASIC_PARTS = frozenset([int, slice, type(None), type(...)])
 
 # It is set during an export, whose rows must not be chosen by the sizes. So a reshape that changes nothing stays.
 forAnySize = ContextVar("forAnySize", default=False)
@@ -75,11 +77,13 @@ def _broadcast(x: Node, shape: Shape) -> Form:
 reshape: Row = define(
     "reshape",
     _reshaped,
-    onValues(lambda x, shape: x.reshape(shape)),
+    lambda x, shape: reshaped(x, shape),
     lambda g, y, x, shape: reshape(g, shape=x.shape),
     shortcut=_withoutMoving,
 )
-broadcastTo = define("broadcast_to", _broadcast, onValues(np.broadcast_to), unchanged, shortcut=_withoutMoving)
+broadcastTo = define(
+    "broadcast_to", _broadcast, lambda x, shape: broadcast(x, shape), unchanged, shortcut=_withoutMoving
+)
 transpose: Row = define(
     "transpose",
     lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
@@ -99,11 +103,12 @@ def _extremeForm(x: Node, axes: Shape, tiesShare: bool = False) -> Form:
 
 
 def _summed(x: GPUArray, axes: Shape) -> GPUArray:
-    if x.dtype == SINGLE and x.size >= FEWEST_MOVED:
+    if x.dtype == SINGLE and x.size >= layout.FEWEST_MOVED:
         return sumOverAxes(x, axes, 1.0)
     return _summedValues(x, axes=axes)
 
 
+@repeatable
 @onValues
 def _summedValues(x: np.ndarray, axes: Shape) -> np.ndarray:
     return summed(x, axes, keepdims=True) if x.dtype.kind == "f" else x.sum(axes, INTEGER, keepdims=True)
@@ -111,18 +116,16 @@ def _summedValues(x: np.ndarray, axes: Shape) -> np.ndarray:
 
 def _byExtremes(g: Node, y: Node, x: Node, axes: Shape, tiesShare: bool = False) -> Node:
     """Tied elements share the gradient, or else each gets the whole of it, as in MinPy."""
-    isExtreme = equal(x, y)
-    if tiesShare:  # float16 cannot count far.
-        g = g / astype(sumOver(isExtreme, axes=axes), dtype=np.promote_types(g.dtype, SINGLE))
-    return where(isExtreme, g, 0)
+    if tiesShare:  # float16 cannot count far. Comparing twice, within two loops, is quicker than keeping the truths.
+        g = g / sumOver(astype(equal(x, y), dtype=np.promote_types(g.dtype, SINGLE)), axes=axes)
+    return where(equal(x, y), g, 0)
 
 
 def _extreme(name: str) -> tuple[Row, Row]:
     """The rows of its value and of its place."""
-    value = onValues(lambda x, axes, **_: getattr(x, name)(axes, keepdims=True))
     place = onValues(lambda x, axis: getattr(x, f"arg{name}")(axis, keepdims=True))
     return (
-        define(name, _extremeForm, value, _byExtremes),
+        define(name, _extremeForm, lambda x, axes, **_: extremeOverAxes(x, axes, name == "max"), _byExtremes),
         define(f"arg{name}", lambda x, axis: (_extremeForm(x, (axis,))[0], INTEGER), place),
     )
 
@@ -145,6 +148,13 @@ def indexedShape(shape: Shape, index: Index) -> Shape:
 
 def placed(index: Index) -> Index:
     return tuple(readable(to_gpu(part)) if isinstance(part, np.ndarray) else part for part in index)
+
+
+def _pick(x: GPUArray, index: Index) -> GPUArray:
+    if not BASIC_PARTS.issuperset(map(type, index)):
+        return onValues(lambda values: values[placed(index)])(x)
+    view = x[index]
+    return view if view.ndim or ... in index else view.copy()  # As in NumPy, a lone element is no view.
 
 
 def _mostRepeats(lists: list[np.ndarray]) -> int:
@@ -172,7 +182,7 @@ def _scatter(values: GPUArray, index: Index, shape: Shape) -> GPUArray:
 pick: Row = define(
     "getitem",
     lambda x, index: (indexedShape(x.shape, index), x.dtype),
-    onValues(lambda x, index: x[placed(index)]),
+    _pick,
     lambda g, y, x, index: scatter(g, index=index, shape=x.shape),
 )
 scatter: Row = define("scatter", withShape, _scatter, lambda g, y, x, index, shape: pick(g, index=index))
@@ -217,16 +227,27 @@ def _asMatrices(a: Node, b: Node) -> Node | None:
 
 def _product(a: GPUArray, b: GPUArray) -> GPUArray:
     if a.dtype.kind != "f":
-        return to_gpu(readable(a) @ readable(b))
-    if a.ndim == b.ndim == 2:  # The kernel reads a transposed view where it lies.
-        (left, flipA), (right, flipB) = ((x, False) if isContiguous(x) else (permuted(x, (1, 0)), True) for x in (a, b))
-        return matrix.matmul(left, right, transposeA=flipA, transposeB=flipB)
+        return _productOfIntegers(a, b)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    stacks = (
-        broadcastTo.kernel(x, shape=batch + x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b)
-    )
-    return matrix.batchedMatmul(*stacks).reshape(*batch, a.shape[-2], b.shape[-1])
+    (left, flipA), (right, flipB) = _asStored(a, batch), _asStored(b, batch)
+    multiply = matrix.batchedMatmul if batch else matrix.matmul
+    return multiply(left, right, transposeA=flipA, transposeB=flipB).reshape(*batch, a.shape[-2], b.shape[-1])
+
+
+@repeatable
+def _productOfIntegers(a: GPUArray, b: GPUArray) -> GPUArray:
+    return to_gpu(readable(a) @ readable(b))
+
+
+def _asStored(x: GPUArray, batch: Shape) -> tuple[GPUArray, bool]:
+    """As a matrix or one stack of them, and whether it is flipped. The kernel reads a transposed view where it lies."""
+    isFlipped = not isContiguous(x) and abs(x.strides[-2]) < abs(x.strides[-1])
+    x = permuted(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)) if isFlipped else x
+    return reshaped(broadcast(x, batch + x.shape[-2:]), (math.prod(batch), *x.shape[-2:])) if batch else x, isFlipped
 
 
 _byLeft, _byRight = lambda g, y, a, b: g @ _flipped(b), lambda g, y, a, b: _flipped(a) @ g
 matmul: Row = define("matmul", _productForm, _product, _byLeft, _byRight, shortcut=_asMatrices)
+
+recordable(identity, copy, stopGradient, astype, reshape, broadcastTo, transpose, pick, concatenate)
+recordable(sumOver, maxOver, minOver, matmul)

@@ -71,20 +71,3 @@ EXPORT Index blendColumnSums(const Columns *c, char *workspace)
         blendSums(c, c->out, plan.sums);
     return arena.used;
 }
-
-/* error = the sum of `count` losses / divisor; accumulated += error. */
-typedef struct {
-    Index count, divisor, threads;
-    const float *losses;
-    double *error, *accumulated;
-} Losses;
-
-EXPORT void addUpLosses(const Losses *l)
-{
-    double sum = 0, sums[LANES] = {0};
-    FOR_VECTORS(i, count, 0, l->count, addToDoubles(sums, load(l->losses + i, count)));
-    for (int lane = 0; lane < LANES; lane++)
-        sum += sums[lane];
-    *l->error = sum / l->divisor;
-    *l->accumulated += *l->error;
-}

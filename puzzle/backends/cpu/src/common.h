@@ -77,6 +77,16 @@ INLINE Vec rectify(Vec x) { return keepWhere(~(x < 0.0f), x); }
 /* Whether x displaces the maximum so far: the first of equals stays, and NaN beats any number. */
 INLINE IntVec beats(Vec x, Vec best) { return ~(x <= best) & (best == best); }
 
+INLINE IntVec laneNumbers(void)
+{
+    IntVec numbers;
+    UNROLL for (int lane = 0; lane < LANES; lane++)
+        numbers[lane] = lane;
+    return numbers;
+}
+
+INLINE IntVec firstLanes(Index count) { return laneNumbers() < (int32_t)count; }
+
 /* Masked moves, by their builtins since <immintrin.h> doubles the time to compile. The sanitizer cannot see them. */
 #if LANES == 16 && defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
 INLINE Vec loadPart(const float *from, Index count)
@@ -85,7 +95,6 @@ INLINE Vec loadPart(const float *from, Index count)
 }
 INLINE void storePart(float *to, Vec x, Index count) { __builtin_ia32_storeups512_mask(to, x, (1 << count) - 1); }
 #elif LANES == 8 && defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
-INLINE IntVec firstLanes(Index count) { return (IntVec){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count; }
 INLINE Vec loadPart(const float *from, Index count)
 {
     return __builtin_ia32_maskloadps256((const Vec *)from, firstLanes(count));
@@ -140,16 +149,8 @@ INLINE void prefetchL2(const void *base, Index floats) { __builtin_prefetch(shif
         }                                                       \
     } while (0)
 
-INLINE IntVec laneNumbers(void)
-{
-    IntVec numbers;
-    UNROLL for (int lane = 0; lane < LANES; lane++)
-        numbers[lane] = lane;
-    return numbers;
-}
-
 /* Zeroes the lanes that `load` of so many floats would. */
-INLINE Vec keepFirst(Vec x, Index count) { return count >= LANES ? x : keepWhere(laneNumbers() < (int32_t)count, x); }
+INLINE Vec keepFirst(Vec x, Index count) { return count >= LANES ? x : keepWhere(firstLanes(count), x); }
 
 /* A bit for each lane of a comparison's result. */
 INLINE uint32_t laneBits(IntVec mask)

@@ -2,6 +2,7 @@
 #include "elementwise.h"
 
 #include "threads.h"
+#include "transpose.h"
 
 #define TASK_ELEMENTS (32 * 1024)
 #define GATHERED_ELEMENTS 1024
@@ -12,12 +13,18 @@
 /* Sizes, outermost first, or the steps in floats along those axes. */
 typedef Index Axes[MOST_AXES];
 
+INLINE bool isTransposition(const Axes toSteps, const Axes fromSteps)
+{
+    return toSteps[MOST_AXES - 1] == 1 && fromSteps[MOST_AXES - 2] == 1 && fromSteps[MOST_AXES - 1] > 1;
+}
+
 /* Elements [begin, end) of `sizes` go from `from` to `to`; or side by side from its start, without `toSteps`. */
 static void copyElements(const Axes sizes, float *to, const Axes toSteps, const float *from, const Axes fromSteps,
                          Index begin, Index end, bool adds)
 {
     const int last = MOST_AXES - 1;
     const Index toStep = toSteps ? toSteps[last] : 1, fromStep = fromSteps[last];
+    const bool transposes = toSteps && !adds && isTransposition(toSteps, fromSteps);
     Axes place = {0};
     for (Index axis = last, rest = begin; rest; rest /= sizes[axis--]) {
         place[axis] = rest % sizes[axis];
@@ -26,7 +33,11 @@ static void copyElements(const Axes sizes, float *to, const Axes toSteps, const 
     }
     for (Index run; begin < end; begin += run) {
         run = lesser(sizes[last] - place[last], end - begin);
-        if (toStep == 1 && fromStep == 1 && !adds)
+        if (transposes && run == sizes[last]) { /* Whole rows go together, and the last of them is counted below. */
+            const Index rows = lesser(sizes[last - 1] - place[last - 1], (end - begin) / run);
+            transposeBlock(to, toSteps[last - 1], from, fromStep, run, rows);
+            place[last - 1] += rows - 1, begin += (rows - 1) * run, from += rows - 1, to += (rows - 1) * toSteps[last - 1];
+        } else if (toStep == 1 && fromStep == 1 && !adds)
             FOR_VECTORS(i, count, 0, run, store(to + i, load(from + i, count), count));
         else if (toStep == 1 && fromStep == 1)
             FOR_VECTORS(i, count, 0, run, store(to + i, load(to + i, count) + load(from + i, count), count));
@@ -103,7 +114,9 @@ static void copyChunk(const void *job, Index task, Index worker)
 static void runInChunks(Task task, Run run, Index threads)
 {
     threads = usefulThreads(run.count, threads);
-    run.chunk = evenBlock(ceilDiv(run.count, threads), TASK_ELEMENTS, 4 * LINE_FLOATS);
+    const bool takesRows = run.copy && isTransposition(run.copy->toSteps, run.copy->fromSteps);
+    const Index unit = LINE_FLOATS * (takesRows ? run.copy->sizes[MOST_AXES - 1] : 4);
+    run.chunk = evenBlock(ceilDiv(run.count, threads), TASK_ELEMENTS, unit);
     parallelFor(task, &run, ceilDiv(run.count, run.chunk), threads);
 }
 

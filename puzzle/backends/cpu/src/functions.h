@@ -67,6 +67,33 @@ INLINE float floatTanh(float x)
     return __builtin_copysignf(((z > 9.02f * 9.02f) | (size > 1.0f)) ? 1.0f : size, x);
 }
 
+/* x / (2 pi) less the nearest integer, for x of any size. The factor comes in parts whose products with x are exact. */
+INLINE double turnsOf(float x)
+{
+    const double parts[] = {0x1.45f306ep-3, -0x1.b1bbeadp-34, -0x1.80f62a1p-64,
+                            0x1.1f534dep-94, -0x1.f924eb5p-125, -0x1.9b0ef1bef806cp-156};
+    double turns = 0;
+    UNROLL for (int i = 0; i < 6; i++)
+        turns += x * parts[i] - __builtin_rint(x * parts[i]);
+    return turns - __builtin_rint(turns);
+}
+
+/* For at most a quarter of a turn either way, by a minimax fit. */
+INLINE float sineOfTurns(double turns)
+{
+    float r = turns * 6.283185307179586, z = r * r;
+    float y = r + r * z * (-0.166666597f + z * 0.00833306648f + z * z * (-0.000198096022f + z * 2.60577735e-06f));
+    return __builtin_fabsf(y) > 1.0f ? __builtin_copysignf(1.0f, y) : y;
+}
+
+INLINE float floatSin(float x)
+{
+    double turns = turnsOf(x), size = __builtin_fabs(turns), mirrored = 0.5 - size;
+    return sineOfTurns(__builtin_copysign(mirrored < size ? mirrored : size, turns));
+}
+
+INLINE float floatCos(float x) { return sineOfTurns(0.25 - __builtin_fabs(turnsOf(x))); }
+
 INLINE float floatLog(float x)
 {
     /* x = m 2^n with m in [sqrt(1/2), sqrt(2)), and log(m) = 2 atanh((m - 1) / (m + 1)). */

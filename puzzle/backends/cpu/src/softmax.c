@@ -1,5 +1,6 @@
 /* Softmax over rows, its gradient, and its fusion with cross-entropy. */
 #include "functions.h"
+#include "reductions.h"
 #include "threads.h"
 
 /* x, y, dy, dx: (rows, classes), row-major. labels, losses: (rows,). Or NULL: weights (classes,), factors (rows,). */
@@ -11,57 +12,26 @@ typedef struct {
     float scale, smoothing;
 } Softmax;
 
-INLINE float sumOfRun(const float *a, const float *b, Index count)
-{
-    Vec sums = {0};
-    Index i = 0;
-    for (; i + LANES <= count; i += LANES)
-        sums += b ? load(a + i, LANES) * load(b + i, LANES) : load(a + i, LANES);
-    float sum = 0;
-    for (; i < count; i++)
-        sum += b ? a[i] * b[i] : a[i];
-    for (int lane = 0; lane < LANES; lane++)
-        sum += sums[lane];
-    return sum;
-}
-
-/* A long sum of floats drifts, so a row is summed in runs. */
-INLINE float sumOfProducts(const float *a, const float *b, Index count)
-{
-    const Index run = 256 * LANES;
-    double sum = 0;
-    for (Index i = 0; i < count; i += run)
-        sum += sumOfRun(a + i, b ? b + i : NULL, lesser(run, count - i));
-    return sum;
-}
-
-INLINE float largestOf(const float *x, Index classes)
-{
-    Vec peaks = splat(x[0]);
-    Index i = 0;
-    for (; i + LANES <= classes; i += LANES)
-        peaks = choose(load(x + i, LANES) > peaks, load(x + i, LANES), peaks);
-    float largest = x[0];
-    for (; i < classes; i++)
-        largest = x[i] > largest ? x[i] : largest;
-    for (int lane = 0; lane < LANES; lane++)
-        largest = peaks[lane] > largest ? peaks[lane] : largest;
-    return largest;
-}
-
 /* Sets y = exp(x - peak), and returns its sum. A NaN shows in the sum. */
 static float exponentiate(const float *x, float *y, Index classes, float peak)
 {
-    for (Index i = 0; i < classes; i++)
+    const Index whole = classes / LANES * LANES;
+    for (Index i = 0; i < whole; i++)
         y[i] = floatExp(x[i] - peak);
-    return sumOfProducts(y, NULL, classes);
+    float rest[LANES] = {0};
+    if (whole < classes) { /* With few classes that is all there is, so it too goes as a vector. */
+        store(rest, load(x + whole, classes - whole) - peak, LANES);
+        _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; lane++)
+            rest[lane] = floatExp(rest[lane]);
+        store(y + whole, load(rest, LANES), classes - whole);
+    }
+    return sumOfProducts(y, NULL, whole) + sumOfLanes(keepFirst(load(rest, LANES), classes - whole));
 }
 
 static void softmaxOfRow(const float *x, float *y, Index length)
 {
-    float inverse = 1.0f / exponentiate(x, y, length, largestOf(x, length));
-    for (Index i = 0; i < length; i++)
-        y[i] *= inverse;
+    float inverse = 1.0f / exponentiate(x, y, length, largestOf(x, length, 1));
+    FOR_VECTORS(i, count, 0, length, store(y + i, load(y + i, count) * inverse, count));
 }
 
 static void softmaxGradientOfRow(const float *y, const float *dy, float *dx, Index length, float gain)
@@ -96,7 +66,7 @@ static void crossEntropyRow(const Softmax *s, Index row)
     const bool isValid = s->labels[row] >= 0 && s->labels[row] < classes;
     const int32_t label = isValid ? s->labels[row] : 0;
     const float onLabel = (1 - s->smoothing) * (!isValid ? __builtin_nanf("") : weights ? weights[label] : 1.0f);
-    const float peak = largestOf(x, classes), onEach = s->smoothing / classes;
+    const float peak = largestOf(x, classes, 1), onEach = s->smoothing / classes;
     float onAll = 0, gaps = 0;
     if (s->smoothing) {
         for (Index i = 0; i < classes; i++)
@@ -108,8 +78,8 @@ static void crossEntropyRow(const Softmax *s, Index row)
     s->losses[row] = onLabel * (peak - x[label] + logSum) + (gaps + onAll * logSum);
 
     const float chance = dx[label] / sum, factor = -scale * (onLabel + onAll) / sum, even = scale * onEach;
-    for (Index i = 0; i < classes; i++)
-        dx[i] = dx[i] * factor + (weights ? even * weights[i] : even);
+    FOR_VECTORS(i, count, 0, classes,
+                store(dx + i, load(dx + i, count) * factor + even * (weights ? load(weights + i, count) : splat(1)), count));
     dx[label] = scale * onLabel * (1.0f - chance) + (even * (weights ? weights[label] : 1.0f) - scale * onAll * chance);
 }
 
