@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks import kinds, nets, odd_nets
+from benchmarks import kinds, nets, odd_nets, written
 from benchmarks.nets import smallConv
 from puzzle.containers import Sequential
 from puzzle.models import loadVGG
@@ -21,6 +21,7 @@ class Case:
     batches: int = 1  # In each timed call of `train`. They are taken in order.
     words: int = 0  # If there are any, the data are their indices.
     classAxis: int | None = 1  # Of the output. Without one, the cost is the mean squared error.
+    isShuffled: bool = True  # A lone batch is, unless the order of its samples has a meaning.
 
     def randomData(self, count: int) -> np.ndarray:
         shape = count, *self.batchShape[1:]
@@ -67,9 +68,21 @@ KINDS = {
     "recommender": Case(kinds.recommender, (1024, 16), Adam, 1.3, words=500_000),
     "tabular-epoch": Case(nets.tabular, (32, 32), Adam, 3.0, batches=20),
 }
+WRITTEN = {
+    "own-attention": Case(written.attention, (16, 128, 192), Adam, 1.0),
+    "own-gates": Case(written.gated, (16, 128, 256), Adam, 1.0),
+    "own-cell": Case(written.cell, (64, 30, 64), Adam, 1.0),
+    "wavenet": Case(written.waveNet, (4, 1, 4000), Adam, 1.0, classAxis=None),
+    "pointnet": Case(written.pointNet, (16, 3, 1024), Adam, 1.0),
+    "siren": Case(written.siren, (4096, 2), Adam, 1.0, classAxis=None),
+    "graph": Case(written.graph, (2708, 256), Adam, 1.0, isShuffled=False),
+    "shufflenet": Case(written.shuffleNet, (16, 3, 56, 56), Adam, 1.0),
+    "cbam": Case(written.weighing, (16, 3, 32, 32), Adam, 1.0),
+    "superres": Case(written.superResolution, (8, 3, 48, 48), Adam, 1.0, classAxis=None),
+}
 MEANS_MUST_REACH = {"odd": 1.3, "kinds": 2.0}  # The geometric means of these groups.
 VGG_MUST_REACH_WITH_AVX2 = 2.0
 MUST_REACH_IN_BFLOAT16 = dict.fromkeys(("resnet18", "mlp", "lstm", "bert"), 1.2)  # On a CPU, with both sides in it.
 
-CASES = MAIN | ODD | KINDS
-GROUPS = {"main": MAIN, "odd": ODD, "kinds": KINDS}
+CASES = MAIN | ODD | KINDS | WRITTEN
+GROUPS = {"main": MAIN, "odd": ODD, "kinds": KINDS, "written": WRITTEN}

@@ -12,6 +12,7 @@ import numpy as np
 import puzzle
 from benchmarks.cases import CASES, Case
 from benchmarks.worker import Memory, droppingLater, serve
+from benchmarks.written import Written
 from puzzle.backends.cpu.library import vectorInstructions
 from puzzle.containers import Container
 from puzzle.cost import MSE, CrossEntropy
@@ -37,7 +38,8 @@ def export(module: Module, stem: Path) -> dict[str, Any]:
     """The tree that `twin.build` reads. Arrays go to files whose names start with `stem`."""
     if isinstance(module, Container):
         children = [export(child, Path(f"{stem}.{index}")) for index, child in enumerate(module.modules.values())]
-        return {"classname": type(module).__name__, "children": children}
+        formula = module.formula.__name__ if isinstance(module, Written) else None
+        return {"classname": type(module).__name__, "children": children, "formula": formula}
     arrays = {name: var.data for name, var in module.vars.items()}
     arrays |= {name: array for name, array in module.attrs.items() if isinstance(array, GPUArray)}
     for name, array in arrays.items():
@@ -70,7 +72,8 @@ def prepare(case: Case, folder: Path, precision: str, tune: bool) -> tuple[Calla
     batch = to_gpu(data), to_gpu(labels)
     shares = {Dropout: "p", MultiHeadAttention: "dropout"}
     dropouts = [(x, shares[type(x)]) for _, x in net._walk() if type(x) in shares]
-    return droppingLater(lambda: trainer.train(*batch, random=case.batches == 1), dropouts), cost.getError
+    shuffles = case.isShuffled and case.batches == 1
+    return droppingLater(lambda: trainer.train(*batch, random=shuffles), dropouts), cost.getError
 
 
 def description() -> str:

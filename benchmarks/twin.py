@@ -1,13 +1,25 @@
 """The PyTorch twin of a net that `puzzle_side.export` wrote, with its weights, as PyTorch's users would write it."""
 
+import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from benchmarks import formulas
+
 Node = dict[str, Any]
+
+# What `formulas` uses, under NumPy's names.
+NAMED_ALIKE = ("asarray", "concatenate", "sigmoid", "sin", "softmax", "sqrt", "stack", "tanh", "where")
+AS_NUMPY = SimpleNamespace(
+    **{name: getattr(torch, name) for name in NAMED_ALIKE},
+    split=torch.chunk,
+    max=lambda x, axis: x.max(axis).values,
+)
 
 
 class Wired(nn.Module):  # type: ignore[misc]
@@ -28,6 +40,8 @@ def build(node: Node, inplace: bool) -> Any:
         match node["classname"]:
             case "Sequential":
                 return nn.Sequential(*children)
+            case "Written":
+                return Wired(functools.partial(getattr(formulas, node["formula"]), AS_NUMPY), *children)
             case "Gate":
                 return Wired(lambda x, gains: x * gains(x)[:, :, None, None], *children)
             case "AddPositions":
@@ -50,6 +64,10 @@ def build(node: Node, inplace: bool) -> Any:
             return Wired(lambda x: getattr(nn.functional, f"adaptive_avg_pool{x.ndim - 2}d")(x, 1).flatten(1))
         case "Resize" if scheme["mode"] == "linear":
             return nn.Upsample(scale_factor=scheme["scale"], mode="bilinear")
+        case "Pad2D" if scheme["mode"] == "reflect":
+            return nn.ReflectionPad2d((*scheme["pad"][2:], *scheme["pad"][:2]))
+        case "PixelShuffle":
+            return nn.PixelShuffle(scheme["scale"])
         case "Transpose":
             return Wired(lambda x: x.permute(scheme["axes"]))
         case "Dropout":
@@ -81,6 +99,8 @@ def buildWeighted(node: Node, arrays: dict[str, Any]) -> Any:
             return filled(layer(scheme["inmaps"], scheme["outmaps"], scheme["size"], **options), **weightsOf(arrays))
         case "Linear":
             return linear(arrays["W"], arrays.get("b"))
+        case "PRelu":
+            return filled(nn.PReLU(scheme["maps"]), weight=arrays["slopes"])
         case "Embedder":
             return nn.Embedding.from_pretrained(arrays["W"], freeze=False)
         case "BatchNorm" | "BatchNorm1D" | "BatchNorm2D" | "BatchNorm3D" as kind:

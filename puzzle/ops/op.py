@@ -78,6 +78,7 @@ class Op(metaclass=Interning):
     blendsInto: ClassVar[tuple[int, ...]] = ()  # The operands whose `Target` must come with an array.
     replayable: ClassVar[bool] = False  # Its passes read only its fields and operands, so a step may skip their Python.
     _builtIn: ClassVar[bool] = False
+    _passesGradient: ClassVar[bool] = True
     _writesState: ClassVar[bool] = False  # At every step, even in evaluation.
 
     def __init_subclass__(cls) -> None:

@@ -42,15 +42,15 @@ def withViews(steps: list[Step], live: frozenset[int]) -> list[Step]:
 
     An `Expression` reads any strides where they lie. Other ops would have to copy, forward and again backward.
     """
-    computed = {slot for step in steps for slot in step.results}
+    makers = {slot: type(step.op) for step in steps for slot in step.results}
     readByLayers = {slot for step in steps if type(step.op) is not Expression for slot in step.operands}
 
     def viewing(step: Step) -> Step:
-        if type(step.op) is not Expression or step.results[0] in live or not computed.issuperset(step.operands):
-            return step
-        return step._replace(op=Expression(step.op.recipe, "dense" if step.results[0] in readByLayers else "any"))
+        result, made = step.results[0], [makers.get(slot) for slot, term in _given(step) if term != NUMBER]
+        views = "none" if result in live or None in made else "dense" if result in readByLayers else "any"
+        return step._replace(op=Expression(step.op.recipe, views, set(made) == {Expression}))  # type: ignore[arg-type]
 
-    return list(map(viewing, steps))
+    return [viewing(step) if type(step.op) is Expression else step for step in steps]
 
 
 def _isElementwise(op: Op) -> bool:

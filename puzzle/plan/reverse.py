@@ -14,6 +14,7 @@ from puzzle.kernels.portable import asType
 from puzzle.kernels.rearrange import Piece, assembled
 from puzzle.kernels.sums import LONGEST_RUN
 from puzzle.kernels.vector import add, addAll
+from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.op import Target, currentTrace, mayOverwrite
 from puzzle.plan.fuse import Slots
 from puzzle.variable import Variable
@@ -52,7 +53,7 @@ class Tape:
 
     def add(self, record: Record) -> None:
         isWhole = record.op is None
-        if not self.tracked.isdisjoint(record.operands) or isWhole:
+        if isWhole or (record.op._passesGradient and not self.tracked.isdisjoint(record.operands)):
             results = [slot for slot in record.results if isWhole or self.specs[slot][1].kind == "f"]
             self.tracked.update(results)
             self.records += [record] * bool(results or isWhole)
@@ -143,6 +144,9 @@ class Reverse:
 
     def _throughOp(self, record: Record) -> None:
         op, owner = record.op, record.owners[0]
+        isIdle = type(op) is Expression and self._terms.keys().isdisjoint(record.results)
+        if isIdle and self._variables.keys().isdisjoint(record.operands):  # It has only served an argmax, say.
+            return
         dy = [self._admitted(record, slot) for slot in record.results]
         targets = self._targetsOf(record)
         try:

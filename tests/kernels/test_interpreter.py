@@ -28,7 +28,8 @@ pytestmark = pytest.mark.cpuOnly
 
 TYPES = ["float32", "bool", *interpreter.TYPES[1:]]
 ARITIES = {name: max(n + 1 for n in range(3) if f"{{{n}}}" in operation.c) for name, operation in OPERATIONS.items()}
-EXACT = [name for name in OPERATIONS if name not in ("exp", "expm1", "log", "log1p", "tanh", "erf", "power")]
+ROUNDED_OTHERWISE = ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf", "power")
+EXACT = [name for name in OPERATIONS if name not in ROUNDED_OTHERWISE]
 SPECIAL = [0, -0.0, 1, -1, 0.5, 2, np.inf, -np.inf, np.nan]
 
 

@@ -244,12 +244,13 @@ def joinOrSplit(whole: GPUArray, parts: Sequence[GPUArray], axis: int, splits: b
     byMaps = axis == 1 and all(map(isChannelsLast, arrays))
     if any(overlap(whole, part) for part in parts):
         return NotImplemented
-    if not (byMaps or all(map(isContiguous, arrays))):
+    rows = whole.size // whole.shape[1] if byMaps else math.prod(whole.shape[:axis])
+    isInterleaved = whole.size == rows * len(parts)  # Rows of one element are quicker to copy column by column.
+    if isInterleaved or not (byMaps or all(map(isContiguous, arrays))):
         for part, end in zip(parts, itertools.accumulate(part.shape[axis] for part in parts), strict=True):
             place = whole[*[slice(None)] * axis, end - part.shape[axis] : end]
             layout.copyStrided(part, place) if splits else layout.copyStrided(place, part)
         return None
-    rows = whole.size // whole.shape[1] if byMaps else math.prod(whole.shape[:axis])
     pointers = (POINTER * len(parts))(*map(target if splits else addressOf, parts))
     widths = (INDEX * len(parts))(*(part.size // rows for part in parts))
     keep(pointers, widths)

@@ -12,7 +12,7 @@ from puzzle.kernels.rearrange import Piece
 from puzzle.ops.algebra.graph import Node, leaf
 from puzzle.ops.algebra.program import computed
 from puzzle.ops.algebra.recipe import GIVEN, NUMBER, Recipe, lazyNodes
-from puzzle.ops.algebra.structure import matmul, pick
+from puzzle.ops.algebra.structure import matmul, pick, stopGradient
 from puzzle.ops.op import Op, Spec, Target
 
 
@@ -20,10 +20,16 @@ class Expression(Op):
     """The last term of the recipe, whose first terms are the operands. Its backward pass is derived from the rows.
 
     `views` says which results may share an operand's memory, rather than be copied: the "dense" ones, or "any".
+    If it `followsExpressions`, its gradients go to others of its kind, and so may have any strides too.
     """
 
     recipe: Recipe
     views: Literal["none", "dense", "any"] = "none"
+    followsExpressions: bool = False
+
+    @property
+    def _passesGradient(self) -> bool:  # type: ignore[override]
+        return self.recipe[-1][0] is not stopGradient
 
     def infer(self, *operands: Spec) -> Spec:
         forms = [(n, (), SINGLE, True) if self.recipe[n] == NUMBER else (n, *x, False) for n, x in enumerate(operands)]
@@ -49,8 +55,9 @@ class Expression(Op):
         found = computed((*self.recipe, GIVEN), known | {seed: leaf(dy)}, asked)
         kept = _storagesOf(node.value for node in known.values())
         for (place, target), gradient in zip(wanted.items(), found, strict=True):
-            if gradient._storage in kept or not isDense(gradient):  # It gets the layout that the operand's maker has.
-                gradient = copied(gradient, like=known[place].array())
+            if gradient._storage in kept or not (isDense(gradient) or self.followsExpressions):
+                gradient = copied(gradient, like=known[place].array())  # That is the layout which its maker works in.
+            gradient._storage.pinned |= not isDense(gradient)  # Nothing may be added onto a broadcast.
             target.put(gradient)
         return None
 

@@ -18,12 +18,26 @@ INLINE bool isTransposition(const Axes toSteps, const Axes fromSteps)
     return toSteps[MOST_AXES - 1] == 1 && fromSteps[MOST_AXES - 2] == 1 && fromSteps[MOST_AXES - 1] > 1;
 }
 
+INLINE void copyRow(float *to, Index toStep, const float *from, Index fromStep, Index length, bool adds)
+{
+    if (toStep == 1 && fromStep == 1 && !adds)
+        FOR_VECTORS(i, count, 0, length, store(to + i, load(from + i, count), count));
+    else if (toStep == 1 && fromStep == 1)
+        FOR_VECTORS(i, count, 0, length, store(to + i, load(to + i, count) + load(from + i, count), count));
+    else if (toStep == 1 && fromStep == 0 && !adds)
+        FOR_VECTORS(i, count, 0, length, store(to + i, splat(*from), count));
+    else
+        for (Index i = 0; i < length; i++)
+            to[i * toStep] = adds ? to[i * toStep] + from[i * fromStep] : from[i * fromStep];
+}
+
 /* Elements [begin, end) of `sizes` go from `from` to `to`; or side by side from its start, without `toSteps`. */
 static void copyElements(const Axes sizes, float *to, const Axes toSteps, const float *from, const Axes fromSteps,
                          Index begin, Index end, bool adds)
 {
     const int last = MOST_AXES - 1;
     const Index toStep = toSteps ? toSteps[last] : 1, fromStep = fromSteps[last];
+    const Index toRow = toSteps ? toSteps[last - 1] : sizes[last], fromRow = fromSteps[last - 1];
     const bool transposes = toSteps && !adds && isTransposition(toSteps, fromSteps);
     Axes place = {0};
     for (Index axis = last, rest = begin; rest; rest /= sizes[axis--]) {
@@ -31,23 +45,19 @@ static void copyElements(const Axes sizes, float *to, const Axes toSteps, const 
         from += place[axis] * fromSteps[axis];
         to += toSteps ? place[axis] * toSteps[axis] : 0;
     }
-    for (Index run; begin < end; begin += run) {
-        run = lesser(sizes[last] - place[last], end - begin);
-        if (transposes && run == sizes[last]) { /* Whole rows go together, and the last of them is counted below. */
-            const Index rows = lesser(sizes[last - 1] - place[last - 1], (end - begin) / run);
-            transposeBlock(to, toSteps[last - 1], from, fromStep, run, rows);
-            place[last - 1] += rows - 1, begin += (rows - 1) * run, from += rows - 1, to += (rows - 1) * toSteps[last - 1];
-        } else if (toStep == 1 && fromStep == 1 && !adds)
-            FOR_VECTORS(i, count, 0, run, store(to + i, load(from + i, count), count));
-        else if (toStep == 1 && fromStep == 1)
-            FOR_VECTORS(i, count, 0, run, store(to + i, load(to + i, count) + load(from + i, count), count));
-        else if (toStep == 1 && fromStep == 0 && !adds)
-            FOR_VECTORS(i, count, 0, run, store(to + i, splat(*from), count));
-        else
-            for (Index i = 0; i < run; i++)
-                to[i * toStep] = adds ? to[i * toStep] + from[i * fromStep] : from[i * fromStep];
+    while (begin < end) {
+        /* Whole rows go together, as far as the axis before the last reaches. */
+        const Index run = lesser(sizes[last] - place[last], end - begin);
+        Index rows = run < sizes[last] ? 1 : sizes[last - 1] - place[last - 1];
+        if (rows * run > end - begin)
+            rows = (end - begin) / run;
+        if (transposes)
+            transposeBlock(to, toRow, from, fromStep, run, rows);
+        for (Index row = 0; !transposes && row < rows; row++)
+            copyRow(to + row * toRow, toStep, from + row * fromRow, fromStep, run, adds);
 
-        place[last] += run, from += run * fromStep, to += run * toStep;
+        begin += rows * run, place[last - 1] += rows - 1, place[last] += run;
+        from += (rows - 1) * fromRow + run * fromStep, to += (rows - 1) * toRow + run * toStep;
         for (int axis = last; axis && place[axis] == sizes[axis]; place[axis--] = 0, place[axis]++) {
             from += fromSteps[axis - 1] - sizes[axis] * fromSteps[axis];
             to += toSteps ? toSteps[axis - 1] - sizes[axis] * toSteps[axis] : 0;
