@@ -43,6 +43,7 @@ TINY = {name: dataclasses.replace(case, batchShape=(3, *case.batchShape[1:])) fo
     "bert": Case(lambda: kinds.bert(50, 9, 24, 2), (3, 9), Adam, words=50),
     "gpt": Case(lambda: kinds.gpt(50, 9, 24, 2), (3, 9), Adam, words=50, classAxis=-1),
     "tagger": Case(lambda: kinds.tagger(50), (3, 9), Adam, words=50, classAxis=-1),
+    "graph": dataclasses.replace(CASES["graph"], batchShape=(30, 256)),
     "recommender": Case(lambda: kinds.recommender(50), (3, 16), Adam, words=50),
 }
 

@@ -217,6 +217,8 @@ def nodeOf(operand: Any, floats: np.dtype | None = None) -> Node:
 
 
 def _belongToTrace(operands: Sequence[Any]) -> bool:
+    if operands and isinstance(operands[0], StandIn):  # As it nearly always is.
+        return True
     isDifferentiated = any(isinstance(x, Array) and x._node.isTraced for x in operands)
     if any(isinstance(x, StandIn if isDifferentiated else (StandIn, GPUArray)) for x in operands):
         return True

@@ -123,8 +123,7 @@ def _clampedNorm(norm: Step, then: Step, aim: Aim) -> Fused:
 
 
 def _pooledNorm(norm: Step, pool: Step, aim: Aim) -> Fused:
-    clamp = norm.op.clamp or Clamp()
-    keepsOrder = not (clamp.smooth or clamp.slope < 0 or norm.op.adds)
+    keepsOrder = not (norm.op.adds or (norm.op.clamp or Clamp()).smooth)  # No leaky slope is negative.
     if keepsOrder and norm.op.pool is None and _hasFusedKernels(norm, aim):
         return replace(norm.op, pool=pool.op.window), norm.operands
     return None

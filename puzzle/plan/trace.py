@@ -12,10 +12,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from puzzle.core.access import addressOf
 from puzzle.core.array import GPUArray, Shape, hostWatcher, to_gpu
 from puzzle.core.devices import CPU, currentDevice
 from puzzle.core.nesting import mapArrays
 from puzzle.core.recording import currentRecording
+from puzzle.core.storage import serials
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.ops.algebra.expression import Expression
 from puzzle.ops.algebra.stand_in import StandIn
@@ -30,6 +32,7 @@ from puzzle.plan.reverse import Record, Tape
 from puzzle.variable import Variable
 
 PENDING = Role.PENDING  # Looking up a member is slow, and every op's result needs this one.
+MOST_VIEWS = 256
 VERSION = attrgetter("version")
 
 Plan = list[tuple[Step, Slots]]  # Each step, with the slots that are spent after it.
@@ -117,7 +120,7 @@ class Trace:
 
     def __init__(self, forBackward: bool = True, fuses: bool = True, replays: Replays | None = None) -> None:
         self.forBackward, self.fuses, self.replays = forBackward, fuses, replays
-        self.isReplayable = True
+        self.isReplayable, self._serial = True, next(serials)
         self._onHost = None if currentDevice() is CPU or self.isDry else HostValues()
         self.tape = Tape()
         self.specs = self.tape.specs
@@ -184,10 +187,9 @@ class Trace:
                 if operand.values is not None:
                     given.append(operand.values)
             elif isinstance(operand, GPUArray):
-                forms.append((operand._data.shape, operand._data.dtype))
+                isUsers = self.owner is not None and self.owner._hasUsersForward
+                forms.append(self._usersForm(op, operand) if isUsers else (operand._data.shape, operand._data.dtype))
                 given.append(operand)
-                if self.owner is not None and self.owner._hasUsersForward:
-                    _runBeforeWrite(operand)
             elif isinstance(operand, np.ndarray):
                 forms.append((operand := self.input(to_gpu(operand)))._operandForm)
                 given.append(operand.values)
@@ -207,6 +209,16 @@ class Trace:
             return results
         self._results.append(weakref.ref(result := Array(self, note.results[0])))
         return result
+
+    def _usersForm(self, op: Op, array: GPUArray) -> Any:
+        """A `forward` may make an array anew at each step, or cut it anew, as it does a mask. Neither ends replay."""
+        _runBeforeWrite(array)
+        if self.replays is not None and id(array) not in self.weights:
+            if array._storage.serial < self._serial:
+                _shareEarlierView(array)
+            elif type(op) is Expression:  # Another op might write to it, and a replay works on copies of its inputs.
+                return self.input(array)._operandForm
+        return array.shape, array.dtype
 
     def valuesOf(self, data: Any) -> Any:
         """Run what is pending, and give the same nest with arrays in place of the stand-ins."""
@@ -342,12 +354,20 @@ def _runBeforeWrite(array: GPUArray) -> None:
         storage.beforeChange = _runPending
 
 
+def _shareEarlierView(array: GPUArray) -> None:
+    """A replay knows its state by the device's own arrays, so equal views of a buffer are made the same one."""
+    storage = array._storage
+    if storage.views is None or len(storage.views) >= MOST_VIEWS:
+        storage.views = {}
+    array._data = storage.views.setdefault((addressOf(array), array.shape, array.strides, array.dtype), array._data)
+
+
 def _runPending() -> None:
     """Arithmetic gets copies, which its backward pass may need. Other ops may mean to write to their operands."""
     if (trace := currentTrace.get()) is not None and trace._notes:
         trace._trackVariables(trace._notes, trace._ownersWeights, trace.givenValues())  # A copy would not be known.
         given = [(slot, role, note.noted[0]) for note in trace._notes for slot, role in note.given]
-        copied = {slot for slot, role, op in given if role is Role.STATE and type(op) is Expression}
+        copied = {slot for slot, role, op in given if role in (Role.STATE, Role.INPUT) and type(op) is Expression}
         trace._given = [x.copy() if slot in copied else x for (slot, *_), x in zip(given, trace._given, strict=True)]
         trace.isReplayable = False
         trace.run()

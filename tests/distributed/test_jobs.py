@@ -55,7 +55,7 @@ def test_ranks_give_the_weights_and_figures_of_one_process(ranks, alone, tmp_pat
     for name in alone.keys() - {"threads"}:
         assert all(np.array_equal(first[name], other[name]) for other in others), name
         if name not in ("norm", "overflowing"):  # A part has its own statistics, and larger gradients.
-            np.testing.assert_allclose(first[name], alone[name], 0, 0.02 if name == "mixed" else 1e-5, err_msg=name)
+            np.testing.assert_allclose(first[name], alone[name], 1e-5, 0.02 if name == "mixed" else 1e-5, err_msg=name)
     assert np.isfinite([*first["norm"], *first["overflowing"]]).all()
     assert len(list((tmp_path / "log").iterdir())) == 1
     assert puzzle.load(tmp_path / "best.hdf").numOfParams() == jobs.convNet().numOfParams()

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from puzzle import kernels
 from puzzle.errors import ArrayError
 from puzzle.gpuarray import to_gpu, zeros
-from puzzle.kernels import elementwise, exp, maximum, minimum, sqrt, where
+from puzzle.kernels import elementwise, exp, formula, maximum, minimum, sqrt, where
 from puzzle.kernels.layout import isChannelsLast
 from tests.helpers import generators, laidOut, layouts, normal, onThreads, tensor, threadCounts
 
@@ -139,3 +139,15 @@ def test_erf_agrees_with_the_c_librarys(dtype, tolerance, eitherPath):
     x = np.concatenate([magnitudes, -magnitudes]).astype(dtype)
 
     assert_allclose(elementwise(kernels.erf)(to_gpu(x)).get(), list(map(math.erf, x)), rtol=tolerance)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sines_are_right_for_floats_of_any_size(name, eitherPath, rng):
+    anySize = rng.integers(1 << 23, 255 << 23, 20000, np.int32).view(np.float32) * rng.choice(
+        np.float32([-1, 1]), 20000
+    )
+    x = np.concatenate([anySize, np.arange(-2000, 2000) * np.pi / 2, [np.inf, -np.inf, np.nan]]).astype(np.float32)
+
+    with np.errstate(invalid="ignore"):
+        expected = getattr(np, name)(x.astype(np.float64))
+    assert_allclose(elementwise(getattr(formula, name))(to_gpu(x)).get(), expected, rtol=4e-7)

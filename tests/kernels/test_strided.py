@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 from puzzle.core.array import permuted
 from puzzle.gpuarray import to_gpu
-from puzzle.kernels.broadcast import sumOver
-from puzzle.kernels.layout import broadcast, moveElements
-from puzzle.kernels.vector import weightedAdd
+from puzzle.kernels.broadcast import extremeOverAxes, sumOver
+from puzzle.kernels.layout import broadcast, isChannelsLast, moveElements
+from puzzle.kernels.rearrange import pad, unpad
+from puzzle.kernels.vector import sumOfSquares, weightedAdd
 from tests.helpers import assertClose, generators, laidOut, layouts, normal, onThreads, threadCounts
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 7, 16, 33]), min_size=1, max_size=4).map(tuple) | st.just((2,) * 10)
@@ -62,8 +63,53 @@ def test_sums_of_slices_and_broadcasts(shape, axes, rng):
     values, axes = normal(rng, *shape), tuple({axis % len(shape) for axis in axes})
 
     for view, seen in (scattered(values, rng), values), repeated(shape, rng):
-        assertClose(sumOver(view, axes, 1e-3), seen.sum(axes, np.float64) / 1000)
+        error = np.abs(sumOver(view, axes, 1e-3).get() - seen.sum(axes, np.float64) / 1000)
+        assert (error <= 2e-6 * np.abs(seen).sum(axes) / 1000).all()  # A lone sum may cancel to nearly nothing.
 
 
 def test_every_other_element_of_a_vector_is_summed():
     assert sumOver(to_gpu(np.arange(10000, dtype=np.float32) % 2)[1::2], 0).get() == 5000
+
+
+@given(st.permutations([1, 3, 17, 300]), st.sets(st.integers(0, 3)), st.booleans(), layouts, threadCounts, generators)
+def test_extremes_over_any_axes_keep_nan_and_infinities(shape, axes, isMaximum, layout, threads, rng):
+    values = normal(rng, *shape) + (-9 if isMaximum else 9)  # So a lane that is padded with zero would win.
+    values.flat[rng.integers(values.size, size=3)] = np.nan, np.inf, -np.inf
+
+    with onThreads(threads):
+        found = extremeOverAxes(laidOut(values, layout), tuple(axes), isMaximum)
+
+    np.testing.assert_array_equal(found.get(), (np.max if isMaximum else np.min)(values, tuple(axes), keepdims=True))
+
+
+def test_a_long_row_of_equal_terms_does_not_drift():
+    assertClose(sumOver(to_gpu(np.full((2, 3_000_001), 0.1, np.float32)), 1), [300000.1] * 2)
+
+
+@given(st.integers(1, 200_000), layouts, threadCounts, generators)
+def test_squares_are_summed_in_double_precision(size, layout, threads, rng):
+    values = normal(rng, 1, size) * np.float32(1e30)
+
+    with onThreads(threads):
+        assertClose(sumOfSquares([laidOut(values, layout)]), np.square(values, dtype=np.float64).sum(), 1e-12)
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), max_size=3), layouts, threadCounts, generators)
+def test_padding_is_numpys_and_unpadding_its_adjoint(margins, layout, threads, rng):
+    x, widths = normal(rng, 3, 33, 5, 12), [(0, 0)] * (4 - len(margins)) + margins
+    mirrored = np.pad(x, widths, "reflect")
+    dy = normal(rng, *mirrored.shape)
+
+    with onThreads(threads):
+        assertClose(pad(laidOut(x, layout), margins, 2.5), np.pad(x, widths, constant_values=2.5), 0)
+        assertClose(pad(laidOut(x, layout), margins, None), mirrored, 0)
+        dx = unpad(laidOut(dy, layout), margins, mirrors=True)
+
+    sources = np.pad(np.arange(x.size).reshape(x.shape), widths, "reflect")
+    assertClose(dx, np.bincount(sources.ravel(), dy.ravel()).reshape(x.shape))
+
+
+def test_what_is_made_from_some_maps_stays_channels_last(rng):
+    maps = laidOut(normal(rng, 2, 6, 3, 5), "channelsLast")
+
+    assert isChannelsLast(weightedAdd(maps[:, :3], 1.0, maps[:, 3:], 1.0))

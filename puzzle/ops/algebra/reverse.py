@@ -53,5 +53,5 @@ def _fitted(share: Node, x: Node, operation: str) -> Node:
         if extra < 0 or any(size not in (1, given) for size, given in zip(x.shape, share.shape[extra:], strict=True)):
             raise AutodiffError(f"{operation} gave a gradient of shape {share.shape} for an input of shape {x.shape}")
         axes = tuple(axis for axis, size in enumerate((1,) * extra + x.shape) if size != share.shape[axis])
-        share = reshape(sumOver(share, axes=axes), shape=x.shape)
+        share = reshape(sumOver(share, axes=axes) if axes else share, shape=x.shape)
     return share if share.dtype == x.dtype else astype(share, dtype=x.dtype)

@@ -105,13 +105,22 @@ class ArrayMethods(ElementwiseEquality):
 
 def applied(function: Callable[..., Node], *operands: Any, **options: Any) -> Any:
     """A function of nodes on stand-ins, arrays and numbers. Each row that it comes to is an op of the trace."""
-    values = [x if isinstance(x, (StandIn, GPUArray, *SCALARS)) else _uploaded(x, operands) for x in operands]
-    forms = tuple([(x, repr(x)) if isinstance(x, SCALARS) else Spec(x.shape, x.dtype) for x in values])
-    settings = tuple([(name, tuple(x) if isinstance(x, list) else x) for name, x in options.items()])
-    constants, steps, result = _expanded(function, forms, settings, structure.forAnySize.get(), currentDevice())
+    values, forms = [], []
+    for x in operands:
+        if isinstance(x, StandIn):
+            forms.append(x.spec)
+        elif isinstance(x, SCALARS):
+            forms.append((x, repr(x)))
+        else:
+            x = x if isinstance(x, GPUArray) else _uploaded(x, operands)
+            forms.append(Spec(x.shape, x.dtype))
+        values.append(x)
+    settings = tuple([(name, tuple(x) if isinstance(x, list) else x) for name, x in options.items()]) if options else ()
+    constants, steps, result = _expanded(function, tuple(forms), settings, structure.forAnySize.get(), currentDevice())
     if currentTrace.get() is None:  # A stand-in has outlived its step.
         values = [x.read() if isinstance(x, StandIn) else x for x in values]
-    values += [x.value if x.weak else _asInput(x.array()) for x in constants]
+    for x in constants:
+        values.append(x.value if x.weak else _asInput(x.array()))
     for op, places in steps:
         values.append(op(*map(values.__getitem__, places)))
     return values[result] if type(result) is int else mapResults(values.__getitem__, result)
@@ -127,6 +136,7 @@ class StandIn(ArrayMethods):
     __slots__ = ()
     _takesOverOperators = True  # From a `GPUArray` on their left.
 
+    spec: Spec
     read: Callable[[], Any]
     _apply = staticmethod(applied)
 

@@ -3,7 +3,7 @@
 
 #include "common.h"
 
-#define EXACT_FLOATS (256 * LANES) /* A long sum of floats drifts, so so many are summed as floats, and those sums as doubles. */
+#define EXACT_FLOATS (64 * LANES) /* A long sum of floats drifts, so runs of this length are added up as doubles. */
 
 /* The sum of a * b, or of a alone if b is NULL. */
 INLINE float sumOfProducts(const float *a, const float *b, Index length)
