@@ -20,7 +20,6 @@ from puzzle.core.access import dataToRead, readable, writable
 from puzzle.core.array import GPUArray, Shape, allocate, permuted, to_gpu, wrap
 from puzzle.core.devices import currentDevice
 from puzzle.errors import ArrayError
-from puzzle.kernels.broadcast import repeatTo
 from puzzle.kernels.checks import expect, expectOutput, expectPerMap, floatType
 from puzzle.kernels.dispatch import DOUBLE, Tunable, backendOf, tunedPathIsOn
 from puzzle.kernels.layout import (
@@ -31,6 +30,7 @@ from puzzle.kernels.layout import (
     contiguous,
     copyStrided,
     emptyChannelsLast,
+    fill,
     fromImages,
 )
 from puzzle.kernels.matrix import sumColumns
@@ -337,14 +337,14 @@ def _planarFilters(w: GPUArray) -> GPUArray:
 
 
 def _unfoldDepth(x: GPUArray, conv: Convolution) -> GPUArray:
-    images, zero = emptyChannelsLast(conv.imagesShape(x.shape), x.dtype), allocate((), x.dtype).fill(0)
+    images = emptyChannelsLast(conv.imagesShape(x.shape), x.dtype)
     for part, depths in _depthTaps(images, channelsLast(x), conv):
-        copyStrided(part, broadcast(zero, part.shape) if depths is None else depths)
+        fill(part, 0) if depths is None else copyStrided(part, depths)
     return images
 
 
 def _foldDepth(images: GPUArray, shape: Shape, conv: Convolution) -> GPUArray:
-    sums = repeatTo(allocate((), images.dtype).fill(0), shape, emptyChannelsLast)
+    sums = fill(emptyChannelsLast(shape, images.dtype), 0)
     for part, depths in _depthTaps(channelsLast(images), sums, conv):
         if depths is not None:
             copyStrided(depths, part, adds=True)

@@ -21,7 +21,7 @@ from puzzle.errors import ArrayError
 from puzzle.kernels.dispatch import SINGLE, Tunable, tunedPathIsOn
 from puzzle.kernels.formula import Value, exp, tanh, where
 from puzzle.kernels.fused import ElementwiseKernel, elementwise
-from puzzle.kernels.layout import contiguous
+from puzzle.kernels.layout import broadcast, contiguous, copyStrided
 from puzzle.kernels.matrix import matmul, sumColumns
 from puzzle.kernels.portable import portable
 from puzzle.kernels.vector import add
@@ -355,7 +355,7 @@ class GruSweep(Sweep):
 
     def _forward(self, h: GPUArray) -> Loop:
         self._terms, gates = self._emptyGates(), self._each(self._gates)
-        copyInto(self._terms, self._weights.br[:, None])
+        copyStrided(self._terms, broadcast(self._weights.br[:, None], self._terms.shape))
         inputs = [*gates, *self._each(self._terms), self._h[self._earlier]]
         return Loop(h, self._terms, gruStep, inputs, [*gates, h])
 

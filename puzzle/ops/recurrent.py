@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, allocate
+from puzzle.kernels.layout import fill
 from puzzle.kernels.portable import asType, widened
 from puzzle.kernels.random import WORD, drawIntegers
 from puzzle.kernels.rearrange import concatenate, split
@@ -85,14 +86,14 @@ class Recur(Op):
     ) -> None:
         directions, dtype = self.layout.directions, saved.layers[0][1][0].output.dtype
         given = dy if isinstance(dy, list) else [dy]
-        gradient = widened(given[0]) if self.sequences else allocate(saved.fulldata.shape, dtype).fill(0)
+        gradient = widened(given[0]) if self.sequences else fill(allocate(saved.fulldata.shape, dtype), 0)
         dFinal, dInitial = self._finalGradients(list(map(widened, given))), {}
 
         flat = allocate((self.layout.size,), dtype)  # Not rounded to float16, in which it may overflow until scaled.
         into = self.layout.stacked(flat)
         for layer, (rands, sweeps) in reversed(list(enumerate(saved.layers))):
             shape = (*gradient.shape[:2], into[layer * directions].w.shape[1])
-            below = allocate(shape, dtype).fill(0) if layer or dx is not None else None
+            below = fill(allocate(shape, dtype), 0) if layer or dx is not None else None
             isOurs = directions == 1 and gradient is not given[0]
             for j, part in enumerate([gradient] if isOurs else split(gradient, [self.layout.hsize] * directions, 2)):
                 n = layer * directions + j

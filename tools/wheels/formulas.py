@@ -17,7 +17,7 @@ from puzzle.modules import RNN
 def builtInLoops() -> dict[str, str]:
     """The C of each, by its name. Importing its file makes a kernel, unless it is a cell's that heeds lengths."""
     package = Path(puzzle.__file__).parent
-    for path in package.rglob("*.py"):
+    for path in package.rglob("[!.]*.py"):
         if "@elementwise" in path.read_text(encoding="utf-8"):
             importlib.import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
     for mode in SWEEPS:

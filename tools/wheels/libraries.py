@@ -22,7 +22,7 @@ WORK_FOLDER = ROOT / "build" / "wheels"
 def buildLibraries(platform: Platform, folder: Path) -> None:
     """They replace those that `folder` has for this platform."""
     stamp = digestOfSources(_sources())
-    sources = [*sorted(SOURCE_FOLDER.glob("*.c")), _loopsFile()]
+    sources = [*(SOURCE_FOLDER / name for name in _sources()), _loopsFile()]
     built = {}
     for instructions in platform.instructionSets:
         path = folder / libraryPath(platform.system, platform.machine, stamp, instructions)

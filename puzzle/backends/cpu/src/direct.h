@@ -118,6 +118,12 @@ INLINE double directCycles(const Conv *conv)
 
 INLINE Index directThreads(const Conv *conv) { return usefulThreads(directCycles(conv), conv->threads); }
 
+INLINE float *takeRooms(const Conv *conv, Arena *arena, Index threads)
+{
+    const double multiplyAdds = (double)conv->images * conv->outH * conv->outW * conv->outMaps * windowSize(conv);
+    return maySkip(multiplyAdds, conv->bfloat16) ? takeFloats(arena, threads * apart(SKIPPING_FLOATS)) : NULL;
+}
+
 /* Each pixel of y then depends on that of x alone, and the two gradients can share one pass over dy. */
 INLINE bool isPointwise(const Conv *conv)
 {

@@ -137,7 +137,7 @@ Index directFilterGradient(const Conv *conv, char *workspace)
     plan.sumRows = takeMultiples(&arena, windowSize(conv), plan.sums.width);
     plan.blocks = takeFloats(&arena, threads * apart(SUMMED_PIXELS * plan.blockRow));
     plan.biasSums = takeDoubles(&arena, plan.parts * plan.biasRow);
-    plan.rooms = takeRooms(&arena, threads);
+    plan.rooms = takeRooms(conv, &arena, threads);
     if (sharesPass(conv)) {
         plan.filters = takePanels(&arena, conv->outMaps, conv->inMaps, 1);
         plan.blockRows = takeMultiples(&arena, SUMMED_PIXELS, plan.blockRow);

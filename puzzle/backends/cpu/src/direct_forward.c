@@ -103,7 +103,7 @@ EXPORT Index directForward(const Conv *conv, char *workspace)
     plan.window = takeWindow(conv, &arena);
     plan.blockRows = takeMultiples(&arena, BLOCK_PIXELS, plan.blockRow);
     plan.blocks = takeFloats(&arena, conv->pool * threads * apart(plan.blockCells * plan.cellPixels * plan.blockRow));
-    plan.rooms = takeRooms(&arena, threads);
+    plan.rooms = takeRooms(conv, &arena, threads);
     if (workspace) {
         plan.x = padInput(&plan.conv, padded);
         if (!conv->isPacked)

@@ -9,7 +9,6 @@
 #include "transpose.h"
 
 #define CANVAS_FLOATS (64 * 1024)
-#define BLOCK_FLOATS (24 * 1024)
 #define FEWEST_SPARSE_MAPS 16
 
 typedef struct {
@@ -19,7 +18,7 @@ typedef struct {
     Packed filters;
     bool sparse;
     WindowVectors vectors;
-    Index slices, taskImages, bandRows, bands, canvasRows, canvasFloats, blockPixels, blockRow;
+    Index slices, taskImages, bandRows, bands, canvasRows, canvasFloats, blockRow;
     Index *blockRows, *maps, *runOffsets;
     float *canvases, *blocks, *windows, *rooms;
 } Plan;
@@ -66,9 +65,9 @@ static void pointwiseTask(const void *job, Index task, Index worker)
 {
     const Plan *plan = job;
     const Conv conv = plan->conv;
-    const Index first = task * plan->blockPixels;
-    const Index pixels = lesser(plan->blockPixels, conv.images * conv.outH * conv.outW - first);
-    float *block = plan->blocks + worker * apart(plan->blockPixels * plan->blockRow);
+    const Index first = task * BLOCK_PIXELS;
+    const Index pixels = lesser(BLOCK_PIXELS, conv.images * conv.outH * conv.outW - first);
+    float *block = plan->blocks + worker * apart(BLOCK_PIXELS * plan->blockRow);
     Index corners[BLOCK_PIXELS];
     Cursor at = cursorAt(first, conv.outH, conv.outW);
     for (Index i = 0; i < pixels; i++, advance(&at)) {
@@ -89,7 +88,7 @@ static void inputGradientTask(const void *job, Index task, Index worker)
     Index firstImage = task / plan->bands * plan->taskImages;
     Index images = lesser(plan->taskImages, conv.images - firstImage);
     float *canvas = plan->canvases + worker * plan->canvasFloats;
-    float *block = plan->blocks + worker * apart(plan->blockPixels * plan->blockRow);
+    float *block = plan->blocks + worker * apart(BLOCK_PIXELS * plan->blockRow);
 
     /* The band is rows [top, bottom) of the padded image; output rows [firstRow, endRow) reach it. */
     Index top = conv.padH + task % plan->bands * plan->bandRows;
@@ -101,8 +100,8 @@ static void inputGradientTask(const void *job, Index task, Index worker)
     memset(canvas, 0, images * plan->canvasRows * rowFloats * sizeof(float));
 
     Cursor at = {.height = endRow - firstRow, .width = width};
-    for (Index first = 0; first < total; first += plan->blockPixels) {
-        Index pixels = lesser(plan->blockPixels, total - first), corners[BLOCK_PIXELS];
+    for (Index first = 0; first < total; first += BLOCK_PIXELS) {
+        Index pixels = lesser(BLOCK_PIXELS, total - first), corners[BLOCK_PIXELS];
         Term *starts[BLOCK_PIXELS + 1] = {(Term *)block};
         for (Index i = 0; i < pixels; i++, advance(&at)) {
             Index row = firstRow + at.row;
@@ -149,7 +148,6 @@ static void chooseTasks(Plan *plan)
     plan->taskImages = evenBlock(ceilDiv(conv->images, threads), most, 1);
     plan->canvasFloats = apart(plan->taskImages * plan->canvasRows * rowFloats);
     plan->blockRow = staggered(conv->outMaps * (plan->sparse ? sizeof(Term) / sizeof(float) : 1));
-    plan->blockPixels = clamp(BLOCK_FLOATS / plan->blockRow / STRIP * STRIP, 32 * STRIP, BLOCK_PIXELS);
 }
 
 Index directInputGradient(const Conv *conv, char *workspace)
@@ -172,13 +170,13 @@ Index directInputGradient(const Conv *conv, char *workspace)
         plan.filters.floats = conv->groups * plan.runs * plan.filters.groupFloats;
         plan.filters.data = takeFloats(&arena, plan.filters.floats);
     }
-    plan.blockRows = takeMultiples(&arena, plan.blockPixels, plan.blockRow);
+    plan.blockRows = takeMultiples(&arena, BLOCK_PIXELS, plan.blockRow);
     plan.maps = takeMultiples(&arena, groupOutMaps(conv), 1);
     plan.runOffsets = takeIndices(&arena, plan.runs);
     plan.canvases = takeFloats(&arena, isPointwise(conv) ? 0 : threads * plan.canvasFloats);
-    plan.blocks = takeFloats(&arena, threads * apart(plan.blockPixels * plan.blockRow));
+    plan.blocks = takeFloats(&arena, threads * apart(BLOCK_PIXELS * plan.blockRow));
     plan.windows = takeFloats(&arena, threads * apart(windowSize(conv)));
-    plan.rooms = takeRooms(&arena, threads);
+    plan.rooms = takeRooms(conv, &arena, threads);
     if (!workspace)
         return arena.used;
 
@@ -189,7 +187,7 @@ Index directInputGradient(const Conv *conv, char *workspace)
     else
         parallelFor(packFilter, &plan, conv->outMaps, usefulThreads(2.0 * plan.filters.floats, threads));
     if (isPointwise(conv))
-        parallelFor(pointwiseTask, &plan, ceilDiv(conv->images * conv->outH * conv->outW, plan.blockPixels), threads);
+        parallelFor(pointwiseTask, &plan, ceilDiv(conv->images * conv->outH * conv->outW, BLOCK_PIXELS), threads);
     else
         parallelFor(inputGradientTask, &plan, ceilDiv(conv->images, plan.taskImages) * plan.bands * plan.slices,
                     threads);

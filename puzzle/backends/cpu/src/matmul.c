@@ -10,7 +10,6 @@
 #define STREAMED_DEPTH (32 * 1024) /* Beyond it, the sum of so many shallow blocks would drift. */
 #define TRANSPOSED_DEPTH (LANES == 16 ? 320 : 256)
 #define PREFETCH_ROWS 8
-#define FEWEST_SKIPPED (1 << 19) /* A product of fewer multiply-adds would lose by skipping zeros. */
 #define SUMMED_FLOATS 2048
 #define PACKED_ROWS (LANES == 16 ? 2 * STRIP : STRIP)
 
@@ -198,13 +197,13 @@ EXPORT Index matmul(const Matmul *m, char *workspace)
     plan.aRows = takeMultiples(&arena, ROW_BLOCK, m->aTransposed ? 1 : m->depth);
     plan.cRows = takeMultiples(&arena, ROW_BLOCK, m->columns);
     plan.aDepth = takeMultiples(&arena, plan.depthBlock, m->aTransposed ? PACKED_ROWS : 1);
-    const bool maySkip = !m->bfloat16 && (double)m->rows * m->columns * m->depth >= FEWEST_SKIPPED;
-    const Index roomFloats = greater(plan.packedAFloats + plan.packedBFloats, maySkip * apart(SKIPPING_FLOATS));
+    const bool considers = maySkip((double)m->rows * m->columns * m->depth, m->bfloat16);
+    const Index roomFloats = greater(plan.packedAFloats + plan.packedBFloats, considers * apart(SKIPPING_FLOATS));
     plan.rooms = takeFloats(&arena, threads * roomFloats);
     plan.partSums = takeFloats(&arena, (plan.depthParts - 1) * m->rows * m->columns);
     plan.lastPacked = take(&arena, threads * LINE_FLOATS * sizeof(float *));
     if (workspace) {
-        if (maySkip)
+        if (considers)
             considerSkipping(&plan);
         plan.packedA = plan.rooms, plan.packedB = plan.rooms + threads * plan.packedAFloats;
         for (Index i = 0; m->aTransposed && i < ROW_BLOCK; i++)

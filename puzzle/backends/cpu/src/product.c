@@ -217,7 +217,7 @@ static bool skipsZeros(const Product *p)
 void multiply(const Product *product)
 {
     const bool inPairs = product->bfloat16;
-    if (product->room && !inPairs && skipsZeros(product))
+    if (product->room && skipsZeros(product))
         return;
     Index depthBlock = evenBlock(product->depth, inPairs ? PAIRED_DEPTH : DEPTH_BLOCK, inPairs ? 2 * LANES : 1);
     Index mostColumns = inPairs ? PAIRED_BLOCK_FLOATS / depthBlock / PANEL * PANEL : B_BLOCK_FLOATS / depthBlock;

@@ -35,7 +35,7 @@
  * readable up to a whole vector. Rows of C may overlap when accumulating. depth > 0.
  * `bias`, unless it is NULL, is added to each row; `relu` then rectifies C.
  * With `bfloat16`, A and B are rounded to it as they are read; the sums stay floats. `aDepth` must then rise.
- * With `room`, which has SKIPPING_FLOATS, an operand's zeros are skipped if there are many.
+ * With `room`, which has SKIPPING_FLOATS and is not for bfloat16, an operand's zeros are skipped if there are many.
  * `bNext` is a hint: how far from this B lies the one of the caller's next product, or 0. */
 typedef struct {
     Index rows, columns, depth;
@@ -55,8 +55,9 @@ typedef struct {
 /* Runs on the calling thread. */
 void multiply(const Product *product);
 
-INLINE float *takeRooms(Arena *arena, Index threads) { return takeFloats(arena, threads * apart(SKIPPING_FLOATS)); }
-INLINE float *roomOf(float *rooms, Index worker) { return rooms + worker * apart(SKIPPING_FLOATS); }
+/* Work of fewer multiply-adds would lose by skipping zeros, and so needs no room for that. */
+INLINE bool maySkip(double multiplyAdds, bool bfloat16) { return multiplyAdds >= (1 << 19) && !bfloat16; }
+INLINE float *roomOf(float *rooms, Index worker) { return rooms ? rooms + worker * apart(SKIPPING_FLOATS) : NULL; }
 
 /* The row length of a matrix stored as panels: narrow matrices are not padded to a whole one. */
 INLINE Index panelWidth(Index columns) { return lesser(PANEL, roundUp(columns, LANES)); }
