@@ -47,7 +47,7 @@ def pooledShape(shape: Shape, window: Window) -> Shape:
 def pool(x: GPUArray, window: Window, mode: Mode, gains: GPUArray | None = None) -> tuple[GPUArray, Mask, Mask]:
     """Return the output; for maxima, the mask within each image; and for those of volumes, that across the depths.
 
-    Given `gains`, one for each map, a window's maximum is the value that is greatest after a multiplication by them.
+    Given `gains`, one for each map, a window's maximum is the value that is greatest times their signs.
     """
     dtype = floatType("pool", x)
     if gains is not None:
@@ -105,10 +105,10 @@ def poolImages(
             sums += tap
         return upload(sums / _divisors(values, x.shape, window, mode), x.dtype), None
 
-    best, gain = np.zeros_like(values, shape=outShape), 1 if gains is None else _perMap(gains)
+    best, sign = np.zeros_like(values, shape=outShape), 1 if gains is None else np.sign(_perMap(gains))
     mask = np.full_like(values, -1, dtype=MASK_TYPE, shape=outShape)
     for tap, place in zip(taps, _places(values, x.shape, window), strict=True):
-        better = (place >= 0) & ((mask < 0) | (~(tap * gain <= best * gain) & ~np.isnan(best * gain)))
+        better = (place >= 0) & ((mask < 0) | (~(tap * sign <= best * sign) & ~np.isnan(best * sign)))
         best, mask = np.where(better, tap, best), np.where(better, place, mask)
     return to_gpu(best), to_gpu(mask)
 

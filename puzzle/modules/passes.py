@@ -13,7 +13,7 @@ import numpy as np
 
 from puzzle.core.array import GPUArray, Shape, upload
 from puzzle.core.devices import currentDevice
-from puzzle.core.nesting import Nest, arraysIn, mapArrays, mapLeaves, pin, shapesOf
+from puzzle.core.nesting import Nest, arraysIn, mapArrays, mapLeaves, pin, shapesOf, unpinned
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.modules.forwards import PASSES, asStandIns, passesOf
 from puzzle.modules.integers import withFloatsFor
@@ -217,6 +217,8 @@ class WholeCall:
         module, grad = self._module, mapLeaves(lambda _: next(gradients), self._outShapes)
         if module.inplace:
             grad = mapArrays(_copied, grad)
+        elif self.needsUpdGrad:  # A user's code may write to what others share.
+            grad = unpinned(grad)
         if (learns, scale) == (True, 1):  # A user's method may have only the arguments that a Trainer gives.
             module.backward(grad, updGrad=updGrad, momentum=momentum)
         else:

@@ -131,10 +131,12 @@ class SlopeBelowZero(Op):
 
     def backward(self, saved: Pair, dy: GPUArray, *targets: Target | None) -> None:
         x, slopes = saved
+        if targets[1] is None:
+            return putEach(targets, [RULES["leakyRelu"].backward(dy, x, _spreadOverMaps(slopes, x))])
         dx, terms = emptyLike(x, x.dtype), emptyLike(x, np.promote_types(x.dtype, SINGLE))
         throughSlope(dy, x, _spreadOverMaps(slopes, x), out=(dx, terms))
         axes = tuple(axis for axis in range(x.ndim) if axis != 1 or slopes.size == 1)
-        putEach(targets, (dx, asType(sumOver(terms, axes), slopes.dtype).reshape(slopes.shape)))
+        return putEach(targets, (dx, asType(sumOver(terms, axes), slopes.dtype).reshape(slopes.shape)))
 
 
 def _spreadOverMaps(slopes: GPUArray, x: GPUArray) -> GPUArray:

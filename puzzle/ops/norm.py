@@ -97,7 +97,8 @@ class BatchNorm(Op):
         x, winners, masks, y, mean, invStd, scale, bias = saved
         norm = Norm(mean, invStd, scale, bias, self.clamp, self.tracks and self.pool is None, self.adds)
         dx, dshortcut, dscale, dbias = batchNormBackward(winners, y, dy, norm, mayOverwrite(dy))
-        if self.pool is not None:  # The moments are those of all of x, so their gradient reaches the losers too.
+        if self.pool is not None and targets[0] is not None:
+            # The moments are those of all of x, so their gradient reaches the losers too.
             terms = scale.reshape(mean.shape), invStd, dscale, dbias, float(x.size // x.shape[1])
             onto = Tilted(x, mean, *throughMoments(*terms)) if self.tracks else None
             dx = poolBackward(dx, x.shape, self.pool, "max", masks[0], masks[1], onto)

@@ -3,7 +3,7 @@
 import itertools
 
 from puzzle.ops.algebra.elementwise import add
-from puzzle.ops.algebra.expression import Expression
+from puzzle.ops.algebra.expression import Expression, Views
 from puzzle.ops.algebra.recipe import NUMBER, Term
 from puzzle.ops.op import Op
 from puzzle.ops.pointwise import AddAll
@@ -38,17 +38,14 @@ def chained(steps: list[Step], live: frozenset[int]) -> list[Step]:
 
 
 def withViews(steps: list[Step], live: frozenset[int]) -> list[Step]:
-    """No op writes to what another has computed, so only Python could tell a view of that from a copy.
-
-    An `Expression` reads any strides where they lie. Other ops would have to copy, forward and again backward.
-    """
-    makers = {slot: type(step.op) for step in steps for slot in step.results}
+    """What Python does not hold may be a view. An `Expression` takes any strides, but a layer would have to copy."""
+    ofExpressions = {step.results[0] for step in steps if type(step.op) is Expression}
     readByLayers = {slot for step in steps if type(step.op) is not Expression for slot in step.operands}
 
     def viewing(step: Step) -> Step:
-        result, made = step.results[0], [makers.get(slot) for slot, term in _given(step) if term != NUMBER]
-        views = "none" if result in live or None in made else "dense" if result in readByLayers else "any"
-        return step._replace(op=Expression(step.op.recipe, views, set(made) == {Expression}))  # type: ignore[arg-type]
+        forward: Views = "none" if step.results[0] in live else "dense" if step.results[0] in readByLayers else "any"
+        follows = all(slot in ofExpressions or term == NUMBER for slot, term in _given(step))
+        return step._replace(op=Expression(step.op.recipe, forward, "any" if follows else "dense"))
 
     return [viewing(step) if type(step.op) is Expression else step for step in steps]
 

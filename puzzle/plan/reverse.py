@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from puzzle.core.array import GPUArray, allocate, numbersIn, upload
-from puzzle.core.nesting import pin
+from puzzle.core.nesting import pin, unpinned
 from puzzle.errors import ArrayError, ModuleError
 from puzzle.kernels.portable import asType
 from puzzle.kernels.rearrange import Piece, assembled
@@ -148,6 +148,7 @@ class Reverse:
         if isIdle and self._variables.keys().isdisjoint(record.operands):  # It has only served an argmax, say.
             return
         dy = [self._admitted(record, slot) for slot in record.results]
+        dy = dy if op._builtIn else unpinned(dy)  # A user's code may write to what others share.
         targets = self._targetsOf(record)
         try:
             op.backward(record.saved, dy if record.givesList else dy[0], *targets)

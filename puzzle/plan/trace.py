@@ -214,10 +214,12 @@ class Trace:
         """A `forward` may make an array anew at each step, or cut it anew, as it does a mask. Neither ends replay."""
         _runBeforeWrite(array)
         if self.replays is not None and id(array) not in self.weights:
-            if array._storage.serial < self._serial:
+            if _isOlder(array, self._serial):
                 _shareEarlierView(array)
-            elif type(op) is Expression:  # Another op might write to it, and a replay works on copies of its inputs.
+            elif type(op) is Expression:  # Any other op might write to it, and a replay has copies of its inputs.
                 return self.input(array)._operandForm
+            else:
+                self.isReplayable = False
         return array.shape, array.dtype
 
     def valuesOf(self, data: Any) -> Any:
@@ -292,9 +294,12 @@ class Trace:
     ) -> None:
         """It `shows` the modules their arrays if code of the user's may run before backward."""
         tape, recording, opCounts = self.tape, currentRecording.get(), collections.Counter(map(id, owners))
+        start = next(serials)
         for step, spent in steps:
-            members = [owners[place] for place in step.members]
-            record = Record(step.op, step.operands, step.results, members)
+            members, op = [owners[place] for place in step.members], step.op
+            if type(op) is Expression and _isOlder(values[step.operands[0]], start):
+                op = Expression(op.recipe, "none", op.gradientViews)  # A later op may write to it, or the program.
+            record = Record(op, step.operands, step.results, members)
             if recording is not None:
                 recording.owner = members[0]
             values.update(zip(step.results, self._forward(record, [values[x] for x in step.operands]), strict=True))
@@ -352,6 +357,10 @@ def _runBeforeWrite(array: GPUArray) -> None:
     if storage.beforeChange is not _runPending:
         storage.announceChange()
         storage.beforeChange = _runPending
+
+
+def _isOlder(array: Any, serial: int) -> bool:
+    return isinstance(array, GPUArray) and array._storage.serial < serial
 
 
 def _shareEarlierView(array: GPUArray) -> None:

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 import puzzle
 from puzzle import modules as m
 from puzzle.cost import MSE
+from puzzle.handlers import Calculator
 from puzzle.optimizers import SGD
 from tests.handlers.test_handlers import trainerOf
-from tests.helpers import chain, generators, normal, onThreads, threadCounts
+from tests.helpers import assertClose, chain, generators, normal, onThreads, threadCounts
 
 ACTIVATIONS = {
     "none": m.Identity,
@@ -77,3 +78,12 @@ def test_pooling_goes_first_only_past_a_function_that_keeps_the_order(activation
 
     assert [row.kind.count("+") + 1 for row in puzzle.profile(net, (2, 3, 6, 6), rounds=1).layers[1:]] == groups
     assert puzzle.gradientCheck(net, normal(rng, 2, 3, 6, 6), normal(rng, 2, 3, 3, 3), MSE())
+
+
+@pytest.mark.parametrize(("scale", "size"), [(1e30, 1e10), (-1e-36, 1e-2 / 4)])
+def test_the_winner_is_found_where_its_product_with_the_scale_is_out_of_range(scale, size):
+    net, x = chain(m.BatchNorm1D(1), m.MaxPool1D(4, 4)), size * np.float32([[[1, 4, -3, 2]]])
+    net[0].scale.fill(scale)
+    net[0].var.fill(size**2)
+
+    assertClose(Calculator(net).calc(x), Calculator(net, fuse=False).calc(x))

@@ -16,6 +16,7 @@ from puzzle.containers import Model
 from puzzle.gpuarray import to_gpu, zeros
 from puzzle.handlers import Calculator
 from puzzle.kernels import layout
+from puzzle.ops import Op
 from puzzle.optimizers import SGD
 from tests.helpers import assertClose, generators, normal, onThreads, stateOf, threadCounts
 from tests.numpy_callers import numpyCallersIn
@@ -124,8 +125,85 @@ def test_an_infinity_before_an_argmax_or_a_stop_spoils_no_gradient():
     assertClose(net.getVar("shift").grad, [[0, 1, 0]])
 
 
+class Tripling(Op):
+    def forward(self, x):
+        return 3 * x, None
+
+    def backward(self, saved, dy, dx):
+        dy *= 3
+        dx.put(dy)
+
+
+class OldTripling(m.Module):
+    def updateData(self, data):
+        self.data = 3 * data
+
+    def updateGrad(self, grad):
+        grad *= 3
+        self.grad = grad
+
+
+@pytest.mark.parametrize("join", [lambda a, b: a + b, lambda a, b: a + b + 0, lambda a, b: a + b[None][0]])
+@pytest.mark.parametrize("isOp", [True, False])
+def test_a_users_backward_may_write_to_a_gradient_that_another_branch_shares(isOp, join):
+    net = Shifted((1, 1), lambda x, layer: 1 * join((Tripling() if isOp else layer)(x), x))
+    net.layer = m.Identity() if isOp else OldTripling()
+    trainerOf(net, cost.MSE(), SGD(0.0)).train(np.float32([[1]]), np.float32([[5]]))
+
+    assertClose(net.getVar("shift").grad, [[4]])
+
+
+def test_a_view_of_running_statistics_has_the_values_from_before_the_step():
+    def forward(x, norm):
+        before = m.Flatten()(norm.mean)[0]
+        return x * (before + 1) + 0 * norm(x)
+
+    net = Shifted((1,), forward)
+    net.layer = m.BatchNorm(1)
+    trainerOf(net, cost.MSE(), SGD(0.0)).train(np.float32([[1], [3]]), np.float32([[2], [4]]))
+
+    assertClose(net.getVar("shift").grad, [1])
+
+
+def test_a_plain_pass_gives_gradients_of_their_own_and_one_to_every_child():
+    class Sum(Model):
+        def __init__(self):
+            super().__init__()
+            self.layer = m.Activation("tanh")
+
+        def forward(self, a, b):
+            return a + b[None][0] + xp.stop_gradient(self.layer(a * 2))
+
+    net, given = Sum(), to_gpu(np.ones((2, 3), np.float32))
+    net([np.ones((2, 3), np.float32)] * 2)
+    net.backward(given)
+    given.fill(7)
+    net.grad[0].fill(5)
+
+    assertClose(net.grad[1], np.ones((2, 3)))
+    assertClose(net.layer.grad, np.zeros((2, 3)))
+
+
 @pytest.mark.cpuOnly
 class TestReplay:
+    def test_a_new_array_that_an_op_writes_to_is_read_after_that(self):
+        class Filling(Op):
+            replayable = True
+
+            def forward(self, x, room):
+                room.fill(2)
+                return x, None
+
+            def backward(self, saved, dy, dx, droom):
+                dx.put(dy)
+
+        def program(rng):
+            net = Shifted((5,), lambda x, layer: Filling()(x, room := zeros((5,))) * room)
+            trainerOf(net, cost.MSE()).train(normal(rng, 400, 5), normal(rng, 400, 5))
+            return stateOf(net)
+
+        assert bothWays(program) == 0
+
     @pytest.mark.parametrize(
         "mask",
         [

@@ -19,7 +19,7 @@ SQUARES = Binding("count parts", "x sums", workspace=False)
 SQUARED_AT_ONCE = 1 << 15
 
 # Given x as (matrices, length, columns), and those sizes, it fills (matrices, columns).
-Reducer = Callable[[GPUArray, GPUArray, Shape, bool], None]
+Reducer = Callable[[GPUArray, GPUArray, Shape], None]
 
 
 @matrix.sumColumnsInto.onCpu
@@ -31,8 +31,10 @@ def sumColumnsInto(out: GPUArray, a: GPUArray, alpha: float, beta: float, relu: 
 
 @broadcast.sumOverAxes.onCpu
 def sumOverAxes(x: GPUArray, axes: Shape, factor: float) -> Any:
-    def addUp(stored: GPUArray, out: GPUArray, sizes: Shape, isLast: bool) -> None:
-        scale = factor if isLast else 1
+    factors = iter([factor])  # For the first pass alone.
+
+    def addUp(stored: GPUArray, out: GPUArray, sizes: Shape) -> None:
+        scale = next(factors, 1)
         if sizes[2] == 1:
             REDUCTION("sumRows", *sizes, x=stored, out=target(out), scale=scale)
         else:
@@ -43,7 +45,7 @@ def sumOverAxes(x: GPUArray, axes: Shape, factor: float) -> Any:
 
 @broadcast.extremeOverAxes.onCpu
 def extremeOverAxes(x: GPUArray, axes: Shape, isMaximum: bool) -> Any:
-    def find(stored: GPUArray, out: GPUArray, sizes: Shape, isLast: bool) -> None:
+    def find(stored: GPUArray, out: GPUArray, sizes: Shape) -> None:
         REDUCTION("findExtremes", *sizes, x=stored, out=target(out), scale=1 if isMaximum else -1)
 
     return _reduced(x, axes, find)
@@ -61,15 +63,11 @@ def _reduced(x: GPUArray, axes: Shape, reduce: Reducer) -> Any:
         first = end = left[-1] + 1
         while first and (first - 1 in left or stored.shape[first - 1] == 1):
             first -= 1
-        left, (before, run, after) = [n for n in left if n < first], _cut(stored.shape, first, end)
+        before, run, after = stored.shape[:first], stored.shape[first:end], stored.shape[end:]
         out = allocate((*before, *[1] * len(run), *after), SINGLE)
-        reduce(stored, out, (math.prod(before), math.prod(run), math.prod(after)), not left)
-        stored = out
+        reduce(stored, out, (math.prod(before), math.prod(run), math.prod(after)))
+        stored, left = out, [n for n in left if n < first]
     return permuted(stored, map(order.index, range(x.ndim)))
-
-
-def _cut(shape: Shape, first: int, end: int) -> tuple[Shape, Shape, Shape]:
-    return shape[:first], shape[first:end], shape[end:]
 
 
 @vector.addUpLosses.onCpu

@@ -119,7 +119,7 @@ def _joinedAbreast(stretches: list[list[Node]]) -> list[list[Node]]:
     joined = stretches[:1]
     for members in stretches[1:]:
         both, ends = [*joined[-1], *members], (joined[-1][-1], members[-1])
-        areAlike = all(map(_isFusable, ends)) and {(x.shape, x.dtype) for x in ends} == {(members[-1].shape, SINGLE)}
+        areAlike = all(_isFusable(x) and x.dtype == SINGLE for x in ends) and ends[0].shape == ends[1].shape
         inputs = {x for node in both for x in node.inputs if not x.weak}.difference(both)
         if areAlike and len(both) <= LONGEST_STRETCH and len(inputs) <= MOST_JOINED_INPUTS:
             joined[-1] = both

@@ -15,7 +15,7 @@
  * mask holds row * inW + column of each window's first maximum.
  *
  * The rest lets a batch norm run after the pooling that follows it. Each is NULL or (maps,), but x, which is as `in`.
- * With `gains`, the maximum is that of the values times them. With x, backward adds to (x - mean) * tilt + offset. */
+ * With `gains`, the maximum is that of the values times their signs. With x, backward adds to (x - mean) * tilt + offset. */
 typedef struct {
     Index images, maps, inH, inW, outH, outW, sizeH, sizeW, strideH, strideW, padH, padW, endH, endW;
     Index includePad, threads;
@@ -43,15 +43,16 @@ INLINE float divisorOf(const Pool *p, Window w)
 
 INLINE void maxVector(const Pool *p, const float *image, Window w, Index offset, Index map, Index count)
 {
-    const Vec gain = p->gains ? load(p->gains + map, count) : splat(1);
+    Vec sign = p->gains ? load(p->gains + map, count) : splat(1);
+    sign = choose(sign > 0.0f, splat(1), choose(sign < 0.0f, splat(-1), sign));
     Vec best = splat(-INFINITY), winner = load(image + (w.top * p->inW + w.left) * p->maps, count);
     IntVec where = splatInt(w.top * p->inW + w.left);
     for (Index row = w.top; row < w.bottom; row++)
         for (Index pixel = row * p->inW + w.left; pixel < row * p->inW + w.right; pixel++) {
             Vec x = load(image + pixel * p->maps, count);
             prefetchL1(image, pixel * p->maps + AHEAD_FLOATS); /* The hardware does not see a run in these jumps. */
-            IntVec better = beats(x * gain, best);
-            best = choose(better, x * gain, best), winner = choose(better, x, winner);
+            IntVec better = beats(x * sign, best);
+            best = choose(better, x * sign, best), winner = choose(better, x, winner);
             where = chooseInt(better, splatInt(pixel), where);
         }
     store(p->out + offset, winner, count);
