@@ -115,8 +115,9 @@ def bestClasses(scores: GPUArray) -> GPUArray:
 
 
 def findMistakes(scores: GPUArray, chosen: GPUArray, labels: GPUArray) -> GPUArray:
-    """Where a chosen class differs from its label, or was chosen among scores with a NaN."""
-    return to_gpu((readable(chosen) != readable(labels)) | np.isnan(readable(scores)).any(axis=1))
+    """Where one of the `bestClasses` differs from its label, or was chosen among scores with a NaN, which then wins."""
+    best = np.take_along_axis(readable(scores), readable(chosen)[:, None], axis=1)[:, 0]
+    return to_gpu((readable(chosen) != readable(labels)) | np.isnan(best))
 
 
 @repeatable
