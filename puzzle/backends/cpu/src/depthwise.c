@@ -7,7 +7,7 @@
 
 #define HEIGHT 6
 #define MAPS (2 * LANES)
-#define TILE_PIXELS 1024
+#define TILE_PIXELS 256
 #define EXACT_RUN 1024 /* The most pixels, and the most runs of them in a part, that are summed as floats. */
 
 typedef struct {
