@@ -158,7 +158,7 @@ static void fillTile(float *tile, Area area, const float *image, Index height, I
             if (isInside && i == first && maps == MAPS)
                 for (const float *from = image + (row * width + area.left + i) * allMaps; i < end; i++, from += allMaps) {
                     prefetchL2(from, MAPS);
-                    memcpy(tile + i * MAPS, from, MAPS * sizeof(float));
+                    FOR_VECTORS(v, count, 0, MAPS, store(tile + i * MAPS + v, load(from + v, count), count));
                 }
             for (Index v = 0; i < area.width && v < MAPS; v += LANES) {
                 bool reads = isInside && i >= first && i < end && v < maps;
