@@ -105,7 +105,7 @@ class ArrayMethods(ElementwiseEquality):
 
 def applied(function: Callable[..., Node], *operands: Any, **options: Any) -> Any:
     """A function of nodes on stand-ins, arrays and numbers. Each row that it comes to is an op of the trace."""
-    values, forms = [], []
+    values, forms = list[Any](), list[Any]()
     for x in operands:
         if isinstance(x, StandIn):
             forms.append(x.spec)
