@@ -25,6 +25,8 @@ TUNED_TESTS = [
     "tests/cost",
     "tests/handlers/test_fusion.py",
     "tests/handlers/test_branches.py",
+    "tests/handlers/test_pooled_norm.py",
+    "tests/plan/test_views.py",
 ]
 needsSanitizers = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux")
 x86Only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
