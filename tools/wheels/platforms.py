@@ -9,8 +9,8 @@ from puzzle.backends.cpu.compiler import architecture
 # clang would make gathers and scatters of strided loops, and many processors run those in microcode.
 PROCESSORS = {
     "SSE2": "x86_64",
-    "AVX2": "x86_64_v3",
-    "AVX-512": "x86_64_v4+prefer_no_gather+prefer_no_scatter",
+    "AVX2": "x86_64_v3+prfchw",
+    "AVX-512": "x86_64_v4+prfchw+prefer_no_gather+prefer_no_scatter",
     "NEON": "baseline",
 }
 

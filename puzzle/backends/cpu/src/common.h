@@ -133,6 +133,9 @@ INLINE void *shifted(const void *base, Index floats) { return (void *)((uintptr_
 INLINE void prefetchL1(const void *base, Index floats) { __builtin_prefetch(shifted(base, floats), 0, 3); }
 INLINE void prefetchL2(const void *base, Index floats) { __builtin_prefetch(shifted(base, floats), 0, 2); }
 
+/* It also takes the line away from other cores, which the stores would else have to wait for, one after another. */
+INLINE void prefetchToWrite(void *base, Index floats) { __builtin_prefetch(shifted(base, floats), 1, 3); }
+
 /* Runs the statement for each vector of [first, end), with `count` lanes from `index`. It is expanded once
  * for whole vectors, where `count` is a constant that folds away, and once for the ragged end. */
 #define FOR_VECTORS(index, count, first, end, ...)              \

@@ -10,12 +10,21 @@
 #define STREAMED_DEPTH (32 * 1024) /* Beyond it, the sum of so many shallow blocks would drift. */
 #define TRANSPOSED_DEPTH (LANES == 16 ? 320 : 256)
 #define PREFETCH_ROWS 8
+#define FEWEST_SUMMED 128 /* Of the depth, in a part that has a C of its own. */
 #define SUMMED_FLOATS 2048
 #define PACKED_ROWS (LANES == 16 ? 2 * STRIP : STRIP)
 
+/* Cutting the rows, the columns or the depth repeats the work on the face across that side. In multiply-adds for each of
+ * its elements: B is packed again; A is read again, and two cores contend for the rows of C; or C is summed again. */
+#define ROW_CUT_COST 20.0
+#define COLUMN_CUT_COST 32.0
+#define DEPTH_CUT_COST 40.0
+
 typedef struct {
     Matmul m;
-    Index depthParts, tasksEach, taskRows, taskColumns, depthBlock, stripFloats, packedAFloats, packedBFloats;
+    Index rowParts, columnParts, depthParts; /* Each thread starts on a part of its own. */
+    Index down, across; /* The tasks along the rows and the columns of one part. */
+    Index depthBlock, stripFloats, packedAFloats, packedBFloats;
     bool streamsB;
     Skipped skipped;
     Index *aRows, *aDepth, *cRows;
@@ -73,20 +82,38 @@ static Skipping asSkipping(const Matmul *m)
     };
 }
 
+INLINE Index takeDigit(Index *number, Index base)
+{
+    const Index digit = *number % base;
+    *number /= base;
+    return digit;
+}
+
+/* Where one of some nearly equal pieces of a side begins. They are made of whole units. */
+INLINE Index edgeOf(Index length, Index unit, Index piece, Index pieces)
+{
+    return lesser(partStart(ceilDiv(length, unit), piece, pieces) * unit, length);
+}
+
 static void multiplyTask(const void *job, Index task, Index worker)
 {
     const Plan *plan = job;
     const Matmul *m = &plan->m;
-    const Index matrix = task / plan->tasksEach / plan->depthParts, part = task / plan->tasksEach % plan->depthParts;
-    const Index down = ceilDiv(m->rows, plan->taskRows), size = m->rows * m->columns;
+    const Index size = m->rows * m->columns, down = plan->rowParts * plan->down, across = plan->columnParts * plan->across;
+    const Index rowInPart = takeDigit(&task, plan->down), columnInPart = takeDigit(&task, plan->across);
+    const Index column = takeDigit(&task, plan->columnParts) * plan->across + columnInPart;
+    const Index row = takeDigit(&task, plan->rowParts) * plan->down + rowInPart;
+    const Index part = takeDigit(&task, plan->depthParts), matrix = task;
+    const Index firstRow = edgeOf(m->rows, STRIP, row, down), endRow = edgeOf(m->rows, STRIP, row + 1, down);
+    const Index j0 = edgeOf(m->columns, PANEL, column, across), columns = edgeOf(m->columns, PANEL, column + 1, across) - j0;
     const Index firstK = partStart(m->depth, part, plan->depthParts), endK = partStart(m->depth, part + 1, plan->depthParts);
     const float *a = m->a + matrix * m->rows * m->depth, *b = m->b + matrix * m->depth * m->columns;
     const float beta = part ? 0 : m->beta;
-    Index firstRow = task % down * plan->taskRows, endRow = lesser(firstRow + plan->taskRows, m->rows);
-    Index j0 = task % plan->tasksEach / down * plan->taskColumns, columns = lesser(plan->taskColumns, m->columns - j0);
     float *c = (part ? plan->partSums + (part - 1) * size : m->c + matrix * size) + j0;
     float *packedA = plan->packedA + worker * plan->packedAFloats;
 
+    if (!columns) /* There are more tasks across than panels. */
+        return;
     if (beta != 0.0f && beta != 1.0f)
         scaleBlock(c + firstRow * m->columns, m->columns, endRow - firstRow, columns, beta);
 
@@ -127,13 +154,25 @@ static void addPartsTask(const void *job, Index task, Index worker)
             plan->m.c[i] += plan->partSums[(part - 1) * size + i];
 }
 
-/* A small C with a great depth, as a weight's gradient has, is shared out along that. Threads then read no operand twice. */
-static Index depthPartsOf(const Matmul *m, Index threads)
+/* Each prime factor of the threads cuts the side where that repeats the smallest share of the work. */
+static void shareOut(Plan *plan, Index threads)
 {
-    Index parts = lesser(threads, m->depth / greater(2 * greater(m->rows, m->columns), TRANSPOSED_DEPTH));
-    while (parts > 1 && threads % parts)
-        parts--;
-    return m->matrices == 1 && !m->relu ? greater(1, parts) : 1;
+    const Matmul *m = &plan->m;
+    const Index strips = ceilDiv(m->rows, STRIP), panels = ceilDiv(m->columns, PANEL);
+    const Index runs = m->matrices == 1 && !m->relu ? m->depth / FEWEST_SUMMED : 1;
+    plan->rowParts = plan->columnParts = plan->depthParts = 1;
+    for (Index factor = 2; threads > 1; factor++)
+        for (; threads % factor == 0; threads /= factor) {
+            const double rows = plan->rowParts < strips ? m->rows / ROW_CUT_COST / plan->rowParts : 0;
+            const double columns = plan->columnParts < panels ? m->columns / COLUMN_CUT_COST / plan->columnParts : 0;
+            const double depth = plan->depthParts * factor <= runs ? m->depth / DEPTH_CUT_COST / plan->depthParts : 0;
+            if (depth > rows && depth > columns)
+                plan->depthParts *= factor;
+            else if (columns > rows)
+                plan->columnParts = lesser(plan->columnParts * factor, panels);
+            else
+                plan->rowParts = lesser(plan->rowParts * factor, strips);
+        }
 }
 
 static void chooseBlocks(Plan *plan)
@@ -146,52 +185,37 @@ static void chooseBlocks(Plan *plan)
     Index mostDepth = plan->streamsB ? clamp(m->rows, 8, 32) : m->aTransposed ? TRANSPOSED_DEPTH : DEPTH_BLOCK;
     plan->depthBlock = evenBlock(ceilDiv(m->depth, plan->depthParts), mostDepth, 1);
 
-    /* Threads share out the longer side, since the operand along the other is read by them all. */
-    Index across = ceilDiv(m->columns, greater(PANEL, B_BLOCK_FLOATS / plan->depthBlock / PANEL * PANEL));
-    if (m->columns > m->rows)
-        across = roundUp(across, m->threads);
-    plan->taskColumns = roundUp(ceilDiv(m->columns, across), PANEL);
-    across = ceilDiv(m->columns, plan->taskColumns);
+    const Index mostPanels = greater(1, B_BLOCK_FLOATS / plan->depthBlock / PANEL);
+    plan->across = ceilDiv(ceilDiv(m->columns, PANEL), plan->columnParts * mostPanels);
 
     /* If the depth is one block, B is not packed again for the next task, and so tasks can be small. */
-    bool balanced = across % m->threads == 0 || across >= 8 * m->threads;
-    Index down = m->depth == plan->depthBlock ? ceilDiv(12 * m->threads, across) : balanced ? 1 : m->threads;
-    plan->taskRows = roundUp(ceilDiv(m->rows, m->threads == 1 ? 1 : down), 4 * STRIP);
-
-    /* Rounding may leave fewer tasks than threads. */
-    while (ceilDiv(m->rows, plan->taskRows) * ceilDiv(m->columns, plan->taskColumns) < m->threads)
-        if (plan->taskColumns > greater(PANEL, plan->taskRows / 2))
-            plan->taskColumns = roundUp(plan->taskColumns / 2, PANEL);
-        else if (plan->taskRows > STRIP)
-            plan->taskRows = roundUp(plan->taskRows / 2, STRIP);
-        else
-            break;
+    const bool keepsB = m->threads > 1 && m->depth <= plan->depthBlock * plan->depthParts;
+    plan->down = keepsB ? clamp(m->rows / plan->rowParts / (4 * STRIP), 1, ceilDiv(12, plan->across)) : 1;
 }
 
 /* Skipping copies both operands for each task, so it has tasks of its own, as large as the threads allow. */
 static void considerSkipping(Plan *plan)
 {
     const Matmul *m = &plan->m;
-    Index down = ceilDiv(m->rows, SKIPPING_COLUMNS), across = ceilDiv(m->columns, SKIPPING_COLUMNS);
-    while (down * across % m->threads && down * across < 4 * m->threads)
-        *(m->rows / down >= m->columns / across ? &down : &across) *= 2;
-    const Index rows = ceilDiv(m->rows, down), columns = ceilDiv(m->columns, across);
+    const Index down = ceilDiv(m->rows, plan->rowParts * SKIPPING_COLUMNS);
+    const Index across = ceilDiv(m->columns, plan->columnParts * SKIPPING_COLUMNS);
     const Skipping whole = asSkipping(m);
-    if ((plan->skipped = worthSkipping(&whole, rows, columns)))
-        plan->taskRows = rows, plan->taskColumns = roundUp(columns, LANES);
+    plan->skipped = worthSkipping(&whole, m->rows / plan->rowParts / down, m->columns / plan->columnParts / across);
+    if (plan->skipped)
+        plan->down = down, plan->across = across;
 }
 
 EXPORT Index matmul(const Matmul *m, char *workspace)
 {
     Plan plan = {.m = *m};
     double cycles = (double)m->matrices * (m->rows + 8) * roundUp(m->columns, LANES) * (m->depth + 8) / (2 * LANES);
-    Index threads = usefulThreads(cycles, m->threads);
-    plan.depthParts = depthPartsOf(m, threads);
-    plan.m.threads = ceilDiv(threads, m->matrices * plan.depthParts); /* Those that share one C. */
+    const Index threads = plan.m.threads = usefulThreads(cycles, m->threads);
+    shareOut(&plan, ceilDiv(threads, m->matrices));
     chooseBlocks(&plan);
     plan.stripFloats = staggered(plan.depthBlock * PACKED_ROWS + LANES);
     plan.packedAFloats = m->aTransposed ? apart(ROW_BLOCK / PACKED_ROWS * plan.stripFloats) : 0;
-    plan.packedBFloats = apart(ceilDiv(plan.taskColumns, PANEL) * staggered(plan.depthBlock * PANEL));
+    const Index taskPanels = ceilDiv(ceilDiv(m->columns, PANEL), plan.columnParts * plan.across);
+    plan.packedBFloats = apart(taskPanels * staggered(plan.depthBlock * PANEL));
 
     Arena arena = {workspace, 0};
     plan.aRows = takeMultiples(&arena, ROW_BLOCK, m->aTransposed ? 1 : m->depth);
@@ -209,8 +233,8 @@ EXPORT Index matmul(const Matmul *m, char *workspace)
         for (Index i = 0; m->aTransposed && i < ROW_BLOCK; i++)
             plan.aRows[i] = i / PACKED_ROWS * plan.stripFloats + i % PACKED_ROWS;
         memset(plan.lastPacked, 0, threads * LINE_FLOATS * sizeof(float *));
-        plan.tasksEach = ceilDiv(m->rows, plan.taskRows) * ceilDiv(m->columns, plan.taskColumns);
-        parallelFor(multiplyTask, &plan, m->matrices * plan.depthParts * plan.tasksEach, threads);
+        const Index parts = m->matrices * plan.depthParts * plan.rowParts * plan.columnParts;
+        parallelFor(multiplyTask, &plan, parts * plan.down * plan.across, threads);
         if (plan.depthParts > 1)
             parallelFor(addPartsTask, &plan, ceilDiv(m->rows * m->columns, SUMMED_FLOATS), threads);
     }

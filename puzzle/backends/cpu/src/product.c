@@ -54,7 +54,7 @@ INLINE void multiplyTile(const Product *p, const float *const a[], const float *
 
     UNROLL for (int i = 0; i < height; i++)
         UNROLL for (int j = 0; j < vectors * LANES; j += LINE_FLOATS)
-            prefetchL1(c, p->cRows[lesser(i, p->rows - 1)] + j);
+            prefetchToWrite(c, p->cRows[lesser(i, p->rows - 1)] + j);
 
     /* A wide B that is read in place comes a few rows at a time, and the next few lie straight below. */
     const Index bRow = p->bRow, ahead = bRow > PREFETCH_FLOATS ? p->depth * bRow : PREFETCH_FLOATS;
