@@ -336,6 +336,21 @@ def test_depthwise_with_long_steps_agrees(case, rng):
     checkAgainstFloat64(case, None, "contiguous", 2, rng)
 
 
+wideWindows = st.builds(Window, pairs(1, 13), pairs(1, 4), pairs(0, 7), pairs(1, 2))
+
+
+@given(cases(wideWindows, st.integers(2, 40), st.just(1), extra=9), st.sampled_from([1, 3, 32]), generators)
+def test_depthwise_filters_of_many_taps_agree(case, threads, rng):
+    checkAgainstFloat64(case._replace(conv=replace(case.conv, pool=False)), None, "contiguous", threads, rng)
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["line", "column"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_along_one_long_axis_agrees(step, stride, rng):
+    window = Window(*(pair[::step] for pair in [(1, 7), (1, stride), (0, 3)]))
+    checkAgainstFloat64(Case((2, 19, *(1, 2503)[::step]), 19, Convolution(window, 19)), None, "contiguous", 2, rng)
+
+
 def test_depthwise_bands_that_lie_wholly_in_the_padding_agree(rng):
     checkAgainstFloat64(
         Case((1, 3, 2, 600), 3, Convolution(Window((3, 3), pad=(20, 1)), 3)), None, "contiguous", 2, rng

@@ -18,7 +18,10 @@ flags = st.booleans()
 factors = st.sampled_from([0.0, 1.0, -0.5])
 
 
-@given(sizes, sizes, sizes, flags, flags, factors, factors, flags, flags, layouts, threadCounts, generators)
+manyThreads = threadCounts | st.sampled_from([7, 12, 32])  # Each of their prime factors may cut another side.
+
+
+@given(sizes, sizes, sizes, flags, flags, factors, factors, flags, flags, layouts, manyThreads, generators)
 def test_products_match_numpy(rows, depth, columns, flipA, flipB, alpha, beta, biased, relu, layout, threads, rng):
     a, b, bias = normal(rng, rows, depth), normal(rng, depth, columns), normal(rng, columns)
     start = normal(rng, rows, columns)

@@ -86,10 +86,14 @@ def algorithmName(shape: Shape, outMaps: int, conv: Convolution, algo: ConvAlgo 
 def _upright(shape: Shape, conv: Convolution) -> tuple[Shape, Convolution] | None:
     """A line is also an image of width one, with the same memory. Winograd's rows then run along it."""
     window = conv.window
-    if (shape[2], window.size[0], window.pad[0]) != (1, 1, 0) or shape[1] < FEWEST_WINOGRAD_MAPS:
-        return None
+    isLine = (shape[2], window.size[0], window.pad[0]) == (1, 1, 0)
+    return _turned(shape, conv) if isLine and shape[1] >= FEWEST_WINOGRAD_MAPS else None
+
+
+def _turned(shape: Shape, conv: Convolution) -> tuple[Shape, Convolution]:
+    window = conv.window
     turned = Window(window.size[::-1], window.stride[::-1], window.pad[::-1], window.dilation[::-1])
-    return (*shape[:2], shape[3], 1), replace(conv, window=turned)
+    return (*shape[:2], shape[3], shape[2]), replace(conv, window=turned)
 
 
 def _switches() -> tuple[int, ...]:
@@ -104,6 +108,8 @@ def _planned(
     name = algorithmName(shape, outMaps, conv, algo, backward)
     if name == ConvAlgo.winogradRows and (upright := _upright(shape, conv)):
         shape, conv = upright
+    elif name == "depthwise" and (shape[3], conv.window.size[1], conv.window.pad[1]) == (1, 1, 0):
+        shape, conv = _turned(shape, conv)  # That kernel runs along rows.
     window = conv.window
     outputs, steps = window.outputSize(shape[2:]), (window.stride, window.pad, window.dilation)
     if name == "depthwise":
@@ -115,7 +121,7 @@ def _planned(
 
 
 def _drawnTogether(length: int, outputs: int, taps: int, stride: int, pad: int, dilation: int) -> Shape:
-    """A stride, a pad and a dilation that read the same pixels across less padding, which depthwise.c writes out."""
+    """A stride, a pad and a dilation that read the same pixels across less padding, which depthwise.c lists."""
 
     def shortened(step: int, pad: int, reach: int) -> tuple[int, int]:
         """Of runs that start a step apart and `reach` further, at most one meets the axis if the step is long."""

@@ -62,11 +62,24 @@ INLINE IntVec chooseInt(IntVec mask, IntVec yes, IntVec no) { return (mask & yes
 INLINE Vec choose(IntVec mask, Vec yes, Vec no) { return (Vec)chooseInt(mask, (IntVec)yes, (IntVec)no); }
 INLINE Vec keepWhere(IntVec mask, Vec x) { return (Vec)(mask & (IntVec)x); }
 
+#if (LANES == 16 && defined(__AVX512F__)) || (LANES == 8 && defined(__AVX__))
+#define HAS_AVX_VECTORS
+#endif
+
 /* For a sum in an unrolled loop. Else clang gathers the loads of several steps, and pushes the sums out to the stack. */
 INLINE Vec inRegister(Vec x)
 {
-#if defined(__clang__) && ((LANES == 16 && defined(__AVX512F__)) || (LANES == 8 && defined(__AVX__)))
+#if defined(__clang__) && defined(HAS_AVX_VECTORS)
     __asm__ volatile("" : "+v"(x));
+#endif
+    return x;
+}
+
+/* For a factor of several multiply-adds. Else gcc has each of them load it again. */
+INLINE Vec loadedOnce(Vec x)
+{
+#ifdef HAS_AVX_VECTORS
+    __asm__("" : "+v"(x));
 #endif
     return x;
 }

@@ -1,223 +1,206 @@
-/* Convolution with one map to a group. A product would fill one lane, so vectors lie across the maps instead.
+/* Convolution with one map to a group, as rows of y, of dx and of the terms of dw.
  *
- * A few maps of a band of rows are copied to a tile, with their padding. y, dx and dw are then each a product, lane by
- * lane, whose rows and depth follow tables of offsets. It does not pool, and backward takes dy after the ReLU. */
+ * Images are read in place, through a table of the pixels of a band in which the padding at the sides points to zeros.
+ * It does not pool, and backward takes dy after the ReLU. */
 #include "conv.h"
+#include "depthwise_row.h"
 #include "threads.h"
 
-#define HEIGHT 6
-#define MAPS (2 * LANES)
-#define TILE_PIXELS 256
-#define EXACT_RUN 1024 /* The most pixels, and the most runs of them in a part, that are summed as floats. */
+#define BAND_PIXELS 256
+#define EXACT_PIXELS 1024 /* The most that are summed as floats, and the most such sums in a part. */
+#define LEAD_FLOATS 4096 /* How far ahead memory is fetched, unless a row is shorter. */
+#define MOST_PACE 4      /* Beyond it, a stride leaves most pixels unread. */
+
+/* The columns of a table, which may reach beyond the image. Those that lie whole steps apart adjoin, `width` at a time. */
+typedef struct {
+    Index left, step, width;
+} Columns;
 
 typedef struct {
-    Index a, other;
-} Offsets;
-
-/* c[rows[i].other] (+)= bias + the sum over k of a[rows[i].a + terms[k].a] * b[terms[k].other], for `maps` lanes. */
-typedef struct {
-    const float *a, *b, *bias;
-    float *c;
-    const Offsets *rows, *terms;
-    Index count, depth, maps;
-    bool accumulate, relu;
-} LaneProduct;
-
-INLINE void multiplyRows(const LaneProduct *p, const Offsets *rows, Index count, Index maps, const int height)
-{
-    const float *a[HEIGHT], *b = p->b;
-    Vec sums[HEIGHT][2];
-    UNROLL for (int i = 0; i < height; i++) {
-        a[i] = p->a + rows[lesser(i, count - 1)].a;
-        prefetchL1(p->c, rows[lesser(i, count - 1)].other);
-        UNROLL for (int v = 0; v < 2; v++)
-            sums[i][v] = p->bias ? load(p->bias + v * LANES, LANES) : (Vec){0};
-    }
-    for (const Offsets *term = p->terms, *end = term + p->depth; term != end; term++)
-        UNROLL for (int v = 0; v < 2; v++) {
-            Vec factor = load(b + term->other + v * LANES, LANES);
-            UNROLL for (int i = 0; i < height; i++)
-                sums[i][v] += load(a[i] + term->a + v * LANES, LANES) * factor;
-        }
-    const bool accumulate = p->accumulate, relu = p->relu;
-    float *c = p->c;
-    UNROLL for (int i = 0; i < height; i++)
-        UNROLL for (int v = 0; v < 2; v++)
-            if (i < count && v * LANES < maps) {
-                float *to = c + rows[i].other + v * LANES;
-                Vec sum = accumulate ? sums[i][v] + load(to, maps - v * LANES) : sums[i][v];
-                store(to, relu ? rectify(sum) : sum, maps - v * LANES);
-            }
-}
-
-static void multiplyLanes(const LaneProduct *p)
-{
-    Index first = 0;
-    for (; p->maps == MAPS && p->count - first >= HEIGHT + 4; first += HEIGHT)
-        multiplyRows(p, p->rows + first, HEIGHT, MAPS, HEIGHT);
-    for (; first < p->count; first += HEIGHT - 1)
-        multiplyRows(p, p->rows + first, lesser(HEIGHT - 1, p->count - first), p->maps, HEIGHT - 1);
-}
-
-/* A rectangle of an image, which may reach beyond it. */
-typedef struct {
-    Index top, left, height, width;
-} Area;
+    Columns columns;
+    Index top;
+    const float **pixels;
+} Table;
 
 typedef struct {
     Conv conv;
-    Index bandRows, bands, parts, slices, blocks, sumFloats, workerBytes;
+    Index bandRows, bands, parts, slices, blocks, bankFloats, sumFloats, workerBytes;
+    Columns ofX, ofDy;
+    /* The runs of one row of the filter: for y, and then for each of the first strideW columns of dx. */
+    Run *runs, **firstRuns;
     float *filters, *sums; /* (blocks, taps + 1, MAPS), with the bias last; and the same for each part. */
+    float *zeros;
     char *scratch;
 } Plan;
 
-/* Output rows [first, end) of an image, and the input rows [firstIn, endIn) whose gradient goes with them. */
+/* What a worker has to itself. */
 typedef struct {
-    Index first, end, firstIn, endIn;
-    Area ofX, ofDy;
-    float *x, *dy;
-    Offsets *pixels, *taps, *inPixels, *inTaps, *phases; /* `phases` has where each starts in the two before it. */
-} Band;
+    Table x, dy;
+    Run *runs;
+    float *recentSums;
+} Scratch;
 
 INLINE Index floorDiv(Index a, Index b) { return a >= 0 ? a / b : -ceilDiv(-a, b); }
 INLINE Index tapsOf(const Conv *c) { return c->sizeH * c->sizeW; }
-INLINE Index placeIn(Area area, Index row, Index column)
+INLINE Index reachH(const Conv *c) { return (c->sizeH - 1) * c->dilationH; }
+INLINE Index phasesOf(const Conv *c) { return c->dx ? lesser(c->strideW, c->inW) : 0; }
+INLINE Index leadOf(const Conv *c, Index width) { return lesser(width * c->inMaps, LEAD_FLOATS); }
+INLINE Index lengthOf(Columns columns) { return columns.step * columns.width; }
+INLINE Index placeIn(Columns columns, Index column)
 {
-    return ((row - area.top) * area.width + column - area.left) * MAPS;
+    return (column - columns.left) % columns.step * columns.width + (column - columns.left) / columns.step;
 }
 
-static Band bandAt(const Plan *plan, Index index, Arena *arena)
+static Scratch takeScratch(const Plan *plan, Arena *arena)
 {
     const Conv *c = &plan->conv;
-    const Index reachH = (c->sizeH - 1) * c->dilationH, reachW = (c->sizeW - 1) * c->dilationW;
-    Band b = {.first = index * plan->bandRows, .end = lesser((index + 1) * plan->bandRows, c->outH)};
-    b.ofX = (Area){b.first * c->strideH - c->padH, -c->padW, (b.end - b.first - 1) * c->strideH + reachH + 1,
-                   (c->outW - 1) * c->strideW + reachW + 1};
-    b.ofDy = (Area){b.first, 0, b.end - b.first, c->outW};
-    if (c->dx) {
-        b.firstIn = index ? clamp(b.ofX.top, 0, c->inH) : 0;
-        b.endIn = b.end < c->outH ? clamp(b.end * c->strideH - c->padH, 0, c->inH) : c->inH;
-    }
-    if (b.firstIn < b.endIn) { /* A band within the padding would otherwise reach all the way to the image. */
-        b.ofDy.top = lesser(b.first, floorDiv(b.firstIn + c->padH - reachH, c->strideH));
-        b.ofDy.left = lesser(0, floorDiv(c->padW - reachW, c->strideW));
-        b.ofDy.height = greater(b.end, floorDiv(b.endIn - 1 + c->padH, c->strideH) + 1) - b.ofDy.top;
-        b.ofDy.width = greater(c->outW, (c->inW - 1 + c->padW) / c->strideW + 1) - b.ofDy.left;
-    }
-    b.x = takeFloats(arena, c->x ? b.ofX.height * b.ofX.width * MAPS : 0);
-    b.dy = takeFloats(arena, c->dy || c->dx ? b.ofDy.height * b.ofDy.width * MAPS : 0);
-    b.pixels = take(arena, (b.end - b.first) * c->outW * sizeof(Offsets));
-    b.inPixels = take(arena, (b.endIn - b.firstIn) * c->inW * sizeof(Offsets));
-    b.taps = take(arena, tapsOf(c) * sizeof(Offsets));
-    b.inTaps = take(arena, tapsOf(c) * sizeof(Offsets));
-    b.phases = take(arena, (lesser(c->strideH, c->inH) * lesser(c->strideW, c->inW) + 1) * sizeof(Offsets));
-    return b;
+    const Index xRows = lesser(c->inH, (plan->bandRows - 1) * c->strideH + reachH(c) + 1);
+    const Index dyRows = lesser(c->outH, plan->bandRows + reachH(c) / c->strideH + 1);
+    Scratch own = {{plan->ofX}, {plan->ofDy}};
+    own.x.pixels = take(arena, c->x ? xRows * lengthOf(plan->ofX) * sizeof(float *) : 0);
+    own.dy.pixels = take(arena, c->dx ? dyRows * lengthOf(plan->ofDy) * sizeof(float *) : 0);
+    own.runs = take(arena, tapsOf(c) * sizeof(Run));
+    own.recentSums = takeFloats(arena, plan->sumFloats);
+    return own;
 }
 
-static void listWindows(const Conv *c, const Band *b)
+/* Those of the rows [top, end) that the image has. */
+static void listPixels(const Plan *plan, Table *table, const float *image, Index height, Index width, Index top, Index end)
 {
-    Offsets *pixel = b->pixels;
-    for (Index row = b->first; row < b->end; row++)
-        for (Index column = 0; column < c->outW; column++)
-            *pixel++ = (Offsets){placeIn(b->ofX, row * c->strideH - c->padH, column * c->strideW - c->padW),
-                                 c->dy ? placeIn(b->ofDy, row, column) : (row * c->outW + column) * c->inMaps};
-    for (Index tap = 0; tap < tapsOf(c); tap++) {
-        Index place = tap / c->sizeW * c->dilationH * b->ofX.width + tap % c->sizeW * c->dilationW;
-        b->taps[tap] = (Offsets){place * MAPS, tap * MAPS};
-    }
+    const Columns columns = table->columns;
+    const Index maps = plan->conv.inMaps;
+    const float **pixel = table->pixels, *zeros = plan->zeros;
+    table->top = greater(0, top);
+    for (Index row = table->top; row < lesser(end, height); row++)
+        for (Index left = columns.left; left < columns.left + columns.step; left++)
+            for (Index i = 0, column = left; i < columns.width; i++, column += columns.step)
+                *pixel++ = column >= 0 && column < width ? image + (row * width + column) * maps : zeros;
 }
 
-/* Input pixels that lie whole strides apart are reached by the same taps. Returns the number of such phases. */
-static Index listPhases(const Conv *c, const Band *b)
+/* How far apart the taps of a run lie in a row of the filter; 0 if they form no runs. */
+INLINE Index runStep(const Conv *c) { return c->strideW % c->dilationW ? 0 : c->strideW / c->dilationW; }
+
+/* That of the run that begins with this tap of a row; 0 if none does. */
+static Index runLength(const Conv *c, Index tap)
 {
-    Offsets *phase = b->phases, *pixel = b->inPixels, *term = b->inTaps;
-    *phase++ = (Offsets){0, 0};
-    for (Index top = b->firstIn; top < lesser(b->firstIn + c->strideH, b->endIn); top++)
-        for (Index left = 0; left < lesser(c->strideW, c->inW); left++) {
-            for (Index row = top, down = 0; row < b->endIn; row += c->strideH, down += b->ofDy.width)
-                for (Index column = left, place = down; column < c->inW; column += c->strideW, place++)
-                    *pixel++ = (Offsets){place * MAPS, (row * c->inW + column) * c->inMaps};
-            for (Index tap = 0; tap < tapsOf(c); tap++) {
-                Index row = top + c->padH - tap / c->sizeW * c->dilationH;
-                Index column = left + c->padW - tap % c->sizeW * c->dilationW;
-                if (row % c->strideH == 0 && column % c->strideW == 0)
-                    *term++ = (Offsets){placeIn(b->ofDy, row / c->strideH, column / c->strideW), tap * MAPS};
-            }
-            *phase++ = (Offsets){pixel - b->inPixels, term - b->inTaps};
+    const Index step = runStep(c);
+    return !step ? 1 : tap / step % LONGEST_RUN ? 0 : lesser(LONGEST_RUN, ceilDiv(c->sizeW - tap, step));
+}
+
+/* Columns of dx that lie whole strides apart are reached by the same taps, which go through the filter backwards. */
+static void listRuns(const Plan *plan)
+{
+    const Conv *c = &plan->conv;
+    Run *run = plan->firstRuns[0] = plan->runs;
+    for (Index tap = 0; tap < c->sizeW; tap++)
+        if (runLength(c, tap))
+            *run++ = (Run){placeIn(plan->ofX, tap * c->dilationW - c->padW), tap * MAPS, runLength(c, tap)};
+    plan->firstRuns[1] = run;
+    for (Index left = 0; left < phasesOf(c); left++) {
+        for (Index tap = 0; tap < c->sizeW; tap++) {
+            const Index length = runLength(c, tap), last = tap + (length - 1) * runStep(c);
+            const Index column = left + c->padW - last * c->dilationW;
+            if (length && column % c->strideW == 0)
+                *run++ = (Run){placeIn(plan->ofDy, column / c->strideW), last * MAPS, length};
         }
-    return phase - b->phases - 1;
-}
-
-/* Some maps of an image that has `allMaps`. */
-static void fillTile(float *tile, Area area, const float *image, Index height, Index width, Index allMaps, Index maps)
-{
-    const Index first = clamp(-area.left, 0, area.width), end = clamp(width - area.left, first, area.width);
-    for (Index row = area.top; row < area.top + area.height; row++, tile += area.width * MAPS) {
-        const bool isInside = row >= 0 && row < height;
-        for (Index i = 0; i < area.width; i++) {
-            if (isInside && i == first && maps == MAPS)
-                for (const float *from = image + (row * width + area.left + i) * allMaps; i < end; i++, from += allMaps) {
-                    prefetchL2(from, MAPS);
-                    FOR_VECTORS(v, count, 0, MAPS, store(tile + i * MAPS + v, load(from + v, count), count));
-                }
-            for (Index v = 0; i < area.width && v < MAPS; v += LANES) {
-                bool reads = isInside && i >= first && i < end && v < maps;
-                Index place = (row * width + area.left + i) * allMaps + v;
-                store(tile + i * MAPS + v, reads ? load(image + place, maps - v) : (Vec){0}, LANES);
-            }
-        }
+        plan->firstRuns[left + 2] = run;
     }
 }
 
-static void sumFilters(const Conv *c, const Band *b, float *sums)
+/* Appends one of the plan's lists of runs, for a row of the filter that meets a row of the table. */
+INLINE Run *appendRuns(const Plan *plan, Run *to, Index list, Index filterRow, const Table *table, Index row)
 {
-    const Index pixels = (b->end - b->first) * c->outW;
-    for (Index first = 0; first < pixels; first += EXACT_RUN) {
-        const Index depth = lesser(EXACT_RUN, pixels - first);
-        multiplyLanes(&(LaneProduct){b->x, b->dy, NULL, sums, b->taps, b->pixels + first, tapsOf(c), depth, MAPS, true});
-        for (Index v = 0; c->dbias && v < MAPS; v += LANES) {
-            Vec sum = {0};
-            for (Index i = first; i < first + depth; i++)
-                sum += load(b->dy + b->pixels[i].other + v, LANES);
-            store(sums + tapsOf(c) * MAPS + v, load(sums + tapsOf(c) * MAPS + v, LANES) + sum, LANES);
-        }
+    const Index place = (row - table->top) * lengthOf(table->columns), tap = filterRow * plan->conv.sizeW * MAPS;
+    for (const Run *run = plan->firstRuns[list]; run != plan->firstRuns[list + 1]; run++)
+        *to++ = (Run){place + run->place, tap + run->tap, run->length};
+    return to;
+}
+
+/* A row of y, or of the terms of dw, from the column `left` on. */
+static void takeWindows(const Plan *plan, const Scratch *own, Row row, Index image, Index out, Index left)
+{
+    const Conv *c = &plan->conv;
+    const Index top = out * c->strideH - c->padH;
+    Run *end = own->runs;
+    for (Index down = 0, in = top; down < c->sizeH; down++, in += c->dilationH)
+        if (in >= 0 && in < c->inH)
+            end = appendRuns(plan, end, 0, down, &own->x, in);
+    row.runs = own->runs, row.endOfRuns = end, row.tapStep = runStep(c) * MAPS, row.pixels = own->x.pixels + left;
+    row.count = lesser(c->outW - left, EXACT_PIXELS), row.resultStep = c->inMaps;
+    row.results = (c->dw ? (float *)c->dy : c->y) + ((image * c->outH + out) * c->outW + left) * c->inMaps;
+
+    const Index newest = (image * c->inH + top + reachH(c)) * c->inW + left * c->strideW;
+    row.comingPixels = shifted(c->x, newest * c->inMaps + leadOf(c, c->inW));
+    row.comingResults = shifted(row.results, leadOf(c, c->outW)), row.pixelPace = lesser(c->strideH * c->strideW, MOST_PACE);
+    row.filters = c->dw ? own->recentSums : row.filters, row.relu = c->relu, row.sumsBias = c->dbias;
+    (c->dw ? addToFilters : convolveRow)(&row);
+}
+
+static void takeInputRow(const Plan *plan, const Scratch *own, Row row, Index image, Index in)
+{
+    const Conv *c = &plan->conv;
+    float *results = c->dx + (image * c->inH + in) * c->inW * c->inMaps;
+    row.runs = own->runs, row.tapStep = -runStep(c) * MAPS, row.pixels = own->dy.pixels;
+    row.resultStep = c->strideW * c->inMaps;
+    row.comingResults = shifted(results, c->strideW > 1 ? c->inW * c->inMaps : leadOf(c, c->inW));
+    for (Index left = 0; left < phasesOf(c); left++) {
+        Run *end = own->runs;
+        for (Index down = 0, top = in + c->padH; down < c->sizeH && top >= 0; down++, top -= c->dilationH)
+            if (top % c->strideH == 0 && top / c->strideH < c->outH)
+                end = appendRuns(plan, end, 1 + left, down, &own->dy, top / c->strideH);
+        row.endOfRuns = end, row.results = results + left * c->inMaps, row.count = ceilDiv(c->inW - left, c->strideW);
+        convolveRow(&row);
+        row.comingResults = shifted(row.comingResults, row.count * c->inMaps);
     }
 }
 
-/* A part of the bands, for a slice of the maps. Backward, one tile of dy serves both gradients. */
+/* The rows of dx from here to the next such row are whole once this row of dy has been met. */
+INLINE Index firstInputRow(const Conv *c, Index out)
+{
+    return !out ? 0 : out == c->outH ? c->inH : clamp(out * c->strideH - c->padH, 0, c->inH);
+}
+
+static void moveSums(float *restrict sums, float *restrict recent, Index count)
+{
+    for (Index i = 0; i < count; i++)
+        sums[i] += recent[i], recent[i] = 0;
+}
+
+/* A part of the bands, for a slice of the maps. Backward, a row of dy serves both gradients while it is in the cache. */
 static void runTask(const void *job, Index task, Index worker)
 {
     const Plan *plan = job;
     const Conv *c = &plan->conv;
     const Index part = task / plan->slices, slice = task % plan->slices, all = c->images * plan->bands;
-    const Index firstBlock = partStart(plan->blocks, slice, plan->slices), bank = (tapsOf(c) + 1) * MAPS;
+    const Index firstBlock = partStart(plan->blocks, slice, plan->slices), bank = plan->bankFloats;
     const Index endBlock = partStart(plan->blocks, slice + 1, plan->slices);
-    if (c->dw)
-        memset(plan->sums + part * plan->sumFloats + firstBlock * bank, 0, (endBlock - firstBlock) * bank * sizeof(float));
+    const Index floats = c->dw ? (endBlock - firstBlock) * bank : 0;
+    const Row row = {.firstMap = firstBlock * MAPS, .endMap = lesser(endBlock * MAPS, c->inMaps), .bankFloats = bank,
+                     .filters = plan->filters + firstBlock * bank};
+    Scratch own = takeScratch(plan, &(Arena){plan->scratch + worker * plan->workerBytes, 0});
+    float *sums = memset(plan->sums + (c->dw ? part * plan->sumFloats + firstBlock * bank : 0), 0, floats * sizeof(float));
+    memset(own.recentSums, 0, floats * sizeof(float));
 
-    for (Index unit = partStart(all, part, plan->parts); unit < partStart(all, part + 1, plan->parts); unit++) {
-        const Band b = bandAt(plan, unit % plan->bands, &(Arena){plan->scratch + worker * plan->workerBytes, 0});
-        const Index phases = c->dx ? listPhases(c, &b) : 0, image = unit / plan->bands;
-        listWindows(c, &b);
-        for (Index block = firstBlock; block < endBlock; block++) {
-            const Index maps = lesser(MAPS, c->inMaps - block * MAPS);
-            const Index in = image * c->inH * c->inW * c->inMaps + block * MAPS;
-            const Index out = image * c->outH * c->outW * c->inMaps + block * MAPS;
-            const float *filters = plan->filters + block * bank;
-            if (c->x)
-                fillTile(b.x, b.ofX, c->x + in, c->inH, c->inW, c->inMaps, maps);
-            if (c->dy)
-                fillTile(b.dy, b.ofDy, c->dy + out, c->outH, c->outW, c->inMaps, maps);
-            else
-                multiplyLanes(&(LaneProduct){b.x, filters, filters + bank - MAPS, c->y + out, b.pixels, b.taps,
-                                             (b.end - b.first) * c->outW, tapsOf(c), maps, false, c->relu});
-            if (c->dw)
-                sumFilters(c, &b, plan->sums + part * plan->sumFloats + block * bank);
-            for (const Offsets *at = b.phases; at < b.phases + phases; at++)
-                multiplyLanes(&(LaneProduct){b.dy, filters, NULL, c->dx + in, b.inPixels + at->a, b.inTaps + at->other,
-                                             at[1].a - at->a, at[1].other - at->other, maps});
+    for (Index unit = partStart(all, part, plan->parts), summed = 0; unit < partStart(all, part + 1, plan->parts); unit++) {
+        const Index image = unit / plan->bands, first = unit % plan->bands * plan->bandRows;
+        const Index end = lesser(first + plan->bandRows, c->outH);
+        if (c->x)
+            listPixels(plan, &own.x, c->x + image * c->inH * c->inW * c->inMaps, c->inH, c->inW,
+                       first * c->strideH - c->padH, (end - 1) * c->strideH - c->padH + reachH(c) + 1);
+        if (c->dx)
+            listPixels(plan, &own.dy, c->dy + image * c->outH * c->outW * c->inMaps, c->outH, c->outW,
+                       first - reachH(c) / c->strideH, end);
+        for (Index out = first; out < end; out++) {
+            for (Index left = 0; c->x && left < c->outW; left += EXACT_PIXELS) {
+                takeWindows(plan, &own, row, image, out, left);
+                if ((summed += c->outW) >= EXACT_PIXELS)
+                    moveSums(sums, own.recentSums, floats), summed = 0;
+            }
+            for (Index in = firstInputRow(c, out); c->dx && in < firstInputRow(c, out + 1); in++)
+                takeInputRow(plan, &own, row, image, in);
         }
     }
+    moveSums(sums, own.recentSums, floats);
 }
 
 static void packBlock(const void *job, Index block, Index worker)
@@ -252,27 +235,33 @@ static void blendBlock(const void *job, Index block, Index worker)
 
 static Index convolve(const Conv *c, char *workspace)
 {
-    Plan plan = {.conv = *c, .blocks = ceilDiv(c->inMaps, MAPS)};
-    const Index bank = (tapsOf(c) + 1) * MAPS, halo = (c->sizeH - 1) * c->dilationH;
+    Plan plan = {.conv = *c, .blocks = ceilDiv(c->inMaps, MAPS), .bankFloats = (tapsOf(c) + 1) * MAPS};
+    const Index bank = plan.bankFloats, reachW = (c->sizeW - 1) * c->dilationW;
     const double cycles = (double)c->images * c->outH * c->outW * c->inMaps * (tapsOf(c) + 8) / LANES;
     const Index threads = usefulThreads(cycles, c->threads), tasks = balancedParts(cycles, bank, threads);
-    plan.bandRows = evenBlock(c->outH, ceilDiv(greater(TILE_PIXELS / c->inW, 2 * halo + 1), c->strideH), 1);
+    plan.bandRows = evenBlock(c->outH, ceilDiv(greater(BAND_PIXELS / c->inW, 2 * reachH(c) + 1), c->strideH), 1);
     plan.bands = ceilDiv(c->outH, plan.bandRows);
-    const Index units = c->images * plan.bands, runs = units * ceilDiv(plan.bandRows * c->outW, EXACT_RUN);
-    plan.parts = lesser(units, greater(tasks, runs / EXACT_RUN));
+    const Index fewestParts = c->images * c->outH * c->outW / EXACT_PIXELS / EXACT_PIXELS;
+    plan.parts = lesser(c->images * plan.bands, greater(tasks, fewestParts));
     plan.slices = lesser(ceilDiv(tasks, plan.parts), plan.blocks);
     plan.sumFloats = c->dw ? staggered(plan.blocks * bank) : 0;
-    for (Index band = 0; band < plan.bands; band++) {
-        Arena one = {0};
-        bandAt(&plan, band, &one);
-        plan.workerBytes = greater(plan.workerBytes, apart(one.used / sizeof(float)) * sizeof(float));
-    }
+    plan.ofX = (Columns){-c->padW, c->strideW, roundUp(c->outW, ABREAST) + reachW / c->strideW};
+    plan.ofDy = (Columns){floorDiv(c->padW - reachW, c->strideW), 1};
+    plan.ofDy.width = (c->inW - 1 + c->padW) / c->strideW + ABREAST - plan.ofDy.left;
+    Arena ofWorker = {0};
+    takeScratch(&plan, &ofWorker);
+    plan.workerBytes = apart(ofWorker.used / sizeof(float)) * sizeof(float);
 
     Arena arena = {workspace, 0};
-    plan.filters = takeFloats(&arena, plan.blocks * bank);
+    plan.runs = take(&arena, 2 * c->sizeW * sizeof(Run));
+    plan.firstRuns = take(&arena, (phasesOf(c) + 2) * sizeof(Run *));
+    plan.zeros = takeFloats(&arena, c->inMaps);
+    plan.filters = takeFloats(&arena, apart(plan.blocks * bank));
     plan.sums = takeFloats(&arena, plan.parts * plan.sumFloats);
     plan.scratch = take(&arena, threads * plan.workerBytes);
     if (workspace) {
+        memset(plan.zeros, 0, c->inMaps * sizeof(float));
+        listRuns(&plan);
         parallelFor(packBlock, &plan, plan.blocks, usefulThreads(plan.blocks * bank, threads));
         parallelFor(runTask, &plan, plan.parts * plan.slices, threads);
         parallelFor(blendBlock, &plan, c->dw ? plan.blocks : 0, usefulThreads(plan.parts * plan.sumFloats, threads));
