@@ -9,7 +9,7 @@
 
 #define MOST_OPERANDS 20
 #define ROW_BLOCK 96
-#define LEAST_OWN_ROWS 24
+#define CACHED_WEIGHTS (2 << 20) /* So many stay in the last-level cache. */
 
 /* Feature j of sample n at step t is data[t * step + n * row + j]. */
 typedef struct {
@@ -100,14 +100,10 @@ static void throughTimeTask(const void *job, Index part, Index worker)
         takeStep(plan, t, 0, part);
 }
 
-static Index unitSlices(const Recurrence *r, Index panels, Index threads)
+/* A thread with samples of its own reads all the weights at each step, which takes more samples to repay from memory. */
+static bool takesOwnRows(const Recurrence *r, Index threads)
 {
-    if (r->rows >= LEAST_OWN_ROWS * threads)
-        return 1;
-    Index slices = lesser(threads, panels);
-    while (r->rows >= 2 * STRIP * threads && slices > 1 && (threads % slices || r->units % (slices * PANEL)))
-        slices--; /* The units do not share out evenly, but the samples do. */
-    return slices;
+    return r->rows >= (r->gates * r->units * r->depth <= CACHED_WEIGHTS ? STRIP : 4 * STRIP) * threads;
 }
 
 EXPORT Index recur(const Recurrence *r, char *workspace)
@@ -116,7 +112,7 @@ EXPORT Index recur(const Recurrence *r, char *workspace)
     double cycles = (double)(r->rows + 4) * r->gates * r->units * (r->depth + 64) / (2 * LANES);
     Index threads = usefulThreads(cycles, r->threads);
     plan.packSlices = lesser(threads, plan.panels);
-    plan.slices = unitSlices(r, plan.panels, threads);
+    plan.slices = takesOwnRows(r, threads) ? 1 : plan.packSlices;
     plan.rowParts = lesser(threads / plan.slices, r->rows);
 
     Arena arena = {workspace, 0};
