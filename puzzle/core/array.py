@@ -162,7 +162,7 @@ class GPUArray:
             reshaped = self._data.reshape(*shape)
         except ValueError as error:
             raise ArrayError(f"cannot reshape {self.shape}: {error}") from None
-        if self.size and not np.may_share_memory(reshaped, self._data):
+        if not self._data.flags.c_contiguous and self.size and not np.may_share_memory(reshaped, self._data):
             return wrap(reshaped, Storage(self.device, RESHAPED_COPY))
         return wrap(reshaped, self._storage, self._address)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import platform
@@ -62,6 +63,8 @@ class Device:
         return data  # type: ignore[no-any-return]
 
     def _address(self, data: Any) -> int:
+        if data.flags.carray and data.size:  # Four times as quick, and every new array needs it.
+            return ctypes.addressof(ctypes.c_char.from_buffer(data))
         return int(data.ctypes.data)
 
     def _overlap(self, first: Any, second: Any) -> bool:

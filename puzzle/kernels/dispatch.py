@@ -14,6 +14,7 @@ from puzzle.core import settings
 from puzzle.core.access import misplaced
 from puzzle.core.array import GPUArray, wrap
 from puzzle.core.devices import CPU, Device, currentDevice
+from puzzle.core.nesting import LISTS
 from puzzle.core.pool import Arena
 from puzzle.core.recording import currentRecording, spoil
 from puzzle.errors import ArrayError, ModuleError, PuzzleError
@@ -154,7 +155,10 @@ def _leaves(items: Iterable[Any]) -> list[Any]:
     """The items, with the contents of lists and tuples in their place."""
     found = []
     for item in items:
-        found += _leaves(item) if isinstance(item, (list, tuple)) else [item]
+        if isinstance(item, LISTS):
+            found += _leaves(item)
+        else:
+            found.append(item)
     return found
 
 

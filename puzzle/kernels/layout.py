@@ -47,11 +47,6 @@ def _hasMapsInnermost(array: GPUArray) -> bool:
     return 0 < min(steps) == abs(array.strides[1])
 
 
-def dense(array: GPUArray) -> GPUArray:
-    """The array itself if it `isDense`, else a copy that is."""
-    return array if isDense(array) else copied(array)
-
-
 def copied(array: GPUArray, like: GPUArray | None = None) -> GPUArray:
     """A copy in the layout that is nearest to its own, or to that of another array of its shape."""
     copyStrided(out := emptyLike(array if like is None else like, array.dtype), array)
@@ -68,7 +63,7 @@ def fill(out: GPUArray, value: float) -> GPUArray:
 
 def contiguous(array: GPUArray) -> GPUArray:
     """The array itself if it is C-contiguous, else a copy that is."""
-    if isContiguous(array):
+    if array._data.flags.c_contiguous:  # Every operand of every kernel comes here.
         return array
     if array.dtype != SINGLE or array.device is not currentDevice():
         return array.copy()

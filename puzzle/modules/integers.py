@@ -21,7 +21,9 @@ inModel = ContextVar("inModel", default=False)  # Whether a Model's `forward` is
 
 def withFloatsFor(module: Module, data: Any) -> Any:
     """The data itself, unless the module refuses its integers. Masks and lengths come last, so the first ones go."""
-    arrays = list(arraysIn(data)) if inModel.get() and not module._isContainer else []
+    if not inModel.get() or module._isContainer:
+        return data
+    arrays = list(arraysIn(data))
     types = [getattr(array, "dtype", None) if isinstance(array, Array | GPUArray) else None for array in arrays]
     integers = [id(x) for x, dtype in zip(arrays, types, strict=True) if dtype is not None and dtype.kind in "iub"]
     for count in range(len(integers) + 1) if integers else ():

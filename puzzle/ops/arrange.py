@@ -98,6 +98,9 @@ class Permute(Op):
     def backward(self, saved: None, dy: GPUArray, dx: Target) -> None:
         dx.put(self.inverse._permuted(dy))
 
+    def _copying(self) -> Op:
+        return Permute(self.order)
+
     def _permuted(self, x: GPUArray) -> GPUArray:
         view = permuted(x, self.order)
         if self.mayShare and isDense(view):

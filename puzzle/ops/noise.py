@@ -36,7 +36,7 @@ class DrawMask(Op):
 
 
 def partitionFor(p: float, dtype: np.dtype) -> np.integer:
-    partition: np.integer = dtype.type(int((1 - p) * np.iinfo(dtype).max))
+    partition: np.integer = dtype.type(int((1 - p) * (256**dtype.itemsize - 1)))
     return partition
 
 

@@ -111,6 +111,10 @@ class Op(metaclass=Interning):
         """Given the result's gradient, `put` each operand's in its `Target`; that is None if nothing wants it."""
         raise NotImplementedError(f"{type(self).__name__} does not define backward")
 
+    def _copying(self) -> Op:
+        """The same op, if a plan has let it give a view of its first operand, but without that leave."""
+        return self
+
     def _multiplyAdds(self, result: Any, *operands: Any) -> int:
         """Those of its matrix products and convolutions, done the direct way. Only shapes are read."""
         return 0

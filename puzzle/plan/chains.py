@@ -1,4 +1,4 @@
-"""Joining elementwise steps into one, which is then one loop forward and one for each gradient; and sparing copies."""
+"""Joining elementwise steps into one, which is then one loop forward and one backward; and sparing copies."""
 
 import itertools
 

@@ -134,6 +134,7 @@ def _takesInNeighbours(norm: Step, aim: Aim) -> bool:
 
 
 def _hasFusedKernels(norm: Step, aim: Aim) -> bool:
+    """Elsewhere no kernel does it all."""
     return aim.isOnCpu and norm.dtype != np.float16
 
 

@@ -63,7 +63,7 @@ class Replay:
     def record(self, work: Work, inputs: Sequence[GPUArray], numbers: Sequence[float]) -> Sequence[GPUArray]:
         recording = self.recording
         self._fill(inputs, numbers)
-        self._outputs = work(self._inputs, [self._numbers[place] for place in range(len(numbers))])
+        self._outputs = work(self._inputs, _itemsOf(self._numbers))
         for array in self._outputs:
             recording.touch(array._storage)
         self._firstWrites = {key: call for key, call in recording.firstWrites.items() if key in self._declared}
@@ -205,8 +205,11 @@ def placed(numbers: Sequence[Any]) -> list[GPUArray]:
     """As arrays of no dimensions."""
     if not numbers or isinstance(numbers[0], GPUArray):
         return list(numbers)
-    table = upload(np.array(numbers, DOUBLE), DOUBLE)
-    return [table[place] for place in range(len(numbers))]
+    return _itemsOf(upload(np.array(numbers, DOUBLE), DOUBLE))
+
+
+def _itemsOf(table: GPUArray) -> list[GPUArray]:
+    return [wrap(table._data[place, ...], table._storage) for place in range(len(table))]
 
 
 def _contentsOf(state: Sequence[Any]) -> Iterator[Any]:

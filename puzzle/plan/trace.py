@@ -293,12 +293,12 @@ class Trace:
         self, steps: Plan, values: dict[int, Any], owners: list[Any], live: dict[int, Array], shows: bool
     ) -> None:
         """It `shows` the modules their arrays if code of the user's may run before backward."""
-        tape, recording, opCounts = self.tape, currentRecording.get(), collections.Counter(map(id, owners))
-        start = next(serials)
+        tape, recording, start = self.tape, currentRecording.get(), next(serials)
+        opCounts = collections.Counter(map(id, owners)) if shows else {}
         for step, spent in steps:
             members, op = [owners[place] for place in step.members], step.op
-            if type(op) is Expression and _isOlder(values[step.operands[0]], start):
-                op = Expression(op.recipe, "none", op.gradientViews)  # A later op may write to it, or the program.
+            if _isOlder(values[step.operands[0]], start):  # A later op may write to it, or the program.
+                op = op._copying()
             record = Record(op, step.operands, step.results, members)
             if recording is not None:
                 recording.owner = members[0]

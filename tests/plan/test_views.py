@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import puzzle.autodiff.numpy as xp
-from puzzle import Variable, cost
+from puzzle import Variable, cost, seed
 from puzzle import modules as m
 from puzzle.containers import Model
 from puzzle.gpuarray import to_gpu, zeros
@@ -73,6 +73,28 @@ class Shifted(Model):
 
     def forward(self, x):
         return self._function(x + self.shift, self.layer)
+
+
+class SeesEarlierMean(Model):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.turn = m.BatchNorm(3), m.Transpose((1, 0, 2, 3))
+
+    def forward(self, x):
+        earlier = self.turn(self.norm.mean)
+        return self.norm(x) + earlier.reshape(1, 3)
+
+
+def test_a_transpose_of_state_keeps_its_values_when_a_later_op_writes_to_that(rng):
+    x, target, errors = normal(rng, 8, 3) + 5, normal(rng, 8, 3), []
+    for fuse in (False, True):
+        seed(0)
+        trainer = trainerOf(SeesEarlierMean(), cost.MSE(), SGD(0.0), fuse=fuse)
+        trainer.train(x, target)
+        errors.append(trainer.cost.getError())
+
+    assert errors[1] == pytest.approx(errors[0], rel=1e-5)
+    assert errors[0] < 5  # The first mean is zero, and the next one about 5.
 
 
 @given(

@@ -113,8 +113,8 @@ class Binding:
         inputs = []  # Copies must outlive the call.
         for field, value in fields.items():
             if isinstance(value, GPUArray):
-                inputs.append(channelsLast(value) if field in self._images else contiguous(value))
-                fields[field] = addressOf(inputs[-1])
+                inputs.append(value := channelsLast(value) if field in self._images else contiguous(value))
+                fields[field] = addressOf(value)
         arguments = self.packed(*indices, **fields)
         if self._hasWorkspace:
             kernel = function(name, INDEX, POINTER, POINTER)

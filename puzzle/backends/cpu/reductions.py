@@ -9,7 +9,7 @@ from puzzle.core.access import addressOf, isContiguous
 from puzzle.core.array import GPUArray, Shape, allocate, permuted
 from puzzle.kernels import broadcast, layout, matrix, vector
 from puzzle.kernels.dispatch import DOUBLE, SINGLE
-from puzzle.kernels.layout import dense, isDense
+from puzzle.kernels.layout import copied, isDense
 
 COLUMNS = Binding("matrices rows columns", "a y passed out", "scale momentum")
 REDUCTION = Binding("matrices length columns", "x out", "scale", workspace=False)
@@ -55,7 +55,7 @@ def _reduced(x: GPUArray, axes: Shape, reduce: Reducer) -> Any:
     """Axes that are neighbours in memory go in one pass. NumPy is as quick for few elements."""
     if x.dtype != SINGLE or x.size < layout.FEWEST_MOVED or all(x.shape[axis] == 1 for axis in axes):
         return NotImplemented
-    x = dense(x)
+    x = x if isDense(x) else copied(x)
     order = list(range(x.ndim)) if isContiguous(x) else [0, *range(2, x.ndim), 1]
     stored = permuted(x, order)
     left = sorted(order.index(axis) for axis in axes if x.shape[axis] > 1)

@@ -64,6 +64,9 @@ class Expression(Op):
             target.put(gradient)
         return None
 
+    def _copying(self) -> Op:
+        return Expression(self.recipe, "none", self.gradientViews)
+
     def _multiplyAdds(self, result: Any, *operands: Any) -> int:
         return math.prod((*result.shape, operands[0].shape[-1])) if self.recipe[-1][0] is matmul else 0
 

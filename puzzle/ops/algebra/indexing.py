@@ -13,9 +13,10 @@ from puzzle.core.devices import CPU
 from puzzle.core.host_copy import hostValues
 from puzzle.errors import AutodiffError
 from puzzle.gpuarray import zeros
+from puzzle.kernels import layout
 from puzzle.kernels.dispatch import SINGLE, repeatable
 from puzzle.kernels.indexing import lookUp, lookUpBackward
-from puzzle.kernels.layout import FEWEST_MOVED, reshaped
+from puzzle.kernels.layout import reshaped
 from puzzle.kernels.portable import asType
 from puzzle.kernels.sums import LONGEST_RUN, sumType
 from puzzle.ops.algebra.functions import Axes, ravel, reshape, transpose
@@ -68,7 +69,7 @@ def _gather(x: GPUArray, *indices: GPUArray) -> GPUArray:
 
 def _scatterAdd(values: GPUArray, *indices: GPUArray, shape: Shape) -> GPUArray:
     places, width = _flatPlaces(indices, shape), math.prod(shape[len(indices) :])
-    isTuned = values.device is CPU and values.dtype == SINGLE and values.size >= FEWEST_MOVED
+    isTuned = values.device is CPU and values.dtype == SINGLE and values.size >= layout.FEWEST_MOVED
     if isTuned and np.bincount(places.ravel()).max() <= LONGEST_RUN:  # The kernel adds in float32, one by one.
         table = allocate((math.prod(shape) // width, width), SINGLE)
         lookUpBackward(values, to_gpu(places), table, 1.0, 0.0)
