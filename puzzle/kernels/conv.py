@@ -78,15 +78,16 @@ class Convolution:
         tiles = window.size in ((3, 3), (5, 5)) and window.stride == (1, 1)
         if self.groups == 1 and tiles and not (self.pool and window.dilation != (1, 1)):
             found += ConvAlgo.winograd, ConvAlgo.winogradStaged
-        if self.groups == 1 and window.dilation[0] == 1 and 2 * self.bands <= window.size[0]:
+        if self.groups == 1 and window.dilation[0] == 1 and self.stripeProducts <= 3 * window.size[0]:
             found.append(ConvAlgo.winogradRows)
         return tuple(found)
 
     @property
-    def bands(self) -> int:
-        """How many sets of three rows, a stride apart, cover a filter."""
+    def stripeProducts(self) -> int:
+        """Winograd's, for four outputs of a filter's column. Its taps go in threes, a stride apart, which take six."""
         size, stride = self.window.plane.size[0], self.window.plane.stride[0]
-        return sum(len(range(phase, size, 3 * stride)) for phase in range(min(size, stride)))
+        taps = [len(range(phase, size, stride)) for phase in range(min(size, stride))]
+        return sum(count // 3 * 6 + (0, 4, 5)[count % 3] for count in taps)
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019  It is a value, and every pass asks.
     def outputShape(self, shape: Shape, outMaps: int) -> Shape:

@@ -28,8 +28,8 @@ PREFIXES = {"implicitGemm": "direct", "winogradStaged": "winograd", "winogradRow
 
 FEWEST_WINOGRAD_MAPS = 16
 FEWEST_WINOGRAD_TILES = 16
-FEWEST_ROWS_DEPTH = 24
-FEWEST_SAVED_PIXELS = 400  # The products of so many pay for transforming the filters.
+FEWEST_STRIPE_TERMS = 120
+FEWEST_SAVED_PIXELS = 200  # The products of so many pay for transforming the filters.
 MOST_PRIVATE_FILTERS = 128 * 128
 MOST_SPARSE_FILTER_FLOATS = 256 * 1024  # As in src/sparse.h.
 WINNER_COST = 2.2  # Of a product at a pooling's winner, which loads an operand where a dense one has it in a register.
@@ -65,11 +65,11 @@ def chooseAlgorithm(shape: Shape, outMaps: int, conv: Convolution, backward: boo
             private = inMaps * outMaps <= MOST_PRIVATE_FILTERS and divides
             return ConvAlgo.winograd if private else ConvAlgo.winogradStaged
 
-    # A stripe of four rows takes six products for each band, and its transforms must be repaid by their depth.
-    byRows = 6 * conv.bands * -(-outH // 4) * sizeW * outW
+    # The transforms of a stripe of four rows must be repaid by the depth of its products.
+    byRows = conv.stripeProducts * -(-outH // 4) * sizeW * outW
     savedPixels = images * outH * outW * (1 - byRows / direct)
-    repaid = conv.bands * sizeW * inMaps >= FEWEST_ROWS_DEPTH and savedPixels >= FEWEST_SAVED_PIXELS
-    if ConvAlgo.winogradRows in conv.algorithms and repaid and 1.25 * byRows < direct and byRows <= atWinners:
+    repaid = conv.stripeProducts * sizeW * inMaps >= FEWEST_STRIPE_TERMS and savedPixels >= FEWEST_SAVED_PIXELS
+    if ConvAlgo.winogradRows in conv.algorithms and repaid and byRows < min(direct / 1.35, atWinners / 1.05):
         return ConvAlgo.winogradRows
     return ConvAlgo.implicitGemm
 

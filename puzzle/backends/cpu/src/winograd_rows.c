@@ -2,20 +2,30 @@
  *
  * The transforms then run along whole rows, so they vectorise however few the maps, which suits first layers.
  * A filter's rows are dealt into bands of three, each a stride apart. A stripe of four output rows is, at each of the
- * six points, an implicit product over the bands. With stride 1 the gradient of x is such a convolution too. */
+ * six points, an implicit product over the bands. A band of two rows is zero at the last point, and a single row at the
+ * first one too, so those products leave them out. With stride 1 the gradient of x is such a convolution too. */
 #include "direct.h"
+#include "transpose.h"
 #include "winograd_transforms.h"
 
 #define POINTS 6
 #define STRIPE 4
 #define BAND 3
+#define TURNED_TAPS 128
 #define BLOCK_FLOATS (8 * 1024)
+
+/* The filter's rows top + i * strideH, for `first` <= i < `end`. */
+typedef struct {
+    Index top, first, end;
+} Band;
 
 typedef struct {
     Conv conv;
     Index bands, depth, stripes, blockStripes, parts;
     Index lineFloats, inputFloats, mapFloats, outputFloats, workerFloats, partFloats;
-    Index *bandTops, *window, *corners, *outputRows, *sumRows;
+    Index pointDepths[POINTS]; /* The longer bands come first, so each point takes the start of the depth. */
+    Band *bandList;
+    Index *window, *corners, *outputRows, *sumRows;
     Panels filters; /* One set for each point; backward, the sums of each part. */
     float *scratch;
     double *biasSums;
@@ -35,52 +45,59 @@ INLINE float *placeOf(Panels panels, Index k, Index map)
     return panels.data + map / PANEL * panels.panelFloats + k * panels.width + map % PANEL;
 }
 
-/* Row k of the depth, and where each of its taps lies in a filter; -1 if its band runs past the filter's end. */
-static Index locateWeights(const Plan *plan, Index in, Index place, Index at[BAND])
+/* Between one input map's `taps`, which are (sizeH, sizeW, PANEL), and its rows of the depth, for a vector of maps. */
+INLINE void transformTaps(const Plan *plan, float *taps, Index in, Index map, const bool isAdjoint)
 {
     const Conv *c = &plan->conv;
-    for (Index i = 0, row = plan->bandTops[place / c->sizeW]; i < BAND; i++, row += c->strideH)
-        at[i] = row < c->sizeH ? (in * c->sizeH + row) * c->sizeW + place % c->sizeW : -1;
-    return place * c->inMaps + in;
-}
-
-/* A task takes the taps of one input map, as they lie side by side in the filters. */
-static void gatherFilterRows(const void *job, Index in, Index worker)
-{
-    const Plan *plan = job;
-    const Index maps = plan->conv.outMaps, size = windowSize(&plan->conv);
-    for (Index map = 0; map < maps; map += LANES)
-        for (Index place = 0, at[BAND]; place < plan->bands * plan->conv.sizeW; place++) {
-            const Index k = locateWeights(plan, in, place, at);
+    const Index rowStep = c->strideH * c->sizeW * PANEL;
+    for (Index k = in, index = 0; index < plan->bands; index++)
+        for (Index column = 0; column < c->sizeW; column++, k += c->inMaps) {
+            const Band band = plan->bandList[index];
+            const Index at = (band.top * c->sizeW + column) * PANEL;
             Vec line[POINTS] = {{0}};
-            UNROLL for (int i = 0; i < BAND; i++)
-                UNROLL for (int lane = 0; lane < LANES; lane++)
-                    line[i][lane] = at[i] >= 0 && map + lane < maps ? plan->conv.w[(map + lane) * size + at[i]] : 0;
-            transformFilter(line, BAND);
-            UNROLL for (int point = 0; point < POINTS; point++)
-                store(placeOf(filtersAt(plan, 0, point), k, map), line[point], LANES);
-        }
-}
-
-static void scatterFilterRows(const void *job, Index in, Index worker)
-{
-    const Plan *plan = job;
-    const Conv *c = &plan->conv;
-    const Index maps = c->outMaps, size = windowSize(c);
-    for (Index map = 0; map < maps; map += LANES)
-        for (Index place = 0, at[BAND]; place < plan->bands * c->sizeW; place++) {
-            const Index k = locateWeights(plan, in, place, at);
-            Vec line[POINTS] = {{0}};
-            for (Index part = 0; part < plan->parts; part++)
+            if (isAdjoint) {
+                for (Index part = 0; part < plan->parts; part++)
+                    UNROLL for (int point = 0; point < POINTS; point++)
+                        if (k < plan->pointDepths[point])
+                            line[point] += load(placeOf(filtersAt(plan, part, point), k, map), LANES);
+                transformFilterAdjoint(line, BAND);
+                UNROLL for (int i = 0; i < BAND; i++)
+                    if (i >= band.first && i < band.end)
+                        store(taps + (at + i * rowStep), line[i], LANES);
+            } else {
+                UNROLL for (int i = 0; i < BAND; i++)
+                    if (i >= band.first && i < band.end)
+                        line[i] = keepFirst(load(taps + (at + i * rowStep), LANES), c->outMaps - map);
+                transformFilter(line, BAND);
                 UNROLL for (int point = 0; point < POINTS; point++)
-                    line[point] += load(placeOf(filtersAt(plan, part, point), k, map), LANES);
-            transformFilterAdjoint(line, BAND);
-            for (int i = 0; i < BAND; i++)
-                for (Index lane = 0; at[i] >= 0 && lane < lesser(LANES, maps - map); lane++) {
-                    float *to = c->dw + (map + lane) * size + at[i];
-                    *to = blend(*to, line[i][lane], c->scale, c->momentum);
-                }
+                    if (k < plan->pointDepths[point])
+                        store(placeOf(filtersAt(plan, 0, point), k, map), line[point], LANES);
+            }
         }
+}
+
+INLINE Index turnedMaps(const Conv *c) { return ceilDiv(TURNED_TAPS, tapsOf(c)); }
+
+/* Forward, from w to the panels; backward, from their sums to dw. A few input maps at a time are turned to lie as the
+ * panels do. */
+static void moveFilters(const void *job, Index index, Index worker)
+{
+    const Plan *plan = job;
+    const Conv *c = &plan->conv;
+    const FilterPart part = filterPartAt(c, index);
+    const Index taps = tapsOf(c), maps = part.slice.end - part.slice.first, size = windowSize(c);
+    float *turned = plan->scratch + worker * plan->workerFloats;
+    for (Index first = part.firstIn, end; first < part.firstIn + part.ins; first = end) {
+        end = lesser(first + turnedMaps(c), part.firstIn + part.ins);
+        const Index start = part.slice.first * size + first * taps, count = (end - first) * taps;
+        if (!c->dw)
+            transposeBlock(turned, PANEL, c->w + start, size, maps, count);
+        for (Index in = first; in < end; in++)
+            for (Index map = 0; map < maps; map += LANES)
+                transformTaps(plan, turned + (in - first) * taps * PANEL + map, in, part.slice.first + map, c->dw);
+        if (c->dw)
+            blendTransposed(c->dw + start, size, turned, PANEL, count, maps, c->scale, c->momentum);
+    }
 }
 
 /* inputs: (points, stripes, bands, a padded row). */
@@ -92,7 +109,7 @@ static void gatherStripe(const Plan *plan, Index stripe, float *inputs)
     for (Index band = 0; band < plan->bands; band++, inputs += plan->lineFloats) {
         const float *rows[POINTS];
         for (int i = 0; i < POINTS; i++) {
-            Index row = top + plan->bandTops[band] + i * c.strideH;
+            Index row = top + plan->bandList[band].top + i * c.strideH;
             rows[i] = row >= 0 && row < c.inH ? c.x + (image * c.inH + row) * inner : NULL;
             FOR_VECTORS(j, count, 0, margin, {
                 store(inputs + i * pointFloats + j, (Vec){0}, count);
@@ -173,22 +190,25 @@ static void gatherGradientStripe(const Plan *plan, Index stripe, float *outputs,
 }
 
 static void multiplyPoint(const Plan *plan, Index pixels, const float *inputs, float *outputs, Panels filters,
-                          bool adds)
+                          Index depth, bool adds)
 {
     Product forward = {
-        .rows = pixels, .depth = plan->depth, .aRows = plan->corners, .aDepth = plan->window,
+        .rows = pixels, .depth = depth, .aRows = plan->corners, .aDepth = plan->window,
         .b = filters.data, .bRow = filters.width, .bPanel = filters.panelFloats,
         .c = outputs, .cRows = plan->outputRows, .cPanel = PANEL,
     };
     Product backward = {
-        .rows = plan->depth, .depth = pixels, .aRows = plan->window, .aDepth = plan->corners,
+        .rows = depth, .depth = pixels, .aRows = plan->window, .aDepth = plan->corners,
         .b = outputs, .bRow = plan->mapFloats, .bPanel = PANEL,
         .c = filters.data, .cRows = plan->sumRows, .cPanel = filters.panelFloats, .accumulate = adds,
     };
     Product *product = plan->conv.dw ? &backward : &forward;
     product->a = inputs;
     product->columns = roundUp(plan->conv.outMaps, LANES);
-    multiply(product);
+    if (depth)
+        multiply(product);
+    else
+        memset(outputs, 0, pixels * plan->mapFloats * sizeof(float));
 }
 
 static void runPart(const void *job, Index part, Index worker)
@@ -211,20 +231,25 @@ static void runPart(const void *job, Index part, Index worker)
         }
         for (int point = 0; point < POINTS; point++)
             multiplyPoint(plan, count * c->outW, inputs + point * plan->inputFloats,
-                          outputs + point * plan->outputFloats, filtersAt(plan, c->dw ? part : 0, point), first > start);
+                          outputs + point * plan->outputFloats, filtersAt(plan, c->dw ? part : 0, point),
+                          plan->pointDepths[point], first > start);
         for (Index i = 0; !c->dw && i < count; i++)
             scatterStripe(plan, first + i, outputs + i * stripeFloats);
     }
 }
 
-/* Returns how many there are, and lists their first rows if `tops` is not NULL. */
-static Index listBands(const Conv *c, Index *tops)
+/* Returns how many have at least `fewestRows`, and lists them, longest first, unless `bands` is NULL. */
+static Index listBands(const Conv *c, Index fewestRows, Band *bands)
 {
     Index count = 0;
-    for (Index phase = 0; phase < lesser(c->strideH, c->sizeH); phase++)
-        for (Index row = phase; row < c->sizeH; row += BAND * c->strideH, count++)
-            if (tops)
-                tops[count] = row;
+    for (Index rows = BAND; rows >= fewestRows; rows--)
+        for (Index phase = 0; phase < lesser(c->strideH, c->sizeH); phase++)
+            for (Index top = phase; top < c->sizeH; top += BAND * c->strideH)
+                if (lesser(BAND, ceilDiv(c->sizeH - top, c->strideH)) == rows) {
+                    if (bands)
+                        bands[count] = rows > 1 ? (Band){top, 0, rows} : (Band){top - c->strideH, 1, 2};
+                    count++;
+                }
     return count;
 }
 
@@ -232,7 +257,7 @@ static void fillTables(const Plan *plan)
 {
     const Conv *c = &plan->conv;
     Index *window = plan->window, *corner = plan->corners;
-    listBands(c, plan->bandTops);
+    listBands(c, 1, plan->bandList);
     for (Index band = 0; band < plan->bands; band++)
         for (Index column = 0; column < c->sizeW; column++)
             for (Index in = 0; in < c->inMaps; in++)
@@ -245,14 +270,16 @@ static void fillTables(const Plan *plan)
 EXPORT Index rowsPackedBytes(const Conv *c)
 {
     Arena arena = {0};
-    takePanels(&arena, listBands(c, NULL) * c->sizeW * c->inMaps, c->outMaps, POINTS);
+    takePanels(&arena, listBands(c, 1, NULL) * c->sizeW * c->inMaps, c->outMaps, POINTS);
     return arena.used;
 }
 
 static Index convolve(const Conv *c, char *workspace)
 {
-    Plan plan = {.conv = *c, .bands = listBands(c, NULL), .stripes = c->images * stripesPerImage(c)};
+    Plan plan = {.conv = *c, .bands = listBands(c, 1, NULL), .stripes = c->images * stripesPerImage(c)};
     plan.depth = plan.bands * c->sizeW * c->inMaps;
+    for (int point = 0; point < POINTS; point++)
+        plan.pointDepths[point] = listBands(c, point == POINTS - 1 ? 3 : point ? 1 : 2, NULL) * c->sizeW * c->inMaps;
     plan.mapFloats = c->outMaps > PANEL ? staggered(c->outMaps) : roundUp(c->outMaps, LANES);
     plan.lineFloats = staggered(paddedW(c) * c->inMaps);
     plan.partFloats = apart(rowsPackedBytes(c) / sizeof(float));
@@ -263,18 +290,18 @@ static Index convolve(const Conv *c, char *workspace)
     pixels = plan.blockStripes * c->outW;
     plan.inputFloats = staggered(plan.blockStripes * plan.bands * plan.lineFloats);
     plan.outputFloats = staggered(pixels * plan.mapFloats);
-    plan.workerFloats = apart(POINTS * plan.inputFloats + 4 * POINTS * plan.outputFloats);
+    plan.workerFloats = apart(greater(POINTS * (plan.inputFloats + 4 * plan.outputFloats), turnedMaps(c) * tapsOf(c) * PANEL));
 
     double cycles = (double)plan.stripes * c->outW * POINTS * plan.mapFloats * (plan.depth + 16) / (2 * LANES);
     Index threads = usefulThreads(cycles, c->threads);
-    Index rowThreads = usefulThreads(8.0 * plan.depth * c->outMaps, threads);
+    Index rowThreads = usefulThreads(4.0 * plan.depth * c->outMaps, threads);
     plan.parts = balancedParts(cycles, c->dw ? POINTS * plan.depth * plan.mapFloats / 2 : 0, threads);
     plan.parts = lesser(plan.stripes, enoughParts(c, plan.parts, threads));
 
     Arena arena = {workspace, 0};
     plan.filters = takePanels(c->packed ? &(Arena){c->packed, 0} : &arena, plan.depth, c->outMaps, POINTS);
     takeFloats(&arena, (c->dw ? plan.parts : 1) * plan.partFloats); /* The other parts' sums, and a gap. */
-    plan.bandTops = takeIndices(&arena, plan.bands);
+    plan.bandList = take(&arena, plan.bands * sizeof(Band));
     plan.window = takeIndices(&arena, plan.depth);
     plan.corners = takeIndices(&arena, pixels);
     plan.outputRows = takeMultiples(&arena, pixels, plan.mapFloats);
@@ -286,10 +313,10 @@ static Index convolve(const Conv *c, char *workspace)
 
     fillTables(&plan);
     if (!c->dw && !c->isPacked)
-        parallelFor(gatherFilterRows, &plan, c->inMaps, rowThreads);
+        parallelFor(moveFilters, &plan, filterPartCount(c), rowThreads);
     parallelFor(runPart, &plan, plan.parts, threads);
     if (c->dw) {
-        parallelFor(scatterFilterRows, &plan, c->inMaps, rowThreads);
+        parallelFor(moveFilters, &plan, filterPartCount(c), rowThreads);
         blendBiasGradient(c, plan.biasSums, plan.parts, apart(plan.mapFloats));
     }
     return arena.used;
