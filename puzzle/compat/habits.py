@@ -50,7 +50,7 @@ class CTC(cost.CTC):
     """The gradient is summed over the samples, and is that of the logits even when the scores are probabilities."""
 
     def calcGrad(self, pred: list[GPUArray], target: list[GPUArray]) -> GPUArray:
-        self._losses, descent = ctcLoss(*pred, *target, self.blank, self.normalized, True)
+        self._losses, descent = ctcLoss(*pred, *target, self.blank, self.normalized, True, 1.0)
         return asType(descent, pred[0].dtype)
 
 

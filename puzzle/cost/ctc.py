@@ -38,8 +38,9 @@ class CTC(OnePassCost):
         return [grad, zerosLike(pred[1])] if isNest(pred) and not isNest(grad) else grad
 
     def _run(self, pred: list[GPUArray], target: list[GPUArray]) -> tuple[GPUArray, GPUArray]:
-        losses, descent = ctcLoss(*pred, *target, self.blank, self.normalized, not self.normalized)
-        return losses, asType(descent / len(losses), pred[0].dtype)
+        scale = 1 / pred[0].shape[1]
+        losses, descent = ctcLoss(*pred, *target, self.blank, self.normalized, not self.normalized, scale)
+        return losses, asType(descent, pred[0].dtype)
 
     def _admit(self, pred: Any, target: Any) -> tuple[Any, Any]:
         if isNest(pred) and len(pred) != 2:

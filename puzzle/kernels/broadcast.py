@@ -6,11 +6,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from puzzle.core.access import readable
-from puzzle.core.array import GPUArray, Shape, allocate, to_gpu
+from puzzle.core.array import GPUArray, Shape, allocate, to_gpu, upload
 from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.layout import broadcast, copyStrided
 from puzzle.kernels.portable import portable
-from puzzle.kernels.sums import summed
+from puzzle.kernels.sums import summed, sumType
 
 
 @portable
@@ -35,6 +35,13 @@ def extremeOverAxes(x: GPUArray, axes: Shape, isMaximum: bool) -> GPUArray:
     """It keeps them too. NaN beats any number."""
     values = readable(x)
     return to_gpu((values.max if isMaximum else values.min)(axes, keepdims=True))
+
+
+@Tunable
+def accumulateAlong(x: GPUArray, axis: int, multiplies: bool) -> GPUArray:
+    """The running sums, or products."""
+    values, working = readable(x), sumType(x.dtype, x.shape[axis]) if x.dtype.kind == "f" else x.dtype
+    return upload((values.cumprod if multiplies else values.cumsum)(axis, working), x.dtype)
 
 
 def repeatTo(x: GPUArray, shape: Shape, empty: Callable[[Shape, np.dtype], GPUArray] = allocate) -> GPUArray:

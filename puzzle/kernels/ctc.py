@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from puzzle.kernels.dispatch import Tunable
 from puzzle.kernels.portable import portable
 from puzzle.kernels.softmax import logSoftmax, logSum
 
 
+@Tunable
 @portable
 def ctcLoss(
     scores: np.ndarray,
@@ -15,8 +17,9 @@ def ctcLoss(
     blank: int,
     normalized: bool,
     ofLogits: bool,
+    scale: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return each sample's negative log-likelihood, and minus the gradient of their sum.
+    """Return each sample's negative log-likelihood, and -scale times the gradient of their sum.
 
     scores: (T, N, V), logits or, if `normalized`, probabilities. labels: (N, L), of which sample n has
     counts[n] and then blanks. Steps from lengths[n] on are ignored, whatever they hold. The gradient
@@ -43,7 +46,7 @@ def ctcLoss(
     descent = np.zeros_like(logs, order="C")
     places = np.arange(steps * samples, like=symbols).reshape(steps, samples, 1) * classes + symbols
     np.add.at(descent.reshape(-1), places.ravel(), shares.ravel())
-    return -likelihood[:, 0], np.where(live, descent - np.exp(logs) if ofLogits else descent, 0)
+    return -likelihood[:, 0], scale * np.where(live, descent - np.exp(logs) if ofLogits else descent, 0)
 
 
 def _arrivals(emitted: np.ndarray, symbols: np.ndarray, starts: np.ndarray, firstSteps: np.ndarray) -> np.ndarray:

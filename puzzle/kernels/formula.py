@@ -39,6 +39,7 @@ OPERATIONS = {
     "sin": Operation(np.sin, "floatSin({0})", cuda="sinf({0})"),
     "cos": Operation(np.cos, "floatCos({0})", cuda="cosf({0})"),
     "erf": Operation(special.erf, "floatErf({0})", cuda="erff({0})"),
+    "rint": Operation(np.rint, "__builtin_rintf({0})", cuda="rintf({0})"),
     "power": Operation(np.power, "__builtin_powf({0}, {1})", cuda="powf({0}, {1})"),
     "maximum": Operation(np.maximum, "(({0} > {1}) | ({0} != {0})) ? {0} : {1}"),
     "minimum": Operation(np.minimum, "(({0} < {1}) | ({0} != {0})) ? {0} : {1}"),
@@ -134,6 +135,12 @@ tanh = _function("tanh")
 sin = _function("sin")
 cos = _function("cos")
 erf = _function("erf")
+rint = _function("rint")
+
+
+def floor(x: Value) -> Value:
+    nearest = rint(x)
+    return where(nearest > x, nearest - 1, nearest)
 
 
 def power(base: Value | float, exponent: Value | float) -> Value:

@@ -173,3 +173,15 @@ def test_a_buffer_may_be_refilled_after_use_at_any_size(way, size, useGpu):
 
 def memoryOf(array):
     return (ctypes.c_float * array.size).from_address(array.ptr)
+
+
+@SIZES
+@pytest.mark.parametrize("name", ["round", "floor", "ceil"])
+def test_rounding_is_numpys_at_any_size(name, size):
+    edges = [0.5, 1.5, 2.5, 0.3, 0.7, 0.49999997, 1e-40, 0, 3, 2**23 - 0.5, 2**24 + 2, 1e30, numpy.inf, numpy.nan]
+    x = numpy.resize(numpy.float32([*edges, *(-edge for edge in edges)]), size)
+
+    found, expected = numpy.asarray(getattr(np, name)(np.array(x))), getattr(numpy, name)(x)
+
+    numpy.testing.assert_array_equal(found, expected)
+    assert (numpy.signbit(found) == numpy.signbit(expected))[x == x].all()

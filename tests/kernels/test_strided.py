@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from puzzle.core.array import permuted
 from puzzle.gpuarray import to_gpu
-from puzzle.kernels.broadcast import extremeOverAxes, sumOver
+from puzzle.kernels.broadcast import accumulateAlong, extremeOverAxes, sumOver
 from puzzle.kernels.layout import broadcast, isChannelsLast, moveElements
 from puzzle.kernels.rearrange import pad, unpad
 from puzzle.kernels.vector import sumOfSquares, weightedAdd
@@ -80,6 +80,19 @@ def test_extremes_over_any_axes_keep_nan_and_infinities(shape, axes, isMaximum, 
         found = extremeOverAxes(laidOut(values, layout), tuple(axes), isMaximum)
 
     np.testing.assert_array_equal(found.get(), (np.max if isMaximum else np.min)(values, tuple(axes), keepdims=True))
+
+
+@given(st.permutations([1, 3, 17, 300]), st.integers(0, 3), st.booleans(), layouts, threadCounts, generators)
+def test_running_totals_along_any_axis_match_numpy(shape, axis, multiplies, layout, threads, rng):
+    values = 1 + normal(rng, *shape) / 8
+    values.flat[rng.integers(values.size, size=3)] = np.nan, np.inf, 0
+
+    with onThreads(threads):
+        found = accumulateAlong(laidOut(values, layout), axis, multiplies)
+
+    with np.errstate(invalid="ignore"):
+        expected = (np.cumprod if multiplies else np.cumsum)(values, axis, np.float64)
+    np.testing.assert_allclose(found.get(), expected, rtol=1e-5)
 
 
 def test_a_long_row_of_equal_terms_does_not_drift():

@@ -15,7 +15,7 @@ TWINS = {
         convolveVolumes convolveVolumesBackward lookUpBackward sumOverAxes extremeOverAxes partialSquares
         measureMoments multiplyInto normalize normalizeBackward normalizeExponents normalizeExponentsBackward
         normalizeGroups normalizeGroupsBackward philox poolImages poolImagesBackward recur resampleMaps rotate
-        scoreLabels sumColumnsInto transposeMatrices writeRows
+        scoreLabels sumColumnsInto transposeMatrices writeRows accumulateAlong ctcLoss
     """,
     "cuda": """
         attend attendBackward lookUp rotate

@@ -1,6 +1,6 @@
 """The tuned CPU kernels: C sources in `src/`, the machinery that compiles them, and their bindings."""
 
-from puzzle.backends.cpu import bindings, products, reductions, strided, tokens
+from puzzle.backends.cpu import bindings, ctc, products, reductions, strided, tokens
 from puzzle.backends.cpu.conv import algorithmName
 from puzzle.backends.cpu.conv_search import tuneConvolution
 from puzzle.backends.cpu.fused import prepareLoop
@@ -13,6 +13,7 @@ __all__ = [
     "algorithmName",
     "bfloat16Obstacle",
     "bindings",
+    "ctc",
     "joinedCalls",
     "obstacle",
     "prepareLoop",

@@ -1,4 +1,4 @@
-"""The twins of sums and extremes: columns.c and reductions.c."""
+"""The twins of sums, extremes and running totals: columns.c and reductions.c."""
 
 import math
 from collections.abc import Callable
@@ -51,13 +51,34 @@ def extremeOverAxes(x: GPUArray, axes: Shape, isMaximum: bool) -> Any:
     return _reduced(x, axes, find)
 
 
-def _reduced(x: GPUArray, axes: Shape, reduce: Reducer) -> Any:
-    """Axes that are neighbours in memory go in one pass. NumPy is as quick for few elements."""
-    if x.dtype != SINGLE or x.size < layout.FEWEST_MOVED or all(x.shape[axis] == 1 for axis in axes):
+@broadcast.accumulateAlong.onCpu
+def accumulateAlong(x: GPUArray, axis: int, multiplies: bool) -> Any:
+    if not _isWorthTuning(x):
         return NotImplemented
+    stored, order = _asStored(x)
+    out, place = allocate(stored.shape, SINGLE), order.index(axis)
+    sizes = math.prod(stored.shape[:place]), x.shape[axis], math.prod(stored.shape[place + 1 :])
+    REDUCTION("runningProducts" if multiplies else "runningSums", *sizes, x=stored, out=target(out))
+    return permuted(out, map(order.index, range(x.ndim)))
+
+
+def _isWorthTuning(x: GPUArray) -> bool:
+    """NumPy is as quick for few elements."""
+    return x.dtype == SINGLE and x.size >= layout.FEWEST_MOVED
+
+
+def _asStored(x: GPUArray) -> tuple[GPUArray, list[int]]:
+    """A C-contiguous form with the axes in their order in memory, and that order."""
     x = x if isDense(x) else copied(x)
     order = list(range(x.ndim)) if isContiguous(x) else [0, *range(2, x.ndim), 1]
-    stored = permuted(x, order)
+    return permuted(x, order), order
+
+
+def _reduced(x: GPUArray, axes: Shape, reduce: Reducer) -> Any:
+    """Axes that are neighbours in memory go in one pass."""
+    if not _isWorthTuning(x) or all(x.shape[axis] == 1 for axis in axes):
+        return NotImplemented
+    stored, order = _asStored(x)
     left = sorted(order.index(axis) for axis in axes if x.shape[axis] > 1)
     while left:
         first = end = left[-1] + 1
@@ -80,7 +101,7 @@ def addUpLosses(losses: GPUArray, divisor: int, error: GPUArray, accumulated: GP
 
 @vector.partialSquares.onCpu
 def partialSquares(array: GPUArray) -> Any:
-    if array.dtype != SINGLE or array.size < layout.FEWEST_MOVED:
+    if not _isWorthTuning(array):
         return NotImplemented
     sums = allocate((math.ceil(array.size / SQUARED_AT_ONCE),), DOUBLE)
     SQUARES("sumSquares", array.size, sums.size, x=_inAnyOrder(array), sums=target(sums))

@@ -190,7 +190,8 @@ where: Row = Elementwise("where", np.where, kernels.where, None, _ifChosen, _ifN
 
 # These are constant almost everywhere, so their gradient is zero.
 sign: Row = Elementwise("sign", np.sign, formulas.sign)
-rint, ceil, floor = (_ofFloats(function.__name__, function, None) for function in (np.rint, np.ceil, np.floor))
+rint, floor = _ofFloats("rint", np.rint, formulas.rint), _ofFloats("floor", np.floor, formulas.floor)
+ceil = _ofFloats("ceil", np.ceil, lambda x: -formulas.floor(-x))
 floor_divide: Row = Elementwise("floor_divide", np.floor_divide, None)
 
 _truth = functools.partial(Elementwise, givesTruth=True)

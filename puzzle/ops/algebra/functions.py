@@ -113,6 +113,8 @@ def relu(x: Node) -> Node:
 def around(a: Node, decimals: int = 0) -> Node:
     if a.dtype.kind != "f" and decimals >= 0:
         return structure.copy(a)
+    if not decimals:
+        return each.rint(a)
     return astype(each.rint(astype(a, dtype=DOUBLE) * 10.0**decimals) / 10.0**decimals, dtype=a.dtype)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from puzzle.core.array import Shape
+from puzzle.kernels.broadcast import accumulateAlong
 from puzzle.kernels.sums import sumType
 from puzzle.ops.algebra.arranging import diagonal, flip, pad, typed
 from puzzle.ops.algebra.elementwise import equal, not_equal, sqrt, where
@@ -28,18 +29,15 @@ from puzzle.ops.algebra.functions import (
     transpose,
     vstack,
 )
-from puzzle.ops.algebra.graph import BOOL, INTEGER, Node, Row, asFloat, define, number, promoted
+from puzzle.ops.algebra.graph import BOOL, INTEGER, Node, Row, asFloat, define, number, promoted, recordable
 from puzzle.ops.algebra.indexing import along, flatUnless, moveaxis, sort
 from puzzle.ops.algebra.offering import offered, require
-from puzzle.ops.algebra.structure import _kept, astype, onValues
+from puzzle.ops.algebra.structure import _kept, astype, onValues, withShape
 
 
-def _accumulating(method: str) -> Any:
-    def kernel(x: np.ndarray, axis: int, **options: Any) -> np.ndarray:
-        working = sumType(x.dtype, x.shape[axis]) if x.dtype.kind == "f" else x.dtype
-        return getattr(x, method)(axis, working, **options).astype(x.dtype, copy=False)  # type: ignore[no-any-return]
-
-    return kernel
+def _productAlong(x: np.ndarray, axis: int) -> np.ndarray:
+    working = sumType(x.dtype, x.shape[axis]) if x.dtype.kind == "f" else x.dtype
+    return x.prod(axis, working, keepdims=True).astype(x.dtype, copy=False)  # type: ignore[no-any-return]
 
 
 def _delayed(x: Node, axis: int, steps: int, first: float) -> Node:
@@ -64,15 +62,16 @@ def _productOfOthers(x: Node, axis: int) -> Node:
 
 _runningSum: Row = define(
     "cumsum",
-    lambda x, axis: (x.shape, x.dtype),
-    onValues(_accumulating("cumsum")),
+    withShape,
+    lambda x, axis: accumulateAlong(x, axis, False),
     lambda g, y, x, axis: flip(_runningSum(flip(g, axis), axis=axis), axis),
 )
-_runningProduct = define("cumprod", lambda x, axis: (x.shape, x.dtype), onValues(_accumulating("cumprod")), _byFactors)
+_runningProduct = define("cumprod", withShape, lambda x, axis: accumulateAlong(x, axis, True), _byFactors)
+recordable(_runningSum, _runningProduct)
 _product = define(
     "prod",
     lambda x, axis: (_kept(x, (axis,)), x.dtype),
-    onValues(lambda x, axis: _accumulating("prod")(x, axis, keepdims=True)),
+    onValues(_productAlong),
     lambda g, y, x, axis: g * _productOfOthers(_widened(x), axis),
 )
 

@@ -15,8 +15,8 @@ enum {
     CONVERT,  /* Slot a, from type c to float. */
     ORDER,    /* -1, 0 or 1 as slot a is below, at or above slot b; both have type c. */
     /* The rest work on floats, and follow OPERATIONS in formula.py. */
-    ADD, SUBTRACT, MULTIPLY, DIVIDE, NEGATIVE, ABS, SQRT, EXP, EXPM1, LOG, LOG1P, TANH, SIN, COS, ERF, POWER, MAXIMUM,
-    MINIMUM, WHERE, LESS, LESS_EQUAL, EQUAL, NOT_EQUAL, AND, OR, NOT,
+    ADD, SUBTRACT, MULTIPLY, DIVIDE, NEGATIVE, ABS, SQRT, EXP, EXPM1, LOG, LOG1P, TANH, SIN, COS, ERF, RINT, POWER,
+    MAXIMUM, MINIMUM, WHERE, LESS, LESS_EQUAL, EQUAL, NOT_EQUAL, AND, OR, NOT,
 };
 
 #define FOR_TYPES(DO) \
@@ -62,6 +62,7 @@ static void compute(int code, float *restrict to, const float *a, const float *b
     case SIN: UNARY(floatSin(x));
     case COS: UNARY(floatCos(x));
     case ERF: UNARY(floatErf(x));
+    case RINT: UNARY(__builtin_rintf(x));
     case POWER: BINARY(__builtin_powf(x, y));
     case MAXIMUM: BINARY(((x > y) | (x != x)) ? x : y);
     case MINIMUM: BINARY(((x < y) | (x != x)) ? x : y);

@@ -1,4 +1,4 @@
-/* Sums along rows, extremes along any axis, and sums of whole arrays. columns.c sums down columns. */
+/* Sums along rows, extremes and running totals along any axis, and sums of whole arrays. columns.c sums down columns. */
 #include "reductions.h"
 
 #include "threads.h"
@@ -7,7 +7,7 @@
 #define TASK_COLUMNS 256
 #define WIDE_SUMS (4 * LANES)
 
-/* x: (matrices, length, columns). out: (matrices, columns). No size is zero. */
+/* x: (matrices, length, columns). out: (matrices, columns), or for running totals as x. No size is zero. */
 typedef struct {
     Index matrices, length, columns, threads;
     const float *x;
@@ -46,6 +46,28 @@ static void extremesTask(const void *job, Index task, Index worker)
     }
 }
 
+/* In doubles, as a long run of floats would drift. */
+INLINE void accumulate(const Reduction r, Index task, const bool multiplies)
+{
+    const Index across = ceilDiv(r.columns, TASK_COLUMNS), step = matricesPerTask(&r), left = task % across * TASK_COLUMNS;
+    const Index width = lesser(TASK_COLUMNS, r.columns - left), first = task / across * step;
+    for (Index matrix = first; matrix < lesser(first + step, r.matrices); matrix++) {
+        const float *restrict x = r.x + matrix * r.length * r.columns + left;
+        float *restrict out = r.out + (x - r.x);
+        double totals[TASK_COLUMNS], total = multiplies;
+        for (Index j = 0; j < width; j++)
+            totals[j] = total;
+        for (Index row = 0; r.columns == 1 && row < r.length; row++)
+            out[row] = total = multiplies ? total * x[row] : total + x[row];
+        for (Index row = 0; r.columns > 1 && row < r.length; row++, x += r.columns, out += r.columns)
+            for (Index j = 0; j < width; j++)
+                out[j] = totals[j] = multiplies ? totals[j] * x[j] : totals[j] + x[j];
+    }
+}
+
+static void runningSumsTask(const void *job, Index task, Index worker) { accumulate(*(const Reduction *)job, task, false); }
+static void runningProductsTask(const void *job, Index task, Index worker) { accumulate(*(const Reduction *)job, task, true); }
+
 static void reduce(Task run, const Reduction *r)
 {
     const Index tasks = ceilDiv(r->matrices, matricesPerTask(r)) * ceilDiv(r->columns, TASK_COLUMNS);
@@ -57,6 +79,9 @@ EXPORT void sumRows(const Reduction *r) { reduce(sumTask, r); }
 
 /* out = the maxima if `scale` is 1, or the minima if it is -1. NaN beats any number. */
 EXPORT void findExtremes(const Reduction *r) { reduce(extremesTask, r); }
+
+EXPORT void runningSums(const Reduction *r) { reduce(runningSumsTask, r); }
+EXPORT void runningProducts(const Reduction *r) { reduce(runningProductsTask, r); }
 
 INLINE double sumInDoubles(const float *x, Index count, const bool squares)
 {

@@ -18,7 +18,7 @@ unsigned long long exchangeInWarp(unsigned long long mine, int laneMask);
 /* Declared here, as <cmath> would take longer to compile than the kernels. */
 extern "C" {
 float fabsf(float), sqrtf(float), expf(float), expm1f(float), logf(float), log1pf(float), tanhf(float), sinf(float), cosf(float), erff(float);
-float fmaxf(float, float), powf(float, float);
+float fmaxf(float, float), powf(float, float), rintf(float);
 double sqrt(double);
 }
 
