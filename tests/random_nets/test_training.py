@@ -44,7 +44,9 @@ def assertTrainsAsInPyTorch(seed):
     pytest.fail(f"{worst}\n\n{twins.net!r}\n\n{script}", pytrace=False)
 
 
-@pytest.mark.parametrize("seed", range(QUICK_NETS))
+@pytest.mark.parametrize(  # Beyond the usual ones, as below, a net may rightly be warned of.
+    "seed", [pytest.param(seed, marks=[pytest.mark.warned] * (seed >= DEFAULT_NETS)) for seed in range(QUICK_NETS)]
+)
 def test_a_random_net_trains_as_in_pytorch(seed):
     assertTrainsAsInPyTorch(seed)
 

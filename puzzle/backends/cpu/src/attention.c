@@ -8,6 +8,7 @@
 #include "functions.h"
 #include "philox.h"
 #include "product.h"
+#include "reductions.h"
 #include "threads.h"
 #include "transpose.h"
 
@@ -282,7 +283,7 @@ static void backwardBlock(const Block *b, Index firstKey, Index endKey, bool for
     const bool drops = a->draw;
     float means[QUERY_BLOCK]; /* Of each query's gradients of its weights, which is dy . y */
     for (Index i = 0; i < b->queries; i++)
-        means[i] = dotProduct(a->dy + b->ofQueries + i * width, a->y + b->ofQueries + i * width, a->size);
+        means[i] = sumOfProducts(a->dy + b->ofQueries + i * width, a->y + b->ofQueries + i * width, a->size);
     packAcross(b, b->own.qAcross, a->q, LOG2_E / sqrtf(a->size));
     packAcross(b, b->own.dyAcross, a->dy, 1);
     if (forKeys) {

@@ -193,13 +193,6 @@ INLINE float sumOfLanes(Vec x)
     return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
-INLINE float dotProduct(const float *a, const float *b, Index length)
-{
-    Vec sums = {0};
-    FOR_VECTORS(i, count, 0, length, sums += load(a + i, count) * load(b + i, count));
-    return sumOfLanes(sums);
-}
-
 /* momentum * old + scale * fresh. With momentum == 0 `old` may be NaN, which multiplying would keep. */
 INLINE float blend(float old, float fresh, float scale, float momentum)
 {
