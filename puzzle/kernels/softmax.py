@@ -61,7 +61,8 @@ def logSum(logs: np.ndarray) -> np.ndarray:
 
 
 def logSoftmax(scores: np.ndarray) -> np.ndarray:
-    return scores - logSum(scores)
+    gaps = scores - scores.max(axis=-1, keepdims=True)  # Beside a huge score, the logarithm would be rounded away.
+    return gaps - logSum(gaps)
 
 
 def _check(operation: str, x: GPUArray) -> np.dtype:

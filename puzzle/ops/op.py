@@ -112,7 +112,7 @@ class Op(metaclass=Interning):
         raise NotImplementedError(f"{type(self).__name__} does not define backward")
 
     def _copying(self) -> Op:
-        """The same op, if a plan has let it give a view of its first operand, but without that leave."""
+        """If a plan has let its result be a view of its first operand, the form of it that copies instead."""
         return self
 
     def _multiplyAdds(self, result: Any, *operands: Any) -> int:

@@ -65,7 +65,7 @@ def fused(steps: Iterable[Step], live: frozenset[int], aim: Aim) -> list[Step]:
 
 
 def _asView(step: Step) -> Step:
-    """No op writes to what another has computed, so only Python could tell a view from a copy."""
+    """No op writes to what another has computed, so only Python could tell. The trace still copies an older array."""
     return step._replace(op=replace(step.op, mayShare=True))
 
 
@@ -134,7 +134,7 @@ def _takesInNeighbours(norm: Step, aim: Aim) -> bool:
 
 
 def _hasFusedKernels(norm: Step, aim: Aim) -> bool:
-    """Elsewhere no kernel does it all."""
+    """Only the CPU has kernels that do a norm and its neighbours at once, and not in float16."""
     return aim.isOnCpu and norm.dtype != np.float16
 
 

@@ -322,7 +322,7 @@ class Trace:
             currentTrace.reset(token)
 
     def _forward(self, record: Record, operands: list[Any]) -> list[GPUArray]:
-        op = record.op
+        op, token = record.op, hostWatcher.set(None)  # What a kernel uploads has not come from the `forward`.
         try:
             result, record.saved = op.forward(*operands)
             record.givesList = isinstance(result, list)
@@ -330,6 +330,8 @@ class Trace:
             return results if op._builtIn else self._checked(record, results)
         except ArrayError as error:
             raise ModuleError(f"{record.owners[0]}: {error}") from error
+        finally:
+            hostWatcher.reset(token)
 
     def _checked(self, record: Record, results: list[Any]) -> list[GPUArray]:
         """A user's op may give NumPy arrays, and may disagree with its `infer`."""

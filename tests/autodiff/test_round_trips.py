@@ -80,6 +80,8 @@ def test_values_that_come_back_are_reported_once(join, run, caplog, rng):
         lambda net, a, b: a + b[numpy.asarray(a)[:, 0].argsort()],
         lambda net, a, b: a.get() * b + a.tolist(),
         lambda net, a, b: np.array([a, b]).sum(0),
+        lambda net, a, b: [numpy.asarray(a), numpy.asarray(sums := np.cumsum(a[None], 0)), sums[0] + b][-1],
+        lambda net, a, b: [numpy.asarray(a), numpy.asarray(peaks := a[None].max(axis=0)), peaks + b][-1],
     ],
 )
 def test_plain_reads_and_deliberate_constants_are_no_mistake(join, run, caplog, rng):

@@ -65,6 +65,21 @@ def test_the_loss_is_that_of_all_paths_that_spell_the_labels(labels, rng):
     assert_allclose(losses.get(), -np.log(sum(chances[range(5), 0, path].prod() for path in spelling)), rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_step_that_is_masked_whole_makes_all_classes_alike(dtype):
+    scores, batch = np.zeros((3, 1, 3), dtype), (np.array([3]), np.array([[1]]), np.array([1]))
+    scores[1] = -1e30
+
+    losses, _ = ctcLoss(to_gpu(scores), *map(to_gpu, batch), 0, False, True, 1.0)
+
+    assert_allclose(losses.get(), np.log(27 / 6), rtol=1e-6)  # Six of the 27 paths spell the label.
+
+
+def test_a_denormal_probability_is_no_impossibility():
+    batch = np.array([2]), np.array([[1]]), np.array([1])
+    checkAgainstFloat64(np.float32([[[1, 1e-39]]] * 2), batch, (0, True, True, 1.0))
+
+
 def test_nan_spoils_its_own_sample_alone(rng):
     scores, batch = normal(rng, 6, 2, 5), (np.array([6, 6]), np.array([[1, 2], [3, 3]]), np.array([2, 2]))
     scores[3, 0, 4] = np.nan

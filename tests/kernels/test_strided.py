@@ -1,6 +1,7 @@
 """Copies, sums and fused loops over slices, transposes and broadcasts, against NumPy."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -93,6 +94,15 @@ def test_running_totals_along_any_axis_match_numpy(shape, axis, multiplies, layo
     with np.errstate(invalid="ignore"):
         expected = (np.cumprod if multiplies else np.cumsum)(values, axis, np.float64)
     np.testing.assert_allclose(found.get(), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_running_totals_and_extremes_of_a_large_array_keep_denormals(axis):
+    rows = np.tile(np.float32([[1e-40, 1e30, 1e10], [1e-42, 1e-41, 0]]), (1000, 1))
+    values = np.ascontiguousarray(rows if axis else rows.T)
+
+    np.testing.assert_allclose(accumulateAlong(to_gpu(values), axis, True).get(), values.cumprod(axis), rtol=1e-6)
+    np.testing.assert_array_equal(extremeOverAxes(to_gpu(values), (axis,), True).get(), values.max(axis, keepdims=True))
 
 
 def test_a_long_row_of_equal_terms_does_not_drift():

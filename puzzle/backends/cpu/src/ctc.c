@@ -27,12 +27,18 @@ typedef struct {
     char *scratch;
 } Plan;
 
+/* The logarithm of a softmax's divisor. It is kept in two parts, since a huge peak would swallow the other. */
+typedef struct {
+    float peak, logTotal;
+} Divisor;
+
 /* A path runs through the labels with a blank before and after each: those are its states. */
 typedef struct {
     Index *symbols;
     double *skips;  /* 0 where a state may follow the second before it, and else -infinity. */
     double *before; /* (steps, states): the logarithm of reaching a state, before it emits. */
-    double *emitted, *after, *neighbours, *logTotals;
+    double *emitted, *after, *neighbours;
+    Divisor *divisors;
     float *shares;
 } Scratch;
 
@@ -42,7 +48,7 @@ static Scratch takeScratch(const Ctc *c, Arena *arena)
     return (Scratch){.symbols = takeIndices(arena, states), .skips = takeDoubles(arena, row),
                      .before = takeDoubles(arena, c->steps * states), .emitted = takeDoubles(arena, states),
                      .after = takeDoubles(arena, states), .neighbours = takeDoubles(arena, row),
-                     .logTotals = takeDoubles(arena, c->steps), .shares = takeFloats(arena, apart(states))};
+                     .divisors = take(arena, c->steps * sizeof(Divisor)), .shares = takeFloats(arena, apart(states))};
 }
 
 INLINE double logSum(double a, double b, double c)
@@ -53,7 +59,7 @@ INLINE double logSum(double a, double b, double c)
     return peak + floatLog(floatExp(a - peak) + floatExp(b - peak) + floatExp(c - peak));
 }
 
-/* From the logarithms of reaching each state at one step to those at the next, or with a `way` of -1 at the last. */
+/* From the logarithms of reaching each state at one step to those at the next; with a `way` of -1, at the step before. */
 INLINE void advance(const Scratch *s, double *to, const double *from, Index states, const int way)
 {
     double *restrict emitting = s->neighbours + MARGIN;
@@ -64,14 +70,14 @@ INLINE void advance(const Scratch *s, double *to, const double *from, Index stat
         to[i] = logSum(emitting[i], emitting[i - way], emitting[i - 2 * way] + skips[i]);
 }
 
-/* Sets the part of a step's descent that the labels have no share in. Returns the logarithm of the scores' divisor. */
-static double startDescent(const Ctc *c, const float *restrict scores, float *restrict descent)
+/* Sets the part of a step's descent that the labels have no share in. */
+static Divisor startDescent(const Ctc *c, const float *restrict scores, float *restrict descent)
 {
     const Index classes = c->classes;
     if (c->normalized) {
         for (Index i = 0; i < classes; i++)
             descent[i] = c->ofLogits ? -c->scale * scores[i] : 0;
-        return 0;
+        return (Divisor){0};
     }
     const float peak = largestOf(scores, classes, 1);
     for (Index i = 0; i < classes; i++)
@@ -79,17 +85,17 @@ static double startDescent(const Ctc *c, const float *restrict scores, float *re
     const float total = sumOfProducts(descent, NULL, classes), factor = c->ofLogits ? -c->scale / total : 0;
     for (Index i = 0; i < classes; i++)
         descent[i] *= factor;
-    return (double)peak + floatLog(total);
+    return (Divisor){peak, floatLog(total)};
 }
 
-static void findEmitted(const Ctc *c, const Scratch *s, const float *scores, double logTotal, Index states)
+static void findEmitted(const Ctc *c, const Scratch *s, const float *scores, Divisor divisor, Index states)
 {
     for (Index i = 0; i < states; i++)
         s->shares[i] = scores[s->symbols[i]];
     for (Index i = 0; c->normalized && i < states; i++)
-        s->shares[i] = floatLog(s->shares[i]);
+        s->shares[i] = floatLogOfAny(s->shares[i]);
     for (Index i = 0; i < states; i++)
-        s->emitted[i] = s->shares[i] - logTotal;
+        s->emitted[i] = (double)s->shares[i] - divisor.peak - divisor.logTotal;
 }
 
 static void alignSample(const void *job, Index sample, Index worker)
@@ -114,8 +120,8 @@ static void alignSample(const void *job, Index sample, Index worker)
         memset(descent + t * stride, 0, c.classes * sizeof(float));
 
     for (Index t = 0; t < steps; t++) {
-        s.logTotals[t] = startDescent(&c, scores + t * stride, descent + t * stride);
-        findEmitted(&c, &s, scores + t * stride, s.logTotals[t], states);
+        s.divisors[t] = startDescent(&c, scores + t * stride, descent + t * stride);
+        findEmitted(&c, &s, scores + t * stride, s.divisors[t], states);
         if (t + 1 < steps)
             advance(&s, s.before + (t + 1) * states, s.before + t * states, states, 1);
     }
@@ -126,7 +132,7 @@ static void alignSample(const void *job, Index sample, Index worker)
 
     for (Index t = steps - 1; t >= 0; t--) {
         const double *before = s.before + t * states;
-        findEmitted(&c, &s, scores + t * stride, s.logTotals[t], states);
+        findEmitted(&c, &s, scores + t * stride, s.divisors[t], states);
         for (Index i = 0; i < states; i++)
             s.shares[i] = c.scale * floatExp(before[i] + s.after[i] - likelihood + (c.ofLogits ? s.emitted[i] : 0));
         for (Index i = 0; i < states; i++)

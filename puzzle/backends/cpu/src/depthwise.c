@@ -193,7 +193,7 @@ static void runTask(const void *job, Index task, Index worker)
         for (Index out = first; out < end; out++) {
             for (Index left = 0; c->x && left < c->outW; left += EXACT_PIXELS) {
                 takeWindows(plan, &own, row, image, out, left);
-                if ((summed += c->outW) >= EXACT_PIXELS)
+                if ((summed += lesser(c->outW - left, EXACT_PIXELS)) >= EXACT_PIXELS)
                     moveSums(sums, own.recentSums, floats), summed = 0;
             }
             for (Index in = firstInputRow(c, out); c->dx && in < firstInputRow(c, out + 1); in++)

@@ -107,10 +107,11 @@ INLINE float floatLog(float x)
     return x < 0.0f ? __builtin_nanf("") : result;
 }
 
-/* For a loop that keeps denormals, which have no exponent to read. */
+/* Also for denormals, which have no exponent to read. Their bits are a count of 2^-149, even while they are flushed. */
 INLINE float floatLogOfAny(float x)
 {
-    return floatLog(x < 0x1p-126f ? x * 0x1p23f : x) - (x < 0x1p-126f ? 23 * 0.693147181f : 0.0f);
+    const bool isTiny = bitsOf(x) < 1u << 23;
+    return floatLog(isTiny ? (float)(int32_t)bitsOf(x) : x) - (isTiny ? 149 * 0.693147181f : 0.0f);
 }
 
 /* The last term restores what rounding took from 1 + x. */

@@ -54,7 +54,7 @@ INLINE void accumulate(const Reduction r, Index task, const bool multiplies)
     for (Index matrix = first; matrix < lesser(first + step, r.matrices); matrix++) {
         const float *restrict x = r.x + matrix * r.length * r.columns + left;
         float *restrict out = r.out + (x - r.x);
-        double totals[TASK_COLUMNS], total = multiplies;
+        double totals[TASK_COLUMNS], total = multiplies ? 1 : -0.0;
         for (Index j = 0; j < width; j++)
             totals[j] = total;
         for (Index row = 0; r.columns == 1 && row < r.length; row++)
@@ -68,10 +68,24 @@ INLINE void accumulate(const Reduction r, Index task, const bool multiplies)
 static void runningSumsTask(const void *job, Index task, Index worker) { accumulate(*(const Reduction *)job, task, false); }
 static void runningProductsTask(const void *job, Index task, Index worker) { accumulate(*(const Reduction *)job, task, true); }
 
+typedef struct {
+    Task run;
+    const Reduction *reduction;
+} Job;
+
+/* As NumPy does for smaller arrays. A product may grow large again, and an extreme must equal its element. */
+static void keepingDenormals(const void *job, Index task, Index worker)
+{
+    const uint64_t mode = floatMode();
+    setFloatMode(mode & ~(uint64_t)FLUSH_DENORMALS);
+    ((const Job *)job)->run(((const Job *)job)->reduction, task, worker);
+    setFloatMode(mode);
+}
+
 static void reduce(Task run, const Reduction *r)
 {
     const Index tasks = ceilDiv(r->matrices, matricesPerTask(r)) * ceilDiv(r->columns, TASK_COLUMNS);
-    parallelFor(run, r, tasks, usefulThreads(r->matrices * (r->length * r->columns / 4.0 + 10), r->threads));
+    parallelFor(keepingDenormals, &(Job){run, r}, tasks, usefulThreads(r->matrices * (r->length * r->columns / 4.0 + 10), r->threads));
 }
 
 /* out = scale * the sums. There is one column. */
