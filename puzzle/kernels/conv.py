@@ -78,7 +78,7 @@ class Convolution:
         tiles = window.size in ((3, 3), (5, 5)) and window.stride == (1, 1)
         if self.groups == 1 and tiles and not (self.pool and window.dilation != (1, 1)):
             found += ConvAlgo.winograd, ConvAlgo.winogradStaged
-        if self.groups == 1 and window.dilation[0] == 1 and self.stripeProducts <= 3 * window.size[0]:
+        if self.groups == 1 and window.dilation[0] == 1 and self.stripeProducts < 3 * window.size[0]:
             found.append(ConvAlgo.winogradRows)
         return tuple(found)
 

@@ -69,7 +69,7 @@ def chooseAlgorithm(shape: Shape, outMaps: int, conv: Convolution, backward: boo
     byRows = conv.stripeProducts * -(-outH // 4) * sizeW * outW
     savedPixels = images * outH * outW * (1 - byRows / direct)
     repaid = conv.stripeProducts * sizeW * inMaps >= FEWEST_STRIPE_TERMS and savedPixels >= FEWEST_SAVED_PIXELS
-    if ConvAlgo.winogradRows in conv.algorithms and repaid and byRows < min(direct / 1.35, atWinners / 1.05):
+    if ConvAlgo.winogradRows in conv.algorithms and repaid and byRows < min(direct / 1.25, atWinners / 1.05):
         return ConvAlgo.winogradRows
     return ConvAlgo.implicitGemm
 

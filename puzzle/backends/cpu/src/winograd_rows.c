@@ -300,7 +300,8 @@ static Index convolve(const Conv *c, char *workspace)
 
     Arena arena = {workspace, 0};
     plan.filters = takePanels(c->packed ? &(Arena){c->packed, 0} : &arena, plan.depth, c->outMaps, POINTS);
-    takeFloats(&arena, (c->dw ? plan.parts : 1) * plan.partFloats); /* The other parts' sums, and a gap. */
+    /* The other parts' sums, and a gap. */
+    take(&arena, (c->dw ? plan.parts : 1) * plan.partFloats * sizeof(float) - rowsPackedBytes(c));
     plan.bandList = take(&arena, plan.bands * sizeof(Band));
     plan.window = takeIndices(&arena, plan.depth);
     plan.corners = takeIndices(&arena, pixels);
