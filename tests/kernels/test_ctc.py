@@ -1,6 +1,7 @@
 """The tuned CTC loss, against the portable one in float64 and against a count of all paths."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -62,7 +63,8 @@ def test_the_loss_is_that_of_all_paths_that_spell_the_labels(labels, rng):
 
     losses, _ = ctcLoss(to_gpu(chances), *map(to_gpu, batch), 0, True, False, 1.0)
 
-    assert_allclose(losses.get(), -np.log(sum(chances[range(5), 0, path].prod() for path in spelling)), rtol=1e-5)
+    total = sum(math.prod(chances[range(5), 0, path].tolist()) for path in spelling)
+    assert float(losses) == pytest.approx(-math.log(total), rel=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
